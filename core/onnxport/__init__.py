@@ -1,0 +1,74 @@
+"""Turn a trained PyTorch model into an ONNX file that you can trust.
+
+The names in `__all__` are the whole public API. Importing this package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from onnxport.version import __version__
+
+if TYPE_CHECKING:
+    from onnxport.api import export, run, verify
+    from onnxport.errors import ExportError, InputError, OnnxportError, VerificationError
+    from onnxport.hookspec import hookimpl
+    from onnxport.host.usercode import import_code
+    from onnxport.inputs.syntax import parse_shape
+    from onnxport.journal import notice
+    from onnxport.options import Flag, Options
+    from onnxport.result import Result
+    from onnxport.rewrites.calls import rewrite_calls
+    from onnxport.settings import parse_assignments, read_settings
+    from onnxport.spec import Axis, Input, Inputs, Model
+    from onnxport.weights.checkpoint import read_checkpoint
+    from onnxport.weights.loader import load_weights
+
+__all__ = [
+    "Axis",
+    "ExportError",
+    "Flag",
+    "Input",
+    "InputError",
+    "Inputs",
+    "Model",
+    "OnnxportError",
+    "Options",
+    "Result",
+    "VerificationError",
+    "__version__",
+    "export",
+    "hookimpl",
+    "import_code",
+    "load_weights",
+    "notice",
+    "parse_assignments",
+    "parse_shape",
+    "read_checkpoint",
+    "read_settings",
+    "rewrite_calls",
+    "run",
+    "verify",
+]
+
+_HOMES = {
+    "api": ("export", "run", "verify"),
+    "errors": ("ExportError", "InputError", "OnnxportError", "VerificationError"),
+    "hookspec": ("hookimpl",),
+    "host.usercode": ("import_code",),
+    "inputs.syntax": ("parse_shape",),
+    "journal": ("notice",),
+    "options": ("Flag", "Options"),
+    "result": ("Result",),
+    "rewrites.calls": ("rewrite_calls",),
+    "settings": ("parse_assignments", "read_settings"),
+    "spec": ("Axis", "Input", "Inputs", "Model"),
+    "weights.checkpoint": ("read_checkpoint",),
+    "weights.loader": ("load_weights",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"onnxport.{home}"), name)
+    raise AttributeError(f"module 'onnxport' has no attribute {name!r}")

@@ -1,0 +1,72 @@
+"""The errors that onnxport raises on purpose, and helpers that keep their messages short."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnxport.result import Result
+
+
+class OnnxportError(Exception):
+    """A failure with a known cause. `fix` says what to do about it."""
+
+    exit_code = 1
+    result: Result | None = None
+    """What was known when the run stopped."""
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(message, fix)
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.fix}".rstrip()
+
+
+class InputError(OnnxportError):
+    """An option, a file or a plugin is not usable."""
+
+    exit_code = 2
+
+
+class ExportError(OnnxportError):
+    """The model could not be turned into an ONNX graph."""
+
+
+class VerificationError(OnnxportError):
+    """The file could not be shown to compute what the model computes."""
+
+
+class Mismatch(VerificationError):
+    """The file and the model disagree on `inputs`."""
+
+    stage: str | None
+    safe_dynamic: list[str]
+    inputs: dict[str, Any]
+
+
+def brief(error: BaseException, limit: int = 300) -> str:
+    """The gist of a foreign exception, which can run to megabytes."""
+    lines = re.sub(r"\x1b\[[0-9;]*m", "", str(error)[:20_000]).strip().splitlines()
+    text = lines[0] if lines else ""
+    if "TorchScript interpreter" in text:
+        return lines[-1][:limit]
+    if text.endswith(":") and len(lines) > 1:
+        text += " " + lines[1].strip()
+    text = text if len(text) <= limit else text[:limit] + "..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def listing(names: Iterable[object], limit: int = 6) -> str:
+    items = [str(name) for name in names]
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"Did you mean {close[0]}? " if close else ""

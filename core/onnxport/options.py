@@ -1,0 +1,134 @@
+"""The options of a run. Flags, help and keyword arguments all derive from these fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from onnxport.errors import InputError, did_you_mean
+
+DEFAULT_OPSET = 17
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How a field is typed on the command line: `Annotated[list[int], Flag("many")]`.
+
+    "positional" has no flag; "many" takes several values (`--shape 1 3 8`); "rest" takes the
+    rest of the line. Any boolean also takes a value (`--multigpu False`), and any list repeats.
+    """
+
+    style: Literal["positional", "many", "rest"]
+
+
+Words = Annotated[list[str], Flag("many")]
+
+
+class Options(BaseModel):
+    """Subclass this as `Options` in a plugin, and add fields.
+
+    To change a core default, declare the field again with the same type. `aliases` maps more
+    flags to fields. Override `output_path` to derive the file's name.
+    """
+
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+    aliases: ClassVar[dict[str, str]] = {}
+
+    output: Path = Field(Path("model.onnx"), description="The ONNX file. Its folder is created.")
+    opset: int = Field(
+        DEFAULT_OPSET,
+        ge=7,
+        description="Exactly this opset. Unset, the default is raised if need be.",
+    )
+    dynamic: list[str] = Field(
+        [],
+        description="Free an axis: [INPUT:]AXIS[=NAME][,MIN..MAX][,multiple=N], where AXIS is an "
+        "index or a name. Examples: 2=height,multiple=32 and batch,1..16. Repeatable.",
+    )
+    static: bool = Field(False, description="Fix every axis that --dynamic does not name.")
+    weights: Path | None = Field(None, description="The checkpoint.")
+    weights_key: str | None = Field(
+        None, description="Where the weights are in a checkpoint that holds several sets."
+    )
+    ignore_weights: Words = Field(
+        [], description="Patterns of checkpoint keys to leave out, such as 'aux_head.*'."
+    )
+    trust_pickle: bool = Field(False, description="Let the checkpoint run code as it loads.")
+    random_weights: bool = Field(False, description="Try a model before it is trained.")
+    input_names: Words = Field([], description="New names for the inputs, in order.")
+    output_names: Words = Field([], description="New names for the outputs that are kept.")
+    outputs: Words = Field([], description="Keep only these outputs, by name or index.")
+    samples: Path | None = Field(
+        None, description="Real inputs to verify on: .npy, .npz, or a folder of them."
+    )
+    exporter: Literal["auto", "torchscript", "dynamo"] = Field(
+        "auto", description="auto tries the cheapest way first and moves on if it fails."
+    )
+    optimize: bool = Field(True, description="Fold constants and fuse layers.")
+    verify: bool = Field(True, description="Compare the file with the model.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the probes and random weights.")
+    clobber: bool = Field(True, description="Replace the output if it exists.")
+    tolerance: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="Your own limit on the error, as a share of how far the input moves the "
+        "output. Recorded in the file.",
+    )
+    accept: list[str] = Field(
+        [], description="FILE:LINE where freezing a value does no harm. Recorded in the file."
+    )
+    custom_ops: list[Path] = Field([], description="A library of ONNX Runtime operators.")
+    forbid_op: Words = Field([], description="ONNX operators that your runtime lacks.")
+    keep_failed: Path | None = Field(None, description="Keep a rejected file here, marked as such.")
+    report: Path | None = Field(None, description="Write the result as JSON, on failure too.")
+
+    def output_path(self) -> Path:
+        return self.output
+
+    @field_validator("input_names", "output_names", "outputs", "forbid_op")
+    @classmethod
+    def _split_commas(cls, words: list[str]) -> list[str]:
+        return [part.strip() for word in words for part in word.split(",") if part.strip()]
+
+    @classmethod
+    def _parse(cls, values: dict[str, Any]) -> Self:
+        """Validate what the user gave, with errors that name the flag."""
+        renamed = {flag.lstrip("-").replace("-", "_"): name for flag, name in cls.aliases.items()}
+        given = {}
+        for key, value in values.items():
+            name = renamed.get(key, key)
+            if name not in cls.model_fields:
+                raise InputError(
+                    f"There is no option {key}.", did_you_mean(key, cls.model_fields).strip()
+                )
+            is_list = get_origin(cls.model_fields[name].annotation) is list
+            if value is not None:
+                given[name] = [value] if is_list and isinstance(value, str | Path) else value
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            raise InputError("\n".join(map(cls._describe, error.errors()))) from None
+
+    @classmethod
+    def _describe(cls, problem: Any) -> str:
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return reason
+        name = problem["loc"][0]
+        flag = name.upper() if style_of(cls, name) == "positional" else flag_of(name)
+        if problem["type"] == "missing":
+            return f"{flag} is required. {cls.model_fields[name].description or ''}".strip()
+        return f"{flag} {problem['input']}: {reason}"
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def style_of(options: type[Options], name: str) -> str | None:
+    markers = options.model_fields[name].metadata
+    return next((marker.style for marker in markers if isinstance(marker, Flag)), None)

@@ -1,0 +1,85 @@
+"""What a run found. `Result.to_dict()` is the format of `--report` and `--json`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str
+    shape: list[int | str]
+    range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class AxisInfo:
+    """The sizes that the file is good for, and those among them that were tried."""
+
+    name: str
+    min: int
+    max: int | None
+    multiple: int
+    verified: list[int]
+    rejected_by_model: list[int]
+
+
+@dataclass(frozen=True)
+class ProbeInfo:
+    label: str
+    sizes: dict[str, int]
+    error: float | None
+    """The largest error as a share of how far the input moves the output. None: not comparable."""
+    passed: bool
+
+
+@dataclass
+class Verification:
+    runtime: str
+    tolerance: float
+    probes: list[ProbeInfo] = field(default_factory=list)
+    largest_error: float = 0.0
+    largest_absolute_error: float = 0.0
+    ties: int = 0
+    constant_outputs: list[str] = field(default_factory=list)
+    unused_inputs: list[str] = field(default_factory=list)
+    accepted_lines: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Failure:
+    kind: str
+    message: str
+    fix: str
+    stage: str | None = None
+    safe_dynamic: list[str] = field(default_factory=list)
+    inputs_file: Path | None = None
+
+
+@dataclass
+class Result:
+    plugin: str
+    path: Path | None = None
+    verified: bool = False
+    inputs: list[TensorInfo] = field(default_factory=list)
+    outputs: list[TensorInfo] = field(default_factory=list)
+    axes: list[AxisInfo] = field(default_factory=list)
+    opset: int | None = None
+    exporter: str | None = None
+    repairs: list[str] = field(default_factory=list)
+    size_bytes: int | None = None
+    nodes_before: int | None = None
+    nodes_after: int | None = None
+    verification: Verification | None = None
+    notices: list[str] = field(default_factory=list)
+    failure: Failure | None = None
+    seconds: float = 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(json.dumps({"format": FORMAT_VERSION, **asdict(self)}, default=str))

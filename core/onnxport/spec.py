@@ -1,0 +1,81 @@
+"""What a plugin tells the core about a model and its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import nn
+
+Array: TypeAlias = "np.ndarray[Any, Any]"
+Feed: TypeAlias = "tuple[Array, ...]"
+Sizes: TypeAlias = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A named axis. Inputs that use the same name always have the same size there.
+
+    `size` is a typical size. An axis with `dynamic=False` keeps that size unless the user frees
+    it with `--dynamic NAME`.
+    """
+
+    name: str
+    size: int = 1
+    _: KW_ONLY
+    min: int = 1
+    max: int | None = None
+    multiple: int = 1
+    dynamic: bool = True
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input tensor.
+
+    `range` holds the lowest and highest value, both included. Without it, floats are drawn
+    around zero and integers stay inside the embedding table that reads them. A `padding_mask`
+    is 1 on real positions and 0 on the padding at the end of its last axis, and is never empty.
+    """
+
+    shape: Sequence[int | Axis]
+    dtype: str = "float32"
+    _: KW_ONLY
+    range: tuple[float, float] | None = None
+    padding_mask: bool = False
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Inputs that need more than a description of each.
+
+    `sampler(drawn, rng)` gets an array per input, drawn independently at the sizes wanted, and
+    returns those that must change to make them consistent. `read_sample(path)` turns a file of
+    `--samples` that is not .npy or .npz into samples, or returns None if it cannot read that kind.
+    """
+
+    inputs: Mapping[str, Input]
+    _: KW_ONLY
+    sampler: Callable[[dict[str, Array], np.random.Generator], Mapping[str, Array]] | None = None
+    read_sample: Callable[[Path], Iterable[Mapping[str, Array]] | None] | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    """A module, and what the core cannot learn by running it.
+
+    `outputs` names the first outputs. As a mapping, it also names axes that follow no input axis:
+    `{"edges": {0: "num_edges"}}`. `constants` are keyword arguments for `forward`. `metadata` is
+    stored in the file for its consumers. `context` is handed to the plugin's later hooks.
+    """
+
+    module: nn.Module
+    _: KW_ONLY
+    outputs: Sequence[str] | Mapping[str, Mapping[int, str]] = ()
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    context: Any = None
