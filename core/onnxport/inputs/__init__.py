@@ -1,0 +1,1 @@
+"""From a plugin's description of the inputs to arrays of any size."""

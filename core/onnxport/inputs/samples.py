@@ -1,0 +1,126 @@
+"""Reads `--samples`: the user's real inputs."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnxport import journal
+from onnxport.errors import InputError, OnnxportError, brief, listing
+from onnxport.inputs.plan import Plan, size_of, snap
+from onnxport.model.arrays import numpy_dtype
+from onnxport.spec import Array, Axis, Feed, Input, Sizes
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    feed: Feed
+    sizes: Sizes
+
+
+def read_samples(path: Path, plan: Plan) -> list[Sample]:
+    if not path.exists():
+        raise InputError(f"--samples {path} does not exist.", "Check the path.")
+    files = [path]
+    if path.is_dir():
+        files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+    samples, skipped = [], []
+    for file in files:
+        if (contents := _read(file, plan)) is None:
+            skipped.append(file.name)
+            continue
+        journal.file_read(file)
+        for arrays in contents:
+            samples += fit(file.name, _in_order(file, arrays, plan), plan)
+    if not samples:
+        raise InputError(
+            f"--samples {path} holds no samples.",
+            "Give .npy files, or .npz files with one array for each input.",
+        )
+    if skipped:
+        journal.notice(f"Not samples, so left out: {listing(skipped)}.")
+    return samples
+
+
+def _read(file: Path, plan: Plan) -> Iterable[Mapping[str, Array]] | None:
+    try:
+        if file.suffix.lower() not in (".npy", ".npz"):
+            reader = plan.described.read_sample
+            contents = reader(file) if reader else None
+            return None if contents is None else list(contents)
+        with file.open("rb") as stream:
+            loaded = np.load(stream, allow_pickle=False)
+            return [{"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)]
+    except OnnxportError:
+        raise
+    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"The sample {file} cannot be read: {brief(error)}", "Save it again, or remove it."
+        ) from error
+
+
+def _in_order(file: Path, arrays: Mapping[str, Array], plan: Plan) -> list[Array]:
+    by_position = [f"arr_{index}" for index in range(len(plan.names))]
+    for names in (plan.names, plan.described.inputs, by_position):
+        if all(name in arrays for name in names):
+            return [np.asarray(arrays[name]) for name in names]
+    if len(arrays) == len(plan.names) == 1:
+        return list(arrays.values())
+    raise InputError(
+        f"The sample {file} does not hold the inputs {', '.join(plan.names)}.",
+        "Save it with numpy.savez, and name each array after its input.",
+    )
+
+
+def fit(label: str, arrays: list[Array], plan: Plan) -> list[Sample]:
+    """Cast the arrays, add a missing batch axis, and cut a stack into batches that fit."""
+    arrays = [
+        _cast(label, array[None] if array.ndim == len(spec.shape) - 1 else array, spec)
+        for array, spec in zip(arrays, plan.specs, strict=True)
+    ]
+    batches = [arrays]
+    first = plan.specs[0].shape[0] if plan.specs[0].shape else 1
+    rows = {array.shape[:1] for array in arrays}
+    if len(rows) == 1 and () not in rows and (count := len(arrays[0])):
+        if isinstance(first, Axis) and first.dynamic:
+            step = min(count, first.max or count) if first.name.startswith("batch") else count
+        else:
+            step = size_of(first)
+        # A fixed batch is filled by starting over.
+        picks = [np.arange(start, start + step) % count for start in range(0, count, step)]
+        batches = [[array[pick] for array in arrays] for pick in picks]
+    return [Sample(label, tuple(batch), _sizes(label, batch, plan)) for batch in batches]
+
+
+def _cast(label: str, array: Array, spec: Input) -> Array:
+    dtype = numpy_dtype(spec.dtype)
+    if array.dtype.kind in "OSU":
+        raise InputError(f"The sample {label} holds text or objects, not numbers.")
+    with np.errstate(all="ignore"):
+        cast = np.array(array, dtype, order="C")
+    if dtype.kind in "iub" and not np.array_equal(cast, array):
+        raise InputError(f"The sample {label} holds values that {spec.dtype} cannot.")
+    return cast
+
+
+def _sizes(label: str, arrays: list[Array], plan: Plan) -> Sizes:
+    sizes: Sizes = {}
+    for name, array, declared in zip(plan.names, arrays, plan.declared_shapes(), strict=True):
+        fits = array.ndim == len(declared) and all(
+            size == sizes.setdefault(dim, size) == snap(plan.axes[dim], size)
+            if isinstance(dim, str)
+            else size == dim
+            for dim, size in zip(declared, array.shape, strict=True)
+        )
+        if not fits:
+            raise InputError(
+                f"The sample {label} has the shape {list(array.shape)}, and {name} takes "
+                f"[{', '.join(map(str, declared))}].",
+                "Resize the sample, or allow its size with --dynamic.",
+            )
+    return sizes

@@ -1,0 +1,78 @@
+"""Puts a model back as it was, whatever running it has cached, counted or converted."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Snapshot:
+    """Works on the model itself, because a copy would part from closures that refer to it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._data: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._values: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self._seen: set[int] = set()
+        for module in model.modules():
+            self._remember(vars(module), depth=3)
+        for tensor in (*model.parameters(), *model.buffers()):
+            self._remember(tensor, depth=0)
+
+    def _remember(self, value: Any, depth: int) -> None:
+        if id(value) in self._seen:
+            return
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+            self._seen.add(id(value))
+            self._data.append((value, value.data))
+            # Parameters are too large to copy, and inference has no business writing to them.
+            if not isinstance(value, nn.Parameter) and value.layout == torch.strided:
+                self._values.append((value, value.data, value.detach().clone()))
+        elif depth and isinstance(value, dict | list | set | deque):
+            self._seen.add(id(value))
+            contents = dict(value) if isinstance(value, dict) else list(value)
+            self._containers.append((value, contents))
+            for item in contents.values() if isinstance(contents, dict) else contents:
+                self._remember(item, depth - 1)
+
+    def changed(self) -> list[str]:
+        """The attributes that no longer hold what they held."""
+        written = {id(t) for t, data, values in self._values if not _equal(data, values)}
+        written |= {id(held) for held, contents in self._containers if not _same(held, contents)}
+        return [
+            name
+            for container, contents in self._containers
+            if isinstance(contents, dict)
+            for name, value in container.items()
+            if isinstance(name, str) and name not in ("_buffers", "_parameters")
+            if name not in contents or contents[name] is not value or id(value) in written
+        ]
+
+    def restore(self) -> None:
+        for container, contents in self._containers:
+            if not _same(container, contents):
+                container.clear()
+                fill = container.extend if isinstance(container, list | deque) else container.update
+                fill(contents)
+        for tensor, data in self._data:
+            tensor.data = data
+        for _, data, values in self._values:
+            if not _equal(data, values):
+                data.copy_(values)
+
+
+def _equal(data: torch.Tensor, values: torch.Tensor) -> bool:
+    if data.is_meta or torch.equal(data, values):
+        return True
+    return bool(((data == values) | (data.isnan() & values.isnan())).all())
+
+
+def _same(container: Any, contents: Any) -> bool:
+    if len(container) != len(contents):
+        return False
+    if isinstance(contents, dict):
+        return all(key in container and container[key] is item for key, item in contents.items())
+    return all(now is before for now, before in zip(container, contents, strict=True))
