@@ -1,0 +1,96 @@
+"""Opens a checkpoint of any kind, and says what a file is when it is none."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from onnxport import journal
+from onnxport.errors import InputError, OnnxportError, brief
+from onnxport.options import Options
+
+_AGAIN = "Copy or download it again."
+
+
+def read_checkpoint(
+    options: Options, path: Path | None = None, code: Sequence[ModuleType] = ()
+) -> Any:
+    """What a checkpoint holds: a dict, a module, or a `torch.export.ExportedProgram`.
+
+    `path` defaults to `--weights`. A pickled model may use torch's layers and those of the
+    modules in `code`; anything else needs `--trust-pickle`. Most plugins want `load_weights`.
+    """
+    import safetensors.torch
+    import torch
+
+    from onnxport.weights import unpickle
+
+    path = path or options.weights
+    if path is None:
+        raise InputError(
+            "No weights were given.",
+            "Pass --weights FILE, or --random-weights to try the model before it is trained.",
+        )
+    kind = _kind(path)
+    journal.file_read(path)
+    if record := journal.current():
+        record.checkpoint = path
+    try:
+        if kind == "safetensors":
+            return safetensors.torch.load_file(path)
+        if kind == "torchscript":
+            return torch.jit.load(path, map_location="cpu")
+        if kind == "pt2":
+            with path.open("rb") as stream:
+                return torch.export.load(stream)
+        return unpickle.load(path, options.trust_pickle, code)
+    except OnnxportError:
+        raise
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"{path} refers to code that is not at hand: {brief(error)}",
+            "Name the file that defines the model, or install the missing package.",
+        ) from error
+    except Exception as error:
+        raise InputError(f"{path} is cut short or damaged: {brief(error, 160)}", _AGAIN) from error
+
+
+def _kind(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            head = stream.read(512)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the checkpoint {path}: {error.strerror}.", "Check the path."
+        ) from error
+    if not head:
+        raise InputError(f"The checkpoint {path} is empty.", _AGAIN)
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not a checkpoint.", "Run: git lfs pull")
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        raise InputError(f"{path} is a web page, not a checkpoint.", "Download the file itself.")
+    if head.startswith(b"PK"):
+        return _archive_kind(path)
+    if head[8:9] == b"{":
+        return "safetensors"
+    if head.startswith(b"\x80"):
+        return "pickle"
+    raise InputError(
+        f"{path} is not a checkpoint.", "Give a file written by torch.save or safetensors."
+    )
+
+
+def _archive_kind(path: Path) -> str:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.partition("/")[2] for name in archive.namelist()}
+    except zipfile.BadZipFile as error:
+        raise InputError(f"The checkpoint {path} is cut short.", _AGAIN) from error
+    markers = {"archive_format": "pt2", "constants.pkl": "torchscript", "data.pkl": "pickle"}
+    for member, kind in markers.items():
+        if member in members:
+            return kind
+    raise InputError(f"{path} is a zip archive, not a checkpoint.", "Unpack it first.")

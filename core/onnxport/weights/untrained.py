@@ -1,0 +1,67 @@
+"""`--random-weights`: weights through which the input still reaches the output.
+
+Default initialization lets the signal die out or hides whole blocks behind a zero, and then a
+broken graph gives the same outputs as a right one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+_Norm = nn.modules.batchnorm._NormBase
+_Weighted = (nn.modules.conv._ConvNd, nn.Linear)
+
+
+@torch.no_grad()
+def enliven(model: nn.Module, forward: Callable[[], object]) -> None:
+    """Refill the layers that start at zero, then rescale each layer in one forward pass."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and parameter.numel() and parameter.abs().max() < 1e-3:
+            if parameter.ndim > 1 and name.endswith("weight"):
+                parameter.normal_(0, parameter[0].numel() ** -0.5)
+            elif name.endswith("bias"):
+                parameter.normal_(0, 0.02)
+            else:
+                parameter.uniform_(0.1, 0.3)
+    seen: set[nn.Module] = set()
+
+    def set_statistics(module: Any, args: Any) -> None:
+        if module not in seen and module.running_mean is not None and args:
+            seen.add(module)
+            values = args[0].transpose(0, 1).reshape(args[0].shape[1], -1).float()
+            # A channel seen only a few times says little. The whole layer steadies it.
+            variance = values.var(1, correction=0) + 0.5 * values.square().mean()
+            module.running_mean.copy_(values.mean(1) * (1.0 if values.shape[1] > 16 else 0.5))
+            module.running_var.copy_(variance + 1e-12)
+
+    def rescale(module: Any, args: Any, output: Any) -> Any:
+        if module in seen or not isinstance(output, torch.Tensor) or output.numel() < 2:
+            return None
+        seen.add(module)
+        bias = module.bias if isinstance(module.bias, torch.Tensor) else None
+        is_plain = (
+            type(module).forward.__module__.startswith("torch.") and "weight" in module._parameters
+        )
+        if not is_plain:
+            return None
+        shape = [-1] if isinstance(module, nn.Linear) else [-1, *[1] * len(module.kernel_size)]
+        offset = 0 if bias is None else bias.view(shape)
+        spread = float((output - offset).square().mean().sqrt())
+        if not 0 < spread < float("inf") or 0.2 < spread < 5:
+            return None
+        factor = 0.5 / spread
+        module.weight.mul_(factor)
+        return (output - offset) * factor + offset
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, _Norm):
+                stack.enter_context(module.register_forward_pre_hook(set_statistics))
+            elif isinstance(module, _Weighted):
+                stack.enter_context(module.register_forward_hook(rescale))
+        forward()
