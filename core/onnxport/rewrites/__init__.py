@@ -1,0 +1,1 @@
+"""Equivalent forms for PyTorch calls that an exporter gets wrong or refuses."""

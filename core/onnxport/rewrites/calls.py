@@ -1,0 +1,62 @@
+"""Replaces calls to torch functions while a model is exported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+Rewrite = Callable[..., Any]
+
+
+def rewrite_calls(
+    replacements: Mapping[Callable[..., Any], Rewrite],
+) -> AbstractContextManager[Any]:
+    """Inside, a call to one of the torch functions goes to its replacement, however imported.
+
+    A replacement takes the same arguments, and returns `NotImplemented` to leave the call alone.
+    Enter this on the `stack` of `patch_for_export`.
+    """
+    return Rewriting(lambda func: replacements.get(func))
+
+
+class Rewriting(TorchFunctionMode):
+    def __init__(self, find: Callable[[Any], Rewrite | None]) -> None:
+        super().__init__()
+        self.find = find
+        self.used: list[Rewrite] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.multi_head_attention_forward:
+            # One opaque call to a mode, though what needs rewriting is inside it.
+            with self, replaced(torch.nn.functional, "has_torch_function", lambda _: False):
+                return func(*args, **kwargs)
+        rewrite = self.find(func)
+        if rewrite and (result := rewrite(*args, **kwargs)) is not NotImplemented:
+            if rewrite not in self.used:
+                self.used.append(rewrite)
+            return result
+        return func(*args, **kwargs)
+
+
+def call_name(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        attribute = getattr(func.__self__, "__name__", "")
+        return attribute if name == "__get__" else f"set {attribute}"
+    return name
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    was_own = name in vars(owner)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original) if was_own else delattr(owner, name)

@@ -1,0 +1,1 @@
+"""Finds what probing cannot: values and sizes that leave the graph for Python."""
