@@ -1,0 +1,1 @@
+"""Both of torch's exporters behind one interface."""

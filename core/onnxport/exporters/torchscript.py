@@ -1,0 +1,87 @@
+"""The TorchScript exporter: fast, and true to old opsets, but it freezes whatever Python sees."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+import torch
+
+from onnxport.errors import ExportError, brief
+from onnxport.exporters.base import Request, Unsupported
+from onnxport.model.arrays import to_tensor
+
+NEWEST_OPSET = 20
+
+
+def export(request: Request) -> onnx.ModelProto:
+    if request.opset > NEWEST_OPSET:
+        raise ExportError(f"It writes no opset above {NEWEST_OPSET}.")
+    plan = request.plan
+    axes = {
+        name: {index: dim for index, dim in enumerate(shape) if isinstance(dim, str)}
+        for name, shape in zip(plan.names, plan.declared_shapes(), strict=True)
+    }
+    with tempfile.TemporaryDirectory(prefix="onnxport-") as folder, torch.no_grad():
+        path = Path(folder) / "model.onnx"
+        try:
+            torch.onnx.export(
+                request.program,
+                tuple(map(to_tensor, request.feed)),
+                str(path),
+                dynamo=False,
+                opset_version=request.opset,
+                input_names=list(plan.names),
+                output_names=list(request.program.signature.outputs.values()),
+                dynamic_axes=axes,
+                verbose=request.with_sources,
+            )
+        except Exception as error:
+            raise _translated(error) from error
+        return onnx.load(path)
+
+
+def _translated(error: Exception) -> ExportError:
+    text = str(error)[:3000]
+    operator = re.search(r"operator '?(?:\w+::)?(\w+)", text)
+    if operator and re.search("not supported|Unsupported|unrecognized", text):
+        added = re.search(r"(?:added in version|try opset version) (\d+)", text)
+        return Unsupported(operator[1], int(added[1]) if added else None)
+    return ExportError(brief(error))
+
+
+def trace(
+    function: Callable[..., None], tensors: tuple[torch.Tensor, ...], model: torch.nn.Module
+) -> None:
+    """Run a function as `export` would, without building an ONNX graph."""
+    from torch.onnx._internal.torchscript_exporter._globals import GLOBALS
+
+    before, GLOBALS.in_onnx_export = GLOBALS.in_onnx_export, True
+    try:
+        torch._C._create_graph_by_tracing(  # type: ignore[attr-defined]
+            lambda *values: function(*values[: len(tensors)]) or values[0],
+            (*tensors, *model.parameters()),  # a tensor that needs a gradient cannot be a constant
+            lambda _: "",
+            False,
+            False,
+        )
+    finally:
+        GLOBALS.in_onnx_export = before
+
+
+def follows(result: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether the trace records that one call's `result` was computed from `source`."""
+    value_of = torch._C._get_value_trace  # type: ignore[attr-defined]
+    try:
+        wanted, frontier = value_of(source).unique(), [value_of(result)]
+    except RuntimeError:
+        return False
+    for _ in range(12):
+        if any(value.unique() == wanted for value in frontier):
+            return True
+        parents = {v.unique(): v for value in frontier for v in value.node().inputs()}
+        frontier = list(parents.values())
+    return False

@@ -1,0 +1,1 @@
+"""Reading, finishing and writing ONNX files."""

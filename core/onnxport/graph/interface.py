@@ -1,0 +1,88 @@
+"""Gives a graph the inputs and outputs that it really has, and nothing that is stale or private."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx
+from onnx import helper
+
+from onnxport.errors import ExportError
+from onnxport.graph.store import graphs, nodes
+from onnxport.model.arrays import numpy_dtype
+from onnxport.result import TensorInfo
+
+_OLDEST_IR = 4
+"""Before it, every initializer had to be an input."""
+
+
+class FrozenAxis(ExportError):
+    def __init__(self, axis: str) -> None:
+        super().__init__(f"The exporter fixed the axis {axis} at the size that it was traced with.")
+        self.axis = axis
+
+
+def declare(
+    model: onnx.ModelProto, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+) -> None:
+    graph = model.graph
+    require_free_axes(read(graph.input), inputs)
+    if len(graph.output) != len(outputs):
+        raise ExportError(f"The graph has {len(graph.output)} outputs, the model {len(outputs)}.")
+    for value, wanted in zip(graph.output, outputs, strict=True):
+        if value.name != wanted.name:  # an input passed through, or one tensor returned twice
+            graph.node.append(helper.make_node("Identity", [value.name], [wanted.name]))
+    # An unused input stays in the file, so that callers can feed what the model takes.
+    for values, infos in ((graph.input, inputs), (graph.output, outputs)):
+        del values[:]
+        values.extend(map(_value_info, infos))
+    for inner in graphs(graph):
+        del inner.value_info[:]
+    domains = {"", *(node.domain for node in nodes(model))}
+    used = [entry for entry in model.opset_import if entry.domain in domains or model.functions]
+    imports = [helper.make_opsetid(entry.domain, entry.version) for entry in used]
+    del model.opset_import[:]
+    model.opset_import.extend(imports)
+    needed = helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    model.ir_version = max(needed, 8 if model.functions else _OLDEST_IR)
+
+
+def require_free_axes(declared: Sequence[TensorInfo], wanted: Sequence[TensorInfo]) -> None:
+    shapes = {info.name: info.shape for info in declared}
+    for info in wanted:
+        for dim, has in zip(info.shape, shapes.get(info.name, ()), strict=False):
+            if isinstance(dim, str) and isinstance(has, int):
+                raise FrozenAxis(dim)
+
+
+def strip_sources(model: onnx.ModelProto) -> None:
+    """Exporters leave stack traces, with absolute paths, on all parts of a graph."""
+    for graph in graphs(model.graph):
+        for part in (graph, *graph.node, *graph.initializer, *graph.input, *graph.output):
+            part.ClearField("doc_string")
+            part.ClearField("metadata_props")
+    del model.metadata_props[:]
+
+
+def read(values: Sequence[onnx.ValueInfoProto]) -> list[TensorInfo]:
+    return [
+        TensorInfo(
+            value.name,
+            helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type or 1).name,
+            [
+                dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?"
+                for dim in value.type.tensor_type.shape.dim
+            ],
+        )
+        for value in values
+    ]
+
+
+def inputs_of(model: onnx.ModelProto) -> list[TensorInfo]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [info for info in read(model.graph.input) if info.name not in weights]
+
+
+def _value_info(info: TensorInfo) -> onnx.ValueInfoProto:
+    element = helper.np_dtype_to_tensor_dtype(numpy_dtype(info.dtype))
+    return helper.make_tensor_value_info(info.name, element, info.shape)

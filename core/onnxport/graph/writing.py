@@ -1,0 +1,93 @@
+"""Writes results so that a path holds the old file or the new one, whole."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from onnxport.errors import InputError
+
+
+def require_writable(path: Path, flag: str) -> None:
+    """Fail now rather than after the export. Creates nothing."""
+    try:
+        if path.is_dir():
+            raise InputError(f"{flag} {path} is a folder.", "Give the path of a file.")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{flag} {path} is not a regular file.", "Choose another path.")
+        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def require_distinct(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    taken = list(inputs)
+    for path in outputs:
+        for other in taken:
+            both_exist = path.exists() and other.exists()
+            if path.resolve() == other.resolve() or (both_exist and path.samefile(other)):
+                raise InputError(
+                    f"Writing {path} would overwrite {other}, which this run also uses.",
+                    "Choose another path.",
+                )
+        taken.append(path)
+
+
+@contextmanager
+def replacing(path: Path, clobber: bool = True) -> Iterator[IO[bytes]]:
+    target = path.resolve()
+    partial = target.with_name(f".onnxport-{secrets.token_hex(6)}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("xb") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            if not clobber and target.exists():
+                raise already_exists(path)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def publish(source: Path, path: Path, record: bytes, clobber: bool = True) -> None:
+    """Copy a model to its place with `record` appended: its data first, then the model itself."""
+    from onnxport.graph.store import data_files
+
+    target = path.resolve()
+    old = data_files(target)
+    new = {target.with_name(file.name): file for file in data_files(source)}
+    try:
+        for destination, file in new.items():
+            _copy(file, destination, b"", clobber=True)
+        _copy(source, path, record, clobber)
+    except BaseException:
+        for file in new.keys() - set(old):
+            file.unlink(missing_ok=True)
+        raise
+    for file in set(old) - new.keys():
+        file.unlink(missing_ok=True)
+
+
+def _copy(source: Path, path: Path, tail: bytes, clobber: bool) -> None:
+    with source.open("rb") as reader, replacing(path, clobber) as stream:
+        shutil.copyfileobj(reader, stream, 2**20)
+        stream.write(tail)
+
+
+def already_exists(path: Path) -> InputError:
+    return InputError(f"{path} exists.", "Choose another path, or pass --clobber to replace it.")
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write {path}: {error.strerror}.", "Choose another path.")

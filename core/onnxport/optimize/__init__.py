@@ -1,0 +1,1 @@
+"""Graph clean-up, run where a crash cannot cost the export."""

@@ -1,0 +1,62 @@
+"""The optimizer passes, and the child process that runs them.
+
+It reads `[MODULE:FUNCTION, source, destination]` as lines of JSON, and answers each with a line:
+null, or what went wrong.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import pkgutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import onnx
+
+from onnxport.errors import brief
+from onnxport.graph import store
+
+_CLEAN_UPS = [
+    "extract_constant_to_initializer",
+    "eliminate_identity",
+    "eliminate_nop_dropout",
+    "fuse_bn_into_conv",
+    "eliminate_deadend",
+    "eliminate_unused_initializer",
+]
+
+
+def onnxsim(model: onnx.ModelProto) -> onnx.ModelProto:
+    from onnxsim import simplify
+
+    # Folding a Tile or an Expand can turn a few bytes into a huge constant.
+    return simplify(model, tensor_size_threshold="8MB")[0]
+
+
+def onnxoptimizer(model: onnx.ModelProto) -> onnx.ModelProto:
+    from onnxoptimizer import optimize
+
+    return optimize(model, _CLEAN_UPS)
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # passes print
+    sys.modules["torch"] = None  # type: ignore[assignment]  # onnxsim would spend seconds on it
+    with suppress(ImportError):  # now, while the parent is still loading torch
+        importlib.import_module("onnxsim")
+    for line in sys.stdin:
+        function, source, destination = json.loads(line)
+        try:
+            store.save(pkgutil.resolve_name(function)(store.load(Path(source))), Path(destination))
+            problem = None
+        except Exception as error:
+            problem = f"failed ({brief(error, 120)})"
+        print(json.dumps(problem), file=answers)
+
+
+if __name__ == "__main__":
+    serve()
