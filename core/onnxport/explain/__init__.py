@@ -1,0 +1,1 @@
+"""Says why a file was rejected, and what would succeed."""

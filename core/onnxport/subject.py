@@ -1,0 +1,145 @@
+"""The model of a run, built by its plugin and ready to be run, patched and exported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from onnxport import journal
+from onnxport.errors import InputError, listing
+from onnxport.host.host import Host
+from onnxport.inputs.describe import plan_for
+from onnxport.inputs.draw import draw
+from onnxport.inputs.plan import Plan, apply_options
+from onnxport.model import first_run, outputs
+from onnxport.model.arrays import to_tensor
+from onnxport.model.copying import copy_sharing_weights
+from onnxport.model.prepare import for_inference, plain_execution
+from onnxport.model.program import Program, Signature, bind
+from onnxport.model.randomness import seeded
+from onnxport.model.snapshot import Snapshot
+from onnxport.options import Options
+from onnxport.rewrites.standard import StandardRewrites, Target
+from onnxport.spec import Feed, Model, Sizes
+from onnxport.weights.untrained import enliven
+from onnxport.weights.usage import Usage
+
+
+@dataclass(frozen=True)
+class Subject:
+    host: Host
+    options: Options
+    model: Model
+    program: Program
+    """The reference."""
+    plan: Plan
+    sizes: Sizes
+    """The sizes to trace at."""
+    snapshot: Snapshot
+
+    def draw(self, sizes: Sizes, index: int, gain: float = 1.0) -> Feed:
+        return draw(self.plan, sizes, (self.options.seed, index), gain)
+
+    def output_axis_names(self, position: int) -> Mapping[int, str]:
+        named = self.model.outputs
+        axes = list(named.values()) if isinstance(named, Mapping) else []
+        return axes[position] if position < len(axes) else {}
+
+    def rewrites(self, opset: int, traced: bool) -> StandardRewrites:
+        shapes = self.plan.declared_shapes()
+        only_batch = all(isinstance(dim, int) for shape in shapes for dim in shape[1:])
+        leading = [name for name in self.plan.axes if not name.startswith("batch")]
+        return StandardRewrites(Target(opset, traced, only_batch and not leading))
+
+    @contextmanager
+    def patched(self, rewrites: StandardRewrites | None = None) -> Iterator[Program]:
+        """The model as exporters get it: as it was built, with every plugin's patch."""
+        self.snapshot.restore()
+        with ExitStack() as stack:
+            stack.callback(self.snapshot.restore)
+            module = self.program.model
+            if self.host.implements("patch_for_export"):
+                module = copy_sharing_weights(module)
+                module = self.host.patch_for_export(self.options, module, self.model.context, stack)
+                module = for_inference(module, [spec.dtype for spec in self.plan.specs])
+            names = list(self.plan.described.inputs)
+            keywords = bind(module, names, self.model.constants)
+            program = Program(module, replace(self.program.signature, keywords=keywords))
+            program.around = rewrites.active if rewrites else ExitStack
+            yield program
+
+
+@contextmanager
+def build(
+    host: Host, options: Options, adapt: Callable[[Plan], Plan] = lambda plan: plan
+) -> Iterator[Subject]:
+    """Run the first two hooks. On the way out the model is put back as the plugin gave it."""
+    with ExitStack() as stack:
+        stack.enter_context(seeded(options.seed))
+        journal.progress("Building the model")
+        model = host.build_model(options)
+        plan = plan_for(host.make_dummy_inputs(options, model))
+        plan = adapt(apply_options(plan, options.input_names, options.static, options.dynamic))
+        stack.callback(Snapshot(model.module).restore)
+        stack.enter_context(plain_execution())
+        module = for_inference(model.module, [spec.dtype for spec in plan.specs])
+        is_complex = [spec.dtype.startswith("complex") for spec in plan.specs]
+        if any(is_complex):
+            journal.notice("A complex tensor has a last axis of 2 in the file: real, imaginary.")
+        keywords = bind(module, list(plan.described.inputs), model.constants)
+        program = Program(module, Signature(keywords, is_complex, model.constants))
+
+        journal.progress("Running the model")
+        plan, sizes, leaves = _first_run(program, plan, options)
+        program.signature = _with_outputs(program.signature, leaves, model, plan, options)
+        yield Subject(host, options, model, program, plan, sizes, Snapshot(module))
+
+
+@torch.no_grad()
+def _first_run(
+    program: Program, plan: Plan, options: Options
+) -> tuple[Plan, Sizes, list[tuple[str, Any]]]:
+    snapshot = Snapshot(program.model)
+    has_lazy_layers = any(map(torch.nn.parameter.is_lazy, program.parameters()))
+    record = journal.current()
+    checks = record.weight_checks if record else []
+    usage = Usage()
+
+    def call(*tensors: torch.Tensor) -> list[tuple[str, Any]]:
+        try:
+            with usage if checks else ExitStack():
+                return program.leaves(*tensors)
+        finally:
+            if not has_lazy_layers:
+                snapshot.restore()
+
+    plan, sizes, leaves = first_run.settle(plan, call, options.seed)
+    for check in checks:
+        check(usage.unused(program.model))
+    if options.random_weights:
+        feed = draw(plan, sizes, (options.seed, 0))
+        enliven(program.model, lambda: program.leaves(*map(to_tensor, feed)))
+        journal.notice("The weights are random. This file shows only that the model exports.")
+    return plan, sizes, leaves
+
+
+def _with_outputs(
+    signature: Signature, leaves: list[tuple[str, Any]], model: Model, plan: Plan, options: Options
+) -> Signature:
+    names = [name for name, leaf in leaves if isinstance(leaf, torch.Tensor)]
+    others = [f"{n} ({type(leaf).__name__})" for n, leaf in leaves if not torch.is_tensor(leaf)]
+    if not names:
+        raise InputError(
+            f"The model returns no tensors: {listing(others) or 'None'}.",
+            "Wrap it in a module that returns tensors, or tuples, dicts or dataclasses of them.",
+        )
+    if others:
+        journal.notice(f"Not tensors, so not in the file: {listing(others)}.")
+    kept = outputs.choose(
+        names, list(model.outputs), options.outputs, options.output_names, plan.names
+    )
+    return replace(signature, outputs=kept, output_count=len(names))

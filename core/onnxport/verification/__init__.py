@@ -1,0 +1,1 @@
+"""Compares an ONNX file with the model."""

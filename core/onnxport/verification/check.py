@@ -1,0 +1,109 @@
+"""Holds one file to the evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnxport import journal
+from onnxport.errors import VerificationError
+from onnxport.graph import interface, store
+from onnxport.result import ProbeInfo, TensorInfo, Verification
+from onnxport.spec import Array
+from onnxport.verification import runtime
+from onnxport.verification.compare import Verdict
+from onnxport.verification.evidence import Evidence
+from onnxport.verification.reference import Probe
+
+
+@dataclass
+class Check:
+    evidence: Evidence
+    path: Path
+    fed: Sequence[int] | None = None
+    """Which of the model's inputs the file takes, if not all."""
+    verdicts: dict[Probe, Verdict] = field(default_factory=dict)
+    _session: runtime.Session | None = None
+    _declared: list[TensorInfo] = field(default_factory=list)
+
+    def run(self) -> Probe | None:
+        """The first probe on which the file is wrong, if any."""
+        runtime.require_valid(self.path)
+        probes = self.evidence.reference.probes
+        try:
+            for number, probe in enumerate(probes, 1):
+                if number == 1 or probe.feed[0].size > 50_000:
+                    journal.progress(f"Verifying: {probe.label} ({number} of {len(probes)})")
+                if not self.passes(probe):
+                    return probe
+            return None
+        finally:
+            self._session = None
+
+    def passes(self, probe: Probe) -> bool:
+        if probe not in self.verdicts:
+            self.verdicts[probe] = self._judge(probe)
+        return self.verdicts[probe].passed
+
+    def feed(self, probe: Probe) -> list[Array]:
+        return list(probe.feed) if self.fed is None else [probe.feed[index] for index in self.fed]
+
+    def _judge(self, probe: Probe) -> Verdict:
+        evidence = self.evidence
+        assert evidence.comparison is not None
+        if self._session is None:
+            self._declared = self._declared_outputs()
+            self._session = runtime.Session(self.path, evidence.subject.options.custom_ops)
+        try:
+            actual = self._session.run(self.feed(probe))
+        except Exception as error:
+            return Verdict(False, None, problem=f"it fails: {runtime.explanation(error)}")
+        reruns = evidence.reference.reruns(probe)
+        verdict = evidence.comparison.judge(probe.expected, actual, reruns, probe.extreme)
+        for info, array in zip(self._declared, actual, strict=True):
+            if verdict.passed and not _fits(info, array, probe):
+                problem = f"{info.name} is declared as {info.shape} but is {list(array.shape)}"
+                return Verdict(False, None, problem=problem)
+        return verdict
+
+    def _declared_outputs(self) -> list[TensorInfo]:
+        model = store.load(self.path, weights=False)
+        outputs = interface.read(model.graph.output)
+        has = (len(interface.inputs_of(model)), len(outputs))
+        wanted = (
+            len(self.evidence.feed if self.fed is None else self.fed),
+            len(self.evidence.outputs),
+        )
+        if has != wanted:
+            raise VerificationError(
+                f"The file has {has[0]} inputs and {has[1]} outputs, "
+                f"and the model has {wanted[0]} and {wanted[1]}."
+            )
+        return outputs
+
+    def summary(self) -> Verification:
+        evidence, comparison = self.evidence, self.evidence.comparison
+        assert comparison is not None
+        usual = [verdict for probe, verdict in self.verdicts.items() if not probe.extreme]
+        finite = [verdict for verdict in usual if verdict.error is not None]
+        return Verification(
+            runtime.NAME,
+            comparison.tolerance,
+            [ProbeInfo(p.label, p.sizes, v.error, v.passed) for p, v in self.verdicts.items()],
+            max((verdict.error or 0.0 for verdict in finite), default=0.0),
+            max((verdict.absolute_error for verdict in finite), default=0.0),
+            sum(verdict.ties for verdict in usual),
+            [n for n, s in zip(comparison.names, comparison.scales, strict=True) if s.constant],
+            evidence.unused_inputs,
+            list(dict.fromkeys(escape.location.short for escape in evidence.findings.accepted)),
+        )
+
+
+def _fits(declared: TensorInfo, array: Array, probe: Probe) -> bool:
+    if len(declared.shape) != array.ndim:
+        return True  # a rank that changes with the sizes cannot be declared
+    return all(
+        size == (probe.sizes.get(dim, size) if isinstance(dim, str) else dim)
+        for dim, size in zip(declared.shape, array.shape, strict=True)
+    )

@@ -1,0 +1,27 @@
+"""Fills in what a result says about a file."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from onnxport.graph import interface, store
+from onnxport.result import Result
+from onnxport.verification.check import Check
+from onnxport.verification.evidence import Evidence
+from onnxport.verification.shapes import axis_infos
+
+
+def describe_file(result: Result, path: Path, evidence: Evidence, check: Check | None) -> None:
+    model = store.load(path, weights=False)
+    fed = check.fed if check and check.fed is not None else range(len(evidence.inputs))
+    result.inputs = [
+        replace(info, range=evidence.inputs[index].range)
+        for info, index in zip(interface.inputs_of(model), fed, strict=False)
+    ]
+    result.outputs = interface.read(model.graph.output)
+    result.opset, result.nodes_after = store.opset_of(model), len(store.nodes(model))
+    result.axes = axis_infos(evidence.survey)
+    result.verification = check.summary() if check else None
+    if check is None:
+        result.axes = [replace(axis, verified=[]) for axis in result.axes]
