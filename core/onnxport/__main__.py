@@ -1,0 +1,3 @@
+from onnxport.cli.main import main
+
+main()

@@ -1,0 +1,86 @@
+"""The Python API. Keyword arguments are the command line's flags, with `_` for `-`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from onnxport.hookspec import hookimpl
+from onnxport.host import discovery
+from onnxport.host.host import Host
+from onnxport.options import Options
+from onnxport.result import Result
+from onnxport.session import Progress, execute
+from onnxport.spec import Model
+from onnxport.weights.loader import load_weights
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def run(
+    plugin: str | Path,
+    *,
+    with_plugins: Sequence[str | Path] = (),
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result:
+    """Export the model that `plugin` builds, verify it and write it.
+
+    `progress` is called with the name of each step. Raises `InputError`, `ExportError` or
+    `VerificationError`, and then leaves the output path as it was.
+    """
+    host = Host.load(plugin, with_plugins)
+    return execute(host, host.options_class._parse(options), progress)
+
+
+def export(
+    model: nn.Module | Model,
+    inputs: Any,
+    path: str | Path,
+    *,
+    with_plugins: Sequence[str | Path] = (),
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result:
+    """Like `run`, for a model in memory, which is left as it was.
+
+    `inputs` is a tensor or an `Input`, a tuple or a dict of those, or an `Inputs`.
+    """
+    host = Host(_in_memory(model, inputs), [discovery.load(str(name)) for name in with_plugins])
+    return execute(host, host.options_class._parse({**options, "output": path}), progress)
+
+
+def verify(
+    path: str | Path,
+    plugin: str | Path,
+    *,
+    with_plugins: Sequence[str | Path] = (),
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result:
+    """Compare an ONNX file, made by any tool, with the model that `plugin` builds."""
+    host = Host.load(plugin, with_plugins)
+    return execute(host, host.options_class._parse(options), progress, Path(path))
+
+
+def _in_memory(given: nn.Module | Model, inputs: Any) -> discovery.Plugin:
+    @hookimpl
+    def build_model(options: Options) -> Model:
+        model = given if isinstance(given, Model) else Model(given)
+        if options.weights or options.random_weights:
+            model = replace(model, module=copy.deepcopy(model.module))
+            load_weights(model.module, options)
+        return model
+
+    @hookimpl
+    def make_dummy_inputs() -> Any:
+        return inputs
+
+    module = ModuleType("export")
+    vars(module).update(build_model=build_model, make_dummy_inputs=make_dummy_inputs)
+    return discovery.Plugin("export", module)

@@ -1,0 +1,1 @@
+"""The command line: a thin shell over the Python API that alone draws progress and results."""

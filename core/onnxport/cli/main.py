@@ -1,0 +1,75 @@
+"""The `onnxport` command."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from onnxport.errors import OnnxportError
+from onnxport.version import __version__
+
+_PLUGIN_COMMANDS = {
+    "run": "Export a model, verify the file and write it.",
+    "verify": "Compare an ONNX file, made by any tool, with its model.",
+}
+
+
+def build_app(arguments: Sequence[str]) -> tuple[typer.Typer, list[str]]:
+    """The flags of `run` and `verify` depend on the plugin, so the app is built for each line."""
+    app = typer.Typer(
+        help="Turn a trained PyTorch model into an ONNX file that you can trust.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help"], "max_content_width": 100},
+    )
+    app.callback(invoke_without_command=True)(_root)
+    line = list(arguments)
+    for name, summary in _PLUGIN_COMMANDS.items():
+        command = _placeholder
+        if line[:1] == [name]:
+            from onnxport.cli.commands import plugin_command
+
+            command, line[1:] = plugin_command(name, line[1:])
+        app.command(name, help=summary)(command)
+    app.command()(plugins)
+    return app, line
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    if version:
+        print(f"onnxport {__version__}")
+        raise typer.Exit
+
+
+def _placeholder() -> None: ...
+
+
+def plugins() -> None:
+    """List the installed plugins."""
+    from onnxport.cli.listing import list_plugins
+
+    list_plugins()
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # As an exception, the signal lets temporary files be removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    line = sys.argv[1:] if arguments is None else arguments
+    try:
+        app, rewritten = build_app(line)
+        app(rewritten, prog_name="onnxport")
+    except OnnxportError as error:
+        from onnxport.cli.summary import show_error
+
+        show_error(error, as_json="--json" in line, verbose=bool({"-v", "--verbose"} & set(line)))
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)

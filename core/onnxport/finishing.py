@@ -1,0 +1,90 @@
+"""From an exported graph to a checked file: optimize, post-process, verify."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from onnxport import journal
+from onnxport.errors import OnnxportError, VerificationError
+from onnxport.explain.operators import forbidden_operator
+from onnxport.graph import interface, metadata, store
+from onnxport.optimize import passes
+from onnxport.verification.check import Check
+from onnxport.verification.evidence import Evidence
+from onnxport.verification.reference import Probe
+
+
+@dataclass
+class Outcome:
+    """A file, or why there is none. It is good if it has neither an error nor a failed probe."""
+
+    path: Path | None = None
+    nodes_before: int | None = None
+    check: Check | None = None
+    error: OnnxportError | None = None
+    failed: Probe | None = None
+    stage: str = "export"
+
+    @property
+    def is_good(self) -> bool:
+        return self.error is None and self.failed is None
+
+
+def finish(evidence: Evidence, model: onnx.ModelProto, folder: Path) -> Outcome:
+    """Takes `model` over and empties it, to free its memory."""
+    options = evidence.subject.options
+    sources = {node.name: node.doc_string for node in store.nodes(model)}
+    interface.strip_sources(model)
+    interface.declare(model, evidence.inputs, evidence.outputs)
+    exported = store.save(model, folder / "export" / options.output_path().resolve().name)
+    model.Clear()
+    skipped = set() if options.optimize else set(passes.PASSES)
+    while True:
+        optimized = passes.optimize(exported, skipped, options.forbid_op)
+        last = [exported, *optimized.values()][-1]
+        outcome = _checked(
+            evidence, _final(evidence, last, folder / f"final{len(skipped)}", sources)
+        )
+        outcome.nodes_before = len(sources)
+        if outcome.is_good or not options.verify or outcome.check is None:
+            return outcome
+        if not (plain := _checked(evidence, Outcome(exported), outcome.failed)).is_good:
+            return plain
+        for name, path in optimized.items():
+            if not _checked(evidence, Outcome(path), outcome.failed).is_good:
+                passes.dropped(name, "changed the results")
+                skipped.add(name)
+                break
+        else:
+            outcome.stage = "post-processing"
+            return outcome
+
+
+def _final(evidence: Evidence, source: Path, folder: Path, sources: dict[str, str]) -> Outcome:
+    subject = evidence.subject
+    model = store.load(source)
+    interface.strip_sources(model)
+    interface.declare(model, evidence.inputs, evidence.outputs)
+    metadata.describe(model, subject.model.metadata)
+    model = subject.host.post_process(subject.options, model, subject.model.context)
+    error = forbidden_operator(model, subject.options.forbid_op, sources)
+    return Outcome(store.save(model, folder / source.name), error=error)
+
+
+def _checked(evidence: Evidence, outcome: Outcome, only: Probe | None = None) -> Outcome:
+    if outcome.error or evidence.comparison is None:
+        return outcome
+    assert outcome.path is not None
+    outcome.check = Check(evidence, outcome.path)
+    try:
+        if only is None:
+            outcome.failed = outcome.check.run()
+        else:
+            journal.progress("Looking for the stage at fault")
+            outcome.failed = None if outcome.check.passes(only) else only
+    except VerificationError as error:
+        outcome.error = error
+    return outcome
