@@ -1,0 +1,35 @@
+"""Any PyTorch model: a class or factory with its weights, or a saved model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnxport
+from onnxport_generic.inputs import described_inputs
+from onnxport_generic.options import Options
+
+__all__ = ["Options", "build_model", "make_dummy_inputs"]
+
+
+@onnxport.hookimpl
+def build_model(options: Options) -> onnxport.Model:
+    from onnxport_generic.loading import load_model
+
+    inputs = described_inputs(options)  # first, so that a slip here costs no loading
+    module, saved_inputs = load_model(options)
+    if not inputs and not saved_inputs:
+        raise onnxport.InputError(
+            "The inputs are not described.", "Add one --input for each, like images:1x3x224x224."
+        )
+    count = options.output_num or (1 if options.input_shape else 0)
+    return onnxport.Model(
+        module,
+        outputs=[f"output_{index}" for index in range(count)],
+        constants=onnxport.parse_assignments(options.call_arg),
+        context=inputs or saved_inputs,
+    )
+
+
+@onnxport.hookimpl
+def make_dummy_inputs(context: Any) -> dict[str, onnxport.Input]:
+    return context

@@ -1,0 +1,86 @@
+"""Puts the model together from its code, its checkpoint, or both."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+import onnxport
+from onnxport import Axis, Input, InputError
+from onnxport_generic import factory
+from onnxport_generic.options import Options
+
+
+def load_model(options: Options) -> tuple[nn.Module, dict[str, Input]]:
+    """The model, and its inputs if the file describes them."""
+    code, maker = factory.find(options)
+    inputs: dict[str, Input] = {}
+    if options.weights is None and maker is None:
+        raise InputError(
+            "No model was named.",
+            "Pass --model net.py:Net with its --weights, or a whole saved model as --weights.",
+        )
+    saved = options.weights and onnxport.read_checkpoint(options, code=[code] if code else [])
+    if isinstance(saved, torch.export.ExportedProgram) and maker is None:
+        model, inputs = saved.module(), _saved_inputs(saved)
+    elif (whole := _whole_model(saved)) is not None and _stands_for(whole, maker):
+        model = whole
+    elif maker is None:
+        raise InputError(
+            f"{options.weights} holds weights, but not the model that they belong to.",
+            "Name its class or factory: --model net.py:Net",
+        )
+    elif options.weights or options.random_weights:
+        model = maker.build()
+        onnxport.load_weights(model, options, saved)
+    else:
+        model = maker.build_trained()
+    return _part(model, options.submodule), inputs
+
+
+def _whole_model(saved: Any) -> nn.Module | None:
+    found = saved.get("model") if isinstance(saved, Mapping) else saved
+    return found if isinstance(found, nn.Module) else None
+
+
+def _stands_for(whole: nn.Module, maker: factory.Factory | None) -> bool:
+    """A pickled model knows the arguments that it was built with, so it is used as it is."""
+    if maker is None:
+        return True
+    inner = whole.module if isinstance(whole, nn.DataParallel) else whole
+    return type(inner) is maker.function and not maker.arguments
+
+
+def _part(model: nn.Module, name: str | None) -> nn.Module:
+    try:
+        return model.get_submodule(name) if name else model
+    except AttributeError:
+        children = ", ".join(child for child, _ in model.named_children())
+        raise InputError(f"The model has no part named {name}.", f"It has: {children}.") from None
+
+
+def _saved_inputs(program: torch.export.ExportedProgram) -> dict[str, Input]:
+    axes: dict[Any, Axis] = {}
+
+    def axis(size: Any, name: str) -> int | Axis:
+        if isinstance(size, int):
+            return size
+        symbol = size.node.expr
+        limits = program.range_constraints.get(symbol)
+        low = int(limits.lower) if limits is not None and limits.lower > 2 else 1
+        high = int(limits.upper) if limits is not None and limits.upper < 2**31 else None
+        return axes.setdefault(symbol, Axis(name, size.node.hint or 2, min=low, max=high))
+
+    inputs = {}
+    for node in program.graph.nodes:
+        value = node.meta.get("val")
+        if node.name in program.graph_signature.user_inputs and isinstance(value, torch.Tensor):
+            shape = [
+                axis(size, f"{node.name}_{index}" if index or axes else "batch")
+                for index, size in enumerate(value.shape)
+            ]
+            inputs[node.name] = Input(shape, str(value.dtype))
+    return inputs
