@@ -1,0 +1,80 @@
+"""FastReID models, from a training config and its checkpoint."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+import onnxport
+from onnxport import Axis, Flag, Input
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Options(onnxport.Options):
+    config_file: Path = Field(description="The training config.")
+    opts: Annotated[list[str], Flag("rest")] = Field(
+        [], description="KEY VALUE pairs that override the config, such as MODEL.WEIGHTS FILE."
+    )
+    output: Path = Field(Path("onnx_model"), description="A folder, or a file that ends in .onnx.")
+    name: str = Field("baseline", description="The file's name in that folder.")
+    batch_size: int | None = Field(None, ge=1, description="Fix the batch axis at this size.")
+    normalize: bool = Field(False, description="L2-normalize the features inside the graph.")
+    checkout: Path | None = Field(None, description="A FastReID checkout to use.")
+    project: list[str] = Field(
+        [],
+        description="Your own module or package, as PATH or PATH:FUNCTION. Its add_*_config "
+        "functions, or the one named, add config keys. Repeatable.",
+    )
+
+    def output_path(self) -> Path:
+        if self.output.suffix.lower() == ".onnx":
+            return self.output
+        return self.output / f"{self.name.removesuffix('.onnx')}.onnx"
+
+
+@onnxport.hookimpl
+def build_model(options: Options) -> onnxport.Model:
+    from onnxport_fastreid import config, framework, network
+
+    framework.import_fastreid(options.checkout, options.config_file)
+    cfg = config.load(options.config_file, options.opts, options.project)
+    model = network.build(cfg)
+    network.load_checkpoint(model, cfg, options)
+    gives_features = cfg.MODEL.HEADS.NAME == "EmbeddingHead"
+    return onnxport.Model(
+        network.Normalized(model) if options.normalize else model,
+        outputs=["features" if gives_features else "output"],
+        metadata={
+            "layout": "NCHW",
+            "color_order": "RGB",
+            "value_range": [0, 255],
+            "normalization_inside": True,
+            "l2_normalized": options.normalize,
+        },
+        context=cfg,
+    )
+
+
+@onnxport.hookimpl
+def make_dummy_inputs(options: Options, context: Any) -> dict[str, Input]:
+    size = context.INPUT.SIZE_TEST
+    height, width = size[0], size[-1]
+    shape = (
+        Axis("batch", options.batch_size or 1, dynamic=options.batch_size is None),
+        3,
+        Axis("height", height, dynamic=False),
+        Axis("width", width, dynamic=False),
+    )
+    return {"images": Input(shape, range=(0, 255))}
+
+
+@onnxport.hookimpl
+def patch_for_export(options: Options, model: nn.Module) -> None:
+    """RepVGG folds its three branches into one convolution, and deletes them."""
+    backbone = getattr(model.model if options.normalize else model, "backbone", None)
+    if deploy := getattr(backbone, "deploy", None):
+        deploy(True)
