@@ -98,7 +98,7 @@ class Options(BaseModel):
     def _parse(cls, values: dict[str, Any]) -> Self:
         """Validate what the user gave, with errors that name the flag."""
         renamed = {flag.lstrip("-").replace("-", "_"): name for flag, name in cls.aliases.items()}
-        given = {}
+        given: dict[str, Any] = {}
         for key, value in values.items():
             name = renamed.get(key, key)
             if name not in cls.model_fields:

@@ -20,7 +20,7 @@ def flags_of(options: type[Options], name: str) -> list[str]:
 
 
 def parameters(options: type[Options], hidden: Sequence[str] = ()) -> list[inspect.Parameter]:
-    """Typer only splits the line. Values stay text, and None if not typed, for pydantic to check."""
+    """Typer only splits the line. Values stay text, or None, for pydantic to check."""
     names = sorted(options.model_fields, key=lambda name: name in Options.model_fields)
     return [_parameter(options, name, name in hidden) for name in names]
 

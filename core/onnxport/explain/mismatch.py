@@ -58,7 +58,7 @@ def mismatch(check: Check, probe: Probe, stage: str | None) -> Mismatch:
 
 
 def size_lines(evidence: Evidence, axes: list[Axis]) -> str:
-    """The code that takes the size of these axes into Python: at their bounds, if any turns there."""
+    """The code that reads the size of these axes, or that of it which turns at their bounds."""
     every, at_bound = [], []
     for axis in axes:
         for location, turns in evidence.survey.lines[axis.name].items():

@@ -29,7 +29,7 @@ def export(request: Request) -> onnx.ModelProto:
         path = Path(folder) / "model.onnx"
         try:
             torch.onnx.export(
-                request.program,
+                _exportable(request),
                 tuple(map(to_tensor, request.feed)),
                 str(path),
                 dynamo=False,
@@ -44,6 +44,14 @@ def export(request: Request) -> onnx.ModelProto:
         return onnx.load(path)
 
 
+def _exportable(request: Request) -> torch.nn.Module:
+    """The exporter's own tracing cannot enter a scripted part, and `jit.trace` can."""
+    program = request.program
+    if not any(isinstance(module, torch.jit.ScriptModule) for module in program.modules()):
+        return program
+    return torch.jit.trace(program, tuple(map(to_tensor, request.feed)), check_trace=False)
+
+
 def _translated(error: Exception) -> ExportError:
     text = str(error)[:3000]
     operator = re.search(r"operator '?(?:\w+::)?(\w+)", text)
@@ -54,15 +62,15 @@ def _translated(error: Exception) -> ExportError:
 
 
 def trace(
-    function: Callable[..., None], tensors: tuple[torch.Tensor, ...], model: torch.nn.Module
+    function: Callable[..., object], tensors: tuple[torch.Tensor, ...], model: torch.nn.Module
 ) -> None:
     """Run a function as `export` would, without building an ONNX graph."""
     from torch.onnx._internal.torchscript_exporter._globals import GLOBALS
 
     before, GLOBALS.in_onnx_export = GLOBALS.in_onnx_export, True
     try:
-        torch._C._create_graph_by_tracing(  # type: ignore[attr-defined]
-            lambda *values: function(*values[: len(tensors)]) or values[0],
+        torch._C._create_graph_by_tracing(
+            lambda *values: (function(*values[: len(tensors)]), values[0])[1],
             (*tensors, *model.parameters()),  # a tensor that needs a gradient cannot be a constant
             lambda _: "",
             False,

@@ -70,8 +70,13 @@ class Program(nn.Module):
 
 def bind(model: nn.Module, names: Sequence[str], constants: Mapping[str, Any]) -> list[str | None]:
     """Match inputs to parameters: by name where `forward` has it, and the rest in order."""
+    if spec := getattr(model, "_in_spec", None):  # an exported program is called as it was then
+        return [
+            name if name in spec.unflatten([0] * spec.num_leaves)[1] else None for name in names
+        ]
     if isinstance(model, torch.jit.ScriptModule):
-        parameters = [argument.name for argument in model.forward.schema.arguments[1:]]
+        schema = model.forward.schema  # type: ignore[attr-defined]
+        parameters = [argument.name for argument in schema.arguments[1:]]
         only_keywords = False
     else:
         found = inspect.signature(model.forward).parameters.values()

@@ -20,11 +20,11 @@ _GROSS = 1e-2
 
 
 @dataclass(frozen=True)
-class Rerun:
-    """The model's outputs on the same input under other rounding, or with ties broken otherwise."""
+class Reruns:
+    """The model's outputs on the same input again. They cost time, so they are drawn one by one."""
 
-    outputs: Sequence[Array]
-    breaks_ties: bool
+    rounded_otherwise: Iterable[Sequence[Array]] = ()
+    ties_broken_otherwise: Iterable[Sequence[Array]] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class _Doubt:
     """What the reruns so far say about one output."""
 
     noise: float = 0.0
+    wildest: float = 0.0
     deviation: Array | float = 0.0
     alternatives: list[Array] = field(default_factory=list)
 
@@ -56,20 +57,23 @@ class Comparison:
         self,
         expected: Sequence[Array],
         actual: Sequence[Array],
-        reruns: Iterable[Rerun] = (),
+        reruns: Reruns | None = None,
         gross_only: bool = False,
     ) -> Verdict:
-        """`reruns` cost time, so they are drawn one by one, and only while there is doubt."""
         for name, wanted, got in zip(self.names, expected, actual, strict=True):
             if wanted.dtype != got.dtype:
                 return Verdict(False, None, problem=f"{name} is {got.dtype}, not {wanted.dtype}")
         doubts = [_Doubt() for _ in expected]
-        pending = iter(reruns)
+        reruns = reruns or Reruns()
+        rounded, tied = iter(reruns.rounded_otherwise), iter(reruns.ties_broken_otherwise)
         while not (verdict := self._all(expected, actual, doubts, gross_only)).passed:
-            if (rerun := next(pending, None)) is None:
+            could_be_noise = gross_only or (verdict.error is not None and verdict.error < 0.5)
+            rerun = next(rounded, None) if could_be_noise else None
+            breaks_ties = rerun is None
+            if (rerun := rerun or next(tied, None)) is None:
                 break
-            for item in zip(doubts, self.scales, expected, rerun.outputs, strict=True):
-                _learn(*item, rerun.breaks_ties)
+            for item in zip(doubts, self.scales, expected, rerun, strict=True):
+                _learn(*item, breaks_ties)
         return verdict
 
     def _all(
@@ -117,7 +121,8 @@ class Comparison:
         if gross and eps:
             gap = np.where(np.isfinite(gap), gap, 0)
             overall = each = max(overall, scale.movement)
-            allowed = max(_GROSS, self.tolerance) * overall + 100 * doubt.noise
+            # Saturated gates can make a model so unstable here that the probe says nothing.
+            allowed = max(_GROSS, self.tolerance) * overall + 1e4 * doubt.wildest
         if eps:
             limit = max(self.tolerance, 2 * eps)
             noise = min(_NOISE_FACTOR * doubt.noise, max(_NOISE_CAP, 50 * eps) * overall)
@@ -153,5 +158,6 @@ def _learn(doubt: _Doubt, scale: Scale, expected: Array, other: Array, breaks_ti
         return
     # A huge constant's last digit and a flipped decision are not the noise of the other elements.
     gap = gap - 2 * eps * finite(expected)
+    doubt.wildest = max(doubt.wildest, float(np.max(gap, initial=0)))
     smooth = gap <= max(_NOISE_CAP, 50 * eps) * scale.of(expected)[0]
     doubt.noise = max(doubt.noise, float(np.max(gap, where=smooth, initial=0)))

@@ -11,8 +11,8 @@ from onnxport.inputs.samples import Sample
 from onnxport.model.randomness import seeded
 from onnxport.spec import Array, Feed, Sizes
 from onnxport.subject import Subject
-from onnxport.verification.compare import Rerun
-from onnxport.verification.rounding import reruns
+from onnxport.verification.compare import Reruns
+from onnxport.verification.rounding import rounded_otherwise, ties_broken_otherwise
 
 _GAINS = (1.0, 1.5, 0.6)
 
@@ -25,7 +25,7 @@ class Probe:
     expected: list[Array]
     extreme: bool = False
     """Its values are far larger than usual, so only gross errors count."""
-    _reruns: Iterator[Rerun] | None = None
+    _reruns: list[Iterator[list[Array]]] = field(default_factory=list)
 
 
 @dataclass
@@ -71,8 +71,9 @@ class Reference:
                 "Check its values, or remove it.",
             )
 
-    def reruns(self, probe: Probe) -> Iterator[Rerun]:
+    def reruns(self, probe: Probe) -> Reruns:
         """Computed when first wanted, and kept for the next file that is checked."""
-        source = probe._reruns or reruns(self.subject, probe.feed)
-        probe._reruns, copy = itertools.tee(source)
-        return copy
+        if not probe._reruns:
+            kinds = (rounded_otherwise, ties_broken_otherwise)
+            probe._reruns = [itertools.tee(kind(self.subject, probe.feed))[0] for kind in kinds]
+        return Reruns(*(itertools.tee(source)[1] for source in probe._reruns))

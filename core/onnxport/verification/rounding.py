@@ -13,7 +13,6 @@ from onnxport.model.arrays import epsilon, is_float
 from onnxport.model.dispatch import OperatorMode
 from onnxport.spec import Array, Feed
 from onnxport.subject import Subject
-from onnxport.verification.compare import Rerun
 
 _SATURATING = {"sigmoid", "tanh", "erf"}
 _GATED = {"silu", "gelu", "mish"}
@@ -25,18 +24,19 @@ _THRESHOLDS = {"gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign"
 _TIE_WIDTHS = (1e-6, 1e-6, 5e-6, 5e-6, 3e-5, 3e-5)
 
 
-def reruns(subject: Subject, feed: Feed) -> Iterator[Rerun]:
-    for outputs in _attempt(subject, _nudged(feed), _Rounding()):
-        yield Rerun(outputs, breaks_ties=False)
-    for outputs in _in_float64(subject, feed):
-        yield Rerun(outputs, breaks_ties=False)
+def rounded_otherwise(subject: Subject, feed: Feed) -> Iterator[list[Array]]:
+    yield from _attempt(subject, _nudged(feed), _Rounding())
+    yield from _in_float64(subject, feed)
+
+
+def ties_broken_otherwise(subject: Subject, feed: Feed) -> Iterator[list[Array]]:
     for seed, width in enumerate(_TIE_WIDTHS):
         for sign in (1, -1):  # what one direction leaves in place, the other flips
             mode = _TieBreaking(seed, sign * width)
             results = _attempt(subject, feed, mode)
             if not mode.has_decided:
                 return
-            yield from (Rerun(outputs, breaks_ties=True) for outputs in results)
+            yield from results
 
 
 def _attempt(subject: Subject, feed: Feed, mode: OperatorMode) -> list[list[Array]]:

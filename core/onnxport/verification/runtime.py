@@ -63,7 +63,7 @@ class Session:
             )
         except Exception as error:
             raise Unrunnable(
-                f"ONNX Runtime cannot load the file, so it cannot be verified: {explanation(error)}",
+                f"ONNX Runtime cannot load the file to verify it: {explanation(error)}",
                 "For operators of your own, pass their library with --custom-ops LIB. To keep the "
                 "file unverified, pass --keep-failed PATH or --no-verify.",
             ) from error

@@ -61,10 +61,11 @@ def axis_infos(survey: SizeSurvey) -> list[AxisInfo]:
     infos = []
     for name, axis in survey.axes.items():
         tried, rejected = survey.sizes_tried(name), survey.sizes_rejected(name)
-        common = math.gcd(*tried)
+        # A size of 1 can slip through by broadcasting.
+        common = math.gcd(*(size for size in tried if size > 1)) or 1
         between = [size for size in rejected if size > tried[0]]
         multiple = common if any(size % common for size in between) else axis.multiple
-        low = tried[0] if rejected and rejected[0] < tried[0] else max(axis.min, multiple)
+        low = max(multiple, tried[0] if rejected and rejected[0] < tried[0] else axis.min)
         high = survey.limits.get(name, axis.max)
         infos.append(AxisInfo(name, low, high, multiple, tried, rejected))
     return infos

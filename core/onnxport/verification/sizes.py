@@ -71,7 +71,7 @@ class SizeSurvey:
                     self.reference.at(self.base | changed)
 
     def sweep(self) -> None:
-        """As many further sizes as a small budget buys: hundreds for a tiny model, none for most."""
+        """As many further sizes as a small budget buys: dozens for a tiny model, none for most."""
         for name, axis in self.axes.items():
             budget = _SWEEP_BUDGET / len(self.axes)
             for count in _SWEEP:

@@ -160,7 +160,7 @@ class _Watcher(TorchFunctionMode):
         return result
 
     def _used_as_argument(self, name: str, result: Any, scalars: list[torch.Tensor]) -> None:
-        """A tensor stood where an operator takes a number. The tracer follows only some of those."""
+        """A tensor stood where an operator takes a number. The tracer follows only some."""
         origin = joined(map(self.flow.origin, scalars))
         is_length = any(not scalar.is_floating_point() for scalar in scalars)
         for tensor in tensors_in(result):

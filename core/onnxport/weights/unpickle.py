@@ -62,7 +62,11 @@ _NUMPY_FUNCTIONS = {
     "_reconstruct": np.empty(0).__reduce__()[0],
     "scalar": np.int8(0).__reduce__()[0],
 }
-_NUMPY_TYPES = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdgFDSUO"}]
+_NUMPY_TYPES: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdgFDSUO"},
+]
 _LAYER_FUNCTIONS = ("torch.nn.functional", "torch._C._nn")
 TRUST = "If you trust its author, pass --trust-pickle, which lets the file run code."
 
@@ -80,18 +84,17 @@ def load(path: Path, trusted: bool, code: Sequence[ModuleType]) -> Any:
                 return torch.load(path, weights_only=True, **options)
         except pickle.UnpicklingError as error:
             wanted = re.search(r"GLOBAL (\S+) ", str(error))
-            if not wanted or wanted[1] in allowed:
+            name = wanted and (wanted[1] if "." in wanted[1] else f"builtins.{wanted[1]}")
+            if not name or name in allowed:
                 reason = re.search(r"error:\s*(.+)", str(error))
                 raise InputError(
                     f"{path} cannot be loaded safely: {reason[1] if reason else 'unknown format'}",
                     f"Save its state_dict() with torch.save and default settings. {TRUST}",
                 ) from error
-            allowed[wanted[1]] = _resolve(path, wanted[1], code)
+            allowed[name] = _resolve(path, name, code)
 
 
-def _resolve(path: Path, qualified: str, code: Sequence[ModuleType]) -> Any:
-    # torch leaves out the module of a builtin.
-    full = qualified if "." in qualified else f"builtins.{qualified}"
+def _resolve(path: Path, full: str, code: Sequence[ModuleType]) -> Any:
     home, _, name = full.rpartition(".")
     if home in ("numpy.core.multiarray", "numpy._core.multiarray") and name in _NUMPY_FUNCTIONS:
         return _NUMPY_FUNCTIONS[name]

@@ -28,21 +28,23 @@ def enliven(model: nn.Module, forward: Callable[[], object]) -> None:
                 parameter.normal_(0, 0.02)
             else:
                 parameter.uniform_(0.1, 0.3)
-    seen: set[nn.Module] = set()
+    seen: dict[nn.Module, None] = {}
 
     def set_statistics(module: Any, args: Any) -> None:
         if module not in seen and module.running_mean is not None and args:
-            seen.add(module)
+            seen[module] = None
             values = args[0].transpose(0, 1).reshape(args[0].shape[1], -1).float()
-            # A channel seen only a few times says little. The whole layer steadies it.
-            variance = values.var(1, correction=0) + 0.5 * values.square().mean()
-            module.running_mean.copy_(values.mean(1) * (1.0 if values.shape[1] > 16 else 0.5))
-            module.running_var.copy_(variance + 1e-12)
+            # Centring in full makes a deep network chaotic. A channel seen only a few times says
+            # little, so the whole layer steadies its variance.
+            mean = values.mean(1) / 2
+            squares = (values - mean[:, None]).square()
+            module.running_mean.copy_(mean)
+            module.running_var.copy_((squares.mean(1) + squares.mean()) / 2 + 1e-12)
 
     def rescale(module: Any, args: Any, output: Any) -> Any:
         if module in seen or not isinstance(output, torch.Tensor) or output.numel() < 2:
             return None
-        seen.add(module)
+        seen[module] = None
         bias = module.bias if isinstance(module.bias, torch.Tensor) else None
         is_plain = (
             type(module).forward.__module__.startswith("torch.") and "weight" in module._parameters
@@ -65,3 +67,7 @@ def enliven(model: nn.Module, forward: Callable[[], object]) -> None:
             elif isinstance(module, _Weighted):
                 stack.enter_context(module.register_forward_hook(rescale))
         forward()
+    # Headroom: gated activations blow up any signal that is larger than the one they were set for.
+    first = next((module for module in seen if isinstance(module, _Norm)), None)
+    if first is not None and first.running_var is not None:
+        first.running_var.mul_(4)

@@ -32,7 +32,7 @@ def build(cfg: Any) -> nn.Module:
     try:
         with chdir(framework.root()):  # RegNet and EfficientNet read files relative to it
             return build_model(cfg)
-    except (KeyError, AssertionError, AttributeError) as error:
+    except (KeyError, ValueError, AssertionError, AttributeError) as error:
         raise InputError(
             f"FastReID cannot build this config: {type(error).__name__}: {error}",
             "Check its MODEL section. Name modules of your own with --project PATH.",

@@ -95,9 +95,10 @@ def _split(options: Options) -> tuple[str, str]:
 
 
 def _arguments(options: Options) -> dict[str, Any]:
-    path, from_file = options.args_file, {}
+    path = options.args_file
+    from_file: Any = {}
     if path and path.suffix.lower() == ".py":
-        from_file = getattr(onnxport.import_code(path), "param_dict", None)  # type: ignore[assignment]
+        from_file = getattr(onnxport.import_code(path), "param_dict", None)
         if not isinstance(from_file, dict):
             raise InputError(f"{path} defines no dict named param_dict.")
     elif path:

@@ -17,6 +17,7 @@ from onnxport_generic.options import Options
 def load_model(options: Options) -> tuple[nn.Module, dict[str, Input]]:
     """The model, and its inputs if the file describes them."""
     code, maker = factory.find(options)
+    model: nn.Module
     inputs: dict[str, Input] = {}
     if options.weights is None and maker is None:
         raise InputError(
