@@ -1,0 +1,59 @@
+import textwrap
+
+import pytest
+import torch
+from hypothesis import settings
+
+from onnxport.optimize import child
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_optimizer_process():
+    """Starting it for each export would take longer than most tests do."""
+    with child.ready():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs the command line in this process, and gives its exit code, stdout and stderr."""
+    from onnxport.cli.main import main
+
+    def cli(line, *more):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([*line.split(), *map(str, more)])
+        return stopped.value.code, *capfd.readouterr()
+
+    return cli
+
+
+@pytest.fixture
+def net(write):
+    """net.py with a small classifier, and its weights in best.pt."""
+    from helpers import NET_SOURCE, Net
+
+    write("net.py", NET_SOURCE)
+    model = Net().eval()
+    torch.save(model.state_dict(), "best.pt")
+    return model

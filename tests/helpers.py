@@ -1,0 +1,83 @@
+import inspect
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import nn
+
+import onnxport
+from onnxport import Axis, Input
+
+
+class Net(nn.Module):
+    def __init__(self, classes=5):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 8, 3, padding=1)
+        self.norm = nn.BatchNorm2d(8)
+        self.head = nn.Linear(8, classes)
+        self.norm.running_mean.normal_(0, 0.2)
+        self.norm.running_var.uniform_(0.5, 2)
+
+    def forward(self, images):
+        return self.head(self.norm(self.conv(images)).relu().mean((2, 3)))
+
+
+NET_SOURCE = f"import torch\nfrom torch import nn\n\n\n{inspect.getsource(Net)}"
+NET_LINE = "run --plugin generic --model net.py:Net --weights best.pt --input images:1x3x32x32"
+IMAGES = Input((Axis("batch"), 3, 16, 16))
+
+
+class Lambda(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def export(model, inputs=IMAGES, **options):
+    return onnxport.export(model, inputs, "model.onnx", **options)
+
+
+def run_file(path, *arrays):
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    names = [value.name for value in session.get_inputs()]
+    return session.run(None, dict(zip(names, map(np.asarray, arrays), strict=True)))
+
+
+def assert_matches(path, model, *tensors, tolerance=1e-4):
+    """An oracle that shares no code with the verifier."""
+    actual = run_file(path, *tensors)
+    with torch.no_grad():
+        returned = model.eval()(*(tensor.clone() for tensor in tensors))
+    expected = [leaf for leaf in torch.utils._pytree.tree_leaves(returned) if leaf is not None]
+    assert len(actual) == len(expected)
+    for got, tensor in zip(actual, expected, strict=True):
+        wanted = tensor.numpy().astype(np.float64)
+        size = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        np.testing.assert_allclose(got.astype(np.float64), wanted, rtol=0, atol=tolerance * size)
+
+
+def operators(path):
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+def metadata(path):
+    return {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+
+
+def record(path):
+    return json.loads(metadata(path)["onnxport"])
+
+
+def interface(path):
+    graph = onnx.load(path).graph
+    return {
+        value.name: [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        for value in (*graph.input, *graph.output)
+    }
