@@ -84,6 +84,7 @@ class Options(BaseModel):
     custom_ops: list[Path] = Field([], description="A library of ONNX Runtime operators.")
     forbid_op: Words = Field([], description="ONNX operators that your runtime lacks.")
     keep_failed: Path | None = Field(None, description="Keep a rejected file here, marked as such.")
+    triton: Path | None = Field(None, description="Also write into this Triton model repository.")
     report: Path | None = Field(None, description="Write the result as JSON, on failure too.")
 
     def output_path(self) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxport import journal, preflight, subject
 from onnxport.errors import OnnxportError
 from onnxport.finishing import Outcome
-from onnxport.graph import metadata, store, writing
+from onnxport.graph import metadata, store, triton, writing
 from onnxport.host.host import Host
 from onnxport.inputs.samples import read_samples
 from onnxport.options import Options
@@ -65,5 +65,7 @@ def _write(
     host, options = evidence.subject.host, evidence.subject.options
     plugins = {plugin.name: plugin.version for plugin in host.plugins}
     tail = metadata.record(result, status, options, plugins, record.checkpoint)
+    if options.triton and status != "rejected":
+        triton.write(options.triton, outcome.path, tail, result)
     writing.publish(outcome.path, path, tail, options.clobber or status == "rejected")
     result.size_bytes = store.size_of(outcome.path) + len(tail)

@@ -6,15 +6,18 @@ import re
 from pathlib import Path
 
 from onnxport.errors import InputError
-from onnxport.graph import writing
+from onnxport.graph import triton, writing
 from onnxport.inputs.syntax import parse_dynamic
 from onnxport.options import Options, flag_of
 
-_WRITTEN = ("output", "keep_failed", "report")
+_WRITTEN = ("output", "keep_failed", "triton", "report")
 
 
 def destinations(options: Options, writes_model: bool) -> dict[str, Path]:
     paths = {name: getattr(options, name) for name in _WRITTEN} | {"output": options.output_path()}
+    paths["triton"] = options.triton and triton.model_path(
+        options.triton, paths["output"].resolve()
+    )
     return {
         flag_of(name): path
         for name, path in paths.items()

@@ -47,6 +47,8 @@ class Verification:
     largest_error: float = 0.0
     largest_absolute_error: float = 0.0
     ties: int = 0
+    agreement: dict[str, float] = field(default_factory=dict)
+    """With the model on the samples, in the task's own measure."""
     constant_outputs: list[str] = field(default_factory=list)
     unused_inputs: list[str] = field(default_factory=list)
     accepted_lines: list[str] = field(default_factory=list)

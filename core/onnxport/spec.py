@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -70,7 +70,8 @@ class Model:
 
     `outputs` names the first outputs. As a mapping, it also names axes that follow no input axis:
     `{"edges": {0: "num_edges"}}`. `constants` are keyword arguments for `forward`. `metadata` is
-    stored in the file for its consumers. `context` is handed to the plugin's later hooks.
+    stored in the file for its consumers. `measure` is the task's own way to compare the first
+    output on samples. `context` is handed to the plugin's later hooks.
     """
 
     module: nn.Module
@@ -78,4 +79,5 @@ class Model:
     outputs: Sequence[str] | Mapping[str, Mapping[int, str]] = ()
     constants: Mapping[str, Any] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    measure: Literal["dice"] | None = None
     context: Any = None

@@ -115,6 +115,7 @@ def test_a_plugin_of_ours_that_is_not_installed_gets_its_install_command(monkeyp
         ("run --help", "--plugin"),
         ("run --plugin generic --help", "--call-arg"),
         ("run --plugin fastreid --help", "--config-file"),
+        ("run --plugin monai --help", "--bundle"),
     ],
 )
 def test_help_imports_neither_torch_nor_a_framework(line, says):

@@ -102,7 +102,7 @@ def test_the_safe_range_in_the_error_works_and_is_recorded():
 
 
 def test_an_accepted_line_is_in_the_result_and_the_file():
-    with pytest.raises(onnxport.VerificationError, match="torch.where") as caught:
+    with pytest.raises(onnxport.VerificationError, match=r"torch\.where") as caught:
         export_trap(traps.RareValueBranch())
     line = re.search(r"--accept (\S+)", caught.value.fix)[1]
     assert export_trap(traps.RareValueBranch(), accept=line).verification.accepted_lines == [line]

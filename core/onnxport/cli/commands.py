@@ -15,7 +15,16 @@ from onnxport.host import discovery
 from onnxport.host.host import Host
 from onnxport.options import Options
 
-_ONLY_FOR_RUN = ("output", "opset", "exporter", "optimize", "verify", "clobber", "keep_failed")
+_ONLY_FOR_RUN = (
+    "output",
+    "opset",
+    "exporter",
+    "optimize",
+    "verify",
+    "clobber",
+    "keep_failed",
+    "triton",
+)
 
 
 def plugin_command(name: str, arguments: list[str]) -> tuple[Callable[..., None], list[str]]:

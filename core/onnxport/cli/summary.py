@@ -57,6 +57,7 @@ def _rows(result: Result) -> list[tuple[str, str]]:
         ties = f"; {checked.ties} ties fell otherwise" if checked.ties else ""
         error = f"{checked.largest_absolute_error:.1e}, or {checked.largest_error:.1e}"
         rows.append(("error", f"at most {error} of how far the input moves the output{ties}"))
+        rows += [(name, f"{score:.4f} on the samples") for name, score in checked.agreement.items()]
         rows += [("accepted", f"a value frozen at {line}") for line in checked.accepted_lines]
     if result.repairs:
         rows.append(("repairs", "; ".join(result.repairs)))

@@ -19,7 +19,7 @@ from onnxport.version import __version__
 KEY = "onnxport"
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxsim", "onnxoptimizer")
-_DESTINATIONS = {"output", "report", "keep_failed", "clobber"}
+_DESTINATIONS = {"output", "report", "keep_failed", "triton", "clobber"}
 _FOLDERS = re.compile(r"""(?:^|(?<=[\s=,:'"(\[]))(?:[A-Za-z]:|~)?[/\\](?!/)(?:[^/\\=,'"]+[/\\])*""")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 from onnxport import journal
 from onnxport.errors import VerificationError
@@ -14,6 +15,7 @@ from onnxport.spec import Array
 from onnxport.verification import runtime
 from onnxport.verification.compare import Verdict
 from onnxport.verification.evidence import Evidence
+from onnxport.verification.measures import MEASURES
 from onnxport.verification.reference import Probe
 
 
@@ -24,6 +26,7 @@ class Check:
     fed: Sequence[int] | None = None
     """Which of the model's inputs the file takes, if not all."""
     verdicts: dict[Probe, Verdict] = field(default_factory=dict)
+    _scores: list[float] = field(default_factory=list)
     _session: runtime.Session | None = None
     _declared: list[TensorInfo] = field(default_factory=list)
 
@@ -61,6 +64,8 @@ class Check:
             return Verdict(False, None, problem=f"it fails: {runtime.explanation(error)}")
         reruns = evidence.reference.reruns(probe)
         verdict = evidence.comparison.judge(probe.expected, actual, reruns, probe.extreme)
+        if (measure := evidence.subject.model.measure) and probe.is_sample:
+            self._scores += MEASURES[measure](probe.expected[0], actual[0])
         for info, array in zip(self._declared, actual, strict=True):
             if verdict.passed and not _fits(info, array, probe):
                 problem = f"{info.name} is declared as {info.shape} but is {list(array.shape)}"
@@ -94,6 +99,7 @@ class Check:
             max((verdict.error or 0.0 for verdict in finite), default=0.0),
             max((verdict.absolute_error for verdict in finite), default=0.0),
             sum(verdict.ties for verdict in usual),
+            {str(evidence.subject.model.measure): fmean(self._scores)} if self._scores else {},
             [n for n, s in zip(comparison.names, comparison.scales, strict=True) if s.constant],
             evidence.unused_inputs,
             list(dict.fromkeys(escape.location.short for escape in evidence.findings.accepted)),

@@ -27,6 +27,10 @@ class Probe:
     """Its values are far larger than usual, so only gross errors count."""
     _reruns: list[Iterator[list[Array]]] = field(default_factory=list)
 
+    @property
+    def is_sample(self) -> bool:
+        return self.label.startswith("sample ")
+
 
 @dataclass
 class Reference:

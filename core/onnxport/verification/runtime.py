@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+import torch
 
 from onnxport.errors import InputError, VerificationError, brief
 from onnxport.model.arrays import BFLOAT16, as_real
@@ -27,6 +28,7 @@ def settings(custom_ops: Sequence[Path]) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
+    options.intra_op_num_threads = torch.get_num_threads()
     # Spinning threads would take the cores from torch, which runs in between.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for library in custom_ops:
