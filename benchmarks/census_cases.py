@@ -1,5 +1,6 @@
 """The models of the census. Each case is a name, a plugin and that plugin's options."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,19 @@ def transformers() -> Iterator[Case]:
             "arg": f"pretrained_model_name_or_path={name}",
         }
         yield name, "generic", source | options
+
+
+def monai(checkout: Path) -> Iterator[Case]:
+    """Volumes are cut to what two cores can run a few dozen times. UNesT takes only its own size."""
+    for bundle in sorted((checkout / "models").iterdir()):
+        metadata = json.loads((bundle / "configs" / "metadata.json").read_text())
+        inputs = metadata.get("network_data_format", {}).get("inputs", {})
+        options: dict[str, Any] = {"bundle": bundle, "random_weights": True}
+        if "UNEST" in bundle.name or "segmentation_classification" in bundle.name:
+            options["static"] = True
+        elif any(len(entry["spatial_shape"]) == 3 for entry in inputs.values()):
+            options["size"] = [8, 12, 16] if "diffusion" in bundle.name else [32, 32, 64]
+        yield bundle.name, "monai", options
 
 
 def fastreid(checkout: Path) -> Iterator[Case]:

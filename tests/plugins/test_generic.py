@@ -154,8 +154,9 @@ def test_the_old_converter_s_command_line(cli, write, keep, batch):
     write("params.py", "param_dict = {'width': 4}")
     torch.save({"table.weight": torch.randn(20, 4)}, "w.pt")
     code, _, _ = cli(
-        "run --plugin generic --model_type pytorch --model_weights_file w.pt --model_def_file two.py "
-        "--model_class_name Two --params_file params.py --input_shape [1,3,8,8]/[1,10] "
+        "run --plugin generic --model_type pytorch --model_weights_file w.pt "
+        "--model_def_file two.py --model_class_name Two --params_file params.py "
+        "--input_shape [1,3,8,8]/[1,10] "
         f"--model_input_type float,int64 --output_num 2 --op_set 11 --output two.onnx {keep}"
     )
     assert code == 0

@@ -1,0 +1,39 @@
+"""MONAI: FlexibleUNet, any network of monai.networks.nets, and bundles."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import onnxport
+from onnxport_monai.options import Options
+
+if TYPE_CHECKING:
+    from onnxport_monai.source import Source
+
+__all__ = ["Options", "build_model", "make_dummy_inputs"]
+
+
+@onnxport.hookimpl
+def build_model(options: Options) -> onnxport.Model:
+    from onnxport_monai import bundle, flexible_unet, networks
+    from onnxport_monai.head import Head
+
+    load = (
+        bundle.load if options.bundle else networks.load if options.network else flexible_unet.load
+    )
+    source = load(options)
+    facts = {"layout": "channels first", "activation": options.activation or "none"}
+    return onnxport.Model(
+        Head(source.network, source.output, options.activation, options.argmax).eval(),
+        metadata={**facts, "argmax": options.argmax, **source.metadata},
+        measure="dice" if source.is_segmentation else None,
+        context=source,
+    )
+
+
+@onnxport.hookimpl
+def make_dummy_inputs(options: Options, context: Source) -> onnxport.Inputs:
+    from onnxport_monai import axes, samples
+
+    inputs = axes.described(context, options)
+    return onnxport.Inputs(inputs, read_sample=samples.reader(context))

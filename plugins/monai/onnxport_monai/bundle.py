@@ -1,0 +1,161 @@
+"""A bundle's network, weights and preprocessing, from its own config."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from pydoc import locate
+from typing import Any
+
+from monai.bundle import ConfigParser
+from monai.networks import nets
+from torch import Tensor, nn
+
+import onnxport
+from onnxport import InputError
+from onnxport_monai import bundle_files, bundle_metadata, compatibility
+from onnxport_monai.options import Options
+from onnxport_monai.source import Source
+from onnxport_monai.weights import load_weights
+
+
+def load(options: Options) -> Source:
+    assert options.bundle is not None
+    files = bundle_files.open_bundle(options.bundle, options.bundle_config)
+    config = onnxport.read_settings(files.config)
+    network_id = _network_id(config, options.network_id)
+    with compatibility.building(f"The bundle's {network_id}", options):
+        if (files.root / "scripts").is_dir():
+            onnxport.import_code(files.root / "scripts")
+        parser = _parser(config, files.root, onnxport.parse_assignments(options.override))
+        network = parser.get_parsed_content(network_id)
+    if not isinstance(network, nn.Module):
+        raise InputError(
+            f"The bundle's {network_id} is no network.", "Choose one with --network-id."
+        )
+    if not options.random_weights:
+        load_weights(network, options, options.weights or _weights(parser, files.root, network_id))
+    data_format = bundle_metadata.data_format(onnxport.read_settings(files.metadata), network_id)
+    inputs = bundle_metadata.inputs(data_format, network, options.size)
+    output, described = next(iter(data_format.get("outputs", {}).items()), ("pred", {}))
+    return Source(
+        network,
+        inputs,
+        output,
+        is_segmentation="segmentation" in str(described.get("format", "segmentation")),
+        metadata=bundle_metadata.for_consumers(
+            data_format, inputs, _steps(parser), _reader(parser)
+        ),
+        preprocess=_preprocessing(parser, files, options),
+    )
+
+
+def _network_id(config: dict[str, Any], chosen: str | None) -> str:
+    networks = [key for key in config if key.endswith("_def")]
+    networks = networks or [key for key in ("network", "net", "model") if key in config][:1]
+    if chosen in config:
+        return str(chosen)
+    if not chosen and ("network_def" in networks or len(networks) == 1):
+        return "network_def" if "network_def" in networks else networks[0]
+    raise InputError(
+        f"The bundle has no {chosen or 'network_def'}.",
+        f"Choose its network with --network-id: {', '.join(networks or config)}.",
+    )
+
+
+def _parser(config: dict[str, Any], root: Path, overrides: dict[str, Any]) -> Any:
+    parser = ConfigParser(config)
+    for key, value in {"bundle_root": str(root), **overrides}.items():
+        parent = re.sub(r"(#|::)?\w+$", "", key)
+        # A new argument of a component is fine; a new top-level key is a slip.
+        if key != "bundle_root" and (parent or key) not in parser:
+            raise InputError(f"--override {key}: the bundle's config has no {parent or key}.")
+        parser[key] = value
+    parser.config = _on_the_cpu(parser.config)
+    for component in _components(parser.config):
+        if (target := _target(component["_target_"])) is not None:
+            arguments = compatibility.current_arguments(target, component)
+            component.clear()
+            component.update(arguments)
+    return parser
+
+
+def _on_the_cpu(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _on_the_cpu(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_on_the_cpu, value))
+    if isinstance(value, str):
+        return re.sub(r"""(^|['"])cuda(:\d+)?(?=$|['"])""", r"\1cpu", value).replace(".cuda()", "")
+    return value
+
+
+def _components(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and isinstance(value.get("_target_"), str):
+        yield value
+    for item in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    ):
+        yield from _components(item)
+
+
+def _target(name: str) -> Any:
+    """MONAI's own networks. Other components are not imported before they are needed."""
+    is_monai_s = "." not in name or name.startswith("monai.networks")
+    return (getattr(nets, name, None) or locate(name)) if is_monai_s else None
+
+
+def _reader(parser: Any) -> Callable[[Any], Any]:
+    """Resolves a plain value of the config, or gives None where that fails."""
+
+    def read(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(read, value))
+        if not isinstance(value, str) or not value.startswith(("@", "$")):
+            return value
+        with contextlib.suppress(Exception):
+            return ConfigParser(parser.config | {"wanted": value}).get_parsed_content("wanted")
+        return None
+
+    return read
+
+
+def _steps(parser: Any) -> list[dict[str, Any]]:
+    """The components that say how an image is prepared and cut into patches."""
+    keys = [key for key in parser.config if re.search("preprocess|^transforms$|^inferer$", key)]
+    return list(_components([parser.config[key] for key in keys]))
+
+
+def _weights(parser: Any, root: Path, network_id: str) -> Path:
+    stem = network_id.removesuffix("_def")
+    named = [parser.config.get(f"load_{stem}_path")]
+    if stem in ("network", "net", "model"):
+        loaders = (c for c in _components(parser.config) if "CheckpointLoader" in c["_target_"])
+        named += [*(loader.get("load_path") for loader in loaders), "models/model.pt"]
+    found = filter(None, map(_reader(parser), [*named, f"models/model_{stem}.pt"]))
+    path = root / next(found)
+    if not path.exists():
+        raise InputError(
+            f"The bundle has no weights at {path}.",
+            "Download them, pass --weights FILE, or try the network with --random-weights.",
+        )
+    return path
+
+
+def _preprocessing(
+    parser: Any, files: bundle_files.Files, options: Options
+) -> Callable[[Path], Tensor] | None:
+    if "preprocessing" not in parser.config:
+        return None
+    keys = [_reader(parser)(step["keys"]) for step in _steps(parser) if "keys" in step]
+    key = next((k[0] if isinstance(k, list | tuple) else k for k in keys if k), "image")
+
+    def preprocess(path: Path) -> Tensor:
+        assert files.root.exists()  # holding `files` keeps an unpacked zip in place
+        with compatibility.building("The bundle's preprocessing", options):
+            transform = parser.get_parsed_content("preprocessing")
+        return transform({key: str(path)})[key] if keys else transform(str(path))
+
+    return preprocess
