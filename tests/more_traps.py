@@ -13,6 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 from traps import Trap
 
+
+class Small(Trap):
+    shape = (1, 3, 2, 2)
+
+
 # A value leaves the graph and matters, though no ordinary probe shows it.
 
 
@@ -127,11 +132,48 @@ class FloorOnItem(Trap):
         return self.conv(x) / max(x.max().item(), 5000.0)  # blamed
 
 
+class SharesALine(Trap):
+    def forward(self, x):
+        _, high = x.min().item(), x.max().item()  # blamed
+        return self.conv(x / 255 if high > 5000 else x)
+
+
+class LegacyConstructor(Trap):
+    def forward(self, x):
+        return self.conv(x) / torch.Tensor([x.abs().max().clamp(min=5000)])  # blamed
+
+
+class CopiesIntoLiteral(Trap):
+    def forward(self, x):
+        return self.conv(x) / torch.tensor(x.abs().max().clamp(min=5000))  # blamed
+
+
+class RankOfSelection(Trap):
+    def forward(self, x):
+        hits = (x < 5000).flatten().nonzero().squeeze()
+        return self.conv(x) * (2 if hits.dim() == 0 else 1)  # blamed
+
+
+class CountsChunks(Small):
+    def forward(self, x):
+        return self.conv(x) / math.ceil(x.shape[0] / 10_000)  # blamed
+
+
+class AssertsInsideBranch(Trap):
+    def forward(self, x):
+        hot = x > 5000
+        if hot.any():  # blamed
+            assert hot.sum() > 0
+            x = x / 255
+        return self.conv(x)
+
+
+class MendsInfinity(Trap):
+    def forward(self, x):
+        return self.conv(x.nan_to_num() if math.isinf(x.sum().item()) else x)  # blamed
+
+
 # A condition on a size.
-
-
-class Small(Trap):
-    shape = (1, 3, 2, 2)
 
 
 class LargeThreshold(Small):
@@ -220,7 +262,7 @@ class AssertsAndNeedsDynamo(Trap):
 
 class BranchOnWeights(Trap):
     def forward(self, x):
-        blank = x.new_ones(2)
+        blank = x.new_ones(2) * x.new_tensor([1, 2])
         return self.conv(x) * self.conv.weight.abs().max().item() if blank.all() else x
 
 
@@ -262,6 +304,24 @@ class HookedByClosure(Trap):
     def forward(self, x):
         self.conv(x)
         return self.taps["y"] * 2
+
+
+class ExplainsItsCheck(Trap):
+    def forward(self, x):
+        if not x.isfinite().all():
+            place = (~x.isfinite()).nonzero()[0]
+            raise ValueError(f"not finite at {place}")
+        return self.conv(x)
+
+
+class Policy(Trap):
+    def forward(self, x):
+        return torch.distributions.Categorical(logits=self.conv(x).mean((2, 3))).probs
+
+
+class FarTails(Trap):
+    def forward(self, x):
+        return F.logsigmoid(-x), torch.atan2(x[:, 0], x[:, 1])
 
 
 # Right exports that a careless comparison refuses.
@@ -366,7 +426,7 @@ class TrackedInstanceNorm(Trap):
 
 class DeepCopies(Trap):
     def forward(self, x):
-        return self.conv(x) * copy.deepcopy(x > 0).cumsum(-1)[:, :1]
+        return self.conv(x) * copy.deepcopy(x > 0).cumsum(-1)[:, :1], (x > 1).max(-1)[1]
 
 
 # The model itself cannot be verified.
@@ -411,14 +471,16 @@ MUST_EXPORT = [
     Asserts, ChecksInHelper, Logs, StepsAside, AssertsAndNeedsDynamo, BranchOnWeights,
     NeedsUnitRange, HarmlessSizeBranch, DrawsButIgnores, CachesByLength, HookedByClosure,
     NanAndInfinity, TiedTopK, RoundsToIntegers, SelectsRows, PartlyConstant, RareClass,
-    LargeOffset, ReturnsInputAndTwice, *NEED_REWRITES,
+    LargeOffset, ReturnsInputAndTwice, ExplainsItsCheck, Policy, FarTails,
+    *NEED_REWRITES,
 ]  # fmt: skip
 
 RIGHT_OR_REFUSED = [
     ClampsRarely, NumberInWindow, NeedsBoth, ShortCircuit, WritesThenBranches, NumpyBranch,
     NumpyWrite, Membership, NonzeroShape, LoopsOverHits, FlagInLiteral, HalvesUntilSmall,
     OtherBranchWouldCrash, AssertAsBranch, BranchBehindScript, FloorOnItem, LargeThreshold,
-    LenThreshold, OneOddSize, DerivedSize, SingleImage, InChunks,
+    LenThreshold, OneOddSize, DerivedSize, SingleImage, InChunks, SharesALine, LegacyConstructor,
+    AssertsInsideBranch, MendsInfinity, CopiesIntoLiteral, RankOfSelection, CountsChunks,
 ]  # fmt: skip
 
 MUST_REFUSE = [RandomNowAndThen, RemembersFirstInput, CountsInBuffer, FindsNothing]

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from onnxport.api import export, run, verify
     from onnxport.errors import ExportError, InputError, OnnxportError, VerificationError
     from onnxport.hookspec import hookimpl
+    from onnxport.host.environment import stand_in_module, without_downloads
     from onnxport.host.usercode import import_code
     from onnxport.inputs.syntax import parse_shape
     from onnxport.journal import notice
@@ -47,13 +48,16 @@ __all__ = [
     "read_settings",
     "rewrite_calls",
     "run",
+    "stand_in_module",
     "verify",
+    "without_downloads",
 ]
 
 _HOMES = {
     "api": ("export", "run", "verify"),
     "errors": ("ExportError", "InputError", "OnnxportError", "VerificationError"),
     "hookspec": ("hookimpl",),
+    "host.environment": ("stand_in_module", "without_downloads"),
     "host.usercode": ("import_code",),
     "inputs.syntax": ("parse_shape",),
     "journal": ("notice",),

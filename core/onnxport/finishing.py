@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-
 from onnxport import journal
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.explain.operators import forbidden_operator
@@ -33,14 +31,14 @@ class Outcome:
         return self.error is None and self.failed is None
 
 
-def finish(evidence: Evidence, model: onnx.ModelProto, folder: Path) -> Outcome:
-    """Takes `model` over and empties it, to free its memory."""
-    options = evidence.subject.options
+def finish(evidence: Evidence, raw: Path) -> Outcome:
+    """Works in the folder of `raw`, the exporter's file."""
+    options, folder, model = evidence.subject.options, raw.parent, store.load(raw)
     sources = {node.name: node.doc_string for node in store.nodes(model)}
     interface.strip_sources(model)
     interface.declare(model, evidence.inputs, evidence.outputs)
     exported = store.save(model, folder / "export" / options.output_path().resolve().name)
-    model.Clear()
+    del model
     skipped = set() if options.optimize else set(passes.PASSES)
     while True:
         optimized = passes.optimize(exported, skipped, options.forbid_op)

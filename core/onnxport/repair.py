@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-
-import onnx
 
 from onnxport import journal
 from onnxport.errors import ExportError, OnnxportError
@@ -13,6 +12,7 @@ from onnxport.explain.mismatch import mismatch, patch_is_wrong, size_lines
 from onnxport.explain.operators import unsupported
 from onnxport.exporters import dynamo, torchscript
 from onnxport.exporters.base import Request, Unsupported
+from onnxport.exporters.isolation import isolated
 from onnxport.finishing import Outcome, finish
 from onnxport.graph import store
 from onnxport.graph.interface import FrozenAxis
@@ -114,31 +114,22 @@ class Search:
 
     def _attempt(self, way: Way) -> Attempt:
         journal.progress(f"Exporting with {way}")
-        evidence = self.evidence
-        rewrites = evidence.subject.rewrites(way.opset, traced=way.exporter == "torchscript")
+        evidence, folder = self.evidence, self.folder / str(len(self.attempts))
+        export = partial(_export, evidence, way, folder / "raw.onnx")
+        used: list[str] = []
         try:
-            with evidence.subject.patched(rewrites if way.rewrites else None) as program:
-                model = _export(
-                    way,
-                    Request(
-                        program,
-                        evidence.subject.plan,
-                        evidence.feed,
-                        way.opset,
-                        evidence.findings.harmless,
-                        with_sources=bool(self.options.forbid_op),
-                    ),
-                )
-            outcome = finish(evidence, model, self.folder / str(len(self.attempts)))
+            with output_sent_to():
+                used = isolated(export) if way.exporter == "torchscript" else export()
+            outcome = finish(evidence, folder / "raw.onnx")
         except ExportError as error:
-            return Attempt(way, Outcome(error=error), rewrites.used)
+            return Attempt(way, Outcome(error=error), used)
         if (
             outcome.failed
             and outcome.stage == "export"
             and patch_is_wrong(evidence, outcome.failed)
         ):
             outcome.stage = "patch"
-        return Attempt(way, outcome, rewrites.used)
+        return Attempt(way, outcome, used)
 
     def _error(self) -> OnnxportError:
         evidence = self.evidence
@@ -181,12 +172,24 @@ def _telling(outcome: Outcome) -> tuple[bool, bool, int]:
     return outcome.stage != "export", outcome.path is not None, reached
 
 
-def _export(way: Way, request: Request) -> onnx.ModelProto:
-    with output_sent_to():
+def _export(evidence: Evidence, way: Way, path: Path) -> list[str]:
+    """Saves the graph at `path`, and returns the rewrites that it took."""
+    subject = evidence.subject
+    rewrites = subject.rewrites(way.opset, traced=way.exporter == "torchscript")
+    with subject.patched(rewrites if way.rewrites else None) as program:
+        request = Request(
+            program,
+            subject.plan,
+            evidence.feed,
+            way.opset,
+            evidence.findings.harmless,
+            with_sources=bool(subject.options.forbid_op),
+        )
         if way.exporter == "torchscript":
             model = torchscript.export(request)
         else:
             model = dynamo.export(request, way.strict)
     if (written := store.opset_of(model)) != way.opset:
         raise ExportError(f"It writes opset {written}, which cannot be converted to {way.opset}.")
-    return model
+    store.save(model, path)
+    return rewrites.used

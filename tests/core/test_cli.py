@@ -116,6 +116,8 @@ def test_a_plugin_of_ours_that_is_not_installed_gets_its_install_command(monkeyp
         ("run --plugin generic --help", "--call-arg"),
         ("run --plugin fastreid --help", "--config-file"),
         ("run --plugin monai --help", "--bundle"),
+        ("run --plugin mmaction --help", "--average-clips"),
+        ("run --plugin mmocr --help", "--prep-dir"),
     ],
 )
 def test_help_imports_neither_torch_nor_a_framework(line, says):
@@ -124,7 +126,7 @@ def test_help_imports_neither_torch_nor_a_framework(line, says):
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert says in done.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "onnx", "numpy", "fastreid", "monai"}
+    assert not imported & {"torch", "onnx", "numpy", "fastreid", "monai", "mmengine"}
 
 
 def test_a_terminal_gets_a_live_line(net):

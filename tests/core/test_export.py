@@ -177,12 +177,25 @@ def test_a_frozen_aspect_is_found_though_the_area_is_the_same():
         export(Lambda(scramble), dynamic=["2=h", "3=w"], exporter="torchscript")
 
 
-def test_a_condition_that_needs_two_axes_at_once_is_found():
-    def both(x):
-        return x * 2 if x.shape[1] > 300 and x.shape[2] > 200 else x * 3
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda h, w: h > 300 and w > 200,
+        lambda h, w: min(h, w) >= 128,
+        lambda h, w: (h, w) == (224, 224),
+        lambda h, w: (h > 100) & (w > 100),
+        lambda h, w: int(h) > 100 and int(w) > 100,
+    ],
+)
+def test_a_condition_that_needs_two_axes_at_once_is_found(condition):
+    model = Lambda(lambda x: x * 2 if condition(*x.shape[1:]) else x * 3)
+    with pytest.raises(VerificationError, match=r"is wrong at h=\d+, w="):
+        export(model, Input((1, Axis("h", 8), Axis("w", 8))), exporter="torchscript")
 
-    with pytest.raises(VerificationError, match="is wrong at h=301, w=201"):
-        export(Lambda(both), Input((1, Axis("h", 8), Axis("w", 8))), exporter="torchscript")
+
+def test_a_range_past_the_embedding_table_is_bad_input():
+    with pytest.raises(InputError, match="end it at 19"):
+        export(nn.Embedding(20, 4), Input((Axis("batch"), 5), "int64", range=(0, 20)))
 
 
 def test_samples_are_probes_and_can_expose_what_noise_does_not():

@@ -1,3 +1,7 @@
+import os
+import signal
+import sys
+
 import onnxruntime_extensions
 import pytest
 import torch
@@ -85,3 +89,18 @@ def test_a_custom_operator_is_verified_only_with_its_library():
     library = onnxruntime_extensions.get_library_path()
     assert export(model, custom_ops=library).verified
     assert "NegPos" in operators("model.onnx")
+
+
+class CrashesTheExporter(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def symbolic(graph, x):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the exporter is not isolated")
+def test_a_crash_of_one_exporter_leaves_the_other():
+    assert export(Block(CrashesTheExporter.apply)).exporter == "dynamo"

@@ -10,6 +10,7 @@ from onnxport.verification.check import Check
 from onnxport.verification.reference import Probe
 
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128)
+_CHEAP = 1e6
 
 
 def safe_axes(check: Check, failed: Probe) -> list[Axis]:
@@ -39,7 +40,8 @@ def _safe(check: Check, axis: Axis) -> Axis:
     for multiple in sorted({*_MULTIPLES, traced}):
         fits = multiple > axis.multiple and not traced % multiple
         if fits and len(wrong) > 1 and all(size % multiple for size in wrong):
-            trials = [snap(axis, traced + step * multiple) for step in (1, 2, 3)]
+            is_cheap = check.evidence.survey.cost < _CHEAP
+            trials = [snap(axis, traced + n * multiple) for n in range(1, 33 if is_cheap else 4)]
             if all(size % multiple == 0 and is_right(size) for size in trials):
                 return replace(axis, multiple=multiple)
 

@@ -33,3 +33,6 @@ class Unsupported(ExportError):
         super().__init__(f"The operator {operator} cannot be exported.")
         self.operator = operator
         self.first_opset = first_opset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Unsupported, (self.operator, self.first_opset), vars(self)

@@ -11,6 +11,7 @@ import onnx
 import torch
 
 from onnxport.errors import ExportError, brief
+from onnxport.exporters import symbolics
 from onnxport.exporters.base import Request, Unsupported
 from onnxport.model.arrays import to_tensor
 
@@ -25,7 +26,11 @@ def export(request: Request) -> onnx.ModelProto:
         name: {index: dim for index, dim in enumerate(shape) if isinstance(dim, str)}
         for name, shape in zip(plan.names, plan.declared_shapes(), strict=True)
     }
-    with tempfile.TemporaryDirectory(prefix="onnxport-") as folder, torch.no_grad():
+    with (
+        tempfile.TemporaryDirectory(prefix="onnxport-") as folder,
+        torch.no_grad(),
+        symbolics.registered(request.opset),
+    ):
         path = Path(folder) / "model.onnx"
         try:
             torch.onnx.export(
@@ -53,6 +58,8 @@ def _exportable(request: Request) -> torch.nn.Module:
 
 
 def _translated(error: Exception) -> ExportError:
+    if isinstance(error, Unsupported):
+        return Unsupported(error.operator, error.first_opset)
     text = str(error)[:3000]
     operator = re.search(r"operator '?(?:\w+::)?(\w+)", text)
     if operator and re.search("not supported|Unsupported|unrecognized", text):

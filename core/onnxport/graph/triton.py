@@ -33,7 +33,7 @@ def config(name: str, result: Result) -> str:
 
 
 def _max_batch_size(result: Result) -> int:
-    """Triton may choose the batch only if every tensor starts with it and any size from 1 is right."""
+    """Triton may choose the batch only if every tensor starts with it, and any size is right."""
     shapes = [info.shape for info in (*result.inputs, *result.outputs)]
     for axis in result.axes:
         leads = all(shape[:1] == [axis.name] and axis.name not in shape[1:] for shape in shapes)

@@ -33,6 +33,8 @@ def settle(plan: Plan, call: Call, seed: int) -> tuple[Plan, Sizes, list[tuple[s
             feed = draw(candidate, sizes, (seed, 0))
             try:
                 leaves = call(*map(to_tensor, feed))
+            except InputError:
+                raise
             except Exception as error:
                 failure = error if candidate is ranged else failure
                 continue
@@ -80,9 +82,13 @@ def _with_tamer_values(plan: Plan) -> list[Plan]:
 
 def _with_integer_ranges(plan: Plan, sizes: Sizes, call: Call) -> Plan:
     """An integer that indexes an embedding table takes the table's range, and a byte its own."""
-    if not any(map(_is_open_integer, plan.specs)):
+    if not any("int" in spec.dtype for spec in plan.specs):
         return plan
-    small = [replace(s, range=(0, 0)) if _is_open_integer(s) else s for s in plan.specs]
+    lowest = [max(spec.range[0], 0) if spec.range else 0 for spec in plan.specs]
+    small = [
+        replace(spec, range=(low, low)) if "int" in spec.dtype else spec
+        for spec, low in zip(plan.specs, lowest, strict=True)
+    ]
     tensors = [to_tensor(array) for array in draw(plan.with_specs(small), sizes, (0,))]
     with _Lookups(tensors) as lookups:
         try:
@@ -92,6 +98,11 @@ def _with_integer_ranges(plan: Plan, sizes: Sizes, call: Call) -> Plan:
     specs = list(plan.specs)
     for index, spec in enumerate(specs):
         rows = lookups.rows.get(index, 256 if spec.dtype == "uint8" else None)
+        if index in lookups.rows and spec.range and spec.range[1] >= lookups.rows[index]:
+            raise InputError(
+                f"The range of {plan.names[index]} runs past its embedding table.",
+                f"Both ends are included, so end it at {lookups.rows[index] - 1}, or leave it out.",
+            )
         if rows and _is_open_integer(spec):
             largest = torch.iinfo(tensors[index].dtype).max
             specs[index] = replace(spec, range=(DEFAULT_INTEGERS[0], min(rows - 1, largest)))

@@ -1,4 +1,4 @@
-"""Adaptive pooling for any sizes. The TorchScript exporter needs known ones that divide evenly."""
+"""Pooling for any sizes. The TorchScript exporter needs known ones that divide evenly."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
-from onnxport.model.dispatch import untraced
+from onnxport.model.dispatch import tensors_in, untraced
 from onnxport.rewrites.calls import Rewrite
 
 
@@ -24,6 +25,18 @@ def adaptive_maximum(rank: int, fixed: bool) -> Rewrite:
     def rewrite(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
         """Adaptive max pooling."""
         return NotImplemented if return_indices else _pool(input, output_size, rank, fixed, "max")
+
+    return rewrite
+
+
+def fixed_window(pool: Rewrite) -> Rewrite:
+    def rewrite(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Pooling with a window taken from a size."""
+        if not tensors_in((args, kwargs)):
+            return NotImplemented
+        with untraced():
+            args, kwargs = tree_map_only(Tensor, int, (args, kwargs))
+        return pool(input, *args, **kwargs)
 
     return rewrite
 

@@ -18,7 +18,7 @@ from torch.nn import functional
 from onnxport.model.dispatch import untraced
 from onnxport.rewrites.attention import attention
 from onnxport.rewrites.calls import Rewrite, Rewriting, call_name, replaced
-from onnxport.rewrites.pooling import adaptive_average, adaptive_maximum
+from onnxport.rewrites.pooling import adaptive_average, adaptive_maximum, fixed_window
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,16 @@ class Target:
 class StandardRewrites:
     def __init__(self, target: Target) -> None:
         table: dict[str, Rewrite] = {"data": _data, "__deepcopy__": _deepcopy}
-        table["instance_norm"] = _instance_norm
+        table |= {"instance_norm": _instance_norm, "log_sigmoid": _log_sigmoid}
+        table |= {"atan2": _atan2, "arctan2": _atan2}
         if target.traced:
-            table |= {"cumsum": _cumsum, "squeeze": _squeeze, "unflatten": _unflatten}
+            table |= {"cumsum": _cumsum, "max": _max, "squeeze": _squeeze, "unflatten": _unflatten}
             for rank in (1, 2, 3):
                 fixed = target.only_batch_varies
                 table[f"adaptive_avg_pool{rank}d"] = adaptive_average(rank, fixed)
                 table[f"adaptive_max_pool{rank}d"] = adaptive_maximum(rank, fixed)
+                for name in (f"avg_pool{rank}d", f"max_pool{rank}d"):
+                    table[name] = fixed_window(getattr(functional, name))
             table["scaled_dot_product_attention"] = attention(target.opset)
         self._mode = Rewriting(lambda func: table.get(call_name(func)))
 
@@ -90,11 +93,40 @@ def _instance_norm(
     return functional.batch_norm(input, running_mean, running_var, weight, bias, False, 0.0, eps)
 
 
+def _log_sigmoid(input: Tensor) -> Any:
+    """LogSigmoid.
+
+    As the log of a sigmoid, it would be minus infinity from -18 down.
+    """
+    return -functional.softplus(-input)
+
+
+def _atan2(input: Tensor, other: Tensor) -> Any:
+    """Atan2.
+
+    The exporters' forms are wrong on the axes.
+    """
+    at_origin = (input == 0) & (other == 0)
+    angle = torch.atan(input / torch.where(at_origin, torch.ones_like(other), other))
+    turn = torch.where(input < 0, angle - torch.pi, angle + torch.pi)
+    return torch.where(other < 0, turn, angle)
+
+
 def _cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A running sum of booleans."""
     if input.dtype not in (torch.bool, torch.uint8, torch.int8, torch.int16):
         return NotImplemented
     return input.long().cumsum(*args, **kwargs)
+
+
+def _max(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The first true of booleans."""
+    if input.dtype != torch.bool or not isinstance(
+        kwargs.get("dim", args[0] if args else None), int
+    ):
+        return NotImplemented
+    values, indices = input.int().max(*args, **kwargs)
+    return torch.return_types.max((values.bool(), indices))
 
 
 def _squeeze(input: Tensor, dim: Any = None) -> Any:

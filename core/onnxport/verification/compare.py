@@ -10,7 +10,7 @@ import numpy as np
 from onnxport.model.arrays import epsilon
 from onnxport.spec import Array
 from onnxport.verification.rows import same_rows
-from onnxport.verification.scale import Scale, distance, finite
+from onnxport.verification.scale import Scale, distance, finite, magnitude
 
 TOLERANCE = 2e-5
 """Of the movement. Errors beyond it pass only if the model's own rounding explains them."""
@@ -119,7 +119,9 @@ class Comparison:
         overall, each = scale.of(expected)
         allowed: Array | float = 0.0
         if gross and eps:
-            gap = np.where(np.isfinite(gap), gap, 0)
+            # Near overflow, which side of it a sum lands on is a matter of rounding.
+            overflows = magnitude(expected) > 1e15 or np.isinf(doubt.wildest)
+            gap = np.where(overflows | ~np.isfinite(expected.astype(np.float64)), 0, gap)
             overall = each = max(overall, scale.movement)
             # Saturated gates can make a model so unstable here that the probe says nothing.
             allowed = max(_GROSS, self.tolerance) * overall + 1e4 * doubt.wildest
@@ -142,6 +144,8 @@ class Comparison:
             problem = "has NaN or infinity in other places than the model's"
         elif eps:
             problem = f"is off by {worst:.2g}, which is {error:.2g} of how far the input moves it"
+            if worst < _NOISE_FACTOR * doubt.noise:
+                problem += ". The model's own rounding is about as large: too noisy to verify"
         else:
             problem = f"differs in {int(wrong.sum())} of {wrong.size} values"
         return replace(verdict, passed=False, problem=f"{name} {problem}")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from onnxport import journal
 from onnxport.errors import InputError
 from onnxport.inputs.draw import takes_gain
@@ -70,8 +72,7 @@ def gather(subject: Subject, samples: list[Sample]) -> Evidence:
     survey.sweep()
     # An accepted line is a promise about real inputs, which extreme ones would break.
     if any(map(takes_gain, plan.specs)) and not findings.accepted:
-        extreme = reference.draw(subject.sizes, _EXTREME_GAIN)
-        reference.add("extreme values", subject.sizes, extreme, extreme=True)
+        reference.add("extreme values", subject.sizes, _extreme_feed(reference), extreme=True)
 
     names = list(subject.program.signature.outputs.values())
     comparison = Comparison(
@@ -90,6 +91,16 @@ def shapes_only(subject: Subject) -> Evidence:
         if not survey.nearest(name, size * 2):
             survey.nearest(name, size / 2)
     return Evidence(reference, survey, _tracing_feed(reference), shapes.output_infos(reference, []))
+
+
+def _extreme_feed(reference: Reference) -> Feed:
+    """Large values, and exact zeros, which noise never has and real data often does."""
+    subject, rng = reference.subject, np.random.default_rng(0)
+    feed = reference.draw(subject.sizes, _EXTREME_GAIN)
+    for spec, array in zip(subject.plan.specs, feed, strict=True):
+        if takes_gain(spec) and array.size >= 8 and not subject.plan.described.sampler:
+            array[rng.random(array.shape) < 0.3] = 0
+    return feed
 
 
 def _tracing_feed(reference: Reference) -> Feed:

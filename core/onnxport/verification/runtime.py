@@ -66,8 +66,10 @@ class Session:
         except Exception as error:
             raise Unrunnable(
                 f"ONNX Runtime cannot load the file to verify it: {explanation(error)}",
-                "For operators of your own, pass their library with --custom-ops LIB. To keep the "
-                "file unverified, pass --keep-failed PATH or --no-verify.",
+                "Pass an older --opset."
+                if "official support for domain" in str(error)
+                else "For operators of your own, pass their library with --custom-ops LIB. "
+                "To keep the file unverified, pass --keep-failed PATH or --no-verify.",
             ) from error
         self._inputs = [value.name for value in self._session.get_inputs()]
         values = (*self._session.get_inputs(), *self._session.get_outputs())

@@ -85,6 +85,7 @@ class SizeSurvey:
     ) -> None:
         """Probe both sides of each condition on a size, and of those that it hides."""
         at = at or self.base
+        turned: dict[str, list[int]] = defaultdict(list)
         for name in self.axes if run.sizes.conditions else ():
             other = self.nearest(name, at[name] * 2, at) or self.nearest(name, at[name] / 2, at)
             if other is None:
@@ -107,9 +108,38 @@ class SizeSurvey:
                 if index >= _MAX_TURNS and condition.kind != "comparison":
                     break
                 probes = self._around(name, at, candidates, condition)
+                turned[name] += [probe.sizes[name] for probe in probes]
                 if condition.kind == "comparison" and depth and index < 4 and probes:
+                    # `==` holds at the middle one, and `>` at the furthest.
                     far = max(probes, key=lambda probe: abs(probe.sizes[name] - at[name]))
-                    self._look_behind(watch, run, far, depth - 1)
+                    for probe in dict.fromkeys([far, probes[len(probes) // 2]]):
+                        self._look_behind(watch, run, probe, depth - 1)
+        if len(self.axes) > 1:
+            self._together(run, at, turned)
+
+    def _together(self, run: Run, at: Sizes, turned: dict[str, list[int]]) -> None:
+        """Conditions that no axis turns alone, such as `min(height, width) > 128`."""
+        numbers = {
+            math.floor(number) + step
+            for condition in run.sizes.conditions.values()
+            for number in (*condition.operands, *condition.limits)
+            for step in (0, 1)
+            if 1 < number < MAX_ELEMENTS and number not in at.values()
+        }
+        spatial = [name for name in self.axes if not self._is_batch(name)]
+        groups = [spatial, list(self.axes)] if len(spatial) > 1 else [list(self.axes)]
+        wanted = [dict.fromkeys(group, number) for group in groups for number in sorted(numbers)]
+        if len(moving := {name: sorted(set(s)) for name, s in turned.items() if s}) > 1:
+            pairs = itertools.islice(itertools.product(*(s[::-1] for s in moving.values())), 32)
+            wanted = [*(dict(zip(moving, sizes, strict=True)) for sizes in pairs), *wanted]
+        budget = _GUESS_BUDGET
+        for changed in wanted:
+            sizes = at | {name: snap(self.axes[name], size) for name, size in changed.items()}
+            # Linear, as these are guesses: the pessimistic estimate would rule most of them out.
+            cost = self.cost * math.prod(max(sizes[n] / self.base[n], 1) for n in sizes)
+            if cost <= budget:
+                budget -= cost
+                self.reference.at(sizes)
 
     def _look_behind(self, watch: Callable[[Probe], Run], run: Run, far: Probe, depth: int) -> None:
         if self.estimate(far.sizes) < _WATCH_BUDGET:

@@ -42,6 +42,7 @@ class Condition:
     location: Location
     quantity: float
     limits: frozenset[float]
+    operands: tuple[float, ...] = ()
 
 
 @dataclass
@@ -66,7 +67,7 @@ class SizeLog:
         elif _PERIODIC in origin.marks:
             return
         elif name in _COMPARISONS and len(numbers) == 2:
-            self._note("comparison", numbers[0] - numbers[1], {0}, at)
+            self._note("comparison", numbers[0] - numbers[1], {0}, at, tuple(numbers))
         elif name == "__bool__" and args[0].dtype != torch.bool:
             self._note("comparison", numbers[0], {0}, at)
 
@@ -85,16 +86,23 @@ class SizeLog:
             if isinstance(number, int | float):
                 self._note("number", number, None, at)
 
-    def _note(self, kind: Kind, quantity: float, limits: set[float] | None, at: Observer) -> None:
+    def _note(
+        self,
+        kind: Kind,
+        quantity: float,
+        limits: set[float] | None,
+        at: Observer,
+        operands: tuple[float, ...] = (),
+    ) -> None:
         site = at.site(kind)
         if site not in self._sites:
             location = at.here()
             is_check = is_inside_torch_layer() or only_reports(location)
             guesses = thresholds(model_frames()[:2]) if limits is None and not is_check else ()
-            self._sites[site] = None if is_check else (location, frozenset(guesses))
+            self._sites[site] = None if is_check else (location, frozenset({1, *guesses}))
         if known := self._sites[site]:
             self._count[site] += 1
-            condition = Condition(kind, known[0], quantity, frozenset(limits or known[1]))
+            condition = Condition(kind, known[0], quantity, frozenset(limits or known[1]), operands)
             self.conditions[site, self._count[site]] = condition
 
 
@@ -114,7 +122,21 @@ def turning_points(first: Condition, second: Condition, at: int, then: int) -> I
         is_periodic = first.kind == "modulus" and limit
         target = math.ceil(first.quantity / limit) * limit if is_periodic else limit
         turn = at + (target - first.quantity) / slope
+        turn = _power_law_turn(first, second, at, then) or turn
         # A quantity that moves in steps, like a feature map's height, turns only near there.
         margin = 1 if abs(slope) >= 1 else math.ceil(1 / abs(slope) + abs(turn - at) / 4)
         sizes = {math.floor(turn), math.ceil(turn), round(turn) - margin, round(turn) + margin}
+        if first.kind == "number":  # what Python makes of it may start to differ only gradually
+            sizes.add(round(2 * turn))
         yield {size for size in sizes if size > 0}
+
+
+def _power_law_turn(first: Condition, second: Condition, at: int, then: int) -> float | None:
+    """Where a quantity that grows faster than its axis, as attention does, meets a constant."""
+    for moving, fixed in ((0, 1), (1, 0)) if first.operands and second.operands else ():
+        start, end, limit = first.operands[moving], second.operands[moving], first.operands[fixed]
+        if limit == second.operands[fixed] and min(start, end, limit) > 0:
+            power = math.log(end / start) / math.log(then / at)
+            if power > 1.9:
+                return at * (limit / start) ** (1 / power)
+    return None

@@ -34,11 +34,12 @@ class Findings:
     @property
     def harmless(self) -> dict[tuple[str, int, str], Any]:
         """The values that may be frozen, by file, line and call."""
-        leaking = {leak.location for leak in self.leaks}
+        leaking = {(leak.location.file, leak.location.line) for leak in self.leaks}
         return {
             (escape.location.file, escape.location.line, escape.call): escape.value
             for escape in self.run.escapes.values()
-            if escape.location not in leaking and escape.value is not None
+            if (escape.location.file, escape.location.line) not in leaking
+            if escape.value is not None
         }
 
 

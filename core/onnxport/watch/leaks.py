@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -50,7 +51,10 @@ class _Judge:
             return reaches_output or not escape.can_forge or bool(forced)
         if not escape.can_forge:
             return True
-        return any(self._changes({**forced, escape.key: forge}) for forge in _forgeries(escape))
+        forges = list(_forgeries(escape))
+        if isinstance(escape.value, bool) and (count := self.base.counts[escape.key]) > 1:
+            forges += map(_only_at, range(min(count, 3)))
+        return any(self._changes({**forced, escape.key: forge}) for forge in forges)
 
     def _matter_together(self, cleared: list[Escape]) -> list[Escape]:
         """Values that were read one by one and only count jointly, as in `if dark and flat`."""
@@ -70,24 +74,35 @@ class _Judge:
             return True
         run = self.rerun(forced)
         if run.raised_on_purpose:
+            # A check inside the forged branch may have fired only because the data is not forged.
+            checks = [
+                key for key in self._new(run, forced) if isinstance(run.escapes[key].value, bool)
+            ]
+            if checks and self._changes({**forced, checks[-1]: operator.not_}):
+                return True
             if len(forced) == 1:
                 self.raising.update(forced)
             return False
         if run.error or run.digests != self.base.digests:
             return True
         # The forged value may have opened the way to a further condition.
-        return any(
-            self._matters(escape, forced)
-            for key, escape in run.escapes.items()
-            if key not in self.base.escapes and key not in forced
-            if not escape.only_reports
-        )
+        further = (run.escapes[key] for key in self._new(run, forced))
+        return any(self._matters(escape, forced) for escape in further if not escape.only_reports)
+
+    def _new(self, run: Run, forced: Forgeries) -> list[Hashable]:
+        return [key for key in run.escapes if key not in self.base.escapes and key not in forced]
+
+
+def _only_at(turn: int) -> Callable[[Any], Any]:
+    """Flips one pass of a loop, where flipping all of them could cancel out."""
+    turns = itertools.count()
+    return lambda value: value != (next(turns) == turn)
 
 
 def _forgeries(escape: Escape) -> Iterator[Callable[[Any], Any]]:
     """Mild ones first, so that a value which is plainly used is not made huge."""
     if isinstance(escape.value, bool):
-        yield lambda value: not value
+        yield operator.not_
         return
     yield _mapping(lambda numbers: numbers + 1)
     limits = sorted(escape.thresholds, key=abs)[-_MAX_THRESHOLDS:]
@@ -97,11 +112,14 @@ def _forgeries(escape: Escape) -> Iterator[Callable[[Any], Any]]:
         yield _mapping(lambda numbers, number=number: np.full_like(numbers, number))  # type: ignore[misc]
     yield _mapping(lambda numbers: numbers * 1e6)
     yield from _extremes(escape)
+    if np.asarray(escape.value).dtype.kind == "f":
+        yield _mapping(lambda numbers: np.full_like(numbers, math.inf))
+        yield _mapping(lambda numbers: np.full_like(numbers, -math.inf))
 
 
 def _extremes(escape: Escape) -> list[Callable[[Any], Any]]:
     if isinstance(escape.value, bool):
-        return [lambda value: not value]
+        return [operator.not_]
     far = 1e6 + 2 * max(map(abs, escape.thresholds), default=0)
     return [_mapping(lambda n: np.full_like(n, far)), _mapping(lambda n: np.full_like(n, -far))]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import FrameType
@@ -15,7 +16,7 @@ _REPORTERS = {
     *("print", "warn", "warning", "warning_once", "info", "debug", "error", "critical"),
     *("_assert", "_check", "_check_is_size"),
 }
-_DECIDERS = {"min", "max", "range"}
+_DECIDERS = {"min", "max", "range", "log"}
 
 
 @lru_cache(maxsize=64)
@@ -48,8 +49,12 @@ def only_reports(location: Location) -> bool:
     statements = _enclosing(location.file, location.line, location.column)
     if not statements:
         return False
-    binds = any(isinstance(node, ast.NamedExpr) for node in ast.walk(statements[-1]))
-    return not binds and _reports(statements[-1])
+    has_effect = any(
+        isinstance(node, ast.NamedExpr)
+        or (isinstance(node, ast.Call) and re.fullmatch(r"[a-z]\w*[a-z]_", _called(node)))
+        for node in ast.walk(statements[-1])
+    )
+    return not has_effect and _reports(statements[-1])
 
 
 def is_inside_try(frame: FrameType) -> bool:
@@ -64,10 +69,18 @@ def is_inside_try(frame: FrameType) -> bool:
 
 def _reports(node: ast.stmt) -> bool:
     if isinstance(node, ast.If):
-        return all(map(_reports, [*node.body, *node.orelse]))
+        return all(
+            _always_raises(block) or all(map(_reports, block)) for block in (node.body, node.orelse)
+        )
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         return _called(node.value) in _REPORTERS
     return isinstance(node, ast.Assert | ast.Raise | ast.Pass)
+
+
+def _always_raises(block: list[ast.stmt]) -> bool:
+    exits = (node for statement in block for node in ast.walk(statement))
+    leaves_early = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in exits)
+    return bool(block) and isinstance(block[-1], ast.Raise) and not leaves_early
 
 
 def _called(call: ast.Call) -> str:
@@ -93,10 +106,14 @@ def _operands(function: ast.AST) -> Iterator[ast.AST]:
     for node in ast.walk(function):
         if isinstance(node, ast.Compare):
             yield from (node.left, *node.comparators)
-        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod | ast.FloorDiv):
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod | ast.FloorDiv | ast.Div):
             yield node.right
         elif isinstance(node, ast.Call) and _called(node) in _DECIDERS:
             yield from node.args
+        elif isinstance(node, ast.Subscript):  # a table with an entry for some sizes
+            yield node.value
+        elif isinstance(node, ast.Call) and _called(node) == "get":
+            yield node.func
 
 
 def _value(node: ast.AST, frame: FrameType) -> Any:
@@ -117,5 +134,7 @@ def _value(node: ast.AST, frame: FrameType) -> Any:
 
 
 def _numbers(value: Any) -> list[float]:
-    items = list(value)[:16] if isinstance(value, list | tuple | set | frozenset) else [value]
+    items = (
+        list(value)[:16] if isinstance(value, list | tuple | set | frozenset | dict) else [value]
+    )
     return [item for item in items if type(item) in (int, float) and abs(item) < 1e18]

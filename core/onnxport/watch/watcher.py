@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dis
+import re
 import traceback
 import warnings
 from collections import Counter
@@ -31,7 +32,11 @@ from onnxport.watch.source import is_inside_try, only_reports, thresholds
 Forgeries = Mapping[Hashable, Callable[[Any], Any]]
 _SIZE_READS = {"shape", "size", "numel", "nelement", "__len__"}
 _MEMORY_READS = {"tolist", "numpy", "__array__", "__dlpack__"}
+_SCALAR_READS = {"item", "__bool__", "__int__", "__float__", "__index__"}
+"""Inside `torch.Tensor([t])` these run no operator that a mode can see."""
 _LITERALS = {"tensor", "as_tensor", "new_tensor", "asarray"}
+_CHECKERS = re.compile(r"/(distributions|testing)/|:(_assert|_check_with)$")
+_ANY_RANK = "its rank depends on values"
 _FORGE_LIMIT = 64
 """A forged condition would keep a `while` loop going for ever."""
 
@@ -57,6 +62,7 @@ class Escape:
 @dataclass
 class Run:
     escapes: dict[Hashable, Escape] = field(default_factory=dict)
+    counts: Counter[Hashable] = field(default_factory=Counter)
     sizes: SizeLog = field(default_factory=SizeLog)
     operators: dict[str, Location] = field(default_factory=dict)
     """The first place that uses each operator."""
@@ -73,7 +79,9 @@ class Run:
         while last.tb_next:
             last = last.tb_next
         code = last.tb_frame.f_code
-        is_check = is_users(code.co_filename) or code.co_name in ("_assert", "_check_with")
+        is_check = is_users(code.co_filename) or bool(
+            _CHECKERS.search(f"{code.co_filename}:{code.co_name}")
+        )
         return is_check and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
@@ -119,7 +127,6 @@ class _Watcher(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.run, self.flow, self.names, self.traced, self.forged = run, flow, names, traced, forged
-        self.count: Counter[Hashable] = Counter()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.flow.read_as_scalar.clear()
@@ -140,12 +147,20 @@ class _Watcher(TorchFunctionMode):
         if not origin.value:
             return result
         scalars = [t for t in self.flow.read_as_scalar if self.flow.origin(t).value]
+        scalars = sources if name in _SCALAR_READS else scalars
         if name in _MEMORY_READS or (scalars and _is_python_value(result) and name != "__repr__"):
             return self._escape(name, result, can_forge=not origin.ragged or bool(scalars))
+        if name == "squeeze" and origin.ragged and len(args) == 1 and not kwargs:
+            self.flow.add(result, Origin(marks=frozenset([_ANY_RANK])))
+        elif name in ("dim", "ndim", "ndimension") and _ANY_RANK in origin.marks:
+            return self._escape(name, result, can_forge=True)
         if name == "set data" or (name == "unbind" and origin.ragged and _dim(args, kwargs) == 0):
             self._escape(name, None, can_forge=False)
-        elif name in _LITERALS and not isinstance(args[-1], torch.Tensor):
-            self._frozen(name, result, origin)
+        elif name in _LITERALS:
+            data = (kwargs or {}).get("data", args[name == "new_tensor"] if args else None)
+            copied = joined(map(self.flow.origin, tensors_in(data)))
+            if copied.value and not (name.startswith("as") and torch.is_tensor(data)):
+                self._frozen(name, result, copied)
         elif scalars:
             self._used_as_argument(name, args[0] if result is None else result, scalars)
         return result
@@ -188,8 +203,8 @@ class _Watcher(TorchFunctionMode):
             is_caught = any(map(is_inside_try, model_frames()))
             kept = copy.copy(value) if _is_python_value(value) else None
             self.run.escapes[key] = Escape(key, self.here(), name, kept, near, can_forge, is_caught)
-        self.count[key] += 1
-        if key in self.forged and self.count[key] <= _FORGE_LIMIT:
+        self.run.counts[key] += 1
+        if key in self.forged and self.run.counts[key] <= _FORGE_LIMIT:
             return self.forged[key](value)
         return value
 

@@ -59,6 +59,8 @@ def read_checkpoint(
 
 
 def _kind(path: Path) -> str:
+    if path.is_dir():
+        raise InputError(f"The checkpoint {path} is a folder.", "Name the file of weights in it.")
     try:
         with path.open("rb") as stream:
             head = stream.read(512)

@@ -60,6 +60,8 @@ def _flatten(value: Any, prefix: str = "", depth: int = 8) -> State:
         value = torch.from_numpy(value.copy())
     if isinstance(value, torch.Tensor):
         return {prefix[:-1]: value} if prefix else {}
+    if isinstance(value, list | tuple) and not prefix:
+        value = dict(enumerate(value))
     flat: State = {}
     if isinstance(value, Mapping) and depth:
         for name, item in value.items():
