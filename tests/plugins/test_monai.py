@@ -18,7 +18,13 @@ from helpers import assert_matches, interface, metadata, record, run_file
 from onnxport import InputError
 from onnxport_monai import Options, build_model
 
-UNET = dict(spatial_dims=3, in_channels=1, out_channels=3, channels=[4, 8, 8], strides=[2, 2])
+UNET = {
+    "spatial_dims": 3,
+    "in_channels": 1,
+    "out_channels": 3,
+    "channels": [4, 8, 8],
+    "strides": [2, 2],
+}
 
 
 def run(**options):
@@ -61,22 +67,27 @@ def test_weights_of_another_backbone_name_it():
         run(weights="w.pt")
 
 
-SMALL = dict(spatial_dims=2, in_channels=1, out_channels=2)
-DYNUNET = dict(kernel_size=[3, 3, 3], strides=[1, 2, [2, 1]], upsample_kernel_size=[2, [2, 1]])
+SMALL = {"spatial_dims": 2, "in_channels": 1, "out_channels": 2}
+DYNUNET = {"kernel_size": [3, 3, 3], "strides": [1, 2, [2, 1]], "upsample_kernel_size": [2, [2, 1]]}
 
 
 @pytest.mark.parametrize(
     ("name", "settings", "size", "multiples"),
     [
         ("UNet", UNET, [16, 16, 16], [4, 4, 4]),
-        ("BasicUNet", SMALL | dict(features=[4] * 6), [64, 48], [16, 16]),
+        ("BasicUNet", SMALL | {"features": [4] * 6}, [64, 48], [16, 16]),
         ("SegResNet", SMALL, [32, 32], [8, 8]),
-        ("DynUNet", SMALL | DYNUNET | dict(filters=[4, 4, 4]), [16, 16], [4, 2]),
-        ("AttentionUnet", SMALL | dict(channels=[4, 8, 8], strides=[2, 2]), [16, 16], [4, 4]),
+        ("DynUNet", SMALL | DYNUNET | {"filters": [4, 4, 4]}, [16, 16], [4, 2]),
+        ("AttentionUnet", SMALL | {"channels": [4, 8, 8], "strides": [2, 2]}, [16, 16], [4, 4]),
         ("VNet", SMALL, [32, 32], [16, 16]),
         (
             "DenseNet",
-            SMALL | dict(init_features=8, growth_rate=4, block_config=[1, 1]),
+            SMALL
+            | {
+                "init_features": 8,
+                "growth_rate": 4,
+                "block_config": [1, 1],
+            },
             [32, 32],
             [1, 1],
         ),
@@ -95,7 +106,13 @@ def test_networks_with_free_spatial_axes(name, settings, size, multiples):
 
 
 def test_unetr_takes_its_size_from_its_arguments():
-    settings = SMALL | dict(img_size=32, feature_size=4, hidden_size=24, mlp_dim=24, num_heads=2)
+    settings = SMALL | {
+        "img_size": 32,
+        "feature_size": 4,
+        "hidden_size": 24,
+        "mlp_dim": 24,
+        "num_heads": 2,
+    }
     result = run(
         network="UNETR", arg=arguments(settings | {"pos_embed": "conv"}), random_weights=True
     )
@@ -119,7 +136,7 @@ def test_hovernet_s_outputs_keep_their_names():
 
 
 def test_swin_unetr_is_right_at_one_size_and_never_silently_wrong_at_others():
-    settings = SMALL | dict(feature_size=12, depths=(2, 1, 1, 1))
+    settings = SMALL | {"feature_size": 12, "depths": (2, 1, 1, 1)}
     model = nets.SwinUNETR(**settings).eval()
     torch.save(model.state_dict(), "w.pt")
     options = {

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 import onnxport
 from onnxport_monai.options import Options
@@ -10,7 +11,7 @@ from onnxport_monai.options import Options
 if TYPE_CHECKING:
     from onnxport_monai.source import Source
 
-__all__ = ["Options", "build_model", "make_dummy_inputs"]
+__all__ = ["Options", "build_model", "make_dummy_inputs", "patch_for_export"]
 
 
 @onnxport.hookimpl
@@ -37,3 +38,18 @@ def make_dummy_inputs(options: Options, context: Source) -> onnxport.Inputs:
 
     inputs = axes.described(context, options)
     return onnxport.Inputs(inputs, read_sample=samples.reader(context))
+
+
+@onnxport.hookimpl
+def patch_for_export(stack: ExitStack) -> None:
+    """Warp stacks its grid once for each image, which freezes the batch. One grid broadcasts."""
+    from unittest.mock import patch
+
+    from monai.networks.blocks import Warp
+
+    stacked = Warp.get_reference_grid
+
+    def shared(self: Warp, field: Any, *args: Any, **kwargs: Any) -> Any:
+        return stacked(self, field[:1], *args, **kwargs)
+
+    stack.enter_context(patch.object(Warp, "get_reference_grid", shared))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc import locate
@@ -20,6 +21,8 @@ from onnxport_monai.options import Options
 from onnxport_monai.source import Source
 from onnxport_monai.weights import load_weights
 
+_USUAL_IDS: list[str] = ["network", "net", "model"]
+
 
 def load(options: Options) -> Source:
     assert options.bundle is not None
@@ -27,8 +30,8 @@ def load(options: Options) -> Source:
     config = onnxport.read_settings(files.config)
     network_id = _network_id(config, options.network_id)
     with compatibility.building(f"The bundle's {network_id}", options):
-        if (files.root / "scripts").is_dir():
-            onnxport.import_code(files.root / "scripts")
+        # Not imported yet: `scripts` often needs packages that only training uses.
+        sys.path.insert(0, str(files.root))
         parser = _parser(config, files.root, onnxport.parse_assignments(options.override))
         network = parser.get_parsed_content(network_id)
     if not isinstance(network, nn.Module):
@@ -39,7 +42,8 @@ def load(options: Options) -> Source:
         load_weights(network, options, options.weights or _weights(parser, files.root, network_id))
     data_format = bundle_metadata.data_format(onnxport.read_settings(files.metadata), network_id)
     inputs = bundle_metadata.inputs(data_format, network, options.size)
-    output, described = next(iter(data_format.get("outputs", {}).items()), ("pred", {}))
+    outputs: dict[str, Any] = data_format.get("outputs") or {"pred": {}}
+    output, described = next(iter(outputs.items()))
     return Source(
         network,
         inputs,
@@ -54,7 +58,7 @@ def load(options: Options) -> Source:
 
 def _network_id(config: dict[str, Any], chosen: str | None) -> str:
     networks = [key for key in config if key.endswith("_def")]
-    networks = networks or [key for key in ("network", "net", "model") if key in config][:1]
+    networks = networks or [key for key in _USUAL_IDS if key in config][:1]
     if chosen in config:
         return str(chosen)
     if not chosen and ("network_def" in networks or len(networks) == 1):
@@ -131,7 +135,7 @@ def _steps(parser: Any) -> list[dict[str, Any]]:
 def _weights(parser: Any, root: Path, network_id: str) -> Path:
     stem = network_id.removesuffix("_def")
     named = [parser.config.get(f"load_{stem}_path")]
-    if stem in ("network", "net", "model"):
+    if stem in _USUAL_IDS:
         loaders = (c for c in _components(parser.config) if "CheckpointLoader" in c["_target_"])
         named += [*(loader.get("load_path") for loader in loaders), "models/model.pt"]
     found = filter(None, map(_reader(parser), [*named, f"models/model_{stem}.pt"]))

@@ -53,7 +53,7 @@ def _signal(name: str, entry: dict[str, Any], size: Sequence[int]) -> Signal:
         shape = list(size) * (len(shape) // len(size))
     channels = int(entry.get("num_channels") or 0)
     has_channels = channels > 1 or (channels == 1 and shape)
-    limits = entry.get("value_range") or ()
+    limits = list(entry.get("value_range") or [])
     # float16 there speaks of mixed precision in training. The weights are float32.
     dtype = _INTEGERS.get(str(entry.get("dtype")), "float32")
     values = (float(limits[0]), float(limits[1])) if len(limits) == 2 else None

@@ -56,7 +56,7 @@ def _signature(part: Any) -> list[str]:
 def building(what: str, options: onnxport.Options) -> Iterator[None]:
     """Errors inside become messages about `what`."""
     with ExitStack() as stack:
-        stack.enter_context(patch("socket.getaddrinfo", _refuse_download))
+        stack.enter_context(onnxport.without_downloads("Switch that off with --override or --arg."))
         stack.enter_context(patch.object(np, "product", np.prod, create=True))
         stack.enter_context(_checkpoints_read_safely(options))
         if find_spec("torchvision"):
@@ -65,13 +65,6 @@ def building(what: str, options: onnxport.Options) -> Iterator[None]:
             yield
         except Exception as error:
             raise _explained(what, error) from error
-
-
-def _refuse_download(host: Any, *args: Any, **kwargs: Any) -> None:
-    raise InputError(
-        "Building the network would download something.",
-        "Switch that off with --override or --arg.",
-    )
 
 
 @contextmanager
