@@ -4,8 +4,10 @@ python benchmarks/census.py torchvision timm transformers fastreid=PATH_OF_A_CHE
 """
 
 import argparse
+import faulthandler
 import importlib
 import multiprocessing
+import os
 import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -33,7 +35,8 @@ def main() -> None:
     parser.add_argument("groups", nargs="+", metavar="GROUP[=CHECKOUT]")
     parser.add_argument("--only", default="", help="a regular expression for the models' names")
     arguments = parser.parse_args()
-    for module in ("onnxport.pipeline", "torch._dynamo"):  # once, and not in each process
+    faulthandler.enable(os.dup(2))
+    for module in ("onnxport.pipeline", "torchvision"):  # once, and not in each process
         importlib.import_module(module)
     print("| Model | Outcome | Error | Seconds | Repairs or reason |\n|---|---|---|---|---|")
     for group in arguments.groups:

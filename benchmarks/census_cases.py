@@ -21,6 +21,59 @@ TIMM = """beit_base_patch16_224 cait_xxs24_224 coat_lite_tiny convmixer_768_32 c
     cspresnet50 deit_tiny_distilled_patch16_224 dla34 dpn68 edgenext_xx_small efficientformer_l1
     eva02_tiny_patch14_224 ghostnet_100 hrnet_w18_small levit_128s mixer_s32_224 mobilevit_xxs
     nf_regnet_b0 poolformer_s12 xcit_nano_12_p16_224"""
+# Each config, the index of the step that samples frames, and the frames and pixels to cut it to.
+MMACTION = """
+tsn_imagenet-pretrained-r50_8xb32-1x1x3-100e_kinetics400-rgb 1 1 32
+tsm_imagenet-pretrained-r50_8xb16-1x1x8-50e_kinetics400-rgb 1 1 32
+trn_imagenet-pretrained-r50_8xb16-1x1x8-50e_sthv1-rgb 0 1 32
+tanet_imagenet-pretrained-r50_8xb8-1x1x8-50e_sthv1-rgb 0 1 32
+tin_imagenet-pretrained-r50_8xb6-1x1x8-40e_sthv1-rgb 0 1 32
+tpn-slowonly_r50_8xb8-8x8x1-150e_kinetics400-rgb 1 8 32
+c2d_r50-in1k-pre_8xb32-8x8x1-100e_kinetics400-rgb 1 8 32
+i3d_imagenet-pretrained-r50_8xb8-32x2x1-100e_kinetics400-rgb 1 8 64
+ircsn_ig65m-pretrained-r50-bnfrozen_8xb12-32x2x1-58e_kinetics400-rgb 1 8 64
+slowonly_r50_8xb16-4x16x1-256e_kinetics400-rgb 1 4 32
+slowfast_r50_8xb8-4x16x1-256e_kinetics400-rgb 1 16 32
+r2plus1d_r34_8xb8-8x8x1-180e_kinetics400-rgb 1 8 32
+x3d_s_13x6x1_facebook-kinetics400-rgb 1 4 64
+swin-tiny-p244-w877_in1k-pre_8xb8-amp-32x2x1-30e_kinetics400-rgb 1 4 64
+mvit-small-p244_k400-maskfeat-pre_8xb32-16x4x1-100e_kinetics400-rgb 1 4 64
+uniformer-small_imagenet1k-pre_16x4x1_kinetics400-rgb 1 4 64
+timesformer_divST_8xb8-8x32x1-15e_kinetics400-rgb 1 8 32 img_size=32 num_transformer_layers=2
+vit-base-p16_videomae-k400-pre_16x4x1_kinetics-400 1 16 32 img_size=32 depth=2
+vit-small-p16_videomaev2-vit-g-dist-k710-pre_16x4x1_kinetics-400 1 16 32 img_size=32 depth=2
+slowonly_r50_8xb16-u48-240e_ntu60-xsub-keypoint 0 8 64
+stgcn_8xb16-joint-u100-80e_ntu60-xsub-keypoint-2d
+stgcnpp_8xb16-joint-u100-80e_ntu60-xsub-keypoint-2d
+2s-agcn_8xb16-joint-u100-80e_ntu60-xsub-keypoint-2d
+tsn_r18_8xb320-64x1x1-100e_kinetics400-audio-feature
+bsn_tem_1xb16-400x100-20e_activitynet-feature
+bsn_pem_1xb16-400x100-20e_activitynet-feature
+bmn_2xb8-400x100-9e_activitynet-feature
+slowonly_kinetics400-pretrained-r50_8xb16-4x16x1-20e_ava21-rgb
+c3d_sports1m-pretrained_8xb30-16x1x1-45e_ucf101-rgb
+"""
+# Decoders are unrolled, so they are cut to a few steps.
+MMOCR = """
+sdmgr_novisual_60e_wildreceipt
+sdmgr_unet16_60e_wildreceipt
+dbnet_resnet18_fpnc_1200e_icdar2015
+dbnetpp_resnet50-dcnv2_fpnc_1200e_icdar2015
+panet_resnet18_fpem-ffm_600e_icdar2015
+psenet_resnet50_fpnf_600e_icdar2015
+fcenet_resnet50_fpn_1500e_icdar2015
+textsnake_resnet50_fpn-unet_1200e_ctw1500
+crnn_mini-vgg_5e_mj
+svtr-tiny_20e_st_mj
+sar_resnet31_parallel-decoder_5e_st-sub_mj-sub_sa_real max_seq_len=4
+satrn_shallow-small_5e_st_mj max_seq_len=4
+nrtr_modality-transform_6e_st_mj max_seq_len=4
+master_resnet31_12e_st_mj_sa max_seq_len=4
+aster_resnet45_6e_st_mj max_seq_len=4
+abinet_20e_st-an_mj
+robustscanner_resnet31_5e_st-sub_mj-sub_sa_real max_seq_len=4 hybrid_decoder.max_seq_len=4 \
+position_decoder.max_seq_len=4
+"""
 TOKENS = ["input_ids:1x32:int64", "attention_mask:1x32:int64"]
 
 
@@ -63,8 +116,8 @@ def transformers() -> Iterator[Case]:
 
 
 def monai(checkout: Path) -> Iterator[Case]:
-    """Volumes are cut to what two cores can run a few dozen times. UNesT takes only its own size."""
-    for bundle in sorted((checkout / "models").iterdir()):
+    """Volumes are cut to what two cores can run a few dozen times. UNesT takes only one size."""
+    for bundle in sorted(path.parent for path in checkout.glob("models/*/configs")):
         metadata = json.loads((bundle / "configs" / "metadata.json").read_text())
         inputs = metadata.get("network_data_format", {}).get("inputs", {})
         options: dict[str, Any] = {"bundle": bundle, "random_weights": True}
@@ -73,6 +126,34 @@ def monai(checkout: Path) -> Iterator[Case]:
         elif any(len(entry["spatial_shape"]) == 3 for entry in inputs.values()):
             options["size"] = [8, 12, 16] if "diffusion" in bundle.name else [32, 32, 64]
         yield bundle.name, "monai", options
+
+
+def mmaction() -> Iterator[Case]:
+    """Clips are cut to what two cores can run a few dozen times, where a model allows that."""
+    for config, *cut in map(str.split, MMACTION.strip().splitlines()):
+        overrides = [f"model.backbone.{setting}" for setting in cut[3:]]
+        if cut:
+            steps, crop = (
+                "test_dataloader.dataset.pipeline",
+                4 if "keypoint" in config else int(cut[0]) + 3,
+            )
+            overrides += [
+                f"{steps}.{cut[0]}.clip_len={cut[1]}",
+                f"{steps}.{crop}.crop_size={cut[2]}",
+            ]
+        if "ava21" in config:
+            overrides = ["test_dataloader.dataset.pipeline.2.scale=(-1,64)"]
+        yield (
+            config,
+            "mmaction",
+            {"config": config, "random_weights": True, "cfg_options": overrides},
+        )
+
+
+def mmocr() -> Iterator[Case]:
+    for config, *cut in map(str.split, MMOCR.strip().splitlines()):
+        overrides = [f"model.decoder.{setting}" for setting in cut]
+        yield config, "mmocr", {"config": config, "random_weights": True, "cfg_options": overrides}
 
 
 def fastreid(checkout: Path) -> Iterator[Case]:

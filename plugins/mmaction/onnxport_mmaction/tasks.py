@@ -1,0 +1,145 @@
+"""Each kind of model as tensors in and tensors out, through MMAction2's own code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from mmaction import models
+from torch import Tensor, nn
+
+import onnxport
+from onnxport import Axis, Input, InputError, Inputs
+from onnxport_mmaction import layouts
+from onnxport_mmaction.options import Options
+from onnxport_mmaction.pipeline import Clips, clips_of
+
+_KINDS = {
+    "Recognizer2D": "2d",
+    "Recognizer3D": "3d",
+    "RecognizerGCN": "skeleton",
+    "RecognizerAudio": "audio",
+    "FastRCNN": "detector",
+    **dict.fromkeys(("BMN", "TEM", "PEM"), "localizer"),
+}
+
+
+class _Task(nn.Module):
+    def __init__(self, model: Any, options: Options) -> None:
+        super().__init__()
+        self.model = model
+        self.preprocesses = options.with_preprocessing
+        self.softmax, self.averages = options.softmax, options.average_clips
+
+    def prepared(self, inputs: Tensor) -> Tensor:
+        preprocessor = self.model.data_preprocessor
+        if not self.preprocesses:
+            return inputs
+        if preprocessor.to_rgb:
+            inputs = inputs.flip(-preprocessor.mean.ndim)
+        return (inputs - preprocessor.mean) / preprocessor.std
+
+
+class Recognizer(_Task):
+    def __init__(self, model: Any, options: Options, adds_view: bool) -> None:
+        super().__init__(model, options)
+        self.adds_view = adds_view
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        clips = self.prepared(inputs[:, None] if self.adds_view else inputs)
+        head = self.model.cls_head
+        if not self.averages:
+            scores = self.model.extract_feat(clips, stage="head")[0]
+            return scores.softmax(-1) if self.softmax else scores
+        features, arguments = self.model.extract_feat(clips, test_mode=True)
+        scores = head(features, **arguments)
+        scores = head.average_clip(scores, scores.shape[0] // clips.shape[0])
+        return scores.softmax(-1) if self.softmax and head.average_clips != "prob" else scores
+
+
+class Localizer(_Task):
+    def forward(self, inputs: Tensor) -> Any:
+        return self.model._forward(inputs)
+
+
+class Detector(_Task):
+    def forward(self, inputs: Tensor, boxes: Tensor) -> Tensor:
+        head = self.model.roi_head
+        features = self.model.extract_feat(self.prepared(inputs))
+        scores = head._bbox_forward(features, boxes, None)["cls_score"]
+        return scores.sigmoid() if head.bbox_head.multilabel else scores.softmax(-1)
+
+
+def wrap(model: Any, config: Any, options: Options) -> onnxport.Model:
+    kind, clips = _kind(model, options), clips_of(config)
+    layout = layouts.of(model, kind, clips, options)
+    normalizes = getattr(model.data_preprocessor, "_enable_normalize", False)
+    if options.with_preprocessing and not normalizes:
+        raise InputError("This config has no normalization.", "Drop --with-preprocessing.")
+    values = (0, 255) if options.with_preprocessing else None
+    inputs = Inputs({"inputs": Input(layout.shape, range=values)})
+    task: nn.Module
+    outputs: dict[str, dict[int, str]] = {"scores": {0: "clips"}}
+    if kind == "localizer":
+        task = Localizer(model, options)
+        if isinstance(model, models.BMN):
+            outputs = {"confidence_map": {}, "start": {}, "end": {}}
+    elif kind == "detector":
+        task = Detector(model, options)
+        boxes = Input((Axis("num_boxes", 3), 5), range=(0, 1))
+        inputs = Inputs({**inputs.inputs, "boxes": boxes}, sampler=_boxes_inside_the_clips)
+    else:
+        task = Recognizer(model, options, adds_view=not {"views", "segments"} & set(layout.names))
+    metadata = {"layout": str(layout), **_facts(model, kind, clips, options)}
+    return onnxport.Model(task, outputs=outputs, metadata=metadata, context=inputs)
+
+
+def _kind(model: Any, options: Options) -> str:
+    known = (_KINDS[base.__name__] for base in type(model).__mro__ if base.__name__ in _KINDS)
+    if (kind := next(known, None)) is None:
+        raise InputError(
+            f"The plugin does not export {type(model).__name__}.", f"It takes {', '.join(_KINDS)}."
+        )
+    if options.is_localizer and kind != "localizer":
+        raise InputError(f"{type(model).__name__} is not a localizer.", "Drop --is-localizer.")
+    if options.average_clips and kind in ("localizer", "detector"):
+        raise InputError(
+            f"{type(model).__name__} has no clips to average.", "Drop --average-clips."
+        )
+    return kind
+
+
+def _boxes_inside_the_clips(drawn: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    clips, count = drawn["inputs"], len(drawn["boxes"])
+    corners = np.sort(rng.random((count, 2, 2)), 1) * clips.shape[:-3:-1]
+    return {
+        "boxes": np.column_stack([rng.integers(len(clips), size=count), corners.reshape(-1, 4)])
+    }
+
+
+def _facts(model: Any, kind: str, clips: Clips, options: Options) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "sampling": clips.sampling,
+        "test_pipeline": list(clips.steps.values()),
+    }
+    preprocessor = model.data_preprocessor
+    if getattr(preprocessor, "_enable_normalize", False):
+        is_reversed = preprocessor.to_rgb and not options.with_preprocessing
+        facts |= {
+            "color_order": "BGR" if is_reversed else "RGB",
+            "normalization_inside": options.with_preprocessing,
+            "mean": preprocessor.mean.flatten().tolist(),
+            "std": preprocessor.std.flatten().tolist(),
+        }
+    if kind == "detector":
+        facts["boxes"] = "index in the batch, x1, y1, x2, y2, in pixels"
+    elif kind != "localizer":
+        averaged = options.average_clips and model.cls_head.average_clips
+        facts["softmax_inside"] = options.softmax or averaged == "prob"
+        facts["average_clips"] = averaged or "none"
+    if options.labels:
+        try:
+            facts["labels"] = options.labels.read_text("utf-8-sig").strip().splitlines()
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"--labels {options.labels} cannot be read: {error}") from error
+    return facts

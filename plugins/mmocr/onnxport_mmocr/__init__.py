@@ -1,0 +1,45 @@
+"""MMOCR text detectors, recognizers and SDMGR, from 1.x or 0.x."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import onnxport
+from onnxport_mmocr.options import Options
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["Options", "build_model", "make_dummy_inputs", "patch_for_export"]
+
+
+@onnxport.hookimpl
+def build_model(options: Options) -> onnxport.Model:
+    from onnxport_mmocr import workarounds
+
+    workarounds.import_framework()
+    from onnxport_mmocr import building, detection, key_information, recognition
+
+    built = building.build(options)
+    if hasattr(built.model, "kie_head"):
+        return key_information.wrap(built, options)
+    if options.prep_dir:
+        raise onnxport.InputError("--prep-dir is for SDMGR.", "Give other inputs with --samples.")
+    if hasattr(built.model, "decoder"):
+        return recognition.wrap(built, options)
+    return detection.wrap(built, options)
+
+
+@onnxport.hookimpl
+def make_dummy_inputs(context: onnxport.Inputs) -> onnxport.Inputs:
+    return context
+
+
+@onnxport.hookimpl
+def patch_for_export(model: nn.Module, stack: ExitStack) -> None:
+    from onnxport_mmocr import recognition, valid_widths, workarounds
+
+    stack.enter_context(workarounds.exportable_operators())
+    if isinstance(model, recognition.Recognizer):
+        valid_widths.vectorize(model, stack)

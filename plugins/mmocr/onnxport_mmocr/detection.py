@@ -1,0 +1,37 @@
+"""Text detectors: an image in, and the maps out that MMOCR's post-processor reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+import onnxport
+from onnxport import Axis, InputError, Inputs
+from onnxport_mmocr import images
+from onnxport_mmocr.building import Built
+from onnxport_mmocr.options import Options
+
+
+class Detector(images.ImageTask):
+    def forward(self, images: Tensor) -> dict[str, Any]:
+        return {"maps": self.model.det_head(self.model.extract_feat(self.prepared(images)), None)}
+
+
+def wrap(built: Built, options: Options) -> onnxport.Model:
+    head = getattr(built.model, "det_head", None)
+    if head is None or type(head).__name__ == "DRRGHead":
+        raise InputError(
+            f"The plugin does not export {type(built.model).__name__}, which needs code outside "
+            "the network between its stages.",
+            "It takes DBNet, DBNet++, PSENet, PANet, FCENet and TextSnake.",
+        )
+    image = images.described(built, options, Axis("batch"), *images.free_axes(built, options))
+    plain = (int, float, str, tuple, list)
+    settings = {k: v for k, v in vars(head.postprocessor).items() if isinstance(v, plain)}
+    postprocessor = {"type": type(head.postprocessor).__name__, **settings}
+    return onnxport.Model(
+        Detector(built, options),
+        metadata={**images.facts(built, options), "postprocessor": postprocessor},
+        context=Inputs({"images": image}),
+    )

@@ -1,0 +1,148 @@
+"""Translates 0.x configs and checkpoints onto the 1.x stack."""
+
+from __future__ import annotations
+
+import string
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnxport import InputError
+from onnxport_mmocr.workarounds import package_folder
+
+UNKNOWN_CHARACTERS = 0xF0000
+"""Private-use characters stand in for a dictionary that is not at hand."""
+_CHARACTERS = {
+    "DICT36": string.digits + string.ascii_lowercase,
+    "DICT37": string.digits + string.ascii_lowercase + " ",
+}
+_DETECTORS = {"DBNet": "DB", "FCENet": "FCE", "TextSnake": "TextSnake"}
+
+
+def is_legacy(config: Any) -> bool:
+    return bool({"bbox_head", "label_convertor"} & config.model.keys())
+
+
+def translate(config: Any, pipeline: list[dict[str, Any]], folder: Path) -> None:
+    """`folder` takes a dictionary file, where 1.x needs one."""
+    model = config.model
+    for key in ("train_cfg", "test_cfg", "pretrained", "show_score", "class_list", "openset"):
+        model.pop(key, None)
+    if model.type == "SDMGR":
+        _key_information(model, config.get("data", {}).get("test", {}), folder)
+    elif model.type in _DETECTORS:
+        _detector(model)
+    elif model.type == "CRNNNet" and not model.get("preprocessor"):
+        _crnn(model, folder)
+    else:
+        raise InputError(
+            f"The 0.x model {model.type} cannot be translated: its layers differ in 1.x.",
+            "Use a 1.x config with its own checkpoint. From 0.x, the plugin takes SDMGR, CRNNNet, "
+            f"{', '.join(_DETECTORS)}.",
+        )
+    if normalize := next((step for step in pipeline if step["type"] == "Normalize"), None):
+        model.data_preprocessor = {
+            "type": "mmengine.ImgDataPreprocessor",
+            "mean": normalize["mean"],
+            "std": normalize["std"],
+            "bgr_to_rgb": normalize.get("to_rgb", True) and len(normalize["mean"]) == 3,
+        }
+
+
+def _key_information(model: Any, dataset: dict[str, Any], folder: Path) -> None:
+    model.kie_head = model.pop("bbox_head")
+    head = model.kie_head
+    head.pop("loss", None)
+    head.relation_norm = dataset.get("norm", 10.0)
+    count = head.pop("num_chars", 92) - 1
+    own, shipped = (
+        Path(dataset.get("dict_file", "")),
+        package_folder() / ".mim/dicts/sdmgr_dict.txt",
+    )
+    if not own.is_file() and count == 91 and "wildreceipt" in str(own):
+        own = shipped
+    if not own.is_file():
+        own = _written([chr(UNKNOWN_CHARACTERS + index) for index in range(count)], folder)
+    model.dictionary = {"type": "Dictionary", "dict_file": str(own), "with_padding": True}
+    extractor = model.pop("extractor", None)
+    if model.pop("visual_modality", False):
+        model.roi_extractor = extractor or {
+            "type": "mmdet.SingleRoIExtractor",
+            "roi_layer": {"type": "RoIAlign", "output_size": 7},
+            "featmap_strides": [1],
+        }
+    else:
+        model.backbone = model.neck = None
+
+
+def _detector(model: Any) -> None:
+    prefix = _DETECTORS[model.type]
+    head = dict(model.pop("bbox_head"))
+    postprocessor = {"type": f"{prefix}Postprocessor", **head.get("postprocessor", {})}
+    kept = {
+        k: v for k, v in head.items() if k in ("type", "in_channels", "with_bias", "out_channels")
+    }
+    if prefix == "FCE":
+        kept["fourier_degree"] = head.get("fourier_degree", 5)
+        postprocessor["scales"] = head["scales"]
+    model.det_head = {**kept, "postprocessor": postprocessor}
+
+
+def _crnn(model: Any, folder: Path) -> None:
+    convertor = model.pop("label_convertor")
+    path = convertor.get("dict_file")
+    characters = convertor.get("dict_list") or _CHARACTERS.get(convertor.get("dict_type"))
+    if not path and not characters:
+        raise InputError(
+            f"The 0.x dictionary {convertor.get('dict_type', 'DICT90')} cannot be translated.",
+            "Give its characters with --cfg-options model.label_convertor.dict_file=FILE",
+        )
+    model.type = "CRNN"
+    for key in ("loss", "max_seq_len"):
+        model.pop(key, None)
+    if model.backbone.type == "VeryDeepVgg":
+        model.backbone.type = "MiniVGG"
+    model.decoder.postprocessor = {"type": "CTCPostProcessor"}
+    model.decoder.dictionary = {
+        "type": "Dictionary",
+        "dict_file": path or str(_written(characters, folder)),
+        "with_padding": True,
+        "with_unknown": convertor.get("with_unknown", True),
+    }
+
+
+def _written(characters: Any, folder: Path) -> Path:
+    path = folder / "dictionary.txt"
+    path.write_text("\n".join(characters), "utf-8")
+    return path
+
+
+def translate_weights(
+    state: dict[str, Tensor], model: Any, is_old_config: bool
+) -> dict[str, Tensor]:
+    if any(name.startswith("bbox_head.") for name in state):
+        head = "kie_head." if hasattr(model, "kie_head") else "det_head."
+        # 0.x built SDMGR's backbone even where it had no use for it.
+        unused = () if hasattr(model, "backbone") else ("backbone.", "neck.")
+        return {
+            name.replace("bbox_head.", head): tensor
+            for name, tensor in state.items()
+            if not name.startswith(unused)
+        }
+    if is_old_config and hasattr(model, "decoder"):
+        return _with_blank_moved(state, model)
+    return state
+
+
+def _with_blank_moved(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """CTC's blank is class 0 in 0.x, and follows the characters in 1.x."""
+    dictionary = model.decoder.dictionary
+    order = list(range(1, dictionary.num_classes))
+    order.insert(dictionary.padding_idx, 0)
+    last = [name for name in model.state_dict() if name.startswith("decoder.")][-2:]
+    return {
+        name: tensor[torch.tensor(order)] if name in last and len(tensor) == len(order) else tensor
+        for name, tensor in state.items()
+    }
