@@ -154,6 +154,11 @@ def test_a_half_precision_model_is_exported_in_float32_and_left_as_it_was(dtype)
     assert model.conv.weight.dtype == dtype
 
 
+def test_a_float16_model_with_float16_inputs_stays_float16():
+    result = export(Net().half(), Input((Axis("batch"), 3, 16, 16), "float16"))
+    assert result.outputs[0].dtype == "float16"
+
+
 def test_sizes_that_the_model_rejects_are_left_out_and_the_multiple_is_recorded():
     model = Lambda(lambda x: x + x[:, :, ::8].repeat_interleave(8, 2))
     height = export(model, dynamic="2=height").axes[1]

@@ -9,9 +9,11 @@ import nibabel
 import numpy as np
 import onnx
 import pytest
+import skimage.data
 import torch
 import yaml
 from monai.networks import nets
+from PIL import Image
 
 import onnxport
 from helpers import assert_matches, interface, metadata, record, run_file
@@ -302,3 +304,11 @@ def test_the_sliding_window_example(capsys):
     differing, dice = (line.rpartition(" ")[2] for line in capsys.readouterr().out.splitlines())
     assert int(differing) == 0
     assert float(dice) > 0.9
+
+
+def test_an_image_is_a_sample_too():
+    Image.fromarray(skimage.data.camera()).save("photo.PNG")
+    result = run(
+        network="SegResNet", arg=arguments(SMALL), size=32, random_weights=True, samples="photo.PNG"
+    )
+    assert result.verification.agreement["dice"] > 0.99
