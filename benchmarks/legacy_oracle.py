@@ -21,6 +21,14 @@ CASES = {
     "mmaction/recognition/tsm/tsm_r50_1x1x8_50e_kinetics400_rgb": (1, 8, 3, 32, 32),
     "mmaction/recognition/i3d/i3d_r50_32x2x1_100e_kinetics400_rgb": (1, 1, 3, 8, 32, 32),
     "mmaction/recognition/slowfast/slowfast_r50_4x16x1_256e_kinetics400_rgb": (1, 1, 3, 16, 32, 32),
+    "mmaction/recognition/tsn/tsn_r50_320p_1x1x3_110e_kinetics400_flow": (1, 3, 10, 32, 32),
+    "mmaction/recognition_audio/resnet/tsn_r18_64x1x1_100e_kinetics400_audio_feature": (
+        1,
+        1,
+        1,
+        32,
+        80,
+    ),
     "mmaction/localization/bsn/bsn_tem_400x100_1x16_20e_activitynet_feature": (1, 400, 100),
     "mmocr/kie/sdmgr/sdmgr_novisual_60e_wildreceipt": (5, 5, 5),
     "mmocr/textdet/dbnet/dbnet_r18_fpnc_1200e_icdar2015": (1, 3, 32, 32),
@@ -32,6 +40,8 @@ CASES = {
 
 def old_outputs(case: str, model: torch.nn.Module, x: torch.Tensor) -> tuple[list, torch.Tensor]:
     """The inputs, and the part of the output that the exported file has first."""
+    if "audio" in case:
+        return [x], model.cls_head(model.extract_feat(x[0]))
     if "recognition" in case:
         return [x], model.forward_dummy(x)[0]
     if "localization" in case:
@@ -67,6 +77,8 @@ def record(folder: Path) -> None:
         build = (
             mmaction.models.build_model if package == "mmaction" else mmocr.models.build_detector
         )
+        if "pretrained" in settings.get("backbone", {}):
+            settings.backbone.pretrained = None
         torch.manual_seed(0)
         model = build(settings)
         torch.nn.Module.train(model, False)

@@ -15,7 +15,7 @@ def trained(registry, config_path, scope):
     hub.update_scalar("train/loss", 0.5)
     state = model.state_dict()
     checkpoint = {
-        "meta": {"epoch": 1},
+        "meta": {"epoch": 1, "mmengine_version": "0.10.7"},
         "state_dict": state,
         "message_hub": hub.state_dict(),
         "optimizer": torch.optim.SGD(model.parameters(), lr=0.1).state_dict(),

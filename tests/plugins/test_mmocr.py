@@ -79,6 +79,16 @@ def test_every_image_of_a_batch_reads_as_in_the_framework(base, changes, size):
     ]
 
 
+def test_0_x_crnn_weights_under_a_1_x_config_keep_their_characters():
+    model = prepared("textrecog/crnn/_base_crnn_mini-vgg")
+    state = model.state_dict()
+    old = state | {name: state[name].roll(1, 0) for name in list(state)[-2:]}  # the blank first
+    torch.save({"meta": {"mmocr_version": "0.6.3"}, "state_dict": old}, "epoch_1.pth")
+    run(size=[32, 32], static=True)
+    image = torch.randn(1, 1, 32, 32)
+    np.testing.assert_allclose(run_file("model.onnx", image)[0], model(image).detach(), atol=1e-6)
+
+
 @pytest.mark.parametrize("deformable", [False, True])
 def test_a_detector_takes_any_height_and_width(deformable):
     dcn = {"dcn": {"type": "DCNv2", "deform_groups": 1}}

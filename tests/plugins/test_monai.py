@@ -218,6 +218,18 @@ def test_a_bundle_is_enough(suffix, zipped):
     )
 
 
+def test_the_metadata_follows_the_steps_that_run_and_the_size_of_the_file():
+    scale = {"_target_": "ScaleIntensityd", "keys": "image", "minv": -1, "maxv": 1}
+    off = {"_target_": "Spacingd", "keys": "image", "pixdim": 1, "_disabled_": "$True"}
+    steps = {"_target_": "Compose", "transforms": "$@early + @late"}
+    make_bundle(CONFIG | {"early": [off], "late": [scale], "preprocessing": steps})
+    run(bundle="bundle", size=8)
+    facts = metadata("model.onnx")
+    assert "spacing" not in facts
+    assert json.loads(facts["value_range"]) == [-1, 1]
+    assert (facts["patch_size"], facts["bundle_patch_size"]) == ("[8, 8, 8]", "[16, 16, 16]")
+
+
 def test_nifti_samples_go_through_the_preprocessing_and_give_a_dice():
     model = make_bundle()
     Path("scans").mkdir()

@@ -79,7 +79,12 @@ def _sizes(model: Any, kind: str, clips: Clips) -> dict[str, int]:
         length = clips.steps.get("AudioFeatureSelector", {}).get("fixed_length", 128)
         return {"views": 1, "channels": channels, "time": length, "bins": _AUDIO_BINS}
     if kind == "2d":
-        return {"segments": clips.count, "channels": channels, **frame}
+        # Flow stacks the frames of a clip as channels.
+        return {
+            "segments": clips.count * (clips.length if channels == 3 else 1),
+            "channels": channels,
+            **frame,
+        }
     clip = {"channels": channels, "frames": clips.length, **frame}
     return clip if kind == "detector" else {"views": 1, **clip}
 

@@ -100,6 +100,10 @@ def _kind(model: Any, options: Options) -> str:
         raise InputError(
             f"The plugin does not export {type(model).__name__}.", f"It takes {', '.join(_KINDS)}."
         )
+    if kind not in ("localizer", "detector") and not model.with_cls_head:
+        raise InputError(
+            "The config has no cls_head, so it gives no scores.", "Use one with a head."
+        )
     if options.is_localizer and kind != "localizer":
         raise InputError(f"{type(model).__name__} is not a localizer.", "Drop --is-localizer.")
     if options.average_clips and kind in ("localizer", "detector"):
@@ -126,11 +130,12 @@ def _facts(model: Any, kind: str, clips: Clips, options: Options) -> dict[str, A
     if getattr(preprocessor, "_enable_normalize", False):
         is_reversed = preprocessor.to_rgb and not options.with_preprocessing
         facts |= {
-            "color_order": "BGR" if is_reversed else "RGB",
             "normalization_inside": options.with_preprocessing,
             "mean": preprocessor.mean.flatten().tolist(),
             "std": preprocessor.std.flatten().tolist(),
         }
+        if len(facts["mean"]) == 3:
+            facts["color_order"] = "BGR" if is_reversed else "RGB"
     if kind == "detector":
         facts["boxes"] = "index in the batch, x1, y1, x2, y2, in pixels"
     elif kind != "localizer":

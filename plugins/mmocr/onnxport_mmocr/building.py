@@ -38,12 +38,16 @@ def build(options: Options) -> Built:
         built = Built(_model(config.model), pipeline, is_old_config)
     workarounds.mend(built.model)
 
-    def convert(state: dict[str, Tensor]) -> dict[str, Tensor]:
-        if hasattr(built.model, "kie_head"):  # either generation's weights fit either config
-            built.is_legacy = any(name.startswith("bbox_head.") for name in state)
-        return legacy.translate_weights(state, built.model, is_old_config)
+    if options.random_weights:
+        return built
+    checkpoint = onnxport.read_checkpoint(options)
 
-    onnxport.load_weights(built.model, options, ignore=["ema_*"], convert=convert)
+    def convert(state: dict[str, Tensor]) -> dict[str, Tensor]:
+        # Either generation's weights load under either config, and mean other characters.
+        built.is_legacy = legacy.has_old_weights(checkpoint, state, is_old_config)
+        return legacy.translate_weights(state, built.model) if built.is_legacy else state
+
+    onnxport.load_weights(built.model, options, checkpoint, ignore=["ema_*"], convert=convert)
     return built
 
 

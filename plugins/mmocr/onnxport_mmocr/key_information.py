@@ -67,8 +67,8 @@ def wrap(built: Built, options: Options) -> onnxport.Model:
     }
     metadata = {"first_character_id": first, "padding_id": padding, "softmax_inside": True}
     metadata["relation_norm"] = head.relation_norm
-    if ord(characters[0]) != legacy.UNKNOWN_CHARACTERS:
-        metadata["dictionary"] = characters
+    if known := [c for c in characters if ord(c) < legacy.UNKNOWN_CHARACTERS]:
+        metadata["dictionary"] = known
     if options.prep_dir:
         inputs["mask"] = Input((count, length, head.node_cls.in_features), range=(0, 1))
     if hasattr(built.model, "backbone"):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import onnxport
 from onnxport import InputError
 from onnxport_mmocr.workarounds import package_folder
 
@@ -18,6 +19,7 @@ _CHARACTERS = {
     "DICT36": string.digits + string.ascii_lowercase,
     "DICT37": string.digits + string.ascii_lowercase + " ",
 }
+_ONCE_ON_THE_HEAD = ("text_repr_type", "alpha", "beta", "score_thr", "num_reconstr_points")
 _DETECTORS = {"DBNet": "DB", "FCENet": "FCE", "TextSnake": "TextSnake"}
 
 
@@ -63,8 +65,9 @@ def _key_information(model: Any, dataset: dict[str, Any], folder: Path) -> None:
     )
     if not own.is_file() and count == 91 and "wildreceipt" in str(own):
         own = shipped
-    if not own.is_file():
-        own = _written([chr(UNKNOWN_CHARACTERS + index) for index in range(count)], folder)
+    characters = own.read_text("utf-8").splitlines() if own.is_file() else []
+    spare = (chr(UNKNOWN_CHARACTERS + index) for index in range(len(characters), count))
+    own = _written([*characters, *spare][:count], folder)
     model.dictionary = {"type": "Dictionary", "dict_file": str(own), "with_padding": True}
     extractor = model.pop("extractor", None)
     if model.pop("visual_modality", False):
@@ -81,6 +84,7 @@ def _detector(model: Any) -> None:
     prefix = _DETECTORS[model.type]
     head = dict(model.pop("bbox_head"))
     postprocessor = {"type": f"{prefix}Postprocessor", **head.get("postprocessor", {})}
+    postprocessor |= {key: head[key] for key in _ONCE_ON_THE_HEAD if key in head}
     kept = {
         k: v for k, v in head.items() if k in ("type", "in_channels", "with_bias", "out_channels")
     }
@@ -119,21 +123,35 @@ def _written(characters: Any, folder: Path) -> Path:
     return path
 
 
-def translate_weights(
-    state: dict[str, Tensor], model: Any, is_old_config: bool
-) -> dict[str, Tensor]:
-    if any(name.startswith("bbox_head.") for name in state):
-        head = "kie_head." if hasattr(model, "kie_head") else "det_head."
-        # 0.x built SDMGR's backbone even where it had no use for it.
-        unused = () if hasattr(model, "backbone") else ("backbone.", "neck.")
-        return {
-            name.replace("bbox_head.", head): tensor
-            for name, tensor in state.items()
-            if not name.startswith(unused)
-        }
-    if is_old_config and hasattr(model, "decoder"):
+def has_old_weights(checkpoint: Any, state: dict[str, Tensor], is_old_config: bool) -> bool:
+    heads = {name.partition(".")[0] for name in state} & {"bbox_head", "det_head", "kie_head"}
+    meta = checkpoint.get("meta") if isinstance(checkpoint, dict) else None
+    versions = meta.keys() & {"mmcv_version", "mmocr_version", "mmengine_version"} if meta else ()
+    if heads or versions:
+        return "bbox_head" in heads if heads else "mmengine_version" not in versions
+    onnxport.notice(
+        f"The checkpoint does not say which MMOCR wrote it. Like the config, it is taken as "
+        f"{'0.x' if is_old_config else '1.x'}."
+    )
+    return is_old_config
+
+
+def translate_weights(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    if hasattr(model, "decoder"):
+        if type(model.decoder).__name__ != "CRNNDecoder":
+            raise InputError(
+                f"0.x weights cannot be translated for {type(model).__name__}.",
+                "Its characters are in another order there. Use a 1.x checkpoint.",
+            )
         return _with_blank_moved(state, model)
-    return state
+    head = "kie_head." if hasattr(model, "kie_head") else "det_head."
+    # 0.x built SDMGR's backbone even where it had no use for it.
+    unused = () if hasattr(model, "backbone") else ("backbone.", "neck.")
+    return {
+        name.replace("bbox_head.", head): tensor
+        for name, tensor in state.items()
+        if not name.startswith(unused)
+    }
 
 
 def _with_blank_moved(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:

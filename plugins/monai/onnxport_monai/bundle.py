@@ -41,7 +41,14 @@ def load(options: Options) -> Source:
     if not options.random_weights:
         load_weights(network, options, options.weights or _weights(parser, files.root, network_id))
     data_format = bundle_metadata.data_format(onnxport.read_settings(files.metadata), network_id)
+    steps, read = _steps(parser), _reader(parser)
     inputs = bundle_metadata.inputs(data_format, network, options.size)
+    inputs = bundle_metadata.scaled(inputs, steps, read)
+    is_fixed = not (options.dynamic_spatial or options.dynamic)
+    if options.override:
+        onnxport.notice(
+            "The labels and channel names are the bundle's, whatever --override changed."
+        )
     outputs: dict[str, Any] = data_format.get("outputs") or {"pred": {}}
     output, described = next(iter(outputs.items()))
     return Source(
@@ -49,9 +56,7 @@ def load(options: Options) -> Source:
         inputs,
         output,
         is_segmentation="segmentation" in str(described.get("format", "segmentation")),
-        metadata=bundle_metadata.for_consumers(
-            data_format, inputs, _steps(parser), _reader(parser)
-        ),
+        metadata=bundle_metadata.for_consumers(data_format, inputs, steps, read, is_fixed),
         preprocess=_preprocessing(parser, files, options),
     )
 
@@ -128,8 +133,21 @@ def _reader(parser: Any) -> Callable[[Any], Any]:
 
 def _steps(parser: Any) -> list[dict[str, Any]]:
     """The components that say how an image is prepared and cut into patches."""
-    keys = [key for key in parser.config if re.search("preprocess|^transforms$|^inferer$", key)]
-    return list(_components([parser.config[key] for key in keys]))
+    found = _components(
+        _expanded([f"@{key}" for key in ("preprocessing", "inferer")], parser.config)
+    )
+    read = _reader(parser)
+    return [step for step in found if str(read(step.get("_disabled_"))).lower() != "true"]
+
+
+def _expanded(value: Any, config: dict[str, Any], depth: int = 4) -> Any:
+    """With the lists of transforms that `transforms` refers to, as in `$@first + @second`."""
+    if isinstance(value, dict):
+        return {**value, "transforms": _expanded(value.get("transforms", []), config, depth)}
+    if isinstance(value, list):
+        return [_expanded(item, config, depth) for item in value]
+    names = re.findall(r"@(\w+)", value) if isinstance(value, str) and depth else []
+    return [_expanded(config[name], config, depth - 1) for name in names if name in config]
 
 
 def _weights(parser: Any, root: Path, network_id: str) -> Path:

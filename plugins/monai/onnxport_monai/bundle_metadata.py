@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+import onnxport
 from onnxport import InputError
 from onnxport_monai.source import Signal
 
@@ -46,11 +48,10 @@ def inputs(described: dict[str, Any], network: nn.Module, size: Sequence[int]) -
 
 
 def _signal(name: str, entry: dict[str, Any], size: Sequence[int]) -> Signal:
-    shape = [_length(name, length) for length in entry["spatial_shape"]]
-    if size and shape:
-        if len(size) not in (1, len(shape)):
-            raise InputError(f"{name} has {len(shape)} spatial axes, and --size gives {len(size)}.")
-        shape = list(size) * (len(shape) // len(size))
+    rank = len(entry["spatial_shape"])
+    if size and rank and len(size) not in (1, rank):
+        raise InputError(f"{name} has {rank} spatial axes, and --size gives {len(size)}.")
+    shape = (list(size) * rank)[:rank] or [_length(name, n) for n in entry["spatial_shape"]]
     channels = int(entry.get("num_channels") or 0)
     has_channels = channels > 1 or (channels == 1 and shape)
     limits = list(entry.get("value_range") or [])
@@ -78,11 +79,24 @@ def _length(name: str, length: Any) -> int:
     return value
 
 
+def scaled(
+    signals: dict[str, Signal], steps: list[dict[str, Any]], read: Callable[[Any], Any]
+) -> dict[str, Signal]:
+    """Some bundles state the range of the raw image. The network gets that of the last scaling."""
+    last = next((step for step in reversed(steps) if "Intensity" in step["_target_"]), {})
+    low, high = (read(last.get(a, last.get(b))) for a, b in (("b_min", "minv"), ("b_max", "maxv")))
+    if low is None or high is None:
+        return signals
+    name, first = next(iter(signals.items()))
+    return signals | {name: replace(first, range=(float(low), float(high)))}
+
+
 def for_consumers(
     described: dict[str, Any],
     signals: dict[str, Signal],
     steps: list[dict[str, Any]],
     read: Callable[[Any], Any],
+    is_fixed: bool,
 ) -> dict[str, Any]:
     """`steps` are components of the config, and `read` resolves their references."""
     first = next(iter(signals.values()))
@@ -92,12 +106,19 @@ def for_consumers(
         for kind, keys in _FACTS.items():
             if kind in name:
                 facts |= {fact: read(step[key]) for fact, key in keys.items() if key in step}
-        settings = {key: value for key, value in step.items() if key[0] != "_" and key != "keys"}
+        settings = {
+            key: value
+            for key, value in step.items()
+            if key[0] != "_" and key not in ("keys", "transforms")
+        }
         if re.match("ScaleIntensityRanged?$|ScaleIntensityRangeD$", name):
             facts["intensity_window"] = {key: read(value) for key, value in settings.items()}
         elif "Intensity" in name:
             transform = {name: {key: read(value) for key, value in settings.items()}}
             facts.setdefault("intensity_transforms", []).append(transform)
+    if is_fixed and (own := facts["patch_size"]) != list(first.size):
+        facts |= {"patch_size": list(first.size), "bundle_patch_size": own}
+        onnxport.notice(f"The bundle infers on patches of {own}. To match it, pass that as --size.")
     facts["preprocessing"] = [name for name in names if name != "Compose" and "Inferer" not in name]
     for fact, side in (("input_channels", "inputs"), ("labels", "outputs")):
         entries = described.get(side, {})
