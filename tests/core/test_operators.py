@@ -104,3 +104,8 @@ class CrashesTheExporter(torch.autograd.Function):
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the exporter is not isolated")
 def test_a_crash_of_one_exporter_leaves_the_other():
     assert export(Block(CrashesTheExporter.apply)).exporter == "dynamo"
+
+
+def test_dynamo_exports_a_3d_convolution_without_a_bias():
+    volume = onnxport.Input((onnxport.Axis("batch"), 4, 5, 5, 5))
+    assert export(nn.Conv3d(4, 4, 3, groups=4, bias=False), volume, exporter="dynamo").verified

@@ -123,7 +123,7 @@ def test_trained_r50_gives_fastreid_s_own_features_and_ranking_on_photographs(cl
         "BACKBONE.NAME build_resnext_backbone BACKBONE.DEPTH 50x BACKBONE.FEAT_DIM 2048",
         "BACKBONE.NAME build_osnet_backbone BACKBONE.DEPTH x0_25 BACKBONE.FEAT_DIM 128",
         "BACKBONE.NAME build_mobilenetv2_backbone BACKBONE.DEPTH 0.5x BACKBONE.FEAT_DIM 1280",
-        "BACKBONE.NAME build_mobilenetv3_backbone BACKBONE.DEPTH Small BACKBONE.FEAT_DIM 576",
+        "BACKBONE.NAME build_mobilenetv3_backbone BACKBONE.DEPTH Small BACKBONE.FEAT_DIM 1024",
         "BACKBONE.NAME build_shufflenetv2_backbone BACKBONE.DEPTH 0.5x BACKBONE.FEAT_DIM 1024",
         "BACKBONE.NAME build_regnet_backbone BACKBONE.DEPTH 200y BACKBONE.FEAT_DIM 368",
         "BACKBONE.NAME build_effnet_backbone BACKBONE.DEPTH b0 BACKBONE.FEAT_DIM 1280",

@@ -43,6 +43,8 @@ class StandardRewrites:
                 for name in (f"avg_pool{rank}d", f"max_pool{rank}d"):
                     table[name] = fixed_window(getattr(functional, name))
             table["scaled_dot_product_attention"] = attention(target.opset)
+        else:
+            table["conv3d"] = _conv3d
         self._mode = Rewriting(lambda func: table.get(call_name(func)))
 
     @property
@@ -110,6 +112,16 @@ def _atan2(input: Tensor, other: Tensor) -> Any:
     angle = torch.atan(input / torch.where(at_origin, torch.ones_like(other), other))
     turn = torch.where(input < 0, angle - torch.pi, angle + torch.pi)
     return torch.where(other < 0, turn, angle)
+
+
+def _conv3d(input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """A 3D convolution without a bias.
+
+    Dynamo makes up one of the wrong shape.
+    """
+    if bias is not None:
+        return NotImplemented
+    return functional.conv3d(input, weight, weight.new_zeros(weight.shape[0]), *args, **kwargs)
 
 
 def _cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -116,6 +116,8 @@ def for_consumers(
         elif "Intensity" in name:
             transform = {name: {key: read(value) for key, value in settings.items()}}
             facts.setdefault("intensity_transforms", []).append(transform)
+    if isinstance(facts["patch_size"], int):
+        facts["patch_size"] = [facts["patch_size"]] * len(first.size)
     if is_fixed and (own := facts["patch_size"]) != list(first.size):
         facts |= {"patch_size": list(first.size), "bundle_patch_size": own}
         onnxport.notice(f"The bundle infers on patches of {own}. To match it, pass that as --size.")
