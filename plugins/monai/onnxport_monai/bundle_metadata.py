@@ -83,7 +83,9 @@ def scaled(
     signals: dict[str, Signal], steps: list[dict[str, Any]], read: Callable[[Any], Any]
 ) -> dict[str, Signal]:
     """Some bundles state the range of the raw image. The network gets that of the last scaling."""
-    last = next((step for step in reversed(steps) if "Intensity" in step["_target_"]), {})
+    last: dict[str, Any] = next(
+        (step for step in reversed(steps) if "Intensity" in step["_target_"]), {}
+    )
     low, high = (read(last.get(a, last.get(b))) for a, b in (("b_min", "minv"), ("b_max", "maxv")))
     if low is None or high is None:
         return signals
