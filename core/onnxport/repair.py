@@ -65,8 +65,9 @@ class Search:
                 break  # a plugin is at fault, whichever way is taken
             tried = [*queue, *(earlier.way for earlier in self.attempts)]
             queue[:0] = [way for way in self._newer_opsets(attempt) if way not in tried]
-            if attempt.rewrites and attempt.way.exporter == "torchscript":
-                queue += [way for way in [replace(attempt.way, rewrites=False)] if way not in tried]
+            plain = replace(attempt.way, rewrites=False)
+            if attempt.rewrites and plain.exporter == "torchscript" and plain not in tried:
+                queue.append(plain)
         raise self._error()
 
     def repairs(self, attempt: Attempt) -> list[str]:

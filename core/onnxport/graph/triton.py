@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from onnxport.errors import ExportError
 from onnxport.graph import writing
 from onnxport.result import Result, TensorInfo
 
@@ -43,8 +42,6 @@ def _max_batch_size(result: Result) -> int:
 
 
 def _tensor(info: TensorInfo, is_batched: bool) -> str:
-    if info.dtype.startswith("complex"):
-        raise ExportError(f"Triton has no type for {info.name}, which is {info.dtype}.")
     kind = info.dtype.replace("bfloat", "bf").replace("float", "fp").upper()
     dims = [dim if isinstance(dim, int) else -1 for dim in info.shape[is_batched:]]
     lines = [f"name: {_quoted(info.name)}", f"data_type: TYPE_{kind}", f"dims: {dims or [1]}"]

@@ -9,7 +9,7 @@ from onnxport.inputs.plan import Plan
 from onnxport.model.arrays import is_float, numpy_dtype
 from onnxport.spec import Array, Feed, Input, Sizes
 
-DEFAULT_INTEGERS = (0, 9)
+_DEFAULT_INTEGERS = (0, 9)
 
 
 def draw(plan: Plan, sizes: Sizes, seed: tuple[int, ...], gain: float = 1.0) -> Feed:
@@ -44,7 +44,7 @@ def _values(spec: Input, shape: tuple[int, ...], rng: np.random.Generator, gain:
     if spec.dtype.startswith("complex"):
         return rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
     if "int" in spec.dtype:
-        low, high = spec.range or DEFAULT_INTEGERS
+        low, high = spec.range or _DEFAULT_INTEGERS
         limits = np.iinfo(spec.dtype)
         if not limits.min <= low <= high <= limits.max:
             raise InputError(f"The range {low:g}..{high:g} does not fit {spec.dtype}.")

@@ -10,7 +10,7 @@ import torch
 
 from onnxport import journal
 from onnxport.errors import InputError, brief
-from onnxport.inputs.draw import DEFAULT_INTEGERS, draw, takes_gain
+from onnxport.inputs.draw import draw, takes_gain
 from onnxport.inputs.plan import Plan, snap
 from onnxport.model.arrays import to_tensor
 from onnxport.model.dispatch import OperatorMode, address, tensors_in
@@ -105,7 +105,7 @@ def _with_integer_ranges(plan: Plan, sizes: Sizes, call: Call) -> Plan:
             )
         if rows and _is_open_integer(spec):
             largest = torch.iinfo(tensors[index].dtype).max
-            specs[index] = replace(spec, range=(DEFAULT_INTEGERS[0], min(rows - 1, largest)))
+            specs[index] = replace(spec, range=(0, min(rows - 1, largest)))
     return plan.with_specs(specs)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -28,24 +28,17 @@ def of(model: Any, kind: str, clips: Clips, options: Options) -> Layout:
     names = ["batch", *sizes]
     if options.shape:
         return _typed(options.shape, names, sizes)
-    shape: list[int | Axis] = [Axis("batch")]
-    for name, size in sizes.items():
+
+    def axis(name: str, size: int) -> int | Axis:
+        if name == "channels":
+            return size
+        if kind == "detector" and name in ("height", "width"):
+            return Axis(name, size, min=32)
+        step = getattr(model.backbone, "num_segments", 1) if name == "segments" else 1
         is_free = options.average_clips and name in ("views", "segments")
-        is_free |= kind == "detector" and name in ("height", "width")
-        step = (
-            getattr(getattr(model, "backbone", None), "num_segments", 1)
-            if name == "segments"
-            else 1
-        )
-        shape.append(
-            size if name == "channels" else Axis(name, size, multiple=step, dynamic=is_free)
-        )
-    if kind == "detector":
-        shape = [
-            replace(d, min=32) if isinstance(d, Axis) and d.name in ("height", "width") else d
-            for d in shape
-        ]
-    return Layout(names, shape)
+        return Axis(name, size, multiple=step, dynamic=is_free)
+
+    return Layout(names, [Axis("batch"), *(axis(name, size) for name, size in sizes.items())])
 
 
 def _sizes(model: Any, kind: str, clips: Clips) -> dict[str, int]:
