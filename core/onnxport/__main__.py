@@ -1,3 +1,3 @@
-from onnxport.cli.main import main
+from onnxport.cli.process import console
 
-main()
+console()

@@ -40,9 +40,9 @@ def verify_file(
         writing.require_distinct(preflight.destinations(options, False).values(), record.files_read)
         _require_order(model, list(built.program.signature.outputs.values()))
         evidence = gather(built, samples)
-        check = Check(evidence, path, _fed(built.plan, inputs))
+        check = Check(evidence, path, model, _fed(built.plan, inputs))
         failed = check.run()
-        describe_file(result, path, evidence, check)
+        describe_file(result, model, evidence, check)
         result.size_bytes = store.size_of(path)
         if failed:
             raise mismatch(check, failed, None)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from onnxport import journal, preflight, subject
 from onnxport.errors import OnnxportError
+from onnxport.exporting import Exporter
 from onnxport.finishing import Outcome
 from onnxport.graph import metadata, store, triton, writing
 from onnxport.host.host import Host
@@ -23,13 +25,16 @@ def export_model(host: Host, options: Options, result: Result, record: journal.J
     with (
         tempfile.TemporaryDirectory(prefix="onnxport-") as folder,
         subject.build(host, options) as built,  # build_model, make_dummy_inputs
+        ExitStack() as stack,
     ):
         samples = read_samples(options.samples, built.plan) if options.samples else []
         writing.require_distinct(preflight.destinations(options, True).values(), record.files_read)
+        exporter = Exporter(built, Path(folder))
+        stack.enter_context(exporter.head_start())
         evidence = (
             learning.gather(built, samples) if options.verify else learning.shapes_only(built)
         )
-        search = Search(evidence, Path(folder))
+        search = Search(evidence, exporter)
         try:
             attempt = search.run()  # patch_for_export, export, optimize, post_process, verify
         except OnnxportError:
@@ -47,8 +52,8 @@ def export_model(host: Host, options: Options, result: Result, record: journal.J
 
 
 def _describe(result: Result, evidence: Evidence, outcome: Outcome) -> None:
-    assert outcome.path is not None
-    describe_file(result, outcome.path, evidence, outcome.check)
+    assert outcome.light is not None
+    describe_file(result, store.load(outcome.light, weights=False), evidence, outcome.check)
     result.nodes_before = outcome.nodes_before
 
 

@@ -3,34 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
 
 from onnxport import journal
 from onnxport.errors import ExportError, OnnxportError
 from onnxport.explain.mismatch import mismatch, patch_is_wrong, size_lines
 from onnxport.explain.operators import unsupported
 from onnxport.exporters import dynamo, torchscript
-from onnxport.exporters.base import Request, Unsupported
-from onnxport.exporters.isolation import isolated
+from onnxport.exporters.base import Unsupported
+from onnxport.exporting import Exporter, Way
 from onnxport.finishing import Outcome, finish
-from onnxport.graph import store
 from onnxport.graph.interface import FrozenAxis
 from onnxport.options import DEFAULT_OPSET
-from onnxport.quiet import output_sent_to
 from onnxport.verification.evidence import Evidence
 from onnxport.watch.findings import leak_error
-
-
-@dataclass(frozen=True)
-class Way:
-    exporter: str
-    opset: int
-    strict: bool = False
-    rewrites: bool = True
-
-    def __str__(self) -> str:
-        return f"{self.exporter}{' (strict)' if self.strict else ''} at opset {self.opset}"
 
 
 @dataclass
@@ -41,8 +26,8 @@ class Attempt:
 
 
 class Search:
-    def __init__(self, evidence: Evidence, folder: Path) -> None:
-        self.evidence, self.folder = evidence, folder
+    def __init__(self, evidence: Evidence, exporter: Exporter) -> None:
+        self.evidence, self.exporter = evidence, exporter
         self.options = evidence.subject.options
         self.attempts: list[Attempt] = []
         self.opset_is_asked = "opset" in self.options.model_fields_set
@@ -115,13 +100,12 @@ class Search:
 
     def _attempt(self, way: Way) -> Attempt:
         journal.progress(f"Exporting with {way}")
-        evidence, folder = self.evidence, self.folder / str(len(self.attempts))
-        export = partial(_export, evidence, way, folder / "raw.onnx")
+        evidence = self.evidence
         used: list[str] = []
         try:
-            with output_sent_to():
-                used = isolated(export) if way.exporter == "torchscript" else export()
-            outcome = finish(evidence, folder / "raw.onnx")
+            exported = self.exporter.export(way, evidence.feed, evidence.findings.harmless)
+            used = exported.rewrites
+            outcome = finish(evidence, exported.path)
         except ExportError as error:
             return Attempt(way, Outcome(error=error), used)
         if (
@@ -171,26 +155,3 @@ def _telling(outcome: Outcome) -> tuple[bool, bool, int]:
     probes = outcome.check.evidence.reference.probes if outcome.check else []
     reached = probes.index(outcome.failed) + 1 if outcome.failed else 0
     return outcome.stage != "export", outcome.path is not None, reached
-
-
-def _export(evidence: Evidence, way: Way, path: Path) -> list[str]:
-    """Saves the graph at `path`, and returns the rewrites that it took."""
-    subject = evidence.subject
-    rewrites = subject.rewrites(way.opset, traced=way.exporter == "torchscript")
-    with subject.patched(rewrites if way.rewrites else None) as program:
-        request = Request(
-            program,
-            subject.plan,
-            evidence.feed,
-            way.opset,
-            evidence.findings.harmless,
-            with_sources=bool(subject.options.forbid_op),
-        )
-        if way.exporter == "torchscript":
-            model = torchscript.export(request)
-        else:
-            model = dynamo.export(request, way.strict)
-    if (written := store.opset_of(model)) != way.opset:
-        raise ExportError(f"It writes opset {written}, which cannot be converted to {way.opset}.")
-    store.save(model, path)
-    return rewrites.used

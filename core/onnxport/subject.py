@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -27,6 +28,8 @@ from onnxport.rewrites.standard import StandardRewrites, Target
 from onnxport.spec import Feed, Model, Sizes
 from onnxport.weights.untrained import enliven
 from onnxport.weights.usage import Usage
+
+_WORTH_COLLECTING = 2**26
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ def build(
         stack.enter_context(seeded(options.seed))
         journal.progress("Building the model")
         model = host.build_model(options)
+        _release_checkpoint()
         plan = plan_for(host.make_dummy_inputs(options, model))
         plan = adapt(apply_options(plan, options.input_names, options.static, options.dynamic))
         stack.callback(Snapshot(model.module).restore)
@@ -97,6 +101,13 @@ def build(
         plan, sizes, leaves = _first_run(program, plan, options)
         program.signature = _with_outputs(program.signature, leaves, model, plan, options)
         yield Subject(host, options, model, program, plan, sizes, Snapshot(module))
+
+
+def _release_checkpoint() -> None:
+    """An error caught while a framework is imported holds the hook's frame, and so its locals."""
+    record = journal.current()
+    if record and record.checkpoint and record.checkpoint.stat().st_size > _WORTH_COLLECTING:
+        gc.collect()
 
 
 @torch.no_grad()

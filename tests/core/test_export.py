@@ -23,7 +23,7 @@ from helpers import (
     run_file,
 )
 from onnxport import Axis, ExportError, Input, InputError, Inputs, Model, VerificationError
-from onnxport.graph import store
+from onnxport.graph import packing
 
 
 @pytest.mark.parametrize(
@@ -252,7 +252,7 @@ def test_random_weights_bring_a_dead_block_to_life():
 
 
 def test_a_large_model_gets_one_data_file_which_is_replaced_with_it(monkeypatch):
-    monkeypatch.setattr(store, "SINGLE_FILE_LIMIT", 1000)
+    monkeypatch.setattr(packing, "SINGLE_FILE_LIMIT", 1000)
     for _ in range(2):
         model = Net(classes=200)
         export(model)

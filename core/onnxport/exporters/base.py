@@ -14,7 +14,7 @@ from onnxport.spec import Feed
 
 @dataclass(frozen=True)
 class Request:
-    """An exporter is a function from this to an `onnx.ModelProto`."""
+    """An exporter is a function from this and a path, where it saves a light model."""
 
     program: Program
     plan: Plan

@@ -6,6 +6,7 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from onnxport.errors import ExportError, brief
 from onnxport.exporters.base import Request, Unsupported
+from onnxport.graph import store
 from onnxport.model.arrays import to_tensor
 from onnxport.rewrites.calls import call_name
 from onnxport.watch.location import model_frames
@@ -22,7 +24,7 @@ OLDEST_OPSET = 18
 NEWEST_OPSET = 23
 
 
-def export(request: Request, strict: bool) -> onnx.ModelProto:
+def export(request: Request, path: Path, strict: bool) -> None:
     """`strict` reads the model's bytecode, which also follows NumPy, `len()` and `float()`."""
     try:
         converted = torch.onnx.export(
@@ -34,9 +36,10 @@ def export(request: Request, strict: bool) -> onnx.ModelProto:
             verbose=False,
         )
         assert converted is not None
-        return _plain(converted.model)
+        model = _plain(converted.model)
     except Exception as error:
         raise _translated(error) from error
+    store.save(model, path)
 
 
 def capture(request: Request, strict: bool) -> torch.export.ExportedProgram:

@@ -7,8 +7,9 @@ import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,10 +18,15 @@ from onnxport.errors import ExportError
 T = TypeVar("T")
 
 
-def isolated(work: Callable[[], T]) -> T:
-    """What `work` returns or raises must pickle. Forking is safe with torch only on Linux."""
+@contextmanager
+def started(work: Callable[[], T]) -> Iterator[Callable[[], T]]:
+    """Gives a function that waits for what `work` returns or raises, which must pickle.
+
+    Forking is safe with torch only on Linux. Elsewhere the work is done when it is waited for.
+    """
     if sys.platform != "linux":
-        return work()
+        yield work
+        return
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -29,13 +35,16 @@ def isolated(work: Callable[[], T]) -> T:
                 pickle.dump(_outcome(work), stream)
         finally:
             os._exit(0)
-    os.close(writer)
     try:
+        os.close(writer)
         with os.fdopen(reader, "rb") as answers:
-            answer = answers.read()
+            yield lambda: _unpacked(answers.read())
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
+
+
+def _unpacked(answer: bytes) -> Any:
     if not answer:
         raise ExportError("The exporter crashed.")
     value, error = pickle.loads(answer)

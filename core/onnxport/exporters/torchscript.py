@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import re
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
-import onnx
 import torch
+from onnx.numpy_helper import from_array
 
 from onnxport.errors import ExportError, brief
 from onnxport.exporters import symbolics
 from onnxport.exporters.base import Request, Unsupported
-from onnxport.model.arrays import to_tensor
+from onnxport.graph import store
+from onnxport.model.arrays import to_array, to_tensor
 
 NEWEST_OPSET = 20
 
 
-def export(request: Request) -> onnx.ModelProto:
+def export(request: Request, path: Path) -> None:
     if request.opset > NEWEST_OPSET:
         raise ExportError(f"It writes no opset above {NEWEST_OPSET}.")
     plan = request.plan
@@ -26,27 +29,48 @@ def export(request: Request) -> onnx.ModelProto:
         name: {index: dim for index, dim in enumerate(shape) if isinstance(dim, str)}
         for name, shape in zip(plan.names, plan.declared_shapes(), strict=True)
     }
-    with (
-        tempfile.TemporaryDirectory(prefix="onnxport-") as folder,
-        torch.no_grad(),
-        symbolics.registered(request.opset),
-    ):
-        path = Path(folder) / "model.onnx"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with torch.no_grad(), symbolics.registered(request.opset), _weights_caught() as weights:
         try:
             torch.onnx.export(
                 _exportable(request),
                 tuple(map(to_tensor, request.feed)),
                 str(path),
                 dynamo=False,
+                export_params=False,
                 opset_version=request.opset,
                 input_names=list(plan.names),
                 output_names=list(request.program.signature.outputs.values()),
                 dynamic_axes=axes,
                 verbose=request.with_sources,
             )
+        except OSError:
+            raise
         except Exception as error:
             raise _translated(error) from error
-        return onnx.load(path)
+    model = store.load(path)
+    inputs = list(model.graph.input)
+    del model.graph.input[:]
+    model.graph.input.extend(value for value in inputs if value.name not in weights)
+    names = [value.name for value in inputs if value.name in weights]
+    store.save(model, path, (from_array(to_array(weights.pop(name)), name) for name in names))
+
+
+@contextmanager
+def _weights_caught() -> Iterator[dict[str, torch.Tensor]]:
+    """The weights as the exporter has folded them. To write them, it would make three copies."""
+    from torch.onnx._internal.torchscript_exporter import utils
+
+    weights: dict[str, torch.Tensor] = {}
+    to_graph = utils._model_to_graph
+
+    def catching(*args: Any, **kwargs: Any) -> Any:
+        result = to_graph(*args, **kwargs)
+        weights.update(result[1])
+        return result
+
+    with patch.object(utils, "_model_to_graph", catching):
+        yield weights
 
 
 def _exportable(request: Request) -> torch.nn.Module:

@@ -1,17 +1,29 @@
-"""Saves and loads ONNX models, with external data only where protobuf's limit demands it."""
+"""Saves and loads ONNX models.
+
+Between stages a model is light: its large tensors only point into data files in its folder. So no
+stage copies weights that it does not change, and `packing` streams them into the finished file.
+"""
 
 from __future__ import annotations
 
 import glob
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import onnx
-from onnx.external_data_helper import set_external_data
+from onnx.external_data_helper import (
+    ExternalDataInfo,
+    load_external_data_for_tensor,
+    set_external_data,
+    uses_external_data,
+)
 
-SINGLE_FILE_LIMIT = 2**31 - 2**26
+ALIGNMENT = 4096
+"""So that runtimes can map a tensor."""
 _INLINE_BYTES = 1024
+_INLINE_INDEX_BYTES = 2**20
+"""Shape inference reads int64 tensors, and only inline ones."""
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -31,40 +43,58 @@ def opset_of(model: onnx.ModelProto) -> int:
     return next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     for graph in graphs(model.graph):
         yield from graph.initializer
         yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
-
-
-def save(model: onnx.ModelProto, path: Path) -> Path:
-    """A large model is left without its weights, which go to a file named after their hash.
-
-    With that name a new model never shares a data file with the old one that it replaces.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    tensors = [tensor for tensor in _tensors(model) if len(tensor.raw_data) > _INLINE_BYTES]
-    if sum(len(tensor.raw_data) for tensor in tensors) > SINGLE_FILE_LIMIT:
-        digest = hashlib.sha256()
-        for tensor in tensors:
-            digest.update(tensor.raw_data)
-        name = f"{path.name}.{digest.hexdigest()[:12]}.data"
-        with (path.parent / name).open("wb") as stream:
-            for tensor in tensors:
-                stream.seek(-stream.tell() % 4096, 1)  # aligned, so that runtimes can map it
-                set_external_data(tensor, name, stream.tell(), len(tensor.raw_data))
-                stream.write(tensor.raw_data)
-                tensor.ClearField("raw_data")
-    path.write_bytes(model.SerializeToString(deterministic=True))
-    return path
 
 
 def load(path: Path, weights: bool = True) -> onnx.ModelProto:
     return onnx.load(path, format="protobuf", load_external_data=weights)
 
 
+def save(model: onnx.ModelProto, path: Path, more: Iterable[onnx.TensorProto] = ()) -> Path:
+    """Make the model light, and save it. `more` are further initializers, taken one at a time."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".weights").open("wb") as stream:
+        for tensor in tensors(model):
+            _move_out(tensor, stream)
+        for tensor in more:
+            _move_out(tensor, stream)
+            model.graph.initializer.add().MergeFromString(tensor.SerializeToString())
+    path.write_bytes(model.SerializeToString(deterministic=True))
+    return path
+
+
+def _move_out(tensor: onnx.TensorProto, stream: IO[bytes]) -> None:
+    is_index = tensor.data_type == onnx.TensorProto.INT64
+    if len(data := tensor.raw_data) > (_INLINE_INDEX_BYTES if is_index else _INLINE_BYTES):
+        stream.seek(-stream.tell() % ALIGNMENT, 1)
+        set_external_data(tensor, Path(stream.name).name, stream.tell(), len(data))
+        stream.write(data)
+        tensor.ClearField("raw_data")
+
+
+def fill(tensor: onnx.TensorProto, folder: Path) -> onnx.TensorProto:
+    """Read a tensor's values into it."""
+    if uses_external_data(tensor):
+        load_external_data_for_tensor(tensor, str(folder))
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+    return tensor
+
+
+def weight(model: onnx.ModelProto) -> int:
+    """The bytes of a light model with its weights."""
+    return model.ByteSize() + sum(map(external_length, tensors(model)))
+
+
+def external_length(tensor: onnx.TensorProto) -> int:
+    return ExternalDataInfo(tensor).length or 0 if uses_external_data(tensor) else 0
+
+
 def data_files(path: Path) -> list[Path]:
-    """The files beside `path` that `save` could have written for it."""
+    """The files beside `path` that packing could have written for it."""
     return sorted(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.data"))
 
 

@@ -13,13 +13,13 @@ PASSES = {name: f"{child.WORKER}:{name}" for name in ("onnxsim", "onnxoptimizer"
 
 
 def optimize(source: Path, skip: Collection[str], forbidden: Collection[str]) -> dict[str, Path]:
-    """The file after each pass that worked, in order. `source` stays as it is."""
+    """The light model after each pass that worked, in order. `source` stays as it is."""
     done: dict[str, Path] = {}
     for name, function in PASSES.items():
         if name in skip:
             continue
         journal.progress(f"Optimizing with {name}")
-        destination = source.parent / name / source.name
+        destination = source.with_stem(f"{source.stem}-{name}")
         with child.ready() as worker:
             problem = worker.run(function, source, destination)
         if problem := problem or _harm(source, destination, forbidden):
@@ -34,9 +34,9 @@ def dropped(name: str, problem: str) -> None:
 
 
 def _harm(source: Path, result: Path, forbidden: Collection[str]) -> str | None:
-    if store.size_of(result) > 1.25 * store.size_of(source) + 2**20:
-        return "made the file much larger"
     before, after = store.load(source, weights=False), store.load(result, weights=False)
+    if store.weight(after) > 1.25 * store.weight(before) + 2**20:
+        return "made the file much larger"
     try:
         interface.require_free_axes(interface.inputs_of(after), interface.inputs_of(before))
     except interface.FrozenAxis as frozen:

@@ -18,6 +18,7 @@ import onnx
 
 from onnxport.errors import brief
 from onnxport.graph import store
+from onnxport.optimize import weights
 
 _CLEAN_UPS = [
     "extract_constant_to_initializer",
@@ -42,6 +43,14 @@ def onnxoptimizer(model: onnx.ModelProto) -> onnx.ModelProto:
     return optimize(model, _CLEAN_UPS)
 
 
+def _apply(function: str, source: Path, destination: Path) -> None:
+    model = store.load(source, weights=False)
+    aside = weights.set_aside(model, source.parent)
+    model = pkgutil.resolve_name(function)(model)
+    weights.put_back(model, aside)
+    store.save(model, destination)
+
+
 def serve() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # passes print
@@ -51,7 +60,7 @@ def serve() -> None:
     for line in sys.stdin:
         function, source, destination = json.loads(line)
         try:
-            store.save(pkgutil.resolve_name(function)(store.load(Path(source))), Path(destination))
+            _apply(function, Path(source), Path(destination))
             problem = None
         except Exception as error:
             problem = f"failed ({brief(error, 120)})"

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
+from onnx import ModelProto
+
 from onnxport import journal
 from onnxport.errors import VerificationError
-from onnxport.graph import interface, store
+from onnxport.graph import interface
 from onnxport.result import ProbeInfo, TensorInfo, Verification
 from onnxport.spec import Array
 from onnxport.verification import runtime
@@ -23,59 +25,65 @@ from onnxport.verification.reference import Probe
 class Check:
     evidence: Evidence
     path: Path
+    model: ModelProto
+    """What the file holds, with or without its weights."""
     fed: Sequence[int] | None = None
     """Which of the model's inputs the file takes, if not all."""
     verdicts: dict[Probe, Verdict] = field(default_factory=dict)
     _scores: list[float] = field(default_factory=list)
     _session: runtime.Session | None = None
-    _declared: list[TensorInfo] = field(default_factory=list)
 
     def run(self) -> Probe | None:
         """The first probe on which the file is wrong, if any."""
         runtime.require_valid(self.path)
-        probes = self.evidence.reference.probes
-        try:
-            for number, probe in enumerate(probes, 1):
-                if number == 1 or probe.feed[0].size > 50_000:
-                    journal.progress(f"Verifying: {probe.label} ({number} of {len(probes)})")
-                if not self.passes(probe):
-                    return probe
-            return None
-        finally:
-            self._session = None
+        probes, answers = self.evidence.reference.probes, []
+        for number, probe in enumerate(probes, 1):
+            if number == 1 or probe.feed[0].size > 50_000:
+                journal.progress(f"Verifying: {probe.label} ({number} of {len(probes)})")
+            answers.append(self._answer(probe))
+            if isinstance(answers[-1], Verdict):
+                break
+        self._session = None  # a case of doubt needs its memory, to run the model in float64
+        for probe, answer in zip(probes, answers, strict=False):
+            self.verdicts[probe] = self._judge(probe, answer)
+            if not self.verdicts[probe].passed:
+                return probe
+        return None
 
     def passes(self, probe: Probe) -> bool:
         if probe not in self.verdicts:
-            self.verdicts[probe] = self._judge(probe)
+            self.verdicts[probe] = self._judge(probe, self._answer(probe))
         return self.verdicts[probe].passed
 
     def feed(self, probe: Probe) -> list[Array]:
         return list(probe.feed) if self.fed is None else [probe.feed[index] for index in self.fed]
 
-    def _judge(self, probe: Probe) -> Verdict:
-        evidence = self.evidence
-        assert evidence.comparison is not None
+    def _answer(self, probe: Probe) -> list[Array] | Verdict:
         if self._session is None:
-            self._declared = self._declared_outputs()
-            self._session = runtime.Session(self.path, evidence.subject.options.custom_ops)
+            self._require_same_counts()
+            self._session = runtime.Session(self.path, self.evidence.subject.options.custom_ops)
         try:
-            actual = self._session.run(self.feed(probe))
+            return self._session.run(self.feed(probe))
         except Exception as error:
             return Verdict(False, None, problem=f"it fails: {runtime.explanation(error)}")
+
+    def _judge(self, probe: Probe, actual: list[Array] | Verdict) -> Verdict:
+        if isinstance(actual, Verdict):
+            return actual
+        evidence = self.evidence
+        assert evidence.comparison is not None
         reruns = evidence.reference.reruns(probe)
         verdict = evidence.comparison.judge(probe.expected, actual, reruns, probe.extreme)
         if (measure := evidence.subject.model.measure) and probe.is_sample:
             self._scores += MEASURES[measure](probe.expected[0], actual[0])
-        for info, array in zip(self._declared, actual, strict=True):
+        for info, array in zip(interface.read(self.model.graph.output), actual, strict=True):
             if verdict.passed and not _fits(info, array, probe):
                 problem = f"{info.name} is declared as {info.shape} but is {list(array.shape)}"
                 return Verdict(False, None, problem=problem)
         return verdict
 
-    def _declared_outputs(self) -> list[TensorInfo]:
-        model = store.load(self.path, weights=False)
-        outputs = interface.read(model.graph.output)
-        has = (len(interface.inputs_of(model)), len(outputs))
+    def _require_same_counts(self) -> None:
+        has = (len(interface.inputs_of(self.model)), len(self.model.graph.output))
         wanted = (
             len(self.evidence.feed if self.fed is None else self.fed),
             len(self.evidence.outputs),
@@ -85,7 +93,6 @@ class Check:
                 f"The file has {has[0]} inputs and {has[1]} outputs, "
                 f"and the model has {wanted[0]} and {wanted[1]}."
             )
-        return outputs
 
     def summary(self) -> Verification:
         evidence, comparison = self.evidence, self.evidence.comparison

@@ -41,7 +41,7 @@ def measure(results: Sequence[Array]) -> Scale:
     first, size = results[0], max(map(magnitude, results))
     if any(result.shape != first.shape for result in results):
         return Scale(size, size, variable_length=True)
-    moved = np.zeros(first.shape, np.float64)
+    moved = np.zeros(first.shape, np.float32)
     for result in results[1:]:
         moved = np.maximum(moved, distance(first, result))
     constant = not (moved > 8 * epsilon(first.dtype) * finite(first)).any()
@@ -58,7 +58,8 @@ def measure(results: Sequence[Array]) -> Scale:
 
 def finite(array: Array) -> Array:
     """Absolute values, with zero for NaN and infinity."""
-    return np.nan_to_num(np.abs(_numeric(array)), nan=0, posinf=0)
+    sizes = np.asarray(np.abs(_numeric(array)))
+    return sizes if np.isfinite(sizes.max(initial=0)) else np.nan_to_num(sizes, nan=0, posinf=0)
 
 
 def magnitude(array: Array) -> float:

@@ -13,6 +13,7 @@ from onnxport import journal
 from onnxport.errors import InputError, VerificationError, listing
 from onnxport.model import randomness
 from onnxport.model.dispatch import OperatorMode
+from onnxport.model.snapshot import Snapshot
 from onnxport.spec import Array
 from onnxport.verification.compare import Comparison
 from onnxport.verification.reference import Probe, Reference
@@ -49,12 +50,14 @@ def require_repeatable(reference: Reference, first: Probe, second: Probe) -> Non
             return False
 
     with randomness.seeded(subject.options.seed + 1):
-        before = randomness.fingerprint()
+        # What a first call sets up, and the next leaves alone, is not state.
+        before, after_one_call = randomness.fingerprint(), Snapshot(subject.program.model)
         is_repeatable = repeats(first)
         draws, state = randomness.fingerprint() != before, subject.snapshot.changed()
+        keeps_changing = draws or bool(after_one_call.changed())
         # A model that draws numbers or counts may differ only now and then.
         deadline = time.monotonic() + 2
-        for turn in range(256 if draws or state else 0):
+        for turn in range(256 if keeps_changing else 0):
             if not is_repeatable or (turn > 3 and time.monotonic() > deadline):
                 break
             is_repeatable = repeats(first if turn % 2 else second)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
+
+from onnx import ModelProto
 
 from onnxport.graph import interface, store
 from onnxport.result import Result
@@ -12,8 +13,9 @@ from onnxport.verification.evidence import Evidence
 from onnxport.verification.shapes import axis_infos
 
 
-def describe_file(result: Result, path: Path, evidence: Evidence, check: Check | None) -> None:
-    model = store.load(path, weights=False)
+def describe_file(
+    result: Result, model: ModelProto, evidence: Evidence, check: Check | None
+) -> None:
     fed = check.fed if check and check.fed is not None else range(len(evidence.inputs))
     result.inputs = [
         replace(info, range=evidence.inputs[index].range)

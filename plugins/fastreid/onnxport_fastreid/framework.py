@@ -34,7 +34,7 @@ def import_fastreid(checkout: Path | None, config_file: Path) -> None:
             )
     elif importlib.util.find_spec("fastreid") is None:
         raise InputError("FastReID is not installed, and no checkout was found.", _HOW_TO_GET)
-    with old_collections():
+    with old_collections(), _without_old_torchvision():
         onnxport.import_code("fastreid.modeling")
     _forget_stale_registrations()
 
@@ -59,6 +59,16 @@ def old_collections() -> Iterator[None]:
     finally:
         if not was_there:
             del names["Mapping"]
+
+
+@contextmanager
+def _without_old_torchvision() -> Iterator[None]:
+    """FastReID tries a module that torchvision dropped in 0.11, which costs a second to learn."""
+    sys.modules[name := "torchvision.models.utils"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[name]
 
 
 def _forget_stale_registrations() -> None:

@@ -1,0 +1,69 @@
+"""Times onnxport beside its baselines, as whole processes, interleaved."""
+
+import argparse
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import subjects
+
+BASELINE = shlex.quote(str(Path(__file__).with_name("baselines.py").resolve()))
+FASTREID = "-m onnxport run --plugin fastreid --config-file r50.yml --weights r50.pth"
+MONAI = (
+    "from monai.bundle import onnx_export; onnx_export('network_def', 'baseline.onnx', "
+    "'spleen/models/model.pt', 'spleen/configs/metadata.json', 'spleen/configs/inference.json')"
+)
+# Each row: the work, Python's arguments for it and for its baseline, and the target.
+ROWS = [
+    ("FastReID R50, old recipe", FASTREID, f"{BASELINE} fastreid dynamo", 0.7),
+    ("FastReID R50, dynamo=False", FASTREID, f"{BASELINE} fastreid torchscript", 1.0),
+    (
+        "Swin-T, verify=True",
+        "-m onnxport run --plugin generic --model torchvision.models:swin_t --weights swin.pt "
+        "--input images:1x3x224x224",
+        f"{BASELINE} swin",
+        0.5,
+    ),
+    ("Spleen UNet", "-m onnxport run --plugin monai --bundle spleen", f'-c "{MONAI}"', 1.0),
+    ("--help", "-m onnxport --help", "-c 'import typer'", 5),
+    ("plugins", "-m onnxport plugins", "-c 'import typer'", 5),
+]
+
+
+def seconds(arguments: str, folder: Path) -> float:
+    with (folder / "log").open("w+") as log:
+        started = time.perf_counter()
+        command = [sys.executable, *shlex.split(arguments)]
+        if subprocess.run(command, cwd=folder, stdout=log, stderr=log).returncode:
+            sys.exit(f"{arguments} failed:\n{(folder / 'log').read_text()[-2000:]}")
+        return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="a part of the rows' names")
+    arguments = parser.parse_args()
+    rows = [row for row in ROWS if arguments.only in row[0]]
+    times: dict[str, list[float]] = {line: [] for row in rows for line in row[1:3]}
+    with tempfile.TemporaryDirectory() as name:
+        for write in (subjects.fastreid_r50, subjects.swin_t, subjects.spleen_bundle):
+            write(Path(name))
+        for _ in range(arguments.rounds):
+            for line, taken in times.items():
+                taken.append(seconds(line, Path(name)))
+    print("| Work | onnxport | Baseline | Ratio | Target |\n|---|---|---|---|---|")
+    for work, line, baseline, target in rows:
+        ours, theirs = statistics.median(times[line]), statistics.median(times[baseline])
+        verdict = "met" if ours / theirs <= target else "missed"
+        print(
+            f"| {work} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.2f} | {target}, {verdict} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
