@@ -66,7 +66,8 @@ def main() -> None:
                 most, seconds = peak(line, folder)
                 above = most - imports
                 print(
-                    f"| {size / 1e6:.0f} MB | {tool} | {above / 1e6:.0f} MB | {above / size:.1f} | {seconds:.0f} s |",
+                    f"| {size / 1e6:.0f} MB | {tool} | {above / 1e6:.0f} MB | {above / size:.1f} "
+                    f"| {seconds:.0f} s |",
                     flush=True,
                 )
 

@@ -61,7 +61,8 @@ def main() -> None:
         ours, theirs = statistics.median(times[line]), statistics.median(times[baseline])
         verdict = "met" if ours / theirs <= target else "missed"
         print(
-            f"| {work} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.2f} | {target}, {verdict} |"
+            f"| {work} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.2f} "
+            f"| {target}, {verdict} |"
         )
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from onnxport.result import Result
     from onnxport.rewrites.calls import rewrite_calls
     from onnxport.settings import parse_assignments, read_settings
-    from onnxport.spec import Axis, Input, Inputs, Model
+    from onnxport.spec import Axis, Input, Inputs, Model, Pixels
     from onnxport.weights.checkpoint import read_checkpoint
     from onnxport.weights.loader import load_weights
 
@@ -34,6 +34,7 @@ __all__ = [
     "Model",
     "OnnxportError",
     "Options",
+    "Pixels",
     "Result",
     "VerificationError",
     "__version__",
@@ -65,7 +66,7 @@ _HOMES = {
     "result": ("Result",),
     "rewrites.calls": ("rewrite_calls",),
     "settings": ("parse_assignments", "read_settings"),
-    "spec": ("Axis", "Input", "Inputs", "Model"),
+    "spec": ("Axis", "Input", "Inputs", "Model", "Pixels"),
     "weights.checkpoint": ("read_checkpoint",),
     "weights.loader": ("load_weights",),
 }

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 from onnxport import journal, preflight, subject
-from onnxport.errors import InputError, VerificationError, brief
+from onnxport.errors import InputError, VerificationError
 from onnxport.explain.mismatch import mismatch
 from onnxport.explain.operators import forbidden_operator
 from onnxport.exporters import dynamo
 from onnxport.exporters.base import Request
-from onnxport.graph import interface, metadata, store, writing
+from onnxport.graph import interface, metadata, opening, store, writing
 from onnxport.host.host import Host
 from onnxport.inputs.plan import Plan, size_of
 from onnxport.inputs.samples import read_samples
 from onnxport.options import Options
 from onnxport.quiet import output_sent_to
-from onnxport.result import Result, TensorInfo
+from onnxport.result import AxisInfo, Result, TensorInfo
 from onnxport.spec import Axis
 from onnxport.verification.check import Check
 from onnxport.verification.evidence import Evidence, gather
@@ -31,19 +30,25 @@ from onnxport.watch.findings import leak_error
 def verify_file(
     path: Path, host: Host, options: Options, result: Result, record: journal.Journal
 ) -> None:
-    model = _open(path)
-    inputs, ranges = interface.inputs_of(model), metadata.recorded(model).get("axes", [])
+    model = opening.open_file(path)
+    inputs, told = interface.inputs_of(model), metadata.recorded(model)
+    if told and told.approximation and not options.tolerance:
+        raise VerificationError(
+            f"{path} is an {told.approximation.precision} approximation, and cannot be verified.",
+            "onnxport inspect shows the gate that it passed.",
+        )
+    ranges = told.axes if told else []
     with subject.build(
         host, options, lambda plan: _adapted(plan, inputs, ranges, options)
     ) as built:
-        samples = read_samples(options.samples, built.plan) if options.samples else []
+        samples = read_samples(options.samples, built.plan)
         writing.require_distinct(preflight.destinations(options, False).values(), record.files_read)
         _require_order(model, list(built.program.signature.outputs.values()))
         evidence = gather(built, samples)
         check = Check(evidence, path, model, _fed(built.plan, inputs))
         failed = check.run()
         describe_file(result, model, evidence, check)
-        result.size_bytes = store.size_of(path)
+        result.size_bytes = store.size_of(path, model)
         if failed:
             raise mismatch(check, failed, None)
         if evidence.findings.leaks and not _has_one_path(evidence):
@@ -51,18 +56,6 @@ def verify_file(
         if error := forbidden_operator(model, options.forbid_op, {}):
             raise error
     result.path, result.verified = path, True
-
-
-def _open(path: Path) -> onnx.ModelProto:
-    try:
-        model = store.load(path, weights=False)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
-    except Exception as error:
-        raise InputError(f"{path} is not an ONNX file: {brief(error, 120)}") from error
-    if not model.graph.output or not model.opset_import:
-        raise InputError(f"{path} holds no ONNX graph.")
-    return model
 
 
 def _fed(plan: Plan, inputs: list[TensorInfo]) -> list[int]:
@@ -78,7 +71,9 @@ def _fed(plan: Plan, inputs: list[TensorInfo]) -> list[int]:
     return list(range(len(inputs)))
 
 
-def _adapted(plan: Plan, inputs: list[TensorInfo], ranges: list[Any], options: Options) -> Plan:
+def _adapted(
+    plan: Plan, inputs: list[TensorInfo], ranges: list[AxisInfo], options: Options
+) -> Plan:
     """Hold the file to every axis that it declares as free, within the range that it records."""
     declared = dict(zip(_fed(plan, inputs), inputs, strict=True))
     freed: dict[str, Axis] = {}
@@ -105,8 +100,8 @@ def _adapted(plan: Plan, inputs: list[TensorInfo], ranges: list[Any], options: O
 
     plan = plan.map_dims(adapt)
     for entry in ranges if not options.dynamic else ():
-        if axis := plan.axes.get(entry["name"]):
-            limits = {key: entry[key] for key in ("min", "max", "multiple")}
+        if axis := plan.axes.get(entry.name):
+            limits = {key: getattr(entry, key) for key in ("min", "max", "multiple")}
             plan = plan.with_axis(axis.name, replace(axis, **limits))
     return plan
 

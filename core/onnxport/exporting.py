@@ -16,6 +16,7 @@ from onnxport.errors import ExportError
 from onnxport.exporters import dynamo, isolation, torchscript
 from onnxport.exporters.base import Request
 from onnxport.graph import store
+from onnxport.options import first_opset
 from onnxport.quiet import output_sent_to
 from onnxport.spec import Feed
 from onnxport.subject import Subject
@@ -49,7 +50,10 @@ class Exporter:
     @contextmanager
     def head_start(self) -> Iterator[None]:
         options = self.subject.options
-        way, feed = Way("torchscript", options.opset), self.subject.draw(self.subject.sizes, 0)
+        way, feed = (
+            Way("torchscript", first_opset(options)),
+            self.subject.draw(self.subject.sizes, 0),
+        )
         with ExitStack() as stack:
             if options.exporter != "dynamo":
                 self._early = way, feed, stack.enter_context(self._started(way, feed, {}))

@@ -65,7 +65,7 @@ def _final(evidence: Evidence, source: Path, sources: dict[str, str]) -> Outcome
     model = store.load(source, weights=subject.host.implements("post_process"))
     interface.strip_sources(model)
     interface.declare(model, evidence.inputs, evidence.outputs)
-    metadata.describe(model, subject.model.metadata)
+    metadata.describe(model, subject.metadata)
     model = subject.host.post_process(subject.options, model, subject.model.context)
     error = forbidden_operator(model, subject.options.forbid_op, sources)
     light = store.save(model, source.with_stem(f"{source.stem}-final"))

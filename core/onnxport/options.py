@@ -9,8 +9,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_origin
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from onnxport.errors import InputError, did_you_mean
+from onnxport.spec import Measure
 
 DEFAULT_OPSET = 17
+INT8_OPSET = 13
+"""The first with a scale for each channel."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,36 @@ class Options(BaseModel):
     output_names: Words = Field([], description="New names for the outputs that are kept.")
     outputs: Words = Field([], description="Keep only these outputs, by name or index.")
     samples: Path | None = Field(
-        None, description="Real inputs to verify on: .npy, .npz, or a folder of them."
+        None, description="Real inputs: .npy, .npz, or a folder of them or of images."
+    )
+    pixels: Words = Field(
+        [],
+        description="How an image becomes the input: imagenet, 0..1, -1..1, 0..255, or mean=R,G,B "
+        "std=R,G,B out of 255; then any of bgr, crop=0.875, pad, bicubic.",
+    )
+    input_format: Literal["model", "uint8-nhwc"] = Field(
+        "model", description="uint8-nhwc takes decoded RGB images, and prepares them in the file."
+    )
+    precision: Literal["fp32", "fp16", "int8"] = Field(
+        "fp32", description="Below fp32 the file is an approximation, which must pass a gate."
+    )
+    quantization: Literal["auto", "static", "dynamic"] = Field(
+        "auto", description="For int8. auto is static for convolutional models."
+    )
+    symmetric: bool = Field(False, description="Signed, symmetric int8, as TensorRT requires.")
+    measure: Measure | None = Field(None, description="The gate's measure, if not the plugin's.")
+    min_agreement: float | None = Field(
+        None, gt=0, le=1, description="What the gate asks for in that measure."
+    )
+    held_out: Path | None = Field(
+        None, description="Samples for the gate. Unset, three quarters of --samples are held out."
+    )
+    trials: int = Field(12, ge=1, le=100, description="How many files may be put to the gate.")
+    device: str = Field(
+        "cpu", pattern=r"^(cpu|cuda(:\d+)?)$", description="Where the model runs: cpu or cuda."
+    )
+    provider: str = Field(
+        "cpu", description="The ONNX Runtime provider that runs the file, such as cuda."
     )
     exporter: Literal["auto", "torchscript", "dynamo"] = Field(
         "auto", description="auto tries the cheapest way first and moves on if it fails."
@@ -85,7 +117,9 @@ class Options(BaseModel):
     forbid_op: Words = Field([], description="ONNX operators that your runtime lacks.")
     keep_failed: Path | None = Field(None, description="Keep a rejected file here, marked as such.")
     triton: Path | None = Field(None, description="Also write into this Triton model repository.")
-    report: Path | None = Field(None, description="Write the result as JSON, on failure too.")
+    report: Path | None = Field(
+        None, description="Write the result as JSON or .html, on failure too."
+    )
 
     def output_path(self) -> Path:
         return self.output
@@ -124,6 +158,10 @@ class Options(BaseModel):
         if problem["type"] == "missing":
             return f"{flag} is required. {cls.model_fields[name].description or ''}".strip()
         return f"{flag} {problem['input']}: {reason}"
+
+
+def first_opset(options: Options) -> int:
+    return max(options.opset, INT8_OPSET) if options.precision == "int8" else options.opset
 
 
 def flag_of(name: str) -> str:

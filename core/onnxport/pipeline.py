@@ -1,4 +1,4 @@
-"""One export, from options to a written file."""
+"""One export, from options to a written file. `export_model` reads top to bottom."""
 
 from __future__ import annotations
 
@@ -12,43 +12,72 @@ from onnxport.exporting import Exporter
 from onnxport.finishing import Outcome
 from onnxport.graph import metadata, store, triton, writing
 from onnxport.host.host import Host
-from onnxport.inputs.samples import read_samples
+from onnxport.inputs.samples import Sample, read_samples
 from onnxport.options import Options
 from onnxport.repair import Search
 from onnxport.result import Result
-from onnxport.verification import evidence as learning
-from onnxport.verification.evidence import Evidence
+from onnxport.subject import Subject
+from onnxport.verification.evidence import Evidence, gather, shapes_only
 from onnxport.verification.summary import describe_file
 
 
 def export_model(host: Host, options: Options, result: Result, record: journal.Journal) -> None:
-    with (
-        tempfile.TemporaryDirectory(prefix="onnxport-") as folder,
-        subject.build(host, options) as built,  # build_model, make_dummy_inputs
-        ExitStack() as stack,
-    ):
-        samples = read_samples(options.samples, built.plan) if options.samples else []
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxport-")))
+        built = stack.enter_context(subject.build(host, options))  # build_model, make_dummy_inputs
+        approximates = options.precision != "fp32"
+        samples = read_samples(options.samples, built.plan, singly=approximates)
+        held_out = read_samples(options.held_out, built.plan, singly=approximates)
         writing.require_distinct(preflight.destinations(options, True).values(), record.files_read)
-        exporter = Exporter(built, Path(folder))
+        exporter = Exporter(built, folder)
         stack.enter_context(exporter.head_start())
-        evidence = (
-            learning.gather(built, samples) if options.verify else learning.shapes_only(built)
-        )
-        search = Search(evidence, exporter)
-        try:
-            attempt = search.run()  # patch_for_export, export, optimize, post_process, verify
-        except OnnxportError:
-            if outcome := search.rejected_file(make=bool(options.keep_failed)):
-                _describe(result, evidence, outcome)
-            if outcome and options.keep_failed:
-                _write(evidence, outcome, result, options.keep_failed, "rejected", record)
-                journal.notice(f"The rejected file is kept as {options.keep_failed}.")
-            raise
-        _describe(result, evidence, attempt.outcome)
-        result.exporter, result.repairs = attempt.way.exporter, search.repairs(attempt)
-        status = "verified" if options.verify else "unverified"
-        _write(evidence, attempt.outcome, result, options.output_path(), status, record)
-        result.path, result.verified = options.output_path(), options.verify
+        evidence = gather(built, [*samples, *held_out]) if options.verify else shapes_only(built)
+        # patch_for_export, export, optimize, post_process, verify
+        outcome = _good_file(Search(evidence, exporter), result, record)
+        if approximates:
+            outcome = _approximated(evidence, outcome, samples, held_out, result)
+        result.verified = options.verify and not approximates
+        _write(built, outcome, result, options.output_path(), result.status, record)
+        result.path = options.output_path()
+
+
+def _good_file(search: Search, result: Result, record: journal.Journal) -> Outcome:
+    evidence, kept = search.evidence, search.options.keep_failed
+    try:
+        attempt = search.run()
+    except OnnxportError:
+        if outcome := search.rejected_file(make=bool(kept)):
+            _describe(result, evidence, outcome)
+        if outcome and kept:
+            _write(evidence.subject, outcome, result, kept, "rejected", record)
+            journal.notice(f"The rejected file is kept as {kept}.")
+        raise
+    _describe(result, evidence, attempt.outcome)
+    result.exporter, result.repairs = attempt.way.exporter, search.repairs(attempt)
+    return attempt.outcome
+
+
+def _approximated(
+    evidence: Evidence,
+    exact: Outcome,
+    samples: list[Sample],
+    held_out: list[Sample],
+    result: Result,
+) -> Outcome:
+    from onnxport.precision import search, source, split
+
+    assert exact.light is not None
+    graph = source.Source.open(exact.light)
+    method = search.method_for(evidence, graph, has_samples=bool(samples or held_out))
+    parts = split.split(evidence.reference, samples, held_out)
+    try:
+        found = search.Search(evidence, graph, parts, method).run()
+    except search.MissedGate as error:
+        result.approximation = error.approximation
+        raise
+    result.approximation = found.approximation
+    result.nodes_after = len(store.nodes(store.load(found.light, weights=False)))
+    return Outcome(found.path, found.light)
 
 
 def _describe(result: Result, evidence: Evidence, outcome: Outcome) -> None:
@@ -58,7 +87,7 @@ def _describe(result: Result, evidence: Evidence, outcome: Outcome) -> None:
 
 
 def _write(
-    evidence: Evidence,
+    built: Subject,
     outcome: Outcome,
     result: Result,
     path: Path,
@@ -67,8 +96,7 @@ def _write(
 ) -> None:
     journal.progress("Writing")
     assert outcome.path is not None
-    host, options = evidence.subject.host, evidence.subject.options
-    plugins = {plugin.name: plugin.version for plugin in host.plugins}
+    options, plugins = built.options, {plugin.name: plugin.version for plugin in built.host.plugins}
     tail = metadata.record(result, status, options, plugins, record.checkpoint)
     if options.triton and status != "rejected":
         triton.write(options.triton, outcome.path, tail, result)

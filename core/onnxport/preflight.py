@@ -7,10 +7,14 @@ from pathlib import Path
 
 from onnxport.errors import InputError
 from onnxport.graph import triton, writing
-from onnxport.inputs.syntax import parse_dynamic
-from onnxport.options import Options, flag_of
+from onnxport.inputs.syntax import parse_dynamic, parse_pixels
+from onnxport.options import INT8_OPSET, Options, flag_of
 
 _WRITTEN = ("output", "keep_failed", "triton", "report")
+_ONLY_FOR = {
+    **dict.fromkeys(("quantization", "symmetric"), ("int8",)),
+    **dict.fromkeys(("min_agreement", "held_out", "trials"), ("int8", "fp16")),
+}
 
 
 def destinations(options: Options, writes_model: bool) -> dict[str, Path]:
@@ -34,6 +38,8 @@ def sources(options: Options) -> list[Path]:
 def check(options: Options, writes_model: bool) -> None:
     if options.weights and options.random_weights:
         raise InputError("--weights and --random-weights exclude each other.", "Drop one of them.")
+    _check_precision(options)
+    parse_pixels(options.pixels)
     for text in options.dynamic:
         parse_dynamic(text)
     for line in options.accept:
@@ -43,14 +49,36 @@ def check(options: Options, writes_model: bool) -> None:
         raise writing.already_exists(options.output_path())
 
 
+def _check_precision(options: Options) -> None:
+    given = options.model_dump(exclude_defaults=True)
+    for name, precisions in _ONLY_FOR.items():
+        if name in given and options.precision not in precisions:
+            raise InputError(
+                f"{flag_of(name)} has no effect at {options.precision}.",
+                f"Drop it, or pass --precision {precisions[0]}",
+            )
+    if options.precision != "fp32" and not options.verify:
+        raise InputError("--precision starts from a verified graph.", "Drop --no-verify.")
+    if options.symmetric and options.quantization == "dynamic":
+        raise InputError("--symmetric is for static quantization.", "Drop one of the two.")
+    is_too_old = "opset" in options.model_fields_set and options.opset < INT8_OPSET
+    if options.precision == "int8" and is_too_old:
+        raise InputError(
+            f"Opset {options.opset} has no int8 scale for each channel.",
+            f"Pass --opset {INT8_OPSET}, or a newer one.",
+        )
+
+
 def check_libraries(options: Options) -> None:
     import onnx
 
+    from onnxport import runtime
     from onnxport.explain.operators import require_known
-    from onnxport.verification import runtime
+    from onnxport.model.device import require_device
 
     if options.opset > onnx.defs.onnx_opset_version():
         newest = onnx.defs.onnx_opset_version()
         raise InputError(f"There is no opset {options.opset}.", f"The newest is {newest}.")
     require_known(options.forbid_op)
-    runtime.settings(options.custom_ops)
+    require_device(options.device)
+    runtime.Runtime.of(options).require_usable()

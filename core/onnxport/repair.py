@@ -13,7 +13,7 @@ from onnxport.exporters.base import Unsupported
 from onnxport.exporting import Exporter, Way
 from onnxport.finishing import Outcome, finish
 from onnxport.graph.interface import FrozenAxis
-from onnxport.options import DEFAULT_OPSET
+from onnxport.options import DEFAULT_OPSET, first_opset
 from onnxport.verification.evidence import Evidence
 from onnxport.watch.findings import leak_error
 
@@ -75,7 +75,7 @@ class Search:
         return best if best.path else None
 
     def _first_ways(self) -> list[Way]:
-        opset, ways = self.options.opset, []
+        opset, ways = first_opset(self.options), []
         if self.options.exporter != "dynamo" and not self.evidence.findings.leaks:
             ways.append(Way("torchscript", opset))
         if self.options.exporter != "torchscript" and self.evidence.findings.can_be_captured:

@@ -54,6 +54,49 @@ class Verification:
     accepted_lines: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Score:
+    output: str
+    measure: str
+    value: float
+    required: float
+
+    def __str__(self) -> str:
+        return f"{self.measure} {self.value:.4f} on {self.output}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    setting: str
+    float_layers: list[str]
+    size_bytes: int
+    scores: list[Score]
+    passed: bool
+    problem: str = ""
+
+    @property
+    def weakest(self) -> Score:
+        return min(self.scores, key=lambda score: score.value - score.required)
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """How a file below float32 was found. If the run succeeded, it is the last trial."""
+
+    precision: str
+    quantization: str | None
+    symmetric: bool
+    runtime: str
+    calibration_samples: int
+    held_out_samples: int
+    generated_samples: bool
+    layers: int
+    out_of_range: list[str]
+    """The nodes that stay in float32 because fp16 cannot hold their values."""
+    float32_bytes: int
+    trials: list[Trial]
+
+
 @dataclass
 class Failure:
     kind: str
@@ -79,9 +122,19 @@ class Result:
     nodes_before: int | None = None
     nodes_after: int | None = None
     verification: Verification | None = None
+    approximation: Approximation | None = None
+    """With one, `verified` is false, and `verification` is about the float32 graph behind it."""
     notices: list[str] = field(default_factory=list)
     failure: Failure | None = None
     seconds: float = 0.0
+
+    @property
+    def status(self) -> str:
+        if self.failure:
+            return "rejected"
+        return (
+            "approximation" if self.approximation else "verified" if self.verified else "unverified"
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(json.dumps({"format": FORMAT_VERSION, **asdict(self)}, default=str))

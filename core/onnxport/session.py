@@ -32,9 +32,8 @@ def execute(
     for flag, path in destinations.items():
         writing.require_writable(path, flag)
     writing.require_distinct(destinations.values(), record.files_read)
-    folders = [plugin.folder for plugin in host.plugins if plugin.folder]
     try:
-        with journal.recording(record), imports_restored(folders), child.ready() as worker:
+        with journal.recording(record), imports_restored(host.folders), child.ready() as worker:
             if options.optimize and not existing:
                 worker.start()
             _work(host, options, result, record, existing)
@@ -75,7 +74,7 @@ def _conclude(
 ) -> None:
     result.seconds = round(time.monotonic() - started, 2)
     if error:
-        result.failure = report.failure_of(error)
+        result.verified, result.failure = False, report.failure_of(error)
     if options.report:
         writing.require_distinct([options.report], record.files_read)
         report.save(result, options.report, error)

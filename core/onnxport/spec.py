@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Array: TypeAlias = "np.ndarray[Any, Any]"
 Feed: TypeAlias = "tuple[Array, ...]"
 Sizes: TypeAlias = dict[str, int]
+Measure: TypeAlias = Literal["top1", "cosine", "dice", "r2"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,23 @@ class Axis:
     dynamic: bool = True
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pixels:
+    """How a decoded image, RGB from 0 to 255, becomes an input: `(image - mean) / std`.
+
+    `mean` and `std` are in the model's own order of channels. "crop" keeps the aspect and takes
+    `crop_share` of the centre; "pad" keeps it and fills the right and bottom with the mean.
+    """
+
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    bgr: bool = False
+    resize: Literal["stretch", "crop", "pad"] = "stretch"
+    crop_share: float = 1.0
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    channel_axis: int = 1
+
+
 @dataclass(frozen=True)
 class Input:
     """One input tensor.
@@ -40,6 +58,7 @@ class Input:
     `range` holds the lowest and highest value, both included. Without it, floats are drawn
     around zero and integers stay inside the embedding table that reads them. A `padding_mask`
     is 1 on real positions and 0 on the padding at the end of its last axis, and is never empty.
+    `pixels` marks an image, which lets users give image files and `--input-format`.
     """
 
     shape: Sequence[int | Axis]
@@ -47,6 +66,7 @@ class Input:
     _: KW_ONLY
     range: tuple[float, float] | None = None
     padding_mask: bool = False
+    pixels: Pixels | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +91,8 @@ class Model:
     `outputs` names the first outputs. As a mapping, it also names axes that follow no input axis:
     `{"edges": {0: "num_edges"}}`. `constants` are keyword arguments for `forward`. `metadata` is
     stored in the file for its consumers. `measure` is the task's own way to compare the first
-    output on samples. `context` is handed to the plugin's later hooks.
+    output on samples, and the gate of `--precision`.
+    `context` is handed to the plugin's later hooks.
     """
 
     module: nn.Module
@@ -79,5 +100,5 @@ class Model:
     outputs: Sequence[str] | Mapping[str, Mapping[int, str]] = ()
     constants: Mapping[str, Any] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    measure: Literal["dice"] | None = None
+    measure: Measure | None = None
     context: Any = None

@@ -13,19 +13,21 @@ import torch
 from onnxport import journal
 from onnxport.errors import InputError, listing
 from onnxport.host.host import Host
+from onnxport.inputs import pixels
 from onnxport.inputs.describe import plan_for
 from onnxport.inputs.draw import draw
 from onnxport.inputs.plan import Plan, apply_options
 from onnxport.model import first_run, outputs
 from onnxport.model.arrays import to_tensor
 from onnxport.model.copying import copy_sharing_weights
+from onnxport.model.device import moved_to
 from onnxport.model.prepare import for_inference, plain_execution
 from onnxport.model.program import Program, Signature, bind
 from onnxport.model.randomness import seeded
 from onnxport.model.snapshot import Snapshot
 from onnxport.options import Options
 from onnxport.rewrites.standard import StandardRewrites, Target
-from onnxport.spec import Feed, Model, Sizes
+from onnxport.spec import Array, Feed, Measure, Model, Sizes
 from onnxport.weights.untrained import enliven
 from onnxport.weights.usage import Usage
 
@@ -46,6 +48,19 @@ class Subject:
 
     def draw(self, sizes: Sizes, index: int, gain: float = 1.0) -> Feed:
         return draw(self.plan, sizes, (self.options.seed, index), gain)
+
+    def run(self, feed: Feed) -> list[Array]:
+        """Run the reference on `--device`. Restoring the snapshot brings it back."""
+        with moved_to(self.options.device, self.program):
+            return self.program.run(feed, self.options.device)
+
+    @property
+    def measure(self) -> Measure | None:
+        return self.options.measure or self.model.measure
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return {**self.model.metadata, **pixels.facts(self.plan, self.options)}
 
     def output_axis_names(self, position: int) -> Mapping[int, str]:
         named = self.model.outputs
@@ -68,7 +83,7 @@ class Subject:
             if self.host.implements("patch_for_export"):
                 module = copy_sharing_weights(module)
                 module = self.host.patch_for_export(self.options, module, self.model.context, stack)
-                module = for_inference(module, [spec.dtype for spec in self.plan.specs])
+                module = for_inference(module, _model_dtypes(self.plan))
             names = list(self.plan.described.inputs)
             keywords = bind(module, names, self.model.constants)
             program = Program(module, replace(self.program.signature, keywords=keywords))
@@ -87,20 +102,27 @@ def build(
         model = host.build_model(options)
         _release_checkpoint()
         plan = plan_for(host.make_dummy_inputs(options, model))
-        plan = adapt(apply_options(plan, options.input_names, options.static, options.dynamic))
+        plan = apply_options(plan, options.input_names, options.static, options.dynamic)
+        plan = adapt(pixels.apply_options(plan, options))
         stack.callback(Snapshot(model.module).restore)
         stack.enter_context(plain_execution())
-        module = for_inference(model.module, [spec.dtype for spec in plan.specs])
+        module = for_inference(model.module, _model_dtypes(plan))
         is_complex = [spec.dtype.startswith("complex") for spec in plan.specs]
         if any(is_complex):
             journal.notice("A complex tensor has a last axis of 2 in the file: real, imaginary.")
-        keywords = bind(module, list(plan.described.inputs), model.constants)
-        program = Program(module, Signature(keywords, is_complex, model.constants))
+        names = list(plan.described.inputs)
+        keywords = bind(module, names, model.constants)
+        from_bytes = {names.index(name): spec for name, spec in plan.converted.items()}
+        program = Program(module, Signature(keywords, is_complex, model.constants, from_bytes))
 
         journal.progress("Running the model")
         plan, sizes, leaves = _first_run(program, plan, options)
         program.signature = _with_outputs(program.signature, leaves, model, plan, options)
         yield Subject(host, options, model, program, plan, sizes, Snapshot(module))
+
+
+def _model_dtypes(plan: Plan) -> list[str]:
+    return [spec.dtype for spec in (*plan.specs, *plan.converted.values())]
 
 
 def _release_checkpoint() -> None:

@@ -70,7 +70,7 @@ def test_underscores_many_values_and_axes(cli, net):
         ("--outputs logits", "The outputs are: output"),
         ("--input-names a b", "one distinct name"),
         ("--random-weights", "exclude each other"),
-        ("--samples none", "does not exist"),
+        ("--samples none", "do not exist"),
         ("--forbid-op gelu", "Did you mean Gelu"),
         ("--custom-ops none.so", "cannot be loaded"),
         ("--no-clobber", "exists"),

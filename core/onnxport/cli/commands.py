@@ -1,4 +1,4 @@
-"""`onnxport run` and `onnxport verify`, with the flags of the chosen plugins."""
+"""`run`, `verify` and `bench`, whose flags include those of the chosen plugins."""
 
 from __future__ import annotations
 
@@ -16,54 +16,79 @@ from onnxport.host.host import Host
 from onnxport.options import Options
 
 _ONLY_FOR_RUN = (
-    "output",
-    "opset",
-    "exporter",
-    "optimize",
-    "verify",
-    "clobber",
-    "keep_failed",
-    "triton",
+    *("output", "opset", "exporter", "optimize", "verify", "clobber", "keep_failed", "triton"),
+    *("precision", "quantization", "symmetric", "min_agreement", "held_out", "trials"),
 )
+_HIDDEN = {
+    "run": (),
+    "verify": _ONLY_FOR_RUN,
+    "bench": (*_ONLY_FOR_RUN, "samples", "measure", "tolerance", "accept", "forbid_op", "report"),
+}
 
 
 def plugin_command(name: str, arguments: list[str]) -> tuple[Callable[..., None], list[str]]:
     """The command's function, and its arguments as typer can parse them."""
     adapters = flags.values_of(arguments, "--plugin")
-    if not adapters and "--help" not in arguments:
+    if not adapters and name != "bench" and "--help" not in arguments:
         installed = ", ".join(discovery.installed()) or "none"
         raise InputError("--plugin NAME is required.", f"Installed: {installed}.")
     host = Host.load(adapters[-1], flags.values_of(arguments, "--with")) if adapters else None
     options_class = host.options_class if host else Options
+    files: list[Path] = []
+    if name == "bench":
+        files, arguments = _leading_files(arguments)
 
     def command(**values: Any) -> None:
-        from onnxport.cli.display import displayed
-        from onnxport.cli.summary import show_result
-        from onnxport.session import execute
-
-        assert host is not None
         options = options_class._parse({key: values[key] for key in options_class.model_fields})
-        with displayed(values["quiet_"], values["verbose_"]) as progress:
-            result = execute(host, options, progress, values.get("file_"))
-        show_result(result, values["json_"], values["quiet_"])
+        if name == "bench":
+            from onnxport.cli.timings import bench
 
-    first = [_parameter("file_", Path, typer.Argument(metavar="FILE"))] if name == "verify" else []
-    own = flags.parameters(options_class, _ONLY_FOR_RUN if name == "verify" else ())
-    parameters = [*first, *_choosing_parameters(), *own, *_output_parameters()]
+            return bench(files, host, options, values)
+        assert host is not None
+        _export_or_verify(host, options, values)
+
+    own = flags.parameters(options_class, _HIDDEN[name])
+    parameters = [*_command_parameters(name), *own, *_output_parameters()]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command, flags.rewritten(arguments, options_class)
 
 
-def _choosing_parameters() -> list[inspect.Parameter]:
+def _export_or_verify(host: Host, options: Options, values: dict[str, Any]) -> None:
+    from onnxport.cli.display import displayed
+    from onnxport.cli.summary import show_result
+    from onnxport.session import execute
+
+    with displayed(values["quiet_"], values["verbose_"]) as progress:
+        result = execute(host, options, progress, values.get("file_"))
+    show_result(result, values["json_"], values["quiet_"])
+
+
+def _leading_files(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    """Taken out here, since typer could not tell them from a plugin's positional options."""
+    count = next((i for i, word in enumerate(arguments) if word.startswith("-")), len(arguments))
+    later = [word for word in arguments[count:] if word.lower().endswith(".onnx")]
+    rest = [word for word in arguments[count:] if word not in later]
+    return list(map(Path, [*arguments[:count], *later])), rest
+
+
+def _command_parameters(name: str) -> list[inspect.Parameter]:
     adapter = "The adapter: a name or a .py file. With --help, shows its options."
     others = "A further plugin that patches or post-processes. Repeatable."
-    return [
-        _parameter("plugin_", str, typer.Option("", "--plugin", metavar="NAME", help=adapter)),
-        _parameter(
-            "with_", list[str] | None, typer.Option(None, "--with", metavar="NAME", help=others)
-        ),
+    parameters = [
+        _option("--plugin", str, "", "NAME", adapter),
+        _option("--with", list[str] | None, None, "NAME", others),
     ]
+    if name == "verify":
+        parameters.insert(0, _parameter("file_", Path, typer.Argument(metavar="FILE")))
+    if name == "bench":
+        parameters[:0] = [
+            _option("--batches", str, "1,8", "N,N", "The batch sizes."),
+            _option("--threads", str, "", "N,N", "The thread counts. Default: 1 and all cores."),
+            _option("--axes", str, "", "NAME=N,NAME=N", "The sizes of other free axes."),
+            _option("--seconds", float, 2.0, "X", "How long each row is timed."),
+        ]
+    return parameters
 
 
 def _output_parameters() -> list[inspect.Parameter]:
@@ -76,6 +101,10 @@ def _output_parameters() -> list[inspect.Parameter]:
         _parameter(name, bool, typer.Option(False, *spellings, help=text))
         for name, (spellings, text) in switches.items()
     ]
+
+
+def _option(flag: str, kind: Any, default: Any, metavar: str, text: str) -> inspect.Parameter:
+    return _parameter(f"{flag[2:]}_", kind, typer.Option(default, flag, metavar=metavar, help=text))
 
 
 def _parameter(name: str, kind: Any, default: Any) -> inspect.Parameter:

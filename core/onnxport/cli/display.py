@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from onnxport.cli.summary import printable
 from onnxport.quiet import output_sent_to
+from onnxport.text import printable
 
 
 @contextmanager

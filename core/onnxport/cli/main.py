@@ -15,11 +15,12 @@ from onnxport.version import __version__
 _PLUGIN_COMMANDS = {
     "run": "Export a model, verify the file and write it.",
     "verify": "Compare an ONNX file, made by any tool, with its model.",
+    "bench": "Time ONNX files (bench FILE...), beside PyTorch if a plugin names the model.",
 }
 
 
 def build_app(arguments: Sequence[str]) -> tuple[typer.Typer, list[str]]:
-    """The flags of `run` and `verify` depend on the plugin, so the app is built for each line."""
+    """The flags of some commands depend on the plugin, so the app is built for each line."""
     app = typer.Typer(
         help="Turn a trained PyTorch model into an ONNX file that you can trust.",
         no_args_is_help=True,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
 
 from onnxport.cli.main import main
 
@@ -13,7 +14,8 @@ def console() -> None:
     # exit, would take a fifth of a run.
     gc.set_threshold(100_000, 50, 100)
     # Threads that spin while they wait would take the cores from the exporter's process.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    if sys.argv[1:2] != ["bench"]:
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
         main()
     finally:

@@ -20,10 +20,10 @@ from onnxport.graph import store
 from onnxport.model.arrays import to_array
 from onnxport.model.dispatch import tensors_in
 from onnxport.model.program import Program
+from onnxport.runtime import Session
 from onnxport.spec import Array, Feed
 from onnxport.verification.check import Check
 from onnxport.verification.reference import Probe
-from onnxport.verification.runtime import Session
 from onnxport.verification.scale import distance, magnitude
 from onnxport.watch.dataflow import Dataflow, Origin
 from onnxport.watch.location import Location, is_users, label, locate, model_frames, module_names
@@ -112,7 +112,7 @@ def _intermediates(check: Check, probe: Probe) -> list[Array]:
         for name in node.output:
             if name and name not in outputs:
                 model.graph.output.add(name=name)
-    session = Session(model.SerializeToString(), check.evidence.subject.options.custom_ops, True)
+    session = Session(model.SerializeToString(), check.runtime, plain=True)
     return [value for value in session.run(check.feed(probe)) if isinstance(value, np.ndarray)]
 
 

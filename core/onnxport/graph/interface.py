@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
+from onnxport.dtypes import numpy_dtype
 from onnxport.errors import ExportError
 from onnxport.graph.store import graphs, nodes
-from onnxport.model.arrays import numpy_dtype
 from onnxport.result import TensorInfo
 
 _OLDEST_IR = 4

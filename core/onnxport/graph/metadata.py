@@ -6,19 +6,24 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import onnx
+from pydantic import TypeAdapter
 
+from onnxport import journal
+from onnxport.graph import interface
 from onnxport.options import Options
-from onnxport.result import Result
+from onnxport.result import Approximation, AxisInfo, Result, TensorInfo, Verification
 from onnxport.version import __version__
 
 KEY = "onnxport"
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxsim", "onnxoptimizer")
+_TOLD = ("inputs", "outputs", "axes", "exporter", "verification", "approximation")
 _DESTINATIONS = {"output", "report", "keep_failed", "triton", "clobber"}
 _FOLDERS = re.compile(r"""(?:^|(?<=[\s=,:'"(\[]))(?:[A-Za-z]:|~)?[/\\](?!/)(?:[^/\\=,'"]+[/\\])*""")
 
@@ -47,20 +52,53 @@ def record(
         "plugins": dict(plugins),
         "options": _without_folders(given),
         "weights": _weights(options, checkpoint),
-        **{key: told[key] for key in ("inputs", "outputs", "axes", "exporter", "verification")},
+        **{key: told[key] for key in _TOLD},
     }
     extra = onnx.ModelProto()
     extra.metadata_props.add(key=KEY, value=json.dumps(entry, default=str))
     return extra.SerializeToString()
 
 
-def recorded(model: onnx.ModelProto) -> dict[str, Any]:
-    """The record in a file of ours, or nothing for any other."""
+def facts(model: onnx.ModelProto) -> dict[str, str]:
+    return {item.key: item.value for item in model.metadata_props if item.key != KEY}
+
+
+@dataclass(frozen=True)
+class Record:
+    """The record in a file of ours, read back. Anyone can edit it, so its types are checked."""
+
+    format: int
+    status: str
+    versions: dict[str, str]
+    plugins: dict[str, str | None]
+    options: dict[str, Any]
+    weights: dict[str, Any]
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    axes: list[AxisInfo]
+    exporter: str | None
+    verification: Verification | None
+    approximation: Approximation | None = None
+
+    @property
+    def traced_sizes(self) -> dict[str, int]:
+        probes = self.verification.probes if self.verification else []
+        return probes[0].sizes if probes else {}
+
+
+def recorded(model: onnx.ModelProto) -> Record | None:
+    texts = [item.value for item in model.metadata_props if item.key == KEY]
     try:
-        entry = json.loads({item.key: item.value for item in model.metadata_props}.get(KEY, "{}"))
+        return TypeAdapter(Record).validate_json(texts[-1]) if texts else None
     except ValueError:
-        return {}
-    return entry if isinstance(entry, dict) else {}
+        journal.notice("The file's onnxport record is damaged, or of a later format.")
+        return None
+
+
+def inputs_of(model: onnx.ModelProto, record: Record | None) -> list[TensorInfo]:
+    """As the graph declares them, with the value ranges that only the record has."""
+    ranges = {info.name: info.range for info in record.inputs} if record else {}
+    return [replace(info, range=ranges.get(info.name)) for info in interface.inputs_of(model)]
 
 
 def _weights(options: Options, checkpoint: Path | None) -> dict[str, Any]:

@@ -7,11 +7,12 @@ stage copies weights that it does not change, and `packing` streams them into th
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 import onnx
+from google.protobuf.message import Message
 from onnx.external_data_helper import (
     ExternalDataInfo,
     load_external_data_for_tensor,
@@ -98,5 +99,21 @@ def data_files(path: Path) -> list[Path]:
     return sorted(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.data"))
 
 
-def size_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *data_files(path)))
+def locations(model: onnx.ModelProto) -> list[str]:
+    """The data files that a model names, in any of the places where it can hold a tensor."""
+    found: set[str] = set()
+    pending: list[Message] = [model]
+    while pending:
+        if isinstance(message := pending.pop(), onnx.TensorProto):
+            found.update(entry.value for entry in message.external_data if entry.key == "location")
+            continue
+        for _, value in message.ListFields():
+            parts = value if isinstance(value, Sequence) else [value]
+            pending += parts if isinstance(next(iter(parts), None), Message) else []
+    return sorted(found)
+
+
+def size_of(path: Path, model: onnx.ModelProto | None = None) -> int:
+    """With its data files: those that `model` names, or else those that packing wrote."""
+    data = [path.parent / name for name in locations(model)] if model else data_files(path)
+    return sum(file.stat().st_size for file in (path, *data))

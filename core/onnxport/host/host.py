@@ -48,6 +48,11 @@ class Host:
     def load(cls, adapter: str | Path, others: Sequence[str | Path] = ()) -> Host:
         return cls(discovery.load(str(adapter)), [discovery.load(str(name)) for name in others])
 
+    @property
+    def folders(self) -> list[Path]:
+        """Of the plugins that are plain files, whose hooks may import their siblings."""
+        return [plugin.folder for plugin in self.plugins if plugin.folder]
+
     def implements(self, hook: str) -> bool:
         return any(hook in hooks for hooks in self._hooks.values())
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxport.dtypes import is_float, numpy_dtype
 from onnxport.errors import InputError, brief
 from onnxport.inputs.plan import Plan
-from onnxport.model.arrays import is_float, numpy_dtype
 from onnxport.spec import Array, Feed, Input, Sizes
 
 _DEFAULT_INTEGERS = (0, 9)
@@ -43,7 +43,7 @@ def _values(spec: Input, shape: tuple[int, ...], rng: np.random.Generator, gain:
         return rng.random(shape) < 0.5
     if spec.dtype.startswith("complex"):
         return rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
-    if "int" in spec.dtype:
+    if "int" in spec.dtype and not (spec.pixels and spec.range):
         low, high = spec.range or _DEFAULT_INTEGERS
         limits = np.iinfo(spec.dtype)
         if not limits.min <= low <= high <= limits.max:

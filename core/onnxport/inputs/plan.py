@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from onnxport.errors import InputError
 from onnxport.inputs.syntax import parse_dynamic
@@ -20,6 +20,8 @@ class Plan:
     names: tuple[str, ...]
     """The names in the file."""
     example: Feed | None = None
+    converted: Mapping[str, Input] = field(default_factory=dict)
+    """The images that the file takes as bytes, as the model takes them."""
 
     @property
     def specs(self) -> list[Input]:
@@ -97,12 +99,16 @@ def apply_options(plan: Plan, names: Sequence[str], static: bool, dynamic: Seque
     # Indices first, so that `--dynamic height,32..64` can narrow what `2=height` has named.
     for text in sorted(dynamic, key=lambda text: isinstance(parse_dynamic(text).axis, str)):
         plan = _free(plan, text)
-    if plan.elements({}) > MAX_ELEMENTS:
+    require_within_limit(plan, {name: snap(axis, axis.size) for name, axis in plan.axes.items()})
+    return plan
+
+
+def require_within_limit(plan: Plan, sizes: Sizes) -> None:
+    if plan.elements(sizes) > MAX_ELEMENTS:
         raise InputError(
-            f"The inputs hold {plan.elements({}):,} values; the limit is {MAX_ELEMENTS:,}.",
+            f"The inputs hold {plan.elements(sizes):,} values; the limit is {MAX_ELEMENTS:,}.",
             "Give a smaller shape. A dynamic axis needs only a typical size.",
         )
-    return plan
 
 
 def _free(plan: Plan, text: str) -> Plan:

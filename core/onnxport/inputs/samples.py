@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from onnxport import journal
+from onnxport.dtypes import numpy_dtype
 from onnxport.errors import InputError, OnnxportError, brief, listing
+from onnxport.inputs import images
 from onnxport.inputs.plan import Plan, size_of, snap
-from onnxport.model.arrays import numpy_dtype
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
 
 
@@ -21,30 +22,41 @@ class Sample:
     label: str
     feed: Feed
     sizes: Sizes
+    count: int = 1
+    """Its rows, without those that only fill a fixed batch."""
 
 
-def read_samples(path: Path, plan: Plan) -> list[Sample]:
+def read_samples(path: Path | None, plan: Plan, singly: bool = False) -> list[Sample]:
+    """`singly` cuts a stack into the smallest batches that fit."""
+    if path is None:
+        return []
     if not path.exists():
-        raise InputError(f"--samples {path} does not exist.", "Check the path.")
+        raise InputError(f"The samples at {path} do not exist.", "Check the path.")
     files = [path]
     if path.is_dir():
-        files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+        found = (file for file in path.rglob("*") if file.is_file())
+        files = sorted(file for file in found if not _is_hidden(file.relative_to(path)))
     samples, skipped = [], []
     for file in files:
+        label = file.relative_to(path).as_posix() if file != path else file.name
         if (contents := _read(file, plan)) is None:
-            skipped.append(file.name)
+            skipped.append(label)
             continue
         journal.file_read(file)
         for arrays in contents:
-            samples += fit(file.name, _in_order(file, arrays, plan), plan)
+            samples += fit(label, _in_order(file, arrays, plan), plan, singly)
     if not samples:
         raise InputError(
-            f"--samples {path} holds no samples.",
-            "Give .npy files, or .npz files with one array for each input.",
+            f"{path} holds no samples.",
+            "Give images, .npy files, or .npz files with one array for each input.",
         )
     if skipped:
         journal.notice(f"Not samples, so left out: {listing(skipped)}.")
     return samples
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith((".", "__MACOSX", "Thumbs.db")) for part in path.parts)
 
 
 def _read(file: Path, plan: Plan) -> Iterable[Mapping[str, Array]] | None:
@@ -52,6 +64,8 @@ def _read(file: Path, plan: Plan) -> Iterable[Mapping[str, Array]] | None:
         if file.suffix.lower() not in (".npy", ".npz"):
             reader = plan.described.read_sample
             contents = reader(file) if reader else None
+            if contents is None and file.suffix.lower() in images.SUFFIXES:
+                return [{"arr_0": images.read(file, plan)}]
             return None if contents is None else list(contents)
         with file.open("rb") as stream:
             loaded = np.load(stream, allow_pickle=False)
@@ -77,24 +91,27 @@ def _in_order(file: Path, arrays: Mapping[str, Array], plan: Plan) -> list[Array
     )
 
 
-def fit(label: str, arrays: list[Array], plan: Plan) -> list[Sample]:
+def fit(label: str, arrays: list[Array], plan: Plan, singly: bool = False) -> list[Sample]:
     """Cast the arrays, add a missing batch axis, and cut a stack into batches that fit."""
     arrays = [
         _cast(label, array[None] if array.ndim == len(spec.shape) - 1 else array, spec)
         for array, spec in zip(arrays, plan.specs, strict=True)
     ]
-    batches = [arrays]
+    batches = [(arrays, 1)]
     first = plan.specs[0].shape[0] if plan.specs[0].shape else 1
     rows = {array.shape[:1] for array in arrays}
     if len(rows) == 1 and () not in rows and (count := len(arrays[0])):
         if isinstance(first, Axis) and first.dynamic:
-            step = min(count, first.max or count) if first.name.startswith("batch") else count
+            is_batch = first.name.startswith("batch")
+            step = snap(first, 1 if singly else count) if is_batch else count
         else:
             step = size_of(first)
         # A fixed batch is filled by starting over.
         picks = [np.arange(start, start + step) % count for start in range(0, count, step)]
-        batches = [[array[pick] for array in arrays] for pick in picks]
-    return [Sample(label, tuple(batch), _sizes(label, batch, plan)) for batch in batches]
+        batches = [
+            ([array[pick] for array in arrays], min(step, count - pick[0])) for pick in picks
+        ]
+    return [Sample(label, tuple(b), _sizes(label, b, plan), int(real)) for b, real in batches]
 
 
 def _cast(label: str, array: Array, spec: Input) -> Array:

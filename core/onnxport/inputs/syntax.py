@@ -1,9 +1,12 @@
-"""Shapes, dtypes and dynamic axes as users type them."""
+"""Shapes, dtypes, dynamic axes and the preparation of images as users type them."""
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from onnxport.errors import InputError, did_you_mean
 from onnxport.spec import Axis
@@ -18,6 +21,15 @@ _NICKNAMES = {
     "double": "float64",
     "long": "int64",
     "complex": "complex64",
+}
+_PIXEL_WORDS: dict[str, dict[str, Any]] = {
+    "imagenet": {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)},
+    "0..255": {"mean": (0.0,), "std": (1.0,)},
+    "0..1": {"mean": (0.0,), "std": (255.0,)},
+    "-1..1": {"mean": (127.5,), "std": (127.5,)},
+    "bgr": {"bgr": True},
+    **{word: {"resize": word} for word in ("stretch", "crop", "pad")},
+    **{word: {"interpolation": word} for word in ("bilinear", "bicubic")},
 }
 _DYNAMIC = re.compile(
     r"(?:(?P<input>[^:=,]+):)?(?P<axis>-?\w+)(?:=(?P<name>[A-Za-z_]\w*))?"
@@ -72,3 +84,30 @@ def parse_dynamic(text: str) -> Dynamic:
 def format_dynamic(axis: Axis) -> str:
     multiple = f",multiple={axis.multiple}" if axis.multiple > 1 else ""
     return f"{axis.name},{axis.min}..{axis.max or ''}{multiple}"
+
+
+def parse_pixels(words: Sequence[str]) -> dict[str, Any]:
+    """The fields of `Pixels` that `--pixels` sets."""
+    fields: dict[str, Any] = {}
+    for word in " ".join(words).lower().split():
+        fields |= _PIXEL_WORDS.get(word) or _pixel_numbers(word)
+    if fields.get("std") and 0 < max(fields["std"]) < 1:
+        raise InputError("--pixels takes mean and std out of 255.", "Multiply both by 255.")
+    return fields
+
+
+def _pixel_numbers(word: str) -> dict[str, Any]:
+    key, _, text = word.partition("=")
+    try:
+        numbers = tuple(map(float, text.split(",")))
+    except ValueError:
+        numbers = ()
+    if len(numbers) in (1, 3) and all(map(math.isfinite, numbers)):
+        if key == "mean" or (key == "std" and min(numbers) > 0):
+            return {key: numbers}
+        if key == "crop" and 0.1 <= numbers[0] <= 1:
+            return {"resize": key, "crop_share": numbers[0]}
+    raise InputError(
+        f"--pixels {word} cannot be read.",
+        f"Choose from {', '.join(_PIXEL_WORDS)}, mean=R,G,B, std=R,G,B and crop=0.875.",
+    )

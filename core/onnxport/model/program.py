@@ -13,7 +13,7 @@ from torch import nn
 
 from onnxport.model.arrays import to_array, to_tensor
 from onnxport.model.outputs import flatten
-from onnxport.spec import Array, Feed
+from onnxport.spec import Array, Feed, Input
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Signature:
     """For each input, its parameter, or None to pass it by position."""
     is_complex: Sequence[bool]
     constants: Mapping[str, Any]
+    from_bytes: Mapping[int, Input] = field(default_factory=dict)
+    """The images that arrive as bytes, as the model takes them."""
     outputs: Mapping[int, str] = field(default_factory=dict)
     output_count: int | None = None
 
@@ -38,6 +40,8 @@ class Program(nn.Module):
         self.model = model
         self.signature = signature
         self.training = False
+        self.is_wide = False
+        """Whether the model is being run in float64."""
         # Exporters insert frames and modes of their own, so ours are entered inside `forward`.
         self.around: Callable[[], AbstractContextManager[Any]] | None = None
 
@@ -45,6 +49,8 @@ class Program(nn.Module):
         args, kwargs = [], dict(self.signature.constants)
         for index, tensor in enumerate(tensors):
             value = torch.view_as_complex(tensor) if self.signature.is_complex[index] else tensor
+            if index in self.signature.from_bytes:
+                value = _prepared(value, self.signature.from_bytes[index], self.is_wide)
             if (keyword := self.signature.keywords[index]) is None:
                 args.append(value)
             else:
@@ -63,9 +69,26 @@ class Program(nn.Module):
             raise OutputsChanged(f"{len(found)} outputs, not {self.signature.output_count}")
         return tuple([found[position] for position in self.signature.outputs])
 
-    def run(self, feed: Feed) -> list[Array]:
+    def run(self, feed: Feed, device: str = "cpu") -> list[Array]:
         with torch.no_grad():
-            return [to_array(tensor) for tensor in self(*map(to_tensor, feed))]
+            tensors = (to_tensor(array).to(device) for array in feed)
+            return [to_array(tensor) for tensor in self(*tensors)]
+
+
+def _prepared(images: torch.Tensor, spec: Input, is_wide: bool) -> torch.Tensor:
+    pixels = spec.pixels
+    assert pixels is not None
+    dtype = torch.float64 if is_wide and "float" in spec.dtype else getattr(torch, spec.dtype)
+    order = list(range(len(spec.shape) - 1))
+    order.insert(pixels.channel_axis, len(order))
+    values = images.permute(order).contiguous().to(dtype)
+    if pixels.bgr:
+        values = values.index_select(pixels.channel_axis, torch.tensor([2, 1, 0]).to(values.device))
+    if set(pixels.mean) == {0} and set(pixels.std) == {1}:
+        return values
+    shape = [-1] + [1] * (len(order) - 1 - pixels.channel_axis)
+    mean, std = (torch.tensor(n, dtype=dtype).view(shape) for n in (pixels.mean, pixels.std))
+    return (values - mean.to(values.device)) / std.to(values.device)
 
 
 def bind(model: nn.Module, names: Sequence[str], constants: Mapping[str, Any]) -> list[str | None]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 
 from onnx import ModelProto
 
@@ -13,11 +12,11 @@ from onnxport import journal
 from onnxport.errors import VerificationError
 from onnxport.graph import interface
 from onnxport.result import ProbeInfo, TensorInfo, Verification
+from onnxport.runtime import Runtime, Session, explanation, require_valid
 from onnxport.spec import Array
-from onnxport.verification import runtime
 from onnxport.verification.compare import Verdict
 from onnxport.verification.evidence import Evidence
-from onnxport.verification.measures import MEASURES
+from onnxport.verification.measures import Pair, agreement
 from onnxport.verification.reference import Probe
 
 
@@ -30,15 +29,20 @@ class Check:
     fed: Sequence[int] | None = None
     """Which of the model's inputs the file takes, if not all."""
     verdicts: dict[Probe, Verdict] = field(default_factory=dict)
-    _scores: list[float] = field(default_factory=list)
-    _session: runtime.Session | None = None
+    _on_samples: list[Pair] = field(default_factory=list)
+    _session: Session | None = None
+
+    @property
+    def runtime(self) -> Runtime:
+        return Runtime.of(self.evidence.subject.options)
 
     def run(self) -> Probe | None:
         """The first probe on which the file is wrong, if any."""
-        runtime.require_valid(self.path)
+        require_valid(self.path)
         probes, answers = self.evidence.reference.probes, []
         for number, probe in enumerate(probes, 1):
-            if number == 1 or probe.feed[0].size > 50_000:
+            is_slow = probe.feed[0].size > 50_000 and (not probe.sample or number % 32 == 0)
+            if number == 1 or is_slow:
                 journal.progress(f"Verifying: {probe.label} ({number} of {len(probes)})")
             answers.append(self._answer(probe))
             if isinstance(answers[-1], Verdict):
@@ -61,11 +65,11 @@ class Check:
     def _answer(self, probe: Probe) -> list[Array] | Verdict:
         if self._session is None:
             self._require_same_counts()
-            self._session = runtime.Session(self.path, self.evidence.subject.options.custom_ops)
+            self._session = Session(self.path, self.runtime)
         try:
             return self._session.run(self.feed(probe))
         except Exception as error:
-            return Verdict(False, None, problem=f"it fails: {runtime.explanation(error)}")
+            return Verdict(False, None, problem=f"it fails: {explanation(error)}")
 
     def _judge(self, probe: Probe, actual: list[Array] | Verdict) -> Verdict:
         if isinstance(actual, Verdict):
@@ -74,8 +78,8 @@ class Check:
         assert evidence.comparison is not None
         reruns = evidence.reference.reruns(probe)
         verdict = evidence.comparison.judge(probe.expected, actual, reruns, probe.extreme)
-        if (measure := evidence.subject.model.measure) and probe.is_sample:
-            self._scores += MEASURES[measure](probe.expected[0], actual[0])
+        if probe.sample and probe.expected[0].shape == actual[0].shape:
+            self._on_samples.append(Pair(probe.expected[0], actual[0]))
         for info, array in zip(interface.read(self.model.graph.output), actual, strict=True):
             if verdict.passed and not _fits(info, array, probe):
                 problem = f"{info.name} is declared as {info.shape} but is {list(array.shape)}"
@@ -99,14 +103,16 @@ class Check:
         assert comparison is not None
         usual = [verdict for probe, verdict in self.verdicts.items() if not probe.extreme]
         finite = [verdict for verdict in usual if verdict.error is not None]
+        measure = evidence.subject.measure
+        score = agreement(measure, self._on_samples) if measure else None
         return Verification(
-            runtime.NAME,
+            str(self.runtime),
             comparison.tolerance,
             [ProbeInfo(p.label, p.sizes, v.error, v.passed) for p, v in self.verdicts.items()],
             max((verdict.error or 0.0 for verdict in finite), default=0.0),
             max((verdict.absolute_error for verdict in finite), default=0.0),
             sum(verdict.ties for verdict in usual),
-            {str(evidence.subject.model.measure): fmean(self._scores)} if self._scores else {},
+            {} if score is None else {str(measure): score},
             [n for n, s in zip(comparison.names, comparison.scales, strict=True) if s.constant],
             evidence.unused_inputs,
             list(dict.fromkeys(escape.location.short for escape in evidence.findings.accepted)),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxport.model.arrays import epsilon
+from onnxport.dtypes import epsilon
 from onnxport.spec import Array
 from onnxport.verification.rows import same_rows
 from onnxport.verification.scale import Scale, distance, finite, magnitude

@@ -1,13 +1,67 @@
-"""Agreement between the model and the file in a task's own terms: a score for each sample."""
+"""Agreement between the model and the file in a task's own terms. 1 is the best."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport.model.arrays import is_float
-from onnxport.spec import Array
+from onnxport.dtypes import is_float
+from onnxport.spec import Array, Measure
+from onnxport.verification.scale import distance
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One output of the model and of the file, in the same shape."""
+
+    expected: Array
+    actual: Array
+
+
+def agreement(measure: Measure, pairs: Sequence[Pair]) -> float | None:
+    """None where the measure does not apply to such outputs."""
+    pairs = [pair for pair in pairs if pair.expected.size]
+    with np.errstate(all="ignore"):
+        if measure == "r2":
+            return max(1 - unexplained(pairs), 0.0) if pairs else None
+        scores = [s for pair in pairs for s in _PER_ROW[measure](pair.expected, pair.actual)]
+        return float(np.mean(np.nan_to_num(scores))) if scores else None
+
+
+def unexplained(pairs: Sequence[Pair]) -> float:
+    """The squared error, as a share of how far the output varies from sample to sample."""
+    expected = [np.atleast_1d(pair.expected).astype(np.float64) for pair in pairs]
+    known = [np.where(np.isfinite(array), array, 0) for array in expected]
+    if len({array.shape[1:] for array in known}) == 1 and sum(map(len, known)) > 1:
+        centre = sum(array.sum(0) for array in known) / sum(map(len, known))
+    else:
+        centre = sum(array.sum() for array in known) / sum(array.size for array in known)
+    spread = sum(np.square(array - centre).sum() for array in known)
+    spread = spread or sum(np.square(array).sum() for array in known)
+    error = sum(
+        np.square(distance(pair.expected, pair.actual), dtype=float).sum() for pair in pairs
+    )
+    return float(error / spread) if spread else float(error > 0)
+
+
+def top1(expected: Array, actual: Array) -> list[float]:
+    """Classes are on the last axis, or for maps on the second."""
+    if not is_float(expected.dtype):
+        return [float(np.mean(expected == actual))]
+    axis = 1 if expected.ndim > 3 else -1
+    if not expected.ndim or expected.shape[axis] < 2:
+        return []
+    same = expected.argmax(axis) == actual.argmax(axis)
+    return list(same.reshape(len(same) if same.ndim else 1, -1).mean(1))
+
+
+def cosine(expected: Array, actual: Array) -> list[float]:
+    rows = len(expected) if expected.ndim > 1 else 1
+    left, right = (array.reshape(rows, -1).astype(np.float64) for array in (expected, actual))
+    lengths = np.linalg.norm(left, axis=1) * np.linalg.norm(right, axis=1)
+    return list(np.where((left == right).all(1), 1, (left * right).sum(1) / lengths))
 
 
 def dice(expected: Array, actual: Array) -> list[float]:
@@ -29,4 +83,8 @@ def _masks(output: Array, cut: float) -> Array:
     return output.argmax(1) if output.shape[1] > 1 else (output[:, 0] > cut).astype(np.int8)
 
 
-MEASURES: dict[str, Callable[[Array, Array], list[float]]] = {"dice": dice}
+_PER_ROW: dict[str, Callable[[Array, Array], list[float]]] = {
+    "top1": top1,
+    "cosine": cosine,
+    "dice": dice,
+}

@@ -25,11 +25,8 @@ class Probe:
     expected: list[Array]
     extreme: bool = False
     """Its values are far larger than usual, so only gross errors count."""
+    sample: Sample | None = None
     _reruns: list[Iterator[list[Array]]] = field(default_factory=list)
-
-    @property
-    def is_sample(self) -> bool:
-        return self.label.startswith("sample ")
 
 
 @dataclass
@@ -43,7 +40,7 @@ class Reference:
         """The outputs of a first call."""
         self.subject.snapshot.restore()
         with seeded(self.subject.options.seed):
-            return self.subject.program.run(feed)
+            return self.subject.run(feed)
 
     def draw(self, sizes: Sizes, gain: float | None = None) -> Feed:
         index = next(self._draws)
@@ -69,11 +66,12 @@ class Reference:
         return self.add(", ".join(changed) or "fresh values", sizes, self.draw(sizes))
 
     def add_sample(self, sample: Sample) -> None:
-        if self.add(f"sample {sample.label}", sample.sizes, sample.feed) is None:
+        if (probe := self.add(f"sample {sample.label}", sample.sizes, sample.feed)) is None:
             raise InputError(
                 f"The model rejects the sample {sample.label}: {self.rejected[-1][1]}",
                 "Check its values, or remove it.",
             )
+        probe.sample = sample
 
     def reruns(self, probe: Probe) -> Reruns:
         """Computed when first wanted, and kept for the next file that is checked."""

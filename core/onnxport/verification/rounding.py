@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxport.model.arrays import epsilon, is_float
+from onnxport.dtypes import epsilon, is_float
 from onnxport.model.dispatch import OperatorMode
 from onnxport.spec import Array, Feed
 from onnxport.subject import Subject
@@ -51,10 +51,12 @@ def _in_float64(subject: Subject, feed: Feed) -> list[list[Array]]:
     subject.snapshot.restore()
     try:
         subject.program.model.double()
+        subject.program.is_wide = True
         return [subject.program.run(wide)]
     except Exception:  # some operators, and models that cast to float32, cannot
         return []
     finally:
+        subject.program.is_wide = False
         subject.snapshot.restore()
 
 

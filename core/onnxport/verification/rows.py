@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxport.model.arrays import is_float
+from onnxport.dtypes import is_float
 from onnxport.spec import Array
 from onnxport.verification.scale import finite
 

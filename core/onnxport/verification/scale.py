@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxport.model.arrays import epsilon
+from onnxport.dtypes import epsilon
 from onnxport.spec import Array
 
 _SLICE_SLACK = 20

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from onnxport import journal
+from onnxport.dtypes import as_real
 from onnxport.inputs.plan import Plan
-from onnxport.model.arrays import as_real
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.spec import Feed
 from onnxport.verification.reference import Reference

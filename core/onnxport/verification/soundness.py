@@ -45,7 +45,7 @@ def require_repeatable(reference: Reference, first: Probe, second: Probe) -> Non
 
     def repeats(probe: Probe) -> bool:
         try:
-            return comparison.judge(probe.expected, subject.program.run(probe.feed)).passed
+            return comparison.judge(probe.expected, subject.run(probe.feed)).passed
         except Exception:
             return False
 

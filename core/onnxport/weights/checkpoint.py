@@ -1,4 +1,4 @@
-"""Opens a checkpoint of any kind, and says what a file is when it is none."""
+"""Opens a checkpoint of any kind."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from typing import Any
 
 from onnxport import journal
 from onnxport.errors import InputError, OnnxportError, brief
+from onnxport.lookalikes import AGAIN, require_real_file
 from onnxport.options import Options
-
-_AGAIN = "Copy or download it again."
 
 
 def read_checkpoint(
@@ -55,25 +54,11 @@ def read_checkpoint(
             "Name the file that defines the model, or install the missing package.",
         ) from error
     except Exception as error:
-        raise InputError(f"{path} is cut short or damaged: {brief(error, 160)}", _AGAIN) from error
+        raise InputError(f"{path} is cut short or damaged: {brief(error, 160)}", AGAIN) from error
 
 
 def _kind(path: Path) -> str:
-    if path.is_dir():
-        raise InputError(f"The checkpoint {path} is a folder.", "Name the file of weights in it.")
-    try:
-        with path.open("rb") as stream:
-            head = stream.read(512)
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the checkpoint {path}: {error.strerror}.", "Check the path."
-        ) from error
-    if not head:
-        raise InputError(f"The checkpoint {path} is empty.", _AGAIN)
-    if head.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not a checkpoint.", "Run: git lfs pull")
-    if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        raise InputError(f"{path} is a web page, not a checkpoint.", "Download the file itself.")
+    head = require_real_file(path, "a checkpoint")
     if head.startswith(b"PK"):
         return _archive_kind(path)
     if head[8:9] == b"{":
@@ -90,7 +75,7 @@ def _archive_kind(path: Path) -> str:
         with zipfile.ZipFile(path) as archive:
             members = {name.partition("/")[2] for name in archive.namelist()}
     except zipfile.BadZipFile as error:
-        raise InputError(f"The checkpoint {path} is cut short.", _AGAIN) from error
+        raise InputError(f"The checkpoint {path} is cut short.", AGAIN) from error
     markers = {"archive_format": "pt2", "constants.pkl": "torchscript", "data.pkl": "pickle"}
     for member, kind in markers.items():
         if member in members:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 import onnxport
-from onnxport import Axis, Flag, Input
+from onnxport import Axis, Flag, Input, Pixels
 
 if TYPE_CHECKING:
     from torch import nn
@@ -55,6 +55,7 @@ def build_model(options: Options) -> onnxport.Model:
             "normalization_inside": True,
             "l2_normalized": options.normalize,
         },
+        measure="cosine" if gives_features else None,
         context=cfg,
     )
 
@@ -69,7 +70,7 @@ def make_dummy_inputs(options: Options, context: Any) -> dict[str, Input]:
         Axis("height", height, dynamic=False),
         Axis("width", width, dynamic=False),
     )
-    return {"images": Input(shape, range=(0, 255))}
+    return {"images": Input(shape, range=(0, 255), pixels=Pixels(interpolation="bicubic"))}
 
 
 @onnxport.hookimpl

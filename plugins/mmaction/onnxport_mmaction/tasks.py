@@ -9,7 +9,7 @@ from mmaction import models
 from torch import Tensor, nn
 
 import onnxport
-from onnxport import Axis, Input, InputError, Inputs
+from onnxport import Axis, Input, InputError, Inputs, Pixels
 from onnxport_mmaction import layouts
 from onnxport_mmaction.options import Options
 from onnxport_mmaction.pipeline import Clips, clips_of
@@ -77,7 +77,8 @@ def wrap(model: Any, config: Any, options: Options) -> onnxport.Model:
     if options.with_preprocessing and not normalizes:
         raise InputError("This config has no normalization.", "Drop --with-preprocessing.")
     values = (0, 255) if options.with_preprocessing else None
-    inputs = Inputs({"inputs": Input(layout.shape, range=values)})
+    facts = _facts(model, kind, clips, options)
+    inputs = Inputs({"inputs": Input(layout.shape, range=values, pixels=_pixels(facts, layout))})
     task: nn.Module
     outputs: dict[str, dict[int, str]] = {"scores": {0: "clips"}}
     if kind == "localizer":
@@ -90,8 +91,21 @@ def wrap(model: Any, config: Any, options: Options) -> onnxport.Model:
         inputs = Inputs({**inputs.inputs, "boxes": boxes}, sampler=_boxes_inside_the_clips)
     else:
         task = Recognizer(model, options, adds_view=not {"views", "segments"} & set(layout.names))
-    metadata = {"layout": str(layout), **_facts(model, kind, clips, options)}
-    return onnxport.Model(task, outputs=outputs, metadata=metadata, context=inputs)
+    return onnxport.Model(
+        task,
+        outputs=outputs,
+        metadata={"layout": str(layout), **facts},
+        measure="top1" if isinstance(task, Recognizer) else None,
+        context=inputs,
+    )
+
+
+def _pixels(facts: dict[str, Any], layout: layouts.Layout) -> Pixels | None:
+    if "color_order" not in facts:
+        return None
+    outside = {} if facts["normalization_inside"] else {key: facts[key] for key in ("mean", "std")}
+    is_bgr, axis = facts["color_order"] == "BGR", layout.names.index("channels")
+    return Pixels(bgr=is_bgr, resize="crop", channel_axis=axis, **outside)
 
 
 def _kind(model: Any, options: Options) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onnxport import Axis, Input, InputError
+from onnxport import Axis, Input, InputError, Pixels
 from onnxport_mmocr.building import Built
 from onnxport_mmocr.options import Options
 
@@ -37,7 +37,20 @@ def described(
     built: Built, options: Options, batch: int | Axis, height: Axis, width: Axis
 ) -> Input:
     values = (0, 255) if options.with_preprocessing else None
-    return Input((batch, channels_of(built.model), height, width), range=values)
+    shape = (batch, channels_of(built.model), height, width)
+    return Input(shape, range=values, pixels=_pixels(built, options))
+
+
+def _pixels(built: Built, options: Options) -> Pixels:
+    told = facts(built, options)
+    is_outside = "mean" in told and not options.with_preprocessing
+    keeps_aspect = any(step.get("keep_ratio") or "Pad" in step["type"] for step in built.pipeline)
+    return Pixels(
+        mean=told["mean"] if is_outside else (0,),
+        std=told["std"] if is_outside else (1,),
+        bgr=told["color_order"] == "BGR",
+        resize="pad" if keeps_aspect else "stretch",
+    )
 
 
 def free_axes(built: Built, options: Options) -> tuple[Axis, Axis]:

@@ -83,6 +83,7 @@ def wrap(built: Built, options: Options) -> onnxport.Model:
         task,
         outputs={"nodes": {}, "edges": {0: "num_edges"}},
         metadata=metadata,
+        measure="top1",
         context=Inputs(inputs, sampler=sampler, read_sample=reader),
     )
 

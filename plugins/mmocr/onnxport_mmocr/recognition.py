@@ -44,6 +44,7 @@ def wrap(built: Built, options: Options) -> onnxport.Model:
         Recognizer(built, options),
         outputs={"probabilities": {1: "steps"}},
         metadata={**images.facts(built, options), **_decoding(built.model.decoder)},
+        measure="top1",
         context=Inputs(inputs, sampler=_widths_inside_the_images if len(inputs) > 1 else None),
     )
 

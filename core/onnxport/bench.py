@@ -1,0 +1,176 @@
+"""`onnxport bench`: latency, throughput and size of files, and of the model that they came from."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from onnxport import journal
+from onnxport.errors import InputError, brief
+from onnxport.graph import metadata, opening, store
+from onnxport.host.host import Host
+from onnxport.inputs.draw import draw
+from onnxport.inputs.plan import Plan, require_within_limit
+from onnxport.options import Options
+from onnxport.runtime import Runtime, Session, explanation, provider_named
+from onnxport.spec import Axis, Input, Inputs
+
+if TYPE_CHECKING:
+    from onnxport.subject import Subject
+
+_WARM_UPS = 2
+_FEWEST_CALLS = 10
+_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Settings:
+    batches: Sequence[int]
+    threads: Sequence[int]
+    axes: Mapping[str, int]
+    seconds: float
+    """For each row."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    batch: int
+    threads: int
+    median_ms: float
+    p95_ms: float
+    per_second: float
+    size_bytes: int
+    calls: int
+
+
+@dataclass(frozen=True)
+class _Runner:
+    name: str
+    size_bytes: int
+    plan: Plan
+    prepare: Callable[[dict[str, int], int], Callable[[], object]]
+    """From sizes and a number of threads to the call that is timed."""
+
+
+def measure(
+    files: Sequence[Path], host: Host | None, options: Options, settings: Settings
+) -> list[Row]:
+    provider = provider_named(options.provider)
+    runners = [_file(path, provider, options) for path in files]
+    for name in settings.axes.keys() - {name for runner in runners for name in runner.plan.axes}:
+        raise InputError(f"--axes {name}: no file has a free axis of that name.")
+    with ExitStack() as stack:
+        if host:
+            from onnxport import subject
+            from onnxport.model.device import require_device
+
+            require_device(options.device)
+            runners.insert(0, _model(stack.enter_context(subject.build(host, options)), stack))
+        # So that the model is timed at the files' sizes.
+        usual = {
+            name: axis.size
+            for runner in runners
+            for name, axis in runner.plan.axes.items()
+            if axis.size
+        }
+        rows = [
+            row
+            for batch in settings.batches
+            for threads in settings.threads
+            for row in _rows(runners, batch, threads, usual | dict(settings.axes), settings.seconds)
+        ]
+    return list({(row.name, row.batch, row.threads): row for row in rows}.values())
+
+
+def _rows(
+    runners: list[_Runner], batch: int, threads: int, axes: dict[str, int], seconds: float
+) -> Iterator[Row]:
+    """The runners take turns, so that a busy moment does not fall on one of them."""
+    journal.progress(f"Timing a batch of {batch} on {threads} threads")
+    sizes = [_sizes(runner, batch, axes) for runner in runners]
+    calls = [_warm(runner, at, threads) for runner, at in zip(runners, sizes, strict=True)]
+    times: list[list[float]] = [[] for _ in runners]
+    for _ in range(_ROUNDS):
+        for call, taken in zip(calls, times, strict=True):
+            time.sleep(0.05)  # for the last one's threads to stop spinning
+            end, least = (
+                time.perf_counter() + seconds / _ROUNDS,
+                len(taken) + _FEWEST_CALLS / _ROUNDS,
+            )
+            while (started := time.perf_counter()) < end or len(taken) < least:
+                call()
+                taken.append(time.perf_counter() - started)
+    for runner, at, taken in zip(runners, sizes, times, strict=True):
+        rows = next(iter(runner.plan.shapes(at)[0]), 1)
+        median, p95 = np.percentile(taken, [50, 95]) * 1000
+        rate = rows * len(taken) / sum(taken)
+        yield Row(runner.name, rows, threads, median, p95, rate, runner.size_bytes, len(taken))
+
+
+def _sizes(runner: _Runner, batch: int, axes: dict[str, int]) -> dict[str, int]:
+    """A file with a fixed batch is timed at that."""
+    first = next(iter(runner.plan.declared_shapes()[0]), None)
+    sizes = {name: batch if name == first else axes.get(name, 0) for name in runner.plan.axes}
+    if unknown := [f"{name}=N" for name, size in sizes.items() if not size]:
+        raise InputError(
+            f"{runner.name} does not say what sizes are typical.",
+            f"Pass --axes {','.join(unknown)}",
+        )
+    require_within_limit(runner.plan, sizes)
+    return sizes
+
+
+def _warm(runner: _Runner, sizes: dict[str, int], threads: int) -> Callable[[], object]:
+    call = runner.prepare(sizes, threads)
+    try:
+        for _ in range(_WARM_UPS):
+            call()
+    except Exception as error:
+        raise InputError(
+            f"{runner.name} fails on generated inputs of {runner.plan.shapes(sizes)}: "
+            f"{explanation(error) or brief(error)}",
+            "Choose other --batches or --axes.",
+        ) from error
+    return call
+
+
+def _file(path: Path, provider: str, options: Options) -> _Runner:
+    model = opening.open_file(path)
+    record = metadata.recorded(model)
+    inputs, usual = {}, record.traced_sizes if record else {}
+    for info in metadata.inputs_of(model, record):
+        names = [f"{info.name}_{i}" if dim == "?" else dim for i, dim in enumerate(info.shape)]
+        shape = [Axis(dim, usual.get(dim, 0)) if isinstance(dim, str) else dim for dim in names]
+        # 0 and 1 are ids of every table, and fit a mask.
+        inputs[info.name] = Input(shape, info.dtype, range=info.range or (0, 1))
+    if not inputs:
+        raise InputError(f"{path} has no inputs.")
+    plan = Plan(Inputs(inputs), tuple(inputs))
+
+    def prepare(sizes: dict[str, int], threads: int) -> Callable[[], object]:
+        session = Session(path, Runtime(provider, options.custom_ops, threads, spins=True))
+        return partial(session.run, draw(plan, sizes, (options.seed,)))
+
+    return _Runner(str(path), store.size_of(path, model), plan, prepare)
+
+
+def _model(built: Subject, stack: ExitStack) -> _Runner:
+    import torch
+
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+
+    def prepare(sizes: dict[str, int], threads: int) -> Callable[[], object]:
+        torch.set_num_threads(threads)
+        built.program.to(built.options.device)
+        return partial(built.program.run, built.draw(sizes, 0), built.options.device)
+
+    size = sum(tensor.nbytes for tensor in (*built.program.parameters(), *built.program.buffers()))
+    return _Runner("PyTorch", size, built.plan, prepare)

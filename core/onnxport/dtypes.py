@@ -1,0 +1,29 @@
+"""NumPy's side of every dtype that a tensor can have. It needs no torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from onnxport.spec import Array
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return BFLOAT16 if name == "bfloat16" else np.dtype(name)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def epsilon(dtype: np.dtype[Any]) -> float:
+    return float(ml_dtypes.finfo(dtype).eps) if is_float(dtype) else 0.0
+
+
+def as_real(array: Array) -> Array:
+    """ONNX Runtime has no complex tensors, so a file takes a last axis of real and imaginary."""
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array

@@ -1,0 +1,36 @@
+"""Opens an ONNX file that someone else may have made."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+
+from onnxport.errors import InputError, brief
+from onnxport.graph import store
+from onnxport.lookalikes import require_real_file
+
+
+def open_file(path: Path) -> onnx.ModelProto:
+    """Without its external data, which must lie in the file's own folder or below."""
+    require_real_file(path, "an ONNX file")
+    try:
+        model = store.load(path, weights=False)
+    except Exception as error:
+        raise InputError(
+            f"{path} is not an ONNX file, or is cut short: {brief(error, 120)}", "Get it again."
+        ) from error
+    if not model.graph.output or not any(e.domain in ("", "ai.onnx") for e in model.opset_import):
+        raise InputError(f"{path} holds no ONNX graph.", "Give a model, not a checkpoint or data.")
+    for location in store.locations(model):
+        data = path.parent / location
+        if "\0" in location or not data.resolve().is_relative_to(path.parent.resolve()):
+            raise InputError(
+                f"{path} refers to {location}, which is outside its folder.",
+                "onnxport reads nothing there. Copy the data beside the model, in place of a link.",
+            )
+        if not data.is_file():
+            raise InputError(
+                f"{path} needs {location}, which is missing.", "Keep the two together."
+            )
+    return model

@@ -1,0 +1,93 @@
+"""fp16, with float32 inputs and outputs, and float32 wherever fp16 lacks the range."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+import onnx_ir
+import onnx_ir.passes.common
+from onnx import TensorProto, helper, numpy_helper
+
+from onnxport.graph import store
+from onnxport.precision.ranges import Range
+from onnxport.precision.source import Setting, Source
+
+_LARGEST = 65504 / 4
+"""With room for inputs that go further than the samples."""
+_SMALLEST = 1e-6
+"""fp16 keeps four bits of this, and none of the epsilon that guards a division."""
+
+
+def out_of_range(source: Source, ranges: Mapping[str, Range]) -> frozenset[str]:
+    """The nodes that read or write a tensor which fp16 cannot hold."""
+    model = source.copy()
+    sizes = {name: seen.largest for name, seen in ranges.items()}
+    for tensor in model.graph.initializer:
+        if tensor.data_type == TensorProto.FLOAT:
+            values = np.abs(numpy_helper.to_array(tensor))
+            sizes[tensor.name] = values.max(initial=0, where=np.isfinite(values))
+    unfit = {name for name, size in sizes.items() if size > _LARGEST or 0 < size < _SMALLEST}
+    return frozenset(node.name for node in model.graph.node if unfit & {*node.input, *node.output})
+
+
+def settings(source: Source, unfit: frozenset[str]) -> list[Setting]:
+    return [Setting("fp16", lambda kept: _converted(source.copy(), kept | unfit))]
+
+
+def _converted(model: onnx.ModelProto, kept: frozenset[str]) -> onnx.ModelProto:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    own = {node.name for node in store.nodes(model)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = convert_float_to_float16(
+            model, keep_io_types=True, disable_shape_infer=True, node_block_list=sorted(kept)
+        )
+    graph = onnx_ir.from_proto(model)
+    _skip_round_trips(graph.graph, own)
+    onnx_ir.passes.common.RemoveUnusedNodesPass()(graph)
+    graph.graph.sort()
+    return onnx_ir.to_proto(graph)
+
+
+def _skip_round_trips(graph: onnx_ir.Graph, own: set[str]) -> None:
+    """Between two float32 nodes the converter casts down and up again, which would overflow."""
+
+    def casts_to(node: onnx_ir.Node | None, dtype: int) -> bool:
+        is_added = node is not None and node.op_type == "Cast" and node.name not in own
+        return is_added and node.attributes["to"].value == dtype  # type: ignore[union-attr]
+
+    for node in list(graph):
+        down = node.inputs[0].producer() if node.inputs and node.inputs[0] else None
+        if down and casts_to(node, TensorProto.FLOAT) and casts_to(down, TensorProto.FLOAT16):
+            node.replace_input_with(0, down.inputs[0])
+            node.op_type = "Identity"
+            del node.attributes["to"]
+            if not node.outputs[0].is_graph_output():
+                node.outputs[0].replace_all_uses_with(down.inputs[0])  # type: ignore[arg-type]
+
+
+def rounding_each_tensor(light: onnx.ModelProto) -> onnx.ModelProto:
+    """The graph as fp16 hardware runs it. The CPU provider computes in float32 from end to end.
+
+    It has to round for an operator that it has in fp16, and for a tensor that is returned.
+    """
+    model = onnx.shape_inference.infer_shapes(light)
+    graph = model.graph
+    halves = {
+        v.name for v in graph.value_info if v.type.tensor_type.elem_type == TensorProto.FLOAT16
+    }
+    nodes = []
+    for node in graph.node:
+        nodes.append(node)
+        for index, name in enumerate(node.output):
+            if name in halves:
+                node.output[index] = f"{name}/unrounded"
+                nodes.append(helper.make_node("Identity", [node.output[index]], [name]))
+                graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT16, None))
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    return model

@@ -1,0 +1,76 @@
+"""The verified float32 graph, as the converters need it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from onnxport.graph import store
+
+HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"})
+_MAX_LAYERS = 64
+"""Each costs a conversion when they are ranked, so a deeper model has several in one."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An operator with weights, and the light ones that follow it."""
+
+    name: str
+    nodes: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One way to convert. `convert` takes the names of the nodes that stay in float32."""
+
+    label: str
+    convert: Callable[[frozenset[str]], onnx.ModelProto]
+
+
+@dataclass(frozen=True)
+class Source:
+    light: onnx.ModelProto
+    """With the type of each tensor, and a name for each node."""
+    folder: Path
+
+    @classmethod
+    def open(cls, light: Path) -> Source:
+        model = onnx.shape_inference.infer_shapes(store.load(light, weights=False))
+        seen = {""}
+        for number, node in enumerate(store.nodes(model)):
+            if node.name in seen:
+                node.name = f"{node.name or node.op_type}_{number}"
+            seen.add(node.name)
+        return cls(model, light.parent)
+
+    def copy(self, weights: bool = True) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.light)
+        for tensor in store.tensors(model) if weights else ():
+            store.fill(tensor, self.folder)
+        return model
+
+    def restore_facts(self, model: onnx.ModelProto) -> None:
+        """Converters add their own name and notes, and domains that they did not use."""
+        model.producer_name = self.light.producer_name
+        model.producer_version = self.light.producer_version
+        for field in ("metadata_props", "opset_import"):
+            model.ClearField(field)
+            getattr(model, field).extend(getattr(self.light, field))
+        for graph in store.graphs(model.graph):
+            graph.ClearField("value_info")
+
+    def layers(self, among: Sequence[onnx.NodeProto]) -> list[Layer]:
+        starts = [index for index, node in enumerate(among) if node.op_type in HEAVY]
+        starts = starts[:: -(-len(starts) // _MAX_LAYERS) or 1] or [0]
+        edges = itertools.pairwise([0, *starts[1:], len(among)])
+        return [
+            Layer(among[start].name, frozenset(node.name for node in among[low:high]))
+            for start, (low, high) in zip(starts, edges, strict=True)
+            if among
+        ]

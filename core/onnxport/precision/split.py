@@ -1,0 +1,76 @@
+"""Parts the samples into those that shape an approximation and those that judge it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxport import journal
+from onnxport.errors import InputError
+from onnxport.inputs.samples import Sample
+from onnxport.verification.reference import Probe, Reference
+
+_MAX_CALIBRATION = 128
+_FEWEST_FILES = 4
+_ENOUGH = 50
+_GENERATED = 32
+
+
+@dataclass(frozen=True)
+class Split:
+    calibration: list[Probe]
+    held_out: list[Probe]
+    is_generated: bool = False
+
+
+def count(probes: Sequence[Probe]) -> int:
+    return sum(probe.sample.count if probe.sample else 1 for probe in probes)
+
+
+def split(reference: Reference, samples: list[Sample], held_out: list[Sample]) -> Split:
+    if not samples and not held_out:
+        return _generated(reference)
+    probes = {id(probe.sample): probe for probe in reference.probes}
+    rng = np.random.default_rng(reference.subject.options.seed)
+    if not samples or not held_out:
+        samples, held_out = _parted(samples or held_out, rng)
+    # Copies of one image count once, and not at all if calibration has seen it.
+    seen = set(map(_contents, samples))
+    fresh = {key: s for s in held_out if (key := _contents(s)) not in seen}
+    if len(fresh) < 2:
+        raise InputError(
+            "Too few samples are left for the gate: it needs some that calibration has not seen.",
+            f"Give more, and different ones. {_ENOUGH} held out is a fair start.",
+        )
+    picks = sorted(rng.permutation(len(samples))[:_MAX_CALIBRATION])
+    parts = Split([probes[id(samples[i])] for i in picks], [probes[id(s)] for s in fresh.values()])
+    if count(parts.held_out) < _ENOUGH:
+        journal.notice(f"With under {_ENOUGH} samples held out, the gate's figure is rough.")
+    return parts
+
+
+def _contents(sample: Sample) -> int:
+    return hash(tuple(array.tobytes() for array in sample.feed))
+
+
+def _parted(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Sample], list[Sample]]:
+    """By file where there are several, since patches of one image resemble each other."""
+    by_file = len({sample.label for sample in samples}) >= _FEWEST_FILES
+    keys = [sample.label if by_file else str(index) for index, sample in enumerate(samples)]
+    shuffled = rng.permutation(sorted(set(keys)))
+    chosen = set(shuffled[: min(-(-len(shuffled) // 4), _MAX_CALIBRATION)])
+    return (
+        [sample for key, sample in zip(keys, samples, strict=True) if key in chosen],
+        [sample for key, sample in zip(keys, samples, strict=True) if key not in chosen],
+    )
+
+
+def _generated(reference: Reference) -> Split:
+    journal.notice("The gate ran on generated inputs. Give --samples for a figure on real ones.")
+    sizes, made = reference.subject.sizes, Reference(reference.subject)
+    for _ in range(_GENERATED + _GENERATED // 4):
+        made.add("generated", sizes, reference.draw(sizes))
+    quarter = len(made.probes) // 5
+    return Split(made.probes[:quarter], made.probes[quarter:], is_generated=True)

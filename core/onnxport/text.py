@@ -1,0 +1,99 @@
+"""A result in words, for the terminal and the HTML report."""
+
+from __future__ import annotations
+
+import itertools
+
+from onnxport.result import Approximation, AxisInfo, Result, TensorInfo, Verification
+
+VERDICTS = {
+    "verified": "Verified",
+    "unverified": "Not verified",
+    "approximation": "Approximation",
+    "rejected": "Rejected",
+}
+
+
+def printable(text: str) -> str:
+    """Names come from models and files, and must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def one_line(text: str) -> str:
+    """For a name, which could otherwise pose as a line of ours."""
+    return printable(text).replace("\n", "\\n")
+
+
+def rows_of(result: Result) -> list[tuple[str, str]]:
+    rows = [("input", tensor_text(info)) for info in result.inputs]
+    rows += [("output", tensor_text(info)) for info in result.outputs]
+    nodes = f"{result.nodes_after} nodes"
+    if result.nodes_before is not None:
+        nodes += f" ({result.nodes_before} as exported)"
+    rows.append(("file", f"opset {result.opset}, {size_text(result.size_bytes or 0)}, {nodes}"))
+    if result.verification:
+        rows += verification_rows(result.verification, result.axes, result.approximation)
+    if result.repairs:
+        rows.append(("repairs", "; ".join(result.repairs)))
+    rows += [("note", notice) for notice in result.notices]
+    return [*rows, ("time", f"{result.seconds:.1f} s")]
+
+
+def verification_rows(
+    checked: Verification, axes: list[AxisInfo], approximation: Approximation | None
+) -> list[tuple[str, str]]:
+    samples = sum(probe.label.startswith("sample") for probe in checked.probes)
+    among = f", {samples} of them samples," if samples else ""
+    exact = "the float32 graph, on " if approximation else ""
+    rows = [("checked", f"{exact}{len(checked.probes)} probes{among} in {checked.runtime}")]
+    rows += [("axis", axis_text(axis)) for axis in axes]
+    ties = f"; {checked.ties} ties fell otherwise" if checked.ties else ""
+    error = f"{checked.largest_absolute_error:.1e}, or {checked.largest_error:.1e}"
+    rows.append(("error", f"at most {error} of how far the input moves the output{ties}"))
+    rows += [("accepted", f"a value frozen at {line}") for line in checked.accepted_lines]
+    if approximation and approximation.trials:
+        return rows + _approximation_rows(approximation)
+    return rows + [(name, f"{x:.4f} on the samples") for name, x in checked.agreement.items()]
+
+
+def _approximation_rows(found: Approximation) -> list[tuple[str, str]]:
+    last, parts = found.trials[-1], [found.quantization, "symmetric" if found.symmetric else None]
+    parts += [last.setting if found.quantization else None]
+    parts += [f"{len(last.float_layers)} of {found.layers} layers kept in float32"]
+    parts += [f"{len(found.out_of_range)} nodes out of its range" if found.out_of_range else None]
+    kind = "generated inputs" if found.generated_samples else "held-out samples"
+    return [
+        (found.precision, ", ".join(filter(None, parts))),
+        *(
+            ("gate", f"{score}, over {found.held_out_samples} {kind}; {score.required:g} required")
+            for score in last.scores
+        ),
+    ]
+
+
+def tensor_text(info: TensorInfo) -> str:
+    values = f", {info.range[0]:g} to {info.range[1]:g}" if info.range else ""
+    return one_line(f"{info.name}: {info.dtype} [{', '.join(map(str, info.shape))}]{values}")
+
+
+def axis_text(axis: AxisInfo) -> str:
+    limits = f"{axis.min} to {axis.max}" if axis.max else f"from {axis.min}"
+    steps = f" in multiples of {axis.multiple}" if axis.multiple > 1 else ""
+    rejected = (
+        f"; the model rejects {_runs(axis.rejected_by_model)}" if axis.rejected_by_model else ""
+    )
+    return f"{axis.name} {limits}{steps}, tried at {_runs(axis.verified)}{rejected}"
+
+
+def _runs(sizes: list[int]) -> str:
+    """Consecutive sizes as `1-17`, and no more than a glance takes in."""
+    groups = itertools.groupby(enumerate(sizes), lambda item: item[1] - item[0])
+    runs = [[size for _, size in group] for _, group in groups]
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return ", ".join(words if len(words) <= 7 else [*words[:5], "...", words[-1]])
+
+
+def size_text(count: int) -> str:
+    if count >= 10**9:
+        return f"{count / 1e9:.2f} GB"
+    return f"{count / 1e6:.1f} MB" if count >= 100_000 else f"{count / 1e3:.1f} kB"
