@@ -122,7 +122,7 @@ def test_the_sensitive_layers_stay_in_float32_until_the_gate_is_met():
     result = export(model, precision="int8", samples="samples.npy", progress=steps.append)
     first, *_, last = result.approximation.trials
     assert (first.passed, last.passed) == (False, True)
-    assert sorted(last.float_layers) == ["/model/2/Conv", "/model/4/Conv"]
+    assert sorted(last.float_layers) == ["/model/model.2/Conv", "/model/model.4/Conv"]
     assert explained("model.onnx", model, stack(7, name="fresh.npy")) > 0.99
     assert any(step.startswith("Trial 2 of at most 12") for step in steps)
 
@@ -186,7 +186,7 @@ def test_a_layer_can_stay_out_of_dynamic_quantization():
         model[0].weight[0] *= 3000
         model[1].weight[:, 0] /= 3000
     assert export(model, VECTORS, precision="int8").approximation.trials[-1].float_layers == [
-        "/model/1/Gemm"
+        "/model/model.1/Gemm"
     ]
     assert operators("model.onnx").count("MatMulInteger") == 2
 
