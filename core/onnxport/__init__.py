@@ -10,6 +10,8 @@ from onnxport.version import __version__
 
 if TYPE_CHECKING:
     from onnxport.api import export, run, verify
+    from onnxport.arguments import parse_assignments, unquote_numbers
+    from onnxport.documents import read_settings
     from onnxport.errors import ExportError, InputError, OnnxportError, VerificationError
     from onnxport.hookspec import hookimpl
     from onnxport.host.environment import stand_in_module, without_downloads
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
     from onnxport.options import Flag, Options
     from onnxport.result import Result
     from onnxport.rewrites.calls import rewrite_calls
-    from onnxport.settings import parse_assignments, read_settings
     from onnxport.spec import Axis, Input, Inputs, Model, Pixels
     from onnxport.weights.checkpoint import read_checkpoint
     from onnxport.weights.loader import load_weights
@@ -50,6 +51,7 @@ __all__ = [
     "rewrite_calls",
     "run",
     "stand_in_module",
+    "unquote_numbers",
     "verify",
     "without_downloads",
 ]
@@ -65,7 +67,8 @@ _HOMES = {
     "options": ("Flag", "Options"),
     "result": ("Result",),
     "rewrites.calls": ("rewrite_calls",),
-    "settings": ("parse_assignments", "read_settings"),
+    "arguments": ("parse_assignments", "unquote_numbers"),
+    "documents": ("read_settings",),
     "spec": ("Axis", "Input", "Inputs", "Model", "Pixels"),
     "weights.checkpoint": ("read_checkpoint",),
     "weights.loader": ("load_weights",),

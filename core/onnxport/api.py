@@ -9,12 +9,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from onnxport import recipe
+from onnxport.errors import InputError
 from onnxport.hookspec import hookimpl
 from onnxport.host import discovery
 from onnxport.host.host import Host
+from onnxport.journal import Journal
 from onnxport.options import Options
+from onnxport.recipe import Recipe
 from onnxport.result import Result
-from onnxport.session import Progress, execute
+from onnxport.session import Progress, execute, follow
 from onnxport.spec import Model
 from onnxport.weights.loader import load_weights
 
@@ -31,11 +35,12 @@ def run(
 ) -> Result:
     """Export the model that `plugin` builds, verify it and write it.
 
+    `plugin` is a name, a .py file, or a recipe's .yaml file, which the keywords override.
     `progress` is called with the name of each step. Raises `InputError`, `ExportError` or
     `VerificationError`, and then leaves the output path as it was.
     """
-    host = Host.load(plugin, with_plugins)
-    return execute(host, host.options_class._parse(options), progress)
+    wanted = _recipe(plugin, with_plugins, options)
+    return follow(wanted, wanted.host(), Journal(progress))
 
 
 def export(
@@ -51,8 +56,10 @@ def export(
 
     `inputs` is a tensor or an `Input`, a tuple or a dict of those, or an `Inputs`.
     """
+    if options.get("save_recipe"):
+        raise InputError("A model in memory cannot be saved as a recipe.", "Use onnxport.run.")
     host = Host(_in_memory(model, inputs), [discovery.load(str(name)) for name in with_plugins])
-    return execute(host, host.options_class._parse({**options, "output": path}), progress)
+    return execute(host, host.options_class._parse({**options, "output": path}), Journal(progress))
 
 
 def verify(
@@ -64,8 +71,14 @@ def verify(
     **options: Any,
 ) -> Result:
     """Compare an ONNX file, made by any tool, with the model that `plugin` builds."""
-    host = Host.load(plugin, with_plugins)
-    return execute(host, host.options_class._parse(options), progress, Path(path))
+    wanted = _recipe(plugin, with_plugins, options)
+    return follow(wanted, wanted.host(), Journal(progress), Path(path))
+
+
+def _recipe(plugin: str | Path, others: Sequence[str | Path], options: dict[str, Any]) -> Recipe:
+    is_file = str(plugin).lower().endswith(recipe.SUFFIXES)
+    name, file = (None, Path(plugin)) if is_file else (str(plugin), None)
+    return recipe.typed(file, name, list(map(str, others)), options)
 
 
 def _in_memory(given: nn.Module | Model, inputs: Any) -> discovery.Plugin:

@@ -9,6 +9,7 @@ import onnx
 
 from onnxport import journal, preflight, subject
 from onnxport.errors import InputError, VerificationError
+from onnxport.explain import pictures
 from onnxport.explain.mismatch import mismatch
 from onnxport.explain.operators import forbidden_operator
 from onnxport.exporters import dynamo
@@ -49,6 +50,7 @@ def verify_file(
         failed = check.run()
         describe_file(result, model, evidence, check)
         result.size_bytes = store.size_of(path, model)
+        pictures.draw(check, path)
         if failed:
             raise mismatch(check, failed, None)
         if evidence.findings.leaks and not _has_one_path(evidence):

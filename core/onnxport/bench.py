@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from onnxport.graph import metadata, opening, store
 from onnxport.host.host import Host
 from onnxport.inputs.draw import draw
 from onnxport.inputs.plan import Plan, require_within_limit
+from onnxport.inputs.syntax import DTYPES
 from onnxport.options import Options
 from onnxport.runtime import Runtime, Session, explanation, provider_named
 from onnxport.spec import Axis, Input, Inputs
@@ -61,8 +62,9 @@ class _Runner:
 
 
 def measure(
-    files: Sequence[Path], host: Host | None, options: Options, settings: Settings
+    files: Sequence[Path], host: Host | None, options: Options, folder: Path, settings: Settings
 ) -> list[Row]:
+    """The model is built in `folder`."""
     provider = provider_named(options.provider)
     runners = [_file(path, provider, options) for path in files]
     for name in settings.axes.keys() - {name for runner in runners for name in runner.plan.axes}:
@@ -73,7 +75,8 @@ def measure(
             from onnxport.model.device import require_device
 
             require_device(options.device)
-            runners.insert(0, _model(stack.enter_context(subject.build(host, options)), stack))
+            with chdir(folder):
+                runners.insert(0, _model(stack.enter_context(subject.build(host, options)), stack))
         # So that the model is timed at the files' sizes.
         usual = {
             name: axis.size
@@ -147,6 +150,10 @@ def _file(path: Path, provider: str, options: Options) -> _Runner:
     record = metadata.recorded(model)
     inputs, usual = {}, record.traced_sizes if record else {}
     for info in metadata.inputs_of(model, record):
+        if info.dtype not in DTYPES:
+            raise InputError(
+                f"{path} takes a {info.dtype} as {info.name}, which cannot be generated."
+            )
         names = [f"{info.name}_{i}" if dim == "?" else dim for i, dim in enumerate(info.shape)]
         shape = [Axis(dim, usual.get(dim, 0)) if isinstance(dim, str) else dim for dim in names]
         # 0 and 1 are ids of every table, and fit a mask.

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onnxport.result import Result
+    from onnxport.result import LayerError, Result
 
 
 class OnnxportError(Exception):
@@ -47,6 +47,7 @@ class Mismatch(VerificationError):
     stage: str | None
     safe_dynamic: list[str]
     inputs: dict[str, Any]
+    layers: list[LayerError]
 
 
 def brief(error: BaseException, limit: int = 300) -> str:

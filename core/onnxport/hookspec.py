@@ -1,4 +1,4 @@
-"""The four hooks. An implementation takes only the arguments that it needs.
+"""The hooks. An implementation takes only the arguments that it needs.
 
 `options` is an instance of the plugin's own `Options` class. `context` is whatever `build_model`
 put in `Model.context`. Import torch and the framework inside the hooks, so `--help` stays quick.
@@ -64,4 +64,14 @@ def post_process(options: Options, onnx_model: ModelProto, context: Any) -> Mode
 
     Edit it or return another, which the next plugin gets. Inputs and outputs may be renamed,
     but keep their number and order. Called in the same order as `patch_for_export`.
+    """
+
+
+@hookspec
+def import_framework(options: Options | None) -> str | None:
+    """Import what `build_model` will, and return the framework's name and version. Optional.
+
+    A run does not call this. `batch` does, before it forks, so that its jobs share the imports;
+    import nothing that another job might need otherwise. `doctor` does, with None for `options`,
+    and shows the `fix` of an `InputError`.
     """

@@ -9,12 +9,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 
+@dataclass(frozen=True)
+class Picture:
+    """One output on one probe, as PNG files by their captions."""
+
+    title: str
+    images: dict[str, bytes]
+
+
 @dataclass
 class Journal:
     on_progress: Callable[[str], None] | None = None
     notices: list[str] = field(default_factory=list)
     files_read: list[Path] = field(default_factory=list)
     checkpoint: Path | None = None
+    pictures: list[Picture] = field(default_factory=list)
     weight_checks: list[Callable[[set[int]], None]] = field(default_factory=list)
     """Checks that wait to learn the addresses of the weights that inference leaves unused."""
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from onnxport.arguments import parse_assignments
 from onnxport.errors import InputError, did_you_mean
 from onnxport.spec import Measure
 
@@ -37,7 +39,7 @@ class Options(BaseModel):
     flags to fields. Override `output_path` to derive the file's name.
     """
 
-    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
     aliases: ClassVar[dict[str, str]] = {}
 
     output: Path = Field(Path("model.onnx"), description="The ONNX file. Its folder is created.")
@@ -120,6 +122,7 @@ class Options(BaseModel):
     report: Path | None = Field(
         None, description="Write the result as JSON or .html, on failure too."
     )
+    save_recipe: Path | None = Field(None, description="Save this run as YAML, for --recipe.")
 
     def output_path(self) -> Path:
         return self.output
@@ -132,17 +135,12 @@ class Options(BaseModel):
     @classmethod
     def _parse(cls, values: dict[str, Any]) -> Self:
         """Validate what the user gave, with errors that name the flag."""
-        renamed = {flag.lstrip("-").replace("-", "_"): name for flag, name in cls.aliases.items()}
         given: dict[str, Any] = {}
         for key, value in values.items():
-            name = renamed.get(key, key)
-            if name not in cls.model_fields:
-                raise InputError(
-                    f"There is no option {key}.", did_you_mean(key, cls.model_fields).strip()
-                )
-            is_list = get_origin(cls.model_fields[name].annotation) is list
+            if (name := field_named(cls, key)) is None:
+                raise InputError(f"There is no option {key}.", nearest_option(cls, key))
             if value is not None:
-                given[name] = [value] if is_list and isinstance(value, str | Path) else value
+                given[name] = _as_typed(cls, name, value)
         try:
             return cls(**given)
         except ValidationError as error:
@@ -158,6 +156,42 @@ class Options(BaseModel):
         if problem["type"] == "missing":
             return f"{flag} is required. {cls.model_fields[name].description or ''}".strip()
         return f"{flag} {problem['input']}: {reason}"
+
+
+def field_named(options: type[Options], key: object) -> str | None:
+    """The field that a flag's name or an alias stands for, with `-` or `_`."""
+    name = str(key).replace("-", "_")
+    renamed = {flag.lstrip("-").replace("-", "_"): field for flag, field in options.aliases.items()}
+    name = renamed.get(name, name)
+    return name if name in options.model_fields else None
+
+
+def nearest_option(options: type[Options], key: object) -> str:
+    return did_you_mean(str(key), options.model_fields).strip()
+
+
+def _as_typed(options: type[Options], name: str, value: Any) -> Any:
+    """A recipe may have one value for a list, a mapping for pairs, and a list for a shape."""
+    annotation = options.model_fields[name].annotation
+    if get_origin(annotation) is not list:
+        return str(value) if isinstance(value, list) and annotation in (str, str | None) else value
+    if isinstance(value, Mapping) and style_of(options, name) == "rest":
+        value = [part for pair in value.items() for part in pair]
+    elif isinstance(value, Mapping):
+        value = [f"{key}={_literal(item)}" for key, item in value.items()]
+    items = value if isinstance(value, list | tuple) else [value]
+    is_text = annotation == list[str]
+    return [str(i) if is_text and isinstance(i, list | bool | Path) else i for i in items]
+
+
+def _literal(value: Any) -> str:
+    """Text stays bare, so that a path in it is still seen, unless it would be read as a number."""
+    is_bare = isinstance(value, str) and parse_assignments([f"x={value}"])["x"] == value
+    return value if is_bare else repr(value)
+
+
+def is_html(report: Path) -> bool:
+    return report.suffix.lower() in (".html", ".htm")
 
 
 def first_opset(options: Options) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnxport import journal, preflight, subject
 from onnxport.errors import OnnxportError
+from onnxport.explain import pictures
 from onnxport.exporting import Exporter
 from onnxport.finishing import Outcome
 from onnxport.graph import metadata, store, triton, writing
@@ -17,6 +18,7 @@ from onnxport.options import Options
 from onnxport.repair import Search
 from onnxport.result import Result
 from onnxport.subject import Subject
+from onnxport.verification.check import Check
 from onnxport.verification.evidence import Evidence, gather, shapes_only
 from onnxport.verification.summary import describe_file
 
@@ -33,9 +35,10 @@ def export_model(host: Host, options: Options, result: Result, record: journal.J
         stack.enter_context(exporter.head_start())
         evidence = gather(built, [*samples, *held_out]) if options.verify else shapes_only(built)
         # patch_for_export, export, optimize, post_process, verify
-        outcome = _good_file(Search(evidence, exporter), result, record)
+        outcome = exact = _good_file(Search(evidence, exporter), result, record)
         if approximates:
-            outcome = _approximated(evidence, outcome, samples, held_out, result)
+            outcome = _approximated(evidence, exact, samples, held_out, result)
+        _draw(exact.check, outcome)
         result.verified = options.verify and not approximates
         _write(built, outcome, result, options.output_path(), result.status, record)
         result.path = options.output_path()
@@ -48,6 +51,7 @@ def _good_file(search: Search, result: Result, record: journal.Journal) -> Outco
     except OnnxportError:
         if outcome := search.rejected_file(make=bool(kept)):
             _describe(result, evidence, outcome)
+            _draw(outcome.check, outcome)
         if outcome and kept:
             _write(evidence.subject, outcome, result, kept, "rejected", record)
             journal.notice(f"The rejected file is kept as {kept}.")
@@ -84,6 +88,11 @@ def _describe(result: Result, evidence: Evidence, outcome: Outcome) -> None:
     assert outcome.light is not None
     describe_file(result, store.load(outcome.light, weights=False), evidence, outcome.check)
     result.nodes_before = outcome.nodes_before
+
+
+def _draw(check: Check | None, outcome: Outcome) -> None:
+    if check and outcome.path:
+        pictures.draw(check, outcome.path)
 
 
 def _write(

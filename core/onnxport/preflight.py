@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from onnxport.graph import triton, writing
 from onnxport.inputs.syntax import parse_dynamic, parse_pixels
 from onnxport.options import INT8_OPSET, Options, flag_of
 
-_WRITTEN = ("output", "keep_failed", "triton", "report")
+WRITTEN = ("output", "keep_failed", "triton", "report", "save_recipe")
 _ONLY_FOR = {
     **dict.fromkeys(("quantization", "symmetric"), ("int8",)),
     **dict.fromkeys(("min_agreement", "held_out", "trials"), ("int8", "fp16")),
@@ -18,21 +19,21 @@ _ONLY_FOR = {
 
 
 def destinations(options: Options, writes_model: bool) -> dict[str, Path]:
-    paths = {name: getattr(options, name) for name in _WRITTEN} | {"output": options.output_path()}
+    paths = {name: getattr(options, name) for name in WRITTEN} | {"output": options.output_path()}
     paths["triton"] = options.triton and triton.model_path(
         options.triton, paths["output"].resolve()
     )
     return {
         flag_of(name): path
         for name, path in paths.items()
-        if path and (writes_model or name == "report")
+        if path and (writes_model or name in ("report", "save_recipe"))
     }
 
 
 def sources(options: Options) -> list[Path]:
-    values = [value for name, value in options if name not in _WRITTEN]
+    values = [value for name, value in options if name not in WRITTEN]
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    return [item for item in items if isinstance(item, Path) and item.is_file()]
+    return [item for item in items if isinstance(item, Path) and os.path.exists(item)]  # noqa: PTH110
 
 
 def check(options: Options, writes_model: bool) -> None:

@@ -97,6 +97,14 @@ class Approximation:
     trials: list[Trial]
 
 
+@dataclass(frozen=True)
+class LayerError:
+    name: str
+    error: float | None
+    """As a share of the layer's largest value. None where the file has no tensor like it."""
+    diverges: bool
+
+
 @dataclass
 class Failure:
     kind: str
@@ -105,6 +113,7 @@ class Failure:
     stage: str | None = None
     safe_dynamic: list[str] = field(default_factory=list)
     inputs_file: Path | None = None
+    layers: list[LayerError] = field(default_factory=list)
 
 
 @dataclass

@@ -3,29 +3,51 @@
 from __future__ import annotations
 
 import errno
+import os
 import time
 from collections.abc import Callable
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 
-from onnxport import journal, preflight, report
+from onnxport import journal, preflight
 from onnxport.errors import InputError, OnnxportError
 from onnxport.graph import writing
 from onnxport.host.host import Host
 from onnxport.host.usercode import imports_restored
 from onnxport.optimize import child
 from onnxport.options import Options
+from onnxport.recipe import Recipe
+from onnxport.recipe import save as save_recipe
+from onnxport.report import saving
 from onnxport.result import Result
 
 Progress = Callable[[str], None]
 
 
+def follow(
+    recipe: Recipe, host: Host, record: journal.Journal, existing: Path | None = None
+) -> Result:
+    """Execute a recipe in its folder. The result's path starts from the caller's."""
+    caller = Path.cwd()
+    record.files_read += [layer.source.resolve() for layer in recipe.layers if layer.source]
+    options = host.options_class._parse(recipe.values(host.options_class))
+    if recipe.folder == caller:
+        return execute(host, options, record, existing)
+    existing = existing and existing.absolute()
+    with chdir(recipe.folder):
+        result = execute(host, options, record, existing)
+    result.path = result.path and Path(os.path.relpath(recipe.folder / result.path, caller))
+    return result
+
+
 def execute(
-    host: Host, options: Options, progress: Progress | None, existing: Path | None = None
+    host: Host, options: Options, record: journal.Journal, existing: Path | None = None
 ) -> Result:
     """Export, or verify the `existing` file."""
     started = time.monotonic()
-    record = journal.Journal(progress, files_read=preflight.sources(options))
+    record.files_read += preflight.sources(options)
+    record.files_read += [Path(plugin.reference) for plugin in host.plugins if plugin.folder]
     record.files_read += [existing] if existing else []
     result = Result(host.adapter.name, notices=record.notices)
     destinations = preflight.destinations(options, writes_model=not existing)
@@ -39,9 +61,9 @@ def execute(
             _work(host, options, result, record, existing)
     except OnnxportError as error:
         error.result = result
-        _conclude(result, options, record, started, error)
+        _conclude(result, host, options, record, started, error)
         raise
-    _conclude(result, options, record, started, None)
+    _conclude(result, host, options, record, started, None)
     return result
 
 
@@ -67,6 +89,7 @@ def _work(
 
 def _conclude(
     result: Result,
+    host: Host,
     options: Options,
     record: journal.Journal,
     started: float,
@@ -74,7 +97,9 @@ def _conclude(
 ) -> None:
     result.seconds = round(time.monotonic() - started, 2)
     if error:
-        result.verified, result.failure = False, report.failure_of(error)
+        result.verified, result.failure = False, saving.failure_of(error)
     if options.report:
         writing.require_distinct([options.report], record.files_read)
-        report.save(result, options.report, error)
+        saving.save(result, options.report, error, record.pictures)
+    if options.save_recipe and not isinstance(error, InputError):
+        save_recipe(options.save_recipe, host, options)

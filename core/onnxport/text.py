@@ -30,7 +30,9 @@ def rows_of(result: Result) -> list[tuple[str, str]]:
     nodes = f"{result.nodes_after} nodes"
     if result.nodes_before is not None:
         nodes += f" ({result.nodes_before} as exported)"
-    rows.append(("file", f"opset {result.opset}, {size_text(result.size_bytes or 0)}, {nodes}"))
+    if result.opset:
+        size = f"{size_text(result.size_bytes)}, " if result.size_bytes else ""
+        rows.append(("file", f"opset {result.opset}, {size}{nodes}"))
     if result.verification:
         rows += verification_rows(result.verification, result.axes, result.approximation)
     if result.repairs:

@@ -11,10 +11,45 @@ from helpers import NET_LINE
 
 ROOT = Path(__file__).parents[2]
 PROJECTS = [ROOT, *sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))]
+ZOO = """
+defaults: {options: {random_weights: true}}
+models:
+  - {name: a, plugin: fastreid, options: {config_file: reid.yml}}
+  - {name: b, plugin: monai, options: {network: SegResNet, arg: {spatial_dims: 2}, size: 16}}
+  - {name: c, plugin: mmaction, options: {config: bsn_tem_1xb16-400x100-20e_activitynet-feature}}
+  - {name: d, plugin: mmocr, options: {config: crnn_mini-vgg_5e_mj, static: true}}
+"""
 
 
 def call(*command):
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def environment_with(*packages):
+    """It borrows torch and the rest, but not the links to the checkout."""
+    venv.create("env")
+    python = Path("env/bin/python").absolute()
+    site = next(Path("env").glob("lib/*/site-packages"))
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    install(python, "--ignore-installed", *packages)
+    return python
+
+
+def install(python, *arguments):
+    call(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", *arguments)
+
+
+def test_a_new_plugin_installs_exports_and_passes_its_own_tests():
+    python = environment_with(ROOT)
+    assert "cd onnxport-my-net" in call("env/bin/onnxport", "new-plugin", "my-net")
+    install(python, "./onnxport-my-net")
+    line = "run --plugin my-net --random-weights --classes 4 --report r.html"
+    assert "[batch, 4]" in call("env/bin/onnxport", *line.split())
+    assert "2 passed" in call(python, "-m", "pytest", "onnxport-my-net")
+    again = subprocess.run(["env/bin/onnxport", "new-plugin", "x", "--folder", "onnxport-my-net"])
+    assert again.returncode == 2
 
 
 def test_the_wheels_are_typed_licensed_and_work(net, tmp_path):
@@ -26,17 +61,18 @@ def test_the_wheels_are_typed_licensed_and_work(net, tmp_path):
         names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
         assert {"py.typed", "LICENSE"} <= names
 
-    # The new environment borrows torch and the rest, but not the links to the checkout.
-    venv.create("env")
-    python = tmp_path / "env" / "bin" / "python"
-    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *wheels)
-    packages = next(Path("env").glob("lib/*/site-packages"))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = environment_with(*wheels)
     assert str(tmp_path) in call(python, "-c", "import onnxport; print(onnxport.__file__)")
     listed = call("env/bin/onnxport", "plugins")
     assert [row.split()[0] for row in listed.splitlines()] == [p.name for p in PROJECTS[1:]]
     assert "broken" not in listed
     assert call("env/bin/onnxport", *NET_LINE.split()).startswith("Verified")
+    # A model of each plugin, all in one batch.
+    Path("reid.yml").write_text(
+        "MODEL: {BACKBONE: {DEPTH: 18x, FEAT_DIM: 512}}\nINPUT: {SIZE_TEST: [64, 32]}"
+    )
+    Path("zoo.yaml").write_text(ZOO)
+    assert call("env/bin/onnxport", "batch", "zoo.yaml").endswith("4 verified\n")
 
 
 def test_the_core_names_no_framework_and_plugins_use_only_its_public_api():

@@ -9,12 +9,15 @@ from typing import Any
 
 import typer
 
+from onnxport import recipe
 from onnxport.cli import flags
 from onnxport.errors import InputError
 from onnxport.host import discovery
 from onnxport.host.host import Host
+from onnxport.journal import Journal
 from onnxport.options import Options
 
+_CHOOSERS = ("--plugin", "--recipe")
 _ONLY_FOR_RUN = (
     *("output", "opset", "exporter", "optimize", "verify", "clobber", "keep_failed", "triton"),
     *("precision", "quantization", "symmetric", "min_agreement", "held_out", "trials"),
@@ -28,24 +31,30 @@ _HIDDEN = {
 
 def plugin_command(name: str, arguments: list[str]) -> tuple[Callable[..., None], list[str]]:
     """The command's function, and its arguments as typer can parse them."""
-    adapters = flags.values_of(arguments, "--plugin")
-    if not adapters and name != "bench" and "--help" not in arguments:
+    adapter, file = (next(reversed(flags.values_of(arguments, flag)), None) for flag in _CHOOSERS)
+    if name == "run" and not adapter and not file and _is_recipe(arguments[:1]):
+        file, *arguments = arguments
+    if not adapter and not file and name != "bench" and "--help" not in arguments:
         installed = ", ".join(discovery.installed()) or "none"
-        raise InputError("--plugin NAME is required.", f"Installed: {installed}.")
-    host = Host.load(adapters[-1], flags.values_of(arguments, "--with")) if adapters else None
+        raise InputError("--plugin NAME or --recipe FILE is required.", f"Installed: {installed}.")
+    others = flags.values_of(arguments, "--with")
+    chosen = recipe.typed(Path(file) if file else None, adapter, others, {})
+    host = chosen.host() if adapter or file else None
     options_class = host.options_class if host else Options
     files: list[Path] = []
     if name == "bench":
         files, arguments = _leading_files(arguments)
 
     def command(**values: Any) -> None:
-        options = options_class._parse({key: values[key] for key in options_class.model_fields})
+        given = {key: values[key] for key in options_class.model_fields}
+        wanted = chosen.under(recipe.typed(None, None, (), given))
         if name == "bench":
             from onnxport.cli.timings import bench
 
-            return bench(files, host, options, values)
+            options = options_class._parse(wanted.values(options_class))
+            return bench(files, host, options, wanted.folder, values)
         assert host is not None
-        _export_or_verify(host, options, values)
+        _export_or_verify(wanted, host, values)
 
     own = flags.parameters(options_class, _HIDDEN[name])
     parameters = [*_command_parameters(name), *own, *_output_parameters()]
@@ -54,13 +63,17 @@ def plugin_command(name: str, arguments: list[str]) -> tuple[Callable[..., None]
     return command, flags.rewritten(arguments, options_class)
 
 
-def _export_or_verify(host: Host, options: Options, values: dict[str, Any]) -> None:
+def _is_recipe(words: list[str]) -> bool:
+    return any(word.lower().endswith(recipe.SUFFIXES) and word[0] != "-" for word in words)
+
+
+def _export_or_verify(wanted: recipe.Recipe, host: Host, values: dict[str, Any]) -> None:
     from onnxport.cli.display import displayed
     from onnxport.cli.summary import show_result
-    from onnxport.session import execute
+    from onnxport.session import follow
 
     with displayed(values["quiet_"], values["verbose_"]) as progress:
-        result = execute(host, options, progress, values.get("file_"))
+        result = follow(wanted, host, Journal(progress), values.get("file_"))
     show_result(result, values["json_"], values["quiet_"])
 
 
@@ -78,6 +91,7 @@ def _command_parameters(name: str) -> list[inspect.Parameter]:
     parameters = [
         _option("--plugin", str, "", "NAME", adapter),
         _option("--with", list[str] | None, None, "NAME", others),
+        _option("--recipe", str, "", "FILE", "A saved run, which other flags override."),
     ]
     if name == "verify":
         parameters.insert(0, _parameter("file_", Path, typer.Argument(metavar="FILE")))

@@ -6,20 +6,36 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import IO
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
 
 from onnxport.quiet import output_sent_to
-from onnxport.text import printable
+from onnxport.text import one_line, printable
+
+
+@contextmanager
+def _own_stderr(verbose: bool) -> Iterator[IO[str]]:
+    """Meanwhile all other output is hidden, or with `verbose` sent to stderr."""
+    with (
+        os.fdopen(os.dup(2), "w", errors="backslashreplace") as stream,
+        output_sent_to(sys.stderr if verbose else None),
+    ):
+        yield stream
+
+
+def _console(stream: IO[str]) -> Console:
+    return Console(file=stream, width=os.get_terminal_size(stream.fileno()).columns or 80)
 
 
 @contextmanager
 def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None] | None]:
-    """Meanwhile all other output is hidden, or with `verbose` sent to stderr."""
+    """For one run."""
     with ExitStack() as stack:
-        stream = stack.enter_context(os.fdopen(os.dup(2), "w", errors="backslashreplace"))
-        stack.enter_context(output_sent_to(sys.stderr if verbose else None))
+        stream = stack.enter_context(_own_stderr(verbose))
         if quiet:
             yield None
         elif verbose or not stream.isatty():
@@ -29,12 +45,50 @@ def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None] | No
                 SpinnerColumn(),
                 TimeElapsedColumn(),
                 TextColumn("{task.description}", markup=False),
-                console=Console(
-                    file=stream, width=os.get_terminal_size(stream.fileno()).columns or 80
-                ),
+                console=_console(stream),
                 transient=True,
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
             task = stack.enter_context(live).add_task("Starting")
             yield lambda step: live.update(task, description=printable(step))
+
+
+class Board:
+    """For a batch: a line for each finished job, and on a terminal one for each running job."""
+
+    def __init__(self, stream: IO[str] | None, live: Live | None) -> None:
+        self.stream, self.live = stream, live
+        self.steps: dict[str, str] = {}
+
+    def say(self, line: str) -> None:
+        if self.live:
+            self.live.console.print(Text(one_line(line)))
+        elif self.stream:
+            print(one_line(line), file=self.stream, flush=True)
+
+    def show(self, steps: dict[str, str]) -> None:
+        lines = {name: one_line(f"{name}: {step}...") for name, step in steps.items()}
+        if self.live and steps != self.steps:
+            self.live.update(Text("\n".join(lines.values())), refresh=True)
+        elif not self.live:
+            for name in (name for name in steps if name not in self.steps):
+                self.say(lines[name])
+        self.steps = steps
+
+
+@contextmanager
+def board(quiet: bool) -> Iterator[Board]:
+    with ExitStack() as stack:
+        stream, live = stack.enter_context(_own_stderr(verbose=False)), None
+        if stream.isatty() and not quiet:
+            # Without a thread to refresh it, since the jobs are forked.
+            live = Live(
+                console=_console(stream),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            stack.enter_context(live)
+        yield Board(None if quiet else stream, live)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
+from onnxport.cli import plain
 from onnxport.errors import OnnxportError
 from onnxport.version import __version__
 
@@ -32,13 +33,14 @@ def build_app(arguments: Sequence[str]) -> tuple[typer.Typer, list[str]]:
     app.callback(invoke_without_command=True)(_root)
     line = list(arguments)
     for name, summary in _PLUGIN_COMMANDS.items():
-        command = _placeholder
+        command: Callable[..., None] = _placeholder
         if line[:1] == [name]:
             from onnxport.cli.commands import plugin_command
 
             command, line[1:] = plugin_command(name, line[1:])
         app.command(name, help=summary)(command)
-    app.command()(plugins)
+    for command in plain.COMMANDS:
+        app.command()(command)
     return app, line
 
 
@@ -51,13 +53,6 @@ def _root(
 
 
 def _placeholder() -> None: ...
-
-
-def plugins() -> None:
-    """List the installed plugins."""
-    from onnxport.cli.listing import list_plugins
-
-    list_plugins()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

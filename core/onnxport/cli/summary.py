@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from onnxport.errors import OnnxportError
-from onnxport.report import failure_of
+from onnxport.report.saving import failure_of
 from onnxport.result import Result
 from onnxport.text import VERDICTS, printable, rows_of
 

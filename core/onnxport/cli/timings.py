@@ -19,7 +19,9 @@ from onnxport.options import Options
 from onnxport.text import size_text
 
 
-def bench(files: list[Path], host: Host | None, options: Options, values: dict[str, Any]) -> None:
+def bench(
+    files: list[Path], host: Host | None, options: Options, folder: Path, values: dict[str, Any]
+) -> None:
     from onnxport import bench
 
     if not files:
@@ -39,7 +41,7 @@ def bench(files: list[Path], host: Host | None, options: Options, values: dict[s
         journal.recording(journal.Journal(progress)),
         imports_restored(host.folders if host else ()),
     ):
-        rows = bench.measure(files, host, options, settings)
+        rows = bench.measure(files, host, options, folder, settings)
     if values["json_"]:
         print(json.dumps({"format": 1, "rows": list(map(asdict, rows))}, indent=2))
         return

@@ -20,6 +20,7 @@ from onnxport.graph import store
 from onnxport.model.arrays import to_array
 from onnxport.model.dispatch import tensors_in
 from onnxport.model.program import Program
+from onnxport.result import LayerError
 from onnxport.runtime import Session
 from onnxport.spec import Array, Feed
 from onnxport.verification.check import Check
@@ -38,13 +39,14 @@ class Step:
     location: Location
     value: Array
     ancestors: frozenset[Any]
+    is_input: bool
 
 
-def first_divergence(check: Check, probe: Probe, patched: bool) -> str:
-    """`patched` compares the model with its patched self instead of the file."""
+def first_divergence(check: Check, probe: Probe, patched: bool) -> tuple[str, list[LayerError]]:
+    """In words, and for each layer. `patched` compares with the patched model, not the file."""
     evidence, subject = check.evidence, check.evidence.subject
     if evidence.survey.estimate(probe.sizes) > _MAX_COST:
-        return ""
+        return "", []
     try:
         if patched:
             with subject.patched() as program:
@@ -54,7 +56,7 @@ def first_divergence(check: Check, probe: Probe, patched: bool) -> str:
         subject.snapshot.restore()
         recorded = steps(subject.program, probe.feed)
     except Exception:  # the file does not run on this input, which the message says already
-        return ""
+        return "", []
     final = check.verdicts[probe].error or 1.0
     errors = _errors(recorded, [*values, *probe.feed])
     limit = min(max(final / 30, 4e-6), 1e-4)
@@ -65,28 +67,34 @@ def first_divergence(check: Check, probe: Probe, patched: bool) -> str:
         if error <= limit and np.ptp(step.value.astype(np.float64)) > 0
         for index in step.ancestors
     }
+    verdict, layers = "", []
     for index, (step, error) in enumerate(zip(recorded, errors, strict=True)):
-        if error > limit and index not in cleared:
+        diverges = error > limit and index not in cleared
+        if diverges and not verdict:
             size = f", by {error:.2g} of its size" if error < 0.5 else ""
-            return f"The first to diverge is {step.what}{size}:\n{step.location}"
-    return ""
+            verdict = f"The first to diverge is {step.what}{size}:\n{step.location}"
+        elif step.is_input or (error > limit and not diverges):
+            continue
+        layers.append(LayerError(step.what, error if np.isfinite(error) else None, diverges))
+    return verdict, layers
 
 
 def steps(program: Program, feed: Feed) -> list[Step]:
     """What goes into and comes out of each module, in the order in which it is computed."""
     flow, names, found = Dataflow(program), module_names(program.model), list[Step]()
 
-    def note(what: str, location: Location, value: Any) -> None:
+    def note(what: str, location: Location, value: Any, is_input: bool = False) -> None:
         for tensor in tensors_in(value)[:4]:
             if tensor.is_floating_point() and tensor.numel():
-                found.append(Step(what, location, to_array(tensor), flow.origin(tensor).marks))
+                marks = flow.origin(tensor).marks
+                found.append(Step(what, location, to_array(tensor), marks, is_input))
                 flow.add(tensor, Origin(marks=frozenset([len(found) - 1])))
 
     def before(module: nn.Module, args: Any) -> None:
         caller = locate(model_frames(), names)
         if caller.module:
             what = f"the code of {caller.module} that feeds {names[id(module)]}"
-            note(what, replace(caller, module=""), args)
+            note(what, replace(caller, module=""), args, is_input=True)
 
     def after(module: nn.Module, args: Any, output: Any) -> None:
         code = getattr(type(module).forward, "__code__", None)

@@ -50,8 +50,9 @@ def mismatch(check: Check, probe: Probe, stage: str | None) -> Mismatch:
         fix = "Mend the plugin, or tell its author. " + fix
     elif verdict.error is not None and verdict.error < 0.01:
         fix = f"If you can live with that, pass --tolerance {2 * verdict.error:.1g}. {fix}"
-    lines += [suspects, first_divergence(check, probe, patched=stage == "patch")]
-    error = Mismatch("\n".join(filter(None, lines)), fix)
+    divergence, layers = first_divergence(check, probe, patched=stage == "patch")
+    error = Mismatch("\n".join(filter(None, [*lines, suspects, divergence])), fix)
+    error.layers = layers
     error.stage, error.safe_dynamic = stage, list(map(format_dynamic, axes))
     error.inputs = dict(zip(evidence.subject.plan.names, probe.feed, strict=True))
     return error

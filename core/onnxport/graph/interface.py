@@ -12,6 +12,7 @@ from onnxport.errors import ExportError
 from onnxport.graph.store import graphs, nodes
 from onnxport.result import TensorInfo
 
+NOT_TENSORS = ("sequence", "map", "optional", "sparse_tensor", "opaque", "unknown")
 _OLDEST_IR = 4
 """Before it, every initializer had to be an input."""
 
@@ -68,14 +69,25 @@ def read(values: Sequence[onnx.ValueInfoProto]) -> list[TensorInfo]:
     return [
         TensorInfo(
             value.name,
-            helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type or 1).name,
+            _dtype(value.type),
             [
-                dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?"
+                dim.dim_value
+                if dim.HasField("dim_value") and dim.dim_value >= 0
+                else dim.dim_param or "?"
                 for dim in value.type.tensor_type.shape.dim
             ],
         )
         for value in values
     ]
+
+
+def _dtype(declared: onnx.TypeProto) -> str:
+    kind, element = declared.WhichOneof("value") or "tensor", declared.tensor_type.elem_type or 1
+    if (kind := kind.removesuffix("_type")) != "tensor":
+        return kind
+    if element not in helper.get_all_tensor_dtypes():
+        return "unknown"
+    return helper.tensor_dtype_to_np_dtype(element).name.replace("object", "string")
 
 
 def inputs_of(model: onnx.ModelProto) -> list[TensorInfo]:

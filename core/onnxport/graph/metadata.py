@@ -24,8 +24,11 @@ KEY = "onnxport"
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxsim", "onnxoptimizer")
 _TOLD = ("inputs", "outputs", "axes", "exporter", "verification", "approximation")
-_DESTINATIONS = {"output", "report", "keep_failed", "triton", "clobber"}
-_FOLDERS = re.compile(r"""(?:^|(?<=[\s=,:'"(\[]))(?:[A-Za-z]:|~)?[/\\](?!/)(?:[^/\\=,'"]+[/\\])*""")
+_DESTINATIONS = {"output", "report", "keep_failed", "triton", "clobber", "save_recipe"}
+_FOLDERS = re.compile(
+    r"""(?:^|(?<=[\s=,:'"(\[]))"""
+    r"""(?:(?:\.\.?/)+|(?:[A-Za-z]:|~)?[/\\](?!/)(?:[^/\\=,'"]+[/\\])*)"""
+)
 
 
 def describe(model: onnx.ModelProto, metadata: Mapping[str, Any]) -> None:

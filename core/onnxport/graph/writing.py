@@ -7,7 +7,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -27,17 +27,26 @@ def require_writable(path: Path, flag: str) -> None:
         raise _unwritable(path, error) from error
 
 
-def require_distinct(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    taken = list(inputs)
+def require_distinct(
+    outputs: Iterable[Path], inputs: Iterable[Path], user: str = "this run"
+) -> None:
+    taken = {identity: path for path in inputs for identity in _identities(path)}
     for path in outputs:
-        for other in taken:
-            both_exist = path.exists() and other.exists()
-            if path.resolve() == other.resolve() or (both_exist and path.samefile(other)):
+        for identity in _identities(path):
+            if identity in taken:
                 raise InputError(
-                    f"Writing {path} would overwrite {other}, which this run also uses.",
+                    f"Writing {path} would overwrite {taken[identity]}, which {user} also uses.",
                     "Choose another path.",
                 )
-        taken.append(path)
+        taken |= dict.fromkeys(_identities(path), path)
+
+
+def _identities(path: Path) -> list[object]:
+    """The same for two names of one file, through either kind of link."""
+    found: list[object] = [os.path.realpath(path)]
+    with suppress(OSError):
+        found.append((path.stat().st_dev, path.stat().st_ino))
+    return found
 
 
 @contextmanager

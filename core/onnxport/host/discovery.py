@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points, requires
 from pathlib import Path
@@ -9,6 +11,7 @@ from types import ModuleType
 
 from onnxport.errors import InputError, OnnxportError, brief, did_you_mean
 from onnxport.host.usercode import import_code, imports_restored
+from onnxport.version import API_VERSION, __version__
 
 GROUP = "onnxport.plugins"
 
@@ -21,6 +24,11 @@ class Plugin:
     folder: Path | None = None
     """Of a plugin that is a plain file, whose hooks may import its siblings."""
 
+    @property
+    def reference(self) -> str:
+        """What `--plugin` takes to find it again."""
+        return os.path.relpath(str(self.module.__file__)) if self.folder else self.name
+
 
 def installed() -> dict[str, list[EntryPoint]]:
     found: dict[str, list[EntryPoint]] = {}
@@ -30,22 +38,42 @@ def installed() -> dict[str, list[EntryPoint]]:
 
 
 def load(name: str) -> Plugin:
-    if name.lower().endswith(".py"):
-        with imports_restored():
-            return Plugin(Path(name).stem, import_code(name), folder=Path(name).resolve().parent)
+    plugin = _from_file(Path(name)) if name.lower().endswith(".py") else _from_entry_point(name)
+    if (wanted := getattr(plugin.module, "API_VERSION", API_VERSION)) != API_VERSION:
+        is_later = isinstance(wanted, int) and wanted > API_VERSION
+        raise InputError(
+            f"The plugin {plugin.name} is written for plugin API {wanted!r}, "
+            f"and this onnxport has {API_VERSION}.",
+            "Install a newer onnxport." if is_later else "Install a newer version of the plugin.",
+        )
+    return plugin
+
+
+def _from_file(path: Path) -> Plugin:
+    with imports_restored():
+        return Plugin(path.stem, import_code(str(path)), folder=path.resolve().parent)
+
+
+def _from_entry_point(name: str) -> Plugin:
     entries = installed().get(name)
     if not entries:
         raise _unknown(name)
     if len(entries) > 1:
         owners = " and ".join(entry.dist.name for entry in entries if entry.dist)
-        raise InputError(f"{owners} both provide the plugin {name}.", "Uninstall one of them.")
+        raise InputError(
+            f"{owners} both provide the plugin {name}.", "Remove one with pip uninstall."
+        )
     try:
         module = entries[0].load()
     except OnnxportError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        needs = entries[0].dist and entries[0].dist.requires
+        core = next((line for line in needs or [] if re.match(r"onnxport\b[^-_]", line)), "")
+        versions = f" It asks for {core}, and this is {__version__}." if core else ""
         raise InputError(
-            f"The plugin {name} is broken: {brief(error)}", "Install it again, or tell its author."
+            f"The plugin {name} is broken: {brief(error)}",
+            f"Install it again, or tell its author.{versions}",
         ) from error
     return Plugin(name, module, entries[0].dist.version if entries[0].dist else None)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,20 +16,25 @@ from onnxport.host import discovery
 from onnxport.host.discovery import Plugin
 from onnxport.host.merging import merged_options
 from onnxport.options import Options
-from onnxport.spec import Model
+from onnxport.spec import Input, Inputs, Model
 
 if TYPE_CHECKING:
     from onnx import ModelProto
     from torch import nn
 
 ADAPTER_HOOKS = ("build_model", "make_dummy_inputs")
-HOOKS = (*ADAPTER_HOOKS, "patch_for_export", "post_process")
+HOOKS = (*ADAPTER_HOOKS, "patch_for_export", "post_process", "import_framework")
 
 
 class Host:
     def __init__(self, adapter: Plugin, others: Sequence[Plugin] = ()) -> None:
         self.adapter = adapter
         self.plugins = [adapter, *others]
+        for name, count in Counter(plugin.name for plugin in self.plugins).items():
+            if count > 1:
+                raise InputError(
+                    f"Two plugins of this run are named {name}.", "Drop or rename one."
+                )
         self._hooks = {plugin.name: implementations(plugin) for plugin in self.plugins}
         for hook in ADAPTER_HOOKS:
             if hook not in self._hooks[adapter.name]:
@@ -65,8 +71,26 @@ class Host:
         return model
 
     def make_dummy_inputs(self, options: Options, model: Model) -> Any:
+        from numpy import ndarray
+        from torch import Tensor
+
         arguments = {"options": options, "model": model.module, "context": model.context}
-        return self._call(self.adapter, "make_dummy_inputs", **arguments)
+        inputs = self._call(self.adapter, "make_dummy_inputs", **arguments)
+        described = inputs.inputs if isinstance(inputs, Inputs) else inputs
+        items = described.values() if isinstance(described, Mapping) else described
+        for item in items if isinstance(described, Mapping | list | tuple) else [described]:
+            if not isinstance(item, Input | Tensor | ndarray):
+                raise InputError(
+                    f"make_dummy_inputs of the plugin {self.adapter.name} gave a "
+                    f"{type(item).__name__} for an input.",
+                    "Inputs must be tensors or onnxport.Input objects.",
+                )
+        return inputs
+
+    def import_framework(self, options: Options | None) -> str | None:
+        if "import_framework" not in self._hooks[self.adapter.name]:
+            return None
+        return self._call(self.adapter, "import_framework", options=options)
 
     def patch_for_export(
         self, options: Options, module: nn.Module, context: Any, stack: ExitStack
@@ -98,7 +122,7 @@ class Host:
         except ModuleNotFoundError as error:
             raise InputError(
                 f"The plugin {plugin.name} needs the module {error.name}, which is not installed.",
-                "Install the package that provides it.",
+                f"Install the package that provides it, most likely with: pip install {error.name}",
             ) from error
         except Exception as error:
             kind = InputError if hook in ADAPTER_HOOKS else ExportError
@@ -116,13 +140,20 @@ def implementations(plugin: Plugin) -> dict[str, pluggy.HookCaller]:
         manager.register(plugin.module, plugin.name)
     except pluggy.PluginValidationError as error:
         reason = " ".join(str(error).split())
-        raise InputError(f"The plugin {plugin.name} is broken: {reason}") from error
+        fix = "Give each hook only arguments that its specification has."
+        raise InputError(f"The plugin {plugin.name} is broken: {reason}", fix) from error
     callers = {caller.name: caller for caller in manager.get_hookcallers(plugin.module) or []}
     for name in callers.keys() - set(HOOKS):
         raise InputError(
             f"The plugin {plugin.name} implements {name}, which is not a hook.",
             f"{did_you_mean(name, HOOKS)}The hooks are {', '.join(HOOKS)}.",
         )
+    for name in sorted(set(HOOKS) - callers.keys()):
+        if getattr(vars(plugin.module).get(name), "__module__", None) == plugin.module.__name__:
+            raise InputError(
+                f"{name} of the plugin {plugin.name} is not marked as a hook, so it would not run.",
+                "Put @onnxport.hookimpl above it, or rename it.",
+            )
     return callers
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxport.errors import InputError
+from onnxport.errors import InputError, did_you_mean
 from onnxport.host.discovery import Plugin
 from onnxport.options import Options, flag_of
 
-COMMAND_FLAGS = ("--plugin", "--with", "--json", "--quiet", "--verbose", "--help", "-q", "-v", "-o")
+COMMAND_FLAGS = (
+    *("--plugin", "--with", "--recipe", "--json", "--quiet", "--verbose", "--help"),
+    *("-q", "-v", "-o"),
+)
 
 
 def merged_options(plugins: Sequence[Plugin]) -> type[Options]:
@@ -19,10 +22,17 @@ def merged_options(plugins: Sequence[Plugin]) -> type[Options]:
         declared = getattr(plugin.module, "Options", Options)
         if not (isinstance(declared, type) and issubclass(declared, Options)):
             raise InputError(
-                f"Options of the plugin {plugin.name} does not extend onnxport.Options."
+                f"Options of the plugin {plugin.name} does not extend onnxport.Options.",
+                "Declare it as `class Options(onnxport.Options)`.",
             )
         if declared is Options:
             continue
+        for flag, name in declared.aliases.items():
+            if name not in declared.model_fields:
+                raise InputError(
+                    f"The alias {flag} of the plugin {plugin.name} stands for no option: {name}.",
+                    f"{did_you_mean(name, declared.model_fields)}Map it to the name of a field.",
+                )
         for flag in _new_flags(declared):
             if flag in owners:
                 raise InputError(

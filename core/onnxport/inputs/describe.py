@@ -25,11 +25,7 @@ def plan_for(returned: Any) -> Plan:
         if isinstance(value, torch.Tensor | np.ndarray):
             examples.append(to_array(value) if isinstance(value, torch.Tensor) else value)
             value = _like(name, examples[-1], batch=examples[0].shape[:1])
-        if not isinstance(value, Input):
-            raise InputError(
-                f"The input {name} is a {type(value).__name__}.",
-                "Inputs must be tensors or onnxport.Input objects.",
-            )
+        assert isinstance(value, Input)
         if value.range and not -np.inf < value.range[0] <= value.range[1] < np.inf:
             raise InputError(f"The range of {name} must be two finite numbers, the lower first.")
         specs[name] = replace(value, dtype=parse_dtype(value.dtype))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from onnxport.errors import InputError, OnnxportError, brief, listing
 from onnxport.inputs import images
 from onnxport.inputs.plan import Plan, size_of, snap
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
+
+Contents = Iterable[Mapping[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,10 @@ def read_samples(path: Path | None, plan: Plan, singly: bool = False) -> list[Sa
         return []
     if not path.exists():
         raise InputError(f"The samples at {path} do not exist.", "Check the path.")
-    files = [path]
-    if path.is_dir():
-        found = (file for file in path.rglob("*") if file.is_file())
-        files = sorted(file for file in found if not _is_hidden(file.relative_to(path)))
     samples, skipped = [], []
-    for file in files:
+    for file, contents in _walk(path, plan, set()):
         label = file.relative_to(path).as_posix() if file != path else file.name
-        if (contents := _read(file, plan)) is None:
+        if contents is None:
             skipped.append(label)
             continue
         journal.file_read(file)
@@ -55,11 +53,19 @@ def read_samples(path: Path | None, plan: Plan, singly: bool = False) -> list[Sa
     return samples
 
 
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith((".", "__MACOSX", "Thumbs.db")) for part in path.parts)
+def _walk(path: Path, plan: Plan, seen: set[Path]) -> Iterator[tuple[Path, Contents | None]]:
+    """A folder inside the given one is entered unless the plugin reads it as a whole."""
+    contents = None if path.is_dir() and not seen else _read(path, plan)
+    if contents is not None or not path.is_dir():
+        yield path, contents
+    elif path.resolve() not in seen:
+        seen.add(path.resolve())
+        for entry in sorted(path.iterdir()):
+            if not entry.name.startswith((".", "__MACOSX", "Thumbs.db")):
+                yield from _walk(entry, plan, seen)
 
 
-def _read(file: Path, plan: Plan) -> Iterable[Mapping[str, Array]] | None:
+def _read(file: Path, plan: Plan) -> Contents | None:
     try:
         if file.suffix.lower() not in (".npy", ".npz"):
             reader = plan.described.read_sample

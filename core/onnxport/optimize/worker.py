@@ -13,6 +13,7 @@ import pkgutil
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import onnx
 
@@ -51,21 +52,26 @@ def _apply(function: str, source: Path, destination: Path) -> None:
     store.save(model, destination)
 
 
-def serve() -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # passes print
-    sys.modules["torch"] = None  # type: ignore[assignment]  # onnxsim would spend seconds on it
-    with suppress(ImportError):  # now, while the parent is still loading torch
-        importlib.import_module("onnxsim")
-    for line in sys.stdin:
+def import_passes() -> None:
+    for name in ("onnxsim", "onnxoptimizer"):
+        with suppress(ImportError):
+            importlib.import_module(name)
+
+
+def serve(requests: IO[str], answers: IO[str]) -> None:
+    for line in requests:
         function, source, destination = json.loads(line)
         try:
             _apply(function, Path(source), Path(destination))
             problem = None
         except Exception as error:
             problem = f"failed ({brief(error, 120)})"
-        print(json.dumps(problem), file=answers)
+        print(json.dumps(problem), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    serve()
+    own_stdout = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # passes print
+    sys.modules["torch"] = None  # type: ignore[assignment]  # onnxsim would spend seconds on it
+    import_passes()  # now, while the parent is still loading torch
+    serve(sys.stdin, own_stdout)

@@ -79,3 +79,14 @@ def patch_for_export(options: Options, model: nn.Module) -> None:
     backbone = getattr(model.model if options.normalize else model, "backbone", None)
     if deploy := getattr(backbone, "deploy", None):
         deploy(True)
+
+
+@onnxport.hookimpl
+def import_framework(options: Options | None) -> str | None:
+    """Only for `doctor`. The jobs of a batch may each have a checkout of their own."""
+    if options:
+        return None
+    from onnxport_fastreid import framework
+
+    framework.import_fastreid(None, Path())
+    return f"FastReID in {framework.root()}"

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import onnxport
 from onnxport_generic.inputs import described_inputs
 from onnxport_generic.options import Options
 
-__all__ = ["Options", "build_model", "make_dummy_inputs"]
+__all__ = ["Options", "build_model", "import_framework", "make_dummy_inputs"]
 
 
 @onnxport.hookimpl
@@ -33,3 +36,14 @@ def build_model(options: Options) -> onnxport.Model:
 @onnxport.hookimpl
 def make_dummy_inputs(context: Any) -> dict[str, onnxport.Input]:
     return context
+
+
+@onnxport.hookimpl
+def import_framework(options: Options | None) -> str:
+    import torch
+
+    package = re.split("[.:]", (options and options.model) or "")[0]
+    # Only an installed package: the user's own files differ from job to job.
+    if package and (found := find_spec(package)) and "-packages" in (found.origin or ""):
+        import_module(package)
+    return f"torch {torch.__version__}"

@@ -30,9 +30,13 @@ class Factory:
             model = self.function(**self.arguments)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0][:300]
+            texts = {key: v for key, v in self.arguments.items() if isinstance(v, str)}
+            quoted = [key for key, text in texts.items() if text.replace(".", "").isdecimal()]
             raise InputError(
                 f"Calling {self.name} failed: {type(error).__name__}: {reason}",
-                "Check its arguments: --arg KEY=VALUE, or --args-file.",
+                f"{', '.join(quoted)} is given as text. Remove the quotes."
+                if quoted
+                else "Check its arguments: --arg KEY=VALUE, or --args-file.",
             ) from error
         if not isinstance(model, nn.Module):
             raise InputError(f"{self.name} gave a {type(model).__name__}, not a torch.nn.Module.")
@@ -81,7 +85,7 @@ def find(options: Options) -> tuple[ModuleType | None, Factory | None]:
         found = getattr(found, part)
     if not callable(found):
         raise InputError(f"{name} in {source} is neither a class nor a function.")
-    return module, Factory(name, found, _arguments(options))
+    return module, Factory(name, found, onnxport.unquote_numbers(found, _arguments(options)))
 
 
 def _split(options: Options) -> tuple[str, str]:

@@ -11,7 +11,14 @@ from onnxport_mmaction.options import Options
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-__all__ = ["Options", "build_model", "make_dummy_inputs", "patch_for_export", "post_process"]
+__all__ = [
+    "Options",
+    "build_model",
+    "import_framework",
+    "make_dummy_inputs",
+    "patch_for_export",
+    "post_process",
+]
 
 
 @onnxport.hookimpl
@@ -45,3 +52,13 @@ def post_process(options: Options, onnx_model: ModelProto) -> None:
         nodes = onnx_model.graph.node
         lines = (f"{', '.join(n.output)} = {n.op_type}({', '.join(n.input)})" for n in nodes)
         onnxport.notice("\n    ".join(["The graph:", *lines]))
+
+
+@onnxport.hookimpl
+def import_framework() -> str:
+    from onnxport_mmaction import workarounds
+
+    workarounds.import_framework()
+    import mmaction
+
+    return f"MMAction2 {mmaction.__version__}"

@@ -42,8 +42,12 @@ def import_framework() -> None:
             )
         onnxport.import_code("mmaction.models")
     except (ImportError, AssertionError) as error:  # the versions are checked with asserts
-        raise InputError(f"MMAction2 cannot be imported: {error}", _INSTALL) from error
+        raise InputError(f"MMAction2 cannot be imported: {error}", _cure(error)) from error
     _forget_stale_registrations()
+
+
+def _cure(error: Exception) -> str:
+    return "OpenCV needs libGL. Run: apt install libgl1" if "libGL" in str(error) else _INSTALL
 
 
 def package_folder(name: str = "mmaction") -> Path:

@@ -11,7 +11,7 @@ from onnxport_mmocr.options import Options
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["Options", "build_model", "make_dummy_inputs", "patch_for_export"]
+__all__ = ["Options", "build_model", "import_framework", "make_dummy_inputs", "patch_for_export"]
 
 
 @onnxport.hookimpl
@@ -43,3 +43,13 @@ def patch_for_export(model: nn.Module, stack: ExitStack) -> None:
     stack.enter_context(workarounds.exportable_operators())
     if isinstance(model, recognition.Recognizer):
         valid_widths.vectorize(model, stack)
+
+
+@onnxport.hookimpl
+def import_framework() -> str:
+    from onnxport_mmocr import workarounds
+
+    workarounds.import_framework()
+    import mmocr
+
+    return f"MMOCR {mmocr.__version__}"

@@ -6,6 +6,7 @@ import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -40,15 +41,24 @@ def import_framework() -> None:
         importlib.import_module("mmdet.models")
         onnxport.import_code("mmocr.models")
     except (ImportError, AssertionError) as error:  # the versions are checked with asserts
-        raise InputError(f"MMOCR cannot be imported: {error}", _INSTALL) from error
-    if not hasattr(sys.modules["mmcv._ext"], "__file__"):
-        for replacement in _deformable_convolutions():
-            replacement.start()
+        raise InputError(f"MMOCR cannot be imported: {error}", _cure(error)) from error
+    _stand_in_for_compiled_operators()
     from mmocr.registry import MODELS
 
     # `custom_imports` are imported anew for each run, and a registry refuses a name twice.
     for name in [n for n, kind in MODELS.module_dict.items() if kind.__module__ not in sys.modules]:
         del MODELS.module_dict[name]
+
+
+@cache
+def _stand_in_for_compiled_operators() -> None:
+    if not hasattr(sys.modules["mmcv._ext"], "__file__"):
+        for replacement in _deformable_convolutions():
+            replacement.start()
+
+
+def _cure(error: Exception) -> str:
+    return "OpenCV needs libGL. Run: apt install libgl1" if "libGL" in str(error) else _INSTALL
 
 
 def package_folder(name: str = "mmocr") -> Path:

@@ -11,7 +11,7 @@ from onnxport_monai.options import Options
 if TYPE_CHECKING:
     from onnxport_monai.source import Source
 
-__all__ = ["Options", "build_model", "make_dummy_inputs", "patch_for_export"]
+__all__ = ["Options", "build_model", "import_framework", "make_dummy_inputs", "patch_for_export"]
 
 
 @onnxport.hookimpl
@@ -53,3 +53,10 @@ def patch_for_export(stack: ExitStack) -> None:
         return stacked(self, field[:1], *args, **kwargs)
 
     stack.enter_context(patch.object(Warp, "get_reference_grid", shared))
+
+
+@onnxport.hookimpl
+def import_framework() -> str:
+    import monai.bundle
+
+    return f"MONAI {monai.__version__}"

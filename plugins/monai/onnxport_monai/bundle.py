@@ -86,6 +86,7 @@ def _parser(config: dict[str, Any], root: Path, overrides: dict[str, Any]) -> An
     for component in _components(parser.config):
         if (target := _target(component["_target_"])) is not None:
             arguments = compatibility.current_arguments(target, component)
+            arguments = onnxport.unquote_numbers(target, arguments)
             component.clear()
             component.update(arguments)
     return parser

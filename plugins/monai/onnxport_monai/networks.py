@@ -22,6 +22,7 @@ def load(options: Options) -> Source:
     given = onnxport.read_settings(options.args_file) if options.args_file else {}
     flags = options.model_dump(include=options.model_fields_set & {"in_channels", "out_channels"})
     given |= flags | onnxport.parse_assignments(options.arg)
+    given = onnxport.unquote_numbers(kind, given)
     with compatibility.building(kind.__name__, options):
         network = kind(**compatibility.current_arguments(kind, given))
     load_weights(network, options, options.weights)

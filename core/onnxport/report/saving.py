@@ -1,4 +1,4 @@
-"""`--report`: the result as a file, with the inputs that replay a failure."""
+"""The result as a file, with the inputs that replay a failure."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from pathlib import Path
 
 from onnxport.errors import ExportError, InputError, Mismatch, OnnxportError, VerificationError
 from onnxport.graph import writing
+from onnxport.journal import Picture
+from onnxport.options import is_html
 from onnxport.result import Failure, Result
 
 
@@ -14,11 +16,13 @@ def failure_of(error: OnnxportError) -> Failure:
     kinds = (InputError, ExportError, VerificationError, OnnxportError)
     kind = next(kind.__name__ for kind in kinds if isinstance(error, kind))
     if isinstance(error, Mismatch):
-        return Failure(kind, error.message, error.fix, error.stage, error.safe_dynamic)
+        return Failure(
+            kind, error.message, error.fix, error.stage, error.safe_dynamic, None, error.layers
+        )
     return Failure(kind, error.message, error.fix)
 
 
-def save(result: Result, path: Path, error: OnnxportError | None) -> None:
+def save(result: Result, path: Path, error: OnnxportError | None, pictures: list[Picture]) -> None:
     if isinstance(error, Mismatch) and result.failure:
         import numpy as np
 
@@ -26,5 +30,11 @@ def save(result: Result, path: Path, error: OnnxportError | None) -> None:
         with writing.replacing(result.failure.inputs_file) as stream:
             np.savez(stream, **error.inputs)
         result.notices.append(f"To replay the failure, pass --samples {result.failure.inputs_file}")
+    if is_html(path):
+        from onnxport.report.page import render
+
+        text = render(result, pictures)
+    else:
+        text = json.dumps(result.to_dict(), indent=2) + "\n"
     with writing.replacing(path) as stream:
-        stream.write(json.dumps(result.to_dict(), indent=2).encode() + b"\n")
+        stream.write(text.encode())

@@ -1,0 +1,1 @@
+"""Exports a zoo of models, each in its own process."""

@@ -1,0 +1,132 @@
+"""Reads the file that lists a zoo's models."""
+
+from __future__ import annotations
+
+import glob
+import re
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from onnxport import preflight, recipe
+from onnxport.batch.job import Job
+from onnxport.documents import read_mapping
+from onnxport.errors import InputError, OnnxportError
+from onnxport.graph import writing
+from onnxport.host.host import Host
+from onnxport.recipe import Recipe, UnknownKey, Values
+
+_ENTRY_KEYS = ("name", "each", "recipe", *recipe.KEYS)
+
+
+@dataclass(frozen=True)
+class Zoo:
+    jobs: list[Job]
+    faults: dict[str, OnnxportError]
+    """The models, by name, that cannot even start."""
+    names: list[str]
+    preload: list[str]
+    written: list[Path]
+
+
+def read(path: Path) -> Zoo:
+    """A slip in the file stops all. A missing plugin or a bad value costs one model."""
+    document = read_mapping(path, strict=True)
+    recipe.require_format(path, document)
+    if "models" not in document and "plugin" in document:
+        raise InputError(f"{path} is the recipe of one model.", f"Run: onnxport run {path}")
+    recipe.require_keys(path, document, ("format", "defaults", "models", "preload"))
+    defaults = recipe.expect(path, document, "defaults", dict, "a plugin and options") or {}
+    recipe.require_keys(path, defaults, recipe.KEYS)
+    if not (entries := recipe.expect(path, document, "models", list, "a list")):
+        raise InputError(f"{path} lists no models.", "Add `models:` with an entry for each.")
+    zoo = Zoo([], {}, [], recipe.names(path, document, "preload"), [])
+    hosts: dict[Any, Host] = {}
+    for entry in entries:
+        for name, wanted in _expanded(path, defaults, entry):
+            if name in zoo.names:
+                raise InputError(
+                    f"{_place(path, entry)}Two models are named {name}.",
+                    'Give each a name, such as "{folder}-{stem}" for a pattern.',
+                )
+            zoo.names.append(name)
+            try:
+                _add(zoo, path, name, wanted, hosts)
+            except UnknownKey:
+                raise
+            except OnnxportError as error:
+                zoo.faults[name] = error
+    writing.require_distinct(zoo.written, [path], "this batch")
+    return zoo
+
+
+def _place(path: Path, entry: Any) -> str:
+    return recipe.place(path, entry, next(iter(entry), None) if isinstance(entry, dict) else None)
+
+
+def _expanded(path: Path, defaults: Mapping[str, Any], entry: Any) -> Iterator[tuple[str, Recipe]]:
+    entry = {"recipe": entry} if isinstance(entry, str) else entry
+    if not isinstance(entry, dict):
+        raise InputError(
+            f"{path}: {entry!r} is no model.", "Give its name and options, or a recipe."
+        )
+    recipe.require_keys(path, entry, _ENTRY_KEYS)
+    each, saved = (recipe.expect(path, entry, key, str, "a pattern") for key in ("each", "recipe"))
+    if (each and saved) or not (each or saved or entry.get("name") is not None):
+        raise InputError(f"{_place(path, entry)}A model needs a name, or one of each and recipe.")
+    for match in _matches(path, entry, each or saved) if each or saved else [None]:
+        words = {}
+        if match:
+            folder = (path.parent / match).resolve().parent.name
+            words = {"path": match.as_posix(), "stem": match.stem, "folder": folder}
+        words["name"] = name = _filled(str(entry.get("name", "{stem}")), words)
+        if not name.strip() or "\0" in name or name.startswith("/") or ".." in Path(name).parts:
+            raise InputError(f"{_place(path, entry)}{name!r} cannot be a name.", "It names a file.")
+        shared, own = (
+            recipe.from_mapping(path, _filled(part, words)) for part in (defaults, entry)
+        )
+        base = recipe.read(path.parent / match).over(shared) if match and saved else shared
+        yield name, base.under(own)
+
+
+def _matches(path: Path, entry: Any, pattern: str) -> list[Path]:
+    is_plain = Path(path.parent, pattern).exists()  # brackets may be a part of its name
+    found = [pattern] if is_plain else glob.glob(pattern, root_dir=path.parent, recursive=True)  # noqa: PTH207
+    matches = sorted(Path(m) for m in found if Path(path.parent, m).resolve() != path.resolve())
+    if not matches:
+        raise InputError(
+            f"{_place(path, entry)}Nothing matches {pattern}.",
+            f"It starts from the folder of {path}.",
+        )
+    return matches
+
+
+def _filled(value: Any, words: Mapping[str, str]) -> Any:
+    if isinstance(value, str):
+        return re.sub(r"\{(\w+)\}", lambda found: words.get(found[1], found[0]), value)
+    if isinstance(value, list):
+        return [_filled(item, words) for item in value]
+    if isinstance(value, dict):
+        filled = copy(value)  # with its lines
+        filled.update({key: _filled(item, words) for key, item in value.items()})
+        return filled
+    return value
+
+
+def _add(zoo: Zoo, path: Path, name: str, wanted: Recipe, hosts: dict[Any, Host]) -> None:
+    key = (wanted.folder, wanted.plugin, *wanted.with_plugins)
+    host = hosts[key] = hosts.get(key) or wanted.host()
+    home, options_class = path.parent.resolve(), host.options_class
+    usual = Values({"output": f"onnx/{name}.onnx"}, home, path)
+    values = replace(wanted, layers=[usual, *wanted.layers]).values(options_class)
+    options = options_class._parse(values)
+    written = [wanted.folder / file for file in preflight.destinations(options, True).values()]
+    sources = [layer.source.resolve() for layer in wanted.layers if layer.source]
+    state = home / ".onnxport" / path.stem / f"{name}.json"
+    assert wanted.plugin is not None
+    zoo.jobs.append(
+        Job(name, wanted.folder, wanted.plugin, list(wanted.with_plugins), values, sources, state)
+    )
+    zoo.written.extend(written)

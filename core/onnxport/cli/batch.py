@@ -1,0 +1,87 @@
+"""`onnxport batch`: runs a zoo, and shows its progress and outcome."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxport.batch import cluster, formats, local, state, zoo
+from onnxport.batch.job import Job, Limits, Outcome
+from onnxport.cli.display import Board, board
+from onnxport.cli.tables import print_table
+from onnxport.graph import writing
+from onnxport.text import one_line, printable
+
+
+@dataclass(frozen=True)
+class Settings:
+    jobs: int
+    limits: Limits
+    force: bool
+    scheduler: str | None
+    junit: Path | None
+    as_json: bool
+    quiet: bool
+
+
+def run_batch(path: Path, settings: Settings) -> int:
+    """The exit code."""
+    read = zoo.read(path)
+    if settings.junit:
+        writing.require_writable(settings.junit, "--junit")
+        sources = (source for job in read.jobs for source in job.sources)
+        writing.require_distinct([settings.junit], [path, *sources, *read.written], "this batch")
+    done = {name: Outcome(name, "failed", str(error)) for name, error in read.faults.items()}
+    is_interrupted = False
+    try:
+        with board(settings.quiet) as shown:
+            for job in [] if settings.force else read.jobs:
+                done |= {job.name: same} if (same := state.unchanged(job)) else {}
+            jobs = [job for job in read.jobs if job.name not in done]
+            with closing(_outcomes(jobs, read.preload, settings, shown)) as coming:
+                for outcome in coming:
+                    done[outcome.name] = outcome
+                    shown.say(f"[{len(done)}/{len(read.names)}] {outcome.name}: {outcome.status}")
+    except KeyboardInterrupt:
+        is_interrupted = True
+    left = "The batch was interrupted. Run it again to go on."
+    outcomes = [done.get(name) or Outcome(name, "not run", left) for name in read.names]
+    _show(outcomes, settings)
+    if settings.junit:
+        with writing.replacing(settings.junit) as stream:
+            stream.write(formats.as_junit(path.stem, outcomes).encode())
+    return 130 if is_interrupted else int(not all(outcome.is_good for outcome in outcomes))
+
+
+def _outcomes(
+    jobs: list[Job], preload: list[str], settings: Settings, shown: Board
+) -> Generator[Outcome]:
+    if jobs and settings.scheduler:
+        yield from cluster.run(jobs, settings.scheduler, settings.limits, shown.show)
+    elif jobs:
+        shown.show({"all": "Loading PyTorch"})
+        forked = local.share_imports(jobs, preload)
+        yield from local.run(jobs, settings.jobs, settings.limits, shown.show, forked)
+
+
+def _show(outcomes: list[Outcome], settings: Settings) -> None:
+    if settings.as_json:
+        print(formats.as_json(outcomes))
+    elif not settings.quiet:
+        print_table(["model", "outcome", "seconds", "file"], list(map(_row, outcomes)), numbers=[2])
+        counts = Counter("unchanged" if o.unchanged else o.status for o in outcomes)
+        print(", ".join(f"{count} {status}" for status, count in counts.items()), flush=True)
+    for outcome in outcomes:
+        if not outcome.is_good and outcome.status != "not run":
+            print(f"\n{one_line(outcome.name)}: {printable(outcome.message)}", file=sys.stderr)
+
+
+def _row(outcome: Outcome) -> list[str]:
+    path = outcome.is_good and outcome.result and outcome.result["path"]
+    seconds = "unchanged" if outcome.unchanged else f"{outcome.seconds:.1f}"
+    return [outcome.name, outcome.status, seconds, os.path.relpath(path) if path else ""]

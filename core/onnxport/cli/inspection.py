@@ -1,0 +1,54 @@
+"""Prints what `onnxport inspect` found."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from dataclasses import asdict
+from pathlib import Path
+
+from onnxport import journal, text
+from onnxport.graph.metadata import Record
+from onnxport.inspection import Inspection, inspect
+
+_LONGEST = 200
+
+
+def show_file(path: Path, as_json: bool) -> None:
+    with journal.recording(journal.Journal()) as told:
+        found = inspect(path)
+    if as_json:
+        print(json.dumps(asdict(found) | {"notices": told.notices}, indent=2, default=str))
+        return
+    print(text.one_line(str(path)))
+    for label, words in [*_rows(found), *(("note", notice) for notice in told.notices)]:
+        print(f"  {text.one_line(label):10}{text.one_line(words)}")
+    print(f"\nTo run it:\n\n{textwrap.indent(found.code, '    ')}")
+
+
+def _rows(found: Inspection) -> list[tuple[str, str]]:
+    opsets = ", ".join(f"{domain} {number}" for domain, number in found.opsets.items())
+    rows = [("input", text.tensor_text(info)) for info in found.inputs]
+    rows += [("output", text.tensor_text(info)) for info in found.outputs]
+    rows.append(("opset", f"{opsets.removeprefix('ai.onnx ')}; IR version {found.ir_version}"))
+    rows.append(("size", ", with ".join([text.size_text(found.size_bytes), *found.data_files[:3]])))
+    rows.append(("operators", ", ".join(f"{n} {name}" for name, n in found.operators.items())))
+    for key, value in found.metadata.items():
+        shown = value if len(value) <= _LONGEST else f"{value[:_LONGEST]}... (--json has it all)"
+        rows.append(("metadata", f"{key}: {shown}"))
+    if found.record:
+        return rows + _record_rows(found.record)
+    return [*rows, ("made by", f"{found.producer or 'an unnamed tool'}, with no record of a check")]
+
+
+def _record_rows(record: Record) -> list[tuple[str, str]]:
+    made = {**record.versions, **{f"plugin {name}": v or "" for name, v in record.plugins.items()}}
+    rows = [
+        ("made by", ", ".join(f"{name} {version}".strip() for name, version in made.items())),
+        ("options", ", ".join(f"{name}={value}" for name, value in record.options.items())),
+        ("weights", ", ".join(f"{name} {value}" for name, value in record.weights.items())),
+        ("status", f"{record.status}, by its own record"),
+    ]
+    if record.verification:
+        rows += text.verification_rows(record.verification, record.axes, record.approximation)
+    return rows

@@ -1,0 +1,206 @@
+"""A run as a YAML file. It runs in its own folder, so that every path is relative to the file."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import chdir
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from onnxport.documents import read_mapping
+from onnxport.errors import InputError, did_you_mean
+from onnxport.graph import writing
+from onnxport.host.host import Host
+from onnxport.options import Options, field_named, nearest_option
+
+FORMAT_VERSION = 1
+KEYS = ("plugin", "with", "options")
+SUFFIXES = (".yaml", ".yml")
+_PATH_IN_TEXT = re.compile(r"(?P<key>[\w.#]+=)?(?P<path>.+?)(?P<name>:[\w.]+)?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Values:
+    """Options from one place, with the folder that their paths start from."""
+
+    options: Mapping[str, Any]
+    folder: Path
+    source: Path | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    folder: Path
+    plugin: str | None = None
+    with_plugins: Sequence[str] = ()
+    layers: Sequence[Values] = field(default_factory=tuple)
+    """The later ones win."""
+
+    def over(self, earlier: Recipe) -> Recipe:
+        """This one's settings on top of another's, to run in this one's folder."""
+        return earlier.moved_to(self.folder).under(self)
+
+    def under(self, later: Recipe) -> Recipe:
+        """Another's settings on top of this one's, to run in this one's folder."""
+        later = later.moved_to(self.folder)
+        others = dict.fromkeys([*self.with_plugins, *later.with_plugins])
+        layers = [*self.layers, *later.layers]
+        return Recipe(self.folder, later.plugin or self.plugin, list(others), layers)
+
+    def moved_to(self, folder: Path) -> Recipe:
+        def moved(name: str) -> str:
+            return _relative(name, self.folder, folder) if name.lower().endswith(".py") else name
+
+        plugin, others = self.plugin and moved(self.plugin), list(map(moved, self.with_plugins))
+        return replace(self, folder=folder, plugin=plugin, with_plugins=others)
+
+    def host(self) -> Host:
+        if not self.plugin:
+            raise InputError("The recipe names no plugin.", "Add a line like `plugin: generic`.")
+        with chdir(self.folder):
+            return Host.load(self.plugin, self.with_plugins)
+
+    def values(self, options: type[Options]) -> dict[str, Any]:
+        """By field, with each path as seen from the recipe's folder. `null` unsets an option."""
+        merged = {}
+        for layer in self.layers:
+            for key, value in layer.options.items():
+                if (name := field_named(options, key)) is None:
+                    where = place(layer.source, layer.options, key)
+                    raise UnknownKey(
+                        f"{where}There is no option {key}.", nearest_option(options, key)
+                    )
+                is_path = _is_path(options, name, value, layer.folder)
+                is_as_typed = layer.source is None and layer.folder == self.folder
+                merged[name] = (
+                    value if is_as_typed else _rebased(value, layer.folder, self.folder, is_path)
+                )
+        return {name: value for name, value in merged.items() if value is not None}
+
+
+class UnknownKey(InputError):
+    """A slip in a file, which a batch reports before it starts."""
+
+
+def read(path: Path) -> Recipe:
+    document = read_mapping(path, strict=True)
+    if "models" in document:
+        raise InputError(f"{path} lists several models.", f"Run: onnxport batch {path}")
+    require_format(path, document)
+    require_keys(path, document, ("format", *KEYS))
+    return from_mapping(path, document)
+
+
+def typed(
+    file: Path | None, plugin: str | None, others: Sequence[str], options: Mapping[str, Any]
+) -> Recipe:
+    """What the user gave as flags or keywords, on top of a recipe if they named one."""
+    given = {key: value for key, value in options.items() if value is not None}
+    own = Recipe(Path.cwd(), plugin, others, [Values(given, Path.cwd())])
+    return read(file).under(own) if file else own
+
+
+def from_mapping(path: Path, entry: Mapping[str, Any]) -> Recipe:
+    folder = path.parent.resolve()
+    options = expect(path, entry, "options", dict, "names and their values") or {}
+    plugin = expect(path, entry, "plugin", str, "a name or a .py file")
+    return Recipe(folder, plugin, names(path, entry, "with"), [Values(options, folder, path)])
+
+
+def place(path: Path | None, mapping: Mapping[str, Any], key: object) -> str:
+    line = getattr(mapping, "lines", {}).get(str(key))
+    return "" if path is None else f"{path}, line {line}: " if line else f"{path}: "
+
+
+def require_format(path: Path, document: Mapping[str, Any]) -> None:
+    if str(found := document.get("format", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise InputError(
+            f"{place(path, document, 'format')}This onnxport reads format {FORMAT_VERSION}, "
+            f"not {found}.",
+            "Install a newer onnxport.",
+        )
+
+
+def require_keys(path: Path, entry: Mapping[str, Any], known: Collection[str]) -> None:
+    for key in entry:
+        if key not in known:
+            raise UnknownKey(
+                f"{place(path, entry, key)}There is no key {key}.",
+                f"{did_you_mean(str(key), known)}The keys here are {', '.join(known)}."
+                + (" Flags go under options." if "options" in known else ""),
+            )
+
+
+def expect(path: Path, entry: Mapping[str, Any], key: str, kind: Any, what: str) -> Any:
+    if (value := entry.get(key)) is not None and not isinstance(value, kind):
+        raise InputError(f"{place(path, entry, key)}{key} must hold {what}.")
+    return value
+
+
+def names(path: Path, entry: Mapping[str, Any], key: str) -> list[str]:
+    value = expect(path, entry, key, str | list, "a name or a list of them") or []
+    return [value] if isinstance(value, str) else list(map(str, value))
+
+
+def save(path: Path, host: Host, options: Options) -> None:
+    here = Path.cwd()
+    given = options.model_dump(mode="json", include=options.model_fields_set - {"save_recipe"})
+    given.setdefault("output", str(options.output))  # or it would move with the recipe
+    adapter, *others = (plugin.reference for plugin in host.plugins)
+    saved = Recipe(here, adapter, others, [Values(given, here, path)]).moved_to(
+        path.parent.resolve()
+    )
+    document: dict[str, Any] = {
+        "format": FORMAT_VERSION,
+        "plugin": saved.plugin,
+        "with": saved.with_plugins,
+    }
+    document["options"] = saved.values(host.options_class)
+    text = yaml.safe_dump(
+        {k: v for k, v in document.items() if v}, sort_keys=False, allow_unicode=True
+    )
+    with writing.replacing(path) as stream:
+        stream.write(text.encode())
+
+
+def _is_path(options: type[Options], name: str, value: Any, folder: Path) -> bool:
+    """A plugin's own option may also take a name, such as that of a config which it ships."""
+    is_name = isinstance(value, str) and os.sep not in value and not os.path.exists(folder / value)  # noqa: PTH110
+    is_own = name not in Options.model_fields and "out" not in name
+    return "Path" in str(options.model_fields[name].annotation) and not (is_own and is_name)
+
+
+def _rebased(value: Any, old: Path, new: Path, is_path: bool) -> Any:
+    """Text counts as a path where a part of it names a file, as in `net.py:Net` or `key=a.pt`."""
+    if isinstance(value, list | tuple):
+        return [_rebased(item, old, new, is_path) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _rebased(item, old, new, is_path) for key, item in value.items()}
+    if not isinstance(value, str | Path):
+        return value
+    text = os.path.expanduser(value) if is_path else str(value)  # noqa: PTH111 (never raises)
+    if is_path or isinstance(value, Path):
+        return _relative(text, old, new)
+    parts = _PATH_IN_TEXT.fullmatch(text)
+    if old == new or not parts or not _names_a_file(parts["path"], old):
+        return text
+    return f"{parts['key'] or ''}{_relative(parts['path'], old, new)}{parts['name'] or ''}"
+
+
+def _names_a_file(text: str, folder: Path) -> bool:
+    """A bare word may be a folder's name by chance, unless that folder is a package."""
+    path = folder / text if "." in text or os.sep in text else folder / text / "__init__.py"
+    return os.path.exists(path)  # noqa: PTH110 (never raises)
+
+
+def _relative(text: str, old: Path, new: Path) -> str:
+    """An absolute path stays so, unless it lies in the new folder."""
+    path = Path(text)
+    if path.is_absolute():
+        return path.relative_to(new).as_posix() if path.is_relative_to(new) else text
+    return text if old == new else Path(os.path.relpath(old / path, new)).as_posix()

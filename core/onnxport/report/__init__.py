@@ -1,0 +1,1 @@
+"""`--report`: the result as JSON, or as a page."""

@@ -1,0 +1,1 @@
+"""`onnxport new-plugin`, and the files that it starts from."""

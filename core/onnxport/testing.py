@@ -1,0 +1,160 @@
+"""The conformance kit: `check_plugin` holds a plugin to the rules of the hooks."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxport import api, journal, subject
+from onnxport.errors import OnnxportError, brief, listing
+from onnxport.host.host import Host
+from onnxport.host.usercode import imports_restored
+from onnxport.inputs.describe import plan_for
+from onnxport.inputs.draw import draw
+from onnxport.inputs.plan import Plan, snap
+from onnxport.model.randomness import seeded
+from onnxport.result import Result
+from onnxport.spec import Feed
+from onnxport.verification.compare import TOLERANCE, Comparison
+from onnxport.verification.reference import Reference
+from onnxport.verification.soundness import fresh_probes, output_scales
+
+__all__ = ["check_plugin"]
+
+_IMPORT = """
+import sys
+from onnxport.host import discovery
+discovery.load(sys.argv[1])
+heavy = {"torch", "onnx", "onnxruntime", "tensorflow", "jax"} & set(sys.modules)
+print("\\n" + ", ".join(sorted(heavy)), file=sys.stderr)
+"""
+
+
+def check_plugin(
+    plugin: str | Path, *, with_plugins: Sequence[str | Path] = (), **options: Any
+) -> Result:
+    """Raise `AssertionError` with the rule that is broken, or return the result of an export.
+
+    It takes the arguments of `onnxport.run`, and writes into a temporary folder. Check a plugin
+    that is no adapter by naming it in `with_plugins`.
+    """
+    try:
+        host = Host.load(plugin, with_plugins)
+        for name in (plugin, *with_plugins):
+            _require_light_import(str(name))
+        with (
+            journal.recording(journal.Journal()),
+            imports_restored(host.folders),
+            subject.build(host, host.options_class._parse(options)) as built,
+        ):
+            _require_inputs_follow(built)
+            if host.implements("patch_for_export"):
+                _require_harmless_patch(built)
+        with tempfile.TemporaryDirectory(prefix="onnxport-") as folder:
+            options["output"] = Path(folder) / "model.onnx"
+            return api.run(plugin, with_plugins=with_plugins, **options)
+    except OnnxportError as error:
+        raise AssertionError(str(error)) from error
+
+
+def _require(holds: object, complaint: str) -> None:
+    if not holds:
+        raise AssertionError(complaint)
+
+
+def _require_light_import(name: str) -> None:
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", _IMPORT, name], capture_output=True, text=True
+    )
+    last = done.stderr.splitlines()[-1]
+    _require(not done.returncode, f"The plugin {name} does not import in a new process: {last}")
+    _require(not last, f"Importing the plugin {name} imports {last}. Import that inside the hooks.")
+
+
+def _require_inputs_follow(built: subject.Subject) -> None:
+    """`draw` itself refuses a sampler that returns another shape than it was asked for."""
+    plan, usual = built.plan, built.sizes
+    for sizes in [usual, *(usual | {n: snap(a, 2 * usual[n] + 1)} for n, a in plan.axes.items())]:
+        first = _drawn(plan, sizes, 1, global_seed=1)
+        _require(
+            _same(first, _drawn(plan, sizes, 1, global_seed=2)),
+            "One seed gives two sets of inputs. The sampler must draw from its `rng` alone.",
+        )
+        _require(
+            not _same(first, _drawn(plan, sizes, 2, global_seed=1)),
+            "Two seeds give the same inputs. The sampler must use what is drawn, or its `rng`.",
+        )
+    again = [plan_for(built.host.make_dummy_inputs(built.options, built.model)) for _ in range(2)]
+    _require(
+        again[0].declared_shapes() == again[1].declared_shapes(),
+        "make_dummy_inputs describes other shapes on each call.",
+    )
+
+
+def _drawn(plan: Plan, sizes: dict[str, int], seed: int, global_seed: int) -> Feed:
+    with seeded(global_seed):
+        return draw(plan, sizes, (seed,))
+
+
+def _same(left: Feed, right: Feed) -> bool:
+    return all(map(np.array_equal, left, right))
+
+
+def _require_harmless_patch(built: subject.Subject) -> None:
+    reference = Reference(built)
+    fresh_probes(reference)
+    for name, axis in built.plan.axes.items():
+        reference.at(built.sizes | {name: snap(axis, built.sizes[name] + axis.multiple)})
+    names = list(built.program.signature.outputs.values())
+    comparison = Comparison(names, output_scales(reference), built.options.tolerance or TOLERANCE)
+    weights = {name: tensor.clone() for name, tensor in built.program.model.named_parameters()}
+    code, modes = _code(built), torch.overrides._get_current_function_mode_stack()
+    try:
+        with built.patched() as program:
+            answers = [program.run(probe.feed) for probe in reference.probes]
+    except (RuntimeError, TypeError, AttributeError, ValueError) as error:
+        raise AssertionError(f"The patched model fails: {brief(error)}") from error
+
+    now = dict(built.program.model.named_parameters())
+    written = [
+        name for name, was in weights.items() if not torch.allclose(was, now[name], 0, 0, True)
+    ]
+    _require(
+        not written,
+        f"patch_for_export writes into the weights {listing(written)}. Replace them instead.",
+    )
+    after = _code(built)
+    left = [name for name in code if after.get(name) is not code[name]]
+    if torch.overrides._get_current_function_mode_stack() != modes:
+        left.append("a rewrite of calls")
+    _require(not left, f"patch_for_export leaves {listing(left)} changed. Put that on `stack`.")
+    for probe, actual in zip(reference.probes, answers, strict=True):
+        verdict = comparison.judge(probe.expected, actual, reference.reruns(probe))
+        _require(verdict.passed, f"patch_for_export changes the outputs: {verdict.problem}.")
+
+
+def _code(built: subject.Subject) -> dict[str, object]:
+    """The functions and methods of torch, and of the packages that the model's layers are from."""
+    kinds = {kind for module in built.program.modules() for kind in type(module).__mro__}
+    roots = {"torch", *(kind.__module__.partition(".")[0] for kind in kinds)}
+    modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] in roots]
+    found: dict[str, object] = {}
+    for module in (module for module in modules if type(module) is ModuleType):
+        for name, value in list(vars(module).items()):
+            if callable(value):
+                found[f"{module.__name__}.{name}"] = value
+            if issubclass(type(value), type) and value.__module__ == module.__name__:
+                kinds.add(value)
+    for kind in kinds:
+        members = {name: v for base in reversed(kind.__mro__) for name, v in vars(base).items()}
+        label = f"{kind.__module__}.{kind.__qualname__}"
+        found |= {f"{label}.{name}": member for name, member in members.items() if callable(member)}
+    return found

@@ -1,0 +1,27 @@
+"""Not an adapter: stamps any model's file with its licence and owner.
+
+onnxport run --plugin generic ... --with examples/model_card.py --licence MIT --owner vision-team
+"""
+
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+import onnxport
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+class Options(onnxport.Options):
+    licence: str = Field(description="The SPDX name of the weights' licence.")
+    owner: str = Field("", description="Who to ask about the model.")
+
+
+@onnxport.hookimpl
+def post_process(options: Options, onnx_model: "ModelProto") -> None:
+    # ONNX's own keys for these.
+    card = {"model_license": options.licence, "model_author": options.owner}
+    for key, value in card.items():
+        if value:
+            onnx_model.metadata_props.add(key=key, value=value)

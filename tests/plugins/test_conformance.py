@@ -1,0 +1,27 @@
+import pytest
+
+from onnxport.testing import check_plugin
+
+FASTREID = """
+MODEL:
+  BACKBONE: {NAME: build_repvgg_backbone, DEPTH: A0, FEAT_DIM: 1280}
+INPUT: {SIZE_TEST: [64, 32]}
+"""
+SMALL_DECODER = [
+    "model.encoder.n_layers=1",
+    "model.decoder.n_layers=1",
+    "model.decoder.max_seq_len=2",
+]
+CASES = {
+    "fastreid": {"config_file": "reid.yml"},
+    "monai": {"network": "SegResNet", "arg": "spatial_dims=2", "size": 16},
+    "mmaction": {"config": "tsn_r18_8xb320-64x1x1-100e_kinetics400-audio-feature"},
+    "mmocr": {"config": "nrtr_modality-transform_6e_st_mj", "cfg_options": SMALL_DECODER},
+    "generic": {"model": "net.py:Net", "input": "images:1x3x8x8"},
+}
+
+
+@pytest.mark.parametrize("plugin", CASES)
+def test_the_plugin_keeps_the_rules(net, write, plugin):
+    write("reid.yml", FASTREID)
+    assert check_plugin(plugin, random_weights=True, **CASES[plugin]).verified
