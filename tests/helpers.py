@@ -1,5 +1,7 @@
 import inspect
 import json
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -81,3 +83,13 @@ def interface(path):
         value.name: [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
         for value in (*graph.input, *graph.output)
     }
+
+
+def quick_output(line):
+    """Of a command that must import nothing heavy."""
+    command = [sys.executable, "-X", "importtime", "-m", "onnxport", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "onnx", "numpy", "fastreid", "monai", "mmengine"}
+    return done.stdout

@@ -11,8 +11,9 @@ from onnxport.version import __version__
 if TYPE_CHECKING:
     from onnxport.api import export, run, verify
     from onnxport.arguments import parse_assignments, unquote_numbers
-    from onnxport.documents import read_settings
     from onnxport.errors import ExportError, InputError, OnnxportError, VerificationError
+    from onnxport.files.archives import open_archive
+    from onnxport.files.documents import read_settings
     from onnxport.hookspec import hookimpl
     from onnxport.host.environment import stand_in_module, without_downloads
     from onnxport.host.usercode import import_code
@@ -44,6 +45,7 @@ __all__ = [
     "import_code",
     "load_weights",
     "notice",
+    "open_archive",
     "parse_assignments",
     "parse_shape",
     "read_checkpoint",
@@ -59,6 +61,7 @@ __all__ = [
 _HOMES = {
     "api": ("export", "run", "verify"),
     "errors": ("ExportError", "InputError", "OnnxportError", "VerificationError"),
+    "files.archives": ("open_archive",),
     "hookspec": ("hookimpl",),
     "host.environment": ("stand_in_module", "without_downloads"),
     "host.usercode": ("import_code",),
@@ -68,7 +71,7 @@ _HOMES = {
     "result": ("Result",),
     "rewrites.calls": ("rewrite_calls",),
     "arguments": ("parse_assignments", "unquote_numbers"),
-    "documents": ("read_settings",),
+    "files.documents": ("read_settings",),
     "spec": ("Axis", "Input", "Inputs", "Model", "Pixels"),
     "weights.checkpoint": ("read_checkpoint",),
     "weights.loader": ("load_weights",),

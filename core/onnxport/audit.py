@@ -14,7 +14,8 @@ from onnxport.explain.mismatch import mismatch
 from onnxport.explain.operators import forbidden_operator
 from onnxport.exporters import dynamo
 from onnxport.exporters.base import Request
-from onnxport.graph import interface, metadata, opening, store, writing
+from onnxport.files import writing
+from onnxport.graph import interface, metadata, opening, store
 from onnxport.host.host import Host
 from onnxport.inputs.plan import Plan, size_of
 from onnxport.inputs.samples import read_samples

@@ -10,8 +10,10 @@ from onnxport import journal, preflight, subject
 from onnxport.errors import OnnxportError
 from onnxport.explain import pictures
 from onnxport.exporting import Exporter
+from onnxport.files import writing
 from onnxport.finishing import Outcome
-from onnxport.graph import metadata, store, triton, writing
+from onnxport.graph import metadata, store, triton
+from onnxport.graph.publishing import publish
 from onnxport.host.host import Host
 from onnxport.inputs.samples import Sample, read_samples
 from onnxport.options import Options
@@ -109,5 +111,5 @@ def _write(
     tail = metadata.record(result, status, options, plugins, record.checkpoint)
     if options.triton and status != "rejected":
         triton.write(options.triton, outcome.path, tail, result)
-    writing.publish(outcome.path, path, tail, options.clobber or status == "rejected")
+    publish(outcome.path, path, tail, options.clobber or status == "rejected")
     result.size_bytes = store.size_of(outcome.path) + len(tail)

@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 
 from onnxport.errors import InputError
-from onnxport.graph import triton, writing
+from onnxport.files import writing
+from onnxport.graph import triton
 from onnxport.inputs.syntax import parse_dynamic, parse_pixels
 from onnxport.options import INT8_OPSET, Options, flag_of
 

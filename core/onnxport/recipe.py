@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
-from onnxport.documents import read_mapping
 from onnxport.errors import InputError, did_you_mean
-from onnxport.graph import writing
+from onnxport.files import writing
+from onnxport.files.documents import read_mapping
 from onnxport.host.host import Host
 from onnxport.options import Options, field_named, nearest_option
 

@@ -16,7 +16,7 @@ import onnxruntime
 
 from onnxport.dtypes import BFLOAT16, as_real
 from onnxport.errors import InputError, VerificationError, brief, did_you_mean
-from onnxport.installation import GPU_INSTALL, rival_runtimes
+from onnxport.host.installation import GPU_INSTALL, rival_runtimes
 from onnxport.options import Options
 from onnxport.spec import Array
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import time
 from collections.abc import Callable
@@ -11,9 +10,10 @@ from functools import partial
 from pathlib import Path
 
 from onnxport import journal, preflight
-from onnxport.errors import InputError, OnnxportError
-from onnxport.graph import writing
+from onnxport.errors import ExportError, InputError, OnnxportError
+from onnxport.files import writing
 from onnxport.host.host import Host
+from onnxport.host.surroundings import surroundings_restored
 from onnxport.host.usercode import imports_restored
 from onnxport.optimize import child
 from onnxport.options import Options
@@ -55,7 +55,12 @@ def execute(
         writing.require_writable(path, flag)
     writing.require_distinct(destinations.values(), record.files_read)
     try:
-        with journal.recording(record), imports_restored(host.folders), child.ready() as worker:
+        with (
+            journal.recording(record),
+            surroundings_restored(),
+            imports_restored(host.folders),
+            child.ready() as worker,
+        ):
             if options.optimize and not existing:
                 worker.start()
             _work(host, options, result, record, existing)
@@ -63,7 +68,11 @@ def execute(
         error.result = result
         _conclude(result, host, options, record, started, error)
         raise
-    _conclude(result, host, options, record, started, None)
+    try:
+        _conclude(result, host, options, record, started, None)
+    except InputError as error:
+        error.fix += "" if existing else f" {result.path} itself is written."
+        raise
     return result
 
 
@@ -78,8 +87,12 @@ def _work(
     work = partial(audit.verify_file, existing) if existing else pipeline.export_model
     try:
         work(host, options, result, record)
+    except MemoryError as error:
+        raise ExportError(
+            "Memory ran out.", "Give a smaller typical size, or fewer samples, or free some."
+        ) from error
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in writing.FULL_DISK:
             raise
         raise InputError(
             f"Cannot write a temporary file: {error.strerror}.",

@@ -13,11 +13,11 @@ import torch
 from onnxport import journal
 from onnxport.errors import InputError, listing
 from onnxport.host.host import Host
-from onnxport.inputs import pixels
+from onnxport.inputs import first_run, pixels
 from onnxport.inputs.describe import plan_for
 from onnxport.inputs.draw import draw
 from onnxport.inputs.plan import Plan, apply_options
-from onnxport.model import first_run, outputs
+from onnxport.model import outputs
 from onnxport.model.arrays import to_tensor
 from onnxport.model.copying import copy_sharing_weights
 from onnxport.model.device import moved_to
@@ -98,6 +98,10 @@ def build(
     """Run the first two hooks. On the way out the model is put back as the plugin gave it."""
     with ExitStack() as stack:
         stack.enter_context(seeded(options.seed))
+        # The caller may be in inference mode, and the model's code may switch gradients off.
+        stack.enter_context(torch.inference_mode(False))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         journal.progress("Building the model")
         model = host.build_model(options)
         _release_checkpoint()

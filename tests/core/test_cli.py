@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import onnxport
-from helpers import NET_LINE, assert_matches, interface, record
+from helpers import NET_LINE, assert_matches, interface, quick_output, record
 
 
 def test_a_run_writes_a_verified_file_and_sums_it_up(cli, net):
@@ -111,22 +111,15 @@ def test_a_plugin_of_ours_that_is_not_installed_gets_its_install_command(monkeyp
     [
         ("--help", "verify"),
         ("--version", onnxport.__version__),
-        ("plugins", "fastreid"),
+        ("plugins", "generic"),
         ("run --help", "--plugin"),
         ("run --plugin generic --help", "--call-arg"),
-        ("run --plugin fastreid --help", "--config-file"),
-        ("run --plugin monai --help", "--bundle"),
-        ("run --plugin mmaction --help", "--average-clips"),
-        ("run --plugin mmocr --help", "--prep-dir"),
+        ("bench --help", "--batches"),
+        ("batch --help", "--jobs"),
     ],
 )
 def test_help_imports_neither_torch_nor_a_framework(line, says):
-    command = [sys.executable, "-X", "importtime", "-m", "onnxport", *line.split()]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
-    assert says in done.stdout
-    assert "typer" in imported
-    assert not imported & {"torch", "onnx", "numpy", "fastreid", "monai", "mmengine"}
+    assert says in quick_output(line)
 
 
 def test_a_terminal_gets_a_live_line(net):

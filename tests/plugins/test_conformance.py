@@ -1,5 +1,6 @@
 import pytest
 
+from helpers import quick_output
 from onnxport.testing import check_plugin
 
 FASTREID = """
@@ -25,3 +26,9 @@ CASES = {
 def test_the_plugin_keeps_the_rules(net, write, plugin):
     write("reid.yml", FASTREID)
     assert check_plugin(plugin, random_weights=True, **CASES[plugin]).verified
+
+
+@pytest.mark.parametrize("plugin", CASES)
+def test_its_help_is_quick_and_has_its_options(plugin):
+    first = next(iter(CASES[plugin])).replace("_", "-")
+    assert first in quick_output(f"run --plugin {plugin} --help").lower()

@@ -14,6 +14,7 @@ import torch
 from fastreid.config import get_cfg
 from fastreid.modeling import build_model
 from fastreid.utils.checkpoint import Checkpointer
+from PIL import Image
 
 import onnxport
 from helpers import assert_matches, interface, metadata, operators, run_file
@@ -249,3 +250,26 @@ def test_without_fastreid_the_error_says_how_to_get_it(config):
     done = in_new_process("sys.modules['fastreid'] = None", config)
     assert done.returncode == 2
     assert "pip install --no-deps fastreid" in done.stderr
+
+
+def test_int8_from_a_folder_of_photographs_is_gated_by_cosine(config):
+    model = own_model(config)
+    backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
+    model.backbone.load_state_dict(backbone.state_dict())
+    save_like_the_trainer(model)
+    Path("photos").mkdir()
+    for index in range(24):
+        crop = skimage.data.astronaut()[9 * index :, 15 * index :][:256, :128]
+        Image.fromarray(crop).save(f"photos/{index}.jpg")
+    result = run(
+        config,
+        weights="model_final.pth",
+        samples="photos",
+        precision="int8",
+        input_format="uint8-nhwc",
+    )
+    assert result.approximation.trials[-1].scores[0].measure == "cosine"
+    pixels = np.ascontiguousarray(skimage.data.astronaut()[None, 100:356:4, 200:328:4])
+    (got,) = run_file("model.onnx", pixels)
+    own = model.eval()(torch.from_numpy(pixels).permute(0, 3, 1, 2).float())
+    assert torch.cosine_similarity(torch.from_numpy(got), own) > 0.98

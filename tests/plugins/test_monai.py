@@ -1,8 +1,10 @@
 """Against the real MONAI, with bundles of our own."""
 
 import json
+import re
 import runpy
 import shutil
+import zipfile
 from pathlib import Path
 
 import nibabel
@@ -324,3 +326,26 @@ def test_an_image_is_a_sample_too():
         network="SegResNet", arg=arguments(SMALL), size=32, random_weights=True, samples="photo.PNG"
     )
     assert result.verification.agreement["dice"] > 0.99
+
+
+def test_a_zip_cannot_write_outside_its_folder(tmp_path, monkeypatch):
+    make_bundle()
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "tmp"))
+    with zipfile.ZipFile(shutil.make_archive("packed", "zip", ".", "bundle"), "a") as archive:
+        archive.writestr("../../escaped.txt", "out")
+        archive.writestr(str(tmp_path / "absolute.txt"), "out")
+    assert run(bundle="packed.zip").verified
+    assert not list(tmp_path.rglob("*.txt"))
+
+
+def test_metadata_as_people_save_it():
+    make_bundle()
+    clean = run(bundle="bundle")
+    for name in ("metadata", "inference"):
+        path = Path(f"bundle/configs/{name}.json")
+        text = json.dumps(json.loads(path.read_text()), indent="\t").replace("\n", "\r\n")
+        quoted = re.sub(r'(channels": )(\d+)', r'\1"\2"', text)
+        path.rename(path.with_suffix(".JSON")).write_bytes(quoted.encode("utf-8-sig"))
+    result = run(bundle="bundle")
+    assert (result.inputs, result.verification) == (clean.inputs, clean.verification)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxport.batch.job import Job, Outcome
-from onnxport.graph import writing
+from onnxport.files import writing
 
 FORMAT_VERSION = 1
 

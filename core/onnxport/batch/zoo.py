@@ -12,9 +12,9 @@ from typing import Any
 
 from onnxport import preflight, recipe
 from onnxport.batch.job import Job
-from onnxport.documents import read_mapping
 from onnxport.errors import InputError, OnnxportError
-from onnxport.graph import writing
+from onnxport.files import writing
+from onnxport.files.documents import read_mapping
 from onnxport.host.host import Host
 from onnxport.recipe import Recipe, UnknownKey, Values
 

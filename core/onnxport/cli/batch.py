@@ -14,7 +14,7 @@ from onnxport.batch import cluster, formats, local, state, zoo
 from onnxport.batch.job import Job, Limits, Outcome
 from onnxport.cli.display import Board, board
 from onnxport.cli.tables import print_table
-from onnxport.graph import writing
+from onnxport.files import writing
 from onnxport.text import one_line, printable
 
 

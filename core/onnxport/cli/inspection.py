@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnxport import journal, text
 from onnxport.graph.metadata import Record
-from onnxport.inspection import Inspection, inspect
+from onnxport.tools.inspection import Inspection, inspect
 
 _LONGEST = 200
 

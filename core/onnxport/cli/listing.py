@@ -34,7 +34,7 @@ def _row(name: str) -> tuple[str, str, str]:
 
 def show_health(as_json: bool) -> int:
     """The exit code."""
-    from onnxport import doctor
+    from onnxport.tools import doctor
 
     findings = doctor.examine()
     if as_json:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -56,16 +57,43 @@ def _placeholder() -> None: ...
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # As an exception, the signal lets temporary files be removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     line = sys.argv[1:] if arguments is None else arguments
-    try:
-        app, rewritten = build_app(line)
-        app(rewritten, prog_name="onnxport")
-    except OnnxportError as error:
-        from onnxport.cli.summary import show_error
+    with _signals_as_interrupts():
+        try:
+            app, rewritten = build_app(line)
+            app(rewritten, prog_name="onnxport")
+        except OnnxportError as error:
+            from onnxport.cli.summary import show_error
 
-        show_error(error, as_json="--json" in line, verbose=bool({"-v", "--verbose"} & set(line)))
-        sys.exit(error.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(130)
+            show_error(error, "--json" in line, verbose=bool({"-v", "--verbose"} & set(line)))
+            sys.exit(error.exit_code)
+
+
+@contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    """As an exception, a signal lets temporary files be removed."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        # While one unwinds, an impatient second would cut the clean-up short.
+        if not received or not isinstance(sys.exception(), KeyboardInterrupt):
+            received.append(number)
+            raise KeyboardInterrupt
+
+    names = ("SIGINT", "SIGTERM", "SIGHUP")
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    # One that is ignored, as under nohup, stays so.
+    before = {
+        n: signal.signal(n, interrupt) for n in numbers if signal.getsignal(n) != signal.SIG_IGN
+    }
+    try:
+        yield
+    except BaseException as ending:
+        # An import or a native call may turn the interrupt into an error of its own.
+        if not received or (isinstance(ending, SystemExit) and not ending.code):
+            raise
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(128 + received[0])
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

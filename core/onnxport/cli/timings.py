@@ -22,7 +22,7 @@ from onnxport.text import size_text
 def bench(
     files: list[Path], host: Host | None, options: Options, folder: Path, values: dict[str, Any]
 ) -> None:
-    from onnxport import bench
+    from onnxport.tools import bench
 
     if not files:
         raise InputError("No file was named.", "Write: onnxport bench FILE... [options]")

@@ -19,6 +19,7 @@ from torch import nn
 from onnxport.graph import store
 from onnxport.model.arrays import to_array
 from onnxport.model.dispatch import tensors_in
+from onnxport.model.location import Location, is_users, label, locate, model_frames, module_names
 from onnxport.model.program import Program
 from onnxport.result import LayerError
 from onnxport.runtime import Session
@@ -27,7 +28,6 @@ from onnxport.verification.check import Check
 from onnxport.verification.reference import Probe
 from onnxport.verification.scale import distance, magnitude
 from onnxport.watch.dataflow import Dataflow, Origin
-from onnxport.watch.location import Location, is_users, label, locate, model_frames, module_names
 
 _MAX_COST = 2e9
 """Every tensor is kept, so larger runs would take too much memory."""

@@ -10,8 +10,8 @@ import onnx
 from onnxport.errors import ExportError, InputError, did_you_mean
 from onnxport.exporters.base import Unsupported
 from onnxport.graph import store
+from onnxport.model.location import Location, is_users
 from onnxport.watch.findings import Findings
-from onnxport.watch.location import Location, is_users
 
 
 def unsupported(error: Unsupported, findings: Findings) -> ExportError:

@@ -17,8 +17,8 @@ from onnxport.errors import ExportError, brief
 from onnxport.exporters.base import Request, Unsupported
 from onnxport.graph import store
 from onnxport.model.arrays import to_tensor
+from onnxport.model.location import model_frames
 from onnxport.rewrites.calls import call_name
-from onnxport.watch.location import model_frames
 
 OLDEST_OPSET = 18
 NEWEST_OPSET = 23

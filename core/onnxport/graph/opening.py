@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx
 
 from onnxport.errors import InputError, brief
+from onnxport.files.lookalikes import require_real_file
 from onnxport.graph import store
-from onnxport.lookalikes import require_real_file
 
 
 def open_file(path: Path) -> onnx.ModelProto:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from onnxport.graph import writing
+from onnxport.files import writing
+from onnxport.graph.publishing import publish
 from onnxport.result import Result, TensorInfo
 
 _DEFAULT_MAX_BATCH = 8
@@ -17,7 +18,7 @@ def model_path(repository: Path, output: Path) -> Path:
 def write(repository: Path, source: Path, record: bytes, result: Result) -> None:
     """`source` has the name of the run's output, which names the model."""
     path, text = model_path(repository, source), config(source.stem, result)
-    writing.publish(source, path, record)
+    publish(source, path, record)
     with writing.replacing(path.parents[1] / "config.pbtxt") as stream:
         stream.write(text.encode())
 

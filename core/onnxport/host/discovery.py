@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from onnxport.errors import InputError, OnnxportError, brief, did_you_mean
+from onnxport.host.surroundings import surroundings_restored
 from onnxport.host.usercode import import_code, imports_restored
 from onnxport.version import API_VERSION, __version__
 
@@ -50,7 +51,7 @@ def load(name: str) -> Plugin:
 
 
 def _from_file(path: Path) -> Plugin:
-    with imports_restored():
+    with surroundings_restored(), imports_restored():
         return Plugin(path.stem, import_code(str(path)), folder=path.resolve().parent)
 
 

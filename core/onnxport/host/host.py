@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -116,7 +116,8 @@ class Host:
 
     def _call(self, plugin: Plugin, hook: str, **arguments: Any) -> Any:
         try:
-            return next(iter(self._hooks[plugin.name][hook](**arguments)), None)
+            with chdir(Path.cwd()):
+                return next(iter(self._hooks[plugin.name][hook](**arguments)), None)
         except OnnxportError:
             raise
         except ModuleNotFoundError as error:

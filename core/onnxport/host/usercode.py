@@ -9,7 +9,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import ModuleType
 
@@ -30,7 +30,8 @@ def import_code(source: str | Path) -> ModuleType:
     importlib.invalidate_caches()
     sys.path.append(str(Path.cwd()))
     try:
-        return _import_path(Path(text).resolve()) if is_path else importlib.import_module(text)
+        with chdir(Path.cwd()):  # scripts change it, and the user's paths start from it
+            return _import_path(Path(text).resolve()) if is_path else importlib.import_module(text)
     except OnnxportError:
         raise
     except ModuleNotFoundError as error:

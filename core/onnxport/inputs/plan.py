@@ -99,7 +99,7 @@ def apply_options(plan: Plan, names: Sequence[str], static: bool, dynamic: Seque
     # Indices first, so that `--dynamic height,32..64` can narrow what `2=height` has named.
     for text in sorted(dynamic, key=lambda text: isinstance(parse_dynamic(text).axis, str)):
         plan = _free(plan, text)
-    require_within_limit(plan, {name: snap(axis, axis.size) for name, axis in plan.axes.items()})
+    require_within_limit(plan, {n: snap(axis, max(axis.size, 2)) for n, axis in plan.axes.items()})
     return plan
 
 

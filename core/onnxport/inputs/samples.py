@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from onnxport import journal
 from onnxport.dtypes import numpy_dtype
 from onnxport.errors import InputError, OnnxportError, brief, listing
+from onnxport.files.archives import open_archive
+from onnxport.files.lookalikes import require_real_file
 from onnxport.inputs import images
 from onnxport.inputs.plan import Plan, size_of, snap
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
@@ -73,15 +79,35 @@ def _read(file: Path, plan: Plan) -> Contents | None:
             if contents is None and file.suffix.lower() in images.SUFFIXES:
                 return [{"arr_0": images.read(file, plan)}]
             return None if contents is None else list(contents)
-        with file.open("rb") as stream:
-            loaded = np.load(stream, allow_pickle=False)
-            return [{"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)]
+        return [_arrays(file)]
     except OnnxportError:
         raise
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"The sample {file} cannot be read: {brief(error)}", "Save it again, or remove it."
         ) from error
+
+
+def _arrays(file: Path) -> dict[str, Array]:
+    if not require_real_file(file, "an array").startswith(b"PK"):
+        with file.open("rb") as stream:
+            return {"arr_0": _array(stream, file.stat().st_size)}
+    with open_archive(file) as archive:
+        return {
+            member.filename.removesuffix(".npy"): _array(archive.open(member), member.file_size)
+            for member in archive.infolist()
+        }
+
+
+def _array(stream: IO[bytes], size: int) -> Array:
+    """NumPy allocates whatever the header claims, before it reads."""
+    is_first_version = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if math.prod(shape) * dtype.itemsize > size and not dtype.hasobject:
+        raise ValueError(f"it is cut short, with too few bytes for the shape {list(shape)}")
+    stream.seek(0)
+    return npy.read_array(stream, allow_pickle=False)
 
 
 def _in_order(file: Path, arrays: Mapping[str, Array], plan: Plan) -> list[Array]:

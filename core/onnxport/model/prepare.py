@@ -46,11 +46,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 @contextmanager
 def plain_execution() -> Iterator[None]:
-    """Run models as written: no compilation, and no attention fast path.
+    """Run models as written: no compilation, no autocast, and no attention fast path.
 
     The fast path cannot be exported, and it alone returns zeros at padded positions.
     """
     with ExitStack() as stack:
+        stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -239,8 +238,6 @@ def _nodes(layers: list[Layer]) -> frozenset[str]:
 
 @contextmanager
 def _library_errors() -> Iterator[None]:
-    # The quantizers call `logging.warning`, which would give the caller's root logger a handler.
-    logging.root.addHandler(handler := logging.NullHandler())
     try:
         yield
     except (OnnxportError, OSError):
@@ -250,5 +247,3 @@ def _library_errors() -> Iterator[None]:
             f"ONNX Runtime's tools cannot convert this graph: {brief(error)}",
             "Try another --precision or --quantization. -v shows the traceback.",
         ) from error
-    finally:
-        logging.root.removeHandler(handler)

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from onnxport.errors import ExportError, InputError, Mismatch, OnnxportError, VerificationError
-from onnxport.graph import writing
+from onnxport.files import writing
 from onnxport.journal import Picture
 from onnxport.options import is_html
 from onnxport.result import Failure, Result

@@ -12,10 +12,10 @@ from onnxport import journal
 from onnxport.errors import VerificationError
 from onnxport.inputs.plan import MAX_ELEMENTS, snap
 from onnxport.inputs.syntax import format_dynamic
+from onnxport.model.location import Location
 from onnxport.spec import Axis, Sizes
 from onnxport.verification.reference import Probe, Reference
 from onnxport.watch.conditions import Condition, turning_points
-from onnxport.watch.location import Location
 from onnxport.watch.watcher import Run
 
 # Budgets are in elements moved, not seconds, so that every machine tries the same sizes.

@@ -13,12 +13,12 @@ from onnxport import journal
 from onnxport.errors import InputError, VerificationError, listing
 from onnxport.model import randomness
 from onnxport.model.dispatch import OperatorMode
+from onnxport.model.location import Location, locate, model_frames, module_names
 from onnxport.model.snapshot import Snapshot
 from onnxport.spec import Array
 from onnxport.verification.compare import Comparison
 from onnxport.verification.reference import Probe, Reference
 from onnxport.verification.scale import Scale, distance, measure
-from onnxport.watch.location import Location, locate, model_frames, module_names
 
 _MORE_DRAWS = 8
 _SAMPLES_HELP = "Give real inputs with --samples, or the range of their values."

@@ -11,8 +11,8 @@ from typing import Any, Literal, Protocol
 import torch
 
 from onnxport.model.dispatch import leaves_of, untraced
+from onnxport.model.location import Location, is_inside_torch_layer, model_frames
 from onnxport.watch.dataflow import Dataflow, Origin
-from onnxport.watch.location import Location, is_inside_torch_layer, model_frames
 from onnxport.watch.source import only_reports, thresholds
 
 _COMPARISONS = {

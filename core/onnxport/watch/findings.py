@@ -10,9 +10,9 @@ import numpy as np
 
 from onnxport import journal
 from onnxport.errors import VerificationError, brief
+from onnxport.model.location import Location
 from onnxport.spec import Feed
 from onnxport.watch.leaks import find_leaks
-from onnxport.watch.location import Location
 from onnxport.watch.watcher import Escape, Forgeries, Run
 
 Watch = Callable[[Feed, bool, Forgeries], Run]

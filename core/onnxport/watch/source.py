@@ -10,7 +10,7 @@ from functools import lru_cache
 from types import FrameType
 from typing import Any
 
-from onnxport.watch.location import Location
+from onnxport.model.location import Location
 
 _REPORTERS = {
     *("print", "warn", "warning", "warning_once", "info", "debug", "error", "critical"),

@@ -20,13 +20,13 @@ from torch.overrides import TorchFunctionMode
 from onnxport.exporters import torchscript
 from onnxport.model.arrays import to_tensor
 from onnxport.model.dispatch import tensors_in, untraced
+from onnxport.model.location import Location, is_users, locate, model_frames, module_names, position
 from onnxport.model.program import Program
 from onnxport.model.randomness import seeded
 from onnxport.rewrites.calls import call_name
 from onnxport.spec import Feed
 from onnxport.watch.conditions import SizeLog
 from onnxport.watch.dataflow import Dataflow, Origin, joined
-from onnxport.watch.location import Location, is_users, locate, model_frames, module_names, position
 from onnxport.watch.source import is_inside_try, only_reports, thresholds
 
 Forgeries = Mapping[Hashable, Callable[[Any], Any]]

@@ -10,7 +10,8 @@ from typing import Any
 
 from onnxport import journal
 from onnxport.errors import InputError, OnnxportError, brief
-from onnxport.lookalikes import AGAIN, require_real_file
+from onnxport.files.archives import open_archive
+from onnxport.files.lookalikes import AGAIN, require_real_file
 from onnxport.options import Options
 
 
@@ -72,7 +73,7 @@ def _kind(path: Path) -> str:
 
 def _archive_kind(path: Path) -> str:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with open_archive(path) as archive:
             members = {name.partition("/")[2] for name in archive.namelist()}
     except zipfile.BadZipFile as error:
         raise InputError(f"The checkpoint {path} is cut short.", AGAIN) from error

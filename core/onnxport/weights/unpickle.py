@@ -73,7 +73,7 @@ TRUST = "If you trust its author, pass --trust-pickle, which lets the file run c
 
 def load(path: Path, trusted: bool, code: Sequence[ModuleType]) -> Any:
     """`code` holds the user's modules, whose model classes the file may use."""
-    options: dict[str, Any] = {"map_location": "cpu", "mmap": zipfile.is_zipfile(path)}
+    options: dict[str, Any] = {"map_location": "cpu", "mmap": _can_be_mapped(path)}
     if trusted:
         return torch.load(path, weights_only=False, pickle_module=_finding_in(code), **options)
     allowed: dict[str, Any] = {}
@@ -92,6 +92,14 @@ def load(path: Path, trusted: bool, code: Sequence[ModuleType]) -> Any:
                     f"Save its state_dict() with torch.save and default settings. {TRUST}",
                 ) from error
             allowed[name] = _resolve(path, name, code)
+
+
+def _can_be_mapped(path: Path) -> bool:
+    """torch would take the bytes of a compressed member for the weights."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
 
 
 def _resolve(path: Path, full: str, code: Sequence[ModuleType]) -> Any:

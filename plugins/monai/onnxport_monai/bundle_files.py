@@ -7,9 +7,8 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxport import InputError
+from onnxport import InputError, open_archive
 
-MAX_UNPACKED_BYTES = 32 * 2**30
 _SUFFIXES = (".json", ".yaml", ".yml")
 
 
@@ -53,14 +52,9 @@ def _find(root: Path, stem: str) -> Path | None:
 
 def _unpack(path: Path) -> tempfile.TemporaryDirectory[str]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-                raise InputError(
-                    f"{path} unpacks to more than {MAX_UNPACKED_BYTES // 2**30} GB.",
-                    "Unpack it yourself, and give the folder.",
-                )
+        with open_archive(path) as archive:
             folder = tempfile.TemporaryDirectory(prefix="onnxport-bundle-")
-            archive.extractall(folder.name)  # it strips `..` and absolute paths
+            archive.extractall(folder.name)
             return folder
     except zipfile.BadZipFile as error:
         raise InputError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import secrets
 import shutil
@@ -13,6 +14,8 @@ from typing import IO
 
 from onnxport.errors import InputError
 
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 def require_writable(path: Path, flag: str) -> None:
     """Fail now rather than after the export. Creates nothing."""
@@ -23,8 +26,10 @@ def require_writable(path: Path, flag: str) -> None:
             raise InputError(f"{flag} {path} is not a regular file.", "Choose another path.")
         folder = next(parent for parent in path.resolve().parents if parent.exists())
         tempfile.TemporaryFile(dir=folder).close()
+    except RuntimeError as error:
+        raise InputError(f"{flag} {path} is a link to itself.", "Choose another path.") from error
     except OSError as error:
-        raise _unwritable(path, error) from error
+        raise unwritable(path, error) from error
 
 
 def require_distinct(
@@ -60,43 +65,22 @@ def replacing(path: Path, clobber: bool = True) -> Iterator[IO[bytes]]:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
+            with suppress(OSError):
+                shutil.copymode(target, partial)
             if not clobber and target.exists():
                 raise already_exists(path)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise _unwritable(path, error) from error
-
-
-def publish(source: Path, path: Path, record: bytes, clobber: bool = True) -> None:
-    """Copy a model to its place with `record` appended: its data first, then the model itself."""
-    from onnxport.graph.store import data_files
-
-    target = path.resolve()
-    old = data_files(target)
-    new = {target.with_name(file.name): file for file in data_files(source)}
-    try:
-        for destination, file in new.items():
-            _copy(file, destination, b"", clobber=True)
-        _copy(source, path, record, clobber)
-    except BaseException:
-        for file in new.keys() - set(old):
-            file.unlink(missing_ok=True)
-        raise
-    for file in set(old) - new.keys():
-        file.unlink(missing_ok=True)
-
-
-def _copy(source: Path, path: Path, tail: bytes, clobber: bool) -> None:
-    with source.open("rb") as reader, replacing(path, clobber) as stream:
-        shutil.copyfileobj(reader, stream, 2**20)
-        stream.write(tail)
+        raise unwritable(path, error) from error
 
 
 def already_exists(path: Path) -> InputError:
     return InputError(f"{path} exists.", "Choose another path, or pass --clobber to replace it.")
 
 
-def _unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(f"Cannot write {path}: {error.strerror}.", "Choose another path.")
+def unwritable(path: Path, error: OSError) -> InputError:
+    is_full = error.errno in FULL_DISK
+    fix = "Free some space, or choose another path." if is_full else "Choose another path."
+    return InputError(f"Cannot write {path}: {error.strerror}.", fix)

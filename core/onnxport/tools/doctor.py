@@ -16,7 +16,7 @@ from importlib.metadata import version
 
 from onnxport.errors import OnnxportError, brief
 from onnxport.host import discovery
-from onnxport.installation import rival_runtimes
+from onnxport.host.installation import rival_runtimes
 from onnxport.quiet import output_sent_to
 from onnxport.version import __version__
 

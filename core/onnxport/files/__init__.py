@@ -1,0 +1,1 @@
+"""Reading the files that users give, within limits, and writing ours safely."""

@@ -1,0 +1,53 @@
+"""Moves a finished model to its place, together with its data file."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from onnxport.files import writing
+from onnxport.graph.store import data_files
+
+
+def publish(source: Path, path: Path, record: bytes, clobber: bool = True) -> None:
+    """Copy a model with `record` appended: its data first, then the model that names the data."""
+    target = path.resolve()
+    new = {target.with_name(file.name): file for file in data_files(source)}
+    with _alone_in(target.parent):
+        old, before = set(data_files(target)), _identity(target)
+        try:
+            for destination, file in new.items():
+                _copy(file, destination, b"", clobber=True)
+            _copy(source, path, record, clobber)
+        finally:
+            # From the disk, since a signal can come between the replacement and the next line.
+            is_replaced = _identity(target) != before
+            for file in old - new.keys() if is_replaced else new.keys() - old:
+                with suppress(OSError):
+                    file.unlink()
+
+
+def _identity(path: Path) -> int | None:
+    return path.stat().st_ino if path.exists() else None
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Or a second run could remove the data file that the first is about to name."""
+    with ExitStack() as stack:
+        with suppress(OSError, ImportError):  # Windows and some network disks cannot
+            import fcntl
+
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def _copy(source: Path, path: Path, tail: bytes, clobber: bool) -> None:
+    with source.open("rb") as reader, writing.replacing(path, clobber) as stream:
+        shutil.copyfileobj(reader, stream, 2**20)
+        stream.write(tail)

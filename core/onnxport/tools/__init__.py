@@ -1,0 +1,1 @@
+"""The commands that export nothing: `inspect`, `bench` and `doctor`."""
