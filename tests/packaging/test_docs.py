@@ -1,10 +1,17 @@
 """Runs the manual's `sh` and `python` blocks, and holds its list of public names to the code."""
 
 import re
+import runpy
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import skimage.data
 import torch
+import yaml
+from PIL import Image
 
 import onnxport
 from helpers import NET_LINE
@@ -16,15 +23,61 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
+def commands(page):
+    return [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+
+
+@pytest.fixture
+def reader_s_files(net):
+    Path("photos").mkdir()
+    for index in range(24):
+        photo = getattr(skimage.data, ("coffee", "rocket", "chelsea")[index % 3])()
+        Image.fromarray(photo[index * 9 :, index * 9 :][:90, :90]).save(f"photos/{index}.jpg")
+    Path("runs/first").mkdir(parents=True)
+    shutil.copy("best.pt", "runs/first/last.pt")
+
+
 @pytest.mark.parametrize(
-    "line", [line for page in sorted(DOCS.glob("*.md")) for line in blocks(page.name, "sh")]
+    "page", [page.name for page in sorted(DOCS.glob("*.md")) if commands(page.name)]
 )
-def test_the_commands_work(cli, net, line):
-    Path("mine.py").write_text(blocks("plugins.md", "python")[0])
-    if " verify " in line:
+def test_the_commands_of_a_page_work_in_order(cli, reader_s_files, write, page):
+    for block in blocks(page, "(?:python|yaml)"):
+        if named := re.match(r"# (\S+)\n", block):
+            write(named[1], block)
+    if page == "verification.md":
         cli(f"{NET_LINE} -o net.onnx")
-    code, out, _ = cli(line.removeprefix("onnxport"))
-    assert (code, out.split()[0]) == (0, "Verified")
+    for line in commands(page):
+        if " batch " in line:  # it forks, and this process has threads
+            done = subprocess.run([sys.executable, "-m", *line.split()], capture_output=True)
+            code, out, err = done.returncode, done.stdout, done.stderr
+        else:
+            code, out, err = cli(line.removeprefix("onnxport"))
+        assert code == 0 and out, (line, err)
+    if page == "recipes.md":
+        shown = blocks(page, "yaml")[0]
+        assert yaml.safe_load(Path("recipes/net.yaml").read_text()) == yaml.safe_load(shown)
+    if page == "tutorial.md":
+        runpy.run_path("test_mine.py")["test_the_plugins_keep_the_rules"]()
+        write("no_hardswish.py", Path("no_hardswish.py").read_text().replace("/ 6", "/ 5"))
+        assert (
+            "A plugin's patch brought it in" in cli(commands(page)[1].removeprefix("onnxport"))[2]
+        )
+
+
+def test_the_readme_s_own_line_works(cli, net):
+    (line,) = re.findall(
+        r"^onnxport (run .*)", (DOCS.parent / "README.md").read_text(), re.MULTILINE
+    )
+    assert cli(line)[1].startswith("Verified")
+
+
+def test_every_link_leads_somewhere():
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        for target, _, anchor in (
+            link.partition("#") for link in re.findall(r"\]\((\S+?)\)", page.read_text())
+        ):
+            text = (page.parent / (target or page.name)).read_text()
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (page, anchor)
 
 
 def test_the_python_example_works(net):
