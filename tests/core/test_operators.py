@@ -2,7 +2,6 @@ import os
 import signal
 import sys
 
-import onnxruntime_extensions
 import pytest
 import torch
 import torchvision
@@ -86,6 +85,8 @@ def test_a_custom_operator_is_verified_only_with_its_library():
         onnxport.VerificationError, match=r"NegPos(?s:.*)--custom-ops.*--keep-failed"
     ):
         export(model, exporter="torchscript")
+    import onnxruntime_extensions
+
     library = onnxruntime_extensions.get_library_path()
     assert export(model, custom_ops=library).verified
     assert "NegPos" in operators("model.onnx")
