@@ -47,8 +47,9 @@ def verification_rows(
     samples = sum(probe.label.startswith("sample") for probe in checked.probes)
     among = f", {samples} of them samples," if samples else ""
     exact = "the float32 graph, on " if approximation else ""
-    rows = [("checked", f"{exact}{len(checked.probes)} probes{among} in {checked.runtime}")]
-    rows += [("axis", axis_text(axis)) for axis in axes]
+    count = "1 probe" if len(checked.probes) == 1 else f"{len(checked.probes)} probes"
+    rows = [("checked", f"{exact}{count}{among} in {checked.runtime}")]
+    rows += [("axis", axis_text(axis)) for axis in axes if axis.verified]
     ties = f"; {checked.ties} ties fell otherwise" if checked.ties else ""
     error = f"{checked.largest_absolute_error:.1e}, or {checked.largest_error:.1e}"
     rows.append(("error", f"at most {error} of how far the input moves the output{ties}"))

@@ -41,6 +41,8 @@ def waits():
 
 def start(*arguments, **options):
     command = [sys.executable, "-m", "onnxport", "batch", *arguments]
+    # A shell hands its background jobs an ignored SIGINT.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
     )

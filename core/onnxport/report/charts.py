@@ -56,7 +56,7 @@ def trade_off(found: Approximation) -> Chart:
     last = found.trials[-1]
     which, score = last.scores.index(last.weakest), last.weakest
     values = [trial.scores[which].value for trial in found.trials]
-    low = math.floor((min(*values, score.required) - 0.005) * 50) / 50
+    low = 1 - max(math.ceil((1 - min(*values, score.required)) * 1.15 * 250), 1) / 250
 
     def height(value: float) -> float:
         return (value - low) / (1 - low)

@@ -23,7 +23,9 @@ def describe_file(
     ]
     result.outputs = interface.read(model.graph.output)
     result.opset, result.nodes_after = store.opset_of(model), len(store.nodes(model))
-    result.axes = axis_infos(evidence.survey)
     result.verification = check.summary() if check else None
-    if check is None:
-        result.axes = [replace(axis, verified=[]) for axis in result.axes]
+    passed = [probe for probe, verdict in check.verdicts.items() if verdict.passed] if check else []
+    result.axes = [
+        replace(axis, verified=sorted({probe.sizes[axis.name] for probe in passed}))
+        for axis in axis_infos(evidence.survey)
+    ]
