@@ -117,7 +117,7 @@ class AssertAsBranch(Trap):
         return self.conv(x)
 
 
-@torch.jit.script
+@torch.jit._script.script
 def _scripted_peak(x):
     return x.max()
 

@@ -83,4 +83,4 @@ def check_libraries(options: Options) -> None:
         raise InputError(f"There is no opset {options.opset}.", f"The newest is {newest}.")
     require_known(options.forbid_op)
     require_device(options.device)
-    runtime.Runtime.of(options).require_usable()
+    runtime.Runtime.of(options).settings()

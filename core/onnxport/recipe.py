@@ -1,9 +1,8 @@
-"""A run as a YAML file. It runs in its own folder, so that every path is relative to the file."""
+"""A run as a YAML file. It runs in its own folder, or one relative to that, and so do its paths."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, field, replace
@@ -15,13 +14,13 @@ import yaml
 from onnxport.errors import InputError, did_you_mean
 from onnxport.files import writing
 from onnxport.files.documents import read_mapping
+from onnxport.files.relocating import rebased, relative
 from onnxport.host.host import Host
 from onnxport.options import Options, field_named, nearest_option
 
 FORMAT_VERSION = 1
 KEYS = ("plugin", "with", "options")
 SUFFIXES = (".yaml", ".yml")
-_PATH_IN_TEXT = re.compile(r"(?P<key>[\w.#]+=)?(?P<path>.+?)(?P<name>:[\w.]+)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Recipe:
 
     def moved_to(self, folder: Path) -> Recipe:
         def moved(name: str) -> str:
-            return _relative(name, self.folder, folder) if name.lower().endswith(".py") else name
+            return relative(name, self.folder, folder) if name.lower().endswith(".py") else name
 
         plugin, others = self.plugin and moved(self.plugin), list(map(moved, self.with_plugins))
         return replace(self, folder=folder, plugin=plugin, with_plugins=others)
@@ -78,7 +77,7 @@ class Recipe:
                 is_path = _is_path(options, name, value, layer.folder)
                 is_as_typed = layer.source is None and layer.folder == self.folder
                 merged[name] = (
-                    value if is_as_typed else _rebased(value, layer.folder, self.folder, is_path)
+                    value if is_as_typed else rebased(value, layer.folder, self.folder, is_path)
                 )
         return {name: value for name, value in merged.items() if value is not None}
 
@@ -92,7 +91,7 @@ def read(path: Path) -> Recipe:
     if "models" in document:
         raise InputError(f"{path} lists several models.", f"Run: onnxport batch {path}")
     require_format(path, document)
-    require_keys(path, document, ("format", *KEYS))
+    require_keys(path, document, ("format", "folder", *KEYS))
     return from_mapping(path, document)
 
 
@@ -106,7 +105,10 @@ def typed(
 
 
 def from_mapping(path: Path, entry: Mapping[str, Any]) -> Recipe:
-    folder = path.parent.resolve()
+    folder = path.resolve().parent / (expect(path, entry, "folder", str, "a path") or "")
+    if not os.path.isdir(folder):  # noqa: PTH112 (never raises)
+        raise InputError(f"{place(path, entry, 'folder')}{folder} is no folder.", "Mend the line.")
+    folder = folder.resolve()
     options = expect(path, entry, "options", dict, "names and their values") or {}
     plugin = expect(path, entry, "plugin", str, "a name or a .py file")
     return Recipe(folder, plugin, names(path, entry, "with"), [Values(options, folder, path)])
@@ -148,19 +150,18 @@ def names(path: Path, entry: Mapping[str, Any], key: str) -> list[str]:
 
 
 def save(path: Path, host: Host, options: Options) -> None:
+    """The values stay as they were typed, since only the model's own code knows which are paths."""
     here = Path.cwd()
     given = options.model_dump(mode="json", include=options.model_fields_set - {"save_recipe"})
-    given.setdefault("output", str(options.output))  # or it would move with the recipe
     adapter, *others = (plugin.reference for plugin in host.plugins)
-    saved = Recipe(here, adapter, others, [Values(given, here, path)]).moved_to(
-        path.parent.resolve()
-    )
-    document: dict[str, Any] = {
+    folder = Path(os.path.relpath(here, path.resolve().parent)).as_posix()
+    document = {
         "format": FORMAT_VERSION,
-        "plugin": saved.plugin,
-        "with": saved.with_plugins,
+        "folder": folder if folder != "." else None,
+        "plugin": adapter,
+        "with": others,
+        "options": Recipe(here, layers=[Values(given, here, path)]).values(host.options_class),
     }
-    document["options"] = saved.values(host.options_class)
     text = yaml.safe_dump(
         {k: v for k, v in document.items() if v}, sort_keys=False, allow_unicode=True
     )
@@ -173,34 +174,3 @@ def _is_path(options: type[Options], name: str, value: Any, folder: Path) -> boo
     is_name = isinstance(value, str) and os.sep not in value and not os.path.exists(folder / value)  # noqa: PTH110
     is_own = name not in Options.model_fields and "out" not in name
     return "Path" in str(options.model_fields[name].annotation) and not (is_own and is_name)
-
-
-def _rebased(value: Any, old: Path, new: Path, is_path: bool) -> Any:
-    """Text counts as a path where a part of it names a file, as in `net.py:Net` or `key=a.pt`."""
-    if isinstance(value, list | tuple):
-        return [_rebased(item, old, new, is_path) for item in value]
-    if isinstance(value, Mapping):
-        return {key: _rebased(item, old, new, is_path) for key, item in value.items()}
-    if not isinstance(value, str | Path):
-        return value
-    text = os.path.expanduser(value) if is_path else str(value)  # noqa: PTH111 (never raises)
-    if is_path or isinstance(value, Path):
-        return _relative(text, old, new)
-    parts = _PATH_IN_TEXT.fullmatch(text)
-    if old == new or not parts or not _names_a_file(parts["path"], old):
-        return text
-    return f"{parts['key'] or ''}{_relative(parts['path'], old, new)}{parts['name'] or ''}"
-
-
-def _names_a_file(text: str, folder: Path) -> bool:
-    """A bare word may be a folder's name by chance, unless that folder is a package."""
-    path = folder / text if "." in text or os.sep in text else folder / text / "__init__.py"
-    return os.path.exists(path)  # noqa: PTH110 (never raises)
-
-
-def _relative(text: str, old: Path, new: Path) -> str:
-    """An absolute path stays so, unless it lies in the new folder."""
-    path = Path(text)
-    if path.is_absolute():
-        return path.relative_to(new).as_posix() if path.is_relative_to(new) else text
-    return text if old == new else Path(os.path.relpath(old / path, new)).as_posix()

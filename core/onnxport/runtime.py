@@ -43,12 +43,13 @@ class Runtime:
         threads = torch.get_num_threads() if torch else 0
         return cls(provider_named(options.provider), options.custom_ops, threads)
 
-    def __str__(self) -> str:
-        where = "the CPU" if self.provider == _CPU else self.provider
-        return f"ONNX Runtime {onnxruntime.__version__} on {where}"
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.provider == _CPU
 
-    def require_usable(self) -> None:
-        self.settings()
+    def __str__(self) -> str:
+        where = "the CPU" if self.is_on_cpu else self.provider
+        return f"ONNX Runtime {onnxruntime.__version__} on {where}"
 
     def settings(self) -> Any:
         options = onnxruntime.SessionOptions()
@@ -56,7 +57,7 @@ class Runtime:
         options.enable_cpu_mem_arena = self.spins
         options.intra_op_num_threads = self.threads
         options.add_session_config_entry("session.intra_op.allow_spinning", str(int(self.spins)))
-        if self.provider != _CPU:
+        if not self.is_on_cpu:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         for library in self.custom_ops:
             try:
@@ -115,7 +116,7 @@ class Session:
                 else "For operators of your own, pass their library with --custom-ops LIB. "
                 "To keep the file unverified, pass --keep-failed PATH or --no-verify.",
             ) from error
-        if runtime.provider != _CPU:
+        if not runtime.is_on_cpu:
             self._require_use_of(runtime.provider)
         self._inputs = [value.name for value in self._session.get_inputs()]
         values = (*self._session.get_inputs(), *self._session.get_outputs())

@@ -113,6 +113,6 @@ def _conclude(
         result.verified, result.failure = False, saving.failure_of(error)
     if options.report:
         writing.require_distinct([options.report], record.files_read)
-        saving.save(result, options.report, error, record.pictures)
+        saving.save(result, options.report, error, record)
     if options.save_recipe and not isinstance(error, InputError):
         save_recipe(options.save_recipe, host, options)

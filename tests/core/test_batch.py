@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from helpers import NET_LINE, Net, assert_matches
+from helpers import NET_LINE, Net, assert_matches, operators
 
 DEFAULTS = """\
 format: 1
@@ -105,6 +105,14 @@ def test_a_zoo_of_lists_patterns_and_recipes_skips_only_what_is_unchanged(cli, n
     assert again == {"runs/b", "saved", "sampled", "lost", "tuned"}
 
 
+def test_a_change_to_code_that_was_imported_before_the_fork_is_seen(net, write):
+    write("zoo.yaml", f"preload: [net]\n{DEFAULTS}  - name: 1.10")
+    for activation in ("relu", "sigmoid"):
+        write("net.py", Path("net.py").read_text().replace("relu", activation))
+        assert not batch()["1.10"]["unchanged"]
+    assert "Sigmoid" in operators("onnx/1.10.onnx")
+
+
 def test_each_kind_of_trouble_costs_one_model(net, write):
     write("trouble.py", TROUBLE)
     entries = [
@@ -162,6 +170,8 @@ def test_an_interrupted_batch_goes_on_where_it_stopped(net, write):
         ("  - {name: a, options: {output: x}}\n  - {name: b, options: {output: x}}", "overwrite"),
         ("  - {each: '*.ckpt'}", "Nothing matches"),
         ("  - {name: ../up}", "cannot be a name"),
+        ("  - {name: {stem}, each: '*.pt'}", "quotes around braces"),
+        ("  - {name: a}\n  - {name: b, options: {weights: x.pt, report: best.pt}}", "overwrite"),
         ("", "lists no models"),
     ],
 )

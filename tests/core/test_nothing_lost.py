@@ -122,6 +122,13 @@ def test_a_signal_at_each_stage(models, number):
         assert_holds(models[moment == "the model"], is_tidy=not is_fatal)
 
 
+def test_a_copy_of_the_old_model_keeps_its_data(models, cli):
+    shutil.copy("out/net.onnx", "out/before.onnx")
+    assert cli(LINE)[0] == 0
+    assert_holds(models[1], is_tidy=False)
+    assert_matches("out/before.onnx", models[0], torch.randn(1, 3, 32, 32))
+
+
 def fill_up():
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +17,8 @@ from torch import nn
 import onnxport
 from helpers import NET_LINE, Lambda, Net, export, operators, record, run_file
 from onnxport import Axis, Input, InputError, Model, VerificationError
-from onnxport.precision import half
+from onnxport.graph import packing
+from onnxport.precision import gate, half, search
 from onnxport.verification.measures import Pair, agreement
 
 VECTORS = Input((Axis("batch"), 64))
@@ -162,6 +165,64 @@ def test_a_measure_that_any_answer_would_meet_is_not_the_whole_gate():
     with pytest.raises(VerificationError, match="asks for r2") as caught:
         export(Model(model, measure="top1"), precision="int8", samples="samples.npy", trials=1)
     assert caught.value.result.approximation.trials[0].scores[0].value == 1
+
+
+def test_a_file_that_never_gives_the_rare_class_would_not_pass():
+    common, rare = np.array([[1.0, 0]]), np.array([[0, 1.0]])
+    outputs = [rare if index % 50 == 7 else common for index in range(400)]
+    assert gate._any_answer_passes(gate.Demand(0, "classes", "top1", 0.97), outputs)
+    assert not gate._any_answer_passes(gate.Demand(0, "classes", "top1", 0.99), outputs)
+
+
+def test_offsets_of_channels_do_not_hide_an_error_where_lengths_vary():
+    rng, offsets = np.random.default_rng(0), np.array([0, 1000.0])
+    outputs = [offsets + rng.standard_normal((1, length, 2)) for length in range(20, 30)]
+    assert agreement("r2", [Pair(y, np.broadcast_to(offsets, y.shape)) for y in outputs]) < 0.1
+
+
+def test_rows_that_calibration_saw_are_not_held_out_in_another_order():
+    np.save("shuffled.npy", stack(8)[::-1])
+    fixed = Input((Axis("batch", 4, dynamic=False), 3, 16, 16))
+    with pytest.raises(InputError, match="calibration has not seen"):
+        export(
+            convolutions(), fixed, precision="int8", samples="samples.npy", held_out="shuffled.npy"
+        )
+
+
+def test_a_large_approximation_has_one_data_file_after_several_trials(monkeypatch):
+    monkeypatch.setattr(packing, "SINGLE_FILE_LIMIT", 1000)
+    stack()
+    assert len(export(fragile(), precision="int8", samples="samples.npy").approximation.trials) > 1
+    assert len(list(Path().glob("*.data"))) == 1
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+@pytest.mark.parametrize("kind", ["transformer", "LSTM"])
+def test_sequence_models_shrink(precision, kind):
+    layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True).eval()
+    recurrent = nn.LSTM(64, 128, batch_first=True)
+    model = layer if kind == "transformer" else Lambda(lambda x: recurrent(x)[0], lstm=recurrent)
+    result = export(model, Input((Axis("batch"), 6, 64)), precision=precision)
+    assert result.size_bytes < 0.65 * result.approximation.float32_bytes
+    assert explained("model.onnx", model, stack(5, (6, 64))) > 0.99
+
+
+def test_a_transposed_convolution_in_groups_stays_in_float32():
+    stack()
+    model = nn.Sequential(*convolutions()[:4], nn.ConvTranspose2d(32, 8, 2, 2, groups=2))
+    export(model, precision="int8", samples="samples.npy")
+    assert explained("model.onnx", model, stack(7, name="fresh.npy")) > 0.99
+
+
+def test_a_model_with_nothing_to_convert_is_not_called_fp16():
+    with pytest.raises(InputError, match="has none"):
+        export(nn.Linear(64, 8).double(), Input(VECTORS.shape, "float64"), precision="fp16")
+
+
+def test_a_candidate_that_crashes_the_runtime_misses_the_gate(monkeypatch):
+    monkeypatch.setattr(search, "_run", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(VerificationError, match="ONNX Runtime fails"):
+        export(dense(), VECTORS, precision="fp16", trials=1)
 
 
 def test_every_output_is_held_to_the_gate():

@@ -30,11 +30,7 @@ def test_a_saved_run_gives_the_same_bytes_from_anywhere_and_after_a_move(cli, ne
     more = "--with card.py --licence MIT --samples sample.npy --static -o out/net.onnx"
     assert cli(f"{NET_LINE} {more} --save-recipe recipes/net.yaml")[0] == 0
     saved = yaml.safe_load(Path("recipes/net.yaml").read_text())
-    assert (saved["format"], saved["with"]) == (1, ["../card.py"])
-    assert (saved["options"]["weights"], saved["options"]["model"]) == (
-        "../best.pt",
-        "../net.py:Net",
-    )
+    assert (saved["format"], saved["folder"], saved["with"]) == (1, "..", ["card.py"])
     first = Path("out/net.onnx").read_bytes()
     shutil.rmtree("out")
     shutil.copytree(".", moved := Path.cwd().with_name(f"{Path.cwd().name} moved ü"))
@@ -54,6 +50,15 @@ def test_flags_override_a_recipe_and_their_paths_start_from_the_working_director
     assert cli(f"run --recipe project/r.yaml {line}")[0] == 0
     assert record("here.onnx")["options"]["opset"] == 15
     assert_matches("here.onnx", model, torch.randn(3, 3, 32, 32))
+
+
+def test_a_saved_run_never_takes_a_file_of_the_same_name_beside_it(cli, net, write):
+    write("recipes/net.py", Path("net.py").read_text().replace("relu", "tanh"))
+    cli(f"{NET_LINE} --model net:Net --save-recipe recipes/r.yaml")
+    Path("link.yaml").symlink_to("recipes/r.yaml")
+    Path("model.onnx").unlink()
+    assert cli("run link.yaml")[0] == 0
+    assert_matches("model.onnx", net, torch.randn(3, 3, 32, 32))
 
 
 def test_a_recipe_serves_python_and_verify_too(cli, net, write):
@@ -115,6 +120,9 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in
         pytest.param(BOMB, "expands to more than", id="aliases"),
         pytest.param("#" * 2**23 + "\n", "larger than 8 MB", id="large"),
         ("a: &a [*a]", "alias inside"),
+        (RECIPE + "folder: nowhere", "line 10: .*nowhere is no folder"),
+        (RECIPE + '  output: "a\\0b"', "null character"),
+        (RECIPE + "  static: !!bool x", "cannot be parsed"),
     ],
 )
 def test_a_faulty_recipe_is_refused_with_its_line(text, says):

@@ -70,7 +70,8 @@ def test_a_pickle_of_torch_layers_needs_no_code():
 
 
 @pytest.mark.parametrize(
-    "make", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(1, 3, 32, 32))]
+    "make",
+    [torch.jit._script.script, lambda m: torch.jit._trace.trace(m, torch.ones(1, 3, 32, 32))],
 )
 def test_a_torchscript_archive(net, make):
     make(net).save("model.ts")

@@ -10,6 +10,7 @@ import site
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -22,6 +23,27 @@ from onnxport.batch.job import Job, Outcome
 from onnxport.files import writing
 
 FORMAT_VERSION = 1
+_STARTED_NS = time.time_ns()
+"""Of the batch, if a job is forked, since that imports some of the job's code."""
+
+
+def _elsewhere() -> tuple[str, ...]:
+    """Installed packages go by their versions, and the rest is no input."""
+    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    folders = (*libraries, tempfile.gettempdir(), "/proc", "/sys", "/dev")
+    return tuple(folder + os.sep for folder in folders)
+
+
+def imported() -> set[Path]:
+    """Code outside the installed packages. Some of it was imported before the job was forked."""
+    files = (
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    )
+    elsewhere = _elsewhere()
+    found = {
+        Path(file) for file in files if isinstance(file, str) and not file.startswith(elsewhere)
+    }
+    return {file for file in found if file.is_absolute()}
 
 
 def watch_reads() -> set[Path]:
@@ -31,16 +53,7 @@ def watch_reads() -> set[Path]:
     """
     read: set[Path] = set()
     written: set[Path] = set()
-    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    others = (
-        *libraries,
-        tempfile.gettempdir(),
-        str(Path(__file__).parents[1]),
-        "/proc",
-        "/sys",
-        "/dev",
-    )
-    elsewhere = tuple(folder + os.sep for folder in others)
+    elsewhere = _elsewhere()
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or isinstance(arguments[0], int):
@@ -58,14 +71,12 @@ def watch_reads() -> set[Path]:
     return read
 
 
-def record(
-    job: Job, outcome: Outcome, read: Iterable[Path], made: Iterable[Path], started_ns: int
-) -> None:
+def record(job: Job, outcome: Outcome, read: Iterable[Path], made: Iterable[Path]) -> None:
     made = set(made)
     marks = {str(path): _mark(path) for path in sorted({*read, *made})}
     for path, mark in marks.items():
         # Changed while the job ran, so it may have read what was there before.
-        if mark and Path(path) not in made and mark.get("modified", 0) > started_ns:
+        if mark and Path(path) not in made and mark.get("modified", 0) > _STARTED_NS:
             return
     entry = {"format": FORMAT_VERSION, "key": _key(job), "files": marks, "outcome": asdict(outcome)}
     with writing.replacing(job.state) as stream:

@@ -49,7 +49,7 @@ def _end_with(parent: int) -> None:
 
 
 def _export(job: Job, record: Journal) -> Outcome:
-    started, opened = time.time_ns(), state.watch_reads()
+    opened = state.watch_reads()
     record.files_read += job.sources
     with chdir(job.folder):
         host = job.recipe.host()
@@ -60,11 +60,11 @@ def _export(job: Job, record: Journal) -> Outcome:
         made = [path.absolute() for path in preflight.destinations(options, True).values()]
         made += data_files(options.output_path().resolve())
         named = [*preflight.sources(options), *record.files_read]
-        read = {*opened, *(path.absolute() for path in named)} - set(job.sources)
+        read = {*opened, *state.imported(), *(path.absolute() for path in named)} - set(job.sources)
         result.path = options.output_path().absolute()
     outcome = Outcome(job.name, result.status, "", result.seconds, result.to_dict())
     with suppress(InputError, OSError):  # the model is written; it will only be made again
-        state.record(job, outcome, read, made, started)
+        state.record(job, outcome, read, made)
     return outcome
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import glob
+import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import chdir
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,10 +31,12 @@ class Zoo:
     names: list[str]
     preload: list[str]
     written: list[Path]
+    read: list[Path]
 
 
 def read(path: Path) -> Zoo:
     """A slip in the file stops all. A missing plugin or a bad value costs one model."""
+    path = path.resolve() if path.is_symlink() else path
     document = read_mapping(path, strict=True)
     recipe.require_format(path, document)
     if "models" not in document and "plugin" in document:
@@ -42,7 +46,7 @@ def read(path: Path) -> Zoo:
     recipe.require_keys(path, defaults, recipe.KEYS)
     if not (entries := recipe.expect(path, document, "models", list, "a list")):
         raise InputError(f"{path} lists no models.", "Add `models:` with an entry for each.")
-    zoo = Zoo([], {}, [], recipe.names(path, document, "preload"), [])
+    zoo = Zoo([], {}, [], recipe.names(path, document, "preload"), [], [])
     hosts: dict[Any, Host] = {}
     for entry in entries:
         for name, wanted in _expanded(path, defaults, entry):
@@ -58,7 +62,7 @@ def read(path: Path) -> Zoo:
                 raise
             except OnnxportError as error:
                 zoo.faults[name] = error
-    writing.require_distinct(zoo.written, [path], "this batch")
+    writing.require_distinct(zoo.written, [path, *zoo.read], "this batch")
     return zoo
 
 
@@ -74,14 +78,15 @@ def _expanded(path: Path, defaults: Mapping[str, Any], entry: Any) -> Iterator[t
         )
     recipe.require_keys(path, entry, _ENTRY_KEYS)
     each, saved = (recipe.expect(path, entry, key, str, "a pattern") for key in ("each", "recipe"))
-    if (each and saved) or not (each or saved or entry.get("name") is not None):
+    pattern = recipe.expect(path, entry, "name", str, 'text. Put quotes around braces: "{stem}"')
+    if (each and saved) or not (each or saved or pattern):
         raise InputError(f"{_place(path, entry)}A model needs a name, or one of each and recipe.")
     for match in _matches(path, entry, each or saved) if each or saved else [None]:
         words = {}
         if match:
             folder = (path.parent / match).resolve().parent.name
             words = {"path": match.as_posix(), "stem": match.stem, "folder": folder}
-        words["name"] = name = _filled(str(entry.get("name", "{stem}")), words)
+        words["name"] = name = _filled(pattern or "{stem}", words)
         if not name.strip() or "\0" in name or name.startswith("/") or ".." in Path(name).parts:
             raise InputError(f"{_place(path, entry)}{name!r} cannot be a name.", "It names a file.")
         shared, own = (
@@ -92,7 +97,7 @@ def _expanded(path: Path, defaults: Mapping[str, Any], entry: Any) -> Iterator[t
 
 
 def _matches(path: Path, entry: Any, pattern: str) -> list[Path]:
-    is_plain = Path(path.parent, pattern).exists()  # brackets may be a part of its name
+    is_plain = os.path.exists(path.parent / pattern)  # noqa: PTH110 (it may have brackets)
     found = [pattern] if is_plain else glob.glob(pattern, root_dir=path.parent, recursive=True)  # noqa: PTH207
     matches = sorted(Path(m) for m in found if Path(path.parent, m).resolve() != path.resolve())
     if not matches:
@@ -130,3 +135,5 @@ def _add(zoo: Zoo, path: Path, name: str, wanted: Recipe, hosts: dict[Any, Host]
         Job(name, wanted.folder, wanted.plugin, list(wanted.with_plugins), values, sources, state)
     )
     zoo.written.extend(written)
+    with chdir(wanted.folder):
+        zoo.read.extend([*sources, *(file.absolute() for file in preflight.sources(options))])

@@ -34,8 +34,7 @@ def run_batch(path: Path, settings: Settings) -> int:
     read = zoo.read(path)
     if settings.junit:
         writing.require_writable(settings.junit, "--junit")
-        sources = (source for job in read.jobs for source in job.sources)
-        writing.require_distinct([settings.junit], [path, *sources, *read.written], "this batch")
+        writing.require_distinct([settings.junit], [path, *read.read, *read.written], "this batch")
     done = {name: Outcome(name, "failed", str(error)) for name, error in read.faults.items()}
     is_interrupted = False
     try:

@@ -1,4 +1,4 @@
-"""Runs an exporter in a forked process, since its C++ passes can crash on a large graph."""
+"""Runs native code in a forked process. An exporter's C++ passes can crash on a large graph."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ import torch
 from onnxport.errors import ExportError
 
 T = TypeVar("T")
+
+
+class Crashed(ExportError):
+    """The forked process ended without an answer."""
 
 
 @contextmanager
@@ -46,7 +50,7 @@ def started(work: Callable[[], T]) -> Iterator[Callable[[], T]]:
 
 def _unpacked(answer: bytes) -> Any:
     if not answer:
-        raise ExportError("The exporter crashed.")
+        raise Crashed("The exporter crashed.")
     value, error = pickle.loads(answer)
     if error:
         raise error

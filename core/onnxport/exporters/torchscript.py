@@ -78,7 +78,8 @@ def _exportable(request: Request) -> torch.nn.Module:
     program = request.program
     if not any(isinstance(module, torch.jit.ScriptModule) for module in program.modules()):
         return program
-    return torch.jit.trace(program, tuple(map(to_tensor, request.feed)), check_trace=False)
+    # torch 2.16 has it under this name alone.
+    return torch.jit._trace.trace(program, tuple(map(to_tensor, request.feed)), check_trace=False)
 
 
 def _translated(error: Exception) -> ExportError:

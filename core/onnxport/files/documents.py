@@ -36,6 +36,8 @@ class _Loader(yaml.SafeLoader):
         is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
         self.depth -= 1
+        if isinstance(node, yaml.ScalarNode) and "\0" in node.value:
+            raise InputError(f"{self.path} holds a null character.", "Remove it.")
         if is_alias and id(node) not in self.extents:
             raise InputError(f"{self.path} has an alias inside what it stands for.", "Remove it.")
         if not is_alias and node is not None:
@@ -50,7 +52,9 @@ class _Loader(yaml.SafeLoader):
         if not self.strict:
             return self.construct_mapping(node, deep=True)
         lines: dict[Any, int] = {}
-        for key, _ in node.value:
+        for key, value in node.value:
+            if key.value == "name" and isinstance(value, yaml.ScalarNode):
+                value.tag = "tag:yaml.org,2002:str"  # 1.10, 010 and no are names as they stand
             name, line = str(key.value), key.start_mark.line + 1
             if name in lines:
                 raise InputError(f"{self.path}, line {line}: {name} is given twice.", "Keep one.")
@@ -98,7 +102,7 @@ def read_mapping(path: Path, strict: bool) -> dict[str, Any]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise InputError(f"{path}{line} is not valid YAML: {error.problem}.", fix) from error
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, KeyError, AttributeError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be parsed: {brief(error)}") from error
     if not isinstance(settings, dict):
         raise InputError(f"{path} does not hold names and their values.")

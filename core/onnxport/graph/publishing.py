@@ -11,6 +11,9 @@ from pathlib import Path
 from onnxport.files import writing
 from onnxport.graph.store import data_files
 
+_LARGEST_GRAPH = 2**28
+"""Of a model without its weights."""
+
 
 def publish(source: Path, path: Path, record: bytes, clobber: bool = True) -> None:
     """Copy a model with `record` appended: its data first, then the model that names the data."""
@@ -27,7 +30,15 @@ def publish(source: Path, path: Path, record: bytes, clobber: bool = True) -> No
             is_replaced = _identity(target) != before
             for file in old - new.keys() if is_replaced else new.keys() - old:
                 with suppress(OSError):
-                    file.unlink()
+                    if not _is_named_by_a_neighbour(file):
+                        file.unlink()
+
+
+def _is_named_by_a_neighbour(data: Path) -> bool:
+    """The old model may live on as a copy, or under another name."""
+    neighbours = (path for path in data.parent.iterdir() if ".onnx" in path.name.lower())
+    small = (p for p in neighbours if p.is_file() and p.stat().st_size < _LARGEST_GRAPH)
+    return any(os.fsencode(data.name) in path.read_bytes() for path in small if path.name[0] != ".")
 
 
 def _identity(path: Path) -> int | None:

@@ -51,10 +51,10 @@ def _decoded(path: Path, mode: str) -> Image.Image:
                 image = ImageOps.exif_transpose(opened)
         except Image.DecompressionBombError as error:
             raise ValueError(str(error)) from error
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255
+    if image.mode.startswith("I;16"):  # 16 bits, which `convert` would clip at 255
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    elif image.mode == "F":
-        raise ValueError("its pixels are floats of no known range")
+    elif image.mode in ("I", "F"):
+        raise ValueError("its pixels have 32 bits, and no known range")
     return image.convert(mode)
 
 

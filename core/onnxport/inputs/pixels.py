@@ -50,6 +50,8 @@ def _described(plan: Plan, fields: dict[str, Any]) -> Plan:
     channels = size_of(spec.shape[pixels.channel_axis])
     if {len(pixels.mean), len(pixels.std)} - {1, channels}:
         raise InputError(f"--pixels gives three channels, and the input has {channels}.")
+    if pixels.bgr and channels != 3:
+        raise InputError(f"--pixels bgr needs three channels, and the input has {channels}.")
     specs[index] = replace(spec, pixels=pixels)
     return plan.with_specs(specs)
 

@@ -19,7 +19,7 @@ from onnxport.errors import InputError, OnnxportError, brief, listing
 from onnxport.files.archives import open_archive
 from onnxport.files.lookalikes import require_real_file
 from onnxport.inputs import images
-from onnxport.inputs.plan import Plan, size_of, snap
+from onnxport.inputs.plan import Plan, name_of, size_of, snap
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
 
 Contents = Iterable[Mapping[str, Array]]
@@ -31,7 +31,7 @@ class Sample:
     feed: Feed
     sizes: Sizes
     count: int = 1
-    """Its rows, without those that only fill a fixed batch."""
+    """Its rows along a leading batch axis, without those that only fill it."""
 
 
 def read_samples(path: Path | None, plan: Plan, singly: bool = False) -> list[Sample]:
@@ -133,15 +133,16 @@ def fit(label: str, arrays: list[Array], plan: Plan, singly: bool = False) -> li
     first = plan.specs[0].shape[0] if plan.specs[0].shape else 1
     rows = {array.shape[:1] for array in arrays}
     if len(rows) == 1 and () not in rows and (count := len(arrays[0])):
+        is_batch = (name_of(first) or "").startswith("batch")
         if isinstance(first, Axis) and first.dynamic:
-            is_batch = first.name.startswith("batch")
             step = snap(first, 1 if singly else count) if is_batch else count
         else:
             step = size_of(first)
         # A fixed batch is filled by starting over.
         picks = [np.arange(start, start + step) % count for start in range(0, count, step)]
         batches = [
-            ([array[pick] for array in arrays], min(step, count - pick[0])) for pick in picks
+            ([array[pick] for array in arrays], min(step, count - pick[0]) if is_batch else 1)
+            for pick in picks
         ]
     return [Sample(label, tuple(b), _sizes(label, b, plan), int(real)) for b, real in batches]
 

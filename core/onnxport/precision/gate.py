@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +14,11 @@ from onnxport.errors import InputError
 from onnxport.result import Score
 from onnxport.spec import Array, Measure
 from onnxport.verification.evidence import Evidence
-from onnxport.verification.measures import Pair, agreement, unexplained
+from onnxport.verification.measures import Pair, agreement, typical, unexplained
 from onnxport.verification.reference import Probe
 
 REQUIRED: dict[Measure, float] = {"top1": 0.97, "cosine": 0.99, "dice": 0.97, "r2": 0.99}
+_CONSTANT_ANSWERS = 6
 Answers = Sequence[Sequence[Array] | None]
 """The file's outputs on each probe, or None where it failed."""
 
@@ -53,7 +55,7 @@ class Gate:
             )
         if first.measure != "r2" and _any_answer_passes(first, outputs):
             journal.notice(
-                f"By {first.measure}, the answer for one sample would pass for the others, so the "
+                f"By {first.measure}, one answer for all the samples would pass, so the "
                 "gate asks for r2 as well. More varied samples would be better."
             )
             demands.append(Demand(0, first.name, "r2", min(first.required, REQUIRED["r2"])))
@@ -70,9 +72,14 @@ class Gate:
 
 
 def _any_answer_passes(demand: Demand, outputs: list[Array]) -> bool:
-    others = zip(outputs, [*outputs[1:], outputs[0]], strict=True)
-    swapped = [Pair(own, other) for own, other in others if own.shape == other.shape]
-    return (agreement(demand.measure, swapped) or 0) >= demand.required
+    """Whether a file that ignored its input could pass: with the mean, or one sample's answer."""
+    outputs = [np.atleast_1d(output) for output in outputs if output.size]
+    for answer in (typical(outputs), *outputs[:: -(-len(outputs) // _CONSTANT_ANSWERS)]):
+        with suppress(ValueError):  # it has not the shape of the others
+            pairs = [Pair(own, np.broadcast_to(answer, own.shape)) for own in outputs]
+            if (agreement(demand.measure, pairs) or 0) >= demand.required:
+                return True
+    return False
 
 
 def _pairs(probes: Sequence[Probe], answers: Answers, output: int) -> tuple[list[Pair], float]:
@@ -101,8 +108,9 @@ def problem_at_other_sizes(evidence: Evidence, probes: Sequence[Probe], answers:
     assert evidence.comparison is not None
     for probe, answer in zip(probes, answers, strict=True):
         if answer is None:
-            return f"it fails on {probe.label}"
+            return f"ONNX Runtime fails on {probe.label}"
         for index, scale in enumerate(evidence.comparison.scales):
-            if not scale.variable_length and not _pairs([probe], [answer], index)[1]:
+            is_ragged = scale.variable_length or evidence.findings.run.outputs[index].ragged
+            if not is_ragged and not _pairs([probe], [answer], index)[1]:
                 return f"{evidence.outputs[index].name} has NaN or another shape on {probe.label}"
     return ""

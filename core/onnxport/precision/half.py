@@ -34,7 +34,16 @@ def out_of_range(source: Source, ranges: Mapping[str, Range]) -> frozenset[str]:
 
 
 def settings(source: Source, unfit: frozenset[str]) -> list[Setting]:
-    return [Setting("fp16", lambda kept: _converted(source.copy(), kept | unfit))]
+    always = unfit | _transposes_before_products(source.light.graph)
+    return [Setting("fp16", lambda kept: _converted(source.copy(), kept | always))]
+
+
+def _transposes_before_products(graph: onnx.GraphProto) -> set[str]:
+    """In fp16, ONNX Runtime 1.32 fuses these with the product, and then crashes as it loads."""
+    weights = {tensor.name for tensor in graph.initializer}
+    products = [n for n in graph.node if n.op_type == "MatMul" and weights & set(n.input)]
+    factors = {name for node in products for name in node.input}
+    return {n.name for n in graph.node if n.op_type == "Transpose" and n.output[0] in factors}
 
 
 def _converted(model: onnx.ModelProto, kept: frozenset[str]) -> onnx.ModelProto:

@@ -19,7 +19,7 @@ from onnxport.precision.source import HEAVY, Setting, Source
 _WEIGHTED = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
 _BETWEEN = ["Add", "Relu", "Clip", "MaxPool", "Concat"]
 """Left in float32, these would cost a conversion on each side."""
-_DYNAMIC = ["Gemm", "MatMul", "Gather"]
+_DYNAMIC = ["Gemm", "MatMul", "Gather", "LSTM"]
 # On x86 without VNNI, a sum of two products of signed weights saturates at 16 bits. Unsigned or
 # seven-bit weights avoid that, and the first are slower where VNNI exists.
 _WEIGHTS = {
@@ -48,7 +48,13 @@ def static_nodes(source: Source) -> list[onnx.NodeProto]:
     while end < len(nodes) and nodes[end].op_type in _BETWEEN:
         end += 1
     kinds = _WEIGHTED + (_BETWEEN if is_convolutional(source) else [])
-    return [node for node in nodes[weighted[0] : end] if node.op_type in kinds]
+    return [node for node in nodes[weighted[0] : end] if node.op_type in kinds and _fits(node)]
+
+
+def _fits(node: onnx.NodeProto) -> bool:
+    """The quantizer miscounts the channels of a transposed convolution in groups."""
+    is_grouped = any(attribute.name == "group" and attribute.i > 1 for attribute in node.attribute)
+    return not (node.op_type == "ConvTranspose" and is_grouped)
 
 
 def dynamic_nodes(source: Source) -> list[onnx.NodeProto]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxport import journal
 from onnxport.errors import ExportError, InputError, OnnxportError, VerificationError, brief
 from onnxport.explain.operators import forbidden_operator
+from onnxport.exporters import isolation
 from onnxport.graph import packing, store
 from onnxport.precision import gate, half, integer, ranges
 from onnxport.precision.gate import Answers, Gate
@@ -40,6 +44,11 @@ class Approximated:
 
 def method_for(evidence: Evidence, source: Source, has_samples: bool) -> str:
     options = evidence.subject.options
+    if not any(t.data_type == TensorProto.FLOAT and t.dims for t in store.tensors(source.light)):
+        raise InputError(
+            "--precision converts float32 weights, and this graph has none.",
+            "Drop it, or give the model float32 weights and inputs.",
+        )
     if options.precision == "fp16":
         return "fp16"
     method = options.quantization
@@ -140,11 +149,19 @@ class Search:
             f"{len(kept)} of {layers} layers in float32"
             + (f", after {self.trials[-1].scores[0]}" if self.trials else "")
         )
-        light = self._convert(setting, _nodes(kept))
-        if error := forbidden_operator(
-            store.load(light, weights=False), self.options.forbid_op, {}
-        ):
+        model = store.load(light := self._convert(setting, _nodes(kept)), weights=False)
+        if error := forbidden_operator(model, self.options.forbid_op, {}):
             raise error
+        if not self.source.is_narrowed_in(model):
+            if self.trials:
+                return None
+            raise ExportError(
+                f"No weight of this graph can be held in {self.options.precision}.",
+                "Drop --precision.",
+            )
+        if any(node.op_type == "DynamicQuantizeLSTM" for node in store.nodes(model)):
+            journal.notice("An int8 LSTM is an operator that only ONNX Runtime has.")
+        shutil.rmtree(light.with_suffix(""), ignore_errors=True)  # the last trial's data file
         path = packing.pack(
             light, light.with_suffix("") / self.options.output_path().resolve().name
         )
@@ -178,15 +195,15 @@ class Search:
         return store.save(model, self._rounded)
 
     def _answers(self, path: Path, probes: Sequence[Probe]) -> Answers:
-        session = Session(path, self.runtime, plain=path == self._rounded)
-
-        def answer(probe: Probe) -> list[Array] | None:
-            try:
-                return session.run(probe.feed)[: len(probe.expected)]
-            except Exception:
-                return None
-
-        return list(map(answer, probes))
+        """In a forked process where it can be, since the runtime crashes on some such graphs."""
+        work = partial(_run, path, self.runtime, path == self._rounded, probes)
+        if not self.runtime.is_on_cpu:
+            return work()
+        try:
+            with isolation.started(work) as wait:
+                return wait()
+        except isolation.Crashed:
+            return [None] * len(probes)
 
     def _summary(self, layers: int) -> Approximation:
         return Approximation(
@@ -226,6 +243,18 @@ class Search:
         if best.problem or best.weakest is not best.scores[0] or not figure:
             return f"Pass --precision {other}, or choose the --measure and --outputs that matter."
         return f"If that is enough, pass --min-agreement {figure:g}. Otherwise, --precision {other}"
+
+
+def _run(path: Path, runtime: Runtime, plain: bool, probes: Sequence[Probe]) -> Answers:
+    session = Session(path, runtime, plain)
+
+    def answer(probe: Probe) -> list[Array] | None:
+        try:
+            return session.run(probe.feed)[: len(probe.expected)]
+        except Exception:
+            return None
+
+    return list(map(answer, probes))
 
 
 def _nearness(trial: Trial) -> tuple[bool, float]:

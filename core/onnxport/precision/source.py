@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,8 +63,14 @@ class Source:
         for field in ("metadata_props", "opset_import"):
             model.ClearField(field)
             getattr(model, field).extend(getattr(self.light, field))
+        domains = {entry.domain for entry in model.opset_import}
+        for domain in sorted({node.domain for node in store.nodes(model)} - domains):
+            model.opset_import.add(domain=domain, version=1)  # an int8 LSTM is the runtime's own
         for graph in store.graphs(model.graph):
             graph.ClearField("value_info")
+
+    def is_narrowed_in(self, model: onnx.ModelProto) -> bool:
+        return _narrow_values(model) > _narrow_values(self.light)
 
     def layers(self, among: Sequence[onnx.NodeProto]) -> list[Layer]:
         starts = [index for index, node in enumerate(among) if node.op_type in HEAVY]
@@ -74,3 +81,8 @@ class Source:
             for start, (low, high) in zip(starts, edges, strict=True)
             if among
         ]
+
+
+def _narrow_values(model: onnx.ModelProto) -> int:
+    narrow = (onnx.TensorProto.FLOAT16, onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+    return sum(math.prod(t.dims) for t in store.tensors(model) if t.data_type in narrow)

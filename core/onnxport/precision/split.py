@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -37,22 +38,29 @@ def split(reference: Reference, samples: list[Sample], held_out: list[Sample]) -
     if not samples or not held_out:
         samples, held_out = _parted(samples or held_out, rng)
     # Copies of one image count once, and not at all if calibration has seen it.
-    seen = set(map(_contents, samples))
-    fresh = {key: s for s in held_out if (key := _contents(s)) not in seen}
+    seen, fresh = {row for sample in samples for row in _rows(sample)}, []
+    for sample in held_out:
+        if seen.isdisjoint(rows := _rows(sample)):
+            fresh.append(sample)
+            seen |= rows
     if len(fresh) < 2:
         raise InputError(
             "Too few samples are left for the gate: it needs some that calibration has not seen.",
-            f"Give more, and different ones. {_ENOUGH} held out is a fair start.",
+            f"Give more, and different ones; {_ENOUGH} held out is a fair start. One array counts "
+            "as several samples only if its first axis is named batch, as by --dynamic 0=batch",
         )
     picks = sorted(rng.permutation(len(samples))[:_MAX_CALIBRATION])
-    parts = Split([probes[id(samples[i])] for i in picks], [probes[id(s)] for s in fresh.values()])
+    parts = Split([probes[id(samples[i])] for i in picks], [probes[id(s)] for s in fresh])
     if count(parts.held_out) < _ENOUGH:
         journal.notice(f"With under {_ENOUGH} samples held out, the gate's figure is rough.")
     return parts
 
 
-def _contents(sample: Sample) -> int:
-    return hash(tuple(array.tobytes() for array in sample.feed))
+def _rows(sample: Sample) -> set[int]:
+    picks: list[Any] = (
+        [slice(row, row + 1) for row in range(sample.count)] if sample.count > 1 else [...]
+    )
+    return {hash(tuple(array[pick].tobytes() for array in sample.feed)) for pick in picks}
 
 
 def _parted(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Sample], list[Sample]]:
@@ -72,5 +80,8 @@ def _generated(reference: Reference) -> Split:
     sizes, made = reference.subject.sizes, Reference(reference.subject)
     for _ in range(_GENERATED + _GENERATED // 4):
         made.add("generated", sizes, reference.draw(sizes))
-    quarter = len(made.probes) // 5
+    if not (quarter := len(made.probes) // 5):
+        raise InputError(
+            "The model rejects most generated inputs.", "Give real ones with --samples."
+        )
     return Split(made.probes[:quarter], made.probes[quarter:], is_generated=True)

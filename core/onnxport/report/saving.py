@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnxport.errors import ExportError, InputError, Mismatch, OnnxportError, VerificationError
 from onnxport.files import writing
-from onnxport.journal import Picture
+from onnxport.journal import Journal
 from onnxport.options import is_html
 from onnxport.result import Failure, Result
 
@@ -22,18 +22,20 @@ def failure_of(error: OnnxportError) -> Failure:
     return Failure(kind, error.message, error.fix)
 
 
-def save(result: Result, path: Path, error: OnnxportError | None, pictures: list[Picture]) -> None:
-    if isinstance(error, Mismatch) and result.failure:
+def save(result: Result, path: Path, error: OnnxportError | None, record: Journal) -> None:
+    inputs_file = path.with_suffix(".inputs.npz")
+    is_replay = inputs_file.resolve() in map(Path.resolve, record.files_read)
+    if isinstance(error, Mismatch) and result.failure and not is_replay:
         import numpy as np
 
-        result.failure.inputs_file = path.with_suffix(".inputs.npz")
+        result.failure.inputs_file = inputs_file
         with writing.replacing(result.failure.inputs_file) as stream:
             np.savez(stream, **error.inputs)
         result.notices.append(f"To replay the failure, pass --samples {result.failure.inputs_file}")
     if is_html(path):
         from onnxport.report.page import render
 
-        text = render(result, pictures)
+        text = render(result, record.pictures)
     else:
         text = json.dumps(result.to_dict(), indent=2) + "\n"
     with writing.replacing(path) as stream:

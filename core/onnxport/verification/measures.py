@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -32,18 +33,30 @@ def agreement(measure: Measure, pairs: Sequence[Pair]) -> float | None:
 
 def unexplained(pairs: Sequence[Pair]) -> float:
     """The squared error, as a share of how far the output varies from sample to sample."""
-    expected = [np.atleast_1d(pair.expected).astype(np.float64) for pair in pairs]
-    known = [np.where(np.isfinite(array), array, 0) for array in expected]
-    if len({array.shape[1:] for array in known}) == 1 and sum(map(len, known)) > 1:
-        centre = sum(array.sum(0) for array in known) / sum(map(len, known))
-    else:
-        centre = sum(array.sum() for array in known) / sum(array.size for array in known)
+    known = _known([pair.expected for pair in pairs])
+    centre = typical(known)
     spread = sum(np.square(array - centre).sum() for array in known)
     spread = spread or sum(np.square(array).sum() for array in known)
     error = sum(
         np.square(distance(pair.expected, pair.actual), dtype=float).sum() for pair in pairs
     )
     return float(error / spread) if spread else float(error > 0)
+
+
+def _known(outputs: Sequence[Array]) -> list[Array]:
+    arrays = (np.atleast_1d(output).astype(np.float64) for output in outputs)
+    return [np.where(np.isfinite(array), array, 0) for array in arrays]
+
+
+def typical(outputs: Sequence[Array]) -> Array:
+    """The mean over the rows and the axes whose size varies. A channel keeps its own offset."""
+    known = _known(outputs)
+    if len({array.ndim for array in known}) > 1 or sum(map(len, known)) < 2:
+        return np.asarray(sum(map(np.sum, known)) / sum(map(np.size, known)))
+    sizes = zip(*(array.shape for array in known), strict=True)
+    axes = tuple(axis for axis, seen in enumerate(sizes) if not axis or len(set(seen)) > 1)
+    count = sum(math.prod(array.shape[axis] for axis in axes) for array in known)
+    return np.sum([array.sum(axes, keepdims=True) for array in known], 0) / count
 
 
 def top1(expected: Array, actual: Array) -> list[float]:

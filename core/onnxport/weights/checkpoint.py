@@ -42,7 +42,7 @@ def read_checkpoint(
         if kind == "safetensors":
             return safetensors.torch.load_file(path)
         if kind == "torchscript":
-            return torch.jit.load(path, map_location="cpu")
+            return torch.jit._serialization.load(path, map_location="cpu")  # as in torch 2.16
         if kind == "pt2":
             with path.open("rb") as stream:
                 return torch.export.load(stream)
