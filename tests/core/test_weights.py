@@ -1,6 +1,7 @@
 import argparse
 import collections
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,15 @@ def load(model, **options):
 def assert_loaded(model, source):
     for name, tensor in source.state_dict().items():
         assert torch.equal(model.state_dict()[name], tensor), name
+
+
+def torch_loads_its_old_format_safely():
+    """2.16 does not."""
+    torch.save({}, "old.pt", _use_new_zipfile_serialization=False)
+    try:
+        return torch.load("old.pt", weights_only=True) == {}
+    except pickle.UnpicklingError:
+        return False
 
 
 LEFTOVERS = {
@@ -52,7 +62,11 @@ LEFTOVERS = {
 def test_the_usual_layouts_load(wrap, zipped):
     source, model = Net(), Net()
     torch.save(wrap(source.state_dict()), "w.pt", _use_new_zipfile_serialization=zipped)
-    load(model)
+    needs_trust = not zipped and not torch_loads_its_old_format_safely()
+    if needs_trust:
+        with pytest.raises(InputError, match=r"old format(?s:.*)--trust-pickle"):
+            load(model)
+    load(model, trust_pickle=needs_trust)
     assert_loaded(model, source)
 
 
@@ -144,4 +158,4 @@ def test_a_truncated_checkpoint(save):
     save(Net().state_dict(), "w.pt")
     Path("w.pt").write_bytes(Path("w.pt").read_bytes()[:-100])
     with pytest.raises(InputError, match="cut short"):
-        load(Net())
+        load(Net(), trust_pickle=not torch_loads_its_old_format_safely())

@@ -83,6 +83,12 @@ def load(path: Path, trusted: bool, code: Sequence[ModuleType]) -> Any:
             with torch.serialization.safe_globals([*_NUMPY_TYPES, *stand_ins]):
                 return torch.load(path, weights_only=True, **options)
         except pickle.UnpicklingError as error:
+            if "not in the zipfile format" in str(error):
+                raise InputError(
+                    f"{path} is in torch's old format, which torch {torch.__version__} can no "
+                    "longer load safely.",
+                    f"Load and save it once with torch 2.14 or older. {TRUST}",
+                ) from error
             wanted = re.search(r"GLOBAL (\S+) ", str(error))
             name = wanted and (wanted[1] if "." in wanted[1] else f"builtins.{wanted[1]}")
             if not name or name in allowed:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import onnxport
+from onnxport_monai.framework import import_monai
 from onnxport_monai.options import Options
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ __all__ = ["Options", "build_model", "import_framework", "make_dummy_inputs", "p
 
 @onnxport.hookimpl
 def build_model(options: Options) -> onnxport.Model:
+    import_monai()
     from onnxport_monai import bundle, flexible_unet, networks
     from onnxport_monai.head import Head
 
@@ -57,6 +59,4 @@ def patch_for_export(stack: ExitStack) -> None:
 
 @onnxport.hookimpl
 def import_framework() -> str:
-    import monai.bundle
-
-    return f"MONAI {monai.__version__}"
+    return f"MONAI {import_monai()}"
