@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
 from onnxport.arguments import parse_assignments
 from onnxport.errors import InputError, did_you_mean
@@ -41,6 +41,8 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
     aliases: ClassVar[dict[str, str]] = {}
+    _given: dict[str, Any] = PrivateAttr(default_factory=dict)
+    """What the user set, without what a plugin's validators derived from it."""
 
     output: Path = Field(Path("model.onnx"), description="The ONNX file. Its folder is created.")
     opset: int = Field(
@@ -140,11 +142,13 @@ class Options(BaseModel):
             if (name := field_named(cls, key)) is None:
                 raise InputError(f"There is no option {key}.", nearest_option(cls, key))
             if value is not None:
-                given[name] = _as_typed(cls, name, value)
+                given[name] = as_typed(cls, name, value)
         try:
-            return cls(**given)
+            options = cls(**given)
         except ValidationError as error:
             raise InputError("\n".join(map(cls._describe, error.errors()))) from None
+        options._given = given
+        return options
 
     @classmethod
     def _describe(cls, problem: Any) -> str:
@@ -170,7 +174,7 @@ def nearest_option(options: type[Options], key: object) -> str:
     return did_you_mean(str(key), options.model_fields).strip()
 
 
-def _as_typed(options: type[Options], name: str, value: Any) -> Any:
+def as_typed(options: type[Options], name: str, value: Any) -> Any:
     """A recipe may have one value for a list, a mapping for pairs, and a list for a shape."""
     annotation = options.model_fields[name].annotation
     if get_origin(annotation) is not list:

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic_core import to_jsonable_python
 
 from onnxport.errors import InputError, did_you_mean
 from onnxport.files import writing
 from onnxport.files.documents import read_mapping
 from onnxport.files.relocating import rebased, relative
 from onnxport.host.host import Host
-from onnxport.options import Options, field_named, nearest_option
+from onnxport.options import Options, as_typed, field_named, nearest_option, style_of
 
 FORMAT_VERSION = 1
 KEYS = ("plugin", "with", "options")
@@ -66,7 +67,7 @@ class Recipe:
 
     def values(self, options: type[Options]) -> dict[str, Any]:
         """By field, with each path as seen from the recipe's folder. `null` unsets an option."""
-        merged = {}
+        merged: dict[str, Any] = {}
         for layer in self.layers:
             for key, value in layer.options.items():
                 if (name := field_named(options, key)) is None:
@@ -76,9 +77,8 @@ class Recipe:
                     )
                 is_path = _is_path(options, name, value, layer.folder)
                 is_as_typed = layer.source is None and layer.folder == self.folder
-                merged[name] = (
-                    value if is_as_typed else rebased(value, layer.folder, self.folder, is_path)
-                )
+                value = value if is_as_typed else rebased(value, layer.folder, self.folder, is_path)
+                merged[name] = _joined(options, name, merged.get(name), value)
         return {name: value for name, value in merged.items() if value is not None}
 
 
@@ -152,7 +152,12 @@ def names(path: Path, entry: Mapping[str, Any], key: str) -> list[str]:
 def save(path: Path, host: Host, options: Options) -> None:
     """The values stay as they were typed, since only the model's own code knows which are paths."""
     here = Path.cwd()
-    given = options.model_dump(mode="json", include=options.model_fields_set - {"save_recipe"})
+    checked = options.model_dump(mode="json", include=options.model_fields_set)
+    given = {
+        name: checked[name] if name in checked else to_jsonable_python(value)
+        for name, value in options._given.items()
+        if name != "save_recipe"
+    }
     adapter, *others = (plugin.reference for plugin in host.plugins)
     folder = Path(os.path.relpath(here, path.resolve().parent)).as_posix()
     document = {
@@ -167,6 +172,18 @@ def save(path: Path, host: Host, options: Options) -> None:
     )
     with writing.replacing(path) as stream:
         stream.write(text.encode())
+
+
+def _joined(options: type[Options], name: str, earlier: Any, later: Any) -> Any:
+    """A plugin's pairs of keys and values add up, so that one can be changed alone."""
+    if not earlier or not later or name in Options.model_fields:
+        return later
+    parts = [as_typed(options, name, value) for value in (earlier, later)]
+    if not all(isinstance(part, list) for part in parts):
+        return later
+    words = [word for part in parts for word in part]
+    are_pairs = style_of(options, name) == "rest" or all("=" in str(word) for word in words)
+    return words if are_pairs else later
 
 
 def _is_path(options: type[Options], name: str, value: Any, folder: Path) -> bool:

@@ -35,8 +35,12 @@ def follow(
     if recipe.folder == caller:
         return execute(host, options, record, existing)
     existing = existing and existing.absolute()
-    with chdir(recipe.folder):
-        result = execute(host, options, record, existing)
+    try:
+        with chdir(recipe.folder):
+            result = execute(host, options, record, existing)
+    except InputError as error:
+        error.fix = f"{error.fix}\nThe recipe's paths start from {recipe.folder}".strip()
+        raise
     result.path = result.path and Path(os.path.relpath(recipe.folder / result.path, caller))
     return result
 

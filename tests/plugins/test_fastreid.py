@@ -273,3 +273,15 @@ def test_int8_from_a_folder_of_photographs_is_gated_by_cosine(config):
     (got,) = run_file("model.onnx", pixels)
     own = model.eval()(torch.from_numpy(pixels).permute(0, 3, 1, 2).float())
     assert torch.cosine_similarity(torch.from_numpy(got), own) > 0.98
+
+
+def test_a_recipe_keeps_its_other_opts_when_the_weights_are_swapped(cli, config):
+    pooling = ["MODEL.HEADS.POOL_LAYER", "GlobalMaxPool"]
+    trained(config, *pooling)
+    Path("model_final.pth").rename("first.pth")
+    second = trained(config, *pooling)
+    line = f"run --plugin fastreid --config-file {config} -o m.onnx --save-recipe r.yaml"
+    cli(line, "--opts", "MODEL.WEIGHTS", "first.pth", *pooling)
+    assert cli("run r.yaml --opts MODEL.WEIGHTS model_final.pth")[0] == 0
+    assert_matches("m.onnx", second, images())
+    assert "weights once" in cli("run r.yaml --weights model_final.pth")[2]

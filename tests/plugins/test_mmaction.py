@@ -11,6 +11,7 @@ import torch
 import onnxport
 from helpers import interface, metadata, run_file
 from onnxport import InputError
+from onnxport_mmaction import Options, build_model
 from onnxport_mmaction.workarounds import import_framework
 
 MEAN, STD = [120.0, 110.0, 100.0], [50.0, 60.0, 70.0]
@@ -288,3 +289,14 @@ def test_bad_input(options, says):
     prepared(TSM)
     with pytest.raises(InputError, match=says):
         run(**options)
+
+
+def test_a_recipe_takes_another_checkpoint(cli):
+    name = "bsn_pem_1xb16-400x100-20e_activitynet-feature"
+    options = Options(config=name, random_weights=True)
+    for file in ("a.pth", "b.pth"):
+        torch.save(build_model(options).module.model.state_dict(), file)
+    assert cli(f"run --plugin mmaction {name} a.pth --save-recipe recipes/r.yaml")[0] == 0
+    assert cli(f"run recipes/r.yaml {name} b.pth")[0] == 0
+    assert json.loads(metadata("tmp.onnx")["onnxport"])["weights"]["name"] == "b.pth"
+    assert "weights once" in cli("run recipes/r.yaml --weights b.pth")[2]

@@ -349,3 +349,12 @@ def test_metadata_as_people_save_it():
         path.rename(path.with_suffix(".JSON")).write_bytes(quoted.encode("utf-8-sig"))
     result = run(bundle="bundle")
     assert (result.inputs, result.verification) == (clean.inputs, clean.verification)
+
+
+def test_a_range_of_0_to_1_is_not_taken_for_the_bundle_s_preprocessing():
+    flat = {"network_def": {"_target_": "SegResNet", **SMALL}}
+    make_bundle(flat, shape=(16, 16))
+    with pytest.raises(InputError, match="--pixels"):
+        run(bundle="bundle", random_weights=True, input_format="uint8-nhwc")
+    Image.fromarray(skimage.data.astronaut()).save("colour.png")
+    assert run(bundle="bundle", random_weights=True, pixels="0..1", samples="colour.png").verified

@@ -124,8 +124,11 @@ def _add(zoo: Zoo, path: Path, name: str, wanted: Recipe, hosts: dict[Any, Host]
     key = (wanted.folder, wanted.plugin, *wanted.with_plugins)
     host = hosts[key] = hosts.get(key) or wanted.host()
     home, options_class = path.parent.resolve(), host.options_class
-    usual = Values({"output": f"onnx/{name}.onnx"}, home, path)
-    values = replace(wanted, layers=[usual, *wanted.layers]).values(options_class)
+    values = wanted.values(options_class)
+    usual: dict[str, Any] = {"clobber": True}
+    if "output" not in options_class._parse(values).model_fields_set:
+        usual["output"] = f"onnx/{name}.onnx"
+    values = replace(wanted, layers=[Values(usual, home, path)]).values(options_class) | values
     options = options_class._parse(values)
     written = [wanted.folder / file for file in preflight.destinations(options, True).values()]
     sources = [layer.source.resolve() for layer in wanted.layers if layer.source]

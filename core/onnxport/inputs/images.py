@@ -33,7 +33,7 @@ def read(path: Path, plan: Plan) -> Array:
     if len(plan.specs) > 1 or len(spec.shape) != 4:
         raise InputError(
             f"The sample {path} is an image, and the model takes more than one image.",
-            "Give --samples as .npz files, with an array for each input.",
+            "Give --samples as .npy files, or .npz files with an array for each input.",
         )
     if (pixels := spec.pixels) is None:
         raise InputError(f"The sample {path} is an image, which must be prepared.", HOW_TO_SAY)

@@ -20,7 +20,11 @@ _BY_RANGE = {(0, 255): "0..255", (0, 1): "0..1", (-1, 1): "-1..1"}
 def apply_options(plan: Plan, options: Options) -> Plan:
     if options.pixels:
         plan = _described(plan, parse_pixels(options.pixels))
-    elif (index := _image_index(plan)) is not None and plan.specs[index].pixels is None:
+        plan = replace(plan, described=replace(plan.described, read_sample=None))
+    # A plugin that reads images itself may prepare them in ways that no range shows.
+    elif (index := _image_index(plan)) is not None and not (
+        plan.specs[index].pixels or plan.described.read_sample
+    ):
         word = _BY_RANGE.get(tuple(plan.specs[index].range or ()))  # type: ignore[arg-type]
         plan = _described(plan, parse_pixels([word])) if word else plan
     return _taking_bytes(plan) if options.input_format == "uint8-nhwc" else plan
@@ -58,6 +62,8 @@ def _described(plan: Plan, fields: dict[str, Any]) -> Plan:
 
 def _taking_bytes(plan: Plan) -> Plan:
     converted = {name: spec for name, spec in plan.described.inputs.items() if spec.pixels}
+    if _image_index(plan) is None:
+        raise InputError("--input-format is for images, and no input is one.", "Drop it.")
     if not converted:
         raise InputError("--input-format needs to know how images are prepared.", HOW_TO_SAY)
     plan = plan.with_specs([_as_bytes(spec) if spec.pixels else spec for spec in plan.specs])

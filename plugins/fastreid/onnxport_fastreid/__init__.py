@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 import onnxport
 from onnxport import Axis, Flag, Input, Pixels
@@ -29,6 +29,12 @@ class Options(onnxport.Options):
         description="Your own module or package, as PATH or PATH:FUNCTION. Its add_*_config "
         "functions, or the one named, add config keys. Repeatable.",
     )
+
+    @model_validator(mode="after")
+    def _weights_once(self) -> Self:
+        if self.weights and "MODEL.WEIGHTS" in self.opts[::2]:
+            raise ValueError("Give the weights once: as --weights, or as --opts MODEL.WEIGHTS.")
+        return self
 
     def output_path(self) -> Path:
         if self.output.suffix.lower() == ".onnx":

@@ -38,4 +38,6 @@ class Options(onnxport.Options):
     @model_validator(mode="before")
     @classmethod
     def _checkpoint_is_the_weights(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if "checkpoint" in values and "weights" in values:
+            raise ValueError("Give the weights once: as CHECKPOINT, or as --weights.")
         return {"weights": values["checkpoint"], **values} if "checkpoint" in values else values

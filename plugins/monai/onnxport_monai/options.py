@@ -49,6 +49,8 @@ class Options(onnxport.Options):
     @model_validator(mode="before")
     @classmethod
     def _outpath_is_an_output_that_is_never_replaced(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if "outpath" in values and "output" in values:
+            raise ValueError("Use --outpath or --output, not both.")
         rest = {name: value for name, value in values.items() if name != "outpath"}
         return (
             {"clobber": False, **rest, "output": values["outpath"]} if "outpath" in values else rest

@@ -52,7 +52,10 @@ def reader(source: Source) -> Callable[[Path], list[dict[str, Any]] | None]:
                 "Check the file, or give prepared arrays as .npy.",
             ) from error
         if len(image) != signal.channels:
-            raise InputError(f"The sample {path} has {len(image)} channels, not {signal.channels}.")
+            raise InputError(
+                f"The sample {path} has {len(image)} channels, not {signal.channels}.",
+                "Convert it, or have onnxport do that: --pixels 0..1",
+            )
         patches = {(p := _patch(image, signal.size, at)).tobytes(): p for at in _POSITIONS}
         return [{name: patch[None]} for patch in patches.values()]
 
