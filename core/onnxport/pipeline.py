@@ -17,6 +17,7 @@ from onnxport.graph.publishing import publish
 from onnxport.host.host import Host
 from onnxport.inputs.samples import Sample, read_samples
 from onnxport.options import Options
+from onnxport.precision.missed import MissedGate
 from onnxport.repair import Search
 from onnxport.result import Result
 from onnxport.subject import Subject
@@ -70,15 +71,12 @@ def _approximated(
     held_out: list[Sample],
     result: Result,
 ) -> Outcome:
-    from onnxport.precision import search, source, split
+    from onnxport.precision.search import approximate  # a run at float32 need not import it
 
     assert exact.light is not None
-    graph = source.Source.open(exact.light)
-    method = search.method_for(evidence, graph, has_samples=bool(samples or held_out))
-    parts = split.split(evidence.reference, samples, held_out)
     try:
-        found = search.Search(evidence, graph, parts, method).run()
-    except search.MissedGate as error:
+        found = approximate(evidence, exact.light, samples, held_out)
+    except MissedGate as error:
         result.approximation = error.approximation
         raise
     result.approximation = found.approximation

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, field, replace
@@ -188,6 +189,6 @@ def _joined(options: type[Options], name: str, earlier: Any, later: Any) -> Any:
 
 def _is_path(options: type[Options], name: str, value: Any, folder: Path) -> bool:
     """A plugin's own option may also take a name, such as that of a config which it ships."""
-    is_name = isinstance(value, str) and os.sep not in value and not os.path.exists(folder / value)  # noqa: PTH110
-    is_own = name not in Options.model_fields and "out" not in name
-    return "Path" in str(options.model_fields[name].annotation) and not (is_own and is_name)
+    is_word = isinstance(value, str) and re.fullmatch(r"[^/\\.]+(\.py)?", value)
+    is_name = is_word and name not in Options.model_fields and not os.path.exists(folder / value)  # noqa: PTH110
+    return "Path" in str(options.model_fields[name].annotation) and not is_name

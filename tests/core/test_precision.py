@@ -18,7 +18,7 @@ import onnxport
 from helpers import NET_LINE, Lambda, Net, export, operators, record, run_file
 from onnxport import Axis, Input, InputError, Model, VerificationError
 from onnxport.graph import packing
-from onnxport.precision import gate, half, search
+from onnxport.precision import gate, half, trials
 from onnxport.verification.measures import Pair, agreement
 
 VECTORS = Input((Axis("batch"), 64))
@@ -220,7 +220,7 @@ def test_a_model_with_nothing_to_convert_is_not_called_fp16():
 
 
 def test_a_candidate_that_crashes_the_runtime_misses_the_gate(monkeypatch):
-    monkeypatch.setattr(search, "_run", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    monkeypatch.setattr(trials, "_run", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(VerificationError, match="ONNX Runtime fails"):
         export(dense(), VECTORS, precision="fp16", trials=1)
 

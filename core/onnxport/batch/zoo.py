@@ -78,7 +78,9 @@ def _expanded(path: Path, defaults: Mapping[str, Any], entry: Any) -> Iterator[t
         )
     recipe.require_keys(path, entry, _ENTRY_KEYS)
     each, saved = (recipe.expect(path, entry, key, str, "a pattern") for key in ("each", "recipe"))
-    pattern = recipe.expect(path, entry, "name", str, 'text. Put quotes around braces: "{stem}"')
+    pattern = getattr(entry, "texts", {}).get("name") or recipe.expect(
+        path, entry, "name", str, 'text. Put quotes around braces: "{stem}"'
+    )
     if (each and saved) or not (each or saved or pattern):
         raise InputError(f"{_place(path, entry)}A model needs a name, or one of each and recipe.")
     for match in _matches(path, entry, each or saved) if each or saved else [None]:

@@ -22,6 +22,8 @@ class Located(dict[Any, Any]):
     """A YAML mapping that knows the line of each key."""
 
     lines: dict[Any, int]
+    texts: dict[str, str]
+    """The plain values as they are written, where YAML would make 1.1 of 1.10."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -52,15 +54,15 @@ class _Loader(yaml.SafeLoader):
         if not self.strict:
             return self.construct_mapping(node, deep=True)
         lines: dict[Any, int] = {}
-        for key, value in node.value:
-            if key.value == "name" and isinstance(value, yaml.ScalarNode):
-                value.tag = "tag:yaml.org,2002:str"  # 1.10, 010 and no are names as they stand
+        for key, _ in node.value:
             name, line = str(key.value), key.start_mark.line + 1
             if name in lines:
                 raise InputError(f"{self.path}, line {line}: {name} is given twice.", "Keep one.")
             lines[name] = line
         found = Located(self.construct_mapping(node, deep=True))
         found.lines = {str(key.value): key.start_mark.line + 1 for key, _ in node.value}
+        plain = ((k, v) for k, v in node.value if isinstance(v, yaml.ScalarNode))
+        found.texts = {str(key.value): value.value for key, value in plain}
         return found
 
 

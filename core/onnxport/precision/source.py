@@ -86,3 +86,7 @@ class Source:
 def _narrow_values(model: onnx.ModelProto) -> int:
     narrow = (onnx.TensorProto.FLOAT16, onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
     return sum(math.prod(t.dims) for t in store.tensors(model) if t.data_type in narrow)
+
+
+def nodes_of(layers: Sequence[Layer]) -> frozenset[str]:
+    return frozenset().union(*(layer.nodes for layer in layers))
