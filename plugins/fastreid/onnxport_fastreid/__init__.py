@@ -32,7 +32,7 @@ class Options(onnxport.Options):
 
     @model_validator(mode="after")
     def _weights_once(self) -> Self:
-        if self.weights and "MODEL.WEIGHTS" in self.opts[::2]:
+        if self.weights and "MODEL.WEIGHTS" in self.opts[:-1:2]:
             raise ValueError("Give the weights once: as --weights, or as --opts MODEL.WEIGHTS.")
         return self
 
