@@ -12,7 +12,7 @@ from onnxport.graph import triton
 from onnxport.inputs.syntax import parse_dynamic, parse_pixels
 from onnxport.options import INT8_OPSET, Options, flag_of
 
-WRITTEN = ("output", "keep_failed", "triton", "report", "save_recipe")
+_WRITTEN = ("output", "keep_failed", "triton", "report", "save_recipe")
 _ONLY_FOR = {
     **dict.fromkeys(("quantization", "symmetric"), ("int8",)),
     **dict.fromkeys(("min_agreement", "held_out", "trials"), ("int8", "fp16")),
@@ -20,7 +20,7 @@ _ONLY_FOR = {
 
 
 def destinations(options: Options, writes_model: bool) -> dict[str, Path]:
-    paths = {name: getattr(options, name) for name in WRITTEN} | {"output": options.output_path()}
+    paths = {name: getattr(options, name) for name in _WRITTEN} | {"output": options.output_path()}
     paths["triton"] = options.triton and triton.model_path(
         options.triton, paths["output"].resolve()
     )
@@ -32,7 +32,7 @@ def destinations(options: Options, writes_model: bool) -> dict[str, Path]:
 
 
 def sources(options: Options) -> list[Path]:
-    values = [value for name, value in options if name not in WRITTEN]
+    values = [value for name, value in options if name not in _WRITTEN]
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
     return [item for item in items if isinstance(item, Path) and os.path.exists(item)]  # noqa: PTH110
 

@@ -59,8 +59,8 @@ def _export(job: Job, record: Journal) -> Outcome:
         options = host.options_class._parse(job.options)
         made = [path.absolute() for path in preflight.destinations(options, True).values()]
         made += data_files(options.output_path().resolve())
-        named = [*preflight.sources(options), *record.files_read]
-        read = {*opened, *state.imported(), *(path.absolute() for path in named)} - set(job.sources)
+        named = map(Path.absolute, record.files_read)
+        read = {*opened, *state.imported(), *named} - set(job.sources)
         result.path = options.output_path().absolute()
     outcome = Outcome(job.name, result.status, "", result.seconds, result.to_dict())
     with suppress(InputError, OSError):  # the model is written; it will only be made again

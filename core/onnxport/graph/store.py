@@ -76,13 +76,12 @@ def _move_out(tensor: onnx.TensorProto, stream: IO[bytes]) -> None:
         tensor.ClearField("raw_data")
 
 
-def fill(tensor: onnx.TensorProto, folder: Path) -> onnx.TensorProto:
+def fill(tensor: onnx.TensorProto, folder: Path) -> None:
     """Read a tensor's values into it."""
     if uses_external_data(tensor):
         load_external_data_for_tensor(tensor, str(folder))
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
-    return tensor
 
 
 def weight(model: onnx.ModelProto) -> int:

@@ -78,7 +78,7 @@ class Check:
         assert evidence.comparison is not None
         reruns = evidence.reference.reruns(probe)
         verdict = evidence.comparison.judge(probe.expected, actual, reruns, probe.extreme)
-        if probe.sample and probe.expected[0].shape == actual[0].shape:
+        if evidence.subject.measure and probe.sample and probe.expected[0].shape == actual[0].shape:
             self._on_samples.append(Pair(probe.expected[0], actual[0]))
         for info, array in zip(interface.read(self.model.graph.output), actual, strict=True):
             if verdict.passed and not _fits(info, array, probe):
