@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from onnxport.optimize import child
+from onnxport.optimizing import child
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

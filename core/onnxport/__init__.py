@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 from onnxport.version import __version__
 
 if TYPE_CHECKING:
+    from onnxport._support.arguments import parse_assignments, unquote_numbers
+    from onnxport._support.context import notice
+    from onnxport._support.files.archives import open_archive
+    from onnxport._support.files.documents import read_settings
     from onnxport.api import export, run, verify
-    from onnxport.arguments import parse_assignments, unquote_numbers
+    from onnxport.building.inputs.syntax import parse_shape
+    from onnxport.building.weights.checkpoint import read_checkpoint
+    from onnxport.building.weights.loader import load_weights
     from onnxport.errors import ExportError, InputError, OnnxportError, VerificationError
-    from onnxport.files.archives import open_archive
-    from onnxport.files.documents import read_settings
+    from onnxport.exporting.rewrites.calls import rewrite_calls
     from onnxport.hookspec import hookimpl
     from onnxport.host.environment import stand_in_module, without_downloads
     from onnxport.host.usercode import import_code
-    from onnxport.inputs.syntax import parse_shape
-    from onnxport.journal import notice
     from onnxport.options import Flag, Options
     from onnxport.result import Result
-    from onnxport.rewrites.calls import rewrite_calls
     from onnxport.spec import Axis, Input, Inputs, Model, Pixels
-    from onnxport.weights.checkpoint import read_checkpoint
-    from onnxport.weights.loader import load_weights
 
 __all__ = [
     "Axis",
@@ -61,20 +61,20 @@ __all__ = [
 _HOMES = {
     "api": ("export", "run", "verify"),
     "errors": ("ExportError", "InputError", "OnnxportError", "VerificationError"),
-    "files.archives": ("open_archive",),
+    "_support.files.archives": ("open_archive",),
     "hookspec": ("hookimpl",),
     "host.environment": ("stand_in_module", "without_downloads"),
     "host.usercode": ("import_code",),
-    "inputs.syntax": ("parse_shape",),
-    "journal": ("notice",),
+    "building.inputs.syntax": ("parse_shape",),
+    "_support.context": ("notice",),
     "options": ("Flag", "Options"),
     "result": ("Result",),
-    "rewrites.calls": ("rewrite_calls",),
-    "arguments": ("parse_assignments", "unquote_numbers"),
-    "files.documents": ("read_settings",),
+    "exporting.rewrites.calls": ("rewrite_calls",),
+    "_support.arguments": ("parse_assignments", "unquote_numbers"),
+    "_support.files.documents": ("read_settings",),
     "spec": ("Axis", "Input", "Inputs", "Model", "Pixels"),
-    "weights.checkpoint": ("read_checkpoint",),
-    "weights.loader": ("load_weights",),
+    "building.weights.checkpoint": ("read_checkpoint",),
+    "building.weights.loader": ("load_weights",),
 }
 
 

@@ -9,18 +9,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from onnxport import recipe
+from onnxport._support.context import RunContext
+from onnxport.building.weights.loader import load_weights
 from onnxport.errors import InputError
 from onnxport.hookspec import hookimpl
 from onnxport.host import discovery
 from onnxport.host.host import Host
-from onnxport.journal import Journal
 from onnxport.options import Options
-from onnxport.recipe import Recipe
+from onnxport.pipeline import recipe
+from onnxport.pipeline.recipe import Recipe
+from onnxport.pipeline.runs import Progress, execute, follow
 from onnxport.result import Result
-from onnxport.session import Progress, execute, follow
 from onnxport.spec import Model
-from onnxport.weights.loader import load_weights
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,7 +40,7 @@ def run(
     `VerificationError`, and then leaves the output path as it was.
     """
     wanted = _recipe(plugin, with_plugins, options)
-    return follow(wanted, wanted.host(), Journal(progress))
+    return follow(wanted, wanted.host(), RunContext(progress))
 
 
 def export(
@@ -59,7 +59,9 @@ def export(
     if options.get("save_recipe"):
         raise InputError("A model in memory cannot be saved as a recipe.", "Use onnxport.run.")
     host = Host(_in_memory(model, inputs), [discovery.load(str(name)) for name in with_plugins])
-    return execute(host, host.options_class._parse({**options, "output": path}), Journal(progress))
+    return execute(
+        host, host.options_class._parse({**options, "output": path}), RunContext(progress)
+    )
 
 
 def verify(
@@ -72,7 +74,7 @@ def verify(
 ) -> Result:
     """Compare an ONNX file, made by any tool, with the model that `plugin` builds."""
     wanted = _recipe(plugin, with_plugins, options)
-    return follow(wanted, wanted.host(), Journal(progress), Path(path))
+    return follow(wanted, wanted.host(), RunContext(progress), Path(path))
 
 
 def _recipe(plugin: str | Path, others: Sequence[str | Path], options: dict[str, Any]) -> Recipe:

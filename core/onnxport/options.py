@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
-from onnxport.arguments import parse_assignments
+from onnxport._support.arguments import parse_assignments
 from onnxport.errors import InputError, did_you_mean
 from onnxport.spec import Measure
 

@@ -13,19 +13,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxport import api, journal, subject
+from onnxport import api
+from onnxport._support import context
+from onnxport.building import prepared as subject
+from onnxport.building.inputs.describe import plan_for
+from onnxport.building.inputs.draw import draw
+from onnxport.building.inputs.plan import Plan, snap
+from onnxport.building.model.randomness import seeded
+from onnxport.comparing.compare import TOLERANCE, Comparison
 from onnxport.errors import OnnxportError, brief, listing
 from onnxport.host.host import Host
 from onnxport.host.usercode import imports_restored
-from onnxport.inputs.describe import plan_for
-from onnxport.inputs.draw import draw
-from onnxport.inputs.plan import Plan, snap
-from onnxport.model.randomness import seeded
+from onnxport.probing.probes import Reference
+from onnxport.probing.soundness import fresh_probes, output_scales
 from onnxport.result import Result
 from onnxport.spec import Feed
-from onnxport.verification.compare import TOLERANCE, Comparison
-from onnxport.verification.reference import Reference
-from onnxport.verification.soundness import fresh_probes, output_scales
 
 __all__ = ["check_plugin"]
 
@@ -51,7 +53,7 @@ def check_plugin(
         for name in (plugin, *with_plugins):
             _require_light_import(str(name))
         with (
-            journal.recording(journal.Journal()),
+            context.recording(context.RunContext()),
             imports_restored(host.folders),
             subject.build(host, host.options_class._parse(options)) as built,
         ):

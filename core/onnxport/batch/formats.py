@@ -8,7 +8,7 @@ from dataclasses import asdict
 from xml.etree import ElementTree
 
 from onnxport.batch.job import Outcome
-from onnxport.text import one_line, printable
+from onnxport.report.text import one_line, printable
 
 FORMAT_VERSION = 1
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxport.recipe import Recipe, Values
+from onnxport.pipeline.recipe import Recipe, Values
 
 GOOD = ("verified", "approximation", "unverified")
 

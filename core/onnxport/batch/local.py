@@ -12,7 +12,7 @@ from onnxport.batch.job import Job, Limits, Outcome
 from onnxport.batch.process import JobProcess
 from onnxport.errors import OnnxportError
 from onnxport.host.usercode import imports_restored
-from onnxport.optimize import child
+from onnxport.optimizing import child
 
 Progress = Callable[[dict[str, str]], None]
 """Takes the step of each running job."""
@@ -41,7 +41,7 @@ def share_imports(jobs: Sequence[Job], modules: Sequence[str]) -> bool:
     """Whether jobs can be forked. What fails to import here fails again in its own job."""
     if sys.platform != "linux":
         return False
-    for module in ("onnxport.pipeline", "onnxport.audit", *modules):
+    for module in ("onnxport.pipeline.stages", "onnxport.pipeline.existing_file", *modules):
         with suppress(Exception):
             importlib.import_module(module)
     child.fork_from_now_on()

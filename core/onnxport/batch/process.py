@@ -18,7 +18,7 @@ import psutil
 
 from onnxport.batch import worker
 from onnxport.batch.job import Job, Limits, Outcome
-from onnxport.text import size_text
+from onnxport.report.text import size_text
 
 _GRACE_SECONDS = 5
 

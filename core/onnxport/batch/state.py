@@ -19,8 +19,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from onnxport._support.files import writing
 from onnxport.batch.job import Job, Outcome
-from onnxport.files import writing
 
 FORMAT_VERSION = 1
 _STARTED_NS = time.time_ns()

@@ -12,12 +12,12 @@ import time
 from contextlib import chdir, suppress
 from pathlib import Path
 
-from onnxport import preflight
+from onnxport._support.context import RunContext
 from onnxport.batch import state
 from onnxport.batch.job import Job, Outcome
 from onnxport.errors import InputError, OnnxportError, brief
-from onnxport.journal import Journal
-from onnxport.session import follow
+from onnxport.pipeline import preflight
+from onnxport.pipeline.runs import follow
 
 JOB, STEP, OUTCOME, LOG, TEMPORARY = "job", "step", "outcome", "log", "tmp"
 
@@ -28,7 +28,7 @@ def work(folder: Path) -> None:
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder / TEMPORARY)  # the batch removes it
     job: Job = pickle.loads((folder / JOB).read_bytes())
-    record = Journal(lambda step: (folder / STEP).write_text(step, errors="replace"))  # type: ignore[arg-type]
+    record = RunContext(lambda step: (folder / STEP).write_text(step, errors="replace"))  # type: ignore[arg-type]
     try:
         outcome = _export(job, record)
     except OnnxportError as error:
@@ -48,7 +48,7 @@ def _end_with(parent: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _export(job: Job, record: Journal) -> Outcome:
+def _export(job: Job, record: RunContext) -> Outcome:
     opened = state.watch_reads()
     record.files_read += job.sources
     with chdir(job.folder):

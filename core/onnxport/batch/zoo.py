@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onnxport import preflight, recipe
+from onnxport._support.files import writing
+from onnxport._support.files.documents import read_mapping
 from onnxport.batch.job import Job
 from onnxport.errors import InputError, OnnxportError
-from onnxport.files import writing
-from onnxport.files.documents import read_mapping
 from onnxport.host.host import Host
-from onnxport.recipe import Recipe, UnknownKey, Values
+from onnxport.pipeline import preflight, recipe
+from onnxport.pipeline.recipe import Recipe, UnknownKey, Values
 
 _ENTRY_KEYS = ("name", "each", "recipe", *recipe.KEYS)
 

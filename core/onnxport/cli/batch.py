@@ -10,12 +10,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxport._support.files import writing
 from onnxport.batch import cluster, formats, local, state, zoo
 from onnxport.batch.job import Job, Limits, Outcome
 from onnxport.cli.display import Board, board
 from onnxport.cli.tables import print_table
-from onnxport.files import writing
-from onnxport.text import one_line, printable
+from onnxport.report.text import one_line, printable
 
 
 @dataclass(frozen=True)

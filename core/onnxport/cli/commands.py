@@ -9,13 +9,13 @@ from typing import Any
 
 import typer
 
-from onnxport import recipe
+from onnxport._support.context import RunContext
 from onnxport.cli import flags
 from onnxport.errors import InputError
 from onnxport.host import discovery
 from onnxport.host.host import Host
-from onnxport.journal import Journal
 from onnxport.options import Options
+from onnxport.pipeline import recipe
 
 _CHOOSERS = ("--plugin", "--recipe")
 _ONLY_FOR_RUN = (
@@ -70,10 +70,10 @@ def _is_recipe(words: list[str]) -> bool:
 def _export_or_verify(wanted: recipe.Recipe, host: Host, values: dict[str, Any]) -> None:
     from onnxport.cli.display import displayed
     from onnxport.cli.summary import show_result
-    from onnxport.session import follow
+    from onnxport.pipeline.runs import follow
 
     with displayed(values["quiet_"], values["verbose_"]) as progress:
-        result = follow(wanted, host, Journal(progress), values.get("file_"))
+        result = follow(wanted, host, RunContext(progress), values.get("file_"))
     show_result(result, values["json_"], values["quiet_"])
 
 

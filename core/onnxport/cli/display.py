@@ -13,8 +13,8 @@ from rich.live import Live
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from onnxport.quiet import output_sent_to
-from onnxport.text import one_line, printable
+from onnxport._support.quiet import output_sent_to
+from onnxport.report.text import one_line, printable
 
 
 @contextmanager

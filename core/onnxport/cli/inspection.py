@@ -7,15 +7,16 @@ import textwrap
 from dataclasses import asdict
 from pathlib import Path
 
-from onnxport import journal, text
+from onnxport._support import context
 from onnxport.graph.metadata import Record
+from onnxport.report import text
 from onnxport.tools.inspection import Inspection, inspect
 
 _LONGEST = 200
 
 
 def show_file(path: Path, as_json: bool) -> None:
-    with journal.recording(journal.Journal()) as told:
+    with context.recording(context.RunContext()) as told:
         found = inspect(path)
     if as_json:
         print(json.dumps(asdict(found) | {"notices": told.notices}, indent=2, default=str))

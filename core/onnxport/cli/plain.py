@@ -63,7 +63,7 @@ def new_plugin(
     """Write a plugin package to start from."""
     import shlex
 
-    from onnxport.scaffold.writing import write_plugin
+    from onnxport.tools.scaffold.writing import write_plugin
 
     written = shlex.quote(str(write_plugin(name, folder)))
     print(

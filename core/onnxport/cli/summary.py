@@ -10,8 +10,8 @@ from rich.text import Text
 
 from onnxport.errors import OnnxportError
 from onnxport.report.saving import failure_of
+from onnxport.report.text import VERDICTS, printable, rows_of
 from onnxport.result import Result
-from onnxport.text import VERDICTS, printable, rows_of
 
 
 def show_result(result: Result, as_json: bool, quiet: bool) -> None:

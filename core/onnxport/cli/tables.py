@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from rich.cells import cell_len
 
-from onnxport.text import one_line
+from onnxport.report.text import one_line
 
 
 def print_table(

@@ -9,14 +9,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from onnxport import journal
+from onnxport._support import context
 from onnxport.cli.display import displayed
 from onnxport.cli.tables import print_table
 from onnxport.errors import InputError
 from onnxport.host.host import Host
 from onnxport.host.usercode import imports_restored
 from onnxport.options import Options
-from onnxport.text import size_text
+from onnxport.report.text import size_text
 
 
 def bench(
@@ -38,7 +38,7 @@ def bench(
         raise InputError("--threads goes up to 1024.")
     with (
         displayed(values["quiet_"], values["verbose_"]) as progress,
-        journal.recording(journal.Journal(progress)),
+        context.recording(context.RunContext(progress)),
         imports_restored(host.folders if host else ()),
     ):
         rows = bench.measure(files, host, options, folder, settings)

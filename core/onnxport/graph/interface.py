@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
-from onnxport.dtypes import numpy_dtype
+from onnxport._support.dtypes import numpy_dtype
 from onnxport.errors import ExportError
 from onnxport.graph.store import graphs, nodes
 from onnxport.result import TensorInfo

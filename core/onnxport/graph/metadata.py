@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from typing import Any
 import onnx
 from pydantic import TypeAdapter
 
-from onnxport import journal
+from onnxport._support import context
 from onnxport.graph import interface
 from onnxport.options import Options
 from onnxport.result import Approximation, AxisInfo, Result, TensorInfo, Verification
@@ -43,7 +42,7 @@ def record(
     status: str,
     options: Options,
     plugins: Mapping[str, str | None],
-    checkpoint: Path | None,
+    weights: Mapping[str, Any],
 ) -> bytes:
     """Bytes to append to a serialized model. Protobuf merges them in, so the rest is untouched."""
     told = result.to_dict()
@@ -54,7 +53,7 @@ def record(
         "versions": {KEY: __version__, **{name: version(name) for name in _LIBRARIES}},
         "plugins": dict(plugins),
         "options": _without_folders(given),
-        "weights": _weights(options, checkpoint),
+        "weights": dict(weights),
         **{key: told[key] for key in _TOLD},
     }
     extra = onnx.ModelProto()
@@ -94,7 +93,7 @@ def recorded(model: onnx.ModelProto) -> Record | None:
     try:
         return TypeAdapter(Record).validate_json(texts[-1]) if texts else None
     except ValueError:
-        journal.notice("The file's onnxport record is damaged, or of a later format.")
+        context.notice("The file's onnxport record is damaged, or of a later format.")
         return None
 
 
@@ -102,16 +101,6 @@ def inputs_of(model: onnx.ModelProto, record: Record | None) -> list[TensorInfo]
     """As the graph declares them, with the value ranges that only the record has."""
     ranges = {info.name: info.range for info in record.inputs} if record else {}
     return [replace(info, range=ranges.get(info.name)) for info in interface.inputs_of(model)]
-
-
-def _weights(options: Options, checkpoint: Path | None) -> dict[str, Any]:
-    if options.random_weights:
-        return {"source": "random", "seed": options.seed}
-    if checkpoint is None:
-        return {"source": "model"}
-    with checkpoint.open("rb") as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()
-    return {"source": "checkpoint", "name": checkpoint.name, "sha256": digest}
 
 
 def _without_folders(value: Any) -> Any:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import onnx
 
+from onnxport._support.files.lookalikes import require_real_file
 from onnxport.errors import InputError, brief
-from onnxport.files.lookalikes import require_real_file
 from onnxport.graph import store
 
 

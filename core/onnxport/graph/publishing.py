@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from onnxport.files import writing
+from onnxport._support.files import writing
 from onnxport.graph.store import data_files
 
 _LARGEST_GRAPH = 2**28

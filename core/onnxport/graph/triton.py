@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from onnxport.files import writing
+from onnxport._support.files import writing
 from onnxport.graph.publishing import publish
 from onnxport.result import Result, TensorInfo
 

@@ -13,7 +13,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from onnxport import journal
+from onnxport._support import context
 from onnxport.errors import InputError, OnnxportError, brief
 
 
@@ -49,7 +49,7 @@ def import_code(source: str | Path) -> ModuleType:
 
 
 def _import_path(path: Path) -> ModuleType:
-    journal.file_read(path)
+    context.file_read(path)
     parts, root = [path.stem], path.parent
     while (root / "__init__.py").exists():
         parts.insert(0, root.name)

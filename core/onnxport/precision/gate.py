@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport import journal
-from onnxport.dtypes import is_float
+from onnxport._support import context
+from onnxport._support.dtypes import is_float
+from onnxport.comparing.measures import Pair, agreement, typical, unexplained
 from onnxport.errors import InputError
+from onnxport.probing.baseline import Evidence
+from onnxport.probing.probes import Probe
 from onnxport.result import Score
 from onnxport.spec import Array, Measure
-from onnxport.verification.evidence import Evidence
-from onnxport.verification.measures import Pair, agreement, typical, unexplained
-from onnxport.verification.reference import Probe
 
 REQUIRED: dict[Measure, float] = {"top1": 0.97, "cosine": 0.99, "dice": 0.97, "r2": 0.99}
 _CONSTANT_ANSWERS = 6
@@ -54,7 +54,7 @@ class Gate:
                 "Choose another --measure, or the output with --outputs.",
             )
         if first.measure != "r2" and _any_answer_passes(first, outputs):
-            journal.notice(
+            context.notice(
                 f"By {first.measure}, one answer for all the samples would pass, so the "
                 "gate asks for r2 as well. More varied samples would be better."
             )

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from onnxport import journal
-from onnxport.dtypes import as_real
+from onnxport._support import context
+from onnxport._support.dtypes import as_real
 from onnxport.graph import interface, store
 from onnxport.precision.source import Source
-from onnxport.runtime import Runtime, Session
+from onnxport.runtimes.onnx_runtime import Runtime, Session
 from onnxport.spec import Array, Feed
 
 # A bin for each sign, exponent and three bits of the fraction: no range need be known beforehand.
@@ -68,7 +68,7 @@ def observe(source: Source, feeds: Sequence[Feed], runtime: Runtime) -> dict[str
     ranges: dict[str, Range] = defaultdict(Range)
     for number, feed in enumerate(feeds, 1):
         if number % 16 == 1:
-            journal.progress(f"Measuring the ranges of values ({number} of {len(feeds)})")
+            context.progress(f"Measuring the ranges of values ({number} of {len(feeds)})")
         for name, values in zip(names, [*map(as_real, feed), *session.run(feed)], strict=True):
             if values.dtype == np.float32:
                 ranges[name].add(values)

@@ -10,17 +10,17 @@ from pathlib import Path
 
 from onnx import TensorProto
 
-from onnxport import journal
+from onnxport._support import context
+from onnxport.building.inputs.samples import Sample
 from onnxport.errors import ExportError, InputError, OnnxportError, brief
 from onnxport.graph import store
-from onnxport.inputs.samples import Sample
 from onnxport.precision import half, integer, ranges
 from onnxport.precision.missed import missed_gate
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
 from onnxport.precision.split import count, split
 from onnxport.precision.trials import Trials
+from onnxport.probing.baseline import Evidence
 from onnxport.result import Approximation
-from onnxport.verification.evidence import Evidence
 
 _RANKING_PROBES = 8
 _MOST_IN_FLOAT = 0.75
@@ -44,7 +44,7 @@ def approximate(
     with _library_errors():
         settings, layers, unfit = _choices(trials, method)
         for setting, kept in _candidates(trials, settings, layers):
-            journal.progress(
+            context.progress(
                 f"Trial {len(trials.made) + 1} of at most {options.trials}: "
                 f"{len(kept)} of {len(layers)} layers in float32"
                 + (f", after {trials.made[-1].scores[0]}" if trials.made else "")
@@ -131,7 +131,7 @@ def _best(trials: Trials, settings: list[Setting], kept: list[Layer]) -> Setting
     """The first are the fastest, and give way only to one that is clearly better."""
     losses = []
     for number, setting in enumerate(settings if len(settings) > 1 else (), 1):
-        journal.progress(f"Trying {setting.label} ({number} of {len(settings)})")
+        context.progress(f"Trying {setting.label} ({number} of {len(settings)})")
         losses.append(trials.loss(setting, nodes_of(kept), 2 * _RANKING_PROBES))
     good = (s for s, loss in zip(settings, losses, strict=False) if loss <= 1.1 * min(losses))
     return next(good, settings[0])
@@ -140,7 +140,7 @@ def _best(trials: Trials, settings: list[Setting], kept: list[Layer]) -> Setting
 def _most_sensitive_first(trials: Trials, setting: Setting, layers: list[Layer]) -> list[Layer]:
     every, losses = nodes_of(layers), {}
     for number, layer in enumerate(layers, 1):
-        journal.progress(f"Ranking the layers by their harm ({number} of {len(layers)})")
+        context.progress(f"Ranking the layers by their harm ({number} of {len(layers)})")
         losses[layer] = trials.loss(setting, every - layer.nodes, _RANKING_PROBES)
     return sorted(layers, key=lambda layer: -losses[layer])
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxport import journal
+from onnxport._support import context
+from onnxport.building.inputs.samples import Sample
 from onnxport.errors import InputError
-from onnxport.inputs.samples import Sample
-from onnxport.verification.reference import Probe, Reference
+from onnxport.probing.probes import Probe, Reference
 
 _MAX_CALIBRATION = 128
 _FEWEST_FILES = 4
@@ -52,7 +52,7 @@ def split(reference: Reference, samples: list[Sample], held_out: list[Sample]) -
     picks = sorted(rng.permutation(len(samples))[:_MAX_CALIBRATION])
     parts = Split([probes[id(samples[i])] for i in picks], [probes[id(s)] for s in fresh])
     if count(parts.held_out) < _ENOUGH:
-        journal.notice(f"With under {_ENOUGH} samples held out, the gate's figure is rough.")
+        context.notice(f"With under {_ENOUGH} samples held out, the gate's figure is rough.")
     return parts
 
 
@@ -76,7 +76,7 @@ def _parted(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Sampl
 
 
 def _generated(reference: Reference) -> Split:
-    journal.notice("The gate ran on generated inputs. Give --samples for a figure on real ones.")
+    context.notice("The gate ran on generated inputs. Give --samples for a figure on real ones.")
     sizes, made = reference.subject.sizes, Reference(reference.subject)
     for _ in range(_GENERATED + _GENERATED // 4):
         made.add("generated", sizes, reference.draw(sizes))

@@ -10,20 +10,20 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
-from onnxport import journal
+from onnxport._support import context
 from onnxport.errors import ExportError
-from onnxport.explain.operators import forbidden_operator
-from onnxport.exporters import isolation
+from onnxport.exporting import isolation
 from onnxport.graph import packing, store
 from onnxport.precision import gate, half
 from onnxport.precision.gate import Answers, Gate
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
 from onnxport.precision.split import Split
+from onnxport.probing.baseline import Evidence
+from onnxport.probing.probes import Probe
 from onnxport.result import Trial
-from onnxport.runtime import Runtime, Session, require_valid
+from onnxport.runtimes.onnx_runtime import Runtime, Session, require_valid
 from onnxport.spec import Array
-from onnxport.verification.evidence import Evidence
-from onnxport.verification.reference import Probe
+from onnxport.verifying.explain.operators import forbidden_operator
 
 
 class Trials:
@@ -73,7 +73,7 @@ class Trials:
         if error := forbidden_operator(model, self.options.forbid_op, {}):
             raise error
         if any(node.op_type == "DynamicQuantizeLSTM" for node in store.nodes(model)):
-            journal.notice("An int8 LSTM is an operator that only ONNX Runtime has.")
+            context.notice("An int8 LSTM is an operator that only ONNX Runtime has.")
         if not (is_narrowed := self.source.is_narrowed_in(model)) and not self.made:
             raise ExportError(
                 f"No weight of this graph can be held in {self.options.precision}.",

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+from onnxport._support.context import RunContext
+from onnxport._support.files import writing
 from onnxport.errors import ExportError, InputError, Mismatch, OnnxportError, VerificationError
-from onnxport.files import writing
-from onnxport.journal import Journal
 from onnxport.options import is_html
 from onnxport.result import Failure, Result
 
@@ -22,7 +22,7 @@ def failure_of(error: OnnxportError) -> Failure:
     return Failure(kind, error.message, error.fix)
 
 
-def save(result: Result, path: Path, error: OnnxportError | None, record: Journal) -> None:
+def save(result: Result, path: Path, error: OnnxportError | None, record: RunContext) -> None:
     inputs_file = path.with_suffix(".inputs.npz")
     is_replay = inputs_file.resolve() in map(Path.resolve, record.files_read)
     if isinstance(error, Mismatch) and result.failure and not is_replay:

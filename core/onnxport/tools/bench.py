@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxport import journal
+from onnxport._support import context
+from onnxport.building.inputs.draw import draw
+from onnxport.building.inputs.plan import Plan, require_within_limit
+from onnxport.building.inputs.syntax import DTYPES
 from onnxport.errors import InputError, brief
 from onnxport.graph import metadata, opening, store
 from onnxport.host.host import Host
-from onnxport.inputs.draw import draw
-from onnxport.inputs.plan import Plan, require_within_limit
-from onnxport.inputs.syntax import DTYPES
 from onnxport.options import Options
-from onnxport.runtime import Runtime, Session, explanation, provider_named
+from onnxport.runtimes.onnx_runtime import Runtime, Session, explanation, provider_named
 from onnxport.spec import Axis, Input, Inputs
 
 if TYPE_CHECKING:
-    from onnxport.subject import Subject
+    from onnxport.building.prepared import Subject
 
 _WARM_UPS = 2
 _FEWEST_CALLS = 10
@@ -71,8 +71,8 @@ def measure(
         raise InputError(f"--axes {name}: no file has a free axis of that name.")
     with ExitStack() as stack:
         if host:
-            from onnxport import subject
-            from onnxport.model.device import require_device
+            from onnxport.building import prepared as subject
+            from onnxport.building.model.device import require_device
 
             require_device(options.device)
             with chdir(folder):
@@ -97,7 +97,7 @@ def _rows(
     runners: list[_Runner], batch: int, threads: int, axes: dict[str, int], seconds: float
 ) -> Iterator[Row]:
     """The runners take turns, so that a busy moment does not fall on one of them."""
-    journal.progress(f"Timing a batch of {batch} on {threads} threads")
+    context.progress(f"Timing a batch of {batch} on {threads} threads")
     sizes = [_sizes(runner, batch, axes) for runner in runners]
     calls = [_warm(runner, at, threads) for runner, at in zip(runners, sizes, strict=True)]
     times: list[list[float]] = [[] for _ in runners]

@@ -14,10 +14,10 @@ from dataclasses import astuple, dataclass
 from importlib import import_module
 from importlib.metadata import version
 
+from onnxport._support.quiet import output_sent_to
 from onnxport.errors import OnnxportError, brief
 from onnxport.host import discovery
-from onnxport.host.installation import rival_runtimes
-from onnxport.quiet import output_sent_to
+from onnxport.runtimes.installation import rival_runtimes
 from onnxport.version import __version__
 
 _LIBRARIES = ("torch", "onnx", "onnxruntime", "onnxscript", "onnxsim", "onnxoptimizer")

@@ -1,0 +1,71 @@
+"""Where stages and plugins report during a run, so that none of them prints.
+
+The context only collects facts for the summary and the record. No stage leaves work in it for a
+later one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One output on one probe, as PNG files by their captions."""
+
+    title: str
+    images: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that was read, with the hash of the bytes that were loaded."""
+
+    path: Path
+    sha256: str
+
+
+@dataclass
+class RunContext:
+    on_progress: Callable[[str], None] | None = None
+    notices: list[str] = field(default_factory=list)
+    files_read: list[Path] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+
+
+_current: ContextVar[RunContext | None] = ContextVar("run_context", default=None)
+
+
+def current() -> RunContext | None:
+    return _current.get()
+
+
+@contextmanager
+def recording(run: RunContext) -> Iterator[RunContext]:
+    token = _current.set(run)
+    try:
+        yield run
+    finally:
+        _current.reset(token)
+
+
+def notice(text: str) -> None:
+    """Tell the user something in the summary and the result of the current run."""
+    if (run := current()) and text not in run.notices:
+        run.notices.append(text)
+
+
+def progress(step: str) -> None:
+    if (run := current()) and run.on_progress:
+        run.on_progress(step)
+
+
+def file_read(path: Path) -> None:
+    """Record an input of the run, so that no output overwrites it."""
+    if run := current():
+        run.files_read.append(path)

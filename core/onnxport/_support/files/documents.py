@@ -1,0 +1,136 @@
+"""Reads JSON and YAML as people save them, within limits."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from onnxport._support import context
+from onnxport.errors import InputError, brief
+
+MAX_BYTES = 2**23
+MAX_DEPTH = 64
+MAX_VALUES = 1_000_000
+"""With aliases spelt out, since a few lines of them can stand for billions."""
+
+
+class Located(dict[Any, Any]):
+    """A YAML mapping that knows the line of each key."""
+
+    lines: dict[Any, int]
+    texts: dict[str, str]
+    """The plain values as they are written, where YAML would make 1.1 of 1.10."""
+
+
+class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str, path: Path, strict: bool) -> None:
+        super().__init__(text)
+        self.path, self.strict, self.depth = path, strict, 0
+        self.extents: dict[int, tuple[int, int]] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        _require_within_limits(self.path, 0, self.depth)
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if isinstance(node, yaml.ScalarNode) and "\0" in node.value:
+            raise InputError(f"{self.path} holds a null character.", "Remove it.")
+        if is_alias and id(node) not in self.extents:
+            raise InputError(f"{self.path} has an alias inside what it stands for.", "Remove it.")
+        if not is_alias and node is not None:
+            parts = node.value if isinstance(node, yaml.CollectionNode) else []
+            inner = [n for part in parts for n in (part if isinstance(part, tuple) else [part])]
+            counts, depths = zip((0, 0), *(self.extents[id(n)] for n in inner), strict=True)
+            self.extents[id(node)] = 1 + sum(counts), 1 + max(depths)
+            _require_within_limits(self.path, *self.extents[id(node)])
+        return node
+
+    def mapping(self, node: yaml.MappingNode) -> Any:
+        if not self.strict:
+            return self.construct_mapping(node, deep=True)
+        lines: dict[Any, int] = {}
+        for key, _ in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines:
+                raise InputError(f"{self.path}, line {line}: {name} is given twice.", "Keep one.")
+            lines[name] = line
+        found = Located(self.construct_mapping(node, deep=True))
+        found.lines = {str(key.value): key.start_mark.line + 1 for key, _ in node.value}
+        plain = ((k, v) for k, v in node.value if isinstance(v, yaml.ScalarNode))
+        found.texts = {str(key.value): value.value for key, value in plain}
+        return found
+
+
+_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.mapping)
+# YAML 1.1 takes `1e-3` for text. People mean a number.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _require_within_limits(path: Path, count: int, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"{path} is nested more than {MAX_DEPTH} deep.", "Flatten it.")
+    if count > MAX_VALUES:
+        raise InputError(f"{path} expands to more than {MAX_VALUES:,} values.", "Split it.")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """Read a mapping from a JSON or YAML file, in any of the encodings that editors write."""
+    return read_mapping(path, strict=False)
+
+
+def read_mapping(path: Path, strict: bool) -> dict[str, Any]:
+    """With `strict`, mappings are `Located`, and a key that stands twice is an error."""
+    context.file_read(path)
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InputError(f"{path} is larger than {MAX_BYTES // 2**20} MB.", "Check the path.")
+        text = data.decode(json.detect_encoding(data))
+        is_json = path.suffix.lower() == ".json" and not strict
+        settings = _from_json(text, path) if is_json else _from_yaml(text, path, strict)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not text in UTF-8 or UTF-16.", "Save it as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{path}{line} is not valid YAML: {error.problem}.", fix) from error
+    except (ValueError, KeyError, AttributeError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be parsed: {brief(error)}") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} does not hold names and their values.")
+    return settings
+
+
+def _from_json(text: str, path: Path) -> Any:
+    try:
+        level = [settings := json.loads(text)]
+    except RecursionError:
+        _require_within_limits(path, 0, MAX_DEPTH + 1)
+    for depth in range(1, MAX_DEPTH + 2):
+        _require_within_limits(path, 0, depth if level else 0)
+        held = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        level = [item for items in held for item in items]
+    return settings
+
+
+def _from_yaml(text: str, path: Path, strict: bool) -> Any:
+    try:
+        return _Loader(text, path, strict).get_single_data()
+    except yaml.scanner.ScannerError as error:
+        # PyYAML takes no tab outside quotes. How deep one indents is in doubt only beside spaces.
+        indents = set("".join(re.findall(r"^[ \t]+(?=[^\s#])", text, re.MULTILINE)))
+        if "'\\t'" not in str(error.problem) or len(indents) > 1:
+            raise
+    return _Loader(text.replace("\t", "    "), path, strict).get_single_data()

@@ -1,0 +1,125 @@
+"""Finds inputs that the model takes, where their description leaves that open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from onnxport._support import context
+from onnxport._torch.dispatch import OperatorMode, address, tensors_in
+from onnxport.building.inputs.draw import draw, takes_gain
+from onnxport.building.inputs.plan import Plan, snap
+from onnxport.building.model.arrays import to_tensor
+from onnxport.errors import InputError, brief
+from onnxport.spec import Input, Sizes
+
+Call = Callable[..., list[tuple[str, Any]]]
+_POSITIVE = (0.01, 1.0)
+
+
+def settle(plan: Plan, call: Call, seed: int) -> tuple[Plan, Sizes, list[tuple[str, Any]]]:
+    """The plan with its ranges filled in, the sizes to trace at, and what the model returned."""
+    given = {name: snap(axis, axis.size) for name, axis in plan.axes.items()}
+    # An exporter may take an axis of size 1 for a constant.
+    roomy = {name: snap(plan.axes[name], max(size, 2)) for name, size in given.items()}
+    failure: Exception | None = None
+    no_numbers = None
+    for sizes in [roomy] if roomy == given else [roomy, given]:
+        ranged = _with_integer_ranges(plan, sizes, call)
+        for candidate in _with_tamer_values(ranged):
+            feed = draw(candidate, sizes, (seed, 0))
+            try:
+                leaves = call(*map(to_tensor, feed))
+            except InputError:
+                raise
+            except Exception as error:
+                failure = error if candidate is ranged else failure
+                continue
+            if _is_all_nan(leaves):
+                no_numbers = no_numbers or (candidate, sizes, leaves)
+                continue
+            if candidate is not ranged:
+                context.notice(
+                    "The model needs values between 0 and 1, so the probes keep to them."
+                )
+            return candidate, sizes, leaves
+    if no_numbers:
+        return no_numbers
+    assert failure is not None
+    shapes = ", ".join(
+        f"{name} {spec.dtype} {list(shape)}"
+        for name, spec, shape in zip(plan.names, plan.specs, plan.shapes(given), strict=True)
+    )
+    raise InputError(
+        f"The model rejects its inputs ({shapes}): {brief(failure)}",
+        "Check their number, shapes, dtypes and value ranges.",
+    ) from failure
+
+
+def _is_all_nan(leaves: list[tuple[str, Any]]) -> bool:
+    floats = [
+        tensor for tensor in tensors_in(leaves) if tensor.is_floating_point() and tensor.numel()
+    ]
+    return bool(floats) and all(tensor.isnan().float().mean() > 0.9 for tensor in floats)
+
+
+def _is_open_integer(spec: Input) -> bool:
+    return "int" in spec.dtype and spec.range is None and not spec.padding_mask
+
+
+def _with_tamer_values(plan: Plan) -> list[Plan]:
+    tamer = [
+        replace(spec, range=_POSITIVE if takes_gain(spec) else (0, 1))
+        if takes_gain(spec) or _is_open_integer(spec)
+        else spec
+        for spec in plan.specs
+    ]
+    return [plan] if tamer == plan.specs else [plan, plan.with_specs(tamer)]
+
+
+def _with_integer_ranges(plan: Plan, sizes: Sizes, call: Call) -> Plan:
+    """An integer that indexes an embedding table takes the table's range, and a byte its own."""
+    if not any("int" in spec.dtype for spec in plan.specs):
+        return plan
+    lowest = [max(spec.range[0], 0) if spec.range else 0 for spec in plan.specs]
+    small = [
+        replace(spec, range=(low, low)) if "int" in spec.dtype else spec
+        for spec, low in zip(plan.specs, lowest, strict=True)
+    ]
+    tensors = [to_tensor(array) for array in draw(plan.with_specs(small), sizes, (0,))]
+    with _Lookups(tensors) as lookups:
+        try:
+            call(*tensors)
+        except Exception:  # the run that follows reports it
+            return plan
+    specs = list(plan.specs)
+    for index, spec in enumerate(specs):
+        rows = lookups.rows.get(index, 256 if spec.dtype == "uint8" else None)
+        if index in lookups.rows and spec.range and spec.range[1] >= lookups.rows[index]:
+            raise InputError(
+                f"The range of {plan.names[index]} runs past its embedding table.",
+                f"Both ends are included, so end it at {lookups.rows[index] - 1}, or leave it out.",
+            )
+        if rows and _is_open_integer(spec):
+            largest = torch.iinfo(tensors[index].dtype).max
+            specs[index] = replace(spec, range=(0, min(rows - 1, largest)))
+    return plan.with_specs(specs)
+
+
+class _Lookups(OperatorMode):
+    def __init__(self, inputs: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.rows: dict[int, int] = {}
+        self._copies = {address(tensor): (index, tensor) for index, tensor in enumerate(inputs)}
+
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        name = func.name().removeprefix("aten::")
+        if name in ("_to_copy", "clone") and (source := self._copies.get(address(args[0]))):
+            self._copies[address(result)] = source[0], result
+        elif "embedding" in name and (source := self._copies.get(address(args[1]))):
+            self.rows[source[0]] = min(len(args[0]), self.rows.get(source[0], len(args[0])))
+        return result

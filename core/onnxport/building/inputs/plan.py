@@ -1,0 +1,157 @@
+"""The inputs of a run: the plugin's description, with the user's names and axes applied."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from onnxport.building.inputs.syntax import parse_dynamic
+from onnxport.errors import InputError
+from onnxport.spec import Axis, Feed, Input, Inputs, Sizes
+
+MAX_ELEMENTS = 2**31
+
+
+@dataclass(frozen=True)
+class Plan:
+    described: Inputs
+    """Keyed by the names that the model knows."""
+    names: tuple[str, ...]
+    """The names in the file."""
+    example: Feed | None = None
+    converted: Mapping[str, Input] = field(default_factory=dict)
+    """The images that the file takes as bytes, as the model takes them."""
+
+    @property
+    def specs(self) -> list[Input]:
+        return list(self.described.inputs.values())
+
+    @property
+    def axes(self) -> dict[str, Axis]:
+        """The dynamic axes."""
+        found: dict[str, Axis] = {}
+        for spec in self.specs:
+            for dim in spec.shape:
+                if isinstance(dim, Axis) and dim.dynamic:
+                    found.setdefault(dim.name, dim)
+        return found
+
+    def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
+        return [
+            tuple(sizes.get(d.name, d.size) if isinstance(d, Axis) else d for d in spec.shape)
+            for spec in self.specs
+        ]
+
+    def declared_shapes(self) -> list[list[int | str]]:
+        return [
+            [d.name if isinstance(d, Axis) and d.dynamic else size_of(d) for d in spec.shape]
+            for spec in self.specs
+        ]
+
+    def elements(self, sizes: Sizes) -> int:
+        return sum(map(math.prod, self.shapes(sizes)))
+
+    def with_specs(self, specs: Sequence[Input]) -> Plan:
+        inputs = dict(zip(self.described.inputs, specs, strict=True))
+        return replace(self, described=replace(self.described, inputs=inputs))
+
+    def with_axis(self, name: str, axis: Axis) -> Plan:
+        return self.map_dims(lambda _, __, dim: axis if name_of(dim) == name else dim)
+
+    def map_dims(self, change: Callable[[int, int, int | Axis], int | Axis]) -> Plan:
+        """`change` gets the index of the input, the position in its shape, and what is there."""
+        return self.with_specs(
+            [
+                replace(spec, shape=[change(index, *item) for item in enumerate(spec.shape)])
+                for index, spec in enumerate(self.specs)
+            ]
+        )
+
+
+def size_of(dim: int | Axis) -> int:
+    return dim.size if isinstance(dim, Axis) else dim
+
+
+def name_of(dim: int | Axis) -> str | None:
+    return dim.name if isinstance(dim, Axis) else None
+
+
+def snap(axis: Axis, size: float) -> int:
+    """The allowed size that is nearest to `size`."""
+    step = axis.multiple
+    low = math.ceil(max(axis.min, 1) / step)
+    high = axis.max // step if axis.max is not None else math.inf
+    return int(min(max(math.floor(size / step + 0.5), low), high)) * step
+
+
+def apply_options(plan: Plan, names: Sequence[str], static: bool, dynamic: Sequence[str]) -> Plan:
+    if names:
+        if len(set(names)) != len(plan.names) or len(names) != len(plan.names):
+            raise InputError(
+                f"--input-names needs one distinct name for each of: {', '.join(plan.names)}."
+            )
+        plan = replace(plan, names=tuple(names))
+    if static:
+        plan = plan.map_dims(
+            lambda _, __, dim: replace(dim, dynamic=False) if isinstance(dim, Axis) else dim
+        )
+    # Indices first, so that `--dynamic height,32..64` can narrow what `2=height` has named.
+    for text in sorted(dynamic, key=lambda text: isinstance(parse_dynamic(text).axis, str)):
+        plan = _free(plan, text)
+    require_within_limit(plan, {n: snap(axis, max(axis.size, 2)) for n, axis in plan.axes.items()})
+    return plan
+
+
+def require_within_limit(plan: Plan, sizes: Sizes) -> None:
+    if plan.elements(sizes) > MAX_ELEMENTS:
+        raise InputError(
+            f"The inputs hold {plan.elements(sizes):,} values; the limit is {MAX_ELEMENTS:,}.",
+            "Give a smaller shape. A dynamic axis needs only a typical size.",
+        )
+
+
+def _free(plan: Plan, text: str) -> Plan:
+    wanted = parse_dynamic(text)
+    places = _places(plan, wanted.input, wanted.axis)
+    if not places:
+        shapes = "; ".join(
+            f"{name} [{', '.join(str(name_of(dim) or dim) for dim in spec.shape)}]"
+            for name, spec in zip(plan.names, plan.specs, strict=True)
+        )
+        raise InputError(f"--dynamic {text} names no axis of the inputs.", f"They are: {shapes}.")
+    index, position = places[0]
+    old = plan.specs[index].shape[position]
+    default_name = "batch" if position == 0 else f"{plan.names[index]}_{position}"
+    axis = old if isinstance(old, Axis) else Axis(default_name, old)
+    if wanted.name in plan.axes:
+        axis = plan.axes[wanted.name]
+    limits = wanted.limits
+    axis = Axis(
+        wanted.name or axis.name,
+        axis.size,
+        min=limits.get("min", axis.min),
+        max=limits.get("max", axis.max),
+        multiple=limits.get("multiple", axis.multiple),
+    )
+    if axis.max is not None and snap(axis, axis.max) < max(axis.min, 1):
+        raise InputError(f"--dynamic {text} allows no size.", "Widen the range.")
+    # Naming one input parts its axis from the others; otherwise they all keep the same name.
+    parted = wanted.input is not None and wanted.name is not None
+    joined = {axis.name} if parted else {axis.name, name_of(old) or axis.name}
+    return plan.map_dims(
+        lambda i, p, dim: axis if (i, p) in places or name_of(dim) in joined else dim
+    )
+
+
+def _places(plan: Plan, input_name: str | None, axis: int | str) -> list[tuple[int, int]]:
+    """Where an axis is. A bare index means every input that has the first one's size there."""
+    places = [
+        (index, position)
+        for index, (own_name, spec) in enumerate(plan.described.inputs.items())
+        if input_name in (None, own_name, plan.names[index])
+        for position, dim in enumerate(spec.shape)
+        if axis in (position, position - len(spec.shape), name_of(dim))
+    ]
+    sizes = [size_of(plan.specs[index].shape[position]) for index, position in places]
+    return [place for place, size in zip(places, sizes, strict=True) if size == sizes[0]]

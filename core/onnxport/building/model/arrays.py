@@ -1,0 +1,23 @@
+"""Between tensors and NumPy arrays, for every dtype."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from onnxport._support.dtypes import BFLOAT16, as_real
+from onnxport.spec import Array
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """A copy, since a model may reuse the memory of what it returns."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.float().numpy(force=True).astype(BFLOAT16)
+    return tensor.numpy(force=True).copy()
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """A copy, since a model may write into its inputs. Complex values become pairs of reals."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(as_real(array).copy())

@@ -1,0 +1,64 @@
+"""Makes a model ready for inference on the CPU. A snapshot undoes all of it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from onnxport._support import context
+from onnxport.errors import InputError
+
+
+def for_inference(model: nn.Module, input_dtypes: Sequence[str]) -> nn.Module:
+    model = unwrapped(model)
+    for module in list(model.modules()):
+        if not isinstance(module, torch.jit.ScriptModule):
+            module._compiled_call_impl = None
+            for name, child in list(module._modules.items()):
+                if child is not None:
+                    module._modules[name] = unwrapped(child)
+    if any(tensor.is_meta for tensor in model.parameters()):
+        raise InputError("The model is on the meta device.", "Build it with real weights.")
+    try:
+        model.eval()
+    except NotImplementedError:  # an exported program keeps the mode that it was saved in
+        model.training = False
+    model.cpu()
+    dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in model.parameters()}
+    for dtype in sorted(dtypes & {"float16", "bfloat16"} - set(input_dtypes)):
+        context.notice(f"The {dtype} weights are exported as float32, since no input is {dtype}.")
+        model.float()
+    return model
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside DataParallel, DistributedDataParallel and `torch.compile`."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = vars(module).get("_modules", {})
+    is_compiled = isinstance(inner, dict) and inner.get("_orig_mod") is not None
+    return unwrapped(inner["_orig_mod"]) if is_compiled else module
+
+
+@contextmanager
+def plain_execution() -> Iterator[None]:
+    """Run models as written: no compilation, no autocast, and no attention fast path.
+
+    The fast path cannot be exported, and it alone returns zeros at padded positions.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(torch.jit.optimized_execution(False))
+        if dynamo := sys.modules.get("torch._dynamo"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if hasattr(dynamo.config, "error_on_nested_jit_trace"):
+                stack.enter_context(dynamo.config.patch(error_on_nested_jit_trace=False))
+        yield

@@ -1,0 +1,81 @@
+"""Pooling for any sizes. The TorchScript exporter needs known ones that divide evenly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from onnxport._torch.dispatch import tensors_in, untraced
+from onnxport.exporting.rewrites.calls import Rewrite
+
+
+def adaptive_average(rank: int, fixed: bool) -> Rewrite:
+    def rewrite(input: Tensor, output_size: Any) -> Any:
+        """Adaptive average pooling."""
+        return _pool(input, output_size, rank, fixed, "avg")
+
+    return rewrite
+
+
+def adaptive_maximum(rank: int, fixed: bool) -> Rewrite:
+    def rewrite(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+        """Adaptive max pooling."""
+        return NotImplemented if return_indices else _pool(input, output_size, rank, fixed, "max")
+
+    return rewrite
+
+
+def fixed_window(pool: Rewrite) -> Rewrite:
+    def rewrite(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Pooling with a window taken from a size."""
+        if not tensors_in((args, kwargs)):
+            return NotImplemented
+        with untraced():
+            args, kwargs = tree_map_only(Tensor, int, (args, kwargs))
+        return pool(input, *args, **kwargs)
+
+    return rewrite
+
+
+def _pool(input: Tensor, output_size: Any, rank: int, fixed: bool, kind: str) -> Any:
+    """`fixed` says that the pooled axes have the same sizes for every input."""
+    counts = list(output_size) if isinstance(output_size, list | tuple) else [output_size] * rank
+    if kind == "avg" and all(isinstance(count, int) and count == 1 for count in counts):
+        return NotImplemented
+    with untraced():
+        lengths = input.shape[-rank:]
+        known = [
+            n if count is None else int(count) for n, count in zip(lengths, counts, strict=True)
+        ]
+    if fixed and not any(length % count for length, count in zip(lengths, known, strict=True)):
+        kernel = [length // count for length, count in zip(lengths, known, strict=True)]
+        return getattr(functional, f"{kind}_pool{rank}d")(input, kernel, kernel)
+    for dim, count in enumerate(known if fixed else counts, input.ndim - rank):
+        if isinstance(count, int) and count == 1:
+            input = input.mean(dim, True) if kind == "avg" else input.max(dim, True)[0]
+        elif count is not None:
+            input = _pool_axis(input, dim, count, kind)
+    return input
+
+
+def _pool_axis(input: Tensor, dim: int, count: Any, kind: str) -> Tensor:
+    """Gather every window at the width of the widest, then reduce it."""
+    length, index = input.size(dim), torch.arange(count)
+    starts = index * length // count
+    ends = ((index + 1) * length + count - 1) // count
+    positions = starts[:, None] + torch.arange(length // count + 2)
+    inside = positions < ends[:, None]
+    # Past its end a window repeats its first element, which changes no maximum.
+    positions = starts[:, None] + (positions - starts[:, None]) * inside.long()
+    shape = list(input.shape)
+    windows = input.index_select(dim, positions.flatten())
+    windows = windows.reshape(*shape[:dim], count, positions.size(1), *shape[dim + 1 :])
+    if kind == "max":
+        return windows.max(dim + 1)[0]
+    trailing = [1] * (input.ndim - dim - 1)
+    total = windows.masked_fill(~inside.reshape(count, -1, *trailing), 0).sum(dim + 1)
+    return total / (ends - starts).reshape(count, *trailing).to(input.dtype)

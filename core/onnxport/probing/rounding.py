@@ -1,0 +1,149 @@
+"""Reruns that show what rounding alone does to a model's outputs, cheapest first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxport._support.dtypes import epsilon, is_float
+from onnxport._torch.dispatch import OperatorMode
+from onnxport.building.prepared import Subject
+from onnxport.spec import Array, Feed
+
+_SATURATING = {"sigmoid", "tanh", "erf"}
+_GATED = {"silu", "gelu", "mish"}
+_REDUCTIONS = {"sum", "mean"}
+_ORDERINGS = {"argmax", "argmin", "argsort"}
+_SELECTIONS = {"topk": 2, "sort": 1, "max": 1, "min": 1, "kthvalue": 2, "median": 1}
+"""Operators that return values and their indices, with the position of the `dim` argument."""
+_THRESHOLDS = {"gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "bucketize"}
+_TIE_WIDTHS = (1e-6, 1e-6, 5e-6, 5e-6, 3e-5, 3e-5)
+
+
+def rounded_otherwise(subject: Subject, feed: Feed) -> Iterator[list[Array]]:
+    yield from _attempt(subject, _nudged(feed), _Rounding())
+    yield from _in_float64(subject, feed)
+
+
+def ties_broken_otherwise(subject: Subject, feed: Feed) -> Iterator[list[Array]]:
+    for seed, width in enumerate(_TIE_WIDTHS):
+        for sign in (1, -1):  # what one direction leaves in place, the other flips
+            mode = _TieBreaking(seed, sign * width)
+            results = _attempt(subject, feed, mode)
+            if not mode.has_decided:
+                return
+            yield from results
+
+
+def _attempt(subject: Subject, feed: Feed, mode: OperatorMode) -> list[list[Array]]:
+    subject.snapshot.restore()
+    with suppress(Exception), mode:
+        return [subject.program.run(feed)]
+    return []
+
+
+def _in_float64(subject: Subject, feed: Feed) -> list[list[Array]]:
+    wide = tuple(array.astype(np.float64) if is_float(array.dtype) else array for array in feed)
+    subject.snapshot.restore()
+    try:
+        subject.program.model.double()
+        subject.program.is_wide = True
+        return [subject.program.run(wide)]
+    except Exception:  # some operators, and models that cast to float32, cannot
+        return []
+    finally:
+        subject.program.is_wide = False
+        subject.snapshot.restore()
+
+
+def _nudged(feed: Feed) -> Feed:
+    """The last digit of each float changed, which makes every later operator round anew."""
+    rng = np.random.default_rng(0)
+    return tuple(
+        np.asarray(
+            array * (1 + epsilon(array.dtype) * rng.integers(-1, 2, array.shape) * (array % 1 != 0))
+        ).astype(array.dtype)
+        if is_float(array.dtype) and np.isfinite(array).all()
+        else array
+        for array in feed
+    )
+
+
+class _Noisy(OperatorMode):
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
+        return (torch.rand(like.shape, generator=self._generator) * 2 - 1).to(like.dtype)
+
+
+class _Rounding(_Noisy):
+    """Runtimes compute some operators less exactly than torch does, and rightly so."""
+
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = _name(func)
+        gate = args[0].abs() if name in _GATED else 1
+        result = func(*args, **kwargs)
+        if not isinstance(result, torch.Tensor) or not result.is_floating_point():
+            return result
+        eps = torch.finfo(result.dtype).eps
+        if name in _SATURATING or name in _GATED:  # approximated to a fixed absolute error
+            result.add_(self._noise(result) * gate * eps / 2)
+        elif name in _REDUCTIONS and result.numel():  # summed in a row, not pairwise
+            terms = args[0].numel() / result.numel()
+            result.mul_(1 + self._noise(result) * eps * terms**0.5 / 8)
+        elif name == "embedding":
+            result.mul_(1 + self._noise(result) * eps)
+        return result
+
+
+class _TieBreaking(_Noisy):
+    """Makes each decision on slightly moved values. All else is computed as before."""
+
+    def __init__(self, seed: int, width: float) -> None:
+        super().__init__(seed)
+        self.width = width
+        self.has_decided = False
+
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, values = _name(func), args[0] if args else None
+        if not isinstance(values, torch.Tensor) or not values.numel() or func.name().endswith("_"):
+            return func(*args, **kwargs)
+        if name in _SELECTIONS and len(func._schema.returns) == 2:
+            indices = func(self._moved(values), *args[1:], **kwargs)[1]
+            position = _SELECTIONS[name]
+            dim = kwargs.get("dim", args[position] if len(args) > position else -1)
+            full = indices if indices.ndim == values.ndim else indices.unsqueeze(dim)
+            return values.gather(dim, full).reshape(indices.shape), indices
+        if name in _ORDERINGS:
+            return func(self._moved(values), *args[1:], **kwargs)
+        if name == "nms":
+            return func(self._moved(values), self._moved(args[1]), *args[2:], **kwargs)
+        truncates = name == "_to_copy" and kwargs.get("dtype") in (
+            torch.int32,
+            torch.int64,
+            torch.uint8,
+        )
+        if (name in _THRESHOLDS or truncates) and values.is_floating_point():
+            # Zeros and whole numbers are exact in every runtime.
+            moved = torch.where(values == values.round(), values, self._moved(values))
+            return func(moved, *args[1:], **kwargs)
+        return func(*args, **kwargs)
+
+    def _moved(self, values: torch.Tensor) -> torch.Tensor:
+        self.has_decided = True
+        if not values.is_floating_point():
+            return values + self._noise(values.double()) * self.width
+        size = values.abs().nan_to_num(0, 0, 0)
+        typical = size[size > 0].median() if size.any() else 1.0
+        width = self.width * torch.finfo(values.dtype).eps / torch.finfo(torch.float32).eps
+        return values + self._noise(values) * (size + typical) * min(max(width, -0.01), 0.01)
+
+
+def _name(func: Any) -> str:
+    return func.name().rpartition("::")[2].partition(".")[0].rstrip("_")

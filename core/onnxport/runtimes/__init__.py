@@ -1,0 +1,1 @@
+"""The programs that run an ONNX file, behind one protocol."""

@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import Lambda, Net, assert_matches, export, operators
+from onnxport.optimizing import child, passes
+
+
+@pytest.fixture
+def fresh_optimizer(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    with child.ready() as process:
+        process.stop()
+        yield
+        process.stop()
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("raises", "failed (RuntimeError: no)"),
+        ("kills", "crashed"),
+        ("bloats", "much larger"),
+        ("freezes", "froze the axis batch"),
+        ("changes", "changed the results"),
+    ],
+)
+def test_a_bad_pass_is_dropped_and_the_others_still_run(fresh_optimizer, monkeypatch, name, says):
+    monkeypatch.setattr(passes, "PASSES", {name: f"bad_passes:{name}", **passes.PASSES})
+    model = Net()
+    result = export(model, exporter="dynamo", opset=18)
+    (notice,) = result.notices
+    assert name in notice and says in notice
+    assert "BatchNormalization" not in operators("model.onnx")
+    assert_matches("model.onnx", model, torch.randn(3, 3, 16, 16))
+
+
+def test_constants_are_folded():
+    result = export(Lambda(lambda x: x * torch.arange(x.shape[3]).float().exp()))
+    assert operators("model.onnx") == ["Mul"]
+    assert result.nodes_before > result.nodes_after == 1
