@@ -1,0 +1,59 @@
+"""Keeps arrays on disk until they are used, so that memory does not grow with the samples."""
+
+from __future__ import annotations
+
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from onnxport.spec import Array
+
+T = TypeVar("T")
+_LARGEST_IN_MEMORY_BYTES = 2**13
+
+
+@dataclass(frozen=True)
+class LazyList(Sequence[T], Generic[T]):
+    """`[function(item) for item in items]`, computed anew on each access and never held."""
+
+    items: Sequence[Any]
+    function: Callable[[Any], T]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.function, self.items)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LazyList(self.items[index], self.function)
+        return self.function(self.items[index])
+
+
+@dataclass(frozen=True)
+class ArrayStore:
+    folder: Path
+    """A temporary folder, which its owner removes."""
+
+    def keep(self, arrays: Iterable[Array]) -> Sequence[Array]:
+        """The same arrays, of which the large ones are read from disk on each access."""
+        return LazyList([self._stored(array) for array in arrays], _loaded)
+
+    def _stored(self, array: Array) -> Array | Path:
+        if array.nbytes <= _LARGEST_IN_MEMORY_BYTES:
+            return array
+        # Pickled, because .npy has no bfloat16.
+        with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".array", delete=False) as stream:
+            pickle.dump(array, stream, protocol=5)
+        return Path(stream.name)
+
+
+def _loaded(stored: Array | Path) -> Array:
+    if not isinstance(stored, Path):
+        return stored
+    with stored.open("rb") as stream:
+        return pickle.load(stream)

@@ -1,0 +1,266 @@
+"""Runs functions in child processes, so that a crash or a hang cannot take the run with it.
+
+A child never outlives its parent, and every wait for one has a time limit.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import IO, Any, Self
+
+import psutil
+
+Work = Callable[[], Any]
+NOWHERE = Path(os.devnull)
+"""A `log` for a child whose output nobody needs."""
+
+_CLEAN_UP_SECONDS = 5
+_PR_SET_PDEATHSIG = 1
+_to_parent: Connection | None = None
+
+
+class Crashed(Exception):
+    """The child ended without an answer. The text says how, such as "Segmentation fault"."""
+
+
+class TimedOut(Exception):
+    """The child did not answer in time. It is still running."""
+
+
+@dataclass(frozen=True)
+class _Answer:
+    value: Any = None
+    error: Exception | None = None
+
+
+def can_fork() -> bool:
+    """Forking a process that has loaded torch is safe on Linux alone.
+
+    Setting ONNXPORT_NO_FORK makes Linux take the same paths as macOS and Windows.
+    """
+    return sys.platform == "linux" and not os.environ.get("ONNXPORT_NO_FORK")
+
+
+def send(message: Any) -> None:
+    """From inside a child, hand `message` to the parent's `on_message`."""
+    assert _to_parent is not None
+    _to_parent.send(message)
+
+
+class Child:
+    """A process that calls `work()`, and then each function that is given to `submit`.
+
+    A forked child shares the parent's memory, so its first function can be any closure. All other
+    functions, and whatever they return or raise, must pickle.
+
+    Output goes to `log`, or else where the parent's goes. A child that `is_job` holds a whole run:
+    it gets a process group and a temporary folder of its own, which end with it, and a few seconds
+    to remove half-written files when it is stopped.
+    """
+
+    def __init__(
+        self,
+        work: Work,
+        *,
+        fork: bool,
+        log: Path | None = None,
+        is_job: bool = False,
+        on_message: Callable[[Any], None] = lambda message: None,
+    ) -> None:
+        self._on_message, self._is_job = on_message, is_job
+        self._answer: _Answer | None = None
+        self._resources = ExitStack()
+        temporary = None
+        if is_job:
+            folder = tempfile.TemporaryDirectory(prefix="onnxport-job-", ignore_cleanup_errors=True)
+            temporary = self._resources.enter_context(folder)
+        ours, theirs = multiprocessing.Pipe()
+        self._connection = self._resources.enter_context(ours)
+        with theirs, ExitStack() as stack:
+            output = stack.enter_context(log.open("wb")) if log else None
+            start = _fork if fork else _spawn
+            self._process = start(_Setup(os.getpid(), temporary, work), theirs, output)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    def submit(self, work: Work) -> None:
+        """Start the next function, once the result of the last one has been taken."""
+        self._answer = None
+        with suppress(OSError):  # If the child is dead, `result` reports it.
+            self._connection.send(work)
+
+    def is_done(self, timeout: float = 0) -> bool:
+        """Whether the child has answered or died, after waiting at most `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while self._answer is None:
+            # A grandchild may hold the pipe open, so the end of the pipe is not the only sign.
+            has_ended = self._exit_code(timeout=0) is not None
+            if self._connection.poll(min(max(deadline - time.monotonic(), 0), 0.1)):
+                self._receive()
+            elif has_ended:
+                self._answer = self._crash()
+            elif time.monotonic() >= deadline:
+                return False
+        return True
+
+    def result(self, timeout: float) -> Any:
+        """What the function returned. Raises what it raised, or `Crashed`, or `TimedOut`."""
+        if not self.is_done(timeout):
+            raise TimedOut(f"no answer after {timeout:g} s")
+        assert self._answer is not None
+        if self._answer.error:
+            raise self._answer.error
+        return self._answer.value
+
+    def memory_bytes(self) -> int:
+        """Of the child and its descendants, with shared pages counted once where that is known."""
+        with suppress(psutil.Error):
+            family = [self._process, *self._process.children(recursive=True)]
+            usages = [member.memory_full_info() for member in family]
+            return sum(getattr(usage, "pss", usage.rss) for usage in usages)
+        return 0
+
+    def stop(self) -> None:
+        with self._resources:
+            if self._is_job and self._answer is None:
+                with suppress(psutil.Error):
+                    self._process.terminate()
+                self._exit_code(_CLEAN_UP_SECONDS)
+            if self._is_job and os.name == "posix":
+                with suppress(OSError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            with suppress(psutil.Error):
+                self._process.kill()
+            self._exit_code(_CLEAN_UP_SECONDS)
+
+    def _receive(self) -> None:
+        try:
+            message = self._connection.recv()
+        except (EOFError, OSError):
+            message = self._crash()
+        if isinstance(message, _Answer):
+            self._answer = message
+        else:
+            self._on_message(message)
+
+    def _crash(self) -> _Answer:
+        code = self._exit_code(_CLEAN_UP_SECONDS)
+        how = signal.strsignal(-code) if code and code < 0 else f"exit {code}"
+        return _Answer(error=Crashed(how))
+
+    def _exit_code(self, timeout: float) -> int | None:
+        """None while the process runs."""
+        try:
+            return int(self._process.wait(timeout) or 0)
+        except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
+            return None
+
+
+@dataclass(frozen=True)
+class _Setup:
+    parent: int
+    job_folder: str | None
+    work: Work
+
+
+def _fork(setup: _Setup, connection: Connection, output: IO[bytes] | None) -> psutil.Process:
+    # Otherwise the child's garbage collector would write to every page, and so copy them all.
+    gc.freeze()
+    if pid := os.fork():
+        gc.unfreeze()
+        return psutil.Process(pid)
+    try:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        for descriptor in (1, 2) if output else ():
+            os.dup2(output.fileno(), descriptor)  # type: ignore[union-attr]
+        _serve(setup, connection)
+    finally:
+        os._exit(1)
+
+
+def _spawn(setup: _Setup, connection: Connection, output: IO[bytes] | None) -> psutil.Process:
+    """Unlike multiprocessing's spawn, this does not run the user's main script again."""
+    # A POSIX child inherits the pipe. On Windows it duplicates the handle from the pickle.
+    inherited = [connection.fileno()] if os.name == "posix" else []
+    with tempfile.TemporaryFile() as stdin:
+        ForkingPickler(stdin).dump((setup, inherited[0] if inherited else connection))
+        stdin.seek(0)
+        command = [sys.executable, "-P", "-c", f"import {__name__} as m; m._serve_spawned()"]
+        return psutil.Popen(command, stdin=stdin, stdout=output, stderr=output, pass_fds=inherited)
+
+
+def _serve_spawned() -> None:
+    setup, pipe = pickle.load(sys.stdin.buffer)
+    _serve(setup, Connection(pipe) if isinstance(pipe, int) else pipe)
+
+
+def _serve(setup: _Setup, connection: Connection) -> None:
+    global _to_parent
+    _to_parent = connection
+    _die_with(setup.parent)
+    if setup.job_folder:
+        _become_job(setup.job_folder)
+    work = setup.work
+    while True:
+        connection.send(_call(work))
+        work = connection.recv()
+
+
+def _call(work: Work) -> _Answer:
+    try:
+        return _Answer(work())
+    except Exception as error:
+        # A traceback does not pickle, so it travels as text.
+        error.add_note(traceback.format_exc()[-20_000:])
+        try:
+            return _Answer(error=pickle.loads(pickle.dumps(error)))
+        except Exception:
+            return _Answer(error=RuntimeError(f"{type(error).__name__}: {error}"))
+
+
+def _die_with(parent: int) -> None:
+    """Linux kills the child even inside native code. Elsewhere a thread watches the parent."""
+    if can_fork():
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:  # The parent died before that call.
+            os._exit(1)
+    else:
+        threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
+
+
+def _exit_after(parent: int) -> None:
+    with suppress(psutil.Error):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    os._exit(1)
+
+
+def _become_job(folder: str) -> None:
+    if os.name == "posix":
+        os.setsid()
+    os.environ["TMPDIR"] = tempfile.tempdir = folder
+    # As an exception, the request to stop lets the run remove what it has half written.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)

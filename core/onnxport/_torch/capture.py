@@ -1,0 +1,60 @@
+"""The switches that `torch.onnx.export` sets around `torch.export`, where this torch has them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from torch import nn
+
+from onnxport._torch.lookup import optional
+
+_ONNX_FLAGS = [("torch.onnx._internal.exporter._flags:", "_is_onnx_exporting")]
+_COMPILER_FLAGS = [
+    ("torch.compiler:", "_is_compiling_flag"),
+    ("torch.compiler:", "_is_exporting_flag"),
+]
+_RECURRENT_LOOPS = [
+    "torch.export._patches:register_lstm_while_loop_decomposition",
+    "torch.export._patches:register_gru_while_loop_decomposition",
+]
+
+
+@contextmanager
+def for_onnx(has_dynamic_axes: bool) -> Iterator[None]:
+    """The settings under which `torch.export` captures a model for ONNX."""
+    with ExitStack() as stack:
+        stack.enter_context(_flags_set(_ONNX_FLAGS))
+        config = optional("torch.fx.experimental._config:")
+        if hasattr(config, "backed_size_oblivious"):
+            # Otherwise the captured graph assumes that no dynamic axis has the size 0 or 1.
+            stack.enter_context(config.patch(backed_size_oblivious=True))
+        if has_dynamic_axes:
+            # Otherwise an LSTM or a GRU is unrolled at the length of the example.
+            for register in filter(None, map(optional, _RECURRENT_LOOPS)):
+                stack.enter_context(register())
+        yield
+
+
+@contextmanager
+def as_if_capturing() -> Iterator[None]:
+    """Inside, the model runs eagerly, but is told that it is being exported if it asks."""
+    with _flags_set(_ONNX_FLAGS + _COMPILER_FLAGS):
+        yield
+
+
+def keyword_names(module: nn.Module) -> list[str] | None:
+    """The keywords that an exported program was captured with, or None for any other module."""
+    spec: Any = getattr(module, "_in_spec", None)
+    return None if spec is None else list(spec.unflatten([0] * spec.num_leaves)[1])
+
+
+@contextmanager
+def _flags_set(flags: list[tuple[str, str]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module_name, flag in flags:
+            if hasattr(module := optional(module_name), flag):
+                stack.enter_context(patch.object(module, flag, True))
+        yield

@@ -1,0 +1,45 @@
+"""What the checks need from a program that runs ONNX files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from onnxport.errors import VerificationError
+from onnxport.spec import Array
+
+
+class CannotLoad(VerificationError):
+    """The file is invalid, or has an operator that the runtime lacks."""
+
+
+class InferenceFailed(Exception):
+    """The runtime loaded the file and failed on these inputs. The text is fit to show."""
+
+
+class Runtime(Protocol):
+    """Runs one file at a time. While it is not active it holds nothing, and can be pickled."""
+
+    @property
+    def description(self) -> str:
+        """The name, version and device, as the summary and the record give them."""
+
+    def activate(self, model: Path | bytes) -> None:
+        """Load a file, or a serialized model. Raises `CannotLoad`."""
+
+    def infer(self, inputs: Sequence[Array]) -> list[Array]:
+        """The outputs, for inputs in the file's order. Raises `InferenceFailed`."""
+
+    def deactivate(self) -> None:
+        """Free what `activate` took."""
+
+
+@contextmanager
+def active(runtime: Runtime, model: Path | bytes) -> Iterator[Runtime]:
+    runtime.activate(model)
+    try:
+        yield runtime
+    finally:
+        runtime.deactivate()
