@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from onnxport.optimizing import child
+from onnxport.optimizing.process import shared_process
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def one_optimizer_process():
     """Starting it for each export would take longer than most tests do."""
-    with child.ready():
+    with shared_process():
         yield
 
 

@@ -18,7 +18,7 @@ from onnxport.host.host import Host
 from onnxport.options import Options
 from onnxport.pipeline import recipe
 from onnxport.pipeline.recipe import Recipe
-from onnxport.pipeline.runs import Progress, execute, follow
+from onnxport.pipeline.runs import Progress, execute, run_recipe
 from onnxport.result import Result
 from onnxport.spec import Model
 
@@ -40,7 +40,7 @@ def run(
     `VerificationError`, and then leaves the output path as it was.
     """
     wanted = _recipe(plugin, with_plugins, options)
-    return follow(wanted, wanted.host(), RunContext(progress))
+    return run_recipe(wanted, wanted.host(), RunContext(progress))
 
 
 def export(
@@ -74,7 +74,7 @@ def verify(
 ) -> Result:
     """Compare an ONNX file, made by any tool, with the model that `plugin` builds."""
     wanted = _recipe(plugin, with_plugins, options)
-    return follow(wanted, wanted.host(), RunContext(progress), Path(path))
+    return run_recipe(wanted, wanted.host(), RunContext(progress), Path(path))
 
 
 def _recipe(plugin: str | Path, others: Sequence[str | Path], options: dict[str, Any]) -> Recipe:

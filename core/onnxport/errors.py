@@ -44,10 +44,21 @@ class VerificationError(OnnxportError):
 class Mismatch(VerificationError):
     """The file and the model disagree on `inputs`."""
 
-    stage: str | None
-    safe_dynamic: list[str]
-    inputs: dict[str, Any]
-    layers: list[LayerError]
+    def __init__(
+        self,
+        message: str,
+        fix: str = "",
+        *,
+        stage: str | None = None,
+        safe_dynamic: Iterable[str] = (),
+        inputs: dict[str, Any] | None = None,
+        layers: Iterable[LayerError] = (),
+    ) -> None:
+        super().__init__(message, fix)
+        self.stage = stage
+        self.safe_dynamic = list(safe_dynamic)
+        self.inputs = inputs or {}
+        self.layers = list(layers)
 
 
 def brief(error: BaseException, limit: int = 300) -> str:

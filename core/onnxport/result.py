@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class AxisInfo:
-    """The sizes that the file is good for, and those among them that were tried."""
+    """The range of sizes that the file is verified for, and the sizes in it that were run."""
 
     name: str
     min: int
@@ -30,13 +31,28 @@ class AxisInfo:
     rejected_by_model: list[int]
 
 
+class ProbeKind(StrEnum):
+    VALUES = "values"
+    """Random values at the example's size."""
+    SIZE = "size"
+    """Random values at another size."""
+    SAMPLE = "sample"
+    """A real input from the user."""
+    EXTREME = "extreme"
+    """Values far larger than usual, on which only gross errors count."""
+
+
 @dataclass(frozen=True)
 class ProbeInfo:
     label: str
     sizes: dict[str, int]
     error: float | None
-    """The largest error as a share of how far the input moves the output. None: not comparable."""
+    """The largest error, as a fraction of how much the output varies across inputs.
+
+    None if the outputs could not be compared.
+    """
     passed: bool
+    kind: ProbeKind = ProbeKind.VALUES
 
 
 @dataclass
@@ -48,7 +64,7 @@ class Verification:
     largest_absolute_error: float = 0.0
     ties: int = 0
     agreement: dict[str, float] = field(default_factory=dict)
-    """With the model on the samples, in the task's own measure."""
+    """How well the file agrees with the model on the samples, in the task's own measure."""
     constant_outputs: list[str] = field(default_factory=list)
     unused_inputs: list[str] = field(default_factory=list)
     accepted_lines: list[str] = field(default_factory=list)
@@ -101,7 +117,7 @@ class Approximation:
 class LayerError:
     name: str
     error: float | None
-    """As a share of the layer's largest value. None where the file has no tensor like it."""
+    """As a fraction of the layer's largest value. None if the file has no tensor of its shape."""
     diverges: bool
 
 

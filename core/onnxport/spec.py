@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
-Feed: TypeAlias = "tuple[Array, ...]"
+Feed: TypeAlias = "Sequence[Array]"
 Sizes: TypeAlias = dict[str, int]
 Measure: TypeAlias = Literal["top1", "cosine", "dice", "r2"]
 

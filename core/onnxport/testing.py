@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,30 +14,28 @@ import numpy as np
 import torch
 
 from onnxport import api
-from onnxport._support import context
-from onnxport.building import prepared as subject
+from onnxport._support import children, context
+from onnxport._support.array_store import ArrayStore
+from onnxport._torch.dispatch import active_function_modes
 from onnxport.building.inputs.describe import plan_for
 from onnxport.building.inputs.draw import draw
 from onnxport.building.inputs.plan import Plan, snap
 from onnxport.building.model.randomness import seeded
+from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.comparing.compare import TOLERANCE, Comparison
 from onnxport.errors import OnnxportError, brief, listing
+from onnxport.host.heavy_imports import heavy_imports_of
 from onnxport.host.host import Host
 from onnxport.host.usercode import imports_restored
-from onnxport.probing.probes import Reference
-from onnxport.probing.soundness import fresh_probes, output_scales
+from onnxport.options import Options
+from onnxport.probing.probes import ProbeSet
+from onnxport.probing.soundness import add_first_probes, output_scales
 from onnxport.result import Result
 from onnxport.spec import Feed
 
 __all__ = ["check_plugin"]
 
-_IMPORT = """
-import sys
-from onnxport.host import discovery
-discovery.load(sys.argv[1])
-heavy = {"torch", "onnx", "onnxruntime", "tensorflow", "jax"} & set(sys.modules)
-print("\\n" + ", ".join(sorted(heavy)), file=sys.stderr)
-"""
+_IMPORT_SECONDS = 300
 
 
 def check_plugin(
@@ -51,16 +49,17 @@ def check_plugin(
     try:
         host = Host.load(plugin, with_plugins)
         for name in (plugin, *with_plugins):
-            _require_light_import(str(name))
-        with (
-            context.recording(context.RunContext()),
-            imports_restored(host.folders),
-            subject.build(host, host.options_class._parse(options)) as built,
-        ):
-            _require_inputs_follow(built)
-            if host.implements("patch_for_export"):
-                _require_harmless_patch(built)
+            _require_quick_import(str(name))
+        parsed = host.options_class._parse(options)
         with tempfile.TemporaryDirectory(prefix="onnxport-") as folder:
+            with (
+                context.recording(context.RunContext()),
+                imports_restored(host.folders),
+                prepare_model(host, parsed) as model,
+            ):
+                _require_inputs_follow(model, host, parsed)
+                if model.patch:
+                    _require_harmless_patch(model, parsed, ArrayStore(Path(folder)))
             options["output"] = Path(folder) / "model.onnx"
             return api.run(plugin, with_plugins=with_plugins, **options)
     except OnnxportError as error:
@@ -72,18 +71,21 @@ def _require(holds: object, complaint: str) -> None:
         raise AssertionError(complaint)
 
 
-def _require_light_import(name: str) -> None:
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", _IMPORT, name], capture_output=True, text=True
+def _require_quick_import(name: str) -> None:
+    with children.Child(partial(heavy_imports_of, name), fork=False, log=children.NOWHERE) as child:
+        try:
+            heavy = ", ".join(child.result(_IMPORT_SECONDS))
+        except Exception as error:
+            complaint = f"The plugin {name} does not import in a new process: {brief(error)}"
+            raise AssertionError(complaint) from error
+    _require(
+        not heavy, f"Importing the plugin {name} imports {heavy}. Import that inside the hooks."
     )
-    last = done.stderr.splitlines()[-1]
-    _require(not done.returncode, f"The plugin {name} does not import in a new process: {last}")
-    _require(not last, f"Importing the plugin {name} imports {last}. Import that inside the hooks.")
 
 
-def _require_inputs_follow(built: subject.Subject) -> None:
+def _require_inputs_follow(model: PreparedModel, host: Host, options: Options) -> None:
     """`draw` itself refuses a sampler that returns another shape than it was asked for."""
-    plan, usual = built.plan, built.sizes
+    plan, usual = model.plan, model.sizes
     for sizes in [usual, *(usual | {n: snap(a, 2 * usual[n] + 1)} for n, a in plan.axes.items())]:
         first = _drawn(plan, sizes, 1, global_seed=1)
         _require(
@@ -94,7 +96,7 @@ def _require_inputs_follow(built: subject.Subject) -> None:
             not _same(first, _drawn(plan, sizes, 2, global_seed=1)),
             "Two seeds give the same inputs. The sampler must use what is drawn, or its `rng`.",
         )
-    again = [plan_for(built.host.make_dummy_inputs(built.options, built.model)) for _ in range(2)]
+    again = [plan_for(host.make_dummy_inputs(options, model.built)) for _ in range(2)]
     _require(
         again[0].declared_shapes() == again[1].declared_shapes(),
         "make_dummy_inputs describes other shapes on each call.",
@@ -110,22 +112,23 @@ def _same(left: Feed, right: Feed) -> bool:
     return all(map(np.array_equal, left, right))
 
 
-def _require_harmless_patch(built: subject.Subject) -> None:
-    reference = Reference(built)
-    fresh_probes(reference)
-    for name, axis in built.plan.axes.items():
-        reference.at(built.sizes | {name: snap(axis, built.sizes[name] + axis.multiple)})
-    names = list(built.program.signature.outputs.values())
-    comparison = Comparison(names, output_scales(reference), built.options.tolerance or TOLERANCE)
-    weights = {name: tensor.clone() for name, tensor in built.program.model.named_parameters()}
-    code, modes = _code(built), torch.overrides._get_current_function_mode_stack()
+def _require_harmless_patch(model: PreparedModel, options: Options, store: ArrayStore) -> None:
+    probes = ProbeSet(model, store)
+    add_first_probes(model, probes)
+    for name, axis in model.plan.axes.items():
+        probes.at(model.sizes | {name: snap(axis, model.sizes[name] + axis.multiple)})
+    comparison = Comparison(
+        model.output_names, output_scales(model, probes), options.tolerance or TOLERANCE
+    )
+    weights = {name: tensor.clone() for name, tensor in model.program.model.named_parameters()}
+    code, modes = _code(model), active_function_modes()
     try:
-        with built.patched() as program:
-            answers = [program.run(probe.feed) for probe in reference.probes]
+        with model.patched() as program:
+            answers = [program.run(probe.feed) for probe in probes]
     except (RuntimeError, TypeError, AttributeError, ValueError) as error:
         raise AssertionError(f"The patched model fails: {brief(error)}") from error
 
-    now = dict(built.program.model.named_parameters())
+    now = dict(model.program.model.named_parameters())
     written = [
         name for name, was in weights.items() if not torch.allclose(was, now[name], 0, 0, True)
     ]
@@ -133,19 +136,19 @@ def _require_harmless_patch(built: subject.Subject) -> None:
         not written,
         f"patch_for_export writes into the weights {listing(written)}. Replace them instead.",
     )
-    after = _code(built)
+    after = _code(model)
     left = [name for name in code if after.get(name) is not code[name]]
-    if torch.overrides._get_current_function_mode_stack() != modes:
+    if active_function_modes() != modes:
         left.append("a rewrite of calls")
     _require(not left, f"patch_for_export leaves {listing(left)} changed. Put that on `stack`.")
-    for probe, actual in zip(reference.probes, answers, strict=True):
-        verdict = comparison.judge(probe.expected, actual, reference.reruns(probe))
+    for probe, actual in zip(probes, answers, strict=True):
+        verdict = comparison.judge(probe.expected, actual, probes.reruns(probe))
         _require(verdict.passed, f"patch_for_export changes the outputs: {verdict.problem}.")
 
 
-def _code(built: subject.Subject) -> dict[str, object]:
+def _code(model: PreparedModel) -> dict[str, object]:
     """The functions and methods of torch, and of the packages that the model's layers are from."""
-    kinds = {kind for module in built.program.modules() for kind in type(module).__mro__}
+    kinds = {kind for module in model.program.modules() for kind in type(module).__mro__}
     roots = {"torch", *(kind.__module__.partition(".")[0] for kind in kinds)}
     modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] in roots]
     found: dict[str, object] = {}

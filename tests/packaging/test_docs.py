@@ -60,7 +60,8 @@ def test_the_commands_of_a_page_work_in_order(cli, reader_s_files, write, page):
         runpy.run_path("test_mine.py")["test_the_plugins_keep_the_rules"]()
         write("no_hardswish.py", Path("no_hardswish.py").read_text().replace("/ 6", "/ 5"))
         assert (
-            "A plugin's patch brought it in" in cli(commands(page)[1].removeprefix("onnxport"))[2]
+            "Cause: a plugin's patch_for_export"
+            in cli(commands(page)[1].removeprefix("onnxport"))[2]
         )
 
 

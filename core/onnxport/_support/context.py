@@ -14,14 +14,6 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Picture:
-    """One output on one probe, as PNG files by their captions."""
-
-    title: str
-    images: dict[str, bytes]
-
-
-@dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint that was read, with the hash of the bytes that were loaded."""
 
@@ -32,10 +24,11 @@ class Checkpoint:
 @dataclass
 class RunContext:
     on_progress: Callable[[str], None] | None = None
+    on_write: Callable[[], None] | None = None
+    """Called before the first output is replaced. From then on, a run should not be stopped."""
     notices: list[str] = field(default_factory=list)
     files_read: list[Path] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
-    pictures: list[Picture] = field(default_factory=list)
 
 
 _current: ContextVar[RunContext | None] = ContextVar("run_context", default=None)
@@ -63,6 +56,12 @@ def notice(text: str) -> None:
 def progress(step: str) -> None:
     if (run := current()) and run.on_progress:
         run.on_progress(step)
+
+
+def start_writing() -> None:
+    progress("Writing")
+    if (run := current()) and run.on_write:
+        run.on_write()
 
 
 def file_read(path: Path) -> None:

@@ -1,31 +1,76 @@
-"""Small tools for looking at the operators that a model runs."""
+"""Observes the ATen operators that a model runs, and the memory that they touch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from onnxport._torch.lookup import optional, required
+
+_DispatchMode: Any = required("torch.utils._python_dispatch:TorchDispatchMode")
+_without_function_modes = required("torch._C:DisableTorchFunction")
+_StorageWeakRef = required("torch.multiprocessing.reductions:StorageWeakRef")
 
 
-class OperatorMode(TorchDispatchMode):
+class OperatorMode(_DispatchMode):
     """Sees every operator, also those inside scripted code and C++ extensions."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports dynamo, which takes seconds
+        # The default imports dynamo, which takes seconds.
+        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with _without_function_modes():
             return self.operator(func, args, kwargs or {})
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
 
+def is_control_flow(func: Any) -> bool:
+    """Whether this is a higher-order operator such as `torch.cond`, which has no schema."""
+    return not hasattr(func, "_schema")
+
+
+def result_count(func: Any) -> int:
+    return len(func._schema.returns)
+
+
+def written_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The arguments that an operator changes in place."""
+    return [
+        tensor
+        for index, argument in enumerate(func._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+        for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(argument.name))
+    ]
+
+
+def address(tensor: torch.Tensor) -> int:
+    """A number that is the same for all views of one storage."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def reserve_address(tensor: torch.Tensor) -> object:
+    """While the result lives, no other tensor gets this address, even after this one is freed."""
+    return _StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else tensor
+
+
+def active_function_modes() -> list[Any]:
+    stack = optional("torch.overrides:_get_current_function_mode_stack")
+    return stack() if stack else []
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """A copy of nested arguments, with `function` applied to each tensor."""
+    return required("torch.utils._pytree:tree_map_only")(torch.Tensor, function, value)
+
+
 def leaves_of(value: Any) -> list[Any]:
+    """The items of nested arguments, including the bounds of slices."""
     if isinstance(value, dict):
         value = list(value.values())
     elif isinstance(value, slice):
@@ -37,28 +82,3 @@ def leaves_of(value: Any) -> list[Any]:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
-
-
-def address(tensor: torch.Tensor) -> int:
-    """The same for all views of one piece of memory."""
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Inside a TorchScript trace, read real sizes and values without recording that."""
-    if not (state := torch._C._get_tracing_state()):
-        yield
-        return
-    _set_tracing_state(None)
-    try:
-        yield
-    finally:
-        _set_tracing_state(state)
-
-
-def _set_tracing_state(state: Any) -> None:
-    internals: Any = torch._C
-    # Inside an operator the tracer's key is excluded, and then its state may not change.
-    with internals._SetExcludeDispatchKeyGuard(internals._dispatch_key_parse("Tracer"), False):
-        internals._set_tracing_state(state)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import importlib
-import sys
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import chdir, suppress
 
+from onnxport._support import children
 from onnxport.batch.job import Job, Limits, Outcome
 from onnxport.batch.process import JobProcess
 from onnxport.errors import OnnxportError
 from onnxport.host.usercode import imports_restored
-from onnxport.optimizing import child
+from onnxport.optimizing.process import import_passes
 
 Progress = Callable[[dict[str, str]], None]
 """Takes the step of each running job."""
@@ -38,13 +38,16 @@ def run(
 
 
 def share_imports(jobs: Sequence[Job], modules: Sequence[str]) -> bool:
-    """Whether jobs can be forked. What fails to import here fails again in its own job."""
-    if sys.platform != "linux":
+    """Import what the jobs will need, and return whether they can be forked to share it.
+
+    What fails to import here fails again in its own job, which reports it.
+    """
+    if not children.can_fork():
         return False
     for module in ("onnxport.pipeline.stages", "onnxport.pipeline.existing_file", *modules):
         with suppress(Exception):
             importlib.import_module(module)
-    child.fork_from_now_on()
+    import_passes()
     for job in jobs:
         with suppress(OnnxportError), chdir(job.folder), imports_restored():
             host = job.recipe.host()

@@ -1,72 +1,44 @@
-"""A job's own process. It finds the job in its folder, and leaves the outcome there."""
+"""What a job does in its own process."""
 
 from __future__ import annotations
 
-import os
-import pickle
-import signal
-import sys
-import tempfile
-import threading
-import time
 from contextlib import chdir, suppress
+from dataclasses import replace
 from pathlib import Path
 
+from onnxport._support import children
 from onnxport._support.context import RunContext
 from onnxport.batch import state
 from onnxport.batch.job import Job, Outcome
-from onnxport.errors import InputError, OnnxportError, brief
+from onnxport.errors import InputError, OnnxportError
 from onnxport.pipeline import preflight
-from onnxport.pipeline.runs import follow
-
-JOB, STEP, OUTCOME, LOG, TEMPORARY = "job", "step", "outcome", "log", "tmp"
+from onnxport.pipeline.runs import run_recipe
 
 
-def work(folder: Path) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-    os.environ["TMPDIR"] = tempfile.tempdir = str(folder / TEMPORARY)  # the batch removes it
-    job: Job = pickle.loads((folder / JOB).read_bytes())
-    record = RunContext(lambda step: (folder / STEP).write_text(step, errors="replace"))  # type: ignore[arg-type]
+def run_job(job: Job) -> Outcome:
     try:
-        outcome = _export(job, record)
+        return _export(job)
     except OnnxportError as error:
-        outcome = Outcome(
-            job.name, "failed", str(error), 0, error.result.to_dict() if error.result else None
-        )
-    except MemoryError:
-        outcome = Outcome(job.name, "out of memory", "An allocation failed.")
-    except Exception as error:
-        outcome = Outcome(job.name, "crashed", brief(error))
-    (folder / OUTCOME).write_bytes(pickle.dumps(outcome))
+        result = error.result.to_dict() if error.result else None
+        return Outcome(job.name, "failed", str(error), result=result)
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _export(job: Job, record: RunContext) -> Outcome:
+def _export(job: Job) -> Outcome:
     opened = state.watch_reads()
-    record.files_read += job.sources
+    run = RunContext(children.send, files_read=list(job.sources))
     with chdir(job.folder):
         host = job.recipe.host()
-        result = follow(job.recipe, host, record)
+        result = run_recipe(job.recipe, host, run)
+        # This imports onnx, which `onnxport batch --help` must not.
         from onnxport.graph.store import data_files
 
         options = host.options_class._parse(job.options)
-        made = [path.absolute() for path in preflight.destinations(options, True).values()]
-        made += data_files(options.output_path().resolve())
-        named = map(Path.absolute, record.files_read)
-        read = {*opened, *state.imported(), *named} - set(job.sources)
-        result.path = options.output_path().absolute()
+        written = [path.absolute() for path in preflight.destinations(options, True).values()]
+        written += data_files(options.output_path().resolve())
+        read = {*opened, *state.imported(), *map(Path.absolute, run.files_read)} - set(job.sources)
+        result = replace(result, path=options.output_path().absolute())
     outcome = Outcome(job.name, result.status, "", result.seconds, result.to_dict())
-    with suppress(InputError, OSError):  # the model is written; it will only be made again
-        state.record(job, outcome, read, made)
+    # The model is written. Without its state, the next batch only exports it again.
+    with suppress(InputError, OSError):
+        state.record(job, outcome, read, written)
     return outcome
-
-
-if __name__ == "__main__":
-    work(Path(sys.argv[1]))

@@ -70,10 +70,10 @@ def _is_recipe(words: list[str]) -> bool:
 def _export_or_verify(wanted: recipe.Recipe, host: Host, values: dict[str, Any]) -> None:
     from onnxport.cli.display import displayed
     from onnxport.cli.summary import show_result
-    from onnxport.pipeline.runs import follow
+    from onnxport.pipeline.runs import run_recipe
 
     with displayed(values["quiet_"], values["verbose_"]) as progress:
-        result = follow(wanted, host, RunContext(progress), values.get("file_"))
+        result = run_recipe(wanted, host, RunContext(progress), values.get("file_"))
     show_result(result, values["json_"], values["quiet_"])
 
 

@@ -14,12 +14,15 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from onnxport._support.quiet import output_sent_to
+from onnxport._support.ticker import repeating
 from onnxport.report.text import one_line, printable
+
+_SECONDS_PER_FRAME = 0.1
 
 
 @contextmanager
 def _own_stderr(verbose: bool) -> Iterator[IO[str]]:
-    """Meanwhile all other output is hidden, or with `verbose` sent to stderr."""
+    """A private copy of stderr. All other output is hidden, or with `verbose` sent to stderr."""
     with (
         os.fdopen(os.dup(2), "w", errors="backslashreplace") as stream,
         output_sent_to(sys.stderr if verbose else None),
@@ -33,7 +36,7 @@ def _console(stream: IO[str]) -> Console:
 
 @contextmanager
 def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None] | None]:
-    """For one run."""
+    """Yields the function that shows each step of one run."""
     with ExitStack() as stack:
         stream = stack.enter_context(_own_stderr(verbose))
         if quiet:
@@ -46,11 +49,13 @@ def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None] | No
                 TimeElapsedColumn(),
                 TextColumn("{task.description}", markup=False),
                 console=_console(stream),
+                auto_refresh=False,
                 transient=True,
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
             task = stack.enter_context(live).add_task("Starting")
+            stack.enter_context(repeating(live.refresh, _SECONDS_PER_FRAME))
             yield lambda step: live.update(task, description=printable(step))
 
 
@@ -82,7 +87,7 @@ def board(quiet: bool) -> Iterator[Board]:
     with ExitStack() as stack:
         stream, live = stack.enter_context(_own_stderr(verbose=False)), None
         if stream.isatty() and not quiet:
-            # Without a thread to refresh it, since the jobs are forked.
+            # It is redrawn on each change, so that no thread is running when a job is forked.
             live = Live(
                 console=_console(stream),
                 auto_refresh=False,

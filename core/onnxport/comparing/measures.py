@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxport._support.array_store import LazyList
 from onnxport._support.dtypes import is_float
 from onnxport.comparing.scale import distance
 from onnxport.spec import Array, Measure
@@ -23,44 +24,50 @@ class Pair:
 
 def agreement(measure: Measure, pairs: Sequence[Pair]) -> float | None:
     """None where the measure does not apply to such outputs."""
-    pairs = [pair for pair in pairs if pair.expected.size]
     with np.errstate(all="ignore"):
         if measure == "r2":
-            return max(1 - unexplained(pairs), 0.0) if pairs else None
-        scores = [s for pair in pairs for s in _PER_ROW[measure](pair.expected, pair.actual)]
+            has_values = any(pair.expected.size for pair in pairs)
+            return max(1 - unexplained_variance(pairs), 0.0) if has_values else None
+        per_row = _PER_ROW[measure]
+        scores = [s for p in pairs if p.expected.size for s in per_row(p.expected, p.actual)]
         return float(np.mean(np.nan_to_num(scores))) if scores else None
 
 
-def unexplained(pairs: Sequence[Pair]) -> float:
-    """The squared error, as a share of how far the output varies from sample to sample."""
-    known = _known([pair.expected for pair in pairs])
-    centre = typical(known)
-    spread = sum(np.square(array - centre).sum() for array in known)
-    spread = spread or sum(np.square(array).sum() for array in known)
-    error = sum(
-        np.square(distance(pair.expected, pair.actual), dtype=float).sum() for pair in pairs
-    )
-    return float(error / spread) if spread else float(error > 0)
+def unexplained_variance(pairs: Sequence[Pair]) -> float:
+    """The squared error as a fraction of the output's variance over the samples: 1 - r2."""
+    mean = mean_output(LazyList(pairs, lambda pair: pair.expected))
+    error = variance = energy = 0.0
+    for pair in (pair for pair in pairs if pair.expected.size):
+        values = _finite_float64(pair.expected)
+        variance += np.square(values - mean).sum()
+        energy += np.square(values).sum()
+        error += np.square(distance(pair.expected, pair.actual), dtype=float).sum()
+    # An output that is the same on every sample is measured against its size instead.
+    return float(error / (variance or energy)) if variance or energy else float(error > 0)
 
 
-def _known(outputs: Sequence[Array]) -> list[Array]:
-    arrays = (np.atleast_1d(output).astype(np.float64) for output in outputs)
-    return [np.where(np.isfinite(array), array, 0) for array in arrays]
+def mean_output(outputs: Sequence[Array]) -> Array:
+    """The mean over the rows, and over each axis whose size differs between the samples.
 
-
-def typical(outputs: Sequence[Array]) -> Array:
-    """The mean over the rows and the axes whose size varies. A channel keeps its own offset."""
-    known = _known(outputs)
-    if len({array.ndim for array in known}) > 1 or sum(map(len, known)) < 2:
-        return np.asarray(sum(map(np.sum, known)) / sum(map(np.size, known)))
-    sizes = zip(*(array.shape for array in known), strict=True)
+    Other axes are kept, so that a constant offset of one channel does not count as variance.
+    """
+    shapes = [output.shape or (1,) for output in outputs if output.size]
+    values = (_finite_float64(output) for output in outputs if output.size)
+    if len(set(map(len, shapes))) > 1 or sum(shape[0] for shape in shapes) < 2:
+        return np.asarray(sum(map(np.sum, values)) / max(sum(map(math.prod, shapes)), 1))
+    sizes = zip(*shapes, strict=True)
     axes = tuple(axis for axis, seen in enumerate(sizes) if not axis or len(set(seen)) > 1)
-    count = sum(math.prod(array.shape[axis] for axis in axes) for array in known)
-    return np.sum([array.sum(axes, keepdims=True) for array in known], 0) / count
+    count = sum(math.prod(shape[axis] for axis in axes) for shape in shapes)
+    return np.asarray(sum(array.sum(axes, keepdims=True) for array in values)) / count
+
+
+def _finite_float64(output: Array) -> Array:
+    values = np.atleast_1d(output).astype(np.float64)
+    return np.where(np.isfinite(values), values, 0)
 
 
 def top1(expected: Array, actual: Array) -> list[float]:
-    """Classes are on the last axis, or for maps on the second."""
+    """The classes are on the last axis, or on axis 1 of a segmentation map."""
     if not is_float(expected.dtype):
         return [float(np.mean(expected == actual))]
     axis = 1 if expected.ndim > 3 else -1
@@ -81,6 +88,7 @@ def dice(expected: Array, actual: Array) -> list[float]:
     """The mean over the labels that either mask has, without the background unless it is alone."""
     if expected.ndim < 4 or expected.shape != actual.shape:
         return []
+    # A single channel holds either probabilities or logits.
     cut = 0.5 if 0 <= expected.min() <= expected.max() <= 1 else 0.0
     scores = []
     for left, right in zip(_masks(expected, cut), _masks(actual, cut), strict=True):

@@ -1,4 +1,9 @@
-"""Compares detections: rows whose order and presence hang on nearly tied scores."""
+"""Compares detections: rows whose order and presence depend on nearly tied scores.
+
+A detector sorts its boxes by score and cuts the list off. Where two scores differ only by rounding,
+a correct file may return those rows in the other order, or keep the other one. So the outputs are
+joined into one table, and its rows are matched as a set.
+"""
 
 from __future__ import annotations
 
@@ -8,65 +13,75 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxport._support.dtypes import is_float
-from onnxport.comparing.scale import finite
+from onnxport.comparing.scale import finite_abs
 from onnxport.spec import Array
 
 _MAX_CELLS = 20_000_000
 
 
-def same_rows(
+def count_tied_rows(
     expected: Sequence[Array],
     actual: Sequence[Array],
-    alternatives: Sequence[Sequence[Array]],
+    tie_results: Sequence[Sequence[Array]],
     tolerance: float,
 ) -> int | None:
-    """The number of rows that ties moved, or None if the outputs really differ.
+    """The number of rows that ties moved, added or removed, or None if the outputs really differ.
 
-    `alternatives` are the model's own results with its ties broken in other ways. Nothing is
-    excused unless they show that it is a matter of rounding.
+    `tie_results` are the model's own outputs with its ties broken in other ways. No difference is
+    excused unless they show that rounding can cause it.
     """
-    if not alternatives or sum(array.size for array in expected) > _MAX_CELLS:
+    if not tie_results or sum(array.size for array in expected) > _MAX_CELLS:
         return None
     wanted, got = _table(expected, expected), _table(actual, expected)
-    others = [table for run in alternatives if (table := _table(run, expected)) is not None]
-    if wanted is None or got is None or not others or not wanted.shape[1]:
+    reruns = [table for run in tie_results if (table := _table(run, expected)) is not None]
+    if wanted is None or got is None or not reruns or not wanted.shape[1]:
         return None
-    inexact = np.concatenate([[is_float(a.dtype)] * _width(a, expected[0]) for a in expected])
-    score = _score_column(wanted, inexact)
-    if score is None and all(len(other) == len(wanted) for other in others):
-        return None  # nothing says that these are detections, and not the items of a batch
-    limits = inexact * tolerance * finite(np.concatenate([wanted, *others])).max(0, initial=0)
-    partners = [_match(wanted, other, limits) for other in others]
-    unstable = np.any([partner < 0 for partner in partners], axis=0)
-    reordered = any(not _ascending(partner) for partner in partners)
+    is_float_column = np.concatenate(
+        [[is_float(array.dtype)] * _width(array, expected[0]) for array in expected]
+    )
+    score = _score_column(wanted, is_float_column)
+    if score is None and all(len(rerun) == len(wanted) for rerun in reruns):
+        # With no sorted column and a fixed length, the rows may well be the items of a batch.
+        return None
+    largest = finite_abs(np.concatenate([wanted, *reruns])).max(0, initial=0)
+    limits = is_float_column * tolerance * largest
 
+    # What ties do to the model's own rows: which ones come and go, and whether they swap places.
+    rerun_partners = [_match(wanted, rerun, limits) for rerun in reruns]
+    unstable = np.any([partner < 0 for partner in rerun_partners], axis=0)
+    can_swap = any(not _keeps_order(partner) for partner in rerun_partners)
+
+    # What the file does that none of the reruns did.
     partner = _match(wanted, got, limits)
     missing = np.flatnonzero((partner < 0) & ~unstable)
     extra = np.delete(got, partner[partner >= 0], axis=0)
-    unseen = extra[np.all([_match(extra, other, limits) < 0 for other in others], axis=0)]
+    unseen = extra[np.all([_match(extra, rerun, limits) < 0 for rerun in reruns], axis=0)]
     if score is None:
-        fits = not len(missing) and not len(unseen) and (reordered or _ascending(partner))
+        agrees = not len(missing) and not len(unseen) and (can_swap or _keeps_order(partner))
     else:
-        # Among rows that tie, no set of reruns shows every choice. A tied score stands for it.
+        # A few reruns cannot show every choice among many tied rows. So a missing or extra row is
+        # also excused if its score equals that of a row which the reruns showed to be unstable.
         scores = np.concatenate([wanted[missing, score], unseen[:, score]])
         gaps = np.abs(scores[:, None] - wanted[unstable, score])
-        fits = bool((gaps <= limits[score]).any(1).all())
-        fits &= bool((np.diff(got[:, score]) <= limits[score]).all())
-        fits &= len(got) >= min(map(len, [wanted, *others])) - int(unstable.sum()) // 2
-    return int((partner != np.arange(len(wanted))).sum()) + len(extra) if fits else None
+        all_are_tied = (gaps <= limits[score]).any(1).all()
+        is_sorted = (np.diff(got[:, score]) <= limits[score]).all()
+        fewest_rows = min(map(len, [wanted, *reruns])) - int(unstable.sum()) // 2
+        agrees = bool(all_are_tied and is_sorted and len(got) >= fewest_rows)
+    return int((partner != np.arange(len(wanted))).sum()) + len(extra) if agrees else None
 
 
-def _lead(like: Array) -> int:
-    """A batch of one may stand before the axis of the rows."""
-    return 2 if like.ndim > 1 and len(like) == 1 else 1
+def leading_axes(output: Array) -> int:
+    """How many axes count rows: one, or two where a batch of one stands before them."""
+    return 2 if output.ndim > 1 and len(output) == 1 else 1
 
 
 def _width(array: Array, like: Array) -> int:
-    return math.prod(array.shape[_lead(like) :])
+    return math.prod(array.shape[leading_axes(like) :])
 
 
 def _table(arrays: Sequence[Array], like: Sequence[Array]) -> Array | None:
-    lead = _lead(like[0])
+    """The arrays side by side as columns, or None if their shapes do not fit those of `like`."""
+    lead = leading_axes(like[0])
     if len({array.shape[:lead] for array in arrays}) > 1 or arrays[0].ndim < lead:
         return None
     if any(a.shape[lead:] != b.shape[lead:] for a, b in zip(arrays, like, strict=True)):
@@ -81,6 +96,7 @@ def _match(rows: Array, others: Array, limits: Array) -> Array:
     partner = np.full(len(rows), -1)
     if not len(rows) or not len(others):
         return partner
+    # Sorting by the most varied column leaves only a few candidates to compare for each row.
     key = max(range(min(rows.shape[1], 16)), key=lambda column: len(np.unique(rows[:, column])))
     order = np.argsort(others[:, key], kind="stable")
     starts = np.searchsorted(others[order, key], rows[:, key] - limits[key])
@@ -95,14 +111,16 @@ def _match(rows: Array, others: Array, limits: Array) -> Array:
     return partner
 
 
-def _ascending(partner: Array) -> bool:
+def _keeps_order(partner: Array) -> bool:
     return bool((np.diff(partner[partner >= 0]) > 0).all())
 
 
-def _score_column(rows: Array, inexact: Array) -> int | None:
+def _score_column(rows: Array, is_float_column: Array) -> int | None:
+    """The first column that is sorted in descending order, as scores are."""
     if len(rows) < 3:
         return None
-    falling = inexact & (np.diff(rows, axis=0) <= 0).all(0) & (rows[0] > rows[-1])
+    falling = is_float_column & (np.diff(rows, axis=0) <= 0).all(0) & (rows[0] > rows[-1])
     if 1 < math.factorial(min(len(rows), 12)) < 4 * rows.shape[1]:
-        return None  # among many columns and few rows, one is sorted by chance
+        # Among many columns and few rows, one is sorted by chance.
+        return None
     return int(falling.argmax()) if falling.any() else None

@@ -1,1 +1,1 @@
-"""Both of torch's exporters behind one interface."""
+"""The export stage: torch's two exporters behind one protocol, and the rewrites that help them."""

@@ -1,11 +1,11 @@
-"""The dynamo exporter: slower, and from opset 18, but it fails rather than freeze a value."""
+"""The `torch.export` exporter: slower, and from opset 18, but it never freezes a value."""
 
 from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,71 +13,89 @@ import onnx
 import torch
 from torch.overrides import TorchFunctionMode
 
+from onnxport._torch import capture
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.location import model_frames
+from onnxport.building.model.program import Program
 from onnxport.errors import ExportError, brief
-from onnxport.exporting.base import Request, Unsupported
+from onnxport.exporting.protocol import (
+    ExportStrategy,
+    Failure,
+    HarmlessValues,
+    Request,
+    UnsupportedOperator,
+)
 from onnxport.exporting.rewrites.calls import call_name
 from onnxport.graph import store
+from onnxport.options import Options
 
 OLDEST_OPSET = 18
-NEWEST_OPSET = 23
+"""It builds every graph at this opset or a newer one. Few graphs can be converted to an older."""
+_NEWEST_OPSET = 23
 
 
-def export(request: Request, path: Path, strict: bool) -> None:
-    """`strict` reads the model's bytecode, which also follows NumPy, `len()` and `float()`."""
-    try:
-        converted = torch.onnx.export(
-            capture(request, strict),
-            opset_version=request.opset,
-            input_names=list(request.plan.names),
-            output_names=list(request.program.signature.outputs.values()),
-            optimize=False,
-            verbose=False,
-        )
-        assert converted is not None
-        model = _plain(converted.model)
-    except Exception as error:
-        raise _translated(error) from error
-    store.save(model, path)
+@dataclass(frozen=True)
+class DynamoExporter:
+    name: str = "dynamo"
+    traces: bool = False
+    runs_in_child: bool = False
+    """Its imports take seconds, and a child process would pay for them on every attempt."""
+
+    def is_available(self) -> bool:
+        return True
+
+    def strategies(self, opset: int, is_required: bool) -> list[ExportStrategy]:
+        native = max(opset, OLDEST_OPSET)
+        opsets = dict.fromkeys([opset, native] if is_required else [native])
+        # The strict capture is slower, but it also follows NumPy, `len()` and `float()`.
+        return [
+            ExportStrategy(self, number, strict) for number in opsets for strict in (False, True)
+        ]
+
+    def retries(self, failure: Failure, options: Options) -> list[ExportStrategy]:
+        # It writes some operators even at opsets that lack them, which the checker then reports.
+        is_too_old = failure.error is not None and "No Op registered" in failure.error.message
+        return [replace(failure.strategy, opset=_NEWEST_OPSET)] if is_too_old else []
+
+    def export(self, request: Request, strategy: ExportStrategy, path: Path) -> None:
+        try:
+            converted = torch.onnx.export(
+                captured(request, strategy.strict),
+                dynamo=True,
+                opset_version=strategy.opset,
+                input_names=list(request.plan.names),
+                output_names=request.program.output_names,
+                optimize=False,
+                verbose=False,
+            )
+            assert converted is not None
+            model = _inlined(converted.model)
+        except Exception as error:
+            raise _translated(error) from error
+        store.save(model, path)
 
 
-def capture(request: Request, strict: bool) -> torch.export.ExportedProgram:
-    """Not left to `torch.onnx.export`, which settles for the first capture, even a frozen one."""
-    from torch.export import _patches
-    from torch.fx.experimental import _config
-    from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
-
-    program, rewrites = request.program, request.program.around
-
-    @contextmanager
-    def around() -> Iterator[None]:
-        assert rewrites is not None
-        with _Replay(request.harmless), rewrites():
-            yield
-
+def captured(request: Request, strict: bool) -> torch.export.ExportedProgram:
+    """Not left to `torch.onnx.export`, which accepts even a capture with a frozen axis."""
+    program = request.program
+    if strict:
+        # The bytecode capture cannot enter function modes, so it gets no rewrites and no replay.
+        program = Program(program.model, program.signature)
+    else:
+        program = program.inside(partial(_Replay, request.harmless_values))
     shapes = tuple(
         {index: torch.export.Dim.AUTO for index, dim in enumerate(shape) if isinstance(dim, str)}
         for shape in request.plan.declared_shapes()
     )
-    program.around = None if strict else around
-    with ExitStack() as stack:
-        stack.callback(setattr, program, "around", rewrites)
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.compiler.set_stance("default"))
-        stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
-        if any(shapes):  # or recurrent layers are unrolled at the traced length
-            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
-            stack.enter_context(_patches.register_gru_while_loop_decomposition())
-        return set_onnx_exporting_flag(torch.export.export)(
-            program, tuple(map(to_tensor, request.feed)), dynamic_shapes=(shapes,), strict=strict
-        )
+    inputs = tuple(map(to_tensor, request.example))
+    with torch.no_grad(), torch.compiler.set_stance("default"), capture.for_onnx(any(shapes)):
+        return torch.export.export(program, inputs, dynamic_shapes=(shapes,), strict=strict)
 
 
 class _Replay(TorchFunctionMode):
-    """Answers checks and logging with the values that they really saw, so they stop no capture."""
+    """Gives checks and log calls their values from a real run, so that they stop no capture."""
 
-    def __init__(self, values: Mapping[tuple[str, int, str], Any]) -> None:
+    def __init__(self, values: HarmlessValues) -> None:
         super().__init__()
         self.values = values
         self.calls = {call for _, _, call in values}
@@ -90,7 +108,8 @@ class _Replay(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _plain(model: Any) -> onnx.ModelProto:
+def _inlined(model: Any) -> onnx.ModelProto:
+    """Without local functions, and with each node's stack trace in its doc string."""
     from onnxscript import ir, optimizer
 
     optimizer.inline(model)
@@ -100,13 +119,9 @@ def _plain(model: Any) -> onnx.ModelProto:
     return ir.to_proto(model)
 
 
-def _translated(error: Exception) -> ExportError:
-    cause: BaseException = error
-    while True:
-        if found := re.search(
-            r"No ONNX function found for <\w+\(op='\w+\.(\w+)", str(cause)[:3000]
-        ):
-            return Unsupported(found[1])
-        if cause.__cause__ is None:
-            return ExportError(brief(cause))
-        cause = cause.__cause__
+def _translated(error: BaseException) -> ExportError:
+    """The exporter wraps the error that matters in several of its own."""
+    missing = re.search(r"No ONNX function found for <\w+\(op='\w+\.(\w+)", str(error)[:3000])
+    if missing:
+        return UnsupportedOperator(missing[1])
+    return _translated(error.__cause__) if error.__cause__ else ExportError(brief(error))

@@ -1,93 +1,152 @@
-"""Exports the model in a given way. The likeliest way starts early, beside the probing."""
+"""Runs an export strategy on the patched model. The likeliest starts during the probing."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
+import torch
 
+from onnxport._support import children
 from onnxport._support.quiet import output_sent_to
-from onnxport.building.prepared import Subject
+from onnxport.building.prepared import PreparedModel
 from onnxport.errors import ExportError
-from onnxport.exporting import dynamo, isolation, torchscript
-from onnxport.exporting.base import Request
+from onnxport.exporting import dynamo
+from onnxport.exporting.protocol import ExportStrategy, HarmlessValues, Request
+from onnxport.exporting.rewrites.standard import StandardRewrites
+from onnxport.exporting.strategies import StrategyQueue
 from onnxport.graph import store
-from onnxport.options import first_opset
+from onnxport.options import Options
 from onnxport.spec import Feed
 
-
-@dataclass(frozen=True)
-class Way:
-    exporter: str
-    opset: int
-    strict: bool = False
-    rewrites: bool = True
-
-    def __str__(self) -> str:
-        return f"{self.exporter}{' (strict)' if self.strict else ''} at opset {self.opset}"
+_TIME_LIMIT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportedGraph:
     path: Path
-    """A light model, alone in its folder."""
+    """A model with external data, in a folder of its own."""
     rewrites: list[str]
+    """What was rewritten, in words."""
 
 
-@dataclass
-class Exporter:
-    subject: Subject
-    folder: Path
-    _numbers: Iterator[int] = field(default_factory=itertools.count)
-    _early: tuple[Way, Feed, Callable[[], Exported]] | None = None
+@dataclass(frozen=True)
+class _EarlyExport:
+    strategy: ExportStrategy
+    example: Feed
+    child: children.Child
 
-    @contextmanager
-    def head_start(self) -> Iterator[None]:
-        options = self.subject.options
-        way, feed = (
-            Way("torchscript", first_opset(options)),
-            self.subject.draw(self.subject.sizes, 0),
-        )
-        with ExitStack() as stack:
-            if options.exporter != "dynamo":
-                self._early = way, feed, stack.enter_context(self._started(way, feed, {}))
-            yield
 
-    def export(self, way: Way, feed: Feed, harmless: Mapping[Any, Any]) -> Exported:
-        early, self._early = self._early, None
-        if early and early[0] == way and all(map(np.array_equal, early[1], feed)):
-            return early[2]()
-        with self._started(way, feed, harmless) as wait:
-            return wait()
+class ExportJobs:
+    """Entering this starts the early export, and leaving it stops that if it was not needed.
 
-    @contextmanager
-    def _started(
-        self, way: Way, feed: Feed, harmless: Mapping[Any, Any]
-    ) -> Iterator[Callable[[], Exported]]:
-        path = self.folder / str(next(self._numbers)) / "raw.onnx"
-        work = partial(_export, self.subject, way, feed, harmless, path)
-        with ExitStack() as stack:
-            is_isolated = way.exporter == "torchscript"
-            yield stack.enter_context(isolation.started(work)) if is_isolated else work
+    Probing and exporting take about as long as each other and do not depend on each other, unless
+    the probing rules the first strategy out or finds a better example.
+    """
+
+    def __init__(self, model: PreparedModel, options: Options, folder: Path) -> None:
+        self._model, self._options, self._folder = model, options, folder
+        self._numbers = itertools.count()
+        self._early: _EarlyExport | None = None
+
+    def __enter__(self) -> Self:
+        first = StrategyQueue(self._options, allow_tracing=True, allow_capture=True).take()
+        if first and _is_forked(first):
+            example = self._model.example_inputs()
+            self._early = _EarlyExport(first, example, _fork(self._work(first, example, {})))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._drop_early_export()
+
+    def export(
+        self, strategy: ExportStrategy, example: Feed, harmless_values: HarmlessValues
+    ) -> ExportedGraph:
+        early = self._early
+        if (
+            early
+            and early.strategy == strategy
+            and all(map(np.array_equal, early.example, example))
+        ):
+            self._early = None
+            return _wait_for(early.child)
+        self._drop_early_export()
+        work = self._work(strategy, example, harmless_values)
+        return _wait_for(_fork(work)) if _is_forked(strategy) else work()
+
+    def _work(
+        self, strategy: ExportStrategy, example: Feed, harmless_values: HarmlessValues
+    ) -> Callable[[], ExportedGraph]:
+        path = self._folder / f"export-{next(self._numbers)}" / "raw.onnx"
+        # The error for a forbidden operator names the line that brought it in.
+        with_sources = bool(self._options.forbid_op)
+        return partial(_export, self._model, strategy, example, harmless_values, with_sources, path)
+
+    def _drop_early_export(self) -> None:
+        if self._early:
+            self._early.child.stop()
+            self._early = None
+
+
+def can_capture(model: PreparedModel, example: Feed, harmless_values: HarmlessValues) -> bool:
+    """Whether `torch.export` takes the model, which shows that it never branches on a value."""
+    for strict in (False, True):
+        rewrites = StandardRewrites(model.plan, dynamo.OLDEST_OPSET, traced=False)
+        with model.patched(rewrites.active) as program, output_sent_to():
+            try:
+                dynamo.captured(Request(program, model.plan, example, harmless_values), strict)
+            except Exception:
+                continue
+            return True
+    return False
 
 
 def _export(
-    subject: Subject, way: Way, feed: Feed, harmless: Mapping[Any, Any], path: Path
-) -> Exported:
-    rewrites = subject.rewrites(way.opset, traced=way.exporter == "torchscript")
-    with output_sent_to(), subject.patched(rewrites if way.rewrites else None) as program:
-        with_sources = bool(subject.options.forbid_op)
-        request = Request(program, subject.plan, feed, way.opset, harmless, with_sources)
-        if way.exporter == "torchscript":
-            torchscript.export(request, path)
-        else:
-            dynamo.export(request, path, way.strict)
-    if (written := store.opset_of(store.load(path, weights=False))) != way.opset:
-        raise ExportError(f"It writes opset {written}, which cannot be converted to {way.opset}.")
-    return Exported(path, rewrites.used)
+    model: PreparedModel,
+    strategy: ExportStrategy,
+    example: Feed,
+    harmless_values: HarmlessValues,
+    with_sources: bool,
+    path: Path,
+) -> ExportedGraph:
+    exporter = strategy.exporter
+    rewrites = StandardRewrites(model.plan, strategy.opset, exporter.traces)
+    patched = model.patched(rewrites.active) if strategy.rewrites else model.patched()
+    with output_sent_to(), patched as program:
+        request = Request(program, model.plan, example, harmless_values, with_sources)
+        exporter.export(request, strategy, path)
+    written = store.opset_of(store.load(path, weights=False))
+    if written != strategy.opset:
+        raise ExportError(
+            f"It writes opset {written}, which cannot be converted to {strategy.opset}."
+        )
+    return ExportedGraph(path, rewrites.used)
+
+
+def _is_forked(strategy: ExportStrategy) -> bool:
+    """A model need not pickle, so it can only reach a child process by a fork."""
+    return strategy.exporter.runs_in_child and children.can_fork()
+
+
+def _fork(work: Callable[[], ExportedGraph]) -> children.Child:
+    def on_one_thread() -> ExportedGraph:
+        # torch's thread pool does not survive a fork, and waiting for it would hang.
+        torch.set_num_threads(1)
+        return work()
+
+    return children.Child(on_one_thread, fork=True)
+
+
+def _wait_for(child: children.Child) -> ExportedGraph:
+    with child:
+        try:
+            return child.result(_TIME_LIMIT_SECONDS)
+        except children.Crashed as crash:
+            raise ExportError(f"The exporter crashed ({crash}).") from crash
+        except children.TimedOut as timeout:
+            raise ExportError(f"The exporter hung: {timeout}.") from timeout

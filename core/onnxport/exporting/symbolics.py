@@ -2,35 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import torch
+from onnxport._torch.legacy_exporter import constant_int
+from onnxport.exporting.protocol import UnsupportedOperator
 
-from onnxport.exporting.base import Unsupported
-
-_DEFORM_CONV = "torchvision::deform_conv2d"
 _DEFORM_CONV_OPSET = 19
-
-
-@contextmanager
-def registered(opset: int) -> Iterator[None]:
-    torch.onnx.register_custom_op_symbolic(_DEFORM_CONV, _deform_conv, opset)
-    try:
-        yield
-    finally:
-        torch.onnx.unregister_custom_op_symbolic(_DEFORM_CONV, opset)
 
 
 def _deform_conv(
     graph: Any, x: Any, weight: Any, offset: Any, mask: Any, bias: Any, *rest: Any
 ) -> Any:
-    from torch.onnx.symbolic_helper import _parse_arg
-
     if graph.opset < _DEFORM_CONV_OPSET:
-        raise Unsupported("deform_conv2d", _DEFORM_CONV_OPSET)
-    *window, groups, offset_groups, has_mask = (_parse_arg(value, "i") for value in rest)
+        raise UnsupportedOperator("deform_conv2d", _DEFORM_CONV_OPSET)
+    *window, groups, offset_groups, has_mask = map(constant_int, rest)
     return graph.op(
         "DeformConv",
         *(x, weight, offset, bias, mask)[: 5 if has_mask else 4],
@@ -40,3 +25,6 @@ def _deform_conv(
         group_i=groups,
         offset_group_i=offset_groups,
     )
+
+
+SYMBOLICS = {"torchvision::deform_conv2d": _deform_conv}

@@ -16,13 +16,13 @@ from pydantic import TypeAdapter
 from onnxport._support import context
 from onnxport.graph import interface
 from onnxport.options import Options
-from onnxport.result import Approximation, AxisInfo, Result, TensorInfo, Verification
+from onnxport.result import Approximation, AxisInfo, ProbeKind, Result, TensorInfo, Verification
 from onnxport.version import __version__
 
 KEY = "onnxport"
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxsim", "onnxoptimizer")
-_TOLD = ("inputs", "outputs", "axes", "exporter", "verification", "approximation")
+_FROM_RESULT = ("inputs", "outputs", "axes", "exporter", "verification", "approximation")
 _DESTINATIONS = {"output", "report", "keep_failed", "triton", "clobber", "save_recipe"}
 _FOLDERS = re.compile(
     r"""(?:^|(?<=[\s=,:'"(\[]))"""
@@ -45,7 +45,7 @@ def record(
     weights: Mapping[str, Any],
 ) -> bytes:
     """Bytes to append to a serialized model. Protobuf merges them in, so the rest is untouched."""
-    told = result.to_dict()
+    reported = result.to_dict()
     given = options.model_dump(include=options.model_fields_set - _DESTINATIONS)
     entry = {
         "format": FORMAT_VERSION,
@@ -54,7 +54,7 @@ def record(
         "plugins": dict(plugins),
         "options": _without_folders(given),
         "weights": dict(weights),
-        **{key: told[key] for key in _TOLD},
+        **{key: reported[key] for key in _FROM_RESULT},
     }
     extra = onnx.ModelProto()
     extra.metadata_props.add(key=KEY, value=json.dumps(entry, default=str))
@@ -90,11 +90,29 @@ class Record:
 
 def recorded(model: onnx.ModelProto) -> Record | None:
     texts = [item.value for item in model.metadata_props if item.key == KEY]
+    if not texts:
+        return None
     try:
-        return TypeAdapter(Record).validate_json(texts[-1]) if texts else None
+        return _with_probe_kinds(TypeAdapter(Record).validate_json(texts[-1]))
     except ValueError:
         context.notice("The file's onnxport record is damaged, or of a later format.")
         return None
+
+
+def _with_probe_kinds(record: Record) -> Record:
+    """The records of onnxport 0.1.0 have no `kind`, and mark a sample by its label alone."""
+    if record.verification is None:
+        return record
+    probes = [
+        replace(probe, kind=ProbeKind.SAMPLE) if probe.label.startswith("sample ") else probe
+        for probe in record.verification.probes
+    ]
+    is_old = all(probe.kind is ProbeKind.VALUES for probe in record.verification.probes)
+    return (
+        replace(record, verification=replace(record.verification, probes=probes))
+        if is_old
+        else record
+    )
 
 
 def inputs_of(model: onnx.ModelProto, record: Record | None) -> list[TensorInfo]:
@@ -110,5 +128,5 @@ def _without_folders(value: Any) -> Any:
         return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_without_folders, value))
-    # A slash after a bracket's end, as in [1,3]/[1,10], parts shapes and is left alone.
+    # A slash after a bracket's end, as in [1,3]/[1,10], separates two shapes and is left alone.
     return _FOLDERS.sub("", value) if isinstance(value, str) else value

@@ -1,64 +1,121 @@
-"""Moves a finished model to its place, together with its data file."""
+"""Copies a finished model to its destinations, so that all of them are replaced or none."""
 
 from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from onnxport._support.files import writing
+from onnxport.errors import InputError
 from onnxport.graph.store import data_files
 
-_LARGEST_GRAPH = 2**28
-"""Of a model without its weights."""
+_LARGEST_GRAPH_BYTES = 2**28
+"""A larger file holds its own weights, and so names no data file."""
+_LOCK_SECONDS = 600
 
 
-def publish(source: Path, path: Path, record: bytes, clobber: bool = True) -> None:
-    """Copy a model with `record` appended: its data first, then the model that names the data."""
-    target = path.resolve()
+def publish(
+    source: Path,
+    record: bytes,
+    paths: Sequence[Path],
+    side_files: Mapping[Path, bytes] | None = None,
+    clobber: bool = True,
+) -> None:
+    """Write the model with `record` appended to each path, and write the side files.
+
+    Data files go first, under new names that no old model uses. Everything else is written in full
+    beside its destination, and only then renamed, the first of `paths` first.
+    """
+    side_files = side_files or {}
+    with ExitStack() as stack:
+        # In a fixed order, so that two runs cannot each hold the lock that the other waits for.
+        for folder in sorted({path.resolve().parent for path in paths}):
+            stack.enter_context(_locked(folder))
+        for path in () if clobber else (*paths, *side_files):
+            if path.exists():
+                raise writing.already_exists(path)
+        for path in paths:
+            stack.enter_context(_with_data_files(source, path.resolve()))
+        # The stack renames the files in the reverse of the order in which they are opened.
+        for path, contents in side_files.items():
+            stream = stack.enter_context(writing.replacing(path, clobber))
+            stream.write(contents)
+            _flush_to_disk(stream)
+        for path in reversed(paths):
+            stream = stack.enter_context(writing.replacing(path, clobber))
+            _copy(source, stream)
+            stream.write(record)
+            _flush_to_disk(stream)
+
+
+@contextmanager
+def _with_data_files(source: Path, target: Path) -> Iterator[None]:
+    """Copy the model's data files beside `target`. On the way out, remove those that lost."""
     new = {target.with_name(file.name): file for file in data_files(source)}
-    with _alone_in(target.parent):
-        old, before = set(data_files(target)), _identity(target)
-        try:
-            for destination, file in new.items():
-                _copy(file, destination, b"", clobber=True)
-            _copy(source, path, record, clobber)
-        finally:
-            # From the disk, since a signal can come between the replacement and the next line.
-            is_replaced = _identity(target) != before
-            for file in old - new.keys() if is_replaced else new.keys() - old:
-                with suppress(OSError):
-                    if not _is_named_by_a_neighbour(file):
-                        file.unlink()
+    old, inode_before = set(data_files(target)), _inode(target)
+    try:
+        for destination, file in new.items():
+            with writing.replacing(destination) as stream:
+                _copy(file, stream)
+        yield
+    finally:
+        # The disk is asked, since a signal can come between the rename and the next line.
+        is_replaced = _inode(target) != inode_before
+        for file in old - new.keys() if is_replaced else new.keys() - old:
+            with suppress(OSError):
+                if not _is_named_by_a_neighbour(file):
+                    file.unlink()
 
 
 def _is_named_by_a_neighbour(data: Path) -> bool:
     """The old model may live on as a copy, or under another name."""
     neighbours = (path for path in data.parent.iterdir() if ".onnx" in path.name.lower())
-    small = (p for p in neighbours if p.is_file() and p.stat().st_size < _LARGEST_GRAPH)
+    small = (p for p in neighbours if p.is_file() and p.stat().st_size < _LARGEST_GRAPH_BYTES)
     return any(os.fsencode(data.name) in path.read_bytes() for path in small if path.name[0] != ".")
 
 
-def _identity(path: Path) -> int | None:
+def _inode(path: Path) -> int | None:
     return path.stat().st_ino if path.exists() else None
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Or a second run could remove the data file that the first is about to name."""
+def _locked(folder: Path) -> Iterator[None]:
+    """Without this, a second run could remove the data file that the first is about to name."""
     with ExitStack() as stack:
-        with suppress(OSError, ImportError):  # Windows and some network disks cannot
-            import fcntl
-
+        # Windows and some network disks have no such lock.
+        with suppress(OSError, ImportError):
             folder.mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            _wait_for_lock(descriptor, folder)
         yield
 
 
-def _copy(source: Path, path: Path, tail: bytes, clobber: bool) -> None:
-    with source.open("rb") as reader, writing.replacing(path, clobber) as stream:
+def _wait_for_lock(descriptor: int, folder: Path) -> None:
+    import fcntl
+
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.05)
+    raise InputError(
+        f"Another process has kept {folder} locked for {_LOCK_SECONDS} s.",
+        "Stop it, or choose another folder.",
+    )
+
+
+def _copy(source: Path, stream: IO[bytes]) -> None:
+    with source.open("rb") as reader:
         shutil.copyfileobj(reader, stream, 2**20)
-        stream.write(tail)
+
+
+def _flush_to_disk(stream: IO[bytes]) -> None:
+    """A full disk must show now, before any file is renamed."""
+    stream.flush()
+    os.fsync(stream.fileno())

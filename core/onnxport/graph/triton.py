@@ -1,35 +1,43 @@
-"""`--triton`: the file and its config in a Triton model repository."""
+"""`--triton`: the layout of a Triton model repository, and a model's config."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from onnxport._support.files import writing
-from onnxport.graph.publishing import publish
 from onnxport.result import Result, TensorInfo
 
 _DEFAULT_MAX_BATCH = 8
 
 
-def model_path(repository: Path, output: Path) -> Path:
-    return repository / output.stem / "1" / "model.onnx"
+def model_path(repository: Path, name: str) -> Path:
+    return repository / name / "1" / "model.onnx"
 
 
-def write(repository: Path, source: Path, record: bytes, result: Result) -> None:
-    """`source` has the name of the run's output, which names the model."""
-    path, text = model_path(repository, source), config(source.stem, result)
-    publish(source, path, record)
-    with writing.replacing(path.parents[1] / "config.pbtxt") as stream:
-        stream.write(text.encode())
+def config_path(repository: Path, name: str) -> Path:
+    return repository / name / "config.pbtxt"
 
 
-def config(name: str, result: Result) -> str:
-    limit = _max_batch_size(result)
+def config(name: str, result: Result, inferred_shapes: Sequence[Sequence[object]]) -> str:
+    """`inferred_shapes` are the output shapes that ONNX Runtime reports for the file.
+
+    Triton's back end compares `dims` with those, and refuses -1 where the runtime has a number.
+    """
+    outputs = list(map(_with_inferred_sizes, result.outputs, inferred_shapes))
+    limit = _max_batch_size(replace(result, outputs=outputs))
     lines = [f"name: {_quoted(name)}", 'platform: "onnxruntime_onnx"', f"max_batch_size: {limit}"]
-    for section, tensors in (("input", result.inputs), ("output", result.outputs)):
+    for section, tensors in (("input", result.inputs), ("output", outputs)):
         entries = ",\n".join(_tensor(info, is_batched=limit > 0) for info in tensors)
         lines.append(f"{section} [\n{entries}\n]")
     return "\n".join(lines) + "\n"
+
+
+def _with_inferred_sizes(info: TensorInfo, inferred: Sequence[object]) -> TensorInfo:
+    if len(inferred) != len(info.shape):
+        return info
+    dims = zip(info.shape, inferred, strict=True)
+    return replace(info, shape=[size if isinstance(size, int) else dim for dim, size in dims])
 
 
 def _max_batch_size(result: Result) -> int:
@@ -46,7 +54,7 @@ def _tensor(info: TensorInfo, is_batched: bool) -> str:
     kind = info.dtype.replace("bfloat", "bf").replace("float", "fp").upper()
     dims = [dim if isinstance(dim, int) else -1 for dim in info.shape[is_batched:]]
     lines = [f"name: {_quoted(info.name)}", f"data_type: TYPE_{kind}", f"dims: {dims or [1]}"]
-    if is_batched and not dims:  # `dims` may not be empty
+    if is_batched and not dims:  # Triton forbids empty `dims`.
         lines.append("reshape: { shape: [] }")
     return "  {\n" + "".join(f"    {line}\n" for line in lines) + "  }"
 

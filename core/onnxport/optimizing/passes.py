@@ -1,4 +1,4 @@
-"""Runs each optimizer pass in a child process, and drops one that misbehaves."""
+"""The optimizing stage: runs each pass in a child process, and leaves out one that misbehaves."""
 
 from __future__ import annotations
 
@@ -7,35 +7,37 @@ from pathlib import Path
 
 from onnxport._support import context
 from onnxport.graph import interface, store
-from onnxport.optimizing import child
+from onnxport.optimizing.process import WORKER, shared_process
 
-PASSES = {name: f"{child.WORKER}:{name}" for name in ("onnxsim", "onnxoptimizer")}
+PASSES = {name: f"{WORKER}:{name}" for name in ("onnxsim", "onnxoptimizer")}
+_MAX_GROWTH = 1.25
 
 
 def optimize(source: Path, skip: Collection[str], forbidden: Collection[str]) -> dict[str, Path]:
-    """The light model after each pass that worked, in order. `source` stays as it is."""
+    """The model after each pass that worked, in order. `source` stays as it is."""
     done: dict[str, Path] = {}
     for name, function in PASSES.items():
         if name in skip:
             continue
         context.progress(f"Optimizing with {name}")
         destination = source.with_stem(f"{source.stem}-{name}")
-        with child.ready() as worker:
-            problem = worker.run(function, source, destination)
-        if problem := problem or _harm(source, destination, forbidden):
-            dropped(name, problem)
+        with shared_process() as process:
+            problem = process.run(function, source, destination)
+        if problem := problem or _damage(source, destination, forbidden):
+            report_left_out(name, problem)
         else:
             source = done[name] = destination
     return done
 
 
-def dropped(name: str, problem: str) -> None:
+def report_left_out(name: str, problem: str) -> None:
     context.notice(f"Left out the optimizer {name}: it {problem}.")
 
 
-def _harm(source: Path, result: Path, forbidden: Collection[str]) -> str | None:
+def _damage(source: Path, result: Path, forbidden: Collection[str]) -> str | None:
+    """What a pass made worse, as far as that shows without running the file."""
     before, after = store.load(source, weights=False), store.load(result, weights=False)
-    if store.weight(after) > 1.25 * store.weight(before) + 2**20:
+    if store.weight(after) > _MAX_GROWTH * store.weight(before) + 2**20:
         return "made the file much larger"
     try:
         interface.require_free_axes(interface.inputs_of(after), interface.inputs_of(before))
@@ -48,5 +50,5 @@ def _harm(source: Path, result: Path, forbidden: Collection[str]) -> str | None:
     known = {(node.domain, node.op_type) for node in store.nodes(before)}
     for node in store.nodes(after):
         if (node.domain or node.op_type in forbidden) and (node.domain, node.op_type) not in known:
-            return f"brought in the operator {node.op_type}"
+            return f"added the operator {node.op_type}"
     return None

@@ -1,23 +1,12 @@
-"""The optimizer passes, and the child process that runs them.
-
-It reads `[MODULE:FUNCTION, source, destination]` as lines of JSON, and answers each with a line:
-null, or what went wrong.
-"""
+"""The optimizer passes, as the child process runs them."""
 
 from __future__ import annotations
 
-import importlib
-import json
-import os
-import pkgutil
-import sys
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO
 
 import onnx
 
-from onnxport.errors import brief
 from onnxport.graph import store
 from onnxport.optimizing import weights
 
@@ -44,34 +33,11 @@ def onnxoptimizer(model: onnx.ModelProto) -> onnx.ModelProto:
     return optimize(model, _CLEAN_UPS)
 
 
-def _apply(function: str, source: Path, destination: Path) -> None:
+def apply(
+    function: Callable[[onnx.ModelProto], onnx.ModelProto], source: Path, destination: Path
+) -> None:
     model = store.load(source, weights=False)
     aside = weights.set_aside(model, source.parent)
-    model = pkgutil.resolve_name(function)(model)
+    model = function(model)
     weights.put_back(model, aside)
     store.save(model, destination)
-
-
-def import_passes() -> None:
-    for name in ("onnxsim", "onnxoptimizer"):
-        with suppress(ImportError):
-            importlib.import_module(name)
-
-
-def serve(requests: IO[str], answers: IO[str]) -> None:
-    for line in requests:
-        function, source, destination = json.loads(line)
-        try:
-            _apply(function, Path(source), Path(destination))
-            problem = None
-        except Exception as error:
-            problem = f"failed ({brief(error, 120)})"
-        print(json.dumps(problem), file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    own_stdout = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # passes print
-    sys.modules["torch"] = None  # type: ignore[assignment]  # onnxsim would spend seconds on it
-    import_passes()  # now, while the parent is still loading torch
-    serve(sys.stdin, own_stdout)

@@ -1,157 +1,159 @@
-"""Tries the ways to export a model, cheapest first, until one gives a good file."""
+"""Tries the export strategies, cheapest first, until one gives a good file."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from onnxport._support import context
-from onnxport.errors import ExportError, OnnxportError
-from onnxport.exporting import dynamo, torchscript
-from onnxport.exporting.base import Unsupported
-from onnxport.exporting.jobs import Exporter, Way
+from onnxport.building.prepared import PreparedModel
+from onnxport.errors import ExportError, Mismatch, OnnxportError
+from onnxport.exporting.jobs import ExportJobs
+from onnxport.exporting.protocol import ExportStrategy, Failure, UnsupportedOperator
+from onnxport.exporting.strategies import (
+    StrategyQueue,
+    exporters_for,
+    why_not_the_cheapest,
+    why_opset_is_out_of_reach,
+)
 from onnxport.graph.interface import FrozenAxis
-from onnxport.options import DEFAULT_OPSET, first_opset
-from onnxport.pipeline.candidates import Outcome, finish
-from onnxport.probing.baseline import Evidence
-from onnxport.probing.trace_analysis.findings import leak_error
-from onnxport.verifying.explain.mismatch import mismatch, patch_is_wrong, size_lines
-from onnxport.verifying.explain.operators import unsupported
+from onnxport.options import Options, first_opset
+from onnxport.pipeline.candidates import Candidate, CandidateMaker
+from onnxport.probing.baseline import Baseline
+from onnxport.probing.trace_analysis.analysis import leak_error
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.protocol import CannotLoad
+from onnxport.verifying.explain.mismatch import Stage, mismatch_error, size_lines
+from onnxport.verifying.explain.operators import unsupported_operator
 
 
-@dataclass
+@dataclass(frozen=True)
 class Attempt:
-    way: Way
-    outcome: Outcome
-    rewrites: list[str] = field(default_factory=list)
+    strategy: ExportStrategy
+    candidate: Candidate
+    rewrites: list[str]
 
 
-class Search:
-    def __init__(self, evidence: Evidence, exporter: Exporter) -> None:
-        self.evidence, self.exporter = evidence, exporter
-        self.options = evidence.subject.options
-        self.attempts: list[Attempt] = []
-        self.opset_is_asked = "opset" in self.options.model_fields_set
+class ExportSearch:
+    def __init__(
+        self, model: PreparedModel, baseline: Baseline, jobs: ExportJobs, options: Options
+    ) -> None:
+        self.model, self.baseline, self.jobs, self.options = model, baseline, jobs, options
+        self.analysis = baseline.analysis
 
-    def run(self) -> Attempt:
-        """The first good attempt. Without one, raises the error that says most."""
-        queue = self._first_ways()
-        while queue:
-            # Another opset than the one asked for is tried last, and only to give advice.
-            queue.sort(key=self._breaks_request)
-            attempt = self._attempt(queue.pop(0))
-            if attempt.outcome.is_good and not self._breaks_request(attempt.way):
-                return attempt
-            if attempt.outcome.is_good:
-                cause = self._error()
-                cause.fix = f"It works with --opset {attempt.way.opset}"
-                raise cause
-            self.attempts.append(attempt)
-            if attempt.outcome.stage != "export":
-                break  # a plugin is at fault, whichever way is taken
-            tried = [*queue, *(earlier.way for earlier in self.attempts)]
-            queue[:0] = [way for way in self._newer_opsets(attempt) if way not in tried]
-            plain = replace(attempt.way, rewrites=False)
-            if attempt.rewrites and plain.exporter == "torchscript" and plain not in tried:
-                queue.append(plain)
-        raise self._error()
+    def run(self) -> Candidate:
+        """The first good candidate, or else one with the error that best explains the failure."""
+        queue = StrategyQueue(self.options, not self.analysis.leaks, self.analysis.can_be_captured)
+        failures: list[Attempt] = []
+        while strategy := queue.take():
+            attempt = self._attempt(strategy)
+            candidate, meets_request = attempt.candidate, queue.meets_request(strategy)
+            if candidate.is_good and meets_request:
+                return replace(candidate, repairs=self._repairs(attempt))
+            if candidate.is_good:
+                return self._rejection(failures, working_opset=strategy.opset)
+            if meets_request:
+                failures.append(attempt)
+            if candidate.at_fault is not Stage.EXPORT:
+                # A plugin is at fault, and would be with any other strategy.
+                break
+            queue.add_retries(Failure(strategy, candidate.error, bool(attempt.rewrites)))
+        return self._rejection(failures)
 
-    def repairs(self, attempt: Attempt) -> list[str]:
-        """What it took, beyond a plain export."""
-        told = [f"rewrote {', '.join(attempt.rewrites)}"] if attempt.rewrites else []
-        if attempt.way.opset != self.options.opset:
-            told.insert(0, f"raised the opset to {attempt.way.opset}")
-            context.notice(f"The file has opset {attempt.way.opset}, not {self.options.opset}.")
-        if attempt.way.exporter == "dynamo" and self.options.exporter == "auto":
-            leaks = self.evidence.findings.leaks
-            why = f"would freeze a value at {leaks[0].location.short}" if leaks else "failed"
-            told.insert(0, f"used dynamo, as TorchScript {why}")
-        return told
-
-    def rejected_file(self, make: bool) -> Outcome | None:
-        """The file that the error is about. `make` exports one even though it freezes a value."""
-        best = max((attempt.outcome for attempt in self.attempts), key=_telling, default=Outcome())
-        if make and not best.path and self.evidence.findings.leaks:
-            best = self._attempt(Way("torchscript", self.options.opset)).outcome
-        return best if best.path else None
-
-    def _first_ways(self) -> list[Way]:
-        opset, ways = first_opset(self.options), []
-        if self.options.exporter != "dynamo" and not self.evidence.findings.leaks:
-            ways.append(Way("torchscript", opset))
-        if self.options.exporter != "torchscript" and self.evidence.findings.can_be_captured:
-            newer = max(opset, dynamo.OLDEST_OPSET)
-            for version in dict.fromkeys([opset, newer] if self.opset_is_asked else [newer]):
-                ways += [Way("dynamo", version), Way("dynamo", version, strict=True)]
-        return ways
-
-    def _newer_opsets(self, attempt: Attempt) -> list[Way]:
-        way, error = attempt.way, attempt.outcome.error
-        if way.exporter == "dynamo":
-            needs_newer = error is not None and "No Op registered" in error.message
-            return [replace(way, opset=dynamo.NEWEST_OPSET)] if needs_newer else []
-        if isinstance(error, Unsupported) and error.first_opset:
-            return [replace(way, opset=error.first_opset)]
-        # Old opsets lack more than whole operators: types, attributes, sizes given as inputs.
-        usual = torchscript.NEWEST_OPSET if self.options.forbid_op else DEFAULT_OPSET
-        return [replace(way, opset=usual)] if way.opset < usual else []
-
-    def _breaks_request(self, way: Way) -> bool:
-        return self.opset_is_asked and way.opset != self.options.opset
-
-    def _attempt(self, way: Way) -> Attempt:
-        context.progress(f"Exporting with {way}")
-        evidence = self.evidence
-        used: list[str] = []
+    def _attempt(self, strategy: ExportStrategy) -> Attempt:
+        context.progress(f"Exporting with {strategy}")
+        rewrites: list[str] = []
         try:
-            exported = self.exporter.export(way, evidence.feed, evidence.findings.harmless)
-            used = exported.rewrites
-            outcome = finish(evidence, exported.path)
+            graph = self.jobs.export(strategy, self.baseline.example, self.analysis.harmless_values)
+            rewrites = graph.rewrites
+            candidate = CandidateMaker(self.model, self.baseline, self.options).make(graph.path)
         except ExportError as error:
-            return Attempt(way, Outcome(error=error), used)
-        if (
-            outcome.failed
-            and outcome.stage == "export"
-            and patch_is_wrong(evidence, outcome.failed)
+            candidate = Candidate(error=error)
+        return Attempt(strategy, replace(candidate, exporter=strategy.exporter.name), rewrites)
+
+    def _repairs(self, attempt: Attempt) -> list[str]:
+        """What it took, beyond a plain export."""
+        strategy, default_opset, leaks = attempt.strategy, self.options.opset, self.analysis.leaks
+        frozen_at = leaks[0].location.short if leaks else None
+        repairs = [why_not_the_cheapest(strategy, self.options, frozen_at)]
+        if strategy.opset != default_opset:
+            repairs.append(f"raised the opset to {strategy.opset}")
+            why = why_opset_is_out_of_reach(default_opset)
+            context.notice(
+                f"The file has opset {strategy.opset}, not {default_opset}. {why}".strip()
+            )
+        if attempt.rewrites:
+            repairs.append(f"rewrote {', '.join(attempt.rewrites)}")
+        return list(filter(None, repairs))
+
+    def _rejection(self, failures: list[Attempt], working_opset: int | None = None) -> Candidate:
+        """`working_opset` is an opset that was not asked for, at which the export succeeded."""
+        best = max((a.candidate for a in failures), key=self._progress_made, default=Candidate())
+        error = self._error(best, failures)
+        if working_opset:
+            if why := why_opset_is_out_of_reach(self.options.opset):
+                error = ExportError(
+                    f"The model cannot be exported at opset {self.options.opset}. {why}"
+                )
+            error.fix = f"It works with --opset {working_opset}"
+        elif (
+            best.file and not self.options.keep_failed and isinstance(error, Mismatch | CannotLoad)
         ):
-            outcome.stage = "patch"
-        return Attempt(way, outcome, used)
+            error.fix = _joined(error.fix, "To look at the file, pass --keep-failed PATH.")
+        if self.options.keep_failed and not best.file and self.analysis.leaks:
+            best = self._with_values_frozen()
+        return replace(best, error=error)
 
-    def _error(self) -> OnnxportError:
-        evidence = self.evidence
-        attempts = [a for a in self.attempts if not self._breaks_request(a.way)]
-        outcomes = [attempt.outcome for attempt in attempts]
-        best = max(outcomes, key=_telling, default=Outcome())
+    def _with_values_frozen(self) -> Candidate:
+        """The file that the analysis ruled out, for a user who wants to see it all the same."""
+        for exporter in exporters_for(self.options):
+            if exporter.traces:
+                return self._attempt(ExportStrategy(exporter, first_opset(self.options))).candidate
+        return Candidate()
+
+    def _progress_made(self, candidate: Candidate) -> tuple[bool, bool, int]:
+        """Of several wrong files, the one that got furthest shows the real obstacle."""
+        failed = candidate.failed
+        probes_passed = list(self.baseline.probes).index(failed) + 1 if failed else 0
+        return candidate.at_fault is not Stage.EXPORT, candidate.file is not None, probes_passed
+
+    def _error(self, best: Candidate, failures: list[Attempt]) -> OnnxportError:
+        model, baseline, leaks = self.model, self.baseline, self.analysis.leaks
         if best.check and best.failed:
-            return mismatch(best.check, best.failed, best.stage)
-        leaks = evidence.findings.leaks
-        if best.path and best.error and not (leaks and best.check):
+            unoptimized = OnnxRuntime.from_options(self.options, optimizes=False)
+            return mismatch_error(
+                model, baseline, best.check, best.failed, best.at_fault, unoptimized
+            )
+        # A file that does not load says less than a frozen value, which may be why it does not.
+        if best.file and best.error and not (leaks and best.check):
             return best.error
-        errors = [outcome.error for outcome in outcomes if outcome.error]
-        if frozen := [error for error in errors if isinstance(error, FrozenAxis)]:
-            lines = size_lines(evidence, [evidence.subject.plan.axes[frozen[0].axis]])
-            return ExportError(f"{frozen[0].message}\n{lines}".strip(), "Pass --static.")
-        missing = [error for error in errors if isinstance(error, Unsupported)]
-        if leaks and not missing:
-            return self._advised(leak_error(leaks))
-        if missing:
-            return self._advised(unsupported(missing[0], evidence.findings))
-        first = {a.way.exporter: a.outcome.error for a in reversed(attempts)}
-        reasons = [f"  {name}: {error.message}" for name, error in first.items() if error]
-        failure = ExportError(
-            "\n".join(["The model cannot be exported.", *reversed(reasons)]),
-            "-v shows the traceback.",
-        )
-        failure.__cause__ = errors[0].__cause__ or errors[0]
-        return self._advised(failure)
-
-    def _advised(self, error: OnnxportError) -> OnnxportError:
+        errors = [attempt.candidate.error for attempt in failures]
+        if frozen := next((error for error in errors if isinstance(error, FrozenAxis)), None):
+            lines = size_lines(baseline.size_conditions, [model.plan.axes[frozen.axis]])
+            return ExportError(f"{frozen.message}\n{lines}".strip(), "Pass --static.")
+        error: OnnxportError
+        if missing := next((e for e in errors if isinstance(e, UnsupportedOperator)), None):
+            error = unsupported_operator(missing, self.analysis.recording.operators)
+        else:
+            error = leak_error(leaks) if leaks else _every_exporter_failed(failures)
         if self.options.exporter != "auto":
             error.fix = f"Without --exporter, the other exporter is tried too.\n{error.fix}"
         return error
 
 
-def _telling(outcome: Outcome) -> tuple[bool, bool, int]:
-    """Of several wrong files, the one that got furthest shows the real obstacle."""
-    probes = outcome.check.evidence.reference.probes if outcome.check else []
-    reached = probes.index(outcome.failed) + 1 if outcome.failed else 0
-    return outcome.stage != "export", outcome.path is not None, reached
+def _every_exporter_failed(failures: list[Attempt]) -> ExportError:
+    first_errors: dict[str, OnnxportError] = {}
+    for attempt in failures:
+        if attempt.candidate.error:
+            first_errors.setdefault(attempt.strategy.exporter.name, attempt.candidate.error)
+    reasons = [f"  {name}: {error.message}" for name, error in first_errors.items()]
+    failure = ExportError(
+        "\n".join(["The model cannot be exported.", *reasons]), "-v shows the traceback."
+    )
+    if first := next(iter(first_errors.values()), None):
+        failure.__cause__ = first.__cause__ or first
+    return failure
+
+
+def _joined(advice: str, more: str) -> str:
+    """The advice goes last, since it may end in a flag that is meant to be copied."""
+    return f"{more}\n{advice}".strip()

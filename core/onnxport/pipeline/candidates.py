@@ -1,89 +1,114 @@
-"""From an exported graph to a checked file: optimize, post-process, verify."""
+"""Turns one exported graph into a checked file: optimize, post-process, verify."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnx import ModelProto
+
 from onnxport._support import context
+from onnxport.building.prepared import PreparedModel
 from onnxport.errors import OnnxportError, VerificationError
-from onnxport.graph import interface, metadata, packing, store
+from onnxport.graph import interface, metadata, store
+from onnxport.graph.model_file import ModelFile
 from onnxport.optimizing import passes
-from onnxport.probing.baseline import Evidence
+from onnxport.options import Options
+from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
-from onnxport.verifying.check import Check
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.verifying.check import FileCheck
+from onnxport.verifying.explain.mismatch import Stage, patch_is_wrong
 from onnxport.verifying.explain.operators import forbidden_operator
 
 
-@dataclass
-class Outcome:
-    """A file, or why there is none. It is good if it has neither an error nor a failed probe."""
+@dataclass(frozen=True)
+class Candidate:
+    """A file with the outcome of its check, or the reason why there is no file."""
 
-    path: Path | None = None
-    light: Path | None = None
-    """The same model, with its weights in files of their own."""
-    nodes_before: int | None = None
-    check: Check | None = None
+    file: ModelFile | None = None
+    check: FileCheck | None = None
     error: OnnxportError | None = None
     failed: Probe | None = None
-    stage: str = "export"
+    """The first probe on which the file is wrong."""
+    at_fault: Stage = Stage.EXPORT
+    nodes_before: int | None = None
+    exporter: str | None = None
+    repairs: Sequence[str] = ()
 
     @property
     def is_good(self) -> bool:
         return self.error is None and self.failed is None
 
 
-def finish(evidence: Evidence, raw: Path) -> Outcome:
-    """Works in the folder of `raw`, the exporter's file."""
-    options, model = evidence.subject.options, store.load(raw, weights=False)
-    sources = {node.name: node.doc_string for node in store.nodes(model)}
-    interface.strip_sources(model)
-    interface.declare(model, evidence.inputs, evidence.outputs)
-    exported = store.save(model, raw.with_stem("export"))
-    skipped = set() if options.optimize else set(passes.PASSES)
-    while True:
-        optimized = passes.optimize(exported, skipped, options.forbid_op)
-        last = [exported, *optimized.values()][-1]
-        outcome = _checked(evidence, _final(evidence, last, sources))
-        outcome.nodes_before = len(sources)
-        if outcome.is_good or not options.verify or outcome.check is None:
-            return outcome
-        if not (plain := _checked(evidence, Outcome(exported, exported), outcome.failed)).is_good:
-            return plain
+@dataclass(frozen=True)
+class CandidateMaker:
+    model: PreparedModel
+    baseline: Baseline
+    options: Options
+
+    def make(self, raw: Path) -> Candidate:
+        """`raw` is the exporter's file. The further files are made in its folder."""
+        graph = store.load(raw, weights=False)
+        sources = {node.name: node.doc_string for node in store.nodes(graph)}
+        self._declare_interface(graph)
+        exported = store.save(graph, raw.with_stem("export"))
+        skipped = set() if self.options.optimize else set(passes.PASSES)
+        return replace(self._finish(exported, sources, skipped), nodes_before=len(sources))
+
+    def _finish(self, exported: Path, sources: dict[str, str], skipped: set[str]) -> Candidate:
+        optimized = passes.optimize(exported, skipped, self.options.forbid_op)
+        file = self._post_process([exported, *optimized.values()][-1])
+        if error := forbidden_operator(file.graph(), self.options.forbid_op, sources):
+            return Candidate(file, error=error)
+        candidate = self._verify(file)
+        if candidate.is_good:
+            return candidate
+
+        # Go back through the stages, to find the first one after which the file is wrong.
+        context.progress("Looking for the stage at fault")
+        if not (unoptimized := self._verify(self._pack(exported), candidate.failed)).is_good:
+            return self._with_patch_checked(unoptimized)
         for name, path in optimized.items():
-            if not _checked(evidence, Outcome(path, path), outcome.failed).is_good:
-                passes.dropped(name, "changed the results")
-                skipped.add(name)
-                break
-        else:
-            outcome.stage = "post-processing"
-            return outcome
+            if not self._verify(self._pack(path), candidate.failed).is_good:
+                passes.report_left_out(name, "changed the results")
+                return self._finish(exported, sources, skipped | {name})
+        return replace(candidate, at_fault=Stage.POST_PROCESSING)
 
+    def _post_process(self, path: Path) -> ModelFile:
+        hooks = self.model.post_process
+        # Only a plugin's hook needs the weights in memory.
+        graph = store.load(path, weights=hooks is not None)
+        self._declare_interface(graph)
+        metadata.describe(graph, self.model.metadata)
+        finished = hooks(graph) if hooks else graph
+        return self._pack(store.save(finished, path.with_stem(f"{path.stem}-final")))
 
-def _final(evidence: Evidence, source: Path, sources: dict[str, str]) -> Outcome:
-    subject = evidence.subject
-    model = store.load(source, weights=subject.host.implements("post_process"))
-    interface.strip_sources(model)
-    interface.declare(model, evidence.inputs, evidence.outputs)
-    metadata.describe(model, subject.metadata)
-    model = subject.host.post_process(subject.options, model, subject.model.context)
-    error = forbidden_operator(model, subject.options.forbid_op, sources)
-    light = store.save(model, source.with_stem(f"{source.stem}-final"))
-    packed = light.with_suffix("") / subject.options.output_path().resolve().name
-    return Outcome(packing.pack(light, packed), light, error=error)
+    def _verify(self, file: ModelFile, only: Probe | None = None) -> Candidate:
+        baseline = self.baseline
+        if baseline.comparison is None:
+            return Candidate(file)
+        runtime, order = OnnxRuntime.from_options(self.options), range(len(baseline.inputs))
+        check = FileCheck(
+            file.path, file.graph(), runtime, baseline.probes, baseline.comparison, order
+        )
+        try:
+            if only is None:
+                return Candidate(file, check, failed=check.first_failure())
+            return Candidate(file, check, failed=None if check.passes(only) else only)
+        except VerificationError as error:
+            return Candidate(file, check, error)
 
+    def _with_patch_checked(self, candidate: Candidate) -> Candidate:
+        check, failed = candidate.check, candidate.failed
+        if check and failed and patch_is_wrong(self.model, check, failed):
+            return replace(candidate, at_fault=Stage.PATCH)
+        return candidate
 
-def _checked(evidence: Evidence, outcome: Outcome, only: Probe | None = None) -> Outcome:
-    if outcome.error or evidence.comparison is None:
-        return outcome
-    assert outcome.path is not None and outcome.light is not None
-    outcome.check = Check(evidence, outcome.path, store.load(outcome.light, weights=False))
-    try:
-        if only is None:
-            outcome.failed = outcome.check.run()
-        else:
-            context.progress("Looking for the stage at fault")
-            outcome.failed = None if outcome.check.passes(only) else only
-    except VerificationError as error:
-        outcome.error = error
-    return outcome
+    def _declare_interface(self, graph: ModelProto) -> None:
+        interface.strip_sources(graph)
+        interface.declare(graph, self.baseline.inputs, self.baseline.outputs)
+
+    def _pack(self, path: Path) -> ModelFile:
+        return ModelFile.pack(path, self.options.output_path())

@@ -7,64 +7,76 @@ from pathlib import Path
 
 import onnx
 
-from onnxport._support import context
-from onnxport._support.files import writing
-from onnxport._support.quiet import output_sent_to
-from onnxport.building import prepared as subject
+from onnxport._support.array_store import ArrayStore
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.building.inputs.samples import read_samples
-from onnxport.errors import InputError, VerificationError
-from onnxport.exporting import dynamo
-from onnxport.exporting.base import Request
+from onnxport.building.prepared import PreparedModel, prepare_model
+from onnxport.errors import InputError, OnnxportError, VerificationError
+from onnxport.exporting.jobs import can_capture
 from onnxport.graph import interface, metadata, opening, store
 from onnxport.host.host import Host
-from onnxport.options import Options
+from onnxport.options import Options, is_html
 from onnxport.pipeline import preflight
-from onnxport.probing.baseline import Evidence, gather
-from onnxport.probing.trace_analysis.findings import leak_error
-from onnxport.result import AxisInfo, Result, TensorInfo
+from onnxport.pipeline.conclusion import Conclusion
+from onnxport.probing.baseline import Baseline, probe_model
+from onnxport.probing.trace_analysis.analysis import leak_error
+from onnxport.result import AxisInfo, TensorInfo
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.spec import Axis
-from onnxport.verifying.check import Check
-from onnxport.verifying.explain import pictures
-from onnxport.verifying.explain.mismatch import mismatch
+from onnxport.verifying.check import FileCheck
+from onnxport.verifying.explain.mismatch import mismatch_error
 from onnxport.verifying.explain.operators import forbidden_operator
+from onnxport.verifying.explain.pictures import draw_outputs
 from onnxport.verifying.summary import describe_file
 
 
-def verify_file(
-    path: Path, host: Host, options: Options, result: Result, record: context.RunContext
-) -> None:
-    model = opening.open_file(path)
-    inputs, told = interface.inputs_of(model), metadata.recorded(model)
-    if told and told.approximation and not options.tolerance:
+def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Conclusion:
+    """`folder` is for temporary files."""
+    graph, arrays = opening.open_file(path), ArrayStore(folder)
+    inputs, record = interface.inputs_of(graph), metadata.recorded(graph)
+    if record and record.approximation and not options.tolerance:
         raise VerificationError(
-            f"{path} is an {told.approximation.precision} approximation, and cannot be verified.",
+            f"{path} is an {record.approximation.precision} approximation, and cannot be verified.",
             "onnxport inspect shows the gate that it passed.",
         )
-    ranges = told.axes if told else []
-    with subject.build(
+    ranges = record.axes if record else []
+    with prepare_model(
         host, options, lambda plan: _adapted(plan, inputs, ranges, options)
-    ) as built:
-        samples = read_samples(options.samples, built.plan)
-        writing.require_distinct(preflight.destinations(options, False).values(), record.files_read)
-        _require_order(model, list(built.program.signature.outputs.values()))
-        evidence = gather(built, samples)
-        check = Check(evidence, path, model, _fed(built.plan, inputs))
-        failed = check.run()
-        describe_file(result, model, evidence, check)
-        result.size_bytes = store.size_of(path, model)
-        pictures.draw(check, path)
-        if failed:
-            raise mismatch(check, failed, None)
-        if evidence.findings.leaks and not _has_one_path(evidence):
-            raise leak_error(evidence.findings.leaks)
-        if error := forbidden_operator(model, options.forbid_op, {}):
-            raise error
-    result.path, result.verified = path, True
+    ) as model:
+        samples = read_samples(options.samples, model.plan, arrays)
+        preflight.require_no_input_overwritten(options, writes_model=False)
+        _require_order(graph, model.output_names)
+        baseline = probe_model(model, samples, options, arrays)
+        assert baseline.comparison is not None
+        runtime, order = OnnxRuntime.from_options(options), _input_order(model.plan, inputs)
+        check = FileCheck(path, graph, runtime, baseline.probes, baseline.comparison, order)
+        error = _fault(check, model, baseline, options)
+        result = describe_file(host.adapter.name, graph, baseline, check, model.measure)
+        pictures = draw_outputs(check, path) if options.report and is_html(options.report) else []
+    result = replace(result, size_bytes=store.size_of(path, graph))
+    if error is None:
+        result = replace(result, path=path, verified=True)
+    return Conclusion(result, error=error, pictures=pictures)
 
 
-def _fed(plan: Plan, inputs: list[TensorInfo]) -> list[int]:
-    """The model's input for each of the file's: by name, or else in order."""
+def _fault(
+    check: FileCheck, model: PreparedModel, baseline: Baseline, options: Options
+) -> OnnxportError | None:
+    if failed := check.first_failure():
+        unoptimized = OnnxRuntime.from_options(options, optimizes=False)
+        return mismatch_error(model, baseline, check, failed, None, unoptimized)
+    analysis = baseline.analysis
+    # A value that only feeds arithmetic would have shown on the probes if the file froze it. But a
+    # branch can hide from every probe, and a file does not say whether its maker captured both.
+    if analysis.leaks and not (
+        analysis.can_be_captured and can_capture(model, baseline.example, analysis.harmless_values)
+    ):
+        return leak_error(analysis.leaks)
+    return forbidden_operator(check.onnx_model, options.forbid_op, {})
+
+
+def _input_order(plan: Plan, inputs: list[TensorInfo]) -> list[int]:
+    """For each input of the file, the model's input: matched by name, or else in order."""
     if all(info.name in plan.names for info in inputs):
         return [plan.names.index(info.name) for info in inputs]
     if len(inputs) != len(plan.names):
@@ -80,24 +92,24 @@ def _adapted(
     plan: Plan, inputs: list[TensorInfo], ranges: list[AxisInfo], options: Options
 ) -> Plan:
     """Hold the file to every axis that it declares as free, within the range that it records."""
-    declared = dict(zip(_fed(plan, inputs), inputs, strict=True))
+    declared = dict(zip(_input_order(plan, inputs), inputs, strict=True))
     freed: dict[str, Axis] = {}
 
     def adapt(index: int, position: int, dim: int | Axis) -> int | Axis:
         shape = declared[index].shape if index in declared else []
         if position >= len(shape):
             return dim
-        has, is_free = shape[position], isinstance(dim, Axis) and dim.dynamic
-        if isinstance(has, int):
+        in_file, is_free = shape[position], isinstance(dim, Axis) and dim.dynamic
+        if isinstance(in_file, int):
             if isinstance(dim, Axis) and is_free:
                 raise VerificationError(
-                    f"The file fixes the axis {dim.name} at {has}.",
+                    f"The file fixes the axis {dim.name} at {in_file}.",
                     "To verify it at that size alone, pass --static.",
                 )
-            return replace(dim, size=has) if isinstance(dim, Axis) else dim
+            return replace(dim, size=in_file) if isinstance(dim, Axis) else dim
         if is_free or options.static:
             return dim
-        name = dim.name if isinstance(dim, Axis) else has
+        name = dim.name if isinstance(dim, Axis) else in_file
         if name == "?" or (name in freed and freed[name].size != size_of(dim)):
             name = f"{plan.names[index]}_{position}"
         axis = replace(dim, dynamic=True) if isinstance(dim, Axis) else Axis(name, dim)
@@ -118,20 +130,3 @@ def _require_order(model: onnx.ModelProto, wanted: list[str]) -> None:
             f"The file returns {', '.join(names)}, and the model returns {', '.join(wanted)}.",
             f"If that is meant, pass --outputs {','.join(names)}",
         )
-
-
-def _has_one_path(evidence: Evidence) -> bool:
-    """Whether the escaped values only feed arithmetic, where probes show a frozen one.
-
-    A branch could hide from every probe, and a file does not say whether its maker captured it.
-    """
-    built = evidence.subject
-    for strict in (False, True) if evidence.findings.can_be_captured else ():
-        with built.patched(built.rewrites(built.options.opset, False)) as program, output_sent_to():
-            request = Request(program, built.plan, evidence.feed, 0, evidence.findings.harmless)
-            try:
-                dynamo.capture(request, strict)
-            except Exception:
-                continue
-            return True
-    return False

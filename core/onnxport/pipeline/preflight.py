@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from onnxport._support import context
 from onnxport._support.files import writing
 from onnxport.building.inputs.syntax import parse_dynamic, parse_pixels
 from onnxport.errors import InputError
@@ -20,24 +21,46 @@ _ONLY_FOR = {
 
 
 def destinations(options: Options, writes_model: bool) -> dict[str, Path]:
-    paths = {name: getattr(options, name) for name in _WRITTEN} | {"output": options.output_path()}
-    paths["triton"] = options.triton and triton.model_path(
-        options.triton, paths["output"].resolve()
-    )
-    return {
-        flag_of(name): path
-        for name, path in paths.items()
-        if path and (writes_model or name in ("report", "save_recipe"))
-    }
+    """Every file that the run may write, by the flag that names it."""
+    paths = {"--report": options.report, "--save-recipe": options.save_recipe}
+    if writes_model:
+        paths = _model_destinations(options) | {"--keep-failed": options.keep_failed} | paths
+    return {flag: path for flag, path in paths.items() if path}
+
+
+def _model_destinations(options: Options) -> dict[str, Path]:
+    paths = {"--output": options.output_path()}
+    if options.triton:
+        paths["--triton"] = triton.model_path(options.triton, triton_name(options))
+        paths["--triton's config"] = triton.config_path(options.triton, triton_name(options))
+    return paths
+
+
+def triton_name(options: Options) -> str:
+    return options.output_path().resolve().stem
+
+
+def check_destinations(options: Options, writes_model: bool) -> None:
+    for flag, path in destinations(options, writes_model).items():
+        writing.require_writable(path, flag)
+    require_no_input_overwritten(options, writes_model)
+
+
+def require_no_input_overwritten(options: Options, writes_model: bool) -> None:
+    """Checked again after the model is built, when more of the run's inputs are known."""
+    run = context.current()
+    inputs = run.files_read if run else []
+    writing.require_distinct(destinations(options, writes_model).values(), inputs)
 
 
 def sources(options: Options) -> list[Path]:
+    """The existing files and folders that the options name as inputs."""
     values = [value for name, value in options if name not in _WRITTEN]
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
     return [item for item in items if isinstance(item, Path) and os.path.exists(item)]  # noqa: PTH110
 
 
-def check(options: Options, writes_model: bool) -> None:
+def check_options(options: Options, writes_model: bool) -> None:
     if options.weights and options.random_weights:
         raise InputError("--weights and --random-weights exclude each other.", "Drop one of them.")
     _check_precision(options)
@@ -47,8 +70,10 @@ def check(options: Options, writes_model: bool) -> None:
     for line in options.accept:
         if not re.fullmatch(r".+:\d+", line):
             raise InputError(f"--accept {line} is not FILE:LINE.", "Write it like net.py:42.")
-    if writes_model and not options.clobber and options.output_path().exists():
-        raise writing.already_exists(options.output_path())
+    if writes_model and not options.clobber:
+        for path in _model_destinations(options).values():
+            if path.exists():
+                raise writing.already_exists(path)
 
 
 def _check_precision(options: Options) -> None:
@@ -71,16 +96,19 @@ def _check_precision(options: Options) -> None:
         )
 
 
-def check_libraries(options: Options) -> None:
+def check_libraries(options: Options, writes_model: bool) -> None:
+    """The checks that need torch, onnx or ONNX Runtime, which take seconds to import."""
     import onnx
 
     from onnxport.building.model.device import require_device
-    from onnxport.runtimes import onnx_runtime as runtime
+    from onnxport.exporting.strategies import exporters_for
+    from onnxport.runtimes.onnx_runtime import OnnxRuntime
     from onnxport.verifying.explain.operators import require_known
 
-    if options.opset > onnx.defs.onnx_opset_version():
-        newest = onnx.defs.onnx_opset_version()
+    if options.opset > (newest := onnx.defs.onnx_opset_version()):
         raise InputError(f"There is no opset {options.opset}.", f"The newest is {newest}.")
     require_known(options.forbid_op)
     require_device(options.device)
-    runtime.Runtime.of(options).settings()
+    OnnxRuntime.from_options(options).session_options()
+    if writes_model:
+        exporters_for(options)

@@ -13,10 +13,11 @@ from onnxport._support import context
 from onnxport._support.dtypes import as_real
 from onnxport.graph import interface, store
 from onnxport.precision.source import Source
-from onnxport.runtimes.onnx_runtime import Runtime, Session
+from onnxport.runtimes.protocol import Runtime, active
 from onnxport.spec import Array, Feed
 
-# A bin for each sign, exponent and three bits of the fraction: no range need be known beforehand.
+# The histogram has a bin for each value of a float32's top 12 bits: the sign, the exponent and
+# three bits of the fraction. So it needs no range beforehand.
 _SHIFT = 20
 _BINS = 2 ** (32 - _SHIFT)
 _CENTRES = (np.arange(_BINS, dtype=np.uint32) << _SHIFT | 1 << _SHIFT - 1).view(np.float32)
@@ -43,16 +44,16 @@ class Range:
         self.counts += np.bincount(bits >> _SHIFT, minlength=_BINS) * step
 
     def clipped(self) -> tuple[float, float]:
-        """The range at which cutting outliers off and rounding the rest do least harm together."""
-        seen = (self.counts > 0) & (np.abs(_CENTRES) > 1e-30)  # zero is always exact
+        """The range that minimizes the error from clipping outliers plus that from rounding."""
+        seen = (self.counts > 0) & (np.abs(_CENTRES) > 1e-30)  # Zero is always exact.
         values, counts = _CENTRES[seen].astype(np.float64), self.counts[seen]
 
-        def harm(ends: tuple[float, float]) -> float:
+        def error(ends: tuple[float, float]) -> float:
             rounding = ((ends[1] - ends[0]) / 510) ** 3 / 4
             return float((counts * (np.abs(values - np.clip(values, *ends)) ** 3 + rounding)).sum())
 
         tops = np.geomspace(1, 0.05, 40) * self.largest
-        return min(((max(self.low, -top), min(self.high, top)) for top in tops), key=harm)
+        return min(((max(self.low, -top), min(self.high, top)) for top in tops), key=error)
 
 
 def observe(source: Source, feeds: Sequence[Feed], runtime: Runtime) -> dict[str, Range]:
@@ -63,13 +64,15 @@ def observe(source: Source, feeds: Sequence[Feed], runtime: Runtime) -> dict[str
         for value in graph.value_info
         if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
     )
-    session = Session(store.save(model, source.folder / "observed.onnx"), runtime, plain=True)
     names = [value.name for value in (*interface.inputs_of(model), *graph.output)]
     ranges: dict[str, Range] = defaultdict(Range)
-    for number, feed in enumerate(feeds, 1):
-        if number % 16 == 1:
-            context.progress(f"Measuring the ranges of values ({number} of {len(feeds)})")
-        for name, values in zip(names, [*map(as_real, feed), *session.run(feed)], strict=True):
-            if values.dtype == np.float32:
-                ranges[name].add(values)
+    with active(runtime, store.save(model, source.folder / "observed.onnx")):
+        for number, feed in enumerate(feeds, 1):
+            if number % 16 == 1:
+                context.progress(f"Measuring the ranges of values ({number} of {len(feeds)})")
+            for name, values in zip(
+                names, [*map(as_real, feed), *runtime.infer(feed)], strict=True
+            ):
+                if values.dtype == np.float32:
+                    ranges[name].add(values)
     return dict(ranges)

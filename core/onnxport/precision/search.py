@@ -1,76 +1,102 @@
-"""Looks for the cheapest approximation that passes the gate, within a number of trials."""
+"""The approximating stage: looks for the smallest fp16 or int8 file that passes the gate."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from onnx import TensorProto
 
 from onnxport._support import context
 from onnxport.building.inputs.samples import Sample
+from onnxport.building.prepared import PreparedModel
 from onnxport.errors import ExportError, InputError, OnnxportError, brief
 from onnxport.graph import store
+from onnxport.graph.model_file import ModelFile
+from onnxport.options import Options
 from onnxport.precision import half, integer, ranges
-from onnxport.precision.missed import missed_gate
+from onnxport.precision.gate import build_gate
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
-from onnxport.precision.split import count, split
-from onnxport.precision.trials import Trials
-from onnxport.probing.baseline import Evidence
-from onnxport.result import Approximation
+from onnxport.precision.split import count_samples, split_samples
+from onnxport.precision.trials import TrialRunner
+from onnxport.probing.baseline import Baseline
+from onnxport.probing.probes import Probe
+from onnxport.result import Approximation, Trial
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
 
 _RANKING_PROBES = 8
-_MOST_IN_FLOAT = 0.75
+_MAX_SHARE_IN_FLOAT = 0.75
 
 
 @dataclass(frozen=True)
-class Approximated:
-    path: Path
-    light: Path
-    approximation: Approximation
+class _Choices:
+    settings: list[Setting]
+    """The ways to convert, fastest first."""
+    layers: list[Layer]
+    """The layers that may stay in float32."""
+    out_of_range: frozenset[str]
+    """The nodes that must."""
 
 
 def approximate(
-    evidence: Evidence, exact: Path, samples: list[Sample], held_out: list[Sample]
-) -> Approximated:
-    """`exact` is the verified light model. Raises `MissedGate` if no trial passes."""
-    source, options = Source.open(exact), evidence.subject.options
-    method = _method(evidence, source, has_samples=bool(samples or held_out))
-    parts = split(evidence.reference, samples, held_out)
-    trials = Trials(evidence, source, parts)
+    exact: ModelFile,
+    model: PreparedModel,
+    baseline: Baseline,
+    samples: list[Sample],
+    held_out: list[Sample],
+    options: Options,
+) -> tuple[Approximation, ModelFile | None]:
+    """All trials, and the file of the one that passed the gate, if any did."""
+    source = Source.open(exact.graph_path)
+    method = _method(source, options, has_samples=bool(samples or held_out))
+    split = split_samples(model, baseline.probes, samples, held_out)
+    gate = build_gate(baseline, split.held_out, model.measure, options.min_agreement)
+    runner = TrialRunner(source, gate, split.calibration, options)
     with _library_errors():
-        settings, layers, unfit = _choices(trials, method)
-        for setting, kept in _candidates(trials, settings, layers):
-            context.progress(
-                f"Trial {len(trials.made) + 1} of at most {options.trials}: "
-                f"{len(kept)} of {len(layers)} layers in float32"
-                + (f", after {trials.made[-1].scores[0]}" if trials.made else "")
-            )
-            if trials.passes(setting, kept):
-                break
-    found = Approximation(
-        options.precision,
-        None if method == "fp16" else method,
-        options.symmetric,
-        str(trials.runtime),
-        count(parts.calibration),
-        count(parts.held_out),
-        parts.is_generated,
-        len(layers),
-        sorted(unfit),
-        store.weight(source.light),
-        trials.made,
+        choices = _choices(source, method, split.calibration, gate.generated, options)
+        trials, file = _search(runner, choices, options)
+    approximation = Approximation(
+        precision=options.precision,
+        quantization=None if method == "fp16" else method,
+        symmetric=options.symmetric,
+        runtime=OnnxRuntime.from_options(options).description,
+        calibration_samples=count_samples(split.calibration),
+        held_out_samples=count_samples(split.held_out),
+        generated_samples=split.is_generated,
+        layers=len(choices.layers),
+        out_of_range=sorted(choices.out_of_range),
+        float32_bytes=store.weight(source.light),
+        trials=trials,
     )
-    if not trials.made[-1].passed:
-        raise missed_gate(found)
-    return Approximated(trials.path, trials.light, found)
+    return approximation, file
 
 
-def _method(evidence: Evidence, source: Source, has_samples: bool) -> str:
-    options = evidence.subject.options
+def _search(
+    runner: TrialRunner, choices: _Choices, options: Options
+) -> tuple[list[Trial], ModelFile | None]:
+    trials: list[Trial] = []
+    for setting, kept in _candidates(runner, choices, options.trials):
+        context.progress(
+            f"Trial {len(trials) + 1} of at most {options.trials}: "
+            f"{len(kept)} of {len(choices.layers)} layers in float32"
+            + (f", after {trials[-1].scores[0]}" if trials else "")
+        )
+        if outcome := runner.run(setting, kept):
+            trial, file = outcome
+            trials.append(trial)
+            if trial.passed:
+                return trials, file
+        elif not trials:
+            raise ExportError(
+                f"No weight of this graph can be held in {options.precision}.", "Drop --precision."
+            )
+    return trials, None
+
+
+def _method(source: Source, options: Options, has_samples: bool) -> str:
+    """One of "fp16", "static" and "dynamic"."""
     if not any(t.data_type == TensorProto.FLOAT and t.dims for t in store.tensors(source.light)):
         raise InputError(
             "--precision converts float32 weights, and this graph has none.",
@@ -90,58 +116,70 @@ def _method(evidence: Evidence, source: Source, has_samples: bool) -> str:
     return method
 
 
-def _choices(trials: Trials, method: str) -> tuple[list[Setting], list[Layer], frozenset[str]]:
-    """The ways to convert, the layers that may stay in float32, and the nodes that must."""
-    source, unfit = trials.source, frozenset[str]()
-    feeds = [probe.feed for probe in trials.split.calibration]
+def _choices(
+    source: Source,
+    method: str,
+    calibration: Sequence[Probe],
+    generated: Sequence[Probe],
+    options: Options,
+) -> _Choices:
+    runtime, out_of_range = OnnxRuntime.from_options(options, optimizes=False), frozenset[str]()
     if method == "fp16":
-        seen = ranges.observe(source, [*feeds, *(p.feed for p in trials.others)], trials.runtime)
-        unfit = half.out_of_range(source, seen)
-        settings, nodes = half.settings(source, unfit), list(source.light.graph.node)
+        seen = ranges.observe(source, [probe.feed for probe in (*calibration, *generated)], runtime)
+        out_of_range = half.out_of_range(source, seen)
+        settings, nodes = half.settings(source, out_of_range), list(source.light.graph.node)
     elif method == "dynamic":
         settings, nodes = integer.dynamic_settings(source), integer.dynamic_nodes(source)
     else:
-        seen = ranges.observe(source, feeds, trials.runtime)
-        settings = integer.static_settings(source, seen, trials.options.symmetric)
+        seen = ranges.observe(source, [probe.feed for probe in calibration], runtime)
+        settings = integer.static_settings(source, seen, options.symmetric)
         nodes = integer.static_nodes(source)
     if not nodes:
         raise ExportError(
             f"The graph has no layer that {method} int8 applies to.",
             "Try the other --quantization, or --precision fp16.",
         )
-    return settings, source.layers(nodes), unfit
+    return _Choices(settings, source.layers(nodes), out_of_range)
 
 
 def _candidates(
-    trials: Trials, settings: list[Setting], layers: list[Layer]
+    runner: TrialRunner, choices: _Choices, max_trials: int
 ) -> Iterator[tuple[Setting, list[Layer]]]:
-    """Settings and layers are ranked on the calibration samples, never on the held-out ones."""
-    best = _best(trials, settings, [])
+    """Each setting to try with the layers that stay in float32: first none, then ever more.
+
+    Settings and layers are ranked on the calibration samples, never on the held-out ones.
+    """
+    settings, layers = choices.settings, choices.layers
+    best = _best_setting(runner, settings, [])
     yield best, []
-    most, steps = int(_MOST_IN_FLOAT * len(layers)), trials.options.trials - 1
+    most, steps = int(_MAX_SHARE_IN_FLOAT * len(layers)), max_trials - 1
     if most and steps:
-        ranked = _most_sensitive_first(trials, best, layers)[:most]
-        # The worst layers drown what the settings do to the others.
-        best = _best(trials, settings, ranked[: math.ceil(len(layers) / 8) + 1])
-        sizes = {round(most * (step / steps) ** 2) or 1 for step in range(1, steps + 1)}
-        yield from ((best, ranked[:size]) for size in sorted(sizes))
+        ranked = _most_sensitive_first(runner, best, layers)[:most]
+        # The error of the worst layers hides what a setting does to the others, so choose again.
+        best = _best_setting(runner, settings, ranked[: math.ceil(len(layers) / 8) + 1])
+        # The counts grow quadratically, since a few layers usually cause most of the error.
+        counts = {round(most * (step / steps) ** 2) or 1 for step in range(1, steps + 1)}
+        yield from ((best, ranked[:count]) for count in sorted(counts))
 
 
-def _best(trials: Trials, settings: list[Setting], kept: list[Layer]) -> Setting:
-    """The first are the fastest, and give way only to one that is clearly better."""
+def _best_setting(runner: TrialRunner, settings: list[Setting], kept: list[Layer]) -> Setting:
+    """The fastest setting whose loss is within a tenth of the lowest."""
     losses = []
     for number, setting in enumerate(settings if len(settings) > 1 else (), 1):
         context.progress(f"Trying {setting.label} ({number} of {len(settings)})")
-        losses.append(trials.loss(setting, nodes_of(kept), 2 * _RANKING_PROBES))
+        losses.append(runner.loss(setting, nodes_of(kept), 2 * _RANKING_PROBES))
     good = (s for s, loss in zip(settings, losses, strict=False) if loss <= 1.1 * min(losses))
     return next(good, settings[0])
 
 
-def _most_sensitive_first(trials: Trials, setting: Setting, layers: list[Layer]) -> list[Layer]:
+def _most_sensitive_first(
+    runner: TrialRunner, setting: Setting, layers: list[Layer]
+) -> list[Layer]:
+    """By the loss when that layer alone is converted."""
     every, losses = nodes_of(layers), {}
     for number, layer in enumerate(layers, 1):
-        context.progress(f"Ranking the layers by their harm ({number} of {len(layers)})")
-        losses[layer] = trials.loss(setting, every - layer.nodes, _RANKING_PROBES)
+        context.progress(f"Ranking the layers by their error ({number} of {len(layers)})")
+        losses[layer] = runner.loss(setting, every - layer.nodes, _RANKING_PROBES)
     return sorted(layers, key=lambda layer: -losses[layer])
 
 

@@ -1,4 +1,4 @@
-"""Parts the samples into those that shape an approximation and those that judge it."""
+"""Splits the samples into those that calibrate an approximation and those that judge it."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from onnxport._support import context
 from onnxport.building.inputs.samples import Sample
+from onnxport.building.prepared import PreparedModel
 from onnxport.errors import InputError
-from onnxport.probing.probes import Probe, Reference
+from onnxport.probing.probes import Probe, ProbeSet
+from onnxport.result import ProbeKind
 
 _MAX_CALIBRATION = 128
 _FEWEST_FILES = 4
@@ -26,21 +28,23 @@ class Split:
     is_generated: bool = False
 
 
-def count(probes: Sequence[Probe]) -> int:
+def count_samples(probes: Sequence[Probe]) -> int:
     return sum(probe.sample.count if probe.sample else 1 for probe in probes)
 
 
-def split(reference: Reference, samples: list[Sample], held_out: list[Sample]) -> Split:
+def split_samples(
+    model: PreparedModel, probes: ProbeSet, samples: list[Sample], held_out: list[Sample]
+) -> Split:
     if not samples and not held_out:
-        return _generated(reference)
-    probes = {id(probe.sample): probe for probe in reference.probes}
-    rng = np.random.default_rng(reference.subject.options.seed)
+        return _generated(model, probes)
+    probe_of = {probe.sample: probe for probe in probes}
+    rng = np.random.default_rng(model.seed)
     if not samples or not held_out:
-        samples, held_out = _parted(samples or held_out, rng)
+        samples, held_out = _divided(samples or held_out, rng)
     # Copies of one image count once, and not at all if calibration has seen it.
-    seen, fresh = {row for sample in samples for row in _rows(sample)}, []
+    seen, fresh = {row for sample in samples for row in _row_hashes(sample)}, []
     for sample in held_out:
-        if seen.isdisjoint(rows := _rows(sample)):
+        if seen.isdisjoint(rows := _row_hashes(sample)):
             fresh.append(sample)
             seen |= rows
     if len(fresh) < 2:
@@ -50,20 +54,21 @@ def split(reference: Reference, samples: list[Sample], held_out: list[Sample]) -
             "as several samples only if its first axis is named batch, as by --dynamic 0=batch",
         )
     picks = sorted(rng.permutation(len(samples))[:_MAX_CALIBRATION])
-    parts = Split([probes[id(samples[i])] for i in picks], [probes[id(s)] for s in fresh])
-    if count(parts.held_out) < _ENOUGH:
+    parts = Split([probe_of[samples[i]] for i in picks], [probe_of[s] for s in fresh])
+    if count_samples(parts.held_out) < _ENOUGH:
         context.notice(f"With under {_ENOUGH} samples held out, the gate's figure is rough.")
     return parts
 
 
-def _rows(sample: Sample) -> set[int]:
+def _row_hashes(sample: Sample) -> set[int]:
     picks: list[Any] = (
         [slice(row, row + 1) for row in range(sample.count)] if sample.count > 1 else [...]
     )
-    return {hash(tuple(array[pick].tobytes() for array in sample.feed)) for pick in picks}
+    arrays = list(sample.feed)
+    return {hash(tuple(array[pick].tobytes() for array in arrays)) for pick in picks}
 
 
-def _parted(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Sample], list[Sample]]:
+def _divided(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Sample], list[Sample]]:
     """By file where there are several, since patches of one image resemble each other."""
     by_file = len({sample.label for sample in samples}) >= _FEWEST_FILES
     keys = [sample.label if by_file else str(index) for index, sample in enumerate(samples)]
@@ -75,13 +80,13 @@ def _parted(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Sampl
     )
 
 
-def _generated(reference: Reference) -> Split:
+def _generated(model: PreparedModel, probes: ProbeSet) -> Split:
     context.notice("The gate ran on generated inputs. Give --samples for a figure on real ones.")
-    sizes, made = reference.subject.sizes, Reference(reference.subject)
+    made = ProbeSet(model, probes.store)
     for _ in range(_GENERATED + _GENERATED // 4):
-        made.add("generated", sizes, reference.draw(sizes))
-    if not (quarter := len(made.probes) // 5):
+        made.add(ProbeKind.VALUES, "generated", model.sizes, probes.draw(model.sizes))
+    if not (fifth := len(made.probes) // 5):
         raise InputError(
             "The model rejects most generated inputs.", "Give real ones with --samples."
         )
-    return Split(made.probes[:quarter], made.probes[quarter:], is_generated=True)
+    return Split(made.probes[:fifth], made.probes[fifth:], is_generated=True)

@@ -1,111 +1,99 @@
-"""Converts one candidate, runs it, and puts it to the gate."""
+"""Converts the graph with one setting, runs the result, and puts it to the gate."""
 
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
-from functools import partial
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto
 
 from onnxport._support import context
-from onnxport.errors import ExportError
-from onnxport.exporting import isolation
-from onnxport.graph import packing, store
+from onnxport._support.array_store import ArrayStore
+from onnxport.graph import store
+from onnxport.graph.model_file import ModelFile
+from onnxport.options import Options
 from onnxport.precision import gate, half
-from onnxport.precision.gate import Answers, Gate
+from onnxport.precision.gate import Gate
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
-from onnxport.precision.split import Split
-from onnxport.probing.baseline import Evidence
 from onnxport.probing.probes import Probe
 from onnxport.result import Trial
-from onnxport.runtimes.onnx_runtime import Runtime, Session, require_valid
-from onnxport.spec import Array
+from onnxport.runtimes.isolated import Answers, infer_isolated
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.verifying.check import require_valid
 from onnxport.verifying.explain.operators import forbidden_operator
 
 
-class Trials:
-    def __init__(self, evidence: Evidence, source: Source, split: Split) -> None:
-        self.evidence, self.source, self.split = evidence, source, split
-        self.options = evidence.subject.options
-        self.runtime = Runtime.of(self.options)
-        self.gate = Gate.of(evidence, split.held_out)
-        self.others = [p for p in evidence.reference.probes if not p.sample and not p.extreme]
-        self.made: list[Trial] = []
-        self.light = source.folder / "approximation.onnx"
-        """The last candidate, and `path` the same packed."""
-        self.path = self.light.with_suffix("") / self.options.output_path().resolve().name
-        self._rounded = source.folder / "rounded.onnx"
+@dataclass(frozen=True)
+class TrialRunner:
+    """Each conversion overwrites the files of the one before."""
+
+    source: Source
+    gate: Gate
+    calibration: Sequence[Probe]
+    options: Options
 
     def loss(self, setting: Setting, kept: frozenset[str], count: int) -> float:
-        """On that many of the calibration samples."""
-        probes = self.split.calibration
-        probes = [probes[i] for i in np.unique(np.linspace(0, len(probes) - 1, count).astype(int))]
+        """On `count` calibration samples, with the nodes in `kept` left in float32."""
+        picks = np.unique(np.linspace(0, len(self.calibration) - 1, count).astype(int))
+        probes = [self.calibration[index] for index in picks]
         self._convert(setting, kept)
-        return gate.loss(probes, self._answers(self._with_rounding() or self.light, probes))
+        with self._answers(self._graph_path, probes, self._is_fp16) as answers:
+            return gate.loss(probes, answers)
 
-    def passes(self, setting: Setting, kept: list[Layer]) -> bool:
-        if not self._is_candidate(self._convert(setting, nodes_of(kept))):
-            return False
-        shutil.rmtree(self.path.parent, ignore_errors=True)  # the last trial's data file
-        require_valid(packing.pack(self.light, self.path))
-        held_out, rounds, problem = self.gate.probes, [], ""
-        for file in filter(None, [self.path, self._with_rounding()]):
-            answers = self._answers(file, [*held_out, *self.others])
-            rounds.append(self.gate.scores(answers[: len(held_out)]))
-            at_others = answers[len(held_out) :]
-            problem = problem or gate.problem_at_other_sizes(self.evidence, self.others, at_others)
-        scores = [min(same, key=lambda score: score.value) for same in zip(*rounds, strict=True)]
+    def run(self, setting: Setting, kept: list[Layer]) -> tuple[Trial, ModelFile] | None:
+        """None if the result has no weight at the lower precision."""
+        model = self._convert(setting, nodes_of(kept))
+        if error := forbidden_operator(model, self.options.forbid_op, {}):
+            raise error
+        if not self.source.is_narrowed_in(model):
+            return None
+        if any(node.op_type == "DynamicQuantizeLSTM" for node in store.nodes(model)):
+            context.notice("An int8 LSTM is an operator that only ONNX Runtime has.")
+        # This removes the last trial's data file.
+        shutil.rmtree(self._graph_path.with_suffix(""), ignore_errors=True)
+        file = ModelFile.pack(self._graph_path, self.options.output_path())
+        require_valid(file.path)
+
+        # An fp16 file must pass both as this runtime computes it and as fp16 hardware would.
+        all_scores, problem = [], ""
+        for as_hardware in (False, True) if self._is_fp16 else (False,):
+            with self._answers(file.path, self.gate.probes, as_hardware) as answers:
+                all_scores.append(self.gate.scores(answers))
+                problem = problem or self.gate.problem_at_other_sizes(answers)
+        scores = [
+            min(same, key=lambda score: score.value) for same in zip(*all_scores, strict=True)
+        ]
         passed = not problem and all(score.value >= score.required for score in scores)
-        names, size = [layer.name for layer in kept], store.size_of(self.path)
-        self.made.append(Trial(setting.label, names, size, scores, passed, problem))
-        return passed
+        names = [layer.name for layer in kept]
+        return Trial(setting.label, names, store.size_of(file.path), scores, passed, problem), file
+
+    @property
+    def _is_fp16(self) -> bool:
+        return self.options.precision == "fp16"
+
+    @property
+    def _graph_path(self) -> Path:
+        return self.source.folder / "approximation.onnx"
 
     def _convert(self, setting: Setting, kept: frozenset[str]) -> ModelProto:
         model = setting.convert(kept)
         self.source.restore_facts(model)
-        store.save(model, self.light)
+        store.save(model, self._graph_path)
         return model
 
-    def _is_candidate(self, model: ModelProto) -> bool:
-        if error := forbidden_operator(model, self.options.forbid_op, {}):
-            raise error
-        if any(node.op_type == "DynamicQuantizeLSTM" for node in store.nodes(model)):
-            context.notice("An int8 LSTM is an operator that only ONNX Runtime has.")
-        if not (is_narrowed := self.source.is_narrowed_in(model)) and not self.made:
-            raise ExportError(
-                f"No weight of this graph can be held in {self.options.precision}.",
-                "Drop --precision.",
-            )
-        return is_narrowed
-
-    def _with_rounding(self) -> Path | None:
-        if self.options.precision != "fp16":
-            return None
-        model = half.rounding_each_tensor(store.load(self.light, weights=False))
-        return store.save(model, self._rounded)
-
-    def _answers(self, path: Path, probes: Sequence[Probe]) -> Answers:
-        """In a forked process where it can be, since the runtime crashes on some such graphs."""
-        work = partial(_run, path, self.runtime, path == self._rounded, probes)
-        if not self.runtime.is_on_cpu:
-            return work()
-        try:
-            with isolation.started(work) as wait:
-                return wait()
-        except isolation.Crashed:
-            return [None] * len(probes)
-
-
-def _run(path: Path, runtime: Runtime, plain: bool, probes: Sequence[Probe]) -> Answers:
-    session = Session(path, runtime, plain)
-
-    def answer(probe: Probe) -> list[Array] | None:
-        try:
-            return session.run(probe.feed)[: len(probe.expected)]
-        except Exception:
-            return None
-
-    return list(map(answer, probes))
+    @contextmanager
+    def _answers(self, path: Path, probes: Sequence[Probe], as_hardware: bool) -> Iterator[Answers]:
+        if as_hardware:
+            model = half.rounding_each_tensor(store.load(self._graph_path, weights=False))
+            path = store.save(model, self.source.folder / "rounded.onnx")
+        runtime = OnnxRuntime.from_options(self.options, optimizes=not as_hardware)
+        feeds, output_count = [probe.feed for probe in probes], len(probes[0].expected)
+        with tempfile.TemporaryDirectory(dir=self.source.folder) as folder:
+            arrays = ArrayStore(Path(folder))
+            # The runtime crashes on some such graphs. A GPU cannot be used after a fork.
+            yield infer_isolated(runtime, path, feeds, output_count, arrays, runtime.is_on_cpu)

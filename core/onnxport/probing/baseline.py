@@ -1,113 +1,124 @@
-"""Learns all that can be learnt from the model, before any file exists."""
+"""The probing stage: all that is learnt from the model before any file exists."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from onnxport._support import context
+from onnxport._support.array_store import ArrayStore
 from onnxport.building.inputs.draw import takes_gain
-from onnxport.building.inputs.samples import Sample, fit
-from onnxport.building.prepared import Subject
+from onnxport.building.inputs.samples import Sample, as_samples
+from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import TOLERANCE, Comparison
 from onnxport.errors import InputError
+from onnxport.options import Options
 from onnxport.probing import shapes, soundness
-from onnxport.probing.probes import Reference
+from onnxport.probing.probes import ProbeSet
+from onnxport.probing.size_conditions import ConditionSearch, SizeConditions
 from onnxport.probing.sizes import SizeSurvey
-from onnxport.probing.trace_analysis.findings import Findings, examine
-from onnxport.probing.trace_analysis.recorder import Forgeries, Run, watch
-from onnxport.result import TensorInfo
+from onnxport.probing.trace_analysis.analysis import TraceAnalysis, analyse
+from onnxport.result import AxisInfo, ProbeKind, TensorInfo
 from onnxport.spec import Feed
 
 _EXTREME_GAIN = 100.0
+_SHARE_OF_ZEROS = 0.3
 
 
 @dataclass(frozen=True)
-class Evidence:
-    reference: Reference
+class Baseline:
+    probes: ProbeSet
     survey: SizeSurvey
-    feed: Feed
-    """What to trace with."""
+    example: Feed
+    """The inputs that the exporter gets."""
+    inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     comparison: Comparison | None = None
-    findings: Findings = field(default_factory=Findings)
+    """None with `--no-verify`."""
+    analysis: TraceAnalysis = field(default_factory=TraceAnalysis)
+    size_conditions: SizeConditions = field(default_factory=SizeConditions)
     unused_inputs: list[str] = field(default_factory=list)
 
-    @property
-    def subject(self) -> Subject:
-        return self.reference.subject
-
-    @property
-    def inputs(self) -> list[TensorInfo]:
-        return shapes.input_infos(self.subject.plan, self.feed)
+    def axis_infos(self) -> list[AxisInfo]:
+        return shapes.axis_infos(self.survey, self.size_conditions.upper_limits)
 
 
-def gather(subject: Subject, samples: list[Sample]) -> Evidence:
-    options, plan, reference = subject.options, subject.plan, Reference(subject)
+def probe_model(
+    model: PreparedModel, samples: Sequence[Sample], options: Options, store: ArrayStore
+) -> Baseline:
+    """Choose the probes, and record the model's outputs on them."""
     context.progress("Probing the model")
-    first, second = soundness.fresh_probes(reference)
-    soundness.require_repeatable(reference, first, second)
-    unused = soundness.unused_inputs(reference, first)
-    if plan.example:
-        with suppress(InputError):  # the user may have narrowed an axis past the example's size
-            samples = [*fit("given as the example", list(plan.example), plan), *samples]
-    for sample in samples:
-        reference.add_sample(sample)
+    probes = ProbeSet(model, store)
+    first, second = soundness.add_first_probes(model, probes)
+    soundness.require_repeatable(model, probes, first, second)
+    unused = soundness.unused_inputs(model, probes, first)
+    for sample in (*_example_as_samples(model), *samples):
+        probes.add_sample(sample)
 
     context.progress("Looking for values and sizes that leave the graph")
-
-    def observe(feed: Feed, traced: bool, forged: Forgeries) -> Run:
-        with subject.patched(subject.rewrites(options.opset, traced)) as program:
-            return watch(program, feed, traced, forged)
-
-    feed = _tracing_feed(reference)
-    findings = examine(observe, feed, options.accept)
+    example = _example_for_export(model, probes)
+    analysis, record = analyse(model, example, options.opset, options.accept)
 
     context.progress("Probing the model at other sizes")
-    survey = SizeSurvey(reference, findings.run.cost)
-    survey.standard()
-    survey.conditions(lambda probe: observe(probe.feed, findings.traced, {}), findings.run)
-    survey.sweep()
-    # An accepted line is a promise about real inputs, which extreme ones would break.
-    if any(map(takes_gain, plan.specs)) and not findings.accepted:
-        reference.add("extreme values", subject.sizes, _extreme_feed(reference), extreme=True)
+    survey = SizeSurvey(probes, model.plan, model.sizes, analysis.recording.cost)
+    survey.add_standard_sizes()
+    conditions = ConditionSearch(survey, record).run(analysis.recording)
+    survey.add_sweep()
+    # With --accept the user vouches for real inputs, and extreme ones would break that promise.
+    if any(map(takes_gain, model.plan.specs)) and not analysis.accepted:
+        probes.add(ProbeKind.EXTREME, "extreme values", model.sizes, _extreme_values(model, probes))
 
-    names = list(subject.program.signature.outputs.values())
-    comparison = Comparison(
-        names, soundness.output_scales(reference), options.tolerance or TOLERANCE
+    scales = soundness.output_scales(model, probes)
+    return Baseline(
+        probes,
+        survey,
+        example,
+        shapes.input_infos(model.plan, example),
+        shapes.output_infos(model, probes, analysis.has_data_dependent_shape),
+        Comparison(model.output_names, scales, options.tolerance or TOLERANCE),
+        analysis,
+        conditions,
+        unused,
     )
-    outputs = shapes.output_infos(reference, [origin.ragged for origin in findings.run.outputs])
-    return Evidence(reference, survey, feed, outputs, comparison, findings, unused)
 
 
-def shapes_only(subject: Subject) -> Evidence:
+def probe_shapes_only(model: PreparedModel, store: ArrayStore) -> Baseline:
     """For `--no-verify`: just enough runs to declare the shapes of the outputs."""
-    reference = Reference(subject)
-    soundness.fresh_probes(reference)
-    survey = SizeSurvey(reference, 0)
-    for name, size in subject.sizes.items():
-        if not survey.nearest(name, size * 2):
-            survey.nearest(name, size / 2)
-    return Evidence(reference, survey, _tracing_feed(reference), shapes.output_infos(reference, []))
+    probes = ProbeSet(model, store)
+    soundness.add_first_probes(model, probes)
+    survey = SizeSurvey(probes, model.plan, model.sizes, cost=0)
+    for name in model.sizes:
+        survey.double_or_half(name, model.sizes)
+    example = _example_for_export(model, probes)
+    outputs = shapes.output_infos(model, probes, [False] * len(model.output_names))
+    return Baseline(probes, survey, example, shapes.input_infos(model.plan, example), outputs)
 
 
-def _extreme_feed(reference: Reference) -> Feed:
-    """Large values, and exact zeros, which noise never has and real data often does."""
-    subject, rng = reference.subject, np.random.default_rng(0)
-    feed = reference.draw(subject.sizes, _EXTREME_GAIN)
-    for spec, array in zip(subject.plan.specs, feed, strict=True):
-        if takes_gain(spec) and array.size >= 8 and not subject.plan.described.sampler:
-            array[rng.random(array.shape) < 0.3] = 0
+def _example_as_samples(model: PreparedModel) -> list[Sample]:
+    # The user may have narrowed an axis so that the example no longer fits.
+    with suppress(InputError):
+        if model.plan.example:
+            return list(as_samples("given as the example", model.plan.example, model.plan))
+    return []
+
+
+def _extreme_values(model: PreparedModel, probes: ProbeSet) -> Feed:
+    """Large values and exact zeros, which noise never has and real data often does."""
+    plan, rng = model.plan, np.random.default_rng(0)
+    feed = probes.draw(model.sizes, _EXTREME_GAIN)
+    for spec, array in zip(plan.specs, feed, strict=True):
+        if takes_gain(spec) and array.size >= 8 and not plan.described.sampler:
+            array[rng.random(array.shape) < _SHARE_OF_ZEROS] = 0
     return feed
 
 
-def _tracing_feed(reference: Reference) -> Feed:
-    """Noise takes a detector down its path for an empty image, so prefer a sample that fills it."""
-    subject = reference.subject
-    if any(not array.size for array in reference.probes[0].expected):
-        for probe in reference.probes:
-            if probe.sizes == subject.sizes and all(array.size for array in probe.expected):
-                return probe.feed
-    return subject.draw(subject.sizes, 0)
+def _example_for_export(model: PreparedModel, probes: ProbeSet) -> Feed:
+    """Noise sends a detector down its path for an empty image. Then prefer a sample with hits."""
+    if any(0 in shape for shape in probes.first.output_shapes):
+        for probe in probes:
+            if probe.sizes == model.sizes and all(0 not in shape for shape in probe.output_shapes):
+                return tuple(probe.feed)
+    return model.example_inputs()

@@ -1,81 +1,124 @@
-"""The model's own answers, which the file is held to."""
+"""Probes: inputs that a file is tried on, each with the model's own outputs."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from onnxport._support.array_store import ArrayStore
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.model.randomness import seeded
-from onnxport.building.prepared import Subject
+from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import Reruns
 from onnxport.errors import InputError, brief
-from onnxport.probing.rounding import rounded_otherwise, ties_broken_otherwise
+from onnxport.probing.reruns import with_other_rounding, with_other_tie_breaks
+from onnxport.result import ProbeKind
 from onnxport.spec import Array, Feed, Sizes
 
 _GAINS = (1.0, 1.5, 0.6)
+"""Successive probes scale their noise by these in turn, so that its spread is not a constant."""
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Probe:
+    kind: ProbeKind
     label: str
+    """For people only."""
     sizes: Sizes
     feed: Feed
-    expected: list[Array]
-    extreme: bool = False
-    """Its values are far larger than usual, so only gross errors count."""
+    expected: Sequence[Array]
+    output_shapes: list[tuple[int, ...]]
     sample: Sample | None = None
-    _reruns: list[Iterator[list[Array]]] = field(default_factory=list)
+
+    @property
+    def is_extreme(self) -> bool:
+        return self.kind is ProbeKind.EXTREME
 
 
 @dataclass
-class Reference:
-    subject: Subject
+class ProbeSet:
+    """Makes the probes of one model. It grows as later stages ask about further sizes."""
+
+    model: PreparedModel
+    store: ArrayStore
     probes: list[Probe] = field(default_factory=list)
     rejected: list[tuple[Sizes, str]] = field(default_factory=list)
+    """The sizes at which the model raised, with its error."""
     _draws: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    _reruns: dict[Probe, list[Iterator[list[Array]]]] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Probe]:
+        return iter(self.probes)
+
+    @property
+    def first(self) -> Probe:
+        return self.probes[0]
 
     def run(self, feed: Feed) -> list[Array]:
-        """The outputs of a first call."""
-        self.subject.snapshot.restore()
-        with seeded(self.subject.options.seed):
-            return self.subject.run(feed)
+        """The outputs that the model gives on its first call, whatever has run since."""
+        self.model.snapshot.restore()
+        with seeded(self.model.seed):
+            return self.model.run(feed)
 
     def draw(self, sizes: Sizes, gain: float | None = None) -> Feed:
+        """Random inputs that no earlier call returned."""
         index = next(self._draws)
-        return self.subject.draw(sizes, index, gain or _GAINS[index % len(_GAINS)])
+        return self.model.draw(sizes, index, gain or _GAINS[index % len(_GAINS)])
 
-    def add(self, label: str, sizes: Sizes, feed: Feed, extreme: bool = False) -> Probe | None:
-        """A new probe, or None if the model rejects it."""
+    def add(
+        self, kind: ProbeKind, label: str, sizes: Sizes, feed: Feed, sample: Sample | None = None
+    ) -> Probe | None:
+        """The new probe, or None if the model raises on these inputs."""
+        inputs = tuple(feed)
         try:
-            self.probes.append(Probe(label, sizes, feed, self.run(feed), extreme))
+            outputs = self.run(inputs)
         except Exception as error:
             self.rejected.append((sizes, brief(error, 160)))
             return None
+        expected = self.store.keep(outputs) if sample else outputs
+        shapes = [output.shape for output in outputs]
+        self.probes.append(Probe(kind, label, sizes, feed, expected, shapes, sample))
         return self.probes[-1]
 
+    def add_random(self, sizes: Sizes) -> Probe | None:
+        changed = [f"{name}={n}" for name, n in sizes.items() if n != self.model.sizes[name]]
+        kind = ProbeKind.SIZE if changed else ProbeKind.VALUES
+        return self.add(kind, ", ".join(changed) or "random values", sizes, self.draw(sizes))
+
+    def add_sample(self, sample: Sample) -> None:
+        label = f"sample {sample.label}"
+        if not self.add(ProbeKind.SAMPLE, label, sample.sizes, sample.feed, sample):
+            raise InputError(
+                f"The model rejects the {label}: {self.rejected[-1][1]}",
+                "Check its values, or remove it.",
+            )
+
+    def remove(self, probe: Probe) -> None:
+        self.probes.remove(probe)
+
     def at(self, sizes: Sizes) -> Probe | None:
-        """The probe at these sizes, made if there is none yet."""
+        """A probe at these sizes, made now if there is none. None if the model rejects them."""
         for probe in self.probes:
             if probe.sizes == sizes:
                 return probe
         if any(sizes == other for other, _ in self.rejected):
             return None
-        changed = (f"{n}={s}" for n, s in sizes.items() if s != self.subject.sizes[n])
-        return self.add(", ".join(changed) or "fresh values", sizes, self.draw(sizes))
-
-    def add_sample(self, sample: Sample) -> None:
-        if (probe := self.add(f"sample {sample.label}", sample.sizes, sample.feed)) is None:
-            raise InputError(
-                f"The model rejects the sample {sample.label}: {self.rejected[-1][1]}",
-                "Check its values, or remove it.",
-            )
-        probe.sample = sample
+        return self.add_random(sizes)
 
     def reruns(self, probe: Probe) -> Reruns:
-        """Computed when first wanted, and kept for the next file that is checked."""
-        if not probe._reruns:
-            kinds = (rounded_otherwise, ties_broken_otherwise)
-            probe._reruns = [itertools.tee(kind(self.subject, probe.feed))[0] for kind in kinds]
-        return Reruns(*(itertools.tee(source)[1] for source in probe._reruns))
+        """Each is computed when it is first needed, and then kept for the next file to be checked.
+
+        Those of samples are not kept, since there may be thousands.
+        """
+        runs = [
+            kind(self.model, probe.feed) for kind in (with_other_rounding, with_other_tie_breaks)
+        ]
+        if probe.sample:
+            return Reruns(*runs)
+        kept = self._reruns.setdefault(probe, runs)
+        copies = []
+        for index, source in enumerate(kept):
+            kept[index], copy = itertools.tee(source)
+            copies.append(copy)
+        return Reruns(*copies)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from onnxport._support import context
 from onnxport._support.dtypes import as_real
 from onnxport.building.inputs.plan import Plan
-from onnxport.probing.probes import Reference
+from onnxport.building.prepared import PreparedModel
+from onnxport.probing.probes import ProbeSet
 from onnxport.probing.sizes import SizeSurvey
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.spec import Feed
@@ -28,44 +29,48 @@ def input_infos(plan: Plan, feed: Feed) -> list[TensorInfo]:
     ]
 
 
-def output_infos(reference: Reference, ragged: Sequence[bool]) -> list[TensorInfo]:
-    """`ragged` marks the outputs whose length may depend on values, even if no probe showed it."""
-    subject, infos = reference.subject, []
-    for index, (position, name) in enumerate(subject.program.signature.outputs.items()):
-        first = reference.probes[0].expected[index]
-        probes = [probe for probe in reference.probes if probe.expected[index].ndim == first.ndim]
-        if len(probes) < len(reference.probes):
-            context.notice(
-                f"The model gives {name} another rank at some sizes, and so does the file."
-            )
-        shape: list[int | str] = []
-        for dim, size in enumerate(first.shape):
-            seen = [probe.expected[index].shape[dim] for probe in probes]
-            follows = (axis for axis in subject.sizes if seen == [p.sizes[axis] for p in probes])
-            own = subject.output_axis_names(position).get(dim, f"{name}_{dim}")
-            shape.append(size if len(set(seen)) == 1 else next(follows, own))
-        if (
-            ragged
-            and ragged[index]
-            and all(isinstance(d, int) or d in subject.sizes for d in shape)
-        ):
-            fixed = next((dim for dim, size in enumerate(shape) if isinstance(size, int)), None)
-            if fixed is not None:
-                shape[fixed] = f"{name}_{fixed}"
-        infos.append(TensorInfo(name, first.dtype.name, shape))
+def output_infos(
+    model: PreparedModel, probes: ProbeSet, is_data_dependent: Sequence[bool]
+) -> list[TensorInfo]:
+    """`is_data_dependent` marks outputs whose shape may depend on values, seen to or not."""
+    infos = []
+    for index, name in enumerate(model.output_names):
+        shape = _output_shape(model, probes, index)
+        has_own_axis = any(isinstance(dim, str) and dim not in model.sizes for dim in shape)
+        fixed = [position for position, dim in enumerate(shape) if isinstance(dim, int)]
+        if is_data_dependent[index] and not has_own_axis and fixed:
+            # No probe showed which axis depends on the values. It is nearly always the first.
+            shape[fixed[0]] = f"{name}_{fixed[0]}"
+        infos.append(TensorInfo(name, probes.first.expected[index].dtype.name, shape))
     return infos
 
 
-def axis_infos(survey: SizeSurvey) -> list[AxisInfo]:
-    """Each axis as declared, narrowed to what the model was seen to take."""
+def _output_shape(model: PreparedModel, probes: ProbeSet, index: int) -> list[int | str]:
+    """Each axis is a number if it never changed, or else named after the input axis it equals."""
+    name, rank = model.output_names[index], len(probes.first.output_shapes[index])
+    same_rank = [probe for probe in probes if len(probe.output_shapes[index]) == rank]
+    if len(same_rank) < len(list(probes)):
+        context.notice(f"The model gives {name} another rank at some sizes, and so does the file.")
+    shape: list[int | str] = []
+    for position in range(rank):
+        seen = [probe.output_shapes[index][position] for probe in same_rank]
+        equal_axes = (axis for axis in model.sizes if seen == [p.sizes[axis] for p in same_rank])
+        own_name = model.output_axis_names(index).get(position, f"{name}_{position}")
+        shape.append(seen[0] if len(set(seen)) == 1 else next(equal_axes, own_name))
+    return shape
+
+
+def axis_infos(survey: SizeSurvey, upper_limits: Mapping[str, int]) -> list[AxisInfo]:
+    """Each axis as declared, narrowed to the sizes that the model was seen to accept."""
     infos = []
     for name, axis in survey.axes.items():
         tried, rejected = survey.sizes_tried(name), survey.sizes_rejected(name)
-        # A size of 1 can slip through by broadcasting.
+        # A size of 1 is left out, since broadcasting can let it through where a multiple is needed.
         common = math.gcd(*(size for size in tried if size > 1)) or 1
-        between = [size for size in rejected if size > tried[0]]
-        multiple = common if any(size % common for size in between) else axis.multiple
+        gaps = [size for size in rejected if size > tried[0]]
+        multiple = common if any(size % common for size in gaps) else axis.multiple
         low = max(multiple, tried[0] if rejected and rejected[0] < tried[0] else axis.min)
-        high = survey.limits.get(name, axis.max)
-        infos.append(AxisInfo(name, low, high, multiple, tried, rejected))
+        infos.append(
+            AxisInfo(name, low, upper_limits.get(name, axis.max), multiple, tried, rejected)
+        )
     return infos

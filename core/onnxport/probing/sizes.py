@@ -1,224 +1,150 @@
-"""Chooses the sizes at which a file is tried."""
+"""Chooses the sizes at which a file is tried.
+
+An exporter sees the model at one size. Whatever the model computed from that size in Python is a
+constant in the graph, so a file can be right there and wrong elsewhere. Every size cannot be run,
+so the sizes come from three sources:
+
+1. Standard sizes, for every model. They catch a size that was frozen outright, and rounding that
+   differs at odd sizes.
+2. Both sides of each condition that the model's code puts on a size (see `size_conditions`). They
+   catch `if length > 512`, which no sampling would find.
+3. A sweep over many small sizes, as far as a budget allows. It catches padding to a window, and
+   other faults that come and go with the size.
+
+The model itself may reject a size, as a U-Net rejects one that it cannot halve four times. That is
+no fault of the file, so the nearest size that the model accepts is taken instead.
+
+Budgets count the tensor elements that operators read and write, not seconds. So every machine
+tries the same sizes, and writes the same record.
+"""
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from onnxport._support import context
-from onnxport.building.inputs.plan import MAX_ELEMENTS, snap
-from onnxport.building.inputs.syntax import format_dynamic
-from onnxport.building.model.location import Location
+from onnxport.building.inputs.plan import Plan, snap
 from onnxport.errors import VerificationError
-from onnxport.probing.probes import Probe, Reference
-from onnxport.probing.trace_analysis.conditions import Condition, turning_points
-from onnxport.probing.trace_analysis.recorder import Run
+from onnxport.probing.probes import Probe, ProbeSet
 from onnxport.spec import Axis, Sizes
 
-# Budgets are in elements moved, not seconds, so that every machine tries the same sizes.
+OPTIONAL_PROBE_BUDGET = 1e9
+"""The most that is spent on a size which is only likely to matter."""
 _SWEEP_BUDGET = 1e8
-_GUESS_BUDGET = 1e9
-_CONDITION_BUDGET = 2e10
-_WATCH_BUDGET = 2e9
 _SWEEP = (*range(1, 18), *(2**power + 1 for power in range(5, 14)), *range(18, 65))
-_MAX_TURNS = 16
+"""In the order of their worth: the smallest, those just past a power of two, and then the gaps."""
+_LARGEST_STRIDE = 128
+_MAX_TRIES_NEAR_A_SIZE = 16
 
 
 @dataclass
 class SizeSurvey:
-    reference: Reference
+    probes: ProbeSet
+    plan: Plan
+    base: Sizes
+    """The sizes of the example that the exporter gets."""
     cost: float
-    """Of one run at the traced sizes."""
-    limits: dict[str, int] = field(default_factory=dict)
-    """Axes that are vouched for only up to a size."""
-    lines: dict[str, dict[Location, set[int]]] = field(default_factory=lambda: defaultdict(dict))
-    """For each axis, the code that reads its size and the sizes where that code may turn."""
-    _growth: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def base(self) -> Sizes:
-        return self.reference.subject.sizes
+    """The elements read and written by one run at those sizes."""
+    growth: dict[str, float] = field(default_factory=dict)
+    """Where it was measured, the power of an axis's size with which the cost grows."""
 
     @property
     def axes(self) -> dict[str, Axis]:
-        return self.reference.subject.plan.axes
+        return self.plan.axes
 
-    def standard(self) -> None:
-        """Each axis alone at its bounds, odd, half and double; then all at once."""
-        larger = {}
-        for name, axis in self.axes.items():
-            size, step = self.base[name], axis.multiple
-            odd = size + (2 if size // step % 2 else 1) * step
-            found = [self.nearest(name, target) for target in (odd, axis.min, size / 2, size * 2)]
-            if axis.max and self.estimate(self.base | {name: axis.max}) < _GUESS_BUDGET:
-                found.append(self.nearest(name, axis.max))
-            others = [probe.sizes[name] for probe in found if probe]
-            if not others and snap(axis, 0) != snap(axis, 2**62):
-                raise self._stuck(name)
-            larger[name] = min((other for other in others if other > size), default=size)
+    def add_standard_sizes(self) -> None:
+        larger = {name: self._vary_alone(axis) for name, axis in self.axes.items()}
         if len(self.axes) > 1:
-            self.reference.at(larger)
-            self.reference.at({name: min(self.sizes_tried(name)) for name in self.axes})
-        for one, other in itertools.combinations(self.axes, 2):
-            # With the same area, a frozen reshape raises no error and only scrambles the values.
-            area = {one: self.base[one] * 2, other: self.base[other] // 2}
-            for changed in (area, {one: self.base[other], other: self.base[one]}):
-                is_spatial = not (self._is_batch(one) or self._is_batch(other))
-                if is_spatial and all(snap(self.axes[n], s) == s for n, s in changed.items()):
-                    self.reference.at(self.base | changed)
+            self.probes.at(larger)
+            self.probes.at({name: min(self.sizes_tried(name)) for name in self.axes})
+        for one, other in itertools.combinations(self.non_batch_axes(), 2):
+            # A frozen reshape raises no error as long as the area stays the same. It only
+            # scrambles the values.
+            same_area = {one: self.base[one] * 2, other: self.base[other] // 2}
+            swapped = {one: self.base[other], other: self.base[one]}
+            for changed in (same_area, swapped):
+                if all(snap(self.axes[name], size) == size for name, size in changed.items()):
+                    self.probes.at(self.base | changed)
 
-    def sweep(self) -> None:
-        """As many further sizes as a small budget buys: dozens for a tiny model, none for most."""
+    def _vary_alone(self, axis: Axis) -> int:
+        """Try an odd size, the bounds, half and double. Returns the next larger size that ran."""
+        name, size, step = axis.name, self.base[axis.name], axis.multiple
+        next_odd_multiple = size + (2 if size // step % 2 else 1) * step
+        targets = [next_odd_multiple, axis.min, size / 2, size * 2]
+        if axis.max and self.estimate(self.base | {name: axis.max}) < OPTIONAL_PROBE_BUDGET:
+            targets.append(axis.max)
+        found = [probe.sizes[name] for target in targets if (probe := self.nearest(name, target))]
+        allows_one_size = snap(axis, 0) == snap(axis, 2**62)
+        if not found and not allows_one_size:
+            raise self._no_other_size(name)
+        return min((other for other in found if other > size), default=size)
+
+    def add_sweep(self) -> None:
+        """As many further sizes as the budget allows: dozens for a tiny model, none for most."""
         for name, axis in self.axes.items():
             budget = _SWEEP_BUDGET / len(self.axes)
             for count in _SWEEP:
                 sizes = self.base | {name: snap(axis, count * axis.multiple)}
                 if (cost := self.estimate(sizes)) <= budget:
                     budget -= cost
-                    self.reference.at(sizes)
+                    self.probes.at(sizes)
 
-    def conditions(
-        self, watch: Callable[[Probe], Run], run: Run, at: Sizes | None = None, depth: int = 2
-    ) -> None:
-        """Probe both sides of each condition on a size, and of those that it hides."""
-        at = at or self.base
-        turned: dict[str, list[int]] = defaultdict(list)
-        for name in self.axes if run.sizes.conditions else ():
-            other = self.nearest(name, at[name] * 2, at) or self.nearest(name, at[name] / 2, at)
-            if other is None:
-                continue
-            second = watch(other)
-            if at == self.base and not second.error:
-                ratio = math.log(second.cost / run.cost) / math.log(other.sizes[name] / at[name])
-                self._growth[name] = max(ratio, 1)
-            turns: dict[frozenset[int], Condition] = {}
-            for key, first in run.sizes.conditions.items():
-                then = second.sizes.conditions.get(key, first)
-                if then.quantity != first.quantity:
-                    known = self.lines[name].setdefault(first.location, set())
-                    for sizes in turning_points(first, then, at[name], other.sizes[name]):
-                        known |= sizes
-                        if first.kind == "comparison" or frozenset(sizes) not in turns:
-                            turns[frozenset(sizes)] = first
-            certain_first = sorted(turns.items(), key=lambda turn: turn[1].kind != "comparison")
-            for index, (candidates, condition) in enumerate(certain_first):
-                if index >= _MAX_TURNS and condition.kind != "comparison":
-                    break
-                probes = self._around(name, at, candidates, condition)
-                turned[name] += [probe.sizes[name] for probe in probes]
-                if condition.kind == "comparison" and depth and index < 4 and probes:
-                    # `==` holds at the middle one, and `>` at the furthest.
-                    far = max(probes, key=lambda probe: abs(probe.sizes[name] - at[name]))
-                    for probe in dict.fromkeys([far, probes[len(probes) // 2]]):
-                        self._look_behind(watch, run, probe, depth - 1)
-        if len(self.axes) > 1:
-            self._together(run, at, turned)
+    def nearest(self, name: str, target: float, start: Sizes | None = None) -> Probe | None:
+        """A probe with one axis moved from `start` to the accepted size nearest to `target`.
 
-    def _together(self, run: Run, at: Sizes, turned: dict[str, list[int]]) -> None:
-        """Conditions that no axis turns alone, such as `min(height, width) > 128`."""
-        numbers = {
-            math.floor(number) + step
-            for condition in run.sizes.conditions.values()
-            for number in (*condition.operands, *condition.limits)
-            for step in (0, 1)
-            if 1 < number < MAX_ELEMENTS and number not in at.values()
-        }
-        spatial = [name for name in self.axes if not self._is_batch(name)]
-        groups = [spatial, list(self.axes)] if len(spatial) > 1 else [list(self.axes)]
-        wanted = [dict.fromkeys(group, number) for group in groups for number in sorted(numbers)]
-        if len(moving := {name: sorted(set(s)) for name, s in turned.items() if s}) > 1:
-            pairs = itertools.islice(itertools.product(*(s[::-1] for s in moving.values())), 32)
-            wanted = [*(dict(zip(moving, sizes, strict=True)) for sizes in pairs), *wanted]
-        budget = _GUESS_BUDGET
-        for changed in wanted:
-            sizes = at | {name: snap(self.axes[name], size) for name, size in changed.items()}
-            # Linear, as these are guesses: the pessimistic estimate would rule most of them out.
-            cost = self.cost * math.prod(max(sizes[n] / self.base[n], 1) for n in sizes)
-            if cost <= budget:
-                budget -= cost
-                self.reference.at(sizes)
-
-    def _look_behind(self, watch: Callable[[Probe], Run], run: Run, far: Probe, depth: int) -> None:
-        if self.estimate(far.sizes) < _WATCH_BUDGET:
-            hidden = watch(far)
-            for key in run.sizes.conditions:
-                hidden.sizes.conditions.pop(key, None)
-            self.conditions(watch, hidden, far.sizes, depth)
-
-    def _around(
-        self, name: str, at: Sizes, candidates: frozenset[int], condition: Condition
-    ) -> list[Probe]:
-        axis = self.axes[name]
-        step = axis.multiple
-        wanted = {n * step for size in candidates for n in (size // step, -(-size // step))}
-        is_certain = condition.kind == "comparison"
-        probes = []
-        for size in sorted(size for size in wanted if size == snap(axis, size)):
-            sizes = at | {name: size}
-            if self.estimate(sizes) > (_CONDITION_BUDGET if is_certain else _GUESS_BUDGET):
-                if is_certain:
-                    self._too_large(name, sizes, min(candidates), condition.location)
-                break
-            probe = self.reference.at(sizes) or (
-                self.nearest(name, size, at) if is_certain else None
-            )
-            probes += [probe] if probe else []
-        return probes
-
-    def _too_large(self, name: str, sizes: Sizes, last_safe: int, location: Location) -> None:
-        if self.reference.subject.plan.elements(sizes) > MAX_ELEMENTS / 8:
-            # Such as a guard against overflowing an index: no one meets it unawares.
-            self.limits[name] = min(last_safe, self.limits.get(name, last_safe))
-            context.notice(
-                f"{location.short} acts differently past {name}={last_safe}, too large to try. "
-                "The recorded range ends there."
-            )
-            return
-        safe = format_dynamic(replace(self.axes[name], max=last_safe))
-        raise VerificationError(
-            f"The model acts differently past {name}={last_safe}, which is too large to try:\n"
-            f"{location}",
-            f"Limit the axis with --dynamic {safe}",
-        )
-
-    def nearest(self, name: str, target: float, at: Sizes | None = None) -> Probe | None:
-        """A probe at the size nearest to `target` that the model takes, other than the start."""
-        at, axis = at or self.base, self.axes[name]
-        if snap(axis, target) == at[name]:
+        A model that rejects sizes usually wants a multiple of its stride. The stride is not known,
+        but it is a power of two or divides the example's size. So the candidates are the multiples
+        of each such number that lie on either side of the target.
+        """
+        start, axis = start or self.base, self.axes[name]
+        current = start[name]
+        if snap(axis, target) == current:
             return None
-        steps = [n for n in range(1, 129) if not self.base[name] % n or not n & (n - 1)]
-        near = {snap(axis, (target // step + up) * step) for step in steps for up in (0, 1)}
-        near = {size for size in near if (size - at[name]) * (target - at[name]) > 0}
-        near = {size for size in near if size <= max(4 * at[name], target + 128 * (target > 8))}
-        for size in sorted(near, key=lambda size: (abs(size - target), size))[:16]:
-            if probe := self.reference.at(at | {name: size}):
+        strides = [
+            n
+            for n in range(1, _LARGEST_STRIDE + 1)
+            if n.bit_count() == 1 or self.base[name] % n == 0
+        ]
+        multiples = {snap(axis, (target // n + above) * n) for n in strides for above in (0, 1)}
+        # A tiny target, such as a batch of 3, must not grow into a costly batch of 128.
+        largest = max(4 * current, target + _LARGEST_STRIDE if target > 8 else target)
+        candidates = [
+            n for n in multiples if (n - current) * (target - current) > 0 and n <= largest
+        ]
+        candidates.sort(key=lambda size: (abs(size - target), size))
+        for size in candidates[:_MAX_TRIES_NEAR_A_SIZE]:
+            if probe := self.probes.at(start | {name: size}):
                 return probe
         return None
 
+    def double_or_half(self, name: str, start: Sizes) -> Probe | None:
+        size = start[name]
+        return self.nearest(name, size * 2, start) or self.nearest(name, size / 2, start)
+
     def estimate(self, sizes: Sizes) -> float:
-        """Until it is measured, an axis other than the batch is taken to cost like attention."""
-        cost = self.cost
+        """The cost of a run. Until measured, any axis but the batch counts as quadratic."""
+        cost, non_batch = self.cost, self.non_batch_axes()
         for name, size in sizes.items():
-            growth = self._growth.get(name, 1 if self._is_batch(name) else 2)
-            cost *= max(size / self.base[name], 1) ** growth
+            power = self.growth.get(name, 2 if name in non_batch else 1)
+            cost *= max(size / self.base[name], 1) ** power
         return cost
 
-    def _is_batch(self, name: str) -> bool:
-        return all(name not in shape[1:] for shape in self.reference.subject.plan.declared_shapes())
+    def non_batch_axes(self) -> list[str]:
+        """The dynamic axes that stand anywhere but first in some input."""
+        shapes = self.plan.declared_shapes()
+        return [name for name in self.axes if any(name in shape[1:] for shape in shapes)]
 
     def sizes_tried(self, name: str) -> list[int]:
-        return sorted({probe.sizes[name] for probe in self.reference.probes})
+        return sorted({probe.sizes[name] for probe in self.probes})
 
     def sizes_rejected(self, name: str) -> list[int]:
-        rejected = (sizes for sizes, _ in self.reference.rejected)
+        """The sizes that the model rejected while all other axes had the example's size."""
+        rejected = (sizes for sizes, _ in self.probes.rejected)
         alone = {sizes[name] for sizes in rejected if sizes | {name: self.base[name]} == self.base}
         return sorted(alone - set(self.sizes_tried(name)))
 
-    def _stuck(self, name: str) -> VerificationError:
-        reasons = (why for sizes, why in self.reference.rejected if sizes[name] != self.base[name])
+    def _no_other_size(self, name: str) -> VerificationError:
+        reasons = (why for sizes, why in self.probes.rejected if sizes[name] != self.base[name])
         others = " ".join(f"--dynamic {other}" for other in self.axes if other != name)
         return VerificationError(
             f"The model takes no other size than {name}={self.base[name]}, so that axis cannot be "

@@ -10,62 +10,73 @@ import numpy as np
 import torch
 
 from onnxport._support import context
+from onnxport._support.array_store import LazyList
 from onnxport._torch.dispatch import OperatorMode
 from onnxport.building.model import randomness
 from onnxport.building.model.location import Location, locate, model_frames, module_names
 from onnxport.building.model.snapshot import Snapshot
+from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import Comparison
-from onnxport.comparing.scale import Scale, distance, measure
+from onnxport.comparing.scale import Scale, distance, measure_scale
 from onnxport.errors import InputError, VerificationError, listing
-from onnxport.probing.probes import Probe, Reference
+from onnxport.probing.probes import Probe, ProbeSet
+from onnxport.result import ProbeKind
 from onnxport.spec import Array
 
-_MORE_DRAWS = 8
+_MAX_DRAWS = 8
+_DRAWS_PER_INPUT = 4
+_MAX_REPEATS = 256
+_MIN_REPEATS = 4
+_REPEAT_SECONDS = 2
 _SAMPLES_HELP = "Give real inputs with --samples, or the range of their values."
 
 
-def fresh_probes(reference: Reference) -> tuple[Probe, Probe]:
-    sizes = reference.subject.sizes
-    for _ in range(_MORE_DRAWS):
-        reference.add("fresh values", sizes, reference.draw(sizes))
-        if len(reference.probes) == 2:
-            return reference.probes[0], reference.probes[1]
+def add_first_probes(model: PreparedModel, probes: ProbeSet) -> tuple[Probe, Probe]:
+    """Two probes with random values at the example's size."""
+    accepted = []
+    for _ in range(_MAX_DRAWS):
+        if probe := probes.add_random(model.sizes):
+            accepted.append(probe)
+        if len(accepted) == 2:
+            return accepted[0], accepted[1]
     raise InputError(
-        f"The model rejects most values of its inputs: {reference.rejected[-1][1]}",
+        f"The model rejects most values of its inputs: {probes.rejected[-1][1]}",
         "Give the range of the values that it takes.",
     )
 
 
-def require_repeatable(reference: Reference, first: Probe, second: Probe) -> None:
-    """The model, fresh from `second`, must now answer `first` as it does on a first call."""
-    subject = reference.subject
-    names = list(subject.program.signature.outputs.values())
-    scales = [measure(pair) for pair in zip(first.expected, second.expected, strict=True)]
-    comparison = Comparison(names, scales)
+def require_repeatable(model: PreparedModel, probes: ProbeSet, first: Probe, second: Probe) -> None:
+    """Refuse a model that is random or keeps state, since no file could match it.
+
+    The model has just run `second`. Without being reset, it must now answer `first` as before.
+    """
+    scales = [measure_scale(pair) for pair in zip(first.expected, second.expected, strict=True)]
+    comparison, module = Comparison(model.output_names, scales), model.program.model
 
     def repeats(probe: Probe) -> bool:
         try:
-            return comparison.judge(probe.expected, subject.run(probe.feed)).passed
+            return comparison.judge(probe.expected, model.run(probe.feed)).passed
         except Exception:
             return False
 
-    with randomness.seeded(subject.options.seed + 1):
-        # What a first call sets up, and the next leaves alone, is not state.
-        before, after_one_call = randomness.fingerprint(), Snapshot(subject.program.model)
+    with randomness.seeded(model.seed + 1):
+        generators_before, after_one_call = randomness.fingerprint(), Snapshot(module)
         is_repeatable = repeats(first)
-        draws, state = randomness.fingerprint() != before, subject.snapshot.changed()
-        keeps_changing = draws or bool(after_one_call.changed())
-        # A model that draws numbers or counts may differ only now and then.
-        deadline = time.monotonic() + 2
-        for turn in range(256 if keeps_changing else 0):
-            if not is_repeatable or (turn > 3 and time.monotonic() > deadline):
-                break
-            is_repeatable = repeats(first if turn % 2 else second)
+        draws_numbers = randomness.fingerprint() != generators_before
+        changed_attributes = model.snapshot.changed()
+        # A cache that the first call fills is harmless. But a model that draws numbers or changes
+        # on every call may give another answer only now and then, so it is called many times.
+        if draws_numbers or after_one_call.changed():
+            deadline = time.monotonic() + _REPEAT_SECONDS
+            for turn in range(_MAX_REPEATS):
+                if not is_repeatable or (turn >= _MIN_REPEATS and time.monotonic() > deadline):
+                    break
+                is_repeatable = repeats(first if turn % 2 else second)
     if is_repeatable:
         return
-    if draws:
-        with _Draws(module_names(subject.program.model)) as found:
-            reference.run(first.feed)
+    if draws_numbers:
+        with _FirstRandomOperator(module_names(module)) as found:
+            probes.run(first.feed)
         raise VerificationError(
             "The model is random: the same input gives other outputs on each call."
             + (f"\n{found.location}" if found.location else ""),
@@ -74,12 +85,12 @@ def require_repeatable(reference: Reference, first: Probe, second: Probe) -> Non
         )
     raise VerificationError(
         "The model keeps state between calls: the same input gives other outputs the next time."
-        + (f" A call changes: {listing(state)}." if state else ""),
+        + (f" A call changes: {listing(changed_attributes)}." if changed_attributes else ""),
         "A file has no memory. Take the state as an input and return it as an output.",
     )
 
 
-class _Draws(OperatorMode):
+class _FirstRandomOperator(OperatorMode):
     def __init__(self, names: dict[int, str]) -> None:
         super().__init__()
         self.names = names
@@ -93,51 +104,54 @@ class _Draws(OperatorMode):
         return result
 
 
-def unused_inputs(reference: Reference, first: Probe) -> list[str]:
-    """Change one input at a time. Each such change is a probe too."""
-    subject, unused = reference.subject, []
-    for index, name in enumerate(subject.plan.names if len(first.feed) > 1 else ()):
-        for _ in range(4):
-            feed = list(first.feed)
-            feed[index] = reference.draw(subject.sizes)[index]
-            probe = reference.add(f"other {name}", subject.sizes, tuple(feed))
-            if probe and not all(map(_identical, probe.expected, first.expected)):
-                if subject.plan.described.sampler:  # the mix may break what the inputs promise
-                    reference.probes.remove(probe)
-                break
-            if probe:
-                reference.probes.remove(probe)
-        else:
-            unused.append(name)
+def unused_inputs(model: PreparedModel, probes: ProbeSet, first: Probe) -> list[str]:
+    """Change one input at a time. A change that has an effect stays as a probe."""
+    names = model.plan.names if len(first.feed) > 1 else ()
+    unused = [name for i, name in enumerate(names) if not _has_effect(model, probes, first, i)]
     if unused:
         context.notice(f"No probe showed any effect of the input {listing(unused)}.")
     return unused
+
+
+def _has_effect(model: PreparedModel, probes: ProbeSet, first: Probe, index: int) -> bool:
+    plan = model.plan
+    for _ in range(_DRAWS_PER_INPUT):
+        feed = list(first.feed)
+        feed[index] = probes.draw(model.sizes)[index]
+        probe = probes.add(ProbeKind.VALUES, f"other {plan.names[index]}", model.sizes, tuple(feed))
+        if probe is None:
+            continue
+        has_effect = not all(map(_identical, probe.expected, first.expected))
+        # A sampler keeps the inputs consistent with each other, and this mix may not be.
+        if not has_effect or plan.described.sampler:
+            probes.remove(probe)
+        if has_effect:
+            return True
+    return False
 
 
 def _identical(left: Array, right: Array) -> bool:
     return left.shape == right.shape and not distance(left, right).any()
 
 
-def output_scales(reference: Reference) -> list[Scale]:
-    """How the outputs move. One that is always empty, or all of them constant, prove nothing."""
-    subject = reference.subject
-    scales = _scales(reference)
-    for _ in range(_MORE_DRAWS):
+def output_scales(model: PreparedModel, probes: ProbeSet) -> list[Scale]:
+    """How much each output varies. Refuses a model on whose outputs any file would pass."""
+    scales = _scales(probes)
+    for _ in range(_MAX_DRAWS):
         if not any(scale.constant for scale in scales):
             break
-        reference.add("fresh values", subject.sizes, reference.draw(subject.sizes))
-        scales = _scales(reference)
-    names = list(subject.program.signature.outputs.values())
-    results = list(zip(*(p.expected for p in reference.probes if not p.extreme), strict=True))
-    if empty := [
-        n for n, arrays in zip(names, results, strict=True) if not any(map(np.size, arrays))
-    ]:
+        probes.add_random(model.sizes)
+        scales = _scales(probes)
+    names = model.output_names
+    shapes = zip(*(probe.output_shapes for probe in probes if not probe.is_extreme), strict=True)
+    empty = [n for n, seen in zip(names, shapes, strict=True) if all(0 in shape for shape in seen)]
+    if empty:
         raise VerificationError(
             f"The model's output {listing(empty)} is empty on every probe, which proves nothing.",
             "Give inputs on which it finds something with --samples, or choose with --outputs.",
         )
     if all(scale.constant for scale in scales):
-        if all(np.isnan(arrays[0].astype(np.float64)).all() for arrays in results):
+        if all(np.isnan(output.astype(np.float64)).all() for output in probes.first.expected):
             raise VerificationError(
                 "The model returns only NaN.", f"Check its weights. {_SAMPLES_HELP}"
             )
@@ -151,14 +165,19 @@ def output_scales(reference: Reference) -> list[Scale]:
     return scales
 
 
-def _scales(reference: Reference) -> list[Scale]:
-    """From the probes at the traced size, or at another if only those move an output."""
-    groups: dict[tuple[int, ...], list[Probe]] = defaultdict(list)
-    for probe in reference.probes:
-        if not probe.extreme:
-            groups[tuple(probe.sizes[name] for name in reference.subject.sizes)].append(probe)
-    scales = []
-    for index in range(len(reference.probes[0].expected)):
-        found = [measure([probe.expected[index] for probe in group]) for group in groups.values()]
-        scales.append(next((scale for scale in found if not scale.constant), found[0]))
-    return scales
+def _scales(probes: ProbeSet) -> list[Scale]:
+    by_size: dict[frozenset[tuple[str, int]], list[Probe]] = defaultdict(list)
+    for probe in probes:
+        if not probe.is_extreme:
+            by_size[frozenset(probe.sizes.items())].append(probe)
+    return [_scale(list(by_size.values()), index) for index in range(len(probes.first.expected))]
+
+
+def _scale(groups: list[list[Probe]], index: int) -> Scale:
+    """From the probes at the example's size, or at another if only those vary this output."""
+    outputs = (LazyList(group, lambda probe: probe.expected[index]) for group in groups)
+    scales = map(measure_scale, outputs)
+    first = next(scales)
+    return (
+        next((scale for scale in scales if not scale.constant), first) if first.constant else first
+    )

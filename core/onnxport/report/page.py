@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from onnxport._support.context import Picture
 from onnxport.report import charts, text
+from onnxport.report.picture import Picture
 from onnxport.result import Result
 from onnxport.version import __version__
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from onnxport.result import Approximation, AxisInfo, Result, TensorInfo, Verification
+from onnxport.result import Approximation, AxisInfo, ProbeKind, Result, TensorInfo, Verification
 
 VERDICTS = {
     "verified": "Verified",
@@ -15,12 +15,12 @@ VERDICTS = {
 
 
 def printable(text: str) -> str:
-    """Names come from models and files, and must not steer the terminal."""
+    """Escapes control characters, since names come from models and files."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def one_line(text: str) -> str:
-    """For a name, which could otherwise pose as a line of ours."""
+    """Also escapes line breaks, with which a name could fake a line of the summary."""
     return printable(text).replace("\n", "\\n")
 
 
@@ -44,15 +44,17 @@ def rows_of(result: Result) -> list[tuple[str, str]]:
 def verification_rows(
     checked: Verification, axes: list[AxisInfo], approximation: Approximation | None
 ) -> list[tuple[str, str]]:
-    samples = sum(probe.label.startswith("sample") for probe in checked.probes)
+    samples = sum(probe.kind is ProbeKind.SAMPLE for probe in checked.probes)
     among = f", {samples} of them samples," if samples else ""
     exact = "the float32 graph, on " if approximation else ""
     count = "1 probe" if len(checked.probes) == 1 else f"{len(checked.probes)} probes"
     rows = [("checked", f"{exact}{count}{among} in {checked.runtime}")]
     rows += [("axis", axis_text(axis)) for axis in axes if axis.verified]
-    ties = f"; {checked.ties} ties fell otherwise" if checked.ties else ""
-    error = f"{checked.largest_absolute_error:.1e}, or {checked.largest_error:.1e}"
-    rows.append(("error", f"at most {error} of how far the input moves the output{ties}"))
+    relative = f"relative {checked.largest_error:.1e}, limit {checked.tolerance:g}"
+    if checked.largest_error > checked.tolerance:
+        relative += " plus the model's own rounding"
+    ties = f"; {checked.ties} tied values were ordered differently" if checked.ties else ""
+    rows.append(("error", f"max {checked.largest_absolute_error:.1e} ({relative}){ties}"))
     rows += [("accepted", f"a value frozen at {line}") for line in checked.accepted_lines]
     if approximation and approximation.trials:
         return rows + _approximation_rows(approximation)
@@ -89,7 +91,7 @@ def axis_text(axis: AxisInfo) -> str:
 
 
 def _runs(sizes: list[int]) -> str:
-    """Consecutive sizes as `1-17`, and no more than a glance takes in."""
+    """Writes consecutive sizes as `1-17`, and shortens a long list."""
     groups = itertools.groupby(enumerate(sizes), lambda item: item[1] - item[0])
     runs = [[size for _, size in group] for _, group in groups]
     words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]

@@ -1,4 +1,4 @@
-"""Runs a file in ONNX Runtime, as its consumers will."""
+"""ONNX Runtime behind the runtime protocol."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ctypes
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,48 +15,96 @@ import onnx
 import onnxruntime
 
 from onnxport._support.dtypes import BFLOAT16, as_real
-from onnxport.errors import InputError, VerificationError, brief, did_you_mean
+from onnxport.errors import InputError, brief, did_you_mean
 from onnxport.options import Options
 from onnxport.runtimes.installation import GPU_INSTALL, rival_runtimes
+from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
 from onnxport.spec import Array
 
 _CPU = "CPUExecutionProvider"
-_SETTINGS = {"CUDAExecutionProvider": {"use_tf32": "0"}}
+_PROVIDER_SETTINGS = {"CUDAExecutionProvider": {"use_tf32": "0"}}
 
 
-class Unrunnable(VerificationError):
-    """The file is invalid, or has an operator that the runtime lacks."""
-
-
-@dataclass(frozen=True)
-class Runtime:
+@dataclass
+class OnnxRuntime:
     provider: str = _CPU
     custom_ops: Sequence[Path] = ()
     threads: int = 0
-    """0 is one for each core."""
-    spins: bool = False
-    """Spinning threads are a little faster, and take the cores from whatever runs in between."""
+    """0 means one for each core."""
+    optimizes: bool = True
+    """Without its graph optimizations, the runtime computes every tensor as the file states it."""
+    for_timing: bool = False
+    """Spin while idle and keep memory. That is a little faster, and starves all other work."""
+    _session: Any = field(default=None, init=False, repr=False)
 
     @classmethod
-    def of(cls, options: Options) -> Runtime:
+    def from_options(cls, options: Options, optimizes: bool = True) -> OnnxRuntime:
+        """It gets as many threads as torch has, so that one setting limits both."""
         torch = sys.modules.get("torch")
         threads = torch.get_num_threads() if torch else 0
-        return cls(provider_named(options.provider), options.custom_ops, threads)
+        return cls(provider_named(options.provider), options.custom_ops, threads, optimizes)
 
     @property
     def is_on_cpu(self) -> bool:
         return self.provider == _CPU
 
-    def __str__(self) -> str:
+    @property
+    def description(self) -> str:
         where = "the CPU" if self.is_on_cpu else self.provider
         return f"ONNX Runtime {onnxruntime.__version__} on {where}"
 
-    def settings(self) -> Any:
+    def activate(self, model: Path | bytes) -> None:
+        options = self.session_options()
+        try:
+            session = onnxruntime.InferenceSession(
+                model if isinstance(model, bytes) else str(model),
+                options,
+                providers=[(self.provider, _PROVIDER_SETTINGS.get(self.provider, {}))],
+                enable_fallback=False,
+            )
+        except Exception as error:
+            is_too_new = "official support for domain" in str(error)
+            raise CannotLoad(
+                f"ONNX Runtime cannot load the file to verify it: {_explanation(error)}",
+                "Pass an older --opset."
+                if is_too_new
+                else "For operators of your own, pass their library with --custom-ops LIB. "
+                "--no-verify writes the file without a check.",
+            ) from error
+        if not self.is_on_cpu:
+            _require_use_of(session, self.provider)
+        self._session = session
+
+    def infer(self, inputs: Sequence[Array]) -> list[Array]:
+        session = self._session
+        try:
+            names = [value.name for value in session.get_inputs()]
+            feed = {name: as_real(array) for name, array in zip(names, inputs, strict=True)}
+            declared = (*session.get_inputs(), *session.get_outputs())
+            if not any("bfloat16" in value.type for value in declared):
+                return session.run(None, feed)
+            # NumPy has no bfloat16 of its own, so such tensors cross as raw memory.
+            values = {name: _to_value(array) for name, array in feed.items()}
+            return [_from_value(value) for value in session.run_with_ort_values(None, values)]
+        except Exception as error:
+            raise InferenceFailed(_explanation(error) or brief(error)) from error
+
+    def deactivate(self) -> None:
+        self._session = None
+
+    def output_shapes(self) -> list[list[int | str | None]]:
+        """The active file's output shapes, with the sizes that the runtime infers filled in."""
+        return [value.shape for value in self._session.get_outputs()]
+
+    def session_options(self) -> Any:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
-        options.enable_cpu_mem_arena = self.spins
+        options.enable_cpu_mem_arena = self.for_timing
         options.intra_op_num_threads = self.threads
-        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(self.spins)))
+        spins = str(int(self.for_timing))
+        options.add_session_config_entry("session.intra_op.allow_spinning", spins)
+        if not self.optimizes:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if not self.is_on_cpu:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         for library in self.custom_ops:
@@ -64,14 +112,14 @@ class Runtime:
                 options.register_custom_ops_library(str(library.resolve()))
             except Exception as error:
                 raise InputError(
-                    f"--custom-ops {library} cannot be loaded: {explanation(error)}",
+                    f"--custom-ops {library} cannot be loaded: {_explanation(error)}",
                     "Give a shared library built for this version of ONNX Runtime.",
                 ) from error
         return options
 
 
 def provider_named(name: str) -> str:
-    """From `cuda` or `CUDAExecutionProvider`, in any case."""
+    """The provider's full name, from `cuda` or `CUDAExecutionProvider` in any case."""
     available = {_short(provider): provider for provider in onnxruntime.get_available_providers()}
     if _short(name) in available:
         return available[_short(name)]
@@ -89,59 +137,19 @@ def _short(provider: str) -> str:
     return provider.lower().removesuffix("executionprovider")
 
 
-def require_valid(path: Path) -> None:
-    try:
-        onnx.checker.check_model(path, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise Unrunnable(f"The file fails the ONNX checker: {brief(error)}") from error
-
-
-class Session:
-    def __init__(self, model: Path | bytes, runtime: Runtime, plain: bool = False) -> None:
-        options = runtime.settings()
-        if plain:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        try:
-            self._session = onnxruntime.InferenceSession(
-                model if isinstance(model, bytes) else str(model),
-                options,
-                providers=[(runtime.provider, _SETTINGS.get(runtime.provider, {}))],
-                enable_fallback=False,
-            )
-        except Exception as error:
-            raise Unrunnable(
-                f"ONNX Runtime cannot load the file to verify it: {explanation(error)}",
-                "Pass an older --opset."
-                if "official support for domain" in str(error)
-                else "For operators of your own, pass their library with --custom-ops LIB. "
-                "To keep the file unverified, pass --keep-failed PATH or --no-verify.",
-            ) from error
-        if not runtime.is_on_cpu:
-            self._require_use_of(runtime.provider)
-        self._inputs = [value.name for value in self._session.get_inputs()]
-        values = (*self._session.get_inputs(), *self._session.get_outputs())
-        self._has_bfloat16 = any("bfloat16" in value.type for value in values)
-
-    def _require_use_of(self, provider: str) -> None:
-        """The runtime falls back to the CPU, and only logs it."""
-        if provider not in self._session.get_providers():
-            raise InputError(
-                f"{provider} is installed but did not start.",
-                rival_runtimes() or "Check its driver and libraries. -v shows the runtime's log.",
-            )
-        parts = self._session.get_provider_graph_assignment_info()
-        if not any(part.ep_name == provider for part in parts):
-            raise InputError(
-                f"{provider} takes no node of this graph, so all would run on the CPU.",
-                "Choose another --provider.",
-            )
-
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
-        feed = {name: as_real(array) for name, array in zip(self._inputs, arrays, strict=True)}
-        if not self._has_bfloat16:
-            return self._session.run(None, feed)
-        values = {name: _to_value(array) for name, array in feed.items()}
-        return [_from_value(value) for value in self._session.run_with_ort_values(None, values)]
+def _require_use_of(session: Any, provider: str) -> None:
+    """The runtime falls back to the CPU, and says so only in its log."""
+    if provider not in session.get_providers():
+        raise InputError(
+            f"{provider} is installed but did not start.",
+            rival_runtimes() or "Check its driver and libraries. -v shows the runtime's log.",
+        )
+    parts = session.get_provider_graph_assignment_info()
+    if not any(part.ep_name == provider for part in parts):
+        raise InputError(
+            f"{provider} takes no node of this graph, so all would run on the CPU.",
+            "Choose another --provider.",
+        )
 
 
 def _to_value(array: Array) -> Any:
@@ -156,7 +164,7 @@ def _from_value(value: Any) -> Array:
     return np.frombuffer(data, BFLOAT16).reshape(value.shape())
 
 
-def explanation(error: Exception) -> str:
+def _explanation(error: Exception) -> str:
     """The runtime's message without its error codes, C++ paths and signatures."""
     text = " ".join(str(error)[:4000].split())
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from \S+ failed:)?", "", text)

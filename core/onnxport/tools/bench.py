@@ -20,11 +20,12 @@ from onnxport.errors import InputError, brief
 from onnxport.graph import metadata, opening, store
 from onnxport.host.host import Host
 from onnxport.options import Options
-from onnxport.runtimes.onnx_runtime import Runtime, Session, explanation, provider_named
+from onnxport.runtimes.onnx_runtime import OnnxRuntime, provider_named
+from onnxport.runtimes.protocol import InferenceFailed
 from onnxport.spec import Axis, Input, Inputs
 
 if TYPE_CHECKING:
-    from onnxport.building.prepared import Subject
+    from onnxport.building.prepared import PreparedModel
 
 _WARM_UPS = 2
 _FEWEST_CALLS = 10
@@ -37,7 +38,7 @@ class Settings:
     threads: Sequence[int]
     axes: Mapping[str, int]
     seconds: float
-    """For each row."""
+    """How long each row is timed."""
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,13 @@ def measure(
         raise InputError(f"--axes {name}: no file has a free axis of that name.")
     with ExitStack() as stack:
         if host:
-            from onnxport.building import prepared as subject
             from onnxport.building.model.device import require_device
+            from onnxport.building.prepared import prepare_model
 
             require_device(options.device)
             with chdir(folder):
-                runners.insert(0, _model(stack.enter_context(subject.build(host, options)), stack))
-        # So that the model is timed at the files' sizes.
+                runners.insert(0, _model(stack.enter_context(prepare_model(host, options)), stack))
+        # The files come last, so that the model is timed at their sizes.
         usual = {
             name: axis.size
             for runner in runners
@@ -103,11 +104,9 @@ def _rows(
     times: list[list[float]] = [[] for _ in runners]
     for _ in range(_ROUNDS):
         for call, taken in zip(calls, times, strict=True):
-            time.sleep(0.05)  # for the last one's threads to stop spinning
-            end, least = (
-                time.perf_counter() + seconds / _ROUNDS,
-                len(taken) + _FEWEST_CALLS / _ROUNDS,
-            )
+            time.sleep(0.05)  # The last runner's threads keep spinning for a moment.
+            end = time.perf_counter() + seconds / _ROUNDS
+            least = len(taken) + _FEWEST_CALLS / _ROUNDS
             while (started := time.perf_counter()) < end or len(taken) < least:
                 call()
                 taken.append(time.perf_counter() - started)
@@ -139,7 +138,7 @@ def _warm(runner: _Runner, sizes: dict[str, int], threads: int) -> Callable[[], 
     except Exception as error:
         raise InputError(
             f"{runner.name} fails on generated inputs of {runner.plan.shapes(sizes)}: "
-            f"{explanation(error) or brief(error)}",
+            f"{error if isinstance(error, InferenceFailed) else brief(error)}",
             "Choose other --batches or --axes.",
         ) from error
     return call
@@ -163,21 +162,22 @@ def _file(path: Path, provider: str, options: Options) -> _Runner:
     plan = Plan(Inputs(inputs), tuple(inputs))
 
     def prepare(sizes: dict[str, int], threads: int) -> Callable[[], object]:
-        session = Session(path, Runtime(provider, options.custom_ops, threads, spins=True))
-        return partial(session.run, draw(plan, sizes, (options.seed,)))
+        runtime = OnnxRuntime(provider, options.custom_ops, threads, for_timing=True)
+        runtime.activate(path)
+        return partial(runtime.infer, draw(plan, sizes, (options.seed,)))
 
     return _Runner(str(path), store.size_of(path, model), plan, prepare)
 
 
-def _model(built: Subject, stack: ExitStack) -> _Runner:
+def _model(model: PreparedModel, stack: ExitStack) -> _Runner:
     import torch
 
     stack.callback(torch.set_num_threads, torch.get_num_threads())
 
     def prepare(sizes: dict[str, int], threads: int) -> Callable[[], object]:
         torch.set_num_threads(threads)
-        built.program.to(built.options.device)
-        return partial(built.program.run, built.draw(sizes, 0), built.options.device)
+        model.program.to(model.device)
+        return partial(model.program.run, model.draw(sizes, 0), model.device)
 
-    size = sum(tensor.nbytes for tensor in (*built.program.parameters(), *built.program.buffers()))
-    return _Runner("PyTorch", size, built.plan, prepare)
+    size = sum(tensor.nbytes for tensor in (*model.program.parameters(), *model.program.buffers()))
+    return _Runner("PyTorch", size, model.plan, prepare)

@@ -1,20 +1,18 @@
-"""`onnxport doctor`: whether all that is installed works. Each check is a process of its own.
+"""`onnxport doctor`: whether all that is installed works.
 
-As a program, it makes the check that its argument names and prints the finding as JSON.
+Each check runs in a process of its own, since a broken library can crash or hang as it is imported.
 """
 
 from __future__ import annotations
 
-import json
 import platform
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 
-from onnxport._support.quiet import output_sent_to
+from onnxport._support import children
 from onnxport.errors import OnnxportError, brief
 from onnxport.host import discovery
 from onnxport.runtimes.installation import rival_runtimes
@@ -22,7 +20,7 @@ from onnxport.version import __version__
 
 _LIBRARIES = ("torch", "onnx", "onnxruntime", "onnxscript", "onnxsim", "onnxoptimizer")
 _PLUGIN = "plugin "
-_PATIENCE_SECONDS = 300
+_TIME_LIMIT_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,11 @@ def examine() -> list[Finding]:
 
 
 def _in_own_process(subject: str) -> Finding:
-    command = [sys.executable, "-P", "-m", __name__, subject]
-    try:
-        done = subprocess.run(command, capture_output=True, timeout=_PATIENCE_SECONDS)
-        return Finding(*json.loads(done.stdout.splitlines()[-1]))
-    except (subprocess.TimeoutExpired, ValueError, IndexError):
-        return Finding(subject, False, "Importing it crashes or hangs.", _reinstall(subject))
+    with children.Child(partial(_check, subject), fork=False, log=children.NOWHERE) as child:
+        try:
+            return child.result(_TIME_LIMIT_SECONDS)
+        except (children.Crashed, children.TimedOut):
+            return Finding(subject, False, "Importing it crashes or hangs.", _reinstall(subject))
 
 
 def _reinstall(subject: str) -> str:
@@ -90,9 +87,3 @@ def _plugin(name: str) -> str:
         if framework
         else f"{plugin.version}, which names no framework"
     )
-
-
-if __name__ == "__main__":
-    with output_sent_to():
-        finding = _check(sys.argv[1])
-    print(f"\n{json.dumps(astuple(finding))}")

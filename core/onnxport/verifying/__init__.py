@@ -1,1 +1,1 @@
-"""Compares an ONNX file with the model."""
+"""The verifying stage: compares an ONNX file with the model, and explains a failure."""

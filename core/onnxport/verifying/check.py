@@ -1,53 +1,59 @@
-"""Holds one file to the evidence."""
+"""Runs one file on the probes, and compares its outputs with the model's."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnx import ModelProto
+import onnx
 
 from onnxport._support import context
-from onnxport.comparing.compare import Verdict
-from onnxport.comparing.measures import Pair, agreement
-from onnxport.errors import VerificationError
+from onnxport._support.array_store import LazyList
+from onnxport.comparing.compare import Comparison, Verdict
+from onnxport.comparing.measures import Pair
+from onnxport.errors import VerificationError, brief
 from onnxport.graph import interface
-from onnxport.probing.baseline import Evidence
-from onnxport.probing.probes import Probe
-from onnxport.result import ProbeInfo, TensorInfo, Verification
-from onnxport.runtimes.onnx_runtime import Runtime, Session, explanation, require_valid
+from onnxport.probing.probes import Probe, ProbeSet
+from onnxport.result import TensorInfo
+from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.spec import Array
+
+_SLOW_PROBE_VALUES = 50_000
+_SAMPLES_PER_PROGRESS_LINE = 32
+
+Answer = Sequence[Array] | Verdict
+"""The file's outputs, or the verdict on a file that failed to run."""
 
 
 @dataclass
-class Check:
-    evidence: Evidence
+class FileCheck:
+    """Keeps the verdict on each probe that the file was tried on."""
+
     path: Path
-    model: ModelProto
+    onnx_model: onnx.ModelProto
     """What the file holds, with or without its weights."""
-    fed: Sequence[int] | None = None
-    """Which of the model's inputs the file takes, if not all."""
+    runtime: Runtime
+    probes: ProbeSet
+    comparison: Comparison
+    input_order: Sequence[int]
+    """For each input of the file, the position of the model's input that it takes."""
     verdicts: dict[Probe, Verdict] = field(default_factory=dict)
-    _on_samples: list[Pair] = field(default_factory=list)
-    _session: Session | None = None
+    _sample_answers: list[tuple[Probe, Sequence[Array]]] = field(default_factory=list)
+    _is_loaded: bool = False
 
-    @property
-    def runtime(self) -> Runtime:
-        return Runtime.of(self.evidence.subject.options)
-
-    def run(self) -> Probe | None:
-        """The first probe on which the file is wrong, if any."""
+    def first_failure(self) -> Probe | None:
+        """Try every probe, and return the first on which the file is wrong."""
         require_valid(self.path)
-        probes, answers = self.evidence.reference.probes, []
-        for number, probe in enumerate(probes, 1):
-            is_slow = probe.feed[0].size > 50_000 and (not probe.sample or number % 32 == 0)
-            if number == 1 or is_slow:
-                context.progress(f"Verifying: {probe.label} ({number} of {len(probes)})")
-            answers.append(self._answer(probe))
-            if isinstance(answers[-1], Verdict):
-                break
-        self._session = None  # a case of doubt needs its memory, to run the model in float64
+        probes, answers = list(self.probes), list[Answer]()
+        with self.loaded():
+            for number, probe in enumerate(probes, 1):
+                _report_progress(probe, number, len(probes))
+                answers.append(self._answer(probe))
+                if isinstance(answers[-1], Verdict):
+                    break
+        # The runtime is gone by now, because a rerun of the model in float64 needs its memory.
         for probe, answer in zip(probes, answers, strict=False):
             self.verdicts[probe] = self._judge(probe, answer)
             if not self.verdicts[probe].passed:
@@ -56,72 +62,80 @@ class Check:
 
     def passes(self, probe: Probe) -> bool:
         if probe not in self.verdicts:
-            self.verdicts[probe] = self._judge(probe, self._answer(probe))
+            with self.loaded():
+                self.verdicts[probe] = self._judge(probe, self._answer(probe))
         return self.verdicts[probe].passed
 
-    def feed(self, probe: Probe) -> list[Array]:
-        return list(probe.feed) if self.fed is None else [probe.feed[index] for index in self.fed]
+    @contextmanager
+    def loaded(self) -> Iterator[None]:
+        """Keeps the file in the runtime, so that many calls of `passes` load it only once."""
+        if self._is_loaded:
+            yield
+            return
+        self._require_same_counts()
+        with active(self.runtime, self.path):
+            self._is_loaded = True
+            try:
+                yield
+            finally:
+                self._is_loaded = False
 
-    def _answer(self, probe: Probe) -> list[Array] | Verdict:
-        if self._session is None:
-            self._require_same_counts()
-            self._session = Session(self.path, self.runtime)
+    def inputs_for(self, probe: Probe) -> list[Array]:
+        return [probe.feed[index] for index in self.input_order]
+
+    def sample_pairs(self) -> Sequence[Pair]:
+        """The first output of the model and of the file, on each sample."""
+        return LazyList(self._sample_answers, lambda item: Pair(item[0].expected[0], item[1][0]))
+
+    def _answer(self, probe: Probe) -> Answer:
         try:
-            return self._session.run(self.feed(probe))
-        except Exception as error:
-            return Verdict(False, None, problem=f"it fails: {explanation(error)}")
+            outputs = self.runtime.infer(self.inputs_for(probe))
+        except InferenceFailed as error:
+            return Verdict.not_comparable(f"it fails: {error}")
+        return self.probes.store.keep(outputs) if probe.sample else outputs
 
-    def _judge(self, probe: Probe, actual: list[Array] | Verdict) -> Verdict:
-        if isinstance(actual, Verdict):
-            return actual
-        evidence = self.evidence
-        assert evidence.comparison is not None
-        reruns = evidence.reference.reruns(probe)
-        verdict = evidence.comparison.judge(probe.expected, actual, reruns, probe.extreme)
-        if evidence.subject.measure and probe.sample and probe.expected[0].shape == actual[0].shape:
-            self._on_samples.append(Pair(probe.expected[0], actual[0]))
-        for info, array in zip(interface.read(self.model.graph.output), actual, strict=True):
-            if verdict.passed and not _fits(info, array, probe):
-                problem = f"{info.name} is declared as {info.shape} but is {list(array.shape)}"
-                return Verdict(False, None, problem=problem)
+    def _judge(self, probe: Probe, answer: Answer) -> Verdict:
+        if isinstance(answer, Verdict):
+            return answer
+        actual, reruns = list(answer), self.probes.reruns(probe)
+        verdict = self.comparison.judge(probe.expected, actual, reruns, probe.is_extreme)
+        if probe.sample and probe.output_shapes[0] == actual[0].shape:
+            self._sample_answers.append((probe, answer))
+        for info, array in zip(interface.read(self.onnx_model.graph.output), actual, strict=True):
+            if verdict.passed and not _has_declared_shape(array, info, probe):
+                return Verdict.not_comparable(
+                    f"{info.name} is declared as {info.shape} but is {list(array.shape)}"
+                )
         return verdict
 
     def _require_same_counts(self) -> None:
-        has = (len(interface.inputs_of(self.model)), len(self.model.graph.output))
-        wanted = (
-            len(self.evidence.feed if self.fed is None else self.fed),
-            len(self.evidence.outputs),
-        )
+        has = len(interface.inputs_of(self.onnx_model)), len(self.onnx_model.graph.output)
+        wanted = len(self.input_order), len(self.comparison.names)
         if has != wanted:
             raise VerificationError(
                 f"The file has {has[0]} inputs and {has[1]} outputs, "
                 f"and the model has {wanted[0]} and {wanted[1]}."
             )
 
-    def summary(self) -> Verification:
-        evidence, comparison = self.evidence, self.evidence.comparison
-        assert comparison is not None
-        usual = [verdict for probe, verdict in self.verdicts.items() if not probe.extreme]
-        finite = [verdict for verdict in usual if verdict.error is not None]
-        measure = evidence.subject.measure
-        score = agreement(measure, self._on_samples) if measure else None
-        return Verification(
-            str(self.runtime),
-            comparison.tolerance,
-            [ProbeInfo(p.label, p.sizes, v.error, v.passed) for p, v in self.verdicts.items()],
-            max((verdict.error or 0.0 for verdict in finite), default=0.0),
-            max((verdict.absolute_error for verdict in finite), default=0.0),
-            sum(verdict.ties for verdict in usual),
-            {} if score is None else {str(measure): score},
-            [n for n, s in zip(comparison.names, comparison.scales, strict=True) if s.constant],
-            evidence.unused_inputs,
-            list(dict.fromkeys(escape.location.short for escape in evidence.findings.accepted)),
-        )
+
+def require_valid(path: Path) -> None:
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise CannotLoad(f"The file fails the ONNX checker: {brief(error)}") from error
 
 
-def _fits(declared: TensorInfo, array: Array, probe: Probe) -> bool:
+def _report_progress(probe: Probe, number: int, count: int) -> None:
+    """Only for probes that take a while, so that a log does not fill up with these lines."""
+    is_due = not probe.sample or number % _SAMPLES_PER_PROGRESS_LINE == 0
+    if number == 1 or (is_due and probe.feed[0].size > _SLOW_PROBE_VALUES):
+        context.progress(f"Verifying: {probe.label} ({number} of {count})")
+
+
+def _has_declared_shape(array: Array, declared: TensorInfo, probe: Probe) -> bool:
     if len(declared.shape) != array.ndim:
-        return True  # a rank that changes with the sizes cannot be declared
+        # A rank that changes with the sizes cannot be declared.
+        return True
     return all(
         size == (probe.sizes.get(dim, size) if isinstance(dim, str) else dim)
         for dim, size in zip(declared.shape, array.shape, strict=True)

@@ -1,4 +1,4 @@
-"""Fills in what a result says about a file."""
+"""What a result says about a file and its check."""
 
 from __future__ import annotations
 
@@ -6,26 +6,59 @@ from dataclasses import replace
 
 from onnx import ModelProto
 
+from onnxport.comparing.measures import agreement
 from onnxport.graph import interface, store
-from onnxport.probing.baseline import Evidence
-from onnxport.probing.shapes import axis_infos
-from onnxport.result import Result
-from onnxport.verifying.check import Check
+from onnxport.probing.baseline import Baseline
+from onnxport.result import ProbeInfo, Result, Verification
+from onnxport.spec import Measure
+from onnxport.verifying.check import FileCheck
 
 
 def describe_file(
-    result: Result, model: ModelProto, evidence: Evidence, check: Check | None
-) -> None:
-    fed = check.fed if check and check.fed is not None else range(len(evidence.inputs))
-    result.inputs = [
-        replace(info, range=evidence.inputs[index].range)
-        for info, index in zip(interface.inputs_of(model), fed, strict=False)
-    ]
-    result.outputs = interface.read(model.graph.output)
-    result.opset, result.nodes_after = store.opset_of(model), len(store.nodes(model))
-    result.verification = check.summary() if check else None
-    passed = [probe for probe, verdict in check.verdicts.items() if verdict.passed] if check else []
-    result.axes = [
-        replace(axis, verified=sorted({probe.sizes[axis.name] for probe in passed}))
-        for axis in axis_infos(evidence.survey)
-    ]
+    plugin: str,
+    onnx_model: ModelProto,
+    baseline: Baseline,
+    check: FileCheck | None,
+    measure: Measure | None,
+) -> Result:
+    order = check.input_order if check else range(len(baseline.inputs))
+    verdicts = check.verdicts if check else {}
+    passed = [probe for probe, verdict in verdicts.items() if verdict.passed]
+    return Result(
+        plugin,
+        inputs=[
+            replace(info, range=baseline.inputs[index].range)
+            for info, index in zip(interface.inputs_of(onnx_model), order, strict=False)
+        ],
+        outputs=interface.read(onnx_model.graph.output),
+        axes=[
+            replace(axis, verified=sorted({probe.sizes[axis.name] for probe in passed}))
+            for axis in baseline.axis_infos()
+        ],
+        opset=store.opset_of(onnx_model),
+        nodes_after=len(store.nodes(onnx_model)),
+        verification=_verification(check, baseline, measure) if check else None,
+    )
+
+
+def _verification(check: FileCheck, baseline: Baseline, measure: Measure | None) -> Verification:
+    comparison, verdicts = check.comparison, check.verdicts
+    usual = [verdict for probe, verdict in verdicts.items() if not probe.is_extreme]
+    comparable = [verdict for verdict in usual if verdict.error is not None]
+    score = agreement(measure, check.sample_pairs()) if measure else None
+    scales = zip(comparison.names, comparison.scales, strict=True)
+    return Verification(
+        runtime=check.runtime.description,
+        tolerance=comparison.tolerance,
+        probes=[
+            ProbeInfo(probe.label, probe.sizes, verdict.error, verdict.passed, probe.kind)
+            for probe, verdict in verdicts.items()
+        ],
+        largest_error=max((verdict.error or 0.0 for verdict in comparable), default=0.0),
+        largest_absolute_error=max((verdict.absolute_error for verdict in comparable), default=0.0),
+        ties=sum(verdict.ties for verdict in usual),
+        agreement={} if score is None else {str(measure): score},
+        constant_outputs=[name for name, scale in scales if scale.constant],
+        unused_inputs=baseline.unused_inputs,
+        accepted_lines=baseline.analysis.accepted_lines,
+    )

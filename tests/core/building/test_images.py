@@ -9,6 +9,7 @@ from torchvision import transforms
 
 from helpers import IMAGES, Net, export, interface, metadata, run_file
 from onnxport import Axis, Input, InputError, Pixels
+from onnxport._support.array_store import ArrayStore
 from onnxport.building.inputs.describe import plan_for
 from onnxport.building.inputs.samples import read_samples
 
@@ -18,7 +19,7 @@ IMAGENET = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 def read(path, pixels=None, shape=(3, 32, 48)):
     plan = plan_for(Input((Axis("batch"), *shape), pixels=pixels or Pixels()))
-    return [sample.feed[0][0] for sample in read_samples(Path(path), plan)]
+    return [sample.feed[0][0] for sample in read_samples(Path(path), plan, ArrayStore(Path()))]
 
 
 def test_an_image_is_prepared_as_torchvision_does():

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnxport.comparing.compare import Comparison, Reruns
-from onnxport.comparing.scale import measure
+from onnxport.comparing.scale import measure_scale
 
 seeds = st.integers(0, 2**32 - 1)
 shapes = st.lists(st.integers(2, 6), min_size=1, max_size=3).map(tuple)
@@ -17,7 +17,7 @@ def outputs(seed, shape, scale=1.0, offset=0.0):
 
 
 def passes(results, actual, reruns=None):
-    return Comparison(["y"], [measure(results)]).judge([results[0]], [actual], reruns).passed
+    return Comparison(["y"], [measure_scale(results)]).judge([results[0]], [actual], reruns).passed
 
 
 @given(seeds, shapes, scales, st.sampled_from([0, 1000]))
@@ -65,7 +65,7 @@ def test_scores_beside_coordinates_keep_their_own_scale(seed):
 def test_only_noise_that_the_model_shows_widens_the_limit(seed):
     results = outputs(seed, (50,))
     noise = np.float32(3e-4) * np.random.default_rng(seed).uniform(-1, 1, 50).astype(np.float32)
-    rerun = Reruns(rounded_otherwise=[[results[0] + noise]])
+    rerun = Reruns(other_rounding=[[results[0] + noise]])
     assert not passes(results, results[0] - noise)
     assert passes(results, results[0] - noise, rerun)
     assert not passes(results, results[0] + 100 * noise, rerun)
@@ -73,7 +73,7 @@ def test_only_noise_that_the_model_shows_widens_the_limit(seed):
 
 def test_a_tie_excuses_its_own_element_only():
     results = [np.array([0, 1, 2]), np.array([2, 0, 1])]
-    rerun = Reruns(ties_broken_otherwise=[[np.array([1, 1, 2])]])
+    rerun = Reruns(other_tie_breaks=[[np.array([1, 1, 2])]])
     assert passes(results, np.array([1, 1, 2]), rerun)
     assert not passes(results, np.array([1, 1, 0]), rerun)
 
@@ -95,5 +95,5 @@ TIES_BROKEN_OTHERWISE = ROWS[[0, 1, 3, 2, 4]]
     ],
 )
 def test_detections_are_sets_of_rows_with_a_soft_cut_off(rows, is_right):
-    rerun = Reruns(ties_broken_otherwise=[[TIES_BROKEN_OTHERWISE]])
+    rerun = Reruns(other_tie_breaks=[[TIES_BROKEN_OTHERWISE]])
     assert passes([ROWS, ROWS[:2]], rows, rerun) == is_right

@@ -1,16 +1,18 @@
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
 from helpers import Lambda, Net, assert_matches, export, operators
-from onnxport.optimizing import child, passes
+from onnxport.optimizing import passes
+from onnxport.optimizing.process import shared_process
 
 
 @pytest.fixture
 def fresh_optimizer(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    with child.ready() as process:
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    with shared_process() as process:
         process.stop()
         yield
         process.stop()

@@ -25,7 +25,7 @@ from helpers import NET_LINE, Net, assert_matches, export
 from onnxport._support import context
 from onnxport.cli.main import main
 from onnxport.graph import packing
-from onnxport.optimizing import child, passes
+from onnxport.optimizing import passes, process
 
 LINE = f"{NET_LINE} --arg classes=200 --static -o out/net.onnx"
 STAGES = (
@@ -58,16 +58,16 @@ def models(net, cli, monkeypatch):
 
 def started(line, prepare):
     """The command line in a forked process, which spares the imports."""
-    if process := os.fork():
-        return process
+    if pid := os.fork():
+        return pid
     code = 99
     try:
         torch.set_num_threads(1)
         os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
         sys.stderr = os.fdopen(2, "w", buffering=1)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        child._current.set(None)
-        child.fork_from_now_on()
+        process._shared.set(None)
+        process.import_passes()
         prepare()
         main(line.split())
     except SystemExit as stopped:
@@ -78,8 +78,8 @@ def started(line, prepare):
         os._exit(code)
 
 
-def ended(process):
-    code = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+def ended(pid):
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     assert "Traceback" not in Path("stderr").read_text()
     return code
 

@@ -19,7 +19,8 @@ from helpers import NET_LINE, Lambda, Net, export, operators, record, run_file
 from onnxport import Axis, Input, InputError, Model, VerificationError
 from onnxport.comparing.measures import Pair, agreement
 from onnxport.graph import packing
-from onnxport.precision import gate, half, trials
+from onnxport.precision import gate, half
+from onnxport.runtimes import isolated as isolated_runtime
 
 VECTORS = Input((Axis("batch"), 64))
 
@@ -170,8 +171,8 @@ def test_a_measure_that_any_answer_would_meet_is_not_the_whole_gate():
 def test_a_file_that_never_gives_the_rare_class_would_not_pass():
     common, rare = np.array([[1.0, 0]]), np.array([[0, 1.0]])
     outputs = [rare if index % 50 == 7 else common for index in range(400)]
-    assert gate._any_answer_passes(gate.Demand(0, "classes", "top1", 0.97), outputs)
-    assert not gate._any_answer_passes(gate.Demand(0, "classes", "top1", 0.99), outputs)
+    assert gate.constant_answer_passes(gate.Requirement(0, "classes", "top1", 0.97), outputs)
+    assert not gate.constant_answer_passes(gate.Requirement(0, "classes", "top1", 0.99), outputs)
 
 
 def test_offsets_of_channels_do_not_hide_an_error_where_lengths_vary():
@@ -220,7 +221,9 @@ def test_a_model_with_nothing_to_convert_is_not_called_fp16():
 
 
 def test_a_candidate_that_crashes_the_runtime_misses_the_gate(monkeypatch):
-    monkeypatch.setattr(trials, "_run", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    monkeypatch.setattr(
+        isolated_runtime, "_infer_all", lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    )
     with pytest.raises(VerificationError, match="ONNX Runtime fails"):
         export(dense(), VECTORS, precision="fp16", trials=1)
 

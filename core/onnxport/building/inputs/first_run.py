@@ -20,16 +20,18 @@ Call = Callable[..., list[tuple[str, Any]]]
 _POSITIVE = (0.01, 1.0)
 
 
-def settle(plan: Plan, call: Call, seed: int) -> tuple[Plan, Sizes, list[tuple[str, Any]]]:
+def find_accepted_inputs(
+    plan: Plan, call: Call, seed: int
+) -> tuple[Plan, Sizes, list[tuple[str, Any]]]:
     """The plan with its ranges filled in, the sizes to trace at, and what the model returned."""
     given = {name: snap(axis, axis.size) for name, axis in plan.axes.items()}
     # An exporter may take an axis of size 1 for a constant.
-    roomy = {name: snap(plan.axes[name], max(size, 2)) for name, size in given.items()}
+    above_one = {name: snap(plan.axes[name], max(size, 2)) for name, size in given.items()}
     failure: Exception | None = None
-    no_numbers = None
-    for sizes in [roomy] if roomy == given else [roomy, given]:
+    all_nan_run = None
+    for sizes in [above_one] if above_one == given else [above_one, given]:
         ranged = _with_integer_ranges(plan, sizes, call)
-        for candidate in _with_tamer_values(ranged):
+        for candidate in _with_fallback_ranges(ranged):
             feed = draw(candidate, sizes, (seed, 0))
             try:
                 leaves = call(*map(to_tensor, feed))
@@ -39,15 +41,15 @@ def settle(plan: Plan, call: Call, seed: int) -> tuple[Plan, Sizes, list[tuple[s
                 failure = error if candidate is ranged else failure
                 continue
             if _is_all_nan(leaves):
-                no_numbers = no_numbers or (candidate, sizes, leaves)
+                all_nan_run = all_nan_run or (candidate, sizes, leaves)
                 continue
             if candidate is not ranged:
                 context.notice(
                     "The model needs values between 0 and 1, so the probes keep to them."
                 )
             return candidate, sizes, leaves
-    if no_numbers:
-        return no_numbers
+    if all_nan_run:
+        return all_nan_run
     assert failure is not None
     shapes = ", ".join(
         f"{name} {spec.dtype} {list(shape)}"
@@ -66,18 +68,19 @@ def _is_all_nan(leaves: list[tuple[str, Any]]) -> bool:
     return bool(floats) and all(tensor.isnan().float().mean() > 0.9 for tensor in floats)
 
 
-def _is_open_integer(spec: Input) -> bool:
+def _is_integer_without_range(spec: Input) -> bool:
     return "int" in spec.dtype and spec.range is None and not spec.padding_mask
 
 
-def _with_tamer_values(plan: Plan) -> list[Plan]:
-    tamer = [
+def _with_fallback_ranges(plan: Plan) -> list[Plan]:
+    """The plan itself, and then one in which inputs without a range lie between 0 and 1."""
+    narrowed = [
         replace(spec, range=_POSITIVE if takes_gain(spec) else (0, 1))
-        if takes_gain(spec) or _is_open_integer(spec)
+        if takes_gain(spec) or _is_integer_without_range(spec)
         else spec
         for spec in plan.specs
     ]
-    return [plan] if tamer == plan.specs else [plan, plan.with_specs(tamer)]
+    return [plan] if narrowed == plan.specs else [plan, plan.with_specs(narrowed)]
 
 
 def _with_integer_ranges(plan: Plan, sizes: Sizes, call: Call) -> Plan:
@@ -90,10 +93,10 @@ def _with_integer_ranges(plan: Plan, sizes: Sizes, call: Call) -> Plan:
         for spec, low in zip(plan.specs, lowest, strict=True)
     ]
     tensors = [to_tensor(array) for array in draw(plan.with_specs(small), sizes, (0,))]
-    with _Lookups(tensors) as lookups:
+    with _EmbeddingLookups(tensors) as lookups:
         try:
             call(*tensors)
-        except Exception:  # the run that follows reports it
+        except Exception:  # The run that follows reports it.
             return plan
     specs = list(plan.specs)
     for index, spec in enumerate(specs):
@@ -103,13 +106,15 @@ def _with_integer_ranges(plan: Plan, sizes: Sizes, call: Call) -> Plan:
                 f"The range of {plan.names[index]} runs past its embedding table.",
                 f"Both ends are included, so end it at {lookups.rows[index] - 1}, or leave it out.",
             )
-        if rows and _is_open_integer(spec):
+        if rows and _is_integer_without_range(spec):
             largest = torch.iinfo(tensors[index].dtype).max
             specs[index] = replace(spec, range=(0, min(rows - 1, largest)))
     return plan.with_specs(specs)
 
 
-class _Lookups(OperatorMode):
+class _EmbeddingLookups(OperatorMode):
+    """Finds the number of rows in the smallest embedding table that each input indexes."""
+
     def __init__(self, inputs: list[torch.Tensor]) -> None:
         super().__init__()
         self.rows: dict[int, int] = {}

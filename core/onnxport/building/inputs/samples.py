@@ -6,7 +6,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from onnxport._support import context
+from onnxport._support.array_store import ArrayStore
 from onnxport._support.dtypes import numpy_dtype
 from onnxport._support.files.archives import open_archive
 from onnxport._support.files.lookalikes import require_real_file
@@ -23,19 +24,22 @@ from onnxport.errors import InputError, OnnxportError, brief, listing
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
 
 Contents = Iterable[Mapping[str, Array]]
+_LARGEST_BATCH_BYTES = 2**26
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sample:
     label: str
     feed: Feed
     sizes: Sizes
     count: int = 1
-    """Its rows along a leading batch axis, without those that only fill it."""
+    """The number of rows along a leading batch axis, without those that only fill the batch."""
 
 
-def read_samples(path: Path | None, plan: Plan, singly: bool = False) -> list[Sample]:
-    """`singly` cuts a stack into the smallest batches that fit."""
+def read_samples(
+    path: Path | None, plan: Plan, store: ArrayStore, singly: bool = False
+) -> list[Sample]:
+    """Read the files one at a time into `store`. `singly` makes the smallest possible batches."""
     if path is None:
         return []
     if not path.exists():
@@ -48,14 +52,15 @@ def read_samples(path: Path | None, plan: Plan, singly: bool = False) -> list[Sa
             continue
         context.file_read(file)
         for arrays in contents:
-            samples += fit(label, _in_order(file, arrays, plan), plan, singly)
+            for sample in as_samples(label, _in_order(file, arrays, plan), plan, singly):
+                samples.append(replace(sample, feed=store.keep(sample.feed)))
     if not samples:
         raise InputError(
             f"{path} holds no samples.",
             "Give images, .npy files, or .npz files with one array for each input.",
         )
     if skipped:
-        context.notice(f"Not samples, so left out: {listing(skipped)}.")
+        context.notice(f"Files that are not samples were left out: {listing(skipped)}.")
     return samples
 
 
@@ -90,8 +95,12 @@ def _read(file: Path, plan: Plan) -> Contents | None:
 
 def _arrays(file: Path) -> dict[str, Array]:
     if not require_real_file(file, "an array").startswith(b"PK"):
+        size = file.stat().st_size
         with file.open("rb") as stream:
-            return {"arr_0": _array(stream, file.stat().st_size)}
+            if size <= _LARGEST_BATCH_BYTES:
+                return {"arr_0": _array(stream, size)}
+        # A large stack is mapped, and then read one batch at a time.
+        return {"arr_0": npy.open_memmap(file, "r")}
     with open_archive(file) as archive:
         return {
             member.filename.removesuffix(".npy"): _array(archive.open(member), member.file_size)
@@ -100,7 +109,7 @@ def _arrays(file: Path) -> dict[str, Array]:
 
 
 def _array(stream: IO[bytes], size: int) -> Array:
-    """NumPy allocates whatever the header claims, before it reads."""
+    """Checks the header first, because NumPy allocates whatever it claims before reading."""
     is_first_version = npy.read_magic(stream) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)
@@ -123,28 +132,36 @@ def _in_order(file: Path, arrays: Mapping[str, Array], plan: Plan) -> list[Array
     )
 
 
-def fit(label: str, arrays: list[Array], plan: Plan, singly: bool = False) -> list[Sample]:
-    """Cast the arrays, add a missing batch axis, and cut a stack into batches that fit."""
+def as_samples(label: str, arrays: Feed, plan: Plan, singly: bool = False) -> Iterator[Sample]:
+    """Add a missing batch axis, cut a stack into batches that the model takes, and cast them."""
     arrays = [
-        _cast(label, array[None] if array.ndim == len(spec.shape) - 1 else array, spec)
+        array[None] if array.ndim == len(spec.shape) - 1 else array
         for array, spec in zip(arrays, plan.specs, strict=True)
     ]
-    batches = [(arrays, 1)]
-    first = plan.specs[0].shape[0] if plan.specs[0].shape else 1
-    rows = {array.shape[:1] for array in arrays}
-    if len(rows) == 1 and () not in rows and (count := len(arrays[0])):
-        is_batch = (name_of(first) or "").startswith("batch")
-        if isinstance(first, Axis) and first.dynamic:
-            step = snap(first, 1 if singly else count) if is_batch else count
-        else:
-            step = size_of(first)
-        # A fixed batch is filled by starting over.
-        picks = [np.arange(start, start + step) % count for start in range(0, count, step)]
-        batches = [
-            ([array[pick] for array in arrays], min(step, count - pick[0]) if is_batch else 1)
-            for pick in picks
-        ]
-    return [Sample(label, tuple(b), _sizes(label, b, plan), int(real)) for b, real in batches]
+    for batch, count in _batches(arrays, plan, singly):
+        feed = [_cast(label, array, spec) for array, spec in zip(batch, plan.specs, strict=True)]
+        yield Sample(label, tuple(feed), _sizes(label, feed, plan), count)
+
+
+def _batches(arrays: Feed, plan: Plan, singly: bool) -> Iterator[tuple[Feed, int]]:
+    """Each batch, with the number of samples that it counts as."""
+    lengths = {len(array) if array.ndim else 0 for array in arrays}
+    if len(lengths) > 1 or not (rows := lengths.pop()):
+        yield arrays, 1
+        return
+    first_axis = plan.specs[0].shape[0] if plan.specs[0].shape else 1
+    is_batch = (name_of(first_axis) or "").startswith("batch")
+    if not (isinstance(first_axis, Axis) and first_axis.dynamic):
+        step = size_of(first_axis)
+    elif is_batch:
+        row_bytes = max(sum(array.nbytes for array in arrays) // rows, 1)
+        step = snap(first_axis, 1 if singly else min(rows, _LARGEST_BATCH_BYTES // row_bytes))
+    else:
+        step = rows
+    for start in range(0, rows, step):
+        # The last batch is filled up with rows from the start.
+        picks = np.arange(start, start + step) % rows
+        yield [array[picks] for array in arrays], min(step, rows - start) if is_batch else 1
 
 
 def _cast(label: str, array: Array, spec: Input) -> Array:

@@ -1,4 +1,4 @@
-"""`--device`: where the reference runs. Watching and exporting stay on the CPU."""
+"""`--device`: where the model runs for the probes. Analysis and export stay on the CPU."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def require_device(name: str) -> None:
 
 @contextmanager
 def moved_to(name: str, model: nn.Module) -> Iterator[None]:
-    """TF32 is off inside, as its ten bits would hide what verification looks for."""
+    """TF32 is off inside: its ten bits of precision would hide the errors that we look for."""
     with ExitStack() as stack:
         if name != "cpu":
             model.to(name)

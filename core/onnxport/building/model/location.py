@@ -5,18 +5,23 @@ from __future__ import annotations
 import linecache
 import sys
 import sysconfig
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 
+import numpy
 import torch
 from torch import nn
 
-_CORE = str(Path(__file__).parents[2]) + "/"
-_TORCH = str(Path(torch.__file__).parent) + "/"
-_LAYERS = str(Path(torch.__file__).parent / "nn" / "modules") + "/"
-_STDLIB = sysconfig.get_path("stdlib")
+from onnxport.building.model import program
+
+_CORE = Path(__file__).parents[2]
+_TORCH = Path(torch.__file__).parent
+_LIBRARIES = (_CORE, _TORCH, Path(numpy.__file__).parent)
+_STDLIB = Path(sysconfig.get_path("stdlib"))
+_PROGRAM = program.Program.forward.__code__.co_filename
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,8 @@ class Location:
         """Whether FILE:LINE means this place. FILE may be any tail of the path."""
         file, _, line = text.rpartition(":")
         tail = Path(file).parts
-        same_file = Path(self.file).parts[-len(tail) :] == tail or Path(file).resolve() == Path(
-            self.file
-        )
+        own = Path(self.file)
+        same_file = own.parts[-len(tail) :] == tail or Path(file).resolve() == own.resolve()
         return line == str(self.line) and same_file
 
     def __str__(self) -> str:
@@ -47,29 +51,38 @@ class Location:
 
 
 @cache
-def is_users(file: str) -> bool:
-    is_stdlib = file.startswith(_STDLIB) and "-packages" not in file
-    return not (is_stdlib or file.startswith((_CORE, _TORCH, "<frozen")) or "/numpy/" in file)
+def is_user_code(file: str) -> bool:
+    """Whether a source file belongs to the model or its framework, and not to torch or to us."""
+    path = Path(file)
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    is_stdlib = file.startswith("<frozen") or (path.is_relative_to(_STDLIB) and not is_installed)
+    return not is_stdlib and not any(map(path.is_relative_to, _LIBRARIES))
+
+
+@cache
+def _is_torch_layer(file: str) -> bool:
+    return Path(file).is_relative_to(_TORCH / "nn" / "modules")
 
 
 def model_frames() -> list[FrameType]:
     """The frames of the running model, innermost first: the user's, or else torch's layers."""
     stack: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename != _CORE + "building/model/program.py":
+    while frame and frame.f_code.co_filename != _PROGRAM:
         stack.append(frame)
         frame = frame.f_back
-    return [frame for frame in stack if is_users(frame.f_code.co_filename)] or [
+    return [frame for frame in stack if is_user_code(frame.f_code.co_filename)] or [
         frame
         for frame in stack
-        if frame.f_code.co_filename.startswith(_LAYERS) and frame.f_code.co_name == "forward"
+        if _is_torch_layer(frame.f_code.co_filename) and frame.f_code.co_name == "forward"
     ]
 
 
 def is_inside_torch_layer() -> bool:
+    """Whether a layer of `torch.nn` stands between the running code and the user's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and not is_users(frame.f_code.co_filename):
-        if frame.f_code.co_filename.startswith(_LAYERS):
+    while frame and not is_user_code(frame.f_code.co_filename):
+        if _is_torch_layer(frame.f_code.co_filename):
             return True
         frame = frame.f_back
     return False
@@ -85,6 +98,11 @@ def locate(frames: list[FrameType], names: dict[int, str]) -> Location:
     return Location(
         frames[0].f_code.co_filename, frames[0].f_lineno, position(frames[0])[2] or 0, module
     )
+
+
+def call_site() -> Hashable:
+    """Identifies the running call by the whole stack of the model's code above it."""
+    return tuple((frame.f_code, position(frame)) for frame in model_frames())
 
 
 def position(frame: FrameType) -> tuple[int | None, ...]:

@@ -45,7 +45,8 @@ def choose(
 ) -> dict[int, str]:
     """The outputs that the file gets: their positions and names.
 
-    `given` comes from the plugin, `keep` and `renamed` from the user. `taken` are input names.
+    `natural` are the names that `flatten` derived, which the plugin's `given` names replace. `keep`
+    and `renamed` come from the user. `taken` are the names of the inputs.
     """
     if len(given) > len(natural):
         raise InputError(f"{len(given)} outputs are named, and the model has {len(natural)}.")

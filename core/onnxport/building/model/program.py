@@ -1,16 +1,17 @@
-"""The model with a flat signature, which is what gets run, watched and exported."""
+"""The model with a flat signature, which is what gets run, analysed and exported."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from onnxport._torch import capture, tracer
 from onnxport.building.model.arrays import to_array, to_tensor
 from onnxport.building.model.outputs import flatten
 from onnxport.spec import Array, Feed, Input
@@ -25,8 +26,9 @@ class Signature:
     is_complex: Sequence[bool]
     constants: Mapping[str, Any]
     from_bytes: Mapping[int, Input] = field(default_factory=dict)
-    """The images that arrive as bytes, as the model takes them."""
+    """For each image that the file takes as bytes, the input that the model takes instead."""
     outputs: Mapping[int, str] = field(default_factory=dict)
+    """The name of each output that is kept, by its position among the tensors returned."""
     output_count: int | None = None
 
 
@@ -35,22 +37,49 @@ class OutputsChanged(Exception):
 
 
 class Program(nn.Module):
-    def __init__(self, model: nn.Module, signature: Signature) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        signature: Signature,
+        around: Callable[[], AbstractContextManager[Any]] | None = None,
+    ) -> None:
+        """`around` is entered inside `forward`, and so inside any modes that an exporter sets."""
         super().__init__()
         self.model = model
         self.signature = signature
+        self.around = around
         self.training = False
-        self.is_wide = False
-        """Whether the model is being run in float64."""
-        # Exporters insert frames and modes of their own, so ours are entered inside `forward`.
-        self.around: Callable[[], AbstractContextManager[Any]] | None = None
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self.signature.outputs.values())
+
+    def inside(self, outer: Callable[[], AbstractContextManager[Any]]) -> Program:
+        """The same program, with `outer` entered around its own context."""
+        inner = self.around or nullcontext
+
+        @contextmanager
+        def both() -> Iterator[None]:
+            with outer(), inner():
+                yield
+
+        return Program(self.model, self.signature, both)
+
+    def in_float64(self) -> Program:
+        """Convert the model in place. Restoring a snapshot undoes that."""
+        images = {
+            index: replace(spec, dtype="float64") if "float" in spec.dtype else spec
+            for index, spec in self.signature.from_bytes.items()
+        }
+        return Program(self.model.double(), replace(self.signature, from_bytes=images), self.around)
 
     def leaves(self, *tensors: torch.Tensor) -> list[tuple[str, Any]]:
+        """All that the model returns, flattened and named, whether it is a tensor or not."""
         args, kwargs = [], dict(self.signature.constants)
         for index, tensor in enumerate(tensors):
             value = torch.view_as_complex(tensor) if self.signature.is_complex[index] else tensor
             if index in self.signature.from_bytes:
-                value = _prepared(value, self.signature.from_bytes[index], self.is_wide)
+                value = _from_bytes(value, self.signature.from_bytes[index])
             if (keyword := self.signature.keywords[index]) is None:
                 args.append(value)
             else:
@@ -75,10 +104,11 @@ class Program(nn.Module):
             return [to_array(tensor) for tensor in self(*tensors)]
 
 
-def _prepared(images: torch.Tensor, spec: Input, is_wide: bool) -> torch.Tensor:
+def _from_bytes(images: torch.Tensor, spec: Input) -> torch.Tensor:
+    """Turn RGB bytes with the channels last into the input that `spec` describes."""
     pixels = spec.pixels
     assert pixels is not None
-    dtype = torch.float64 if is_wide and "float" in spec.dtype else getattr(torch, spec.dtype)
+    dtype = getattr(torch, spec.dtype)
     order = list(range(len(spec.shape) - 1))
     order.insert(pixels.channel_axis, len(order))
     values = images.permute(order).contiguous().to(dtype)
@@ -93,13 +123,11 @@ def _prepared(images: torch.Tensor, spec: Input, is_wide: bool) -> torch.Tensor:
 
 def bind(model: nn.Module, names: Sequence[str], constants: Mapping[str, Any]) -> list[str | None]:
     """Match inputs to parameters: by name where `forward` has it, and the rest in order."""
-    if spec := getattr(model, "_in_spec", None):  # an exported program is called as it was then
-        return [
-            name if name in spec.unflatten([0] * spec.num_leaves)[1] else None for name in names
-        ]
-    if isinstance(model, torch.jit.ScriptModule):
-        schema = model.forward.schema  # type: ignore[attr-defined]
-        parameters = [argument.name for argument in schema.arguments[1:]]
+    if (keywords := capture.keyword_names(model)) is not None:
+        # An exported program must be called exactly as it was when it was captured.
+        return [name if name in keywords else None for name in names]
+    if tracer.is_scripted(model):
+        parameters = tracer.scripted_parameter_names(model)
         only_keywords = False
     else:
         found = inspect.signature(model.forward).parameters.values()

@@ -10,12 +10,15 @@ from torch import nn
 
 
 class Snapshot:
-    """Works on the model itself, because a copy would part from closures that refer to it."""
+    """Restores the model in place. In a copy, hooks and closures would still use the original."""
 
     def __init__(self, model: nn.Module) -> None:
         self._containers: list[tuple[Any, Any]] = []
+        """Each dict, list or set of the model, with a shallow copy of it."""
         self._data: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """Each tensor with its `.data`, which `.to()` and `.double()` replace."""
         self._values: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        """Each buffer with its `.data` and a copy of the values, which may change in place."""
         self._seen: set[int] = set()
         for module in model.modules():
             self._remember(vars(module), depth=3)
@@ -28,7 +31,7 @@ class Snapshot:
         if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
             self._seen.add(id(value))
             self._data.append((value, value.data))
-            # Parameters are too large to copy, and inference has no business writing to them.
+            # Parameters are too large to copy, and inference does not write to them.
             if not isinstance(value, nn.Parameter) and value.layout == torch.strided:
                 self._values.append((value, value.data, value.detach().clone()))
         elif depth and isinstance(value, dict | list | set | deque):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxport._torch.dispatch import untraced
+from onnxport._torch.tracer import untraced
 from onnxport.exporting.rewrites.calls import Rewrite
 
 FIRST_OPSET = 14
@@ -24,7 +24,6 @@ def attention(opset: int) -> Rewrite:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Any:
-        """Fused attention."""
         has_traced_option = isinstance(is_causal, Tensor) or isinstance(scale, Tensor)
         if dropout_p or (opset >= FIRST_OPSET and not enable_gqa and not has_traced_option):
             return NotImplemented

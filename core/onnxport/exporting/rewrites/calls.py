@@ -32,7 +32,7 @@ class Rewriting(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.nn.functional.multi_head_attention_forward:
-            # One opaque call to a mode, though what needs rewriting is inside it.
+            # A mode sees this function as one call, but what needs rewriting is inside it.
             with self, replaced(torch.nn.functional, "has_torch_function", lambda _: False):
                 return func(*args, **kwargs)
         rewrite = self.find(func)
@@ -44,6 +44,7 @@ class Rewriting(TorchFunctionMode):
 
 
 def call_name(func: Any) -> str:
+    """For a property such as `.shape`, that is its name, or "set shape" when it is assigned."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", "")

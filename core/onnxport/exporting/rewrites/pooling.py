@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
-from onnxport._torch.dispatch import tensors_in, untraced
+from onnxport._torch.dispatch import map_tensors, tensors_in
+from onnxport._torch.tracer import untraced
 from onnxport.exporting.rewrites.calls import Rewrite
 
 
 def adaptive_average(rank: int, fixed: bool) -> Rewrite:
     def rewrite(input: Tensor, output_size: Any) -> Any:
-        """Adaptive average pooling."""
         return _pool(input, output_size, rank, fixed, "avg")
 
     return rewrite
@@ -23,19 +22,19 @@ def adaptive_average(rank: int, fixed: bool) -> Rewrite:
 
 def adaptive_maximum(rank: int, fixed: bool) -> Rewrite:
     def rewrite(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-        """Adaptive max pooling."""
         return NotImplemented if return_indices else _pool(input, output_size, rank, fixed, "max")
 
     return rewrite
 
 
 def fixed_window(pool: Rewrite) -> Rewrite:
+    """In a trace, a window such as `x.shape[2:]` consists of tensors, and ONNX needs numbers."""
+
     def rewrite(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Pooling with a window taken from a size."""
         if not tensors_in((args, kwargs)):
             return NotImplemented
         with untraced():
-            args, kwargs = tree_map_only(Tensor, int, (args, kwargs))
+            args, kwargs = map_tensors(int, (args, kwargs))
         return pool(input, *args, **kwargs)
 
     return rewrite

@@ -1,41 +1,48 @@
-"""Notes the conditions that a model puts on sizes, and works out where each one turns."""
+"""Notes the conditions that a model puts on sizes, and works out where each one flips."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 
-from onnxport._torch.dispatch import leaves_of, untraced
-from onnxport.building.model.location import Location, is_inside_torch_layer, model_frames
+from onnxport._torch.dispatch import leaves_of
+from onnxport._torch.tracer import untraced
+from onnxport.building.model.location import (
+    Location,
+    call_site,
+    is_inside_torch_layer,
+    locate,
+    model_frames,
+)
 from onnxport.probing.trace_analysis.dataflow import Dataflow, Origin
-from onnxport.probing.trace_analysis.source import only_reports, thresholds
+from onnxport.probing.trace_analysis.source import nearby_constants, only_reports
 
+SPLITS = {"unbind", "split", "chunk"}
+"""Calls whose number of pieces goes to Python, as the length of a tuple."""
 _COMPARISONS = {
     spelling for name in ("gt", "ge", "lt", "le", "eq", "ne") for spelling in (name, f"__{name}__")
 }
 _CONVERSIONS = {"__index__", "__int__", "__float__", "item", "tolist"}
-_PERIODIC = "periodic"
+_REMAINDER = "remainder of a size"
+_MAX_NUMBERS_PER_CALL = 8
 
-Kind = Literal["comparison", "modulus", "number"]
-
-
-class Observer(Protocol):
-    flow: Dataflow
-
-    def site(self, name: str) -> Hashable: ...
-    def here(self) -> Location: ...
+Kind = Literal["comparison", "remainder", "number"]
 
 
 @dataclass(frozen=True)
 class Condition:
-    """A quantity that follows from sizes, and the values at which the model may act differently.
+    """A quantity computed from sizes, and the values at which the model may act differently.
 
-    For a "number", which went to Python whole, those values are a guess from the code around it.
+    - A "comparison" of `a` with `b` has the quantity `a - b`, and the limit 0.
+    - A "remainder" `a % b` has the quantity `a`, and the limit `b`, whose multiples all count.
+    - A "number" went to Python, out of sight. Its limits are the constants in the code around it.
     """
 
     kind: Kind
@@ -44,66 +51,96 @@ class Condition:
     limits: frozenset[float]
     operands: tuple[float, ...] = ()
 
+    @property
+    def is_comparison(self) -> bool:
+        return self.kind == "comparison"
 
-@dataclass
-class SizeLog:
-    conditions: dict[Hashable, Condition] = field(default_factory=dict)
-    _sites: dict[Hashable, tuple[Location, frozenset[float]] | None] = field(default_factory=dict)
-    _count: Counter[Hashable] = field(default_factory=Counter)
 
-    def note_call(
-        self, name: str, args: Any, kwargs: Any, origin: Origin, result: Any, at: Observer
-    ) -> None:
-        if name in ("unbind", "split", "chunk"):
-            # The number of pieces goes to Python as the length of a tuple.
-            return self._note_pieces(name, args, kwargs, at)
-        if origin.value or (numbers := _scalars(args)) is None:
+class ConditionLog:
+    """Collects the conditions of one run. The same condition has the same key in every run."""
+
+    def __init__(self, flow: Dataflow, module_names: dict[int, str]) -> None:
+        self.conditions: dict[Hashable, Condition] = {}
+        self._flow, self._module_names = flow, module_names
+        self._sites: dict[Hashable, tuple[Location, frozenset[float]] | None] = {}
+        self._visits = Counter[Hashable]()
+        self._is_paused = False
+
+    def close(self) -> None:
+        """A tracked size may live on in one of the model's caches, and must then report nothing."""
+        self._is_paused = True
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the inside of a torch function, whose own checks on sizes are not the model's."""
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+    def note_call(self, name: str, args: Any, origin: Origin, result: Any) -> None:
+        """Inside a trace: a torch call on tensors that hold sizes."""
+        if origin.from_values or (numbers := _scalars(args)) is None:
             return
         if name in ("remainder", "__mod__", "fmod") and len(numbers) == 2:
-            at.flow.add(result, Origin(marks=frozenset([_PERIODIC])))
-            self._note("modulus", numbers[0], {numbers[1]}, at)
+            self._flow.add(result, Origin(marks=frozenset([_REMAINDER])))
+            self.note_remainder(*numbers)
         elif name in _CONVERSIONS:
-            self.note_escape(result, at)
-        elif _PERIODIC in origin.marks:
+            self.note_plain_numbers(result)
+        elif _REMAINDER in origin.marks:
+            # A remainder rises and falls with the size, so no line leads to its threshold.
             return
         elif name in _COMPARISONS and len(numbers) == 2:
-            self._note("comparison", numbers[0] - numbers[1], {0}, at, tuple(numbers))
+            self.note_comparison(*numbers)
         elif name == "__bool__" and args[0].dtype != torch.bool:
-            self._note("comparison", numbers[0], {0}, at)
+            self._note("comparison", numbers[0], {0})
 
-    def _note_pieces(self, name: str, args: Any, kwargs: Any, at: Observer) -> None:
+    def note_split(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         position = 1 if name == "unbind" else 2
         dim = args[position] if len(args) > position else kwargs.get("dim", 0)
         with untraced():
             length = args[0].shape[dim]
         if name == "unbind":
-            self._note("number", length, None, at)
+            self.note_plain_numbers(length)
         elif len(args) > 1 and isinstance(args[1], int):
-            self._note("comparison", length, {args[1]}, at)
+            self._note("comparison", length, {operator.index(args[1])})
 
-    def note_escape(self, value: Any, at: Observer) -> None:
-        for number in leaves_of(value)[:8]:
+    def note_comparison(self, left: float, right: float) -> None:
+        self._note("comparison", left - right, {0}, (left, right))
+
+    def note_remainder(self, size: float, modulus: float) -> None:
+        self._note("remainder", size, {modulus})
+
+    def note_plain_numbers(self, value: Any) -> None:
+        for number in leaves_of(value)[:_MAX_NUMBERS_PER_CALL]:
             if isinstance(number, int | float):
-                self._note("number", number, None, at)
+                self._note("number", number, None)
 
     def _note(
         self,
         kind: Kind,
         quantity: float,
         limits: set[float] | None,
-        at: Observer,
         operands: tuple[float, ...] = (),
     ) -> None:
-        site = at.site(kind)
+        """Without `limits`, they are guessed."""
+        if self._is_paused:
+            return
+        site = kind, call_site()
         if site not in self._sites:
-            location = at.here()
-            is_check = is_inside_torch_layer() or only_reports(location)
-            guesses = thresholds(model_frames()[:2]) if limits is None and not is_check else ()
-            self._sites[site] = None if is_check else (location, frozenset({1, *guesses}))
-        if known := self._sites[site]:
-            self._count[site] += 1
-            condition = Condition(kind, known[0], quantity, frozenset(limits or known[1]), operands)
-            self.conditions[site, self._count[site]] = condition
+            location = locate(model_frames(), self._module_names)
+            # torch's own layers, like asserts, only check sizes and never branch on them.
+            if is_inside_torch_layer() or only_reports(location):
+                self._sites[site] = None
+            else:
+                guesses = nearby_constants(model_frames()[:2]) if limits is None else ()
+                self._sites[site] = location, frozenset({1, *guesses})
+        if (known := self._sites[site]) is not None:
+            location, guessed = known
+            self._visits[site] += 1
+            condition = Condition(kind, location, quantity, frozenset(limits or guessed), operands)
+            self.conditions[site, self._visits[site]] = condition
 
 
 def _scalars(args: Any) -> list[float] | None:
@@ -113,30 +150,43 @@ def _scalars(args: Any) -> list[float] | None:
     return None
 
 
-def turning_points(first: Condition, second: Condition, at: int, then: int) -> Iterator[set[int]]:
-    """For each limit, sizes on both sides of it, given the condition at two sizes of one axis."""
-    slope = (second.quantity - first.quantity) / (then - at)
+def sizes_around_thresholds(
+    first: Condition, second: Condition, first_size: int, second_size: int
+) -> Iterator[frozenset[int]]:
+    """For each limit, the sizes on both sides of where the quantity reaches it.
+
+    `first` and `second` are the same condition, seen at two sizes of one axis.
+    """
+    slope = (second.quantity - first.quantity) / (second_size - first_size)
     if not slope or not math.isfinite(slope):
         return
     for limit in first.limits & second.limits:
-        is_periodic = first.kind == "modulus" and limit
-        target = math.ceil(first.quantity / limit) * limit if is_periodic else limit
-        turn = at + (target - first.quantity) / slope
-        turn = _power_law_turn(first, second, at, then) or turn
-        # A quantity that moves in steps, like a feature map's height, turns only near there.
-        margin = 1 if abs(slope) >= 1 else math.ceil(1 / abs(slope) + abs(turn - at) / 4)
-        sizes = {math.floor(turn), math.ceil(turn), round(turn) - margin, round(turn) + margin}
-        if first.kind == "number":  # what Python makes of it may start to differ only gradually
-            sizes.add(round(2 * turn))
-        yield {size for size in sizes if size > 0}
+        if first.kind == "remainder" and limit:
+            limit = math.ceil(first.quantity / limit) * limit
+        linear = first_size + (limit - first.quantity) / slope
+        threshold = _power_law_threshold(first, second, first_size, second_size) or linear
+        # A quantity that moves in steps, like the height of a feature map, flips only near there.
+        # The margin covers one step, and grows with the distance that is extrapolated.
+        distance = abs(threshold - first_size)
+        margin = 1 if abs(slope) >= 1 else math.ceil(1 / abs(slope) + distance / 4)
+        sizes = {math.floor(threshold), math.ceil(threshold)}
+        sizes |= {round(threshold) - margin, round(threshold) + margin}
+        if first.kind == "number":
+            # What Python computes from the number may start to differ only gradually.
+            sizes.add(round(2 * threshold))
+        yield frozenset(size for size in sizes if size > 0)
 
 
-def _power_law_turn(first: Condition, second: Condition, at: int, then: int) -> float | None:
-    """Where a quantity that grows faster than its axis, as attention does, meets a constant."""
-    for moving, fixed in ((0, 1), (1, 0)) if first.operands and second.operands else ():
+def _power_law_threshold(
+    first: Condition, second: Condition, first_size: int, second_size: int
+) -> float | None:
+    """Where an operand that grows at least with the square of the axis meets a constant one."""
+    if not first.operands or not second.operands:
+        return None
+    for moving, fixed in ((0, 1), (1, 0)):
         start, end, limit = first.operands[moving], second.operands[moving], first.operands[fixed]
         if limit == second.operands[fixed] and min(start, end, limit) > 0:
-            power = math.log(end / start) / math.log(then / at)
+            power = math.log(end / start) / math.log(second_size / first_size)
             if power > 1.9:
-                return at * (limit / start) ** (1 / power)
+                return first_size * (limit / start) ** (1 / power)
     return None

@@ -9,35 +9,44 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from onnxport._torch.dispatch import OperatorMode, address, leaves_of, tensors_in, untraced
+from onnxport._torch.dispatch import (
+    OperatorMode,
+    address,
+    is_control_flow,
+    leaves_of,
+    reserve_address,
+    tensors_in,
+    written_tensors,
+)
+from onnxport._torch.tracer import untraced
 
 _OPERATOR_COST = 3000
-"""The overhead of one call, in elements moved."""
-_RAGGED = {"nms", "batched_nms", "unique_dim", "_unique", "_unique2", "unique_consecutive"}
+"""The overhead of one call, in the unit of `Dataflow.cost`."""
+_SELECTING = {"nms", "batched_nms", "unique_dim", "_unique", "_unique2", "unique_consecutive"}
+"""Operators whose result has a data-dependent shape, though torch does not tag them so."""
 
 
 @dataclass(frozen=True)
 class Origin:
     digest: int = 0
     """Equal for two tensors that the same operators made from the same sources."""
-    value: bool = False
-    """It depends on the values of the inputs."""
-    ragged: bool = False
-    """So may its shape."""
-    size: bool = False
+    from_values: bool = False
+    """The tensor depends on the values of the inputs."""
+    data_dependent_shape: bool = False
+    """Its shape may depend on them too."""
+    from_sizes: bool = False
     """It depends on a size that the tracer follows."""
     marks: frozenset[Hashable] = frozenset()
-    """Passed on to all that is computed from it."""
+    """Labels that pass on to everything computed from the tensor."""
 
 
 def joined(origins: Iterable[Origin]) -> Origin:
     origins = list(origins)
     return Origin(
-        value=any(origin.value for origin in origins),
-        ragged=any(origin.ragged for origin in origins),
-        size=any(origin.size for origin in origins),
+        from_values=any(origin.from_values for origin in origins),
+        data_dependent_shape=any(origin.data_dependent_shape for origin in origins),
+        from_sizes=any(origin.from_sizes for origin in origins),
         marks=frozenset().union(*(origin.marks for origin in origins)),
     )
 
@@ -48,16 +57,19 @@ class Dataflow(OperatorMode):
         self.cost = 0
         """Elements read and written: a measure of work that is the same on every run."""
         self.read_as_scalar: list[torch.Tensor] = []
+        """The tensors that were turned into Python numbers since `start_call`."""
         self.operators: list[str] = []
-        # The weak reference keeps a freed tensor's address from being used again.
-        self._origins: dict[int, tuple[Any, Origin]] = {}
+        """The operators that ran since `start_call`."""
+        self._origins: dict[int, tuple[object, Origin]] = {}
         for index, tensor in enumerate((*model.parameters(), *model.buffers())):
             self.set(tensor, Origin(hash(("weight", index))))
 
+    def start_call(self) -> None:
+        self.read_as_scalar.clear()
+        self.operators.clear()
+
     def set(self, tensor: torch.Tensor, origin: Origin) -> None:
-        strided = tensor.layout == torch.strided
-        keep = StorageWeakRef(tensor.untyped_storage()) if strided else tensor
-        self._origins[address(tensor)] = keep, origin
+        self._origins[address(tensor)] = reserve_address(tensor), origin
 
     def add(self, tensor: torch.Tensor, origin: Origin) -> None:
         before = self.origin(tensor)
@@ -77,7 +89,7 @@ class Dataflow(OperatorMode):
         return hash((self.origin(leaf).digest, *view))
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not hasattr(func, "_schema"):  # control flow such as torch.cond
+        if is_control_flow(func):
             return func(*args, **kwargs)
         name, sources = func.overloadpacket.__name__, tensors_in((args, kwargs))
         with untraced():
@@ -85,42 +97,36 @@ class Dataflow(OperatorMode):
             digest = hash((name, *map(self.digest, leaves_of((args, kwargs)))))
         result = func(*args, **kwargs)
         self.operators.append(name)
-        made = tensors_in(result)
-        if not made and isinstance(result, bool | int | float | complex):
+        if isinstance(result, bool | int | float | complex):
             self.read_as_scalar += sources
         if name.endswith("_like") or name.startswith("new_"):
-            origin = replace(origin, value=origin.ragged)
-        if origin.value and _has_ragged_result(func, name, args):
-            origin = replace(origin, ragged=True)
+            # These take only the shape and the dtype of their argument.
+            origin = replace(origin, from_values=origin.data_dependent_shape)
+        if origin.from_values and _selects(func, name, args):
+            origin = replace(origin, data_dependent_shape=True)
         with untraced():
-            viewed = set(map(address, sources))
-            fresh = [tensor for tensor in made if address(tensor) not in viewed]
-            for index, tensor in enumerate(fresh):
-                ragged = origin.ragged and tensor.ndim > 0
-                self.set(tensor, replace(origin, digest=hash((digest, index)), ragged=ragged))
-            written = _written(func, args, kwargs)
+            # A view shares its source's memory, and so has its origin already.
+            known = set(map(address, sources))
+            new = [tensor for tensor in tensors_in(result) if address(tensor) not in known]
+            for index, tensor in enumerate(new):
+                varies = origin.data_dependent_shape and tensor.ndim > 0
+                own = replace(origin, digest=hash((digest, index)), data_dependent_shape=varies)
+                self.set(tensor, own)
+            written = written_tensors(func, args, kwargs)
             for tensor in written:
                 before = self.origin(tensor)
-                after = joined([before, replace(origin, ragged=False)])
+                after = joined([before, replace(origin, data_dependent_shape=False)])
                 self.set(tensor, replace(after, digest=hash((digest, before.digest))))
-            moved = [*sources, *fresh] if fresh or written else []
-            self.cost += _OPERATOR_COST + sum(tensor.numel() for tensor in moved)
+            touched = [*sources, *new] if new or written else []
+            self.cost += _OPERATOR_COST + sum(tensor.numel() for tensor in touched)
         return result
 
 
-def _has_ragged_result(func: Any, name: str, args: Any) -> bool:
+def _selects(func: Any, name: str, args: Any) -> bool:
+    """Whether the shape of the operator's result depends on the values of its arguments."""
     if name == "index":
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
-    return name in _RAGGED or torch.Tag.dynamic_output_shape in func.tags
-
-
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    return [
-        tensor
-        for index, argument in enumerate(func._schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write
-        for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(argument.name))
-    ]
+    return name in _SELECTING or torch.Tag.dynamic_output_shape in func.tags
 
 
 def _checksum(tensor: torch.Tensor) -> int:

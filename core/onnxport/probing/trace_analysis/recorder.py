@@ -1,218 +1,276 @@
-"""Runs the model once and notes each place where a value or a size becomes a Python object."""
+"""Runs the model once, and notes each place where a value or a size becomes a Python object."""
 
 from __future__ import annotations
 
 import copy
 import dis
-import re
 import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from onnxport._torch.dispatch import tensors_in, untraced
+from onnxport._torch import capture, tracer
+from onnxport._torch.dispatch import tensors_in
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.location import (
     Location,
-    is_users,
+    call_site,
+    is_user_code,
     locate,
     model_frames,
     module_names,
-    position,
 )
 from onnxport.building.model.program import Program
 from onnxport.building.model.randomness import seeded
-from onnxport.exporting import torchscript
 from onnxport.exporting.rewrites.calls import call_name
-from onnxport.probing.trace_analysis.conditions import SizeLog
+from onnxport.probing.trace_analysis.conditions import SPLITS, Condition, ConditionLog
 from onnxport.probing.trace_analysis.dataflow import Dataflow, Origin, joined
-from onnxport.probing.trace_analysis.source import is_inside_try, only_reports, thresholds
+from onnxport.probing.trace_analysis.source import is_inside_try, nearby_constants, only_reports
+from onnxport.probing.trace_analysis.tracked_sizes import tracked
 from onnxport.spec import Feed
 
-Forgeries = Mapping[Hashable, Callable[[Any], Any]]
+Overrides = Mapping[Hashable, Callable[[Any], Any]]
+"""By the key of an escape, a function from the true value to the one that the model gets."""
+
 _SIZE_READS = {"shape", "size", "numel", "nelement", "__len__"}
+_RANK_READS = {"dim", "ndim", "ndimension"}
 _MEMORY_READS = {"tolist", "numpy", "__array__", "__dlpack__"}
 _SCALAR_READS = {"item", "__bool__", "__int__", "__float__", "__index__"}
-"""Inside `torch.Tensor([t])` these run no operator that a mode can see."""
-_LITERALS = {"tensor", "as_tensor", "new_tensor", "asarray"}
-_CHECKERS = re.compile(r"/(distributions|testing)/|:(_assert|_check_with)$")
-_ANY_RANK = "its rank depends on values"
-_FORGE_LIMIT = 64
-"""A forged condition would keep a `while` loop going for ever."""
+"""Listed by name, because inside `torch.Tensor([t])` they run no operator that a mode can see."""
+_CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor", "asarray"}
+_DATA_DEPENDENT_RANK = "its rank depends on values"
+_MAX_OVERRIDES_PER_SITE = 64
+"""An overridden condition would otherwise keep a `while` loop going for ever."""
 
 
 @dataclass(frozen=True, eq=False)
 class Escape:
-    """A value of the input that left the graph. `key` tells the callers of a helper apart."""
+    """A value of the input that left the graph."""
 
     key: Hashable
+    """The call and the whole stack above it, which tells the callers of a helper apart."""
     location: Location
     call: str
     value: Any
-    thresholds: frozenset[float]
-    can_forge: bool
-    is_caught: bool
-    """It is inside a `try`, where even an assert may choose a path."""
+    """The Python value, or None where the value became a constant tensor instead."""
+    nearby_constants: frozenset[float]
+    can_override: bool
+    is_inside_try: bool
+    """There, even an assert may choose a path."""
 
     @property
     def only_reports(self) -> bool:
-        return not self.is_caught and only_reports(self.location)
+        return not self.is_inside_try and only_reports(self.location)
 
 
-@dataclass
-class Run:
-    escapes: dict[Hashable, Escape] = field(default_factory=dict)
-    counts: Counter[Hashable] = field(default_factory=Counter)
-    sizes: SizeLog = field(default_factory=SizeLog)
-    operators: dict[str, Location] = field(default_factory=dict)
+@dataclass(frozen=True)
+class Recording:
+    escapes: Mapping[Hashable, Escape] = field(default_factory=dict)
+    visits: Mapping[Hashable, int] = field(default_factory=dict)
+    """How often each escape was reached."""
+    conditions: Mapping[Hashable, Condition] = field(default_factory=dict)
+    operators: Mapping[str, Location] = field(default_factory=dict)
     """The first place that uses each operator."""
     digests: tuple[int, ...] = ()
+    """For each output, a hash of how it was computed. It does not depend on the input's values."""
     outputs: list[Origin] = field(default_factory=list)
     cost: int = 0
     error: Exception | None = None
 
     @property
     def raised_on_purpose(self) -> bool:
-        """Whether the error came from a `raise` or an `assert` of the model."""
+        """Whether the error came from a `raise` or `assert` of the model, or a check of torch."""
         if self.error is None or (last := self.error.__traceback__) is None:
             return False
         while last.tb_next:
             last = last.tb_next
         code = last.tb_frame.f_code
-        is_check = is_users(code.co_filename) or bool(
-            _CHECKERS.search(f"{code.co_filename}:{code.co_name}")
+        is_check = (
+            is_user_code(code.co_filename)
+            or code.co_name in ("_assert", "_check_with")
+            or not {"distributions", "testing"}.isdisjoint(Path(code.co_filename).parts)
         )
         return is_check and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
-def watch(program: Program, feed: Feed, traced: bool, forged: Forgeries | None = None) -> Run:
-    """Inside a trace, the model takes the paths that it takes for export, and sizes are tensors."""
-    run, flow = Run(), Dataflow(program)
-    watcher = _Watcher(run, flow, module_names(program.model), traced, forged or {})
-    rewrites = program.around
+def record(program: Program, feed: Feed, traced: bool, overrides: Overrides) -> Recording:
+    """The model is told that it is being exported, so that it takes the paths that it takes then.
+
+    With `traced` it runs inside a TorchScript trace, where sizes are tensors.
+    """
+    flow = Dataflow(program)
+    recorder = _Recorder(flow, module_names(program.model), traced, overrides)
+    digests, origins, error = list[int](), list[Origin](), None
 
     @contextmanager
-    def around() -> Iterator[None]:
-        assert rewrites is not None
-        with watcher, flow, rewrites():
+    def recording() -> Iterator[None]:
+        with recorder, flow:
             yield
 
     def forward(*tensors: torch.Tensor) -> None:
         for index, tensor in enumerate(tensors):
-            flow.set(tensor, Origin(hash(("input", index)), value=True))
-        outputs = program(*tensors)
-        with untraced():
-            run.digests = tuple(map(flow.digest, outputs))
-            run.outputs = list(map(flow.origin, outputs))
+            flow.set(tensor, Origin(hash(("input", index)), from_values=True))
+        outputs = program.inside(recording)(*tensors)
+        with tracer.untraced():
+            digests.extend(map(flow.digest, outputs))
+            origins.extend(map(flow.origin, outputs))
 
-    program.around = around
     try:
-        with torch.no_grad(), seeded(0), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with torch.no_grad(), seeded(0), warnings.catch_warnings(action="ignore"):
             tensors = tuple(map(to_tensor, feed))
-            torchscript.trace(forward, tensors, program) if traced else forward(*tensors)
-    except Exception as error:
+            if traced:
+                tracer.trace(forward, tensors, list(program.parameters()))
+            else:
+                with capture.as_if_capturing():
+                    forward(*tensors)
+    except Exception as raised:
+        # The frames would keep all the model's intermediate tensors alive.
         with suppress(RuntimeError):
-            traceback.clear_frames(error.__traceback__)
-        run.error = error
-    finally:
-        program.around = rewrites
-    run.cost = flow.cost
-    return run
+            traceback.clear_frames(raised.__traceback__)
+        error = raised
+    recorder.sizes.close()
+    return Recording(
+        recorder.escapes,
+        recorder.visits,
+        recorder.sizes.conditions,
+        recorder.operators,
+        tuple(digests),
+        origins,
+        flow.cost,
+        error,
+    )
 
 
-class _Watcher(TorchFunctionMode):
+class _Recorder(TorchFunctionMode):
+    """Sees each call of torch's Python API, and asks `flow` what its arguments came from."""
+
     def __init__(
-        self, run: Run, flow: Dataflow, names: dict[int, str], traced: bool, forged: Forgeries
+        self, flow: Dataflow, names: dict[int, str], traced: bool, overrides: Overrides
     ) -> None:
         super().__init__()
-        self.run, self.flow, self.names, self.traced, self.forged = run, flow, names, traced, forged
+        self.flow, self.names, self.traced, self.overrides = flow, names, traced, overrides
+        self.escapes: dict[Hashable, Escape] = {}
+        self.visits = Counter[Hashable]()
+        self.operators: dict[str, Location] = {}
+        self.sizes = ConditionLog(flow, names)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.flow.read_as_scalar.clear()
-        self.flow.operators.clear()
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        self.flow.start_call()
+        with self.sizes.paused():
+            result = func(*args, **kwargs)
         name, sources = call_name(func), tensors_in((args, kwargs))
         if not sources:
             return result
-        if self.flow.operators and {name, *self.flow.operators} - self.run.operators.keys():
-            location = locate(model_frames(), self.names)
-            for operator in (name, *self.flow.operators):
-                self.run.operators.setdefault(operator, location)
+        self._note_operators(name)
         origin = joined(map(self.flow.origin, sources))
         if name in _SIZE_READS:
-            return self._size_read(name, args[0], origin, result)
-        if origin.size or name in ("unbind", "split", "chunk"):
-            self.run.sizes.note_call(name, args, kwargs or {}, origin, result, self)
-        if not origin.value:
+            return self._size_read(name, origin, result)
+        if name in SPLITS:
+            self.sizes.note_split(name, args, kwargs)
+        elif origin.from_sizes:
+            self.sizes.note_call(name, args, origin, result)
+        if origin.from_values:
+            return self._call_on_values(name, args, kwargs, origin, result)
+        return result
+
+    def _note_operators(self, call: str) -> None:
+        operators = self.flow.operators
+        if operators and {call, *operators} - self.operators.keys():
+            location = locate(model_frames(), self.names)
+            for operator in (call, *operators):
+                self.operators.setdefault(operator, location)
+
+    def _size_read(self, name: str, origin: Origin, result: Any) -> Any:
+        if self.traced:
+            # The length of a selection depends on values, so it counts as a value itself.
+            for size in tensors_in(result):
+                self.flow.add(
+                    size, Origin(from_values=origin.data_dependent_shape, from_sizes=True)
+                )
             return result
-        scalars = [t for t in self.flow.read_as_scalar if self.flow.origin(t).value]
-        scalars = sources if name in _SCALAR_READS else scalars
+        if origin.data_dependent_shape:
+            return self._escape(name, result, can_override=False)
+        if origin.from_values:
+            # `range()` and indexing take an int without a word, so each read counts as a loss too.
+            self.sizes.note_plain_numbers(result)
+        return tracked(result, self.sizes)
+
+    def _call_on_values(
+        self, name: str, args: Any, kwargs: Any, origin: Origin, result: Any
+    ) -> Any:
+        """Note each way in which a call can take a value of the input out of the graph."""
+        flow, is_selection = self.flow, origin.data_dependent_shape
+        if name in _SCALAR_READS:
+            scalars = tensors_in((args, kwargs))
+        else:
+            scalars = [tensor for tensor in flow.read_as_scalar if flow.origin(tensor).from_values]
+
+        # It comes back as a Python value: `.item()`, `.numpy()`, `torch.equal()`, `if tensor:`.
         if name in _MEMORY_READS or (scalars and _is_python_value(result) and name != "__repr__"):
-            return self._escape(name, result, can_forge=not origin.ragged or bool(scalars))
-        if name == "squeeze" and origin.ragged and len(args) == 1 and not kwargs:
-            self.flow.add(result, Origin(marks=frozenset([_ANY_RANK])))
-        elif name in ("dim", "ndim", "ndimension") and _ANY_RANK in origin.marks:
-            return self._escape(name, result, can_forge=True)
-        if name == "set data" or (name == "unbind" and origin.ragged and _dim(args, kwargs) == 0):
-            self._escape(name, None, can_forge=False)
-        elif name in _LITERALS:
-            data = (kwargs or {}).get("data", args[name == "new_tensor"] if args else None)
-            copied = joined(map(self.flow.origin, tensors_in(data)))
-            if copied.value and not (name.startswith("as") and torch.is_tensor(data)):
+            return self._escape(name, result, can_override=not is_selection or bool(scalars))
+        # It decides a rank: `.squeeze()` of a selection that may have one row, and then `.dim()`.
+        if name == "squeeze" and is_selection and len(args) == 1 and not kwargs:
+            flow.add(result, Origin(marks=frozenset([_DATA_DEPENDENT_RANK])))
+        elif name in _RANK_READS and _DATA_DEPENDENT_RANK in origin.marks:
+            return self._escape(name, result, can_override=True)
+
+        # It is assigned to `.data`, or decides how often a loop over a selection runs.
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+        if name == "set data" or (name == "unbind" and is_selection and dim == 0):
+            self._escape(name, None, can_override=False)
+        # It is copied into a new tensor, which a trace takes for a constant.
+        elif name in _CONSTRUCTORS:
+            data = kwargs.get("data", args[1 if name == "new_tensor" else 0] if args else None)
+            copied = joined(map(flow.origin, tensors_in(data)))
+            if copied.from_values and not (name.startswith("as") and torch.is_tensor(data)):
                 self._frozen(name, result, copied)
         elif scalars:
-            self._used_as_argument(name, args[0] if result is None else result, scalars)
+            self._used_as_number(name, args[0] if result is None else result, scalars)
         return result
 
-    def _size_read(self, name: str, tensor: torch.Tensor, origin: Origin, result: Any) -> Any:
-        for size in tensors_in(result):
-            self.flow.add(size, Origin(value=origin.ragged, size=True))
-        if not self.traced and origin.ragged:
-            return self._escape(name, result, can_forge=False)
-        if not self.traced and origin.value:
-            self.run.sizes.note_escape(result, self)
-        return result
-
-    def _used_as_argument(self, name: str, result: Any, scalars: list[torch.Tensor]) -> None:
+    def _used_as_number(self, name: str, result: Any, scalars: list[torch.Tensor]) -> None:
         """A tensor stood where an operator takes a number. The tracer follows only some."""
         origin = joined(map(self.flow.origin, scalars))
-        is_length = any(not scalar.is_floating_point() for scalar in scalars)
+        may_be_length = any(not scalar.is_floating_point() for scalar in scalars)
+        added = Origin(from_values=True, data_dependent_shape=may_be_length, marks=origin.marks)
         for tensor in tensors_in(result):
-            self.flow.add(tensor, Origin(value=True, ragged=is_length, marks=origin.marks))
-            if self.traced and not all(torchscript.follows(tensor, scalar) for scalar in scalars):
+            self.flow.add(tensor, added)
+            if self.traced and not all(tracer.follows(tensor, scalar) for scalar in scalars):
                 self._frozen(name, tensor, origin)
 
     def _frozen(self, name: str, result: Any, origin: Origin) -> None:
-        """The graph holds `result` as a constant, which is a fault if it reaches an output."""
-        key = self.site(name)
-        self._escape(name, None, can_forge=True)
+        """The graph holds `result` as a constant. It is marked, to see if it reaches an output."""
+        key = name, call_site()
+        self._escape(name, None, can_override=True)
         for tensor in tensors_in(result):
-            self.flow.add(tensor, Origin(value=True, marks=origin.marks | {key}))
+            self.flow.add(tensor, Origin(from_values=True, marks=origin.marks | {key}))
 
-    def site(self, name: str) -> Hashable:
-        return name, *((frame.f_code, position(frame)) for frame in model_frames())
-
-    def here(self) -> Location:
-        return locate(model_frames(), self.names)
-
-    def _escape(self, name: str, value: Any, can_forge: bool) -> Any:
-        key = self.site(name)
-        if key not in self.run.escapes:
-            near = frozenset(() if isinstance(value, bool) else thresholds(model_frames()[:3]))
-            is_caught = any(map(is_inside_try, model_frames()))
-            kept = copy.copy(value) if _is_python_value(value) else None
-            self.run.escapes[key] = Escape(key, self.here(), name, kept, near, can_forge, is_caught)
-        self.run.counts[key] += 1
-        if key in self.forged and self.run.counts[key] <= _FORGE_LIMIT:
-            return self.forged[key](value)
+    def _escape(self, name: str, value: Any, can_override: bool) -> Any:
+        """Note the escape, and return the value that the model is to get."""
+        key = name, call_site()
+        if key not in self.escapes:
+            frames = model_frames()
+            self.escapes[key] = Escape(
+                key,
+                locate(frames, self.names),
+                name,
+                copy.copy(value) if _is_python_value(value) else None,
+                frozenset(() if isinstance(value, bool) else nearby_constants(frames[:3])),
+                can_override,
+                any(map(is_inside_try, frames)),
+            )
+        self.visits[key] += 1
+        if key in self.overrides and self.visits[key] <= _MAX_OVERRIDES_PER_SITE:
+            return self.overrides[key](value)
         return value
 
 
@@ -220,7 +278,3 @@ def _is_python_value(result: Any) -> bool:
     if isinstance(result, list | tuple):
         return not tensors_in(result)
     return isinstance(result, bool | int | float | complex | str | np.ndarray)
-
-
-def _dim(args: Any, kwargs: Any) -> int:
-    return args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)

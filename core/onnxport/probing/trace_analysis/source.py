@@ -12,11 +12,11 @@ from typing import Any
 
 from onnxport.building.model.location import Location
 
-_REPORTERS = {
+_REPORTING_CALLS = {
     *("print", "warn", "warning", "warning_once", "info", "debug", "error", "critical"),
     *("_assert", "_check", "_check_is_size"),
 }
-_DECIDERS = {"min", "max", "range", "log"}
+_COMPARING_CALLS = {"min", "max", "range", "log"}
 
 
 @lru_cache(maxsize=64)
@@ -49,6 +49,7 @@ def only_reports(location: Location) -> bool:
     statements = _enclosing(location.file, location.line, location.column)
     if not statements:
         return False
+    # A walrus or an in-place call such as `x.clamp_()` has an effect even inside an assert.
     has_effect = any(
         isinstance(node, ast.NamedExpr)
         or (isinstance(node, ast.Call) and re.fullmatch(r"[a-z]\w*[a-z]_", _called(node)))
@@ -73,7 +74,7 @@ def _reports(node: ast.stmt) -> bool:
             _always_raises(block) or all(map(_reports, block)) for block in (node.body, node.orelse)
         )
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        return _called(node.value) in _REPORTERS
+        return _called(node.value) in _REPORTING_CALLS
     return isinstance(node, ast.Assert | ast.Raise | ast.Pass)
 
 
@@ -87,13 +88,13 @@ def _called(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
-def thresholds(frames: Iterable[FrameType]) -> set[float]:
+def nearby_constants(frames: Iterable[FrameType]) -> set[float]:
     """The numbers that the running functions compare things with, or divide them by."""
     found: set[float] = set()
     for frame in frames:
         statements = _enclosing(frame.f_code.co_filename, frame.f_lineno)
         functions = [node for node in statements if isinstance(node, ast.FunctionDef)]
-        if not functions:  # no source: any constant may be one
+        if not functions:  # Without the source, any constant may be one.
             found.update(_numbers(frame.f_code.co_consts))
             continue
         for operand in _operands(functions[-1]):
@@ -108,9 +109,10 @@ def _operands(function: ast.AST) -> Iterator[ast.AST]:
             yield from (node.left, *node.comparators)
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod | ast.FloorDiv | ast.Div):
             yield node.right
-        elif isinstance(node, ast.Call) and _called(node) in _DECIDERS:
+        elif isinstance(node, ast.Call) and _called(node) in _COMPARING_CALLS:
             yield from node.args
-        elif isinstance(node, ast.Subscript):  # a table with an entry for some sizes
+        elif isinstance(node, ast.Subscript):
+            # This may be a table with an entry for some sizes, whose keys then count.
             yield node.value
         elif isinstance(node, ast.Call) and _called(node) == "get":
             yield node.func

@@ -13,77 +13,89 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from onnxport._torch.dispatch import tensors_in
+from onnxport._torch.tracer import is_scripted
 from onnxport.building.model.arrays import to_array
 from onnxport.building.model.location import (
     Location,
-    is_users,
+    is_user_code,
     label,
     locate,
     model_frames,
     module_names,
 )
 from onnxport.building.model.program import Program
+from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.scale import distance, magnitude
 from onnxport.graph import store
 from onnxport.probing.probes import Probe
 from onnxport.probing.trace_analysis.dataflow import Dataflow, Origin
 from onnxport.result import LayerError
-from onnxport.runtimes.onnx_runtime import Session
+from onnxport.runtimes.protocol import Runtime, active
 from onnxport.spec import Array, Feed
-from onnxport.verifying.check import Check
+from onnxport.verifying.check import FileCheck
 
-_MAX_COST = 2e9
-"""Every tensor is kept, so larger runs would take too much memory."""
+MAX_COST = 2e9
+"""Every intermediate tensor is kept, so a costlier run would take too much memory."""
+
+
+@dataclass(frozen=True)
+class Divergence:
+    text: str = ""
+    layers: Sequence[LayerError] = ()
 
 
 @dataclass(frozen=True)
 class Step:
+    """A tensor that goes into a module, or comes out of one."""
+
     what: str
     location: Location
     value: Array
     ancestors: frozenset[Any]
+    """The positions of the earlier steps that it was computed from."""
     is_input: bool
 
 
-def first_divergence(check: Check, probe: Probe, patched: bool) -> tuple[str, list[LayerError]]:
-    """In words, and for each layer. `patched` compares with the patched model, not the file."""
-    evidence, subject = check.evidence, check.evidence.subject
-    if evidence.survey.estimate(probe.sizes) > _MAX_COST:
-        return "", []
+def first_divergence(
+    model: PreparedModel, check: FileCheck, probe: Probe, runtime: Runtime | None
+) -> Divergence:
+    """Without a runtime, the model is compared with the patched model instead of the file."""
     try:
-        if patched:
-            with subject.patched() as program:
-                values = [step.value for step in steps(program, probe.feed)]
+        if runtime:
+            values = _intermediates(check, probe, runtime)
         else:
-            values = _intermediates(check, probe)
-        subject.snapshot.restore()
-        recorded = steps(subject.program, probe.feed)
-    except Exception:  # the file does not run on this input, which the message says already
-        return "", []
-    final = check.verdicts[probe].error or 1.0
+            with model.patched() as program:
+                values = [step.value for step in steps(program, probe.feed)]
+        model.snapshot.restore()
+        recorded = steps(model.program, probe.feed)
+    except Exception:  # The file does not run on this input, which the message says already.
+        return Divergence()
     errors = _errors(recorded, [*values, *probe.feed])
-    limit = min(max(final / 30, 4e-6), 1e-4)
-    # A layer that was fused with the next one has no tensor of its own.
+    # An error grows on its way to the output, so a layer counts as wrong at a fraction of the
+    # final error, though never at the level of float32's rounding.
+    final_error = check.verdicts[probe].error or 1.0
+    limit = min(max(final_error / 30, 4e-6), 1e-4)
+    # A layer that was fused with the next one has no tensor of its own in the file. It is right if
+    # something computed from it is right.
     cleared = {
         index
         for step, error in zip(recorded, errors, strict=True)
         if error <= limit and np.ptp(step.value.astype(np.float64)) > 0
         for index in step.ancestors
     }
-    verdict, layers = "", []
+    text, layers = "", []
     for index, (step, error) in enumerate(zip(recorded, errors, strict=True)):
         diverges = error > limit and index not in cleared
-        if diverges and not verdict:
+        if diverges and not text:
             size = f", by {error:.2g} of its size" if error < 0.5 else ""
-            verdict = f"The first to diverge is {step.what}{size}:\n{step.location}"
+            text = f"The first to diverge is {step.what}{size}:\n{step.location}"
         elif step.is_input or (error > limit and not diverges):
             continue
         layers.append(LayerError(step.what, error if np.isfinite(error) else None, diverges))
-    return verdict, layers
+    return Divergence(text, layers)
 
 
 def steps(program: Program, feed: Feed) -> list[Step]:
@@ -106,13 +118,13 @@ def steps(program: Program, feed: Feed) -> list[Step]:
     def after(module: nn.Module, args: Any, output: Any) -> None:
         code = getattr(type(module).forward, "__code__", None)
         location = locate(model_frames(), names)
-        if code and (is_users(code.co_filename) or not location.line):
+        if code and (is_user_code(code.co_filename) or not location.line):
             location = Location(code.co_filename, code.co_firstlineno)
         note(label(names[id(module)], module), replace(location, module=""), output)
 
     with ExitStack() as stack:
         for module in program.model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not is_scripted(module):
                 stack.enter_context(module.register_forward_pre_hook(before))
                 stack.enter_context(module.register_forward_hook(after))
         with flow:
@@ -120,18 +132,20 @@ def steps(program: Program, feed: Feed) -> list[Step]:
     return found
 
 
-def _intermediates(check: Check, probe: Probe) -> list[Array]:
+def _intermediates(check: FileCheck, probe: Probe, runtime: Runtime) -> list[Array]:
     model = store.load(check.path)
     outputs = {value.name for value in model.graph.output}
     for node in model.graph.node:
         for name in node.output:
             if name and name not in outputs:
                 model.graph.output.add(name=name)
-    session = Session(model.SerializeToString(), check.runtime, plain=True)
-    return [value for value in session.run(check.feed(probe)) if isinstance(value, np.ndarray)]
+    with active(runtime, model.SerializeToString()):
+        values = runtime.infer(check.inputs_for(probe))
+    return [value for value in values if isinstance(value, np.ndarray)]
 
 
 def _errors(recorded: Sequence[Step], values: Iterable[Array]) -> list[float]:
+    """For each step, its relative distance from the closest of `values`."""
     by_shape: dict[tuple[int, ...], list[Array]] = defaultdict(list)
     for value in values:
         by_shape[value.shape].append(value)

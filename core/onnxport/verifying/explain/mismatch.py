@@ -2,79 +2,110 @@
 
 from __future__ import annotations
 
+from enum import StrEnum
+
 from onnxport._support import context
 from onnxport.building.inputs.syntax import format_dynamic
+from onnxport.building.prepared import PreparedModel
 from onnxport.errors import Mismatch
-from onnxport.probing.baseline import Evidence
+from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
-from onnxport.spec import Axis
-from onnxport.verifying.check import Check
-from onnxport.verifying.explain.divergence import first_divergence
+from onnxport.probing.size_conditions import SizeConditions
+from onnxport.result import ProbeKind
+from onnxport.runtimes.protocol import Runtime
+from onnxport.spec import Axis, Sizes
+from onnxport.verifying.check import FileCheck
+from onnxport.verifying.explain import divergence
 from onnxport.verifying.explain.safe_range import safe_axes
 
-_STAGES = {
-    "patch": "A plugin's patch brought it in.",
-    "export": "The export brought it in.",
-    "post-processing": "A plugin's post-processing brought it in.",
+_LARGEST_TOLERABLE_ERROR = 0.01
+_MAX_LINES_SHOWN = 3
+
+
+class Stage(StrEnum):
+    """Where a difference from the model came in."""
+
+    PATCH = "patch"
+    EXPORT = "export"
+    POST_PROCESSING = "post-processing"
+
+
+_CAUSES = {
+    Stage.PATCH: "Cause: a plugin's patch_for_export.",
+    Stage.EXPORT: "Cause: the exporter.",
+    Stage.POST_PROCESSING: "Cause: a plugin's post_process.",
 }
 
 
-def patch_is_wrong(evidence: Evidence, probe: Probe) -> bool:
-    subject, comparison = evidence.subject, evidence.comparison
-    if not subject.host.implements("patch_for_export") or comparison is None:
+def patch_is_wrong(model: PreparedModel, check: FileCheck, probe: Probe) -> bool:
+    """Whether the patched model already differs from the model, before any export."""
+    if model.patch is None:
         return False
     try:
-        with subject.patched() as program:
+        with model.patched() as program:
             actual = program.run(probe.feed)
     except Exception:
         return True
-    reruns = evidence.reference.reruns(probe)
-    return not comparison.judge(probe.expected, actual, reruns, probe.extreme).passed
+    reruns = check.probes.reruns(probe)
+    return not check.comparison.judge(probe.expected, actual, reruns, probe.is_extreme).passed
 
 
-def mismatch(check: Check, probe: Probe, stage: str | None) -> Mismatch:
+def mismatch_error(
+    model: PreparedModel,
+    baseline: Baseline,
+    check: FileCheck,
+    probe: Probe,
+    stage: Stage | None,
+    unoptimized: Runtime,
+) -> Mismatch:
+    """`unoptimized` is a runtime that computes every intermediate tensor of the file."""
     context.progress("Looking for the cause")
-    evidence, verdict = check.evidence, check.verdicts[probe]
-    where = f"at {probe.label}" if "=" in probe.label else f"on {probe.label}"
+    verdict, is_about_size = check.verdicts[probe], probe.kind is ProbeKind.SIZE
+    axes = safe_axes(check, baseline.survey, probe) if is_about_size else []
+    if is_about_size:
+        fix = _narrowing_advice(axes, model.sizes)
+    elif stage in (Stage.PATCH, Stage.POST_PROCESSING):
+        fix = "Fix the plugin, or tell its author."
+    elif verdict.error is not None and verdict.error < _LARGEST_TOLERABLE_ERROR:
+        fix = f"If that error is acceptable, pass --tolerance {2 * verdict.error:.1g}."
+    else:
+        fix = ""
+    first = divergence.Divergence()
+    if baseline.survey.estimate(probe.sizes) <= divergence.MAX_COST:
+        runtime = None if stage is Stage.PATCH else unoptimized
+        first = divergence.first_divergence(model, check, probe, runtime)
+    where = f"{'at' if is_about_size else 'on'} {probe.label}"
     lines = [
         f"The file is wrong {where}: {verdict.problem.rstrip('.')}.",
-        _STAGES.get(stage or "", ""),
+        _CAUSES[stage] if stage else "",
+        size_lines(baseline.size_conditions, axes),
+        first.text,
     ]
-    fix = "To look at the file, pass --keep-failed PATH."
-    suspects, axes = "", []
-    if "=" in probe.label:
-        axes = safe_axes(check, probe)
-        suspects = size_lines(evidence, axes)
-        fix = _narrowing(evidence, axes)
-    elif stage in ("patch", "post-processing"):
-        fix = "Mend the plugin, or tell its author. " + fix
-    elif verdict.error is not None and verdict.error < 0.01:
-        fix = f"If you can live with that, pass --tolerance {2 * verdict.error:.1g}. {fix}"
-    divergence, layers = first_divergence(check, probe, patched=stage == "patch")
-    error = Mismatch("\n".join(filter(None, [*lines, suspects, divergence])), fix)
-    error.layers = layers
-    error.stage, error.safe_dynamic = stage, list(map(format_dynamic, axes))
-    error.inputs = dict(zip(evidence.subject.plan.names, probe.feed, strict=True))
-    return error
+    return Mismatch(
+        "\n".join(filter(None, lines)),
+        fix,
+        stage=stage and stage.value,
+        safe_dynamic=list(map(format_dynamic, axes)),
+        inputs=dict(zip(model.plan.names, probe.feed, strict=True)),
+        layers=first.layers,
+    )
 
 
-def size_lines(evidence: Evidence, axes: list[Axis]) -> str:
-    """The code that reads the size of these axes, or that of it which turns at their bounds."""
+def size_lines(conditions: SizeConditions, axes: list[Axis]) -> str:
+    """The lines with a threshold at a bound of these axes, or else all that read their size."""
     every, at_bound = [], []
     for axis in axes:
-        for location, turns in evidence.survey.lines[axis.name].items():
+        for location, near_thresholds in conditions.lines[axis.name].items():
             every.append(location)
-            if axis.max in turns or (axis.min > 1 and axis.min in turns):
+            if axis.max in near_thresholds or (axis.min > 1 and axis.min in near_thresholds):
                 at_bound.append(location)
-    shown = {(location.file, location.line): location for location in at_bound or every}
-    if not shown:
-        return ""
-    return "A size leaves the graph here:\n" + "\n".join(map(str, list(shown.values())[:3]))
+    by_line = {(location.file, location.line): location for location in at_bound or every}
+    shown = list(by_line.values())[:_MAX_LINES_SHOWN]
+    return "\n".join(["A size leaves the graph here:", *map(str, shown)]) if shown else ""
 
 
-def _narrowing(evidence: Evidence, axes: list[Axis]) -> str:
-    base = evidence.survey.base
-    if len(base) == len(axes) and all(axis.min == axis.max for axis in axes):
+def _narrowing_advice(axes: list[Axis], example_sizes: Sizes) -> str:
+    if len(example_sizes) == len(axes) and all(axis.min == axis.max for axis in axes):
         return "It is right only at the traced size. Pass --static, or keep sizes out of Python."
     flags = " ".join(f"--dynamic {format_dynamic(axis)}" for axis in axes)
     return f"It is right within a range. Add {flags}"

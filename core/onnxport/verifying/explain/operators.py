@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import onnx
 
-from onnxport.building.model.location import Location, is_users
+from onnxport.building.model.location import Location, is_user_code
 from onnxport.errors import ExportError, InputError, did_you_mean
-from onnxport.exporting.base import Unsupported
+from onnxport.exporting.protocol import UnsupportedOperator
 from onnxport.graph import store
-from onnxport.probing.trace_analysis.findings import Findings
 
 
-def unsupported(error: Unsupported, findings: Findings) -> ExportError:
-    places = findings.run.operators
+def unsupported_operator(error: UnsupportedOperator, places: Mapping[str, Location]) -> ExportError:
+    """`places` has the first place at which the model uses each operator."""
     names = (error.operator, error.operator.strip("_"), error.operator.removeprefix("linalg_"))
     location = next((places[name] for name in names if name in places), None)
     later = f" It needs opset {error.first_opset}." if error.first_opset else ""
@@ -55,4 +54,6 @@ def _location(stack: str, node_name: str) -> Location | None:
     frames = re.findall(r"^(.+?)\((\d+)\): ", stack, re.MULTILINE)
     frames = frames or re.findall(r'File "(.+?)", line (\d+)', stack)[::-1]
     module = ".".join(node_name.split("/")[2:-1])
-    return next((Location(f, int(line), module=module) for f, line in frames if is_users(f)), None)
+    return next(
+        (Location(f, int(line), module=module) for f, line in frames if is_user_code(f)), None
+    )

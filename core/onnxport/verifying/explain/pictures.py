@@ -3,43 +3,42 @@
 from __future__ import annotations
 
 import io
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from onnxport._support import context
 from onnxport.comparing.scale import distance, magnitude
-from onnxport.options import is_html
-from onnxport.runtimes.onnx_runtime import Session
+from onnxport.errors import OnnxportError
+from onnxport.probing.probes import Probe
+from onnxport.report.picture import Picture
+from onnxport.runtimes.protocol import InferenceFailed, active
 from onnxport.spec import Array
-from onnxport.verifying.check import Check
+from onnxport.verifying.check import FileCheck
 
-_MOST = 4
+_MAX_PICTURES = 4
 _SIDE = 256
 
 
-def draw(check: Check, path: Path) -> None:
-    """On the probe that failed, or else a sample, or else the one with the largest error."""
-    record, report = context.current(), check.evidence.subject.options.report
-    if not record or not report or not is_html(report) or not check.verdicts:
-        return
-    probe = max(
-        check.verdicts,
-        key=lambda p: (
-            not (v := check.verdicts[p]).passed,
-            bool(p.sample),
-            not p.extreme,
-            v.error or 0,
-        ),
-    )
-    actual: list[Array] = []
-    with suppress(Exception):  # a file that does not run has nothing to show
-        actual = Session(path, check.runtime).run(check.feed(probe))
-    for info, wanted, got in zip(check.evidence.outputs, probe.expected, actual, strict=False):
-        if wanted.shape == got.shape and _is_image(wanted) and len(record.pictures) < _MOST:
-            record.pictures.append(_picture(f"{info.name} on {probe.label}", wanted, got))
+def draw_outputs(check: FileCheck, path: Path) -> list[Picture]:
+    """`path` is the file that was checked, or an approximation of it."""
+
+    def interest(probe: Probe) -> tuple[bool, bool, bool, float]:
+        verdict = check.verdicts[probe]
+        return not verdict.passed, bool(probe.sample), not probe.is_extreme, verdict.error or 0
+
+    if (probe := max(check.verdicts, key=interest, default=None)) is None:
+        return []
+    try:
+        with active(check.runtime, path) as runtime:
+            actual = runtime.infer(check.inputs_for(probe))
+    except (OnnxportError, InferenceFailed):
+        return []
+    outputs = zip(check.comparison.names, probe.expected, actual, strict=False)
+    images = [
+        (n, want, got) for n, want, got in outputs if want.shape == got.shape and _is_image(want)
+    ]
+    return [_picture(f"{n} on {probe.label}", want, got) for n, want, got in images[:_MAX_PICTURES]]
 
 
 def _is_image(output: Array) -> bool:
@@ -51,8 +50,8 @@ def _channels_first(output: Array) -> Array:
     return np.moveaxis(output, 3, 1) if output.ndim == 4 and output.shape[3] in (1, 3) else output
 
 
-def _picture(title: str, expected: Array, actual: Array) -> context.Picture:
-    """Of the plane with the largest difference."""
+def _picture(title: str, expected: Array, actual: Array) -> Picture:
+    """Shows the two-dimensional slice that has the largest difference."""
     expected, actual = _channels_first(expected), _channels_first(actual)
     gap = distance(expected, actual)
     plane = tuple(map(int, np.unravel_index(gap.argmax(), gap.shape)[:-2]))
@@ -65,7 +64,7 @@ def _picture(title: str, expected: Array, actual: Array) -> context.Picture:
         "the file, on the same scale": _png(got, low, high),
         f"the difference, 0 to {largest:.2g}": _png(gap[plane], 0, largest, is_heat=True),
     }
-    return context.Picture(f"{title}, plane {list(plane)}", images)
+    return Picture(f"{title}, plane {list(plane)}", images)
 
 
 def _png(values: Array, low: float, high: float, is_heat: bool = False) -> bytes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -10,22 +9,21 @@ import torch
 from torch import nn
 
 from onnxport._support import context
+from onnxport._torch import compiled, tracer
 from onnxport.errors import InputError
 
 
 def for_inference(model: nn.Module, input_dtypes: Sequence[str]) -> nn.Module:
     model = unwrapped(model)
     for module in list(model.modules()):
-        if not isinstance(module, torch.jit.ScriptModule):
-            module._compiled_call_impl = None
-            for name, child in list(module._modules.items()):
-                if child is not None:
-                    module._modules[name] = unwrapped(child)
+        if not tracer.is_scripted(module):
+            compiled.undo_compile_in_place(module)
+            compiled.replace_children(module, unwrapped)
     if any(tensor.is_meta for tensor in model.parameters()):
         raise InputError("The model is on the meta device.", "Build it with real weights.")
     try:
         model.eval()
-    except NotImplementedError:  # an exported program keeps the mode that it was saved in
+    except NotImplementedError:  # An exported program keeps the mode that it was saved in.
         model.training = False
     model.cpu()
     dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in model.parameters()}
@@ -39,9 +37,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside DataParallel, DistributedDataParallel and `torch.compile`."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    inner = vars(module).get("_modules", {})
-    is_compiled = isinstance(inner, dict) and inner.get("_orig_mod") is not None
-    return unwrapped(inner["_orig_mod"]) if is_compiled else module
+    original = compiled.original_of(module)
+    return module if original is None else unwrapped(original)
 
 
 @contextmanager
@@ -56,9 +53,6 @@ def plain_execution() -> Iterator[None]:
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
         )
         torch.backends.mha.set_fastpath_enabled(False)
-        stack.enter_context(torch.jit.optimized_execution(False))
-        if dynamo := sys.modules.get("torch._dynamo"):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if hasattr(dynamo.config, "error_on_nested_jit_trace"):
-                stack.enter_context(dynamo.config.patch(error_on_nested_jit_trace=False))
+        stack.enter_context(tracer.scripts_unoptimized())
+        stack.enter_context(compiled.compiled_functions_run_eagerly())
         yield

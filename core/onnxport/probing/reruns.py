@@ -1,4 +1,4 @@
-"""Reruns that show what rounding alone does to a model's outputs, cheapest first."""
+"""Runs the model again to show what rounding alone does to its outputs, cheapest run first."""
 
 from __future__ import annotations
 
@@ -10,67 +10,67 @@ import numpy as np
 import torch
 
 from onnxport._support.dtypes import epsilon, is_float
-from onnxport._torch.dispatch import OperatorMode
-from onnxport.building.prepared import Subject
+from onnxport._torch.dispatch import OperatorMode, result_count
+from onnxport.building.prepared import PreparedModel
 from onnxport.spec import Array, Feed
 
 _SATURATING = {"sigmoid", "tanh", "erf"}
 _GATED = {"silu", "gelu", "mish"}
+"""Activations that multiply their input by a saturating function of it."""
 _REDUCTIONS = {"sum", "mean"}
 _ORDERINGS = {"argmax", "argmin", "argsort"}
 _SELECTIONS = {"topk": 2, "sort": 1, "max": 1, "min": 1, "kthvalue": 2, "median": 1}
 """Operators that return values and their indices, with the position of the `dim` argument."""
 _THRESHOLDS = {"gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "bucketize"}
+_INTEGERS = (torch.int32, torch.int64, torch.uint8)
 _TIE_WIDTHS = (1e-6, 1e-6, 5e-6, 5e-6, 3e-5, 3e-5)
+"""Values this close, relative to their size, count as tied. Each gives two reruns."""
 
 
-def rounded_otherwise(subject: Subject, feed: Feed) -> Iterator[list[Array]]:
-    yield from _attempt(subject, _nudged(feed), _Rounding())
-    yield from _in_float64(subject, feed)
+def with_other_rounding(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
+    yield from _run_in(_RuntimeRounding(), model, _with_last_bits_changed(feed))
+    yield from _run_in_float64(model, feed)
 
 
-def ties_broken_otherwise(subject: Subject, feed: Feed) -> Iterator[list[Array]]:
+def with_other_tie_breaks(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
     for seed, width in enumerate(_TIE_WIDTHS):
-        for sign in (1, -1):  # what one direction leaves in place, the other flips
+        # A tie that a nudge leaves as it was is flipped by the opposite nudge.
+        for sign in (1, -1):
             mode = _TieBreaking(seed, sign * width)
-            results = _attempt(subject, feed, mode)
+            results = _run_in(mode, model, feed)
             if not mode.has_decided:
                 return
             yield from results
 
 
-def _attempt(subject: Subject, feed: Feed, mode: OperatorMode) -> list[list[Array]]:
-    subject.snapshot.restore()
+def _run_in(mode: OperatorMode, model: PreparedModel, feed: Feed) -> list[list[Array]]:
+    """A list of one result, or of none if the model raises."""
+    model.snapshot.restore()
     with suppress(Exception), mode:
-        return [subject.program.run(feed)]
+        return [model.program.run(feed)]
     return []
 
 
-def _in_float64(subject: Subject, feed: Feed) -> list[list[Array]]:
+def _run_in_float64(model: PreparedModel, feed: Feed) -> list[list[Array]]:
     wide = tuple(array.astype(np.float64) if is_float(array.dtype) else array for array in feed)
-    subject.snapshot.restore()
+    model.snapshot.restore()
     try:
-        subject.program.model.double()
-        subject.program.is_wide = True
-        return [subject.program.run(wide)]
-    except Exception:  # some operators, and models that cast to float32, cannot
+        return [model.program.in_float64().run(wide)]
+    except Exception:  # Some operators lack float64, and some models cast to float32 themselves.
         return []
     finally:
-        subject.program.is_wide = False
-        subject.snapshot.restore()
+        model.snapshot.restore()
 
 
-def _nudged(feed: Feed) -> Feed:
-    """The last digit of each float changed, which makes every later operator round anew."""
-    rng = np.random.default_rng(0)
-    return tuple(
-        np.asarray(
-            array * (1 + epsilon(array.dtype) * rng.integers(-1, 2, array.shape) * (array % 1 != 0))
-        ).astype(array.dtype)
-        if is_float(array.dtype) and np.isfinite(array).all()
-        else array
-        for array in feed
-    )
+def _with_last_bits_changed(feed: Feed) -> Feed:
+    """After this, every operator rounds differently. Whole numbers stay, as they may be ids."""
+    rng, changed = np.random.default_rng(0), []
+    for array in feed:
+        if is_float(array.dtype) and np.isfinite(array).all():
+            steps = rng.integers(-1, 2, array.shape) * (array % 1 != 0)
+            array = np.asarray(array * (1 + epsilon(array.dtype) * steps)).astype(array.dtype)
+        changed.append(array)
+    return tuple(changed)
 
 
 class _Noisy(OperatorMode):
@@ -82,8 +82,8 @@ class _Noisy(OperatorMode):
         return (torch.rand(like.shape, generator=self._generator) * 2 - 1).to(like.dtype)
 
 
-class _Rounding(_Noisy):
-    """Runtimes compute some operators less exactly than torch does, and rightly so."""
+class _RuntimeRounding(_Noisy):
+    """Adds the error that runtimes have in the operators which they compute less exactly."""
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = _name(func)
@@ -92,12 +92,15 @@ class _Rounding(_Noisy):
         if not isinstance(result, torch.Tensor) or not result.is_floating_point():
             return result
         eps = torch.finfo(result.dtype).eps
-        if name in _SATURATING or name in _GATED:  # approximated to a fixed absolute error
+        if name in _SATURATING or name in _GATED:
+            # Runtimes use polynomials with a fixed absolute error.
             result.add_(self._noise(result) * gate * eps / 2)
-        elif name in _REDUCTIONS and result.numel():  # summed in a row, not pairwise
+        elif name in _REDUCTIONS and result.numel():
+            # Runtimes add the terms one after another, where torch adds them pairwise.
             terms = args[0].numel() / result.numel()
             result.mul_(1 + self._noise(result) * eps * terms**0.5 / 8)
         elif name == "embedding":
+            # Integer inputs have no last bit to change, so the change is made here.
             result.mul_(1 + self._noise(result) * eps)
         return result
 
@@ -109,12 +112,13 @@ class _TieBreaking(_Noisy):
         super().__init__(seed)
         self.width = width
         self.has_decided = False
+        """Whether the model ran any operator that has ties to break."""
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, values = _name(func), args[0] if args else None
         if not isinstance(values, torch.Tensor) or not values.numel() or func.name().endswith("_"):
             return func(*args, **kwargs)
-        if name in _SELECTIONS and len(func._schema.returns) == 2:
+        if name in _SELECTIONS and result_count(func) == 2:
             indices = func(self._moved(values), *args[1:], **kwargs)[1]
             position = _SELECTIONS[name]
             dim = kwargs.get("dim", args[position] if len(args) > position else -1)
@@ -124,11 +128,7 @@ class _TieBreaking(_Noisy):
             return func(self._moved(values), *args[1:], **kwargs)
         if name == "nms":
             return func(self._moved(values), self._moved(args[1]), *args[2:], **kwargs)
-        truncates = name == "_to_copy" and kwargs.get("dtype") in (
-            torch.int32,
-            torch.int64,
-            torch.uint8,
-        )
+        truncates = name == "_to_copy" and kwargs.get("dtype") in _INTEGERS
         if (name in _THRESHOLDS or truncates) and values.is_floating_point():
             # Zeros and whole numbers are exact in every runtime.
             moved = torch.where(values == values.round(), values, self._moved(values))

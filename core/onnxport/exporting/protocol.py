@@ -1,0 +1,88 @@
+"""What an exporter takes and gives. Only this package knows which exporters there are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from onnxport.building.inputs.plan import Plan
+from onnxport.building.model.program import Program
+from onnxport.errors import ExportError, OnnxportError
+from onnxport.options import Options
+from onnxport.spec import Feed
+
+HarmlessValues = Mapping[tuple[str, int, str], Any]
+"""Values that the model reads only to check or log them, by file, line and call."""
+
+
+@dataclass(frozen=True)
+class ExportStrategy:
+    exporter: Exporter
+    opset: int
+    strict: bool = False
+    """Capture the model from its bytecode instead of by running it."""
+    rewrites: bool = True
+
+    def __str__(self) -> str:
+        strict = " (strict)" if self.strict else ""
+        rewrites = "" if self.rewrites else ", without rewrites"
+        return f"{self.exporter.name}{strict} at opset {self.opset}{rewrites}"
+
+
+@dataclass(frozen=True)
+class Request:
+    program: Program
+    plan: Plan
+    example: Feed
+    harmless_values: HarmlessValues = field(default_factory=dict)
+    with_sources: bool = False
+    """Leave in each node's doc string the stack trace that made it."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A strategy that gave no good file. Without an error, it gave a wrong one."""
+
+    strategy: ExportStrategy
+    error: OnnxportError | None
+    used_rewrites: bool
+
+
+class Exporter(Protocol):
+    @property
+    def name(self) -> str:
+        """As `--exporter` takes it."""
+
+    @property
+    def traces(self) -> bool:
+        """Whether it records one run, and so silently freezes every value that Python reads."""
+
+    @property
+    def runs_in_child(self) -> bool:
+        """Whether it is run in a forked process where possible, because it can crash."""
+
+    def is_available(self) -> bool:
+        """Whether the installed torch has it."""
+
+    def strategies(self, opset: int, is_required: bool) -> list[ExportStrategy]:
+        """What to try first, in order. `is_required` says that the user asked for this opset."""
+
+    def retries(self, failure: Failure, options: Options) -> list[ExportStrategy]:
+        """What may succeed where one of its strategies failed."""
+
+    def export(self, request: Request, strategy: ExportStrategy, path: Path) -> None:
+        """Save the model at `path`, with external data beside it. Raises `ExportError`."""
+
+
+class UnsupportedOperator(ExportError):
+    """The exporter has no translation for an operator, or none at this opset."""
+
+    def __init__(self, operator: str, first_opset: int | None = None) -> None:
+        super().__init__(f"The operator {operator} cannot be exported.")
+        self.operator = operator
+        self.first_opset = first_opset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnsupportedOperator, (self.operator, self.first_opset), vars(self)

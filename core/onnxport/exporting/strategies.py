@@ -1,0 +1,79 @@
+"""Which export strategies are tried, in what order, and what the user is told about the choice."""
+
+from __future__ import annotations
+
+import torch
+
+from onnxport.errors import InputError
+from onnxport.exporting import dynamo
+from onnxport.exporting.dynamo import DynamoExporter
+from onnxport.exporting.protocol import Exporter, ExportStrategy, Failure
+from onnxport.exporting.torchscript import TorchScriptExporter
+from onnxport.options import Options, first_opset
+
+_TORCHSCRIPT = TorchScriptExporter()
+_CHEAPEST_FIRST: tuple[Exporter, ...] = (_TORCHSCRIPT, DynamoExporter())
+
+
+def exporters_for(options: Options) -> list[Exporter]:
+    """Those that `--exporter` allows and the installed torch has."""
+    allowed = [e for e in _CHEAPEST_FIRST if options.exporter in ("auto", e.name)]
+    if available := [exporter for exporter in allowed if exporter.is_available()]:
+        return available
+    raise InputError(
+        f"torch {torch.__version__} does not have the {options.exporter} exporter.",
+        "Drop --exporter, or install a torch that has it, such as 2.16.",
+    )
+
+
+class StrategyQueue:
+    """The strategies that are left to try. A failure may add further ones."""
+
+    def __init__(self, options: Options, allow_tracing: bool, allow_capture: bool) -> None:
+        """The analysis of the model says which kinds of exporter would freeze one of its values."""
+        self._options = options
+        self._opset_is_required = "opset" in options.model_fields_set
+        self._taken: list[ExportStrategy] = []
+        self._waiting = [
+            strategy
+            for exporter in exporters_for(options)
+            if (allow_tracing if exporter.traces else allow_capture)
+            for strategy in exporter.strategies(first_opset(options), self._opset_is_required)
+        ]
+
+    def take(self) -> ExportStrategy | None:
+        """Going without rewrites is a last resort. Another opset than the required one comes after
+        even that, since it can only serve as advice."""
+        if not self._waiting:
+            return None
+        self._waiting.sort(key=lambda s: (not self.meets_request(s), not s.rewrites))
+        self._taken.append(self._waiting.pop(0))
+        return self._taken[-1]
+
+    def add_retries(self, failure: Failure) -> None:
+        retries = failure.strategy.exporter.retries(failure, self._options)
+        self._waiting[:0] = [s for s in retries if s not in (*self._taken, *self._waiting)]
+
+    def meets_request(self, strategy: ExportStrategy) -> bool:
+        return not self._opset_is_required or strategy.opset == self._options.opset
+
+
+def why_not_the_cheapest(strategy: ExportStrategy, options: Options, frozen_at: str | None) -> str:
+    """For the summary, or empty if there is nothing to explain. `frozen_at` is a FILE:LINE."""
+    if options.exporter != "auto" or strategy.exporter == _TORCHSCRIPT:
+        return ""
+    if not _TORCHSCRIPT.is_available():
+        reason = "is not part of this torch"
+    else:
+        reason = f"would freeze a value at {frozen_at}" if frozen_at else "failed"
+    return f"used {strategy.exporter.name}, as TorchScript {reason}"
+
+
+def why_opset_is_out_of_reach(opset: int) -> str:
+    """Empty unless the cause is that torch lacks the one exporter which writes this opset."""
+    if opset >= dynamo.OLDEST_OPSET or _TORCHSCRIPT.is_available():
+        return ""
+    return (
+        f"Opset {opset} needs the TorchScript exporter, which torch {torch.__version__} does not "
+        f"have. torch.export writes opset {dynamo.OLDEST_OPSET} and newer."
+    )

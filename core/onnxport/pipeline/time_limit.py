@@ -1,0 +1,76 @@
+"""`--timeout`: runs a recipe in a child process, which can be stopped even inside native code."""
+
+from __future__ import annotations
+
+import sys
+import time
+from contextlib import chdir
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from onnxport._support import children
+from onnxport._support.context import RunContext
+from onnxport.errors import ExportError
+from onnxport.host.host import Host
+from onnxport.pipeline import preflight, runs
+from onnxport.pipeline.conclusion import Conclusion
+from onnxport.pipeline.recipe import Recipe
+from onnxport.result import Result
+
+_WRITING_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class _StartedWriting:
+    """The child's message that it is about to replace the outputs."""
+
+
+@dataclass
+class _Status:
+    progress: runs.Progress | None
+    step: str = "Starting"
+    is_writing: bool = False
+
+    def update(self, message: str | _StartedWriting) -> None:
+        if isinstance(message, _StartedWriting):
+            self.is_writing = True
+            return
+        self.step = message
+        if self.progress:
+            self.progress(message)
+
+
+def run_within(
+    seconds: float,
+    recipe: Recipe,
+    host: Host,
+    progress: runs.Progress | None,
+    existing: Path | None,
+) -> Result:
+    started, status = time.monotonic(), _Status(progress)
+    options = runs.options_of(recipe, host)
+    # Once torch has run anything, its thread pool would hang in a forked process.
+    fork = children.can_fork() and "torch" not in sys.modules
+    work = partial(_run, recipe, existing, host if fork else None)
+    with children.Child(work, fork=fork, is_job=True, on_message=status.update) as child:
+        try:
+            # A run that has begun to replace its outputs is left to finish.
+            is_in_time = child.is_done(seconds)
+            return child.result(_WRITING_SECONDS if status.is_writing and not is_in_time else 0)
+        except children.TimedOut:
+            error = ExportError(
+                f"The run passed --timeout {seconds:g} at this step: {status.step}.",
+                "Allow more time, or give a smaller typical size or fewer samples.",
+            )
+        except children.Crashed as crash:
+            error = ExportError(f"The run crashed ({crash}) at this step: {status.step}.")
+    with chdir(recipe.folder):
+        run = RunContext(files_read=preflight.sources(options))
+        conclusion, taken = Conclusion.failed(host.adapter.name, error), time.monotonic() - started
+        return runs.conclude(conclusion, host, options, run, taken, writes_model=not existing)
+
+
+def _run(recipe: Recipe, existing: Path | None, host: Host | None) -> Result:
+    run = RunContext(children.send, on_write=partial(children.send, _StartedWriting()))
+    return runs.run_recipe(recipe, host or recipe.host(), run, existing)

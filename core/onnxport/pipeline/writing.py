@@ -1,0 +1,60 @@
+"""The last stage: adds the record to the file, and writes it where the user asked."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from onnxport._support import context
+from onnxport.building.weights.tracking import weights_record
+from onnxport.graph import metadata, store, triton
+from onnxport.graph.publishing import publish
+from onnxport.host.host import Host
+from onnxport.options import Options
+from onnxport.pipeline import preflight
+from onnxport.pipeline.conclusion import Conclusion
+from onnxport.result import Result
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.protocol import CannotLoad, active
+
+
+def write_outputs(found: Conclusion, host: Host, options: Options) -> Conclusion:
+    assert found.file is not None
+    result, source, output = found.result, found.file.path, options.output_path()
+    paths, side_files = [output], {}
+    if options.triton:
+        name = preflight.triton_name(options)
+        paths.append(triton.model_path(options.triton, name))
+        config = triton.config(name, result, _inferred_output_shapes(source, result, options))
+        side_files[triton.config_path(options.triton, name)] = config.encode()
+    record = _record(result, result.status, host, options)
+    context.start_writing()
+    publish(source, record, paths, side_files, options.clobber)
+    size = store.size_of(source) + len(record)
+    return replace(found, result=replace(result, path=output, size_bytes=size))
+
+
+def keep_rejected_file(found: Conclusion, host: Host, options: Options) -> Conclusion:
+    """For `--keep-failed`. The file's record says that it was rejected."""
+    if found.file is None or options.keep_failed is None:
+        return found
+    record = _record(found.result, "rejected", host, options)
+    context.start_writing()
+    publish(found.file.path, record, [options.keep_failed])
+    context.notice(f"The rejected file is kept as {options.keep_failed}.")
+    size = store.size_of(found.file.path) + len(record)
+    return replace(found, result=replace(found.result, size_bytes=size))
+
+
+def _record(result: Result, status: str, host: Host, options: Options) -> bytes:
+    plugins = {plugin.name: plugin.version for plugin in host.plugins}
+    return metadata.record(result, status, options, plugins, weights_record(options))
+
+
+def _inferred_output_shapes(path: Path, result: Result, options: Options) -> list[list[object]]:
+    runtime = OnnxRuntime.from_options(options)
+    try:
+        with active(runtime, path):
+            return [list(shape) for shape in runtime.output_shapes()]
+    except CannotLoad:  # With --no-verify, the file may need operators that are not here.
+        return [list(info.shape) for info in result.outputs]

@@ -1,0 +1,115 @@
+"""Runs the trace analysis, and sums up what the later stages need from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from onnxport._support import context
+from onnxport._torch import tracer
+from onnxport.building.model.location import Location
+from onnxport.building.prepared import PreparedModel
+from onnxport.errors import VerificationError, brief
+from onnxport.exporting.protocol import HarmlessValues
+from onnxport.exporting.rewrites.standard import StandardRewrites
+from onnxport.probing.trace_analysis.leaks import find_leaks
+from onnxport.probing.trace_analysis.recorder import Escape, Overrides, Recording, record
+from onnxport.spec import Feed
+
+_MAX_LINES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class TraceAnalysis:
+    recording: Recording = field(default_factory=Recording)
+    """Of the model on the example."""
+    leaks: list[Escape] = field(default_factory=list)
+    """Values that a trace would freeze, where that changes the result."""
+    accepted: list[Escape] = field(default_factory=list)
+    """The same, at lines that the user allowed with `--accept`."""
+
+    @property
+    def can_be_captured(self) -> bool:
+        """False if a `try` surrounds a branch on a value.
+
+        `torch.export` assumes that an assert holds, and the handler would swallow its refusal of
+        any other branch. Either way one path would be frozen without an error.
+        """
+        return not any(leak.is_inside_try and isinstance(leak.value, bool) for leak in self.leaks)
+
+    @property
+    def harmless_values(self) -> HarmlessValues:
+        leaking_lines = {(leak.location.file, leak.location.line) for leak in self.leaks}
+        return {
+            (escape.location.file, escape.location.line, escape.call): escape.value
+            for escape in self.recording.escapes.values()
+            if (escape.location.file, escape.location.line) not in leaking_lines
+            if escape.value is not None
+        }
+
+    @property
+    def has_data_dependent_shape(self) -> list[bool]:
+        """For each output."""
+        return [origin.data_dependent_shape for origin in self.recording.outputs]
+
+    @property
+    def accepted_lines(self) -> list[str]:
+        return list(dict.fromkeys(escape.location.short for escape in self.accepted))
+
+
+def analyse(
+    model: PreparedModel, example: Feed, opset: int, accept: Sequence[str]
+) -> tuple[TraceAnalysis, Callable[[Feed], Recording]]:
+    """The analysis on the example, and a function that records other inputs in the same way."""
+
+    def record_patched(traced: bool, feed: Feed, overrides: Overrides | None = None) -> Recording:
+        with model.patched(StandardRewrites(model.plan, opset, traced).active) as program:
+            return record(program, feed, traced, overrides or {})
+
+    # A model that the tracer cannot run may still suit `torch.export`, so it is recorded eagerly.
+    for traced in (True, False) if tracer.is_available() else (False,):
+        if (recording := record_patched(traced, example)).error is None:
+            break
+    else:
+        assert recording.error is not None
+        raise VerificationError(
+            f"The model fails while it is analysed for frozen values: {brief(recording.error)}",
+            "If a plugin patches the model, the patch may be at fault. -v shows the traceback.",
+        ) from recording.error
+
+    leaks, accepted = list[Escape](), list[Escape]()
+    for leak in find_leaks(recording, partial(record_patched, traced, example)):
+        (accepted if any(map(leak.location.is_named_by, accept)) else leaks).append(leak)
+    for line in accept:
+        if not any(escape.location.is_named_by(line) for escape in accepted):
+            context.notice(f"--accept {line} had no effect: no value is frozen there.")
+    return TraceAnalysis(recording, leaks, accepted), partial(record_patched, traced)
+
+
+def leak_error(leaks: Sequence[Escape]) -> VerificationError:
+    places: dict[tuple[str, int], Location] = {}
+    for leak in leaks:
+        places.setdefault((leak.location.file, leak.location.line), leak.location)
+    shown = list(places.values())[:_MAX_LINES_SHOWN]
+    flags = " ".join(f"--accept {location.short}" for location in shown)
+    return VerificationError(
+        "A value of the input leaves the graph, so the file would hold the example's value as a "
+        "constant:\n" + "\n".join(map(str, shown)),
+        f"{_suggested_rewrite(leaks[0])}\nIf it is the same for every real input, pass {flags}",
+    )
+
+
+def _suggested_rewrite(leak: Escape) -> str:
+    if isinstance(leak.value, bool):
+        return "Compute both branches and choose with torch.where(condition, a, b)."
+    if isinstance(leak.value, np.ndarray | list):
+        return "Do this step with torch operators instead of NumPy or Python lists."
+    if leak.call in ("__index__", "unbind", "__len__", "shape", "size"):
+        return (
+            "Keep counts as tensors (mask.sum(), mask.any()), choose with torch.where, and "
+            "replace loops over selected rows with masks."
+        )
+    return "Keep it a tensor: drop .item(), float() or torch.tensor(), and choose with torch.where."
