@@ -2,6 +2,18 @@
 
 `options` is an instance of the plugin's own `Options` class. `context` is whatever `build_model`
 put in `Model.context`. Import torch and the framework inside the hooks, so `--help` stays quick.
+If a hook changes the working directory, it is changed back. Raise `InputError` for bad input.
+
+Order. Implementations are called in the order of the plugins: the adapter, then each `--with`.
+Those marked `@hookimpl(tryfirst=True)` come before the rest, and those marked `trylast=True` after
+them, across all plugins. With `specname="post_process"` a function may have any name, and a plugin
+may implement a hook several times.
+
+Wrappers. A generator marked `wrapper=True` or `hookwrapper=True` runs around the implementations
+of all plugins, and any plugin may wrap any hook. The first in the order above is the outermost.
+It gets the hook's original arguments. Its `yield` gives a list that holds the hook's result, or is
+empty if all implementations returned None. With `wrapper=True`, return that list or `[another]`.
+With `hookwrapper=True`, `yield` gives a `pluggy.Result` of the list.
 """
 
 from __future__ import annotations
@@ -25,10 +37,16 @@ hookimpl = pluggy.HookimplMarker("onnxport")
 
 @hookspec
 def build_model(options: Options) -> nn.Module | Model:
-    """Return the trained model: tensors in, tensors out. Called first, once, on the adapter.
+    """Return the trained model: tensors in, tensors out. Only the adapter implements it.
 
     This is the reference that the file is compared with, so whatever changes the meaning
     (softmax, normalization) belongs here. The core calls `eval()`.
+
+    Called first, in the process of the run, with the random generators seeded. It must load
+    `--weights` if that is given, or the run stops. It is called once, unless it loads them without
+    `load_weights` and not all of the model's values are found in the file. Then the core calls it
+    up to twice more, with another seed and with `options.weights` naming a missing file, and
+    discards those models. Of several implementations all are called, and the first result is used.
     """
     raise NotImplementedError
 
@@ -37,10 +55,13 @@ def build_model(options: Options) -> nn.Module | Model:
 def make_dummy_inputs(
     options: Options, model: nn.Module, context: Any
 ) -> Inputs | Mapping[str, Input | Tensor] | Sequence[Input | Tensor] | Input | Tensor:
-    """Describe the inputs. Called once, on the adapter.
+    """Describe the inputs. Only the adapter implements it.
 
     An input goes to the parameter of `forward` that has its name, and otherwise by position.
     The first axis of a plain tensor is taken as a dynamic batch.
+
+    Called once, after `build_model` and in the same process. `model` is not yet in eval mode. Of
+    several implementations all are called, and the first result is used.
     """
     raise NotImplementedError
 
@@ -52,9 +73,13 @@ def patch_for_export(
     """Make the model exportable without changing what it computes. Optional.
 
     `model` is a fresh copy that shares the weights: replace its tensors, never write into them.
-    Edit it or return another module, which the next plugin gets. Put any change outside the model
-    on `stack`, which closes before the reference runs. Called again for each attempt to export,
-    on the adapter and then on each `--with` plugin in order.
+    Edit it or return another module, which the next implementation gets. Put any change outside
+    the model on `stack`, which is closed before the reference runs again.
+
+    Called several times, each time with a new copy: to analyze the model, for each attempt to
+    export it, and to explain a failure. `verify` calls it too. A call may happen in a forked
+    process, where whatever it stores in `context` or in globals is lost. So do the same thing on
+    every call.
     """
 
 
@@ -62,8 +87,12 @@ def patch_for_export(
 def post_process(options: Options, onnx_model: ModelProto, context: Any) -> ModelProto | None:
     """Finish the optimized ONNX model, before it is verified. Optional.
 
-    Edit it or return another, which the next plugin gets. Inputs and outputs may be renamed,
-    but keep their number and order. Called in the same order as `patch_for_export`.
+    Edit it or return another, which the next implementation gets. Inputs and outputs may be
+    renamed, but keep their number and order.
+
+    Called in the process of the run, once for each candidate file, so several times if a candidate
+    fails and another is tried. It comes before any conversion to fp16 or int8. `verify` does not
+    call it.
     """
 
 
@@ -71,7 +100,8 @@ def post_process(options: Options, onnx_model: ModelProto, context: Any) -> Mode
 def import_framework(options: Options | None) -> str | None:
     """Import what `build_model` will, and return the framework's name and version. Optional.
 
-    A run does not call this. `batch` does, before it forks, so that its jobs share the imports;
-    import nothing that another job might need otherwise. `doctor` does, with None for `options`,
-    and shows the `fix` of an `InputError`.
+    A run does not call this, and only the adapter's implementation is ever called. `batch` calls it
+    in its own process, once for each job, before it forks, so that its jobs share the imports;
+    import nothing that another job might need otherwise. `doctor` calls it in a child process, with
+    None for `options`, and shows the `fix` of an `InputError`.
     """
