@@ -11,7 +11,8 @@ from types import ModuleType
 
 from onnxport.errors import InputError, OnnxportError, brief, did_you_mean
 from onnxport.host.surroundings import surroundings_restored
-from onnxport.host.usercode import import_code, imports_restored
+from onnxport.host.usercode import import_code
+from onnxport.host.usermodules import imports_restored
 from onnxport.version import API_VERSION, __version__
 
 GROUP = "onnxport.plugins"
@@ -23,7 +24,7 @@ class Plugin:
     module: ModuleType
     version: str | None = None
     folder: Path | None = None
-    """Of a plugin that is a plain file, whose hooks may import its siblings."""
+    """Set for a plugin that is a plain file, so that its hooks can import its siblings."""
 
     @property
     def reference(self) -> str:
@@ -69,9 +70,9 @@ def _from_entry_point(name: str) -> Plugin:
     except OnnxportError:
         raise
     except (Exception, SystemExit) as error:
-        needs = entries[0].dist and entries[0].dist.requires
-        core = next((line for line in needs or [] if re.match(r"onnxport\b[^-_]", line)), "")
-        versions = f" It asks for {core}, and this is {__version__}." if core else ""
+        requirements = (entries[0].dist and entries[0].dist.requires) or []
+        on_core = [line for line in requirements if re.match(r"onnxport\b[^-_]", line)]
+        versions = f" It asks for {on_core[0]}, and this is {__version__}." if on_core else ""
         raise InputError(
             f"The plugin {name} is broken: {brief(error)}",
             f"Install it again, or tell its author.{versions}",
@@ -80,10 +81,14 @@ def _from_entry_point(name: str) -> Plugin:
 
 
 def _unknown(name: str) -> InputError:
-    present, ours = list(installed()), _shipped()
-    fix = "" if name in ours else did_you_mean(name, present + ours)
-    if absent := [name] if name in ours else [other for other in ours if other not in present]:
-        paths = " ".join(f"./plugins/{plugin}" for plugin in absent)
+    present, shipped = list(installed()), _shipped()
+    if name in shipped:
+        fix, to_install = "", [name]
+    else:
+        fix = did_you_mean(name, present + shipped)
+        to_install = [other for other in shipped if other not in present]
+    if to_install:
+        paths = " ".join(f"./plugins/{plugin}" for plugin in to_install)
         fix += f"In the onnxport checkout, run: pip install . {paths}"
     return InputError(
         f"There is no plugin named {name}. Installed: {', '.join(present) or 'none'}.", fix.strip()
@@ -91,7 +96,7 @@ def _unknown(name: str) -> InputError:
 
 
 def _shipped() -> list[str]:
-    """The project's own plugins, which its extras name."""
+    """The project's own plugins, which are listed as extras of its distribution."""
     lines = requires("onnxport") or []
     names = (line.split(";")[0].strip() for line in lines if line.startswith("onnxport-"))
     return [name.removeprefix("onnxport-") for name in names]

@@ -1,4 +1,4 @@
-"""Helps an adapter to build a model where its framework expects more than is there."""
+"""Lets an adapter build a model without the network, or without an optional package."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxport.errors import InputError
 
 @contextmanager
 def without_downloads(fix: str) -> Iterator[None]:
-    """Inside, looking up a host is an `InputError` that gives `fix`."""
+    """Inside, any attempt to reach a host by name raises an `InputError` with `fix`."""
 
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise InputError("Building the model would download something.", fix)

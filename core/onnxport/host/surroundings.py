@@ -11,7 +11,7 @@ from pathlib import Path
 
 @contextmanager
 def surroundings_restored() -> Iterator[None]:
-    """The working directory, the warning filters, and the loggers that exist now."""
+    """On exit, restore the working directory, the warning filters and the existing loggers."""
     manager = logging.root.manager
     named = [found for found in manager.loggerDict.values() if isinstance(found, logging.Logger)]
     settings = [

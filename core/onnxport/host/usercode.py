@@ -1,37 +1,51 @@
-"""Imports the user's own files, and undoes what that did to the interpreter."""
+"""Imports the user's own files."""
 
 from __future__ import annotations
 
 import importlib
-import importlib.machinery
 import importlib.util
-import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import chdir, contextmanager
+from contextlib import chdir
 from pathlib import Path
 from types import ModuleType
 
 from onnxport._support import context
 from onnxport.errors import InputError, OnnxportError, brief
+from onnxport.host.usermodules import (
+    FreshLoader,
+    add_user_folder,
+    imports_restored,
+    read_source,
+    without_undecodable_bytes,
+)
+
+__all__ = ["import_code", "imports_restored"]
+
+_first_seen: dict[str, tuple[object, bytes]] = {}
+"""By file: the spec of the module that `import_code` returned for it, and the source then."""
 
 
 def import_code(source: str | Path) -> ModuleType:
     """Import a Python file, a package's folder or a module by name.
 
-    A file can import its siblings, and a module may be in the working directory. `sys.path` and
-    `sys.modules` are put back when the run ends.
+    A file can import its siblings, and a module may be in the working directory. When the run
+    ends, `sys.path` is put back, and the next run sees any edits to the files that this one
+    imported.
     """
     text = str(source)
-    is_path = isinstance(source, Path) or text.lower().endswith(".py") or os.sep in text
+    has_folder = Path(text).name != text
+    is_path = isinstance(source, Path) or has_folder or Path(text).suffix.lower() == ".py"
     if is_path and not Path(text).exists():
         raise InputError(f"{text} does not exist.", "Check the path.")
     importlib.invalidate_caches()
     sys.path.append(str(Path.cwd()))
     try:
-        with chdir(Path.cwd()):  # scripts change it, and the user's paths start from it
-            return _import_path(Path(text).resolve()) if is_path else importlib.import_module(text)
+        # A script may change the working directory, which the user's relative paths depend on.
+        with chdir(Path.cwd()):
+            module = (
+                _import_path(Path(text).resolve()) if is_path else importlib.import_module(text)
+            )
     except OnnxportError:
         raise
     except ModuleNotFoundError as error:
@@ -44,8 +58,26 @@ def import_code(source: str | Path) -> ModuleType:
         where = "" if isinstance(error, SyntaxError) else f" ({frame.filename}:{frame.lineno})"
         raise InputError(
             f"Importing {text} failed: {brief(error)}{where}",
-            'Mend it, and keep script code under `if __name__ == "__main__":`.',
+            'Fix it, and keep script code under `if __name__ == "__main__":`.',
         ) from error
+    _notice_if_outdated(module)
+    return module
+
+
+def _notice_if_outdated(module: ModuleType) -> None:
+    """A module that the caller imported is never unloaded, so an edit to it has no effect."""
+    file, spec = getattr(module, "__file__", None), getattr(module, "__spec__", None)
+    if not file or Path(file).suffix != ".py":
+        return
+    source = read_source(Path(file))
+    # Importing or reloading a module gives it a new spec.
+    if file not in _first_seen or _first_seen[file][0] is not spec:
+        _first_seen[file] = spec, source
+    elif _first_seen[file][1] != source:
+        context.notice(
+            f"{Path(file).name} was edited after your program imported it, so its old code is "
+            "used. Reload it with importlib.reload, or start a new process."
+        )
 
 
 def _import_path(path: Path) -> ModuleType:
@@ -55,15 +87,18 @@ def _import_path(path: Path) -> ModuleType:
         parts.insert(0, root.name)
         root = root.parent
     sys.path[:0] = dict.fromkeys([str(root), str(path.parent)])
+    add_user_folder(root)
+    add_user_folder(path.parent)
     if path.is_dir() or len(parts) > 1:
         return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    name = without_undecodable_bytes(path.stem.replace(".", "_"))
     # A file may be named like a module that is already imported, and must not replace it.
-    name = path.stem.replace(".", "_")
     while name in sys.modules:
-        if getattr(sys.modules[name], "__file__", None) == str(path):
+        file = getattr(sys.modules[name], "__file__", None)
+        if file and Path(file).resolve() == path:
             return sys.modules[name]
         name += "_"
-    loader = _FreshLoader(name, str(path))
+    loader = FreshLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -73,34 +108,3 @@ def _import_path(path: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
-
-
-class _FreshLoader(importlib.machinery.SourceFileLoader):
-    """Skips cached bytecode, which misses an edit made within the same second."""
-
-    def exec_module(self, module: ModuleType) -> None:
-        exec(self.source_to_code(self.get_data(self.path), self.path), vars(module))
-
-
-@contextmanager
-def imports_restored(folders: Sequence[Path] = ()) -> Iterator[None]:
-    """Forget `folders`, those added to `sys.path` inside, and the modules that came from them."""
-    path, modules = list(sys.path), set(sys.modules)
-    sys.path[:0] = map(str, folders)
-    try:
-        yield
-    finally:
-        added = {Path(entry) for entry in sys.path if entry not in path}
-        sys.path[:] = path
-        fresh = set(sys.modules) - modules if added else set()
-        roots = {name for name in fresh if "." not in name and _folder(sys.modules[name]) in added}
-        for name in fresh:
-            if name.partition(".")[0] in roots:
-                del sys.modules[name]
-
-
-def _folder(module: ModuleType) -> Path | None:
-    """The entry of `sys.path` in which a top-level module was found."""
-    attributes = getattr(module, "__dict__", {})
-    location = next(iter(attributes.get("__path__") or []), None) or attributes.get("__file__")
-    return Path(location).parent if isinstance(location, str) else None
