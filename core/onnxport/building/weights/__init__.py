@@ -1,1 +1,1 @@
-"""The one weights loader."""
+"""Reads checkpoints, loads them into a model, and records which ones were loaded."""

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import hashlib
+import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from onnxport._support import context
 from onnxport._support.files.archives import open_archive
 from onnxport._support.files.lookalikes import AGAIN, require_real_file
-from onnxport.errors import InputError, OnnxportError, brief
+from onnxport.building.weights import activity
+from onnxport.building.weights.file import CheckpointFile, reading
+from onnxport.errors import InputError
 from onnxport.options import Options
+
+Kind = Literal["safetensors", "pickle", "torchscript", "pt2"]
 
 
 def read_checkpoint(
@@ -23,45 +28,106 @@ def read_checkpoint(
 
     `path` defaults to `--weights`. A pickled model may use torch's layers and those of the
     modules in `code`; anything else needs `--trust-pickle`. Most plugins want `load_weights`.
+
+    Reading a TorchScript or `.pt2` archive runs none of its code, and nor does taking its
+    `state_dict` or passing it to `load_weights`. Its code runs, with a notice, once you use it
+    as a model: when you call it, return it from `build_model`, or ask a program for its
+    `module()`. Until then a TorchScript module lacks its other methods and attributes.
     """
-    import safetensors.torch
-    import torch
+    file, contents = read_and_record(options, path, code)
+    if watched := activity.current():
+        watched.reads.append(activity.Read(file, contents))
+    return contents
 
-    from onnxport.building.weights import unpickle
 
+def read_and_record(
+    options: Options, path: Path | None, code: Sequence[ModuleType] = ()
+) -> tuple[CheckpointFile, Any]:
+    """Read a checkpoint, and add it to the record of the run."""
     path = path or options.weights
     if path is None:
         raise InputError(
             "No weights were given.",
             "Pass --weights FILE, or --random-weights to try the model before it is trained.",
         )
-    kind = _kind(path)
-    context.file_read(path)
-    if record := context.current():
-        with path.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()
-        record.checkpoints.append(context.Checkpoint(path, digest))
-    try:
+    # Mapping skips what the model does not need, such as the optimizer's state. But a mapped
+    # tensor changes with its file, and only at the end of `build_model` is that checked for.
+    watched = activity.current()
+    file, contents = read(path, options.trust_pickle, code, may_map=watched is not None)
+    if watched:
+        watched.bytes_read += file.size
+    record(file)
+    return file, contents
+
+
+def record(file: CheckpointFile) -> None:
+    context.file_read(file.absolute_path)
+    if run := context.current():
+        run.checkpoints.append(context.Checkpoint(file.absolute_path, file.sha256))
+
+
+def read(
+    path: Path, trusted: bool, code: Sequence[ModuleType], may_map: bool
+) -> tuple[CheckpointFile, Any]:
+    kind = kind_of(path)
+    file = CheckpointFile(path)
+    with reading(file):
+        if kind in ("torchscript", "pt2"):
+            from onnxport.building.weights import deferred
+
+            opener = deferred.open_pt2 if kind == "pt2" else deferred.open_torchscript
+            return file, opener(file, trusted, code)
         if kind == "safetensors":
-            return safetensors.torch.load_file(path)
-        if kind == "torchscript":
-            return torch.jit._serialization.load(path, map_location="cpu")  # as in torch 2.16
-        if kind == "pt2":
-            with path.open("rb") as stream:
-                return torch.export.load(stream)
-        return unpickle.load(path, options.trust_pickle, code)
-    except OnnxportError:
-        raise
-    except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"{path} refers to code that is not at hand: {brief(error)}",
-            "Name the file that defines the model, or install the missing package.",
-        ) from error
-    except Exception as error:
-        raise InputError(f"{path} is cut short or damaged: {brief(error, 160)}", AGAIN) from error
+            return file, _read_safetensors(file, may_map)
+        return file, _read_pickle(file, trusted, code, may_map)
 
 
-def _kind(path: Path) -> str:
+def _read_safetensors(file: CheckpointFile, may_map: bool) -> Any:
+    import safetensors.torch
+
+    if not (may_map and _native_code_can_open(file.path)):
+        return safetensors.torch.load(file.rewound().read())
+    with _opened_by_name(file):
+        return safetensors.torch.load_file(file.path)
+
+
+def _read_pickle(
+    file: CheckpointFile, trusted: bool, code: Sequence[ModuleType], may_map: bool
+) -> Any:
+    from onnxport.building.weights import unpickle
+
+    if not (may_map and _torch_can_map(file)):
+        return unpickle.load(file.rewound(), file.path, trusted, code)
+    with _opened_by_name(file):
+        return unpickle.load(file.path, file.path, trusted, code)
+
+
+@contextmanager
+def _opened_by_name(file: CheckpointFile) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        file.require_same_path()
+
+
+def _native_code_can_open(path: Path) -> bool:
+    """torch passes file names on as UTF-8, which is wrong under an ASCII or Latin-1 locale."""
+    return os.fsencode(path) == str(path).encode(errors="replace")
+
+
+def _torch_can_map(file: CheckpointFile) -> bool:
+    # Given a name that ends in .safetensors, torch.load does not look at the contents.
+    if file.path.suffix == ".safetensors" or not _native_code_can_open(file.path):
+        return False
+    if file.rewound().read(2) != b"PK":
+        return False
+    # torch would take the bytes of a compressed member for the weights.
+    with zipfile.ZipFile(file.rewound()) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+
+
+def kind_of(path: Path) -> Kind:
+    """Decided by the contents, since a file named best.pth can be any of them."""
     head = require_real_file(path, "a checkpoint")
     if head.startswith(b"PK"):
         return _archive_kind(path)
@@ -74,14 +140,18 @@ def _kind(path: Path) -> str:
     )
 
 
-def _archive_kind(path: Path) -> str:
+def _archive_kind(path: Path) -> Kind:
     try:
         with open_archive(path) as archive:
-            members = {name.partition("/")[2] for name in archive.namelist()}
+            names = archive.namelist()
     except zipfile.BadZipFile as error:
         raise InputError(f"The checkpoint {path} is cut short.", AGAIN) from error
-    markers = {"archive_format": "pt2", "constants.pkl": "torchscript", "data.pkl": "pickle"}
-    for member, kind in markers.items():
-        if member in members:
-            return kind
+    # torch puts all members in one folder, except in a .pt2 file of torch 2.7 or older.
+    members = {name.partition("/")[2] for name in names}
+    if "archive_format" in members or "serialized_exported_program.json" in names:
+        return "pt2"
+    if "constants.pkl" in members:
+        return "torchscript"
+    if "data.pkl" in members:
+        return "pickle"
     raise InputError(f"{path} is a zip archive, not a checkpoint.", "Unpack it first.")

@@ -1,54 +1,21 @@
-"""Loads a checkpoint into a model: wholly, or not at all."""
+"""Loads a checkpoint into a model, and refuses one that does not fit."""
 
 from __future__ import annotations
 
 import difflib
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxport._support import context
-from onnxport.building.weights.checkpoint import read_checkpoint
+from onnxport.building.weights import activity
+from onnxport.building.weights.checkpoint import read_and_record
 from onnxport.errors import InputError, brief, listing
 from onnxport.options import Options
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-
-
-@dataclass(frozen=True)
-class UnloadedWeights:
-    """The tensors of a model that a checkpoint lacks, or has in another shape."""
-
-    tensors: dict[str, Tensor]
-    misfits: dict[str, str]
-    ignored: set[str]
-
-    def require_unused(self, unused: set[int]) -> None:
-        """`unused` holds the ids of the tensors that inference does not read."""
-        if needed := [name for name, tensor in self.tensors.items() if id(tensor) not in unused]:
-            raise _mismatch(needed, self.misfits, [])
-        if spare := [name for name in self.tensors if name not in self.ignored]:
-            context.notice(f"Not loaded, and not used by inference: {listing(spare)}.")
-
-
-_unloaded: ContextVar[list[UnloadedWeights] | None] = ContextVar("unloaded", default=None)
-
-
-@contextmanager
-def collecting_unloaded() -> Iterator[list[UnloadedWeights]]:
-    """Inside, `load_weights` lists the weights that a checkpoint lacks instead of raising."""
-    collected: list[UnloadedWeights] = []
-    token = _unloaded.set(collected)
-    try:
-        yield collected
-    finally:
-        _unloaded.reset(token)
 
 
 def load_weights(
@@ -65,12 +32,32 @@ def load_weights(
     the model has no place for is an error, and so is a weight that inference uses and the file
     lacks or has in another shape. With `--random-weights` this does nothing.
     """
-    from onnxport.building.weights.matching import find_state
-
     if options.random_weights:
         return
+    watched = activity.current()
     if checkpoint is None or isinstance(checkpoint, Path):
-        checkpoint = read_checkpoint(options, checkpoint)
+        file, contents = read_and_record(options, checkpoint)
+        _fill(model, options, contents, ignore, convert)
+        file.require_unchanged()  # the tensors were mapped, so their bytes were read only now
+        files = [file]
+    else:
+        if watched:
+            watched.require_files_unchanged()
+        _fill(model, options, checkpoint, ignore, convert)
+        reads = watched.reads if watched else []
+        files = [read.file for read in reads if read.contents is checkpoint]
+    if watched:
+        watched.loads += [activity.Load(file.absolute_path, model) for file in files]
+
+
+def _fill(
+    model: nn.Module,
+    options: Options,
+    checkpoint: Any,
+    ignore: Sequence[str],
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None,
+) -> None:
+    from onnxport.building.weights.matching import find_state
 
     def is_ignored(name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in (*ignore, *options.ignore_weights))
@@ -82,19 +69,21 @@ def load_weights(
     }
     state = convert(state) if convert else state
     own = model.state_dict(keep_vars=True)
-    misfits = {
-        name: f"{name} is {list(state.pop(name).shape)}, the model's is {list(own[name].shape)}"
-        for name in list(state)
-        if name in own and _shapes_differ(own[name], state[name])
-    }
+    wrong_shapes = {}
+    for name in [name for name in state if name in own and _shapes_differ(own[name], state[name])]:
+        stored = list(state.pop(name).shape)
+        wrong_shapes[name] = f"{name} is {stored}, the model's is {list(own[name].shape)}"
     missing, extra = _load(model, state)
     if not missing and not extra:
         return
-    collected = _unloaded.get()
-    if extra or not state.keys() & own.keys() or collected is None:
-        raise _mismatch(missing, misfits, extra)
+    watched = activity.current()
+    if extra or not state.keys() & own.keys() or watched is None:
+        raise _mismatch(missing, wrong_shapes, extra)
+    # Checkpoints often lack a head that only training uses. The first run shows which are used.
     tensors = {name: own[name] for name in missing}
-    collected.append(UnloadedWeights(tensors, misfits, set(filter(is_ignored, missing))))
+    error_for = partial(_mismatch, wrong_shapes=wrong_shapes, extra=[])
+    ignored = [name for name in missing if is_ignored(name)]
+    watched.unloaded.append(activity.UnloadedWeights(tensors, error_for, ignored))
 
 
 def _shapes_differ(own: Tensor, stored: Tensor) -> bool:
@@ -104,15 +93,19 @@ def _shapes_differ(own: Tensor, stored: Tensor) -> bool:
 
 
 def _load(model: nn.Module, state: dict[str, Tensor]) -> tuple[list[str], list[str]]:
-    """Goes through `load_state_dict`, so that the model's own conversions of old keys apply."""
+    """Load the state, and return the missing and the unexpected keys.
+
+    It goes through `load_state_dict`, so that the model's own conversions of old keys apply.
+    """
     import torch
 
+    from onnxport._torch.layers import with_layer_versions
+
     own = model.state_dict(keep_vars=True)
-    versioned: Any = OrderedDict(state)
-    if own.keys() <= state.keys():  # current keys: tell each layer that it has nothing to convert
-        versioned._metadata = getattr(own, "_metadata", None)
+    if own.keys() <= state.keys():  # the keys are current, so no layer should convert them
+        state = with_layer_versions(state, own)
     try:
-        outcome = model.load_state_dict(versioned, strict=False)
+        outcome = model.load_state_dict(state, strict=False)
     except (RuntimeError, KeyError, ValueError) as error:
         raise InputError(f"The checkpoint does not fit the model: {brief(error)}") from error
     # A tied weight is stored once, and a buffer that the model computes itself needs no value.
@@ -128,25 +121,27 @@ def _load(model: nn.Module, state: dict[str, Tensor]) -> tuple[list[str], list[s
     return missing, [name for name in outcome.unexpected_keys if name not in computed]
 
 
-def _mismatch(missing: list[str], misfits: dict[str, str], extra: list[str]) -> InputError:
+def _mismatch(missing: list[str], wrong_shapes: dict[str, str], extra: list[str]) -> InputError:
     lines = ["The checkpoint does not fit the model."]
-    if absent := [name for name in missing if name not in misfits]:
-        lines.append(f"  It lacks {len(absent)}: {listing(_near(n, extra) for n in absent[:4])}")
-    if wrong := [misfits[name] for name in missing if name in misfits]:
+    if absent := [name for name in missing if name not in wrong_shapes]:
+        lines.append(
+            f"  It lacks {len(absent)}: {listing(_with_nearest(n, extra) for n in absent[:4])}"
+        )
+    if wrong := [wrong_shapes[name] for name in missing if name in wrong_shapes]:
         lines.append(f"  {len(wrong)} in another shape: {'; '.join(wrong[:3])}")
     if extra:
         lines.append(f"  The model has no place for {len(extra)}: {listing(extra, 4)}")
     fix = "Build the model with the settings that it was trained with, or give its own checkpoint."
     if extra and not missing:
-        patterns = " ".join(dict.fromkeys(f"'{_pattern(name)}'" for name in extra[:40]))
+        patterns = " ".join(dict.fromkeys(f"'{_ignore_pattern(name)}'" for name in extra[:40]))
         fix += f"\nIf only training used those, pass --ignore-weights {patterns[:200]}"
     return InputError("\n".join(lines), fix)
 
 
-def _near(name: str, extra: list[str]) -> str:
+def _with_nearest(name: str, extra: list[str]) -> str:
     close = difflib.get_close_matches(name, extra, n=1)
     return f"{name} (nearest: {close[0]})" if close else name
 
 
-def _pattern(name: str) -> str:
+def _ignore_pattern(name: str) -> str:
     return ".".join(name.split(".")[:-1][:2]) + ".*" if "." in name else name

@@ -20,34 +20,35 @@ WRAPPERS = ("module", "_orig_mod")
 
 
 def find_state(contents: Any, wanted: Collection[str], key: str | None) -> State:
-    """The checkpoint's tensors, under the names in `wanted` as far as they match exactly."""
+    """The checkpoint's tensors, renamed to the model's keys in `wanted` where they match."""
     flat = _flatten(contents)
     if not flat:
         raise InputError("The checkpoint holds no tensors.", "Save the model's state_dict().")
     if key is not None:
         prefix = key.rstrip(".") + "."
         if not (inside := _under(flat, prefix)):
-            tops = dict.fromkeys(name.partition(".")[0] for name in flat)
+            top_keys = dict.fromkeys(name.partition(".")[0] for name in flat)
             raise InputError(
                 f"The checkpoint has no weights under {key}.",
-                f"{did_you_mean(key, tops)}It has: {listing(tops)}.",
+                f"{did_you_mean(key, top_keys)}It has: {listing(top_keys)}.",
             )
         flat = inside
-    own_names = {_plain(name): name for name in wanted}
+    own_names = {_without_wrappers(name): name for name in wanted}
     prefix = _best_prefix(flat, own_names)
-    _tell_what_was_left(flat, prefix)
+    _notice_other_weights(flat, prefix)
     return {
-        own_names.get(_plain(name), name): value for name, value in _under(flat, prefix).items()
+        own_names.get(_without_wrappers(name), name): value
+        for name, value in _under(flat, prefix).items()
     }
 
 
-def _tell_what_was_left(flat: State, prefix: str) -> None:
+def _notice_other_weights(flat: State, prefix: str) -> None:
     depth = prefix.count(".")
     others = {".".join(name.split(".")[:depth]) for name in flat if not name.startswith(prefix)}
     if weights := sorted(name for name in others if not _TRAINING_STATE.search(name)):
         context.notice(
             f"Loaded the weights under {prefix[:-1]}, not {listing(weights, 3)}. "
-            "--weights-key chooses."
+            "Choose others with --weights-key."
         )
 
 
@@ -73,19 +74,19 @@ def _under(flat: State, prefix: str) -> State:
     return {name[len(prefix) :]: value for name, value in flat.items() if name.startswith(prefix)}
 
 
-def _plain(name: str) -> str:
-    """`torch.compile` and DataParallel can wrap any part of a model."""
+def _without_wrappers(name: str) -> str:
+    """Drop what `torch.compile` and DataParallel add to a key. They can wrap any submodule."""
     *path, leaf = name.split(".")
     return ".".join([*(part for part in path if part not in WRAPPERS), leaf])
 
 
 def _best_prefix(flat: State, wanted: Collection[str]) -> str:
-    """The prefix under which most of the wanted names stand, spelt exactly."""
+    """The key prefix, such as `state_dict.`, under which most of the wanted names are found."""
     hits: dict[str, int] = {}
     for name in flat:
         parts = name.split(".")
         for cut in range(len(parts)):
-            if _plain(".".join(parts[cut:])) in wanted:
+            if _without_wrappers(".".join(parts[cut:])) in wanted:
                 prefix = "".join(f"{part}." for part in parts[:cut])
                 hits[prefix] = hits.get(prefix, 0) + 1
                 break

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxport._support import context
-from onnxport.building.weights.loader import UnloadedWeights, collecting_unloaded
+from onnxport.building.weights import activity, deferred, mapped
+from onnxport.building.weights.activity import UnloadedWeights
+from onnxport.building.weights.provenance import WeightsCheck
 from onnxport.host.host import Host
 from onnxport.options import Options
 from onnxport.spec import Model
@@ -24,25 +26,41 @@ class BuiltModel:
 
 
 def build_model(host: Host, options: Options) -> BuiltModel:
-    with collecting_unloaded() as unloaded:
+    check = WeightsCheck(host, options, options.weights) if options.weights else None
+    with activity.watching() as done:
         model = host.build_model(options)
+    deferred.load_archives_in(model.module)
+    done.require_files_unchanged()  # touching a mapped file that has shrunk would be a crash
+    if check or done.reads:
+        mapped.copy_into_memory(model.module)
+    still_random = check.require_loaded(model.module, done) if check else []
+    done.require_files_unchanged()
+    done.reads.clear()
+    done.loads.clear()
     # An exception caught while a framework is imported keeps the hook's frame alive, and with it
     # the checkpoint's tensors.
-    if any(read.path.stat().st_size > _WORTH_COLLECTING_BYTES for read in _checkpoints()):
+    if done.bytes_read > _WORTH_COLLECTING_BYTES:
         gc.collect()
+    unloaded = [weights for weights in (*done.unloaded, *still_random) if weights.tensors]
     return BuiltModel(model, unloaded)
 
 
 def weights_record(options: Options) -> dict[str, Any]:
-    """What the file's record says about where the weights came from."""
+    """What the file's record says about where the weights came from.
+
+    `name` and `sha256` are those of the last checkpoint that was read. If there were several,
+    `checkpoints` lists them all in order.
+    """
     if options.random_weights:
-        return {"source": "random", "seed": options.seed}
-    if not (checkpoints := _checkpoints()):
-        return {"source": "model"}
-    last = checkpoints[-1]
-    return {"source": "checkpoint", "name": last.path.name, "sha256": last.sha256}
-
-
-def _checkpoints() -> list[context.Checkpoint]:
+        record: dict[str, Any] = {"source": "random", "seed": options.seed}
+    else:
+        record = {"source": "model"}
     run = context.current()
-    return run.checkpoints if run else []
+    reads = run.checkpoints if run else []
+    files = [{"name": read.path.name, "sha256": read.sha256} for read in dict.fromkeys(reads)]
+    if reads and not options.random_weights:
+        record = {"source": "checkpoint", "name": reads[-1].path.name, "sha256": reads[-1].sha256}
+    # With --random-weights a plugin may still read a checkpoint, such as a backbone's.
+    if len(files) > 1 or (files and options.random_weights):
+        record["checkpoints"] = files
+    return record

@@ -10,17 +10,17 @@ import collections
 import pickle
 import re
 import sys
-import zipfile
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from onnxport._torch.layers import FUNCTIONAL_MODULES
 from onnxport.errors import InputError
 
 
@@ -67,21 +67,30 @@ _NUMPY_TYPES: list[Any] = [
     np.dtype,
     *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdgFDSUO"},
 ]
-_LAYER_FUNCTIONS = ("torch.nn.functional", "torch._C._nn")
 TRUST = "If you trust its author, pass --trust-pickle, which lets the file run code."
 
 
-def load(path: Path, trusted: bool, code: Sequence[ModuleType]) -> Any:
-    """`code` holds the user's modules, whose model classes the file may use."""
-    options: dict[str, Any] = {"map_location": "cpu", "mmap": _can_be_mapped(path)}
+def load(source: Path | IO[bytes], path: Path, trusted: bool, code: Sequence[ModuleType]) -> Any:
+    """Read a stream, or map a file if `source` is a path.
+
+    `path` names the checkpoint in errors. `code` holds the user's modules, whose model classes
+    the file may use.
+    """
+
+    def torch_load(**options: Any) -> Any:
+        if not isinstance(source, Path):
+            source.seek(0)
+        return torch.load(source, map_location="cpu", mmap=isinstance(source, Path), **options)
+
     if trusted:
-        return torch.load(path, weights_only=False, pickle_module=_finding_in(code), **options)
+        return torch_load(weights_only=False, pickle_module=_pickle_module_for(code))
+    # torch stops at the first name that it does not allow, so each attempt resolves one more.
     allowed: dict[str, Any] = {}
     while True:
         stand_ins = [(value, name) for name, value in allowed.items()]
         try:
             with torch.serialization.safe_globals([*_NUMPY_TYPES, *stand_ins]):
-                return torch.load(path, weights_only=True, **options)
+                return torch_load(weights_only=True)
         except pickle.UnpicklingError as error:
             if "not in the zipfile format" in str(error):
                 raise InputError(
@@ -100,34 +109,38 @@ def load(path: Path, trusted: bool, code: Sequence[ModuleType]) -> Any:
             allowed[name] = _resolve(path, name, code)
 
 
-def _can_be_mapped(path: Path) -> bool:
-    """torch would take the bytes of a compressed member for the weights."""
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
-
-
-def _resolve(path: Path, full: str, code: Sequence[ModuleType]) -> Any:
-    home, _, name = full.rpartition(".")
-    if home in ("numpy.core.multiarray", "numpy._core.multiarray") and name in _NUMPY_FUNCTIONS:
-        return _NUMPY_FUNCTIONS[name]
-    if (found := _model_part(home, name, code)) is not None:
-        return found
-    for stand_in, patterns in _STAND_INS.items():
-        if any(fnmatchcase(full, pattern) for pattern in patterns):
-            return stand_in
-    raise InputError(
-        f"{path} needs {full} to load, and that could run code.",
-        f"If it is a class of your model, name the file that defines it. {TRUST}",
+def could_run_code(path: Path, name: str, advice: str = "") -> InputError:
+    return InputError(
+        f"{path} needs {name} to load, and that could run code.", f"{advice} {TRUST}".strip()
     )
 
 
-def _model_part(home: str, name: str, code: Sequence[ModuleType]) -> Any:
-    """A layer of torch or of the user's code. Nothing is imported on the file's say-so."""
-    found = getattr(sys.modules.get(home), "__dict__", {}).get(name)
-    if home in _LAYER_FUNCTIONS and name in vars(nn.functional) and not name.startswith("_"):
-        return found if getattr(found, "__module__", None) in _LAYER_FUNCTIONS else None
+def _resolve(path: Path, qualified_name: str, code: Sequence[ModuleType]) -> Any:
+    module_name, _, name = qualified_name.rpartition(".")
+    if (
+        module_name in ("numpy.core.multiarray", "numpy._core.multiarray")
+        and name in _NUMPY_FUNCTIONS
+    ):
+        return _NUMPY_FUNCTIONS[name]
+    if (found := _find_layer(module_name, name, code)) is not None:
+        return found
+    for stand_in, patterns in _STAND_INS.items():
+        if any(fnmatchcase(qualified_name, pattern) for pattern in patterns):
+            return stand_in
+    raise could_run_code(
+        path, qualified_name, "If it is a class of your model, name the file that defines it."
+    )
+
+
+def _find_layer(module_name: str, name: str, code: Sequence[ModuleType]) -> Any:
+    """A layer of torch or of the user's code. No module is imported, since that runs code."""
+    found = getattr(sys.modules.get(module_name), "__dict__", {}).get(name)
+    if (
+        module_name in FUNCTIONAL_MODULES
+        and name in vars(nn.functional)
+        and not name.startswith("_")
+    ):
+        return found if getattr(found, "__module__", None) in FUNCTIONAL_MODULES else None
     if _is_layer(found) and found.__module__.startswith("torch.nn.modules."):
         return found
     for module in code:
@@ -143,7 +156,7 @@ def _is_layer(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, nn.Module)
 
 
-def _finding_in(code: Sequence[ModuleType]) -> Any:
+def _pickle_module_for(code: Sequence[ModuleType]) -> Any:
     """A pickle module that finds `__main__.Net` in the user's file."""
 
     class Unpickler(pickle.Unpickler):

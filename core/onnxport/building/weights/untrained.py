@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_Norm = nn.modules.batchnorm._NormBase
-_Weighted = (nn.modules.conv._ConvNd, nn.Linear)
+from onnxport._torch.layers import is_convolution, is_norm
 
 
 @torch.no_grad()
@@ -34,8 +33,8 @@ def enliven(model: nn.Module, forward: Callable[[], object]) -> None:
         if module not in seen and module.running_mean is not None and args:
             seen[module] = None
             values = args[0].transpose(0, 1).reshape(args[0].shape[1], -1).float()
-            # Centring in full makes a deep network chaotic. A channel seen only a few times says
-            # little, so the whole layer steadies its variance.
+            # Subtracting the whole mean makes a deep network amplify rounding errors, so half is
+            # used. A channel may have few values, so its variance is averaged with the layer's.
             mean = values.mean(1) / 2
             squares = (values - mean[:, None]).square()
             module.running_mean.copy_(mean)
@@ -46,28 +45,29 @@ def enliven(model: nn.Module, forward: Callable[[], object]) -> None:
             return None
         seen[module] = None
         bias = module.bias if isinstance(module.bias, torch.Tensor) else None
-        is_plain = (
-            type(module).forward.__module__.startswith("torch.") and "weight" in module._parameters
-        )
-        if not is_plain:
+        # Scaling the weight scales the output only in torch's own `forward`, and only if the
+        # weight is a parameter and not computed from others, as under weight normalization.
+        has_torch_forward = type(module).forward.__module__.startswith("torch.")
+        if not has_torch_forward or "weight" not in dict(module.named_parameters(recurse=False)):
             return None
         shape = [-1] if isinstance(module, nn.Linear) else [-1, *[1] * len(module.kernel_size)]
         offset = 0 if bias is None else bias.view(shape)
-        spread = float((output - offset).square().mean().sqrt())
-        if not 0 < spread < float("inf") or 0.2 < spread < 5:
+        magnitude = float((output - offset).square().mean().sqrt())
+        if not 0 < magnitude < float("inf") or 0.2 < magnitude < 5:
             return None
-        factor = 0.5 / spread
+        factor = 0.5 / magnitude
         module.weight.mul_(factor)
         return (output - offset) * factor + offset
 
     with ExitStack() as stack:
         for module in model.modules():
-            if isinstance(module, _Norm):
+            if is_norm(module):
                 stack.enter_context(module.register_forward_pre_hook(set_statistics))
-            elif isinstance(module, _Weighted):
+            elif is_convolution(module) or isinstance(module, nn.Linear):
                 stack.enter_context(module.register_forward_hook(rescale))
         forward()
-    # Headroom: gated activations blow up any signal that is larger than the one they were set for.
-    first = next((module for module in seen if isinstance(module, _Norm)), None)
+    # Gated activations overflow on inputs that are larger than the ones seen here. Halving the
+    # output of the first norm leaves room for those.
+    first: Any = next((module for module in seen if is_norm(module)), None)
     if first is not None and first.running_var is not None:
         first.running_var.mul_(4)

@@ -11,6 +11,8 @@ from onnxport._torch.dispatch import OperatorMode, address, tensors_in
 
 
 class Usage(OperatorMode):
+    """While it is active, it notes the memory of every tensor that an operator reads."""
+
     def __init__(self) -> None:
         super().__init__()
         self._read: set[int] = set()

@@ -1,0 +1,40 @@
+"""What onnxport needs to know about layers, and torch does not make public."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+FUNCTIONAL_MODULES = ("torch.nn.functional", "torch._C._nn")
+"""Where the functions of `torch.nn.functional` are defined. A pickle names them by these."""
+
+_PUBLIC_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+)
+_PUBLIC_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether it is a batch or instance norm. Frameworks derive theirs from the private base."""
+    return isinstance(module, getattr(nn.modules.batchnorm, "_NormBase", _PUBLIC_NORMS))
+
+
+def is_convolution(module: nn.Module) -> bool:
+    return isinstance(module, getattr(nn.modules.conv, "_ConvNd", _PUBLIC_CONVOLUTIONS))
+
+
+def with_layer_versions(state: Mapping[str, Tensor], current: Mapping[str, Any]) -> dict[str, Any]:
+    """`state`, marked with the layer versions of `current`, a model's own `state_dict()`.
+
+    Without versions, `load_state_dict` takes the keys for old ones and converts them.
+    """
+    marked: Any = OrderedDict(state)
+    marked._metadata = getattr(current, "_metadata", None)
+    return marked
