@@ -36,20 +36,26 @@ class HookCall:
         """The hook's result, or None if no implementation returned one."""
         ordered = sorted(self.implementations, key=lambda found: found.priority)
         plain = [found for found in ordered if not found.is_wrapper]
-        manager = pluggy.PluginManager("onnxport")
-        self._register(manager, hookimpl(lambda: self._call_all(plain)))
         wrappers = [found for found in ordered if found.is_wrapper]
-        for wrapper in reversed(wrappers):  # pluggy makes the last one the outermost
-            for function in self._wrapping(wrapper):
-                self._register(manager, function)
         try:
-            with chdir(Path.cwd()):
-                results = getattr(manager.hook, self.hook)()
+            return self._call_wrapped(plain, wrappers) if wrappers else self._call_all(plain)
         except OnnxportError:
             raise
         except Exception as error:
             raise self._explain(error) from error
-        return next(iter(results), None)
+        finally:
+            self._failures.clear()  # their tracebacks would keep the hook's variables alive
+
+    def _call_wrapped(
+        self, plain: Sequence[Implementation], wrappers: Sequence[Implementation]
+    ) -> Any:
+        manager = pluggy.PluginManager("onnxport")
+        self._register(manager, hookimpl(lambda: self._call_all(plain)))
+        for wrapper in reversed(wrappers):  # pluggy makes the last one the outermost
+            for function in self._wrapping(wrapper):
+                self._register(manager, function)
+        with chdir(Path.cwd()):
+            return next(iter(getattr(manager.hook, self.hook)()), None)
 
     def _register(self, manager: pluggy.PluginManager, function: Callable[[], Any]) -> None:
         holder = ModuleType(f"hooks_{len(manager.get_plugins())}")
