@@ -69,14 +69,24 @@ def test_a_pickle_of_torch_layers_needs_no_code():
     assert_matches("model.onnx", model, torch.randn(3, 5, 8))
 
 
-@pytest.mark.parametrize(
-    "make",
-    [torch.jit._script.script, lambda m: torch.jit._trace.trace(m, torch.ones(1, 3, 32, 32))],
-)
-def test_a_torchscript_archive(net, make):
-    make(net).save("model.ts")
-    run(weights="model.ts")
+@pytest.mark.parametrize("how", ["script", "trace"])
+def test_a_torchscript_archive(net, how):
+    if how == "script":
+        torch.jit._script.script(net).save("model.ts")
+    else:
+        torch.jit._trace.trace(net, torch.ones(1, 3, 32, 32)).save("model.ts")
+    assert run(weights="model.ts").notices == [
+        "model.ts is a TorchScript archive, so it ran as code."
+    ]
     assert_is(net)
+
+
+def test_only_a_package_that_is_installed_is_shared_between_jobs(write, monkeypatch):
+    import onnxport_generic
+
+    monkeypatch.syspath_prepend(write("my-packages/own_net.py", NET_SOURCE).parent)
+    onnxport_generic.import_framework(onnxport_generic.Options(model="own_net:Net"))
+    assert "own_net" not in sys.modules
 
 
 def test_a_pt2_archive_describes_its_own_inputs(net):

@@ -288,7 +288,7 @@ def test_pretrained_downloads_nothing_and_removed_arguments_are_left_out():
         ({"network": "UNet", "arg": arguments(UNET), "random_weights": True}, "--size 96 96 96"),
         ({"network": "SegResNet", "size": 16, "weights": "bundle/models/best.pt"}, "does not fit"),
         ({"bundle": "bundle/models"}, "no configs/metadata.json"),
-        ({"bundle": "bundle/models/best.pt"}, "not a whole bundle"),
+        ({"bundle": "bundle/models/best.pt"}, "not a complete bundle"),
         ({"bundle": "bundle", "size": 18}, "rejects its inputs(?s:.*)multiples of 4"),
         ({"bundle": "bundle", "override": "clases=4"}, "has no clases"),
         ({"bundle": "bundle", "override": "classes=4"}, "another shape"),
@@ -358,3 +358,12 @@ def test_a_range_of_0_to_1_is_not_taken_for_the_bundle_s_preprocessing():
         run(bundle="bundle", random_weights=True, input_format="uint8-nhwc")
     Image.fromarray(skimage.data.astronaut()).save("colour.png")
     assert run(bundle="bundle", random_weights=True, pixels="0..1", samples="colour.png").verified
+
+
+def test_weights_in_an_archive_are_taken_without_running_it():
+    network = nets.BasicUNet(spatial_dims=2, features=(4,) * 6).eval()
+    torch.jit._trace.trace(network, torch.ones(1, 1, 32, 32)).save("best.pth")
+    arguments = ["spatial_dims=2", "features=[4,4,4,4,4,4]"]
+    result = onnxport.run("monai", network="BasicUNet", arg=arguments, size=32, weights="best.pth")
+    assert not any("ran as code" in notice for notice in result.notices)
+    assert_matches("model.onnx", network, torch.randn(2, 1, 32, 32))

@@ -89,7 +89,7 @@ def patch_for_export(options: Options, model: nn.Module) -> None:
 
 @onnxport.hookimpl
 def import_framework(options: Options | None) -> str | None:
-    """Only for `doctor`. The jobs of a batch may each have a checkout of their own."""
+    """Imports only for `doctor`, since each job of a batch may use a different checkout."""
     if options:
         return None
     from onnxport_fastreid import framework

@@ -11,7 +11,7 @@ import onnxport
 from onnxport import InputError
 from onnxport_fastreid.framework import old_collections
 
-_OWN_KEYS = "If your project adds this key, name the project with --project PATH."
+_PROJECT_HINT = "If your project adds this key, name the project with --project PATH."
 
 
 def load(path: Path, overrides: list[str], projects: list[str]) -> Any:
@@ -46,7 +46,7 @@ def _add_project(cfg: Any, text: str) -> None:
 
 
 def _with_bases(path: Path) -> list[tuple[Path, dict[str, Any]]]:
-    """The chain of `_BASE_` files, the furthest first."""
+    """The chain of `_BASE_` files, starting with the one that has no base."""
     chain: list[tuple[Path, dict[str, Any]]] = []
     while all(path.resolve() != seen.resolve() for seen, _ in chain):
         settings = onnxport.read_settings(path)
@@ -56,7 +56,7 @@ def _with_bases(path: Path) -> list[tuple[Path, dict[str, Any]]]:
         if "://" in str(base):
             raise InputError(f"The _BASE_ of {path} is a URL.", "Download it, and give its path.")
         path = path.parent / Path(str(base)).expanduser()
-    raise InputError(f"{path} is its own _BASE_.", "Break the circle.")
+    raise InputError(f"{path} is its own _BASE_.", "Remove the cycle of _BASE_ files.")
 
 
 def _leaves(settings: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
@@ -77,7 +77,7 @@ def _set(cfg: Any, key: str, value: Any, source: str) -> None:
     if key not in known:
         close = get_close_matches(key, known, n=1, cutoff=0.8)
         hint = f"Did you mean {close[0]}? " if close else ""
-        raise InputError(f"{source}: FastReID has no config key {key}.", hint + _OWN_KEYS)
+        raise InputError(f"{source}: FastReID has no config key {key}.", hint + _PROJECT_HINT)
     if isinstance(known[key], float) and re.fullmatch(r"-?\d+", str(value)):
         value = float(value)
     try:

@@ -23,8 +23,8 @@ def import_fastreid(checkout: Path | None, config_file: Path) -> None:
     """A checkout comes before an installed copy, since people edit theirs."""
     if checkout and not _is_checkout(checkout):
         raise InputError(f"--checkout {checkout} has no fastreid/modeling folder.", _HOW_TO_GET)
-    above = [*config_file.resolve().parents, Path.cwd(), *Path.cwd().parents]
-    found = checkout or next(filter(_is_checkout, above), None)
+    candidates = [*config_file.resolve().parents, Path.cwd(), *Path.cwd().parents]
+    found = checkout or next(filter(_is_checkout, candidates), None)
     if found:
         onnxport.import_code(found / "fastreid")
         if root() != found.resolve():
@@ -63,8 +63,9 @@ def old_collections() -> Iterator[None]:
 
 @contextmanager
 def _without_old_torchvision() -> Iterator[None]:
-    """FastReID tries a module that torchvision dropped in 0.11, which costs a second to learn."""
-    sys.modules[name := "torchvision.models.utils"] = None  # type: ignore[assignment]
+    """FastReID tries a module that torchvision 0.11 removed. Fail at once, to save a second."""
+    name = "torchvision.models.utils"
+    sys.modules[name] = None  # type: ignore[assignment]
     try:
         yield
     finally:
@@ -75,8 +76,8 @@ def _forget_stale_registrations() -> None:
     """A project is imported anew for each run, and a registry refuses a name twice."""
     from fastreid.utils.registry import Registry
 
-    for name, module in list(sys.modules.items()):
-        for value in vars(module).values() if name.startswith("fastreid.") else ():
-            if isinstance(value, Registry):
-                entries = value._obj_map.items()
-                value._obj_map = {k: v for k, v in entries if v.__module__ in sys.modules}
+    modules = [module for name, module in sys.modules.items() if name.startswith("fastreid.")]
+    values = [value for module in modules for value in vars(module).values()]
+    for registry in [value for value in values if isinstance(value, Registry)]:
+        entries = registry._obj_map.items()
+        registry._obj_map = {name: item for name, item in entries if item.__module__ in sys.modules}

@@ -52,6 +52,7 @@ def load_checkpoint(model: nn.Module, cfg: Any, options: onnxport.Options) -> No
 
 
 def _current_name(model: nn.Module, name: str, state: dict[str, Tensor]) -> str:
+    """Rename the `heads.bnneck.*` and `heads.classifier.*` keys of older checkpoints."""
     old = re.fullmatch(r"(\w+)\.(bnneck|classifier)\.(\w+)", name)
     head = getattr(model, old[1], None) if old else None
     if old is None or head is None or hasattr(head, old[2]):

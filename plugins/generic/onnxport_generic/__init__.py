@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+import site
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import onnxport
@@ -18,7 +20,7 @@ __all__ = ["Options", "build_model", "import_framework", "make_dummy_inputs"]
 def build_model(options: Options) -> onnxport.Model:
     from onnxport_generic.loading import load_model
 
-    inputs = described_inputs(options)  # first, so that a slip here costs no loading
+    inputs = described_inputs(options)  # first, so that a typo is reported before the loading
     module, saved_inputs = load_model(options)
     if not inputs and not saved_inputs:
         raise onnxport.InputError(
@@ -43,7 +45,16 @@ def import_framework(options: Options | None) -> str:
     import torch
 
     package = re.split("[.:]", (options and options.model) or "")[0]
-    # Only an installed package: the user's own files differ from job to job.
-    if package and (found := find_spec(package)) and "-packages" in (found.origin or ""):
+    # The user's own files differ from job to job, so only an installed package is shared.
+    if package and _is_installed(package):
         import_module(package)
     return f"torch {torch.__version__}"
+
+
+def _is_installed(package: str) -> bool:
+    found = find_spec(package) if package.isidentifier() else None
+    if found is None or found.origin is None:
+        return False
+    origin = Path(found.origin).resolve()
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    return any(origin.is_relative_to(Path(folder).resolve()) for folder in folders)

@@ -43,10 +43,14 @@ class Factory:
         return model
 
     def build_trained(self) -> nn.Module:
-        """For a factory that loads weights itself. Any that it leaves random differ next time."""
-        seed = torch.get_rng_state()
+        """Build with a factory that loads its own weights, and refuse any that stay random.
+
+        Random weights are those that differ when the model is built a second time.
+        """
+        rng_state = torch.get_rng_state()
         model = self.build()
-        if torch.equal(seed, torch.get_rng_state()) and not isinstance(self.function, nn.Module):
+        drew_nothing = torch.equal(rng_state, torch.get_rng_state())
+        if drew_nothing and not isinstance(self.function, nn.Module):
             return model
         first, second = _checksums(model), _checksums(self.build())
         random = [name for name in first if first[name] != second.get(name)]
@@ -69,7 +73,7 @@ def _checksums(model: nn.Module) -> dict[str, int]:
 
 def find(options: Options) -> tuple[ModuleType | None, Factory | None]:
     """The user's code, and the factory in it. Either may not have been named."""
-    source, name = _split(options)
+    source, name = _source_and_name(options)
     if not source:
         return None, None
     module = onnxport.import_code(source)
@@ -88,7 +92,7 @@ def find(options: Options) -> tuple[ModuleType | None, Factory | None]:
     return module, Factory(name, found, onnxport.unquote_numbers(found, _arguments(options)))
 
 
-def _split(options: Options) -> tuple[str, str]:
+def _source_and_name(options: Options) -> tuple[str, str]:
     if options.model_def_file:
         return str(options.model_def_file), options.model_class_name or ""
     text = options.model or options.model_class_name or ""

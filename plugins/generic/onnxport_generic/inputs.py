@@ -14,7 +14,7 @@ _FORM = "Write NAME:SHAPE[:DTYPE][:LOW..HIGH][:mask], like images:1x3x224x224:fl
 def described_inputs(options: Options) -> dict[str, Input]:
     pairs = _old_form(options) if options.input_shape else _new_form(options.input)
     if len(dict(pairs)) < len(pairs):
-        raise InputError("Two inputs have the same name.", "Give each --input its own.")
+        raise InputError("Two inputs have the same name.", "Give each --input its own name.")
     keep_batch = bool(options.input_shape) if options.keep_batch is None else options.keep_batch
     first = next((spec.shape[0] for _, spec in pairs if spec.shape), 1)
     assert isinstance(first, int)
@@ -41,7 +41,7 @@ def _input(text: str, name: str, shape: str, extras: list[str]) -> Input:
     ranges = [part for part in extras if ".." in part]
     dtypes = [part for part in extras if ".." not in part and part != "mask"]
     if len(ranges) > 1 or len(dtypes) > 1:
-        raise InputError(f"--input {text} has a part too many.", _FORM)
+        raise InputError(f"--input {text} has more than one range or dtype.", _FORM)
     sizes = parse_shape(shape)
     is_mask = "mask" in extras or (
         name.endswith("attention_mask") and len(sizes) == 2 and not ranges

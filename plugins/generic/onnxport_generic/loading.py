@@ -16,30 +16,31 @@ from onnxport_generic.options import Options
 
 def load_model(options: Options) -> tuple[nn.Module, dict[str, Input]]:
     """The model, and its inputs if the file describes them."""
-    code, maker = factory.find(options)
+    code, model_factory = factory.find(options)
     model: nn.Module
     inputs: dict[str, Input] = {}
-    if options.weights is None and maker is None:
+    if options.weights is None and model_factory is None:
         raise InputError(
             "No model was named.",
             "Pass --model net.py:Net with its --weights, or a whole saved model as --weights.",
         )
+    # An archive runs its code only if it is used as the model, and not if it supplies the weights.
     saved = options.weights and onnxport.read_checkpoint(options, code=[code] if code else [])
-    if isinstance(saved, torch.export.ExportedProgram) and maker is None:
+    if isinstance(saved, torch.export.ExportedProgram) and model_factory is None:
         model, inputs = saved.module(), _saved_inputs(saved)
-    elif (whole := _whole_model(saved)) is not None and _stands_for(whole, maker):
+    elif (whole := _whole_model(saved)) is not None and _can_use_as_is(whole, model_factory):
         model = whole
-    elif maker is None:
+    elif model_factory is None:
         raise InputError(
             f"{options.weights} holds weights, but not the model that they belong to.",
             "Name its class or factory: --model net.py:Net",
         )
     elif options.weights or options.random_weights:
-        model = maker.build()
+        model = model_factory.build()
         onnxport.load_weights(model, options, saved)
     else:
-        model = maker.build_trained()
-    return _part(model, options.submodule), inputs
+        model = model_factory.build_trained()
+    return _submodule(model, options.submodule), inputs
 
 
 def _whole_model(saved: Any) -> nn.Module | None:
@@ -47,20 +48,21 @@ def _whole_model(saved: Any) -> nn.Module | None:
     return found if isinstance(found, nn.Module) else None
 
 
-def _stands_for(whole: nn.Module, maker: factory.Factory | None) -> bool:
+def _can_use_as_is(whole: nn.Module, model_factory: factory.Factory | None) -> bool:
     """A pickled model knows the arguments that it was built with, so it is used as it is."""
-    if maker is None:
+    if model_factory is None:
         return True
     inner = whole.module if isinstance(whole, nn.DataParallel) else whole
-    return type(inner) is maker.function and not maker.arguments
+    return type(inner) is model_factory.function and not model_factory.arguments
 
 
-def _part(model: nn.Module, name: str | None) -> nn.Module:
-    try:
-        return model.get_submodule(name) if name else model
-    except AttributeError:
+def _submodule(model: nn.Module, name: str | None) -> nn.Module:
+    # Not `get_submodule`, which a TorchScript module does not support.
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if (found := modules.get(name or "")) is None:
         children = ", ".join(child for child, _ in model.named_children())
-        raise InputError(f"The model has no part named {name}.", f"It has: {children}.") from None
+        raise InputError(f"The model has no part named {name}.", f"It has: {children}.")
+    return found
 
 
 def _saved_inputs(program: torch.export.ExportedProgram) -> dict[str, Input]:
@@ -71,6 +73,7 @@ def _saved_inputs(program: torch.export.ExportedProgram) -> dict[str, Input]:
             return size
         symbol = size.node.expr
         limits = program.range_constraints.get(symbol)
+        # torch.export assumes sizes of 2 or more, and gives an unbounded axis a huge maximum.
         low = int(limits.lower) if limits is not None and limits.lower > 2 else 1
         high = int(limits.upper) if limits is not None and limits.upper < 2**31 else None
         return axes.setdefault(symbol, Axis(name, size.node.hint or 2, min=low, max=high))

@@ -40,7 +40,10 @@ class Options(onnxport.Options):
     input_shape: str | None = Field(None, description="Old form of --input: [1,3,224,224]/[1,10]")
     model_input_type: str | None = Field(None, description="Their dtypes: float32,int64")
     keep_batch: int | None = Field(
-        None, ge=0, le=1, description="1 fixes the batch axis, as --input-shape does; 0 frees it."
+        None,
+        ge=0,
+        le=1,
+        description="1 fixes the batch axis, as --input-shape does; 0 makes it dynamic.",
     )
     output_num: int | None = Field(None, ge=1, description="Name this many output_0, output_1...")
     model_type: Literal["pytorch"] = Field("pytorch", description="For the old command line.")

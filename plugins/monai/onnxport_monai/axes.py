@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from onnxport import Axis, Input, InputError
+from onnxport_monai.layers import convolutions
 from onnxport_monai.options import Options
 from onnxport_monai.source import Signal, Source
 
@@ -18,8 +19,10 @@ def described(source: Source, options: Options) -> dict[str, Input]:
     batch = Axis(source.batch_axis, options.batch_size or 1, dynamic=options.batch_size is None)
     first = next(iter(source.inputs.values()))
     # A bundle's own size is known to fit, and finding the multiples costs a run.
-    is_settled = options.bundle and not (options.size or options.dynamic or options.dynamic_spatial)
-    multiples = [1] * len(first.size) if is_settled else _multiples(source, first)
+    uses_bundle_size = options.bundle and not (
+        options.size or options.dynamic or options.dynamic_spatial
+    )
+    multiples = [1] * len(first.size) if uses_bundle_size else _multiples(source, first)
     spatial = [
         Axis(name, length, multiple=multiple, dynamic=options.dynamic_spatial)
         for name, length, multiple in zip(source.spatial_axes, first.size, multiples, strict=False)
@@ -39,9 +42,9 @@ def _channels(signal: Signal) -> list[int]:
 
 
 def _multiples(source: Source, signal: Signal) -> list[int]:
-    """How far the network shrinks each axis, if it then grows it back.
+    """The total stride along each axis, for a network that upsamples again, and otherwise 1.
 
-    At other sizes its skip connections do not meet, or are padded by code that a trace freezes.
+    At other sizes its skip connections differ in shape, or get padding that a trace freezes.
     """
     maps, error = _feature_maps(source)
     if not maps:
@@ -61,7 +64,7 @@ def _multiples(source: Source, signal: Signal) -> list[int]:
 
 @torch.no_grad()
 def _feature_maps(source: Source) -> tuple[list[list[int]], Exception | None]:
-    """The size of each convolution's output, as far as the network gets."""
+    """The size of each convolution's output, and the error if the network failed on the way."""
     rank = len(next(iter(source.inputs.values())).size)
     maps: list[list[int]] = []
 
@@ -75,9 +78,8 @@ def _feature_maps(source: Source) -> tuple[list[list[int]], Exception | None]:
         for signal in source.inputs.values()
     ]
     with ExitStack() as stack:
-        for module in source.network.modules():
-            if isinstance(module, nn.modules.conv._ConvNd):
-                stack.enter_context(module.register_forward_hook(note))
+        for module in convolutions(source.network):
+            stack.enter_context(module.register_forward_hook(note))
         try:
             source.network(*inputs)
         except Exception as error:

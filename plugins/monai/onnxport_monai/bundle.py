@@ -30,13 +30,13 @@ def load(options: Options) -> Source:
     config = onnxport.read_settings(files.config)
     network_id = _network_id(config, options.network_id)
     with compatibility.building(f"The bundle's {network_id}", options):
-        # Not imported yet: `scripts` often needs packages that only training uses.
+        # `scripts` is imported only if the network needs it, as it often requires more packages.
         sys.path.insert(0, str(files.root))
         parser = _parser(config, files.root, onnxport.parse_assignments(options.override))
         network = parser.get_parsed_content(network_id)
     if not isinstance(network, nn.Module):
         raise InputError(
-            f"The bundle's {network_id} is no network.", "Choose one with --network-id."
+            f"The bundle's {network_id} is not a torch.nn.Module.", "Choose one with --network-id."
         )
     if not options.random_weights:
         load_weights(network, options, options.weights or _weights(parser, files.root, network_id))
@@ -78,7 +78,7 @@ def _parser(config: dict[str, Any], root: Path, overrides: dict[str, Any]) -> An
     parser = ConfigParser(config)
     for key, value in {"bundle_root": str(root), **overrides}.items():
         parent = re.sub(r"(#|::)?\w+$", "", key)
-        # A new argument of a component is fine; a new top-level key is a slip.
+        # A new argument of a component is fine; a new top-level key is a typo.
         if key != "bundle_root" and (parent or key) not in parser:
             raise InputError(f"--override {key}: the bundle's config has no {parent or key}.")
         parser[key] = value
@@ -105,16 +105,15 @@ def _on_the_cpu(value: Any) -> Any:
 def _components(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict) and isinstance(value.get("_target_"), str):
         yield value
-    for item in (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    ):
+    children = list(value.values()) if isinstance(value, dict) else value
+    for item in children if isinstance(children, list) else []:
         yield from _components(item)
 
 
 def _target(name: str) -> Any:
-    """MONAI's own networks. Other components are not imported before they are needed."""
-    is_monai_s = "." not in name or name.startswith("monai.networks")
-    return (getattr(nets, name, None) or locate(name)) if is_monai_s else None
+    """The class, if it is one of MONAI's networks. Others are not imported until needed."""
+    is_from_monai = "." not in name or name.startswith("monai.networks")
+    return (getattr(nets, name, None) or locate(name)) if is_from_monai else None
 
 
 def _reader(parser: Any) -> Callable[[Any], Any]:
@@ -142,7 +141,7 @@ def _steps(parser: Any) -> list[dict[str, Any]]:
 
 
 def _expanded(value: Any, config: dict[str, Any], depth: int = 4) -> Any:
-    """With the lists of transforms that `transforms` refers to, as in `$@first + @second`."""
+    """Replace references to lists of transforms, as in `$@first + @second`, by those lists."""
     if isinstance(value, dict):
         return {**value, "transforms": _expanded(value.get("transforms", []), config, depth)}
     if isinstance(value, list):

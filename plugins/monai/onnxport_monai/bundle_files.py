@@ -39,7 +39,7 @@ def open_bundle(path: Path, config: Path | None) -> Files:
             "configs/metadata.json" if metadata is None else config or "configs/inference.json"
         )
         raise InputError(
-            f"{path} is not a whole bundle: it has no {missing}.",
+            f"{path} is not a complete bundle: it has no {missing}.",
             "Give the folder that holds configs/, and name another config with --bundle-config.",
         )
     return Files(root, found, metadata, unpacked)
@@ -58,5 +58,6 @@ def _unpack(path: Path) -> tempfile.TemporaryDirectory[str]:
             return folder
     except zipfile.BadZipFile as error:
         raise InputError(
-            f"{path} is neither a folder nor a whole zip file.", "Give the bundle's folder or zip."
+            f"{path} is neither a folder nor a complete zip file.",
+            "Give the bundle's folder or zip.",
         ) from error

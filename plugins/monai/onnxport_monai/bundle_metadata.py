@@ -15,7 +15,7 @@ from onnxport import InputError
 from onnxport_monai.source import Signal
 
 _TYPICAL_SIZE = 64
-"""For a size given as `16*n`. With n = 1, feature maps shrink too far to prove much."""
+"""Used for a size like `16*n`. With n = 1, the feature maps are too small for a good check."""
 _INTEGERS = {"long": "int64", "int": "int64", "int64": "int64", "int32": "int32"}
 _FACTS = {
     "Spacing": {"spacing": "pixdim"},
@@ -40,7 +40,7 @@ def inputs(described: dict[str, Any], network: nn.Module, size: Sequence[int]) -
         name: entry for name, entry in described["inputs"].items() if "spatial_shape" in entry
     }
     signals = {name: _signal(name, entry, size) for name, entry in tensors.items()}
-    # Some diffusion bundles do not list the step that their network also takes.
+    # Some diffusion bundles do not list the timestep that their network also takes.
     parameters = list(inspect.signature(network.forward).parameters)
     if parameters[len(signals) : len(signals) + 1] == ["timesteps"]:
         signals["timesteps"] = Signal(None, (), "int64", (0, 999))
@@ -55,7 +55,7 @@ def _signal(name: str, entry: dict[str, Any], size: Sequence[int]) -> Signal:
     channels = int(entry.get("num_channels") or 0)
     has_channels = channels > 1 or (channels == 1 and shape)
     limits = list(entry.get("value_range") or [])
-    # float16 there speaks of mixed precision in training. The weights are float32.
+    # float16 in the metadata refers to mixed-precision training. The weights are float32.
     dtype = _INTEGERS.get(str(entry.get("dtype")), "float32")
     values = (float(limits[0]), float(limits[1])) if len(limits) == 2 else None
     return Signal(channels if has_channels else None, shape, dtype, values)

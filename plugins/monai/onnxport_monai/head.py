@@ -1,4 +1,4 @@
-"""Names a network's outputs, and puts the last step in the graph."""
+"""Names a network's outputs, and adds the activation and the argmax to the graph."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ class Head(nn.Module):
     def forward(self, *inputs: Tensor) -> dict[str, Any]:
         output = self.network(*inputs)
         if isinstance(output, dict):
-            # HoVerNet's distance maps, for one, are no class scores.
+            # Not every output holds class scores: HoVerNet also returns distance maps.
             scores = [key for key in output if "pred" in key] or list(output)[:1]
             return {
-                key: self._last(item) if key in scores else item for key, item in output.items()
+                key: self._finish(item) if key in scores else item for key, item in output.items()
             }
         if isinstance(output, list | tuple):
-            return {self.name: [self._last(output[0]), *output[1:]]}
-        return {self.name: self._last(output)}
+            return {self.name: [self._finish(output[0]), *output[1:]]}
+        return {self.name: self._finish(output)}
 
-    def _last(self, scores: Any) -> Any:
+    def _finish(self, scores: Any) -> Any:
         if isinstance(scores, list | tuple):
-            return [self._last(item) for item in scores]
+            return [self._finish(item) for item in scores]
         if (self.argmax or self.activation == "softmax") and scores.shape[1] == 1:
             raise InputError(
                 "The network has one output channel, where softmax and argmax are constant.",

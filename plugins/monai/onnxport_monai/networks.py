@@ -12,6 +12,7 @@ from torch import nn
 import onnxport
 from onnxport import InputError
 from onnxport_monai import compatibility
+from onnxport_monai.layers import convolutions
 from onnxport_monai.options import Options
 from onnxport_monai.source import Signal, Source
 from onnxport_monai.weights import load_weights
@@ -45,7 +46,7 @@ def _signal(kind: Any, given: dict[str, Any], network: nn.Module, options: Optio
     """Channels and rank come from the arguments, or else from the first convolution."""
     defaults = {name: p.default for name, p in inspect.signature(kind).parameters.items()}
     settings = defaults | given
-    first = next((m for m in network.modules() if isinstance(m, nn.modules.conv._ConvNd)), None)
+    first = next(iter(convolutions(network)), None)
     channels, rank = settings.get("in_channels"), settings.get("spatial_dims")
     if not isinstance(channels, int):
         channels = first.in_channels if first else options.in_channels

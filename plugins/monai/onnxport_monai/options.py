@@ -32,8 +32,10 @@ class Options(onnxport.Options):
     args_file: Path | None = Field(None, description="Its arguments as JSON or YAML.")
     size: Annotated[list[int], Flag("many")] = Field([], description="The spatial size: 96 96 96.")
     batch_size: int | None = Field(None, ge=1, description="Fix the batch axis at this size.")
-    dynamic_spatial: bool = Field(False, description="Free the spatial axes.")
-    activation: Literal["softmax", "sigmoid"] | None = Field(None, description="Add it at the end.")
+    dynamic_spatial: bool = Field(False, description="Make the spatial axes dynamic.")
+    activation: Literal["softmax", "sigmoid"] | None = Field(
+        None, description="Apply it to the output."
+    )
     argmax: bool = Field(False, description="Return labels instead of a channel per class.")
 
     outpath: Path | None = Field(

@@ -56,7 +56,8 @@ def reader(source: Source) -> Callable[[Path], list[dict[str, Any]] | None]:
                 f"The sample {path} has {len(image)} channels, not {signal.channels}.",
                 "Convert it, or have onnxport do that: --pixels 0..1",
             )
-        patches = {(p := _patch(image, signal.size, at)).tobytes(): p for at in _POSITIONS}
+        cut = [_patch(image, signal.size, position) for position in _POSITIONS]
+        patches = {patch.tobytes(): patch for patch in cut}  # a small image gives only one
         return [{name: patch[None]} for patch in patches.values()]
 
     return read
@@ -66,9 +67,9 @@ def _patch(image: Any, size: Sequence[int], position: float) -> Any:
     while image.ndim - 1 > len(size):  # a 2D network takes slices of a volume
         image = image[..., int((image.shape[-1] - 1) * position)]
     for axis, length in enumerate(size[: image.ndim - 1], 1):
-        spare = image.shape[axis] - length
-        if spare < 0:
-            image = np.pad(image, [(0, -spare * (index == axis)) for index in range(image.ndim)])
+        surplus = image.shape[axis] - length
+        if surplus < 0:
+            image = np.pad(image, [(0, -surplus * (index == axis)) for index in range(image.ndim)])
         else:
-            image = image.take(int(spare * position) + np.arange(length), axis)
+            image = image.take(int(surplus * position) + np.arange(length), axis)
     return image

@@ -27,7 +27,7 @@ class Source:
     output: str = "pred"
     batch_axis: str = "batch"
     spatial_axes: Sequence[str] = ("height", "width", "depth")
-    """MONAI's own order."""
+    """The names of the spatial axes, in MONAI's order."""
     is_segmentation: bool = True
     metadata: dict[str, Any] = field(default_factory=dict)
     preprocess: Callable[[Path], Tensor] | None = None

@@ -17,7 +17,7 @@ def load_weights(network: Any, options: onnxport.Options, path: Path | None) -> 
             or state.keys() >= network.state_dict().keys()
         ):
             return state
-        # MONAI's conversion skips what it does not find. NaN shows what that was.
+        # MONAI's conversion silently skips missing keys. Those parameters will still be NaN.
         for parameter in network.parameters():
             parameter.data.fill_(float("nan"))
         try:
