@@ -1,10 +1,11 @@
-"""Trains nothing, but makes models and checkpoints the way an OpenMMLab run leaves them."""
+"""Makes checkpoints like those of an OpenMMLab training run, without training."""
 
 import torch
 from mmengine import Config, DefaultScope, MessageHub
 
 
-def trained(registry, config_path, scope):
+def save_checkpoint(registry, config_path, scope):
+    """Builds the config's model, saves it as epoch_1.pth and returns it."""
     with DefaultScope.overwrite_default_scope(scope):
         model = registry.build(Config.fromfile(config_path).model)
     for module in model.modules():

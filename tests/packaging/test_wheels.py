@@ -1,11 +1,15 @@
 """Builds every distribution from its source archive, and runs the wheels outside the checkout."""
 
+import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 import zipfile
 from pathlib import Path
+
+import pytest
 
 from helpers import NET_LINE
 
@@ -22,13 +26,15 @@ models:
 
 
 def call(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
+    # PYTHONPATH could put the checkout ahead of the packages under test.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, capture_output=True, text=True, env=variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 def environment_with(*packages):
-    """It borrows torch and the rest, but not the links to the checkout."""
+    """A new environment that sees the installed dependencies, but not the checkout's packages."""
     venv.create("env")
     python = Path("env/bin/python").absolute()
     site = next(Path("env").glob("lib/*/site-packages"))
@@ -73,6 +79,35 @@ def test_the_wheels_are_typed_licensed_and_work(net, tmp_path):
     )
     Path("zoo.yaml").write_text(ZOO)
     assert call("env/bin/onnxport", "batch", "zoo.yaml").endswith("4 verified\n")
+
+
+def shared_code_of(python, plugin):
+    """The folder from which an installed plugin imports the code in plugins/openmmlab."""
+    code = f"from onnxport_{plugin}._openmmlab import configs; print(configs.__file__)"
+    return Path(call(python, "-c", code).strip()).parent
+
+
+def test_each_openmmlab_plugin_has_its_own_copy_of_the_shared_code():
+    python = environment_with(ROOT, ROOT / "plugins/mmaction", ROOT / "plugins/mmocr")
+    site = next(Path("env").resolve().glob("lib/*/site-packages"))
+    for plugin in ("mmaction", "mmocr"):
+        assert shared_code_of(python, plugin) == site / f"onnxport_{plugin}" / "_openmmlab"
+        assert not (site / f"onnxport_{plugin}" / "_openmmlab.py").exists()
+    call(python, "-m", "pip", "uninstall", "--yes", "onnxport-mmaction")
+    assert not (site / "onnxport_mmaction").exists()
+    assert "--prep-dir" in call("env/bin/onnxport", "run", "--plugin", "mmocr", "--help")
+
+
+@pytest.mark.parametrize("plugin", ["mmaction", "mmocr"])
+def test_an_editable_openmmlab_plugin_uses_the_shared_code_of_its_checkout(plugin):
+    checkout = shutil.copytree(ROOT / "plugins", Path("plugins").resolve())
+    python = environment_with(ROOT, "--editable", checkout / plugin)
+    assert shared_code_of(python, plugin) == checkout / "openmmlab" / "onnxport_openmmlab"
+
+
+def test_the_checkout_has_no_symbolic_link_to_the_shared_code():
+    """Git on Windows would turn it into a text file."""
+    assert not [path for path in (ROOT / "plugins").rglob("*") if path.is_symlink()]
 
 
 def test_the_core_names_no_framework_and_plugins_use_only_its_public_api():

@@ -1,7 +1,9 @@
-"""Against the real MMAction2. Each family is compared with the framework's own prediction."""
+"""Tests against the real MMAction2. Each family is compared with the framework's own prediction."""
 
 import json
+import logging
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -128,18 +130,18 @@ DETECTOR = {
 }
 
 
-def save(settings, name="config.py"):
+def save_config(settings, name="config.py"):
     Path(name).write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))
 
 
-def prepared(settings):
+def save_trained_model(settings):
     import_framework()
     from mmaction.registry import MODELS
 
-    from openmmlab import trained
+    from openmmlab import save_checkpoint
 
-    save(settings)
-    return trained(MODELS, "config.py", "mmaction")
+    save_config(settings)
+    return save_checkpoint(MODELS, "config.py", "mmaction")
 
 
 def run(**options):
@@ -167,7 +169,7 @@ def predicted(model, videos, **fields):
     ids=["TSM", "SlowOnly", "STGCN", "audio"],
 )
 def test_averaged_scores_are_the_framework_s_own(settings, shape):
-    model = prepared(settings)
+    model = save_trained_model(settings)
     has_pixels = "data_preprocessor" in settings["model"]
     run(average_clips=True, with_preprocessing=has_pixels, softmax=settings is TSM)
     videos = torch.rand(shape) * (255 if has_pixels else 1)
@@ -177,7 +179,7 @@ def test_averaged_scores_are_the_framework_s_own(settings, shape):
 
 @pytest.mark.parametrize("shape", ["1 3 4 32 32", "1 1 3 4 32 32"])
 def test_the_old_script_s_command_line(cli, shape):
-    model = prepared(SLOW)
+    model = save_trained_model(SLOW)
     line = f"run --plugin mmaction config.py epoch_1.pth --shape {shape} --verify --show"
     code, out, _ = cli(f"{line} --output-file a.onnx --opset-version 11")
     assert code == 0 and "= Conv(" in out
@@ -193,7 +195,7 @@ def test_the_old_script_s_command_line(cli, shape):
 
 
 def test_a_0_x_config_gives_the_same_scores():
-    model = prepared(TSM)
+    model = save_trained_model(TSM)
     old = {
         key: dict(value) if isinstance(value, dict) else value
         for key, value in TSM["model"].items()
@@ -203,7 +205,7 @@ def test_a_0_x_config_gives_the_same_scores():
         *TSM["test_pipeline"],
         {"type": "Normalize", "mean": MEAN, "std": STD, "to_bgr": False},
     ]
-    save(
+    save_config(
         {
             "model": old | {"test_cfg": {"average_clips": "prob"}},
             "data": {"test": {"pipeline": pipeline}},
@@ -217,7 +219,7 @@ def test_a_0_x_config_gives_the_same_scores():
 
 
 def test_tem_gives_the_framework_s_own_boundaries():
-    model = prepared(TEM)
+    model = save_trained_model(TEM)
     run(is_localizer=True)
     features = torch.randn(3, 12, 20)
     own = predicted(model, features, metainfo={"video_name": "v"})
@@ -225,7 +227,7 @@ def test_tem_gives_the_framework_s_own_boundaries():
 
 
 def test_bmn_loads_a_0_x_checkpoint_without_its_mask():
-    model = prepared(BMN)
+    model = save_trained_model(BMN)
     torch.save(
         {"state_dict": {k: v for k, v in model.state_dict().items() if k != "bm_mask"}},
         "epoch_1.pth",
@@ -240,10 +242,10 @@ def test_bmn_loads_a_0_x_checkpoint_without_its_mask():
 
 def test_spatio_temporal_detection():
     from mmengine.structures import InstanceData
+    from onnxport_mmaction._openmmlab.models import use_torchvision_roi_align
 
-    from onnxport_mmaction.workarounds import mend
-
-    mend(model := prepared(DETECTOR))
+    model = save_trained_model(DETECTOR)
+    use_torchvision_roi_align(model)
     run()
     clip, boxes = torch.randn(1, 3, 2, 64, 96), torch.tensor([[4.0, 8, 50, 60], [30, 2, 90, 40]])
     (own,) = predicted(
@@ -257,7 +259,7 @@ def test_a_shipped_base_custom_imports_and_overrides(write):
     own = "from mmaction.models import TEM\nfrom mmaction.registry import MODELS\n"
     write("own_models.py", own + "@MODELS.register_module()\nclass Own(TEM): ...")
     base = "mmaction::_base_/models/bsn_tem.py"
-    save(
+    save_config(
         {"_base_": [base], "custom_imports": {"imports": ["own_models"]}, "model": {"type": "Own"}}
     )
     for _ in range(2):
@@ -275,6 +277,7 @@ def test_a_shipped_base_custom_imports_and_overrides(write):
         ({"shape": [1, 3, 8, 32, 32]}, r"\[batch, segments, channels(?s:.*)--shape 1 2 3 32 32"),
         ({"cfg_options": "model.backbone.depth=34"}, "does not fit"),
         ({"cfg_options": "model.backbone.type=Nothing"}, "Nothing"),
+        ({"cfg_options": "model.backbone.type=TANet"}, "assert num_segments >= 3"),
         ({"cfg_options": "default_scope=mmocr"}, "--plugin mmocr"),
         (
             {"cfg_options": ["model.type=SkeletonGCN", "data.test=None"]},
@@ -286,7 +289,7 @@ def test_a_shipped_base_custom_imports_and_overrides(write):
     ],
 )
 def test_bad_input(options, says):
-    prepared(TSM)
+    save_trained_model(TSM)
     with pytest.raises(InputError, match=says):
         run(**options)
 
@@ -300,3 +303,39 @@ def test_a_recipe_takes_another_checkpoint(cli):
     assert cli(f"run recipes/r.yaml {name} b.pth")[0] == 0
     assert json.loads(metadata("tmp.onnx")["onnxport"])["weights"]["name"] == "b.pth"
     assert "weights once" in cli("run recipes/r.yaml --weights b.pth")[2]
+
+
+TANET = video(
+    "Recognizer2D",
+    {"type": "TANet", "depth": 50, "num_segments": 3, "num_stages": 1, "out_indices": (0,)},
+    {"type": "TSMHead", "num_segments": 3, "in_channels": 256},
+    "NCHW",
+    1,
+    3,
+)
+TANET["model"]["backbone"] |= {"strides": (1,), "dilations": (1,), "pretrained": None}
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_tanet_takes_any_batch_size(exporter):
+    model = save_trained_model(TANET)
+    run(with_preprocessing=True, softmax=True, exporter=exporter, opset=18)
+    videos = torch.rand(5, 3, 3, 32, 32) * 255
+    own = torch.stack([sample.pred_score for sample in predicted(model, videos)])
+    np.testing.assert_allclose(run_file("tmp.onnx", videos)[0], own, atol=2e-5)
+
+
+def test_the_log_of_mmengine_is_hidden_during_a_run_only(capfd, caplog):
+    """TANet initializes its weights while it is built, and mmengine logs every one of them."""
+    import_framework()
+    from mmengine import MMLogger
+
+    save_config(TANET)
+    with patch.dict(MMLogger._instance_dict, clear=True):
+        callers_logger = MMLogger.get_instance("caller")
+        with caplog.at_level(logging.INFO, "onnxport.frameworks"):
+            run(checkpoint=None, random_weights=True, static=True)
+        assert capfd.readouterr() == ("", "")
+        assert "conv1.conv.weight" in caplog.text
+        callers_logger.info("still heard")
+        assert "still heard" in capfd.readouterr().out

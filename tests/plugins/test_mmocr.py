@@ -1,31 +1,34 @@
-"""Against the real MMOCR. Each family is compared with the framework's own prediction."""
+"""Tests against the real MMOCR. Each family is compared with the framework's own prediction."""
 
 import json
 import runpy
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 import pytest
 import torch
+from onnxport_mmocr._openmmlab.models import use_torchvision_roi_align
 
 import onnxport
 from helpers import interface, metadata, operators, run_file
 from onnxport import InputError
-from onnxport_mmocr.workarounds import import_framework, mend
+from onnxport_mmocr.workarounds import exportable_operators, import_framework
 
 read_text = runpy.run_path(str(Path(__file__).parents[2] / "examples/read_text.py"))["read_text"]
 
 
-def prepared(base, **changes):
-    """A shipped config, made smaller."""
+def save_trained_model(base, **changes):
+    """Writes config.py, a smaller variant of a shipped config, and a checkpoint for it."""
     import_framework()
     from mmocr.registry import MODELS
 
-    from openmmlab import trained
+    from openmmlab import save_checkpoint
 
     Path("config.py").write_text(f"_base_ = ['mmocr::{base}.py']\nmodel = {changes!r}")
-    mend(model := trained(MODELS, "config.py", "mmocr"))
+    model = save_checkpoint(MODELS, "config.py", "mmocr")
+    use_torchvision_roi_align(model)
     return model
 
 
@@ -60,7 +63,7 @@ TINY = {"n_layers": 1}
     ids=["CRNN", "SAR", "NRTR", "SATRN"],
 )
 def test_every_image_of_a_batch_reads_as_in_the_framework(base, changes, size):
-    model = prepared(f"textrecog/{base}", **changes)
+    model = save_trained_model(f"textrecog/{base}", **changes)
     from mmocr.structures import TextRecogDataSample
 
     result = run(with_preprocessing=True)
@@ -80,7 +83,7 @@ def test_every_image_of_a_batch_reads_as_in_the_framework(base, changes, size):
 
 
 def test_0_x_crnn_weights_under_a_1_x_config_keep_their_characters():
-    model = prepared("textrecog/crnn/_base_crnn_mini-vgg")
+    model = save_trained_model("textrecog/crnn/_base_crnn_mini-vgg")
     state = model.state_dict()
     old = state | {name: state[name].roll(1, 0) for name in list(state)[-2:]}  # the blank first
     torch.save({"meta": {"mmocr_version": "0.6.3"}, "state_dict": old}, "epoch_1.pth")
@@ -95,7 +98,7 @@ def test_a_detector_takes_any_height_and_width(deformable):
     backbone = {"depth": 50, "base_channels": 4, "stem_channels": 4, "num_stages": 4}
     backbone |= {**dcn, "stage_with_dcn": (False, False, True, False)} if deformable else {}
     neck = {"in_channels": [16, 32, 64, 128], "lateral_channels": 16, "out_channels": 4}
-    model = prepared(
+    model = save_trained_model(
         "textdet/dbnet/_base_dbnet_resnet18_fpnc",
         backbone=backbone,
         neck=neck,
@@ -138,7 +141,7 @@ SDMGR = "kie/sdmgr/_base_sdmgr_novisual"
 
 
 def test_sdmgr_from_one_box_to_two_hundred():
-    model = prepared(SDMGR)
+    model = save_trained_model(SDMGR)
     run()
     assert interface("model.onnx") == {
         "relations": ["num_texts", "num_texts", 5],
@@ -152,7 +155,7 @@ def test_sdmgr_from_one_box_to_two_hundred():
 
 
 def test_the_visual_sdmgr():
-    model = prepared("kie/sdmgr/_base_sdmgr_unet16")
+    model = save_trained_model("kie/sdmgr/_base_sdmgr_unet16")
     run(size=[32, 32])
     sample, relations, ids = document(model, 8)
     image = torch.randn(1, 3, 64, 96)
@@ -181,7 +184,7 @@ def write_prep_dir(model):
 
 @pytest.mark.parametrize("generation", ["0.x", "1.x"])
 def test_the_old_script_s_command_line(cli, generation):
-    model = prepared(SDMGR)
+    model = save_trained_model(SDMGR)
     sample, arrays = write_prep_dir(model)
     if generation == "0.x":
         head = {"type": "SDMGRHead", "visual_dim": 16, "num_chars": 92, "num_classes": 26}
@@ -222,7 +225,7 @@ def test_the_old_script_s_command_line(cli, generation):
     ],
 )
 def test_a_damaged_prep_dir(damage, says):
-    write_prep_dir(prepared(SDMGR))
+    write_prep_dir(save_trained_model(SDMGR))
     damage()
     with pytest.raises(InputError, match=says):
         run(prep_dir="prep")
@@ -241,12 +244,25 @@ def test_a_damaged_prep_dir(damage, says):
     ],
 )
 def test_bad_input(options, says):
-    prepared(SDMGR)
+    save_trained_model(SDMGR)
     with pytest.raises(InputError, match=says):
         run(**options)
 
 
 def test_a_missing_compiled_operator_is_named():
-    prepared("kie/sdmgr/_base_sdmgr_unet16")
+    save_trained_model("kie/sdmgr/_base_sdmgr_unet16")
     with pytest.raises(InputError, match=r"mmcv\._ext\.roi_align_forward(?s:.*)compiled mmcv"):
         run(cfg_options="model.roi_extractor.roi_layer.pool_mode=max")
+
+
+def test_deformable_convolutions_are_replaced_once():
+    import_framework()
+    from mmcv.ops import modulated_deform_conv
+
+    replacement = modulated_deform_conv.modulated_deform_conv2d
+    assert replacement.__module__.startswith("onnxport_mmocr")
+    patch.stopall()  # A caller's own clean-up must not take the replacement away.
+    import_framework()
+    with exportable_operators():
+        assert modulated_deform_conv.modulated_deform_conv2d is replacement
+    assert modulated_deform_conv.modulated_deform_conv2d is replacement

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import onnxport
+from onnxport_mmaction._openmmlab import logs
 from onnxport_mmaction.options import Options
 
 if TYPE_CHECKING:
@@ -28,8 +29,9 @@ def build_model(options: Options) -> onnxport.Model:
     workarounds.import_framework()
     from onnxport_mmaction import building, tasks
 
-    config = building.load_config(options)
-    return tasks.wrap(building.build(config, options), config, options)
+    with logs.redirected():
+        config = building.load_config(options)
+        return tasks.wrap(building.build(config, options), config, options)
 
 
 @onnxport.hookimpl
@@ -41,9 +43,10 @@ def make_dummy_inputs(context: onnxport.Inputs) -> onnxport.Inputs:
 def patch_for_export(stack: ExitStack) -> None:
     from torch.nn import functional
 
-    from onnxport_mmaction.workarounds import adaptive_kernels
+    from onnxport_mmaction.workarounds import temporal_convolution
 
-    stack.enter_context(onnxport.rewrite_calls({functional.conv2d: adaptive_kernels}))
+    stack.enter_context(logs.redirected())
+    stack.enter_context(onnxport.rewrite_calls({functional.conv2d: temporal_convolution}))
 
 
 @onnxport.hookimpl
@@ -59,6 +62,4 @@ def import_framework() -> str:
     from onnxport_mmaction import workarounds
 
     workarounds.import_framework()
-    import mmaction
-
-    return f"MMAction2 {mmaction.__version__}"
+    return f"MMAction2 {workarounds.MMACTION.version}"

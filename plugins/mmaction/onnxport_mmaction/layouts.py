@@ -23,11 +23,11 @@ class Layout:
         return f"[{', '.join(self.names)}]"
 
 
-def of(model: Any, kind: str, clips: Clips, options: Options) -> Layout:
+def input_layout(model: Any, kind: str, clips: Clips, options: Options) -> Layout:
     sizes = _sizes(model, kind, clips)
     names = ["batch", *sizes]
     if options.shape:
-        return _typed(options.shape, names, sizes)
+        return _from_shape_option(options.shape, names, sizes)
 
     def axis(name: str, size: int) -> int | Axis:
         if name == "channels":
@@ -42,7 +42,7 @@ def of(model: Any, kind: str, clips: Clips, options: Options) -> Layout:
 
 
 def _sizes(model: Any, kind: str, clips: Clips) -> dict[str, int]:
-    """One crop, and one clip where a model takes its clips one by one."""
+    """The size of each axis after the batch, for one crop and one view of a video."""
     frame = {"height": clips.height, "width": clips.width}
     if kind == "localizer":
         first = next(m for m in model.modules() if isinstance(m, nn.Conv1d | nn.Linear))
@@ -55,7 +55,8 @@ def _sizes(model: Any, kind: str, clips: Clips) -> dict[str, int]:
     if kind == "skeleton":
         persons = clips.steps.get("FormatGCNInput", {}).get("num_person", 2)
         joints = model.backbone.graph.num_node
-        # The first norm has a channel for each value of each joint, in some models of each person.
+        # The input's BatchNorm has a channel for each value of each joint. Its "MVC" type repeats
+        # those channels for each person.
         values = model.backbone.data_bn.num_features // joints
         values //= persons if model.backbone.data_bn_type == "MVC" else 1
         return {
@@ -72,7 +73,7 @@ def _sizes(model: Any, kind: str, clips: Clips) -> dict[str, int]:
         length = clips.steps.get("AudioFeatureSelector", {}).get("fixed_length", 128)
         return {"views": 1, "channels": channels, "time": length, "bins": _AUDIO_BINS}
     if kind == "2d":
-        # Flow stacks the frames of a clip as channels.
+        # A model of optical flow stacks the frames of a clip as channels, not as segments.
         return {
             "segments": clips.count * (clips.length if channels == 3 else 1),
             "channels": channels,
@@ -82,7 +83,7 @@ def _sizes(model: Any, kind: str, clips: Clips) -> dict[str, int]:
     return clip if kind == "detector" else {"views": 1, **clip}
 
 
-def _typed(shape: list[int], names: list[str], sizes: dict[str, int]) -> Layout:
+def _from_shape_option(shape: list[int], names: list[str], sizes: dict[str, int]) -> Layout:
     usual = " ".join(map(str, [1, *sizes.values()]))
     without_views = [name for name in names if name != "views"]
     for candidate in (names, without_views):

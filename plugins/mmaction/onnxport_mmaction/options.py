@@ -29,7 +29,7 @@ class Options(onnxport.Options):
     softmax: bool = Field(False, description="Return probabilities instead of logits.")
     average_clips: bool = Field(False, description="Return the config's own scores for each video.")
     with_preprocessing: bool = Field(
-        False, description="Take 0 to 255, and normalize in the graph."
+        False, description="Take pixels from 0 to 255, and normalize in the graph."
     )
     labels: Path | None = Field(None, description="Class names for the metadata, one on each line.")
     is_localizer: bool = Field(False, description="Not needed: the config says so.")
@@ -40,4 +40,6 @@ class Options(onnxport.Options):
     def _checkpoint_is_the_weights(cls, values: dict[str, Any]) -> dict[str, Any]:
         if "checkpoint" in values and "weights" in values:
             raise ValueError("Give the weights once: as CHECKPOINT, or as --weights.")
-        return {"weights": values["checkpoint"], **values} if "checkpoint" in values else values
+        if "checkpoint" in values:
+            return {"weights": values["checkpoint"], **values}
+        return values

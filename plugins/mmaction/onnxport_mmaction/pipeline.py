@@ -17,14 +17,15 @@ class Clips:
     height: int
     width: int
     steps: dict[str, dict[str, Any]]
-    """By type."""
+    """The steps of the pipeline, by their type."""
     sampling: dict[str, Any]
 
 
 def test_pipeline(config: Any) -> list[dict[str, Any]]:
-    dataset = (config.get("test_dataloader") or {}).get("dataset") or config.get("data", {}).get(
-        "test"
-    )
+    dataset = (config.get("test_dataloader") or {}).get("dataset")
+    if not dataset:  # A 0.x config.
+        dataset = config.get("data", {}).get("test")
+    # Wrappers such as RepeatDataset hold the dataset that has the pipeline.
     while dataset and "dataset" in dataset:
         dataset = dataset["dataset"]
     named = config.get("test_pipeline") or config.get("val_pipeline") or []
@@ -35,9 +36,10 @@ def clips_of(config: Any) -> Clips:
     steps = {str(step["type"]).rpartition(".")[2]: dict(step) for step in test_pipeline(config)}
     sampling = next((step for name, step in steps.items() if "Sample" in name), {})
     crop = next((name for name in steps if name in _CROPS), None)
-    size = (
-        steps[crop]["crop_size"] if crop else steps.get("Resize", {}).get("scale", _UNCROPPED_SIZE)
-    )
+    if crop:
+        size = steps[crop]["crop_size"]
+    else:
+        size = steps.get("Resize", {}).get("scale", _UNCROPPED_SIZE)
     width, height = (size, size) if isinstance(size, int) else size
     if min(width, height) < 0:  # only the short side is given
         width = height = max(width, height)

@@ -1,16 +1,17 @@
-"""Each kind of model as tensors in and tensors out, through MMAction2's own code."""
+"""Wraps each kind of model so that it takes and returns tensors, using MMAction2's own code."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
-from mmaction import models
+from mmaction.models import BMN
 from torch import Tensor, nn
 
 import onnxport
 from onnxport import Axis, Input, InputError, Inputs, Pixels
 from onnxport_mmaction import layouts
+from onnxport_mmaction._openmmlab import models
 from onnxport_mmaction.options import Options
 from onnxport_mmaction.pipeline import Clips, clips_of
 
@@ -31,7 +32,7 @@ class _Task(nn.Module):
         self.preprocesses = options.with_preprocessing
         self.softmax, self.averages = options.softmax, options.average_clips
 
-    def prepared(self, inputs: Tensor) -> Tensor:
+    def preprocess(self, inputs: Tensor) -> Tensor:
         preprocessor = self.model.data_preprocessor
         if not self.preprocesses:
             return inputs
@@ -46,7 +47,7 @@ class Recognizer(_Task):
         self.adds_view = adds_view
 
     def forward(self, inputs: Tensor) -> Tensor:
-        clips = self.prepared(inputs[:, None] if self.adds_view else inputs)
+        clips = self.preprocess(inputs[:, None] if self.adds_view else inputs)
         head = self.model.cls_head
         if not self.averages:
             scores = self.model.extract_feat(clips, stage="head")[0]
@@ -65,25 +66,24 @@ class Localizer(_Task):
 class Detector(_Task):
     def forward(self, inputs: Tensor, boxes: Tensor) -> Tensor:
         head = self.model.roi_head
-        features = self.model.extract_feat(self.prepared(inputs))
+        features = self.model.extract_feat(self.preprocess(inputs))
         scores = head._bbox_forward(features, boxes, None)["cls_score"]
         return scores.sigmoid() if head.bbox_head.multilabel else scores.softmax(-1)
 
 
 def wrap(model: Any, config: Any, options: Options) -> onnxport.Model:
     kind, clips = _kind(model, options), clips_of(config)
-    layout = layouts.of(model, kind, clips, options)
-    normalizes = getattr(model.data_preprocessor, "_enable_normalize", False)
-    if options.with_preprocessing and not normalizes:
-        raise InputError("This config has no normalization.", "Drop --with-preprocessing.")
+    layout = layouts.input_layout(model, kind, clips, options)
+    if options.with_preprocessing:
+        models.require_normalization(model)
     values = (0, 255) if options.with_preprocessing else None
-    facts = _facts(model, kind, clips, options)
-    inputs = Inputs({"inputs": Input(layout.shape, range=values, pixels=_pixels(facts, layout))})
+    metadata = _metadata(model, kind, clips, options)
+    inputs = Inputs({"inputs": Input(layout.shape, range=values, pixels=_pixels(metadata, layout))})
     task: nn.Module
     outputs: dict[str, dict[int, str]] = {"scores": {0: "clips"}}
     if kind == "localizer":
         task = Localizer(model, options)
-        if isinstance(model, models.BMN):
+        if isinstance(model, BMN):
             outputs = {"confidence_map": {}, "start": {}, "end": {}}
     elif kind == "detector":
         task = Detector(model, options)
@@ -94,18 +94,24 @@ def wrap(model: Any, config: Any, options: Options) -> onnxport.Model:
     return onnxport.Model(
         task,
         outputs=outputs,
-        metadata={"layout": str(layout), **facts},
+        metadata={"layout": str(layout), **metadata},
         measure="top1" if isinstance(task, Recognizer) else None,
         context=inputs,
     )
 
 
-def _pixels(facts: dict[str, Any], layout: layouts.Layout) -> Pixels | None:
-    if "color_order" not in facts:
+def _pixels(metadata: dict[str, Any], layout: layouts.Layout) -> Pixels | None:
+    """How an image becomes the model's input, if the model takes colour frames."""
+    if "color_order" not in metadata:
         return None
-    outside = {} if facts["normalization_inside"] else {key: facts[key] for key in ("mean", "std")}
-    is_bgr, axis = facts["color_order"] == "BGR", layout.names.index("channels")
-    return Pixels(bgr=is_bgr, resize="crop", channel_axis=axis, **outside)
+    is_inside = metadata["normalization_inside"]
+    return Pixels(
+        mean=(0,) if is_inside else metadata["mean"],
+        std=(1,) if is_inside else metadata["std"],
+        bgr=metadata["color_order"] == "BGR",
+        resize="crop",
+        channel_axis=layout.names.index("channels"),
+    )
 
 
 def _kind(model: Any, options: Options) -> str:
@@ -129,36 +135,32 @@ def _kind(model: Any, options: Options) -> str:
 
 def _boxes_inside_the_clips(drawn: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
     clips, count = drawn["inputs"], len(drawn["boxes"])
-    corners = np.sort(rng.random((count, 2, 2)), 1) * clips.shape[:-3:-1]
-    return {
-        "boxes": np.column_stack([rng.integers(len(clips), size=count), corners.reshape(-1, 4)])
-    }
+    height, width = clips.shape[-2:]
+    # Sorting two random points puts the top left corner of each box first.
+    corners = np.sort(rng.random((count, 2, 2)), 1) * (width, height)
+    batch_indices = rng.integers(len(clips), size=count)
+    return {"boxes": np.column_stack([batch_indices, corners.reshape(-1, 4)])}
 
 
-def _facts(model: Any, kind: str, clips: Clips, options: Options) -> dict[str, Any]:
-    facts: dict[str, Any] = {
+def _metadata(model: Any, kind: str, clips: Clips, options: Options) -> dict[str, Any]:
+    metadata: dict[str, Any] = {
         "sampling": clips.sampling,
         "test_pipeline": list(clips.steps.values()),
     }
-    preprocessor = model.data_preprocessor
-    if getattr(preprocessor, "_enable_normalize", False):
-        is_reversed = preprocessor.to_rgb and not options.with_preprocessing
-        facts |= {
-            "normalization_inside": options.with_preprocessing,
-            "mean": preprocessor.mean.flatten().tolist(),
-            "std": preprocessor.std.flatten().tolist(),
-        }
-        if len(facts["mean"]) == 3:
-            facts["color_order"] = "BGR" if is_reversed else "RGB"
+    if normalization := models.normalization(model):
+        is_reversed = model.data_preprocessor.to_rgb and not options.with_preprocessing
+        metadata |= {"normalization_inside": options.with_preprocessing, **normalization}
+        if len(metadata["mean"]) == 3:
+            metadata["color_order"] = "BGR" if is_reversed else "RGB"
     if kind == "detector":
-        facts["boxes"] = "index in the batch, x1, y1, x2, y2, in pixels"
+        metadata["boxes"] = "index in the batch, x1, y1, x2, y2, in pixels"
     elif kind != "localizer":
         averaged = options.average_clips and model.cls_head.average_clips
-        facts["softmax_inside"] = options.softmax or averaged == "prob"
-        facts["average_clips"] = averaged or "none"
+        metadata["softmax_inside"] = options.softmax or averaged == "prob"
+        metadata["average_clips"] = averaged or "none"
     if options.labels:
         try:
-            facts["labels"] = options.labels.read_text("utf-8-sig").strip().splitlines()
+            metadata["labels"] = options.labels.read_text("utf-8-sig").strip().splitlines()
         except (OSError, UnicodeError) as error:
             raise InputError(f"--labels {options.labels} cannot be read: {error}") from error
-    return facts
+    return metadata

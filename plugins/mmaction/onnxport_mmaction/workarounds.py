@@ -1,93 +1,60 @@
-"""What it takes to import MMAction2 today. Each step acts only where its fault is present."""
+"""Works around faults of MMAction2. Each workaround acts only where its fault is present."""
 
 from __future__ import annotations
 
-import importlib
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import SymInt, Tensor, nn
 
 import onnxport
-from onnxport import InputError
+from onnxport_mmaction._openmmlab import frameworks
 
-_INSTALL = "In the onnxport checkout, run: pip install './plugins/mmaction[framework]'"
+MMACTION = frameworks.Framework("MMAction2", "mmaction")
 
 
 def import_framework() -> None:
-    try:
+    with MMACTION.importing():
         import mmaction.utils.dependency
-        import mmengine.config.config
 
-        if not hasattr(mmaction.utils, "register_all_modules") or mmaction.__version__ < "1":
-            raise ImportError("MMAction2 1.x is needed, also for 0.x configs")
-        # mmcv-lite has no compiled operators, and importing any of mmcv.ops asks for them.
-        if "mmcv._ext" not in sys.modules and not find_spec("mmcv._ext"):
-            onnxport.stand_in_module(
-                "mmcv._ext", "Install the compiled mmcv in place of mmcv-lite."
-            )
-        # The wheel lacks this subpackage, and its own code imports it.
-        if not (package_folder() / "models" / "localizers" / "drn").exists():
+        # The wheel lacks this subpackage, although MMAction2's own code imports it.
+        if not (MMACTION.folder / "models" / "localizers" / "drn").exists():
             for name in ("drn", "drn.drn"):
-                onnxport.stand_in_module(f"mmaction.models.localizers.{name}", "Use a checkout.")
-        # Its multimodal models import names that transformers has dropped.
+                onnxport.stand_in_module(
+                    f"mmaction.models.localizers.{name}", "Install MMAction2 from its source."
+                )
+        # The multimodal models import names that transformers has dropped.
         if "mmaction.models" not in sys.modules:
             mmaction.utils.dependency.WITH_MULTIMODAL = False
-        # `_base_ = "mmaction::..."` looks packages up with pkg_resources, which setuptools dropped.
-        if not find_spec("pkg_resources"):
-            vars(mmengine.config.config).update(
-                is_installed=bool, get_installed_path=package_folder
-            )
         onnxport.import_code("mmaction.models")
-    except (ImportError, AssertionError) as error:  # the versions are checked with asserts
-        raise InputError(f"MMAction2 cannot be imported: {error}", _cure(error)) from error
-    _forget_stale_registrations()
 
 
-def _cure(error: Exception) -> str:
-    return "OpenCV needs libGL. Run: apt install libgl1" if "libGL" in str(error) else _INSTALL
-
-
-def package_folder(name: str = "mmaction") -> Path:
-    return Path(importlib.import_module(name.removesuffix("2")).__path__[0])
-
-
-def _forget_stale_registrations() -> None:
-    """`custom_imports` are imported anew for each run, and a registry refuses a name twice."""
-    from mmaction.registry import MODELS
-
-    for name, registered in list(MODELS.module_dict.items()):
-        if registered.__module__ not in sys.modules:
-            del MODELS.module_dict[name]
-
-
-def mend(model: nn.Module) -> None:
+def freeze_random_relations(model: nn.Module) -> None:
+    """TRN draws frame relations at random on every call, even in testing. Keep one fixed set."""
     module: Any
     for module in model.modules():
-        # mmcv's own RoIAlign is a compiled operator that ONNX Runtime does not have.
-        if type(module).__name__ == "RoIAlign" and module.pool_mode == "avg":
-            module.use_torchvision = True
-        if type(module).__name__ == "RelationModuleMultiScale":
-            _fix_relations(module)
+        if type(module).__name__ != "RelationModuleMultiScale":
+            continue
+        for scale, count in enumerate(module.subsample_scales):
+            relations = module.relations_scales[scale]
+            stride = len(relations) // count
+            module.relations_scales[scale] = relations[::stride][:count]
+        onnxport.notice("TRN samples its frame relations at random. The file has one fixed sample.")
 
 
-def _fix_relations(module: Any) -> None:
-    """TRN draws a few of its frame relations at random on every call, also in testing."""
-    for scale, count in enumerate(module.subsample_scales):
-        relations = module.relations_scales[scale]
-        module.relations_scales[scale] = relations[:: len(relations) // count][:count]
-    onnxport.notice("TRN samples its frame relations at random. The file has one fixed sample.")
+def temporal_convolution(x: Tensor, kernels: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Replaces the `conv2d` of TANet, which has one group for each channel of each video.
 
-
-def adaptive_kernels(x: Tensor, kernels: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """TANet convolves over time with a group for each channel of each video. ONNX fixes groups."""
-    if not isinstance(kwargs.get("groups"), Tensor):  # only a traced size is a tensor
+    The number of groups thus grows with the batch, but in ONNX it is a constant. A sum of shifted
+    products computes the same for any batch size.
+    """
+    # While a model is exported, only a number that comes from a shape has one of these types.
+    if not isinstance(kwargs.get("groups"), Tensor | SymInt):
         return NotImplemented
-    margin = kwargs["padding"][0]
-    padded = nn.functional.pad(x, (0, 0, margin, margin))
-    return sum(
-        padded[:, :, tap : tap - 2 * margin or None] * kernels[:, 0, tap, :, None]
-        for tap in range(2 * margin + 1)
-    )
+    padding = kwargs["padding"][0]
+    padded = nn.functional.pad(x, (0, 0, padding, padding))
+    products = []
+    for offset in range(2 * padding + 1):
+        end = offset - 2 * padding or None  # An end of 0 would give an empty slice.
+        products.append(padded[:, :, offset:end] * kernels[:, 0, offset, :, None])
+    return sum(products)

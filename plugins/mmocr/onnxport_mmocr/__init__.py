@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import onnxport
+from onnxport_mmocr._openmmlab import logs
 from onnxport_mmocr.options import Options
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ def build_model(options: Options) -> onnxport.Model:
     workarounds.import_framework()
     from onnxport_mmocr import building, detection, key_information, recognition
 
-    built = building.build(options)
+    with logs.redirected():
+        built = building.build(options)
     if hasattr(built.model, "kie_head"):
         return key_information.wrap(built, options)
     if options.prep_dir:
@@ -40,6 +42,7 @@ def make_dummy_inputs(context: onnxport.Inputs) -> onnxport.Inputs:
 def patch_for_export(model: nn.Module, stack: ExitStack) -> None:
     from onnxport_mmocr import recognition, valid_widths, workarounds
 
+    stack.enter_context(logs.redirected())
     stack.enter_context(workarounds.exportable_operators())
     if isinstance(model, recognition.Recognizer):
         valid_widths.vectorize(model, stack)
@@ -50,6 +53,4 @@ def import_framework() -> str:
     from onnxport_mmocr import workarounds
 
     workarounds.import_framework()
-    import mmocr
-
-    return f"MMOCR {mmocr.__version__}"
+    return f"MMOCR {workarounds.MMOCR.version}"

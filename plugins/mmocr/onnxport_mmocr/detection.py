@@ -1,4 +1,4 @@
-"""Text detectors: an image in, and the maps out that MMOCR's post-processor reads."""
+"""Text detectors, which take images and return the maps that MMOCR's post-processor reads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from onnxport_mmocr.options import Options
 
 class Detector(images.ImageTask):
     def forward(self, images: Tensor) -> dict[str, Any]:
-        return {"maps": self.model.det_head(self.model.extract_feat(self.prepared(images)), None)}
+        features = self.model.extract_feat(self.preprocess(images))
+        return {"maps": self.model.det_head(features, None)}
 
 
 def wrap(built: Built, options: Options) -> onnxport.Model:
@@ -26,12 +27,12 @@ def wrap(built: Built, options: Options) -> onnxport.Model:
             "the network between its stages.",
             "It takes DBNet, DBNet++, PSENet, PANet, FCENet and TextSnake.",
         )
-    image = images.described(built, options, Axis("batch"), *images.free_axes(built, options))
-    plain = (int, float, str, tuple, list)
-    settings = {k: v for k, v in vars(head.postprocessor).items() if isinstance(v, plain)}
+    image = images.image_input(built, options, Axis("batch"), *images.spatial_axes(built, options))
+    json_types = (int, float, str, tuple, list)
+    settings = {k: v for k, v in vars(head.postprocessor).items() if isinstance(v, json_types)}
     postprocessor = {"type": type(head.postprocessor).__name__, **settings}
     return onnxport.Model(
         Detector(built, options),
-        metadata={**images.facts(built, options), "postprocessor": postprocessor},
+        metadata={**images.metadata(built, options), "postprocessor": postprocessor},
         context=Inputs({"images": image}),
     )

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch import Tensor, nn
 
-from onnxport import Axis, Input, InputError, Pixels
+from onnxport import Axis, Input, Pixels
+from onnxport_mmocr._openmmlab import models
 from onnxport_mmocr.building import Built
 from onnxport_mmocr.options import Options
+
+_STRIDE = 32
+"""The backbones halve the image five times, so its sides must be multiples of this."""
 
 
 class ImageTask(nn.Module):
@@ -16,24 +21,20 @@ class ImageTask(nn.Module):
         super().__init__()
         self.model = built.model
         self.preprocesses = options.with_preprocessing
-        if self.preprocesses and not _normalizes(self.model):
-            raise InputError("This config has no normalization.", "Drop --with-preprocessing.")
+        if self.preprocesses:
+            models.require_normalization(self.model)
 
-    def prepared(self, images: Tensor) -> Tensor:
-        """The order of the channels is the model's own either way, and is in the metadata."""
+    def preprocess(self, images: Tensor) -> Tensor:
+        """Normalizes, but never reorders the channels. The metadata gives their order."""
         preprocessor = self.model.data_preprocessor
         return (images - preprocessor.mean) / preprocessor.std if self.preprocesses else images
-
-
-def _normalizes(model: Any) -> bool:
-    return getattr(model.data_preprocessor, "_enable_normalize", False)
 
 
 def channels_of(model: nn.Module) -> int:
     return next(module for module in model.modules() if isinstance(module, nn.Conv2d)).in_channels
 
 
-def described(
+def image_input(
     built: Built, options: Options, batch: int | Axis, height: Axis, width: Axis
 ) -> Input:
     values = (0, 255) if options.with_preprocessing else None
@@ -42,41 +43,53 @@ def described(
 
 
 def _pixels(built: Built, options: Options) -> Pixels:
-    told = facts(built, options)
-    is_outside = "mean" in told and not options.with_preprocessing
+    normalization = {} if options.with_preprocessing else models.normalization(built.model)
     keeps_aspect = any(step.get("keep_ratio") or "Pad" in step["type"] for step in built.pipeline)
     return Pixels(
-        mean=told["mean"] if is_outside else (0,),
-        std=told["std"] if is_outside else (1,),
-        bgr=told["color_order"] == "BGR",
+        mean=normalization.get("mean", (0,)),
+        std=normalization.get("std", (1,)),
+        bgr=_color_order(built.model) == "BGR",
         resize="pad" if keeps_aspect else "stretch",
     )
 
 
-def free_axes(built: Built, options: Options) -> tuple[Axis, Axis]:
-    """Free axes need only a typical size. Fixed ones take the pipeline's."""
-    scales = (step.get("scale") or step.get("img_scale") for step in built.pipeline)
+def _color_order(model: Any) -> str:
+    if channels_of(model) == 1:
+        return "grey"
+    # MMOCR loads images as BGR, and the preprocessor may reverse the channels.
+    return "RGB" if getattr(model.data_preprocessor, "_channel_conversion", False) else "BGR"
+
+
+def spatial_axes(built: Built, options: Options) -> tuple[Axis, Axis]:
+    """Dynamic axes need only a small typical size. With `--static` they take the pipeline's."""
+    if options.size:
+        height, width = options.size
+    elif options.static:
+        height, width = _pipeline_size(built.pipeline)
+    else:
+        height, width = 96, 128
+    return Axis("height", height, multiple=_STRIDE), Axis("width", width, multiple=_STRIDE)
+
+
+def _pipeline_size(pipeline: list[dict[str, Any]]) -> list[int]:
+    """The short and the long side that the pipeline resizes to, rounded up to the stride."""
+    scales = (step.get("scale") or step.get("img_scale") for step in pipeline)
     scale = next((scale for scale in scales if isinstance(scale, list | tuple)), (640, 640))
-    fixed = [
-        -(-length // 32) * 32
-        for length in sorted(scale[0] if isinstance(scale[0], tuple) else scale)
-    ]
-    height, width = options.size or (fixed if options.static else (96, 128))
-    return Axis("height", height, multiple=32), Axis("width", width, multiple=32)
+    sides = scale[0] if isinstance(scale[0], tuple) else scale  # There may be several scales.
+    return [math.ceil(side / _STRIDE) * _STRIDE for side in sorted(sides)]
 
 
-def facts(built: Built, options: Options) -> dict[str, Any]:
-    preprocessor = built.model.data_preprocessor
-    order = "RGB" if getattr(preprocessor, "_channel_conversion", False) else "BGR"
-    steps = [
-        step for step in built.pipeline if not any(w in step["type"] for w in ("Annot", "Pack"))
+def metadata(built: Built, options: Options) -> dict[str, Any]:
+    # Steps that load annotations or pack a sample leave the image as it is.
+    image_steps = [
+        dict(step)
+        for step in built.pipeline
+        if "Annot" not in step["type"] and "Pack" not in step["type"]
     ]
-    told = {
+    return {
         "layout": "NCHW",
-        "color_order": "grey" if channels_of(built.model) == 1 else order,
+        "color_order": _color_order(built.model),
         "normalization_inside": options.with_preprocessing,
-        "test_pipeline": [dict(step) for step in steps],
+        "test_pipeline": image_steps,
+        **models.normalization(built.model),
     }
-    if _normalizes(built.model):
-        told |= {name: getattr(preprocessor, name).flatten().tolist() for name in ("mean", "std")}
-    return told

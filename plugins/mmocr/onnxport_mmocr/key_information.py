@@ -1,4 +1,4 @@
-"""SDMGR: the boxes of one document in, and a class for each box and each pair of boxes out."""
+"""SDMGR, which takes the text boxes of one document and classifies each box and each pair."""
 
 from __future__ import annotations
 
@@ -38,17 +38,17 @@ class Extractor(images.ImageTask):
         head, ids = self.model.kie_head, texts.long()
         padding = head.dictionary.padding_idx
         is_character = ids > 0 if self.takes_old_ids else ids != padding
-        if self.takes_old_ids:  # 0.x counts from 1, and its table has the padding first
-            ids = (
-                ids * is_character
-                if self.has_old_weights
-                else (ids - 1).masked_fill(~is_character, padding)
-            )
+        if self.has_old_weights:
+            # 0.x counts characters from 1, and row 0 of its embedding is the padding.
+            ids = ids * is_character
+        elif self.takes_old_ids:
+            ids = (ids - 1).masked_fill(~is_character, padding)
         if mask is None:
             lengths = is_character.long().sum(1)
         else:
+            # The mask is 1 only at the last character of each text.
             lengths = (mask[:, :, 0].long() * (torch.arange(ids.shape[1]) + 1)).sum(1)
-        visual = None if image is None else self.model.extract_feat(self.prepared(image), [boxes])
+        visual = None if image is None else self.model.extract_feat(self.preprocess(image), [boxes])
         nodes, edges = head(
             visual, {"texts": ([ids.shape[0]], [lengths], ids), "relations": relations}
         )
@@ -72,11 +72,13 @@ def wrap(built: Built, options: Options) -> onnxport.Model:
     if options.prep_dir:
         inputs["mask"] = Input((count, length, head.node_cls.in_features), range=(0, 1))
     if hasattr(built.model, "backbone"):
-        inputs["image"] = images.described(built, options, 1, *images.free_axes(built, options))
+        inputs["image"] = images.image_input(
+            built, options, 1, *images.spatial_axes(built, options)
+        )
         inputs["boxes"] = Input((count, 4), range=(0, 4096))
-        metadata |= images.facts(built, options)
+        metadata |= images.metadata(built, options)
     sampler = partial(
-        _document, head=head, ids=range(first, first + len(characters)), padding=padding
+        _random_document, head=head, ids=range(first, first + len(characters)), padding=padding
     )
     reader = prep_dir.reader(options.prep_dir, list(inputs)) if options.prep_dir else None
     return onnxport.Model(
@@ -88,16 +90,18 @@ def wrap(built: Built, options: Options) -> onnxport.Model:
     )
 
 
-def _document(
+def _random_document(
     drawn: dict[str, Any], rng: np.random.Generator, head: Any, ids: range, padding: int
 ) -> dict[str, Any]:
-    """Boxes on a page with texts of all lengths, also empty ones."""
+    """Random boxes on a page, with texts of all lengths, including empty ones."""
     count, longest = drawn["texts"].shape
     lengths = rng.integers(0, longest, (count, 1), endpoint=True)
     lengths[rng.integers(count)] = longest
     characters = rng.integers(ids.start, ids.stop, (count, longest))
-    page = drawn["image"].shape[:1:-1] if "image" in drawn else (512, 1024)
-    boxes = (np.sort(rng.random((count, 2, 2)), 1) * page).reshape(-1, 4).astype(np.float32)
+    height, width = drawn["image"].shape[2:] if "image" in drawn else (1024, 512)
+    # Sorting two random points puts the top left corner of each box first.
+    corners = np.sort(rng.random((count, 2, 2)), 1) * (width, height)
+    boxes = corners.reshape(-1, 4).astype(np.float32)
     sample = SimpleNamespace(gt_instances=SimpleNamespace(bboxes=torch.from_numpy(boxes)))
     document = {
         "texts": np.where(np.arange(longest) < lengths, characters, padding),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import onnxport
 from onnxport import InputError
-from onnxport_mmocr.workarounds import package_folder
+from onnxport_mmocr.workarounds import MMOCR
 
 UNKNOWN_CHARACTERS = 0xF0000
 """Private-use characters stand in for a dictionary that is not at hand."""
@@ -19,7 +19,7 @@ _CHARACTERS = {
     "DICT36": string.digits + string.ascii_lowercase,
     "DICT37": string.digits + string.ascii_lowercase + " ",
 }
-_ONCE_ON_THE_HEAD = ("text_repr_type", "alpha", "beta", "score_thr", "num_reconstr_points")
+_MOVED_TO_POSTPROCESSOR = ("text_repr_type", "alpha", "beta", "score_thr", "num_reconstr_points")
 _DETECTORS = {"DBNet": "DB", "FCENet": "FCE", "TextSnake": "TextSnake"}
 
 
@@ -28,7 +28,7 @@ def is_legacy(config: Any) -> bool:
 
 
 def translate(config: Any, pipeline: list[dict[str, Any]], folder: Path) -> None:
-    """`folder` takes a dictionary file, where 1.x needs one."""
+    """Edits `config`. Where 1.x needs a dictionary file, one is written into `folder`."""
     model = config.model
     for key in ("train_cfg", "test_cfg", "pretrained", "show_score", "class_list", "openset"):
         model.pop(key, None)
@@ -59,16 +59,14 @@ def _key_information(model: Any, dataset: dict[str, Any], folder: Path) -> None:
     head.pop("loss", None)
     head.relation_norm = dataset.get("norm", 10.0)
     count = head.pop("num_chars", 92) - 1
-    own, shipped = (
-        Path(dataset.get("dict_file", "")),
-        package_folder() / ".mim/dicts/sdmgr_dict.txt",
-    )
-    if not own.is_file() and count == 91 and "wildreceipt" in str(own):
-        own = shipped
-    characters = own.read_text("utf-8").splitlines() if own.is_file() else []
-    spare = (chr(UNKNOWN_CHARACTERS + index) for index in range(len(characters), count))
-    own = _written([*characters, *spare][:count], folder)
-    model.dictionary = {"type": "Dictionary", "dict_file": str(own), "with_padding": True}
+    path = Path(dataset.get("dict_file", ""))
+    is_wildreceipt = count == 91 and any("wildreceipt" in part for part in path.parts)
+    if is_wildreceipt and not path.is_file():
+        path = MMOCR.folder / ".mim/dicts/sdmgr_dict.txt"
+    characters = path.read_text("utf-8").splitlines() if path.is_file() else []
+    placeholders = (chr(UNKNOWN_CHARACTERS + index) for index in range(len(characters), count))
+    written = _write_dictionary([*characters, *placeholders][:count], folder)
+    model.dictionary = {"type": "Dictionary", "dict_file": str(written), "with_padding": True}
     extractor = model.pop("extractor", None)
     if model.pop("visual_modality", False):
         model.roi_extractor = extractor or {
@@ -84,7 +82,7 @@ def _detector(model: Any) -> None:
     prefix = _DETECTORS[model.type]
     head = dict(model.pop("bbox_head"))
     postprocessor = {"type": f"{prefix}Postprocessor", **head.get("postprocessor", {})}
-    postprocessor |= {key: head[key] for key in _ONCE_ON_THE_HEAD if key in head}
+    postprocessor |= {key: head[key] for key in _MOVED_TO_POSTPROCESSOR if key in head}
     kept = {
         k: v for k, v in head.items() if k in ("type", "in_channels", "with_bias", "out_channels")
     }
@@ -111,24 +109,26 @@ def _crnn(model: Any, folder: Path) -> None:
     model.decoder.postprocessor = {"type": "CTCPostProcessor"}
     model.decoder.dictionary = {
         "type": "Dictionary",
-        "dict_file": path or str(_written(characters, folder)),
+        "dict_file": path or str(_write_dictionary(characters, folder)),
         "with_padding": True,
         "with_unknown": convertor.get("with_unknown", True),
     }
 
 
-def _written(characters: Any, folder: Path) -> Path:
+def _write_dictionary(characters: Any, folder: Path) -> Path:
     path = folder / "dictionary.txt"
     path.write_text("\n".join(characters), "utf-8")
     return path
 
 
 def has_old_weights(checkpoint: Any, state: dict[str, Tensor], is_old_config: bool) -> bool:
-    heads = {name.partition(".")[0] for name in state} & {"bbox_head", "det_head", "kie_head"}
+    """Whether MMOCR 0.x wrote the checkpoint, by the name of its head or else by its `meta`."""
+    prefixes = {name.partition(".")[0] for name in state}
+    if prefixes & {"bbox_head", "det_head", "kie_head"}:
+        return "bbox_head" in prefixes
     meta = checkpoint.get("meta") if isinstance(checkpoint, dict) else None
-    versions = meta.keys() & {"mmcv_version", "mmocr_version", "mmengine_version"} if meta else ()
-    if heads or versions:
-        return "bbox_head" in heads if heads else "mmengine_version" not in versions
+    if meta and meta.keys() & {"mmcv_version", "mmocr_version", "mmengine_version"}:
+        return "mmengine_version" not in meta
     onnxport.notice(
         f"The checkpoint does not say which MMOCR wrote it. Like the config, it is taken as "
         f"{'0.x' if is_old_config else '1.x'}."
@@ -159,6 +159,7 @@ def _with_blank_moved(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]
     dictionary = model.decoder.dictionary
     order = list(range(1, dictionary.num_classes))
     order.insert(dictionary.padding_idx, 0)
+    # The decoder's last two tensors are the weight and the bias of its classifier.
     last = [name for name in model.state_dict() if name.startswith("decoder.")][-2:]
     return {
         name: tensor[torch.tensor(order)] if name in last and len(tensor) == len(order) else tensor

@@ -27,7 +27,7 @@ class Options(onnxport.Options):
         [], min_length=2, max_length=2, description="Height and width, in place of the config's."
     )
     with_preprocessing: bool = Field(
-        False, description="Take 0 to 255, and normalize in the graph."
+        False, description="Take pixels from 0 to 255, and normalize in the graph."
     )
     prep_dir: Path | None = Field(
         None, description="SDMGR: documents in relations/, texts/ and mask/, for the old interface."
@@ -36,4 +36,6 @@ class Options(onnxport.Options):
     @model_validator(mode="before")
     @classmethod
     def _documents_are_samples(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"samples": values["prep_dir"], **values} if "prep_dir" in values else values
+        if "prep_dir" in values:
+            return {"samples": values["prep_dir"], **values}
+        return values

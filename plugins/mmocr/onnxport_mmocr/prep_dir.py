@@ -11,12 +11,16 @@ import numpy as np
 import onnxport
 from onnxport import InputError
 
-_MOST_DOCUMENTS = 64
+_MAX_DOCUMENTS = 64
 _LAYOUT = "It needs a folder for each input, with a .npy file of the same name for each document."
 
 
 def reader(folder: Path, inputs: list[str]) -> Callable[[Path], list[dict[str, Any]] | None]:
-    """The core offers each entry of the folder. The first input's stands for the documents."""
+    """Returns the `read_sample` function, which the core calls for each entry of the folder.
+
+    A document is spread over all the subfolders. So the first input's subfolder yields every
+    document, and the others yield none.
+    """
     files = {name: {f.name for f in (folder / name).glob("[!.]*.npy")} for name in inputs}
     documents = sorted(set().union(*files.values()))
     if not documents:
@@ -24,18 +28,18 @@ def reader(folder: Path, inputs: list[str]) -> Callable[[Path], list[dict[str, A
     for name, present in files.items():
         if absent := [document for document in documents if document not in present]:
             raise InputError(f"--prep-dir lacks {folder / name / absent[0]}.", _LAYOUT)
-    if len(documents) > _MOST_DOCUMENTS:
+    if len(documents) > _MAX_DOCUMENTS:
         onnxport.notice(
-            f"Verified on {_MOST_DOCUMENTS} of {len(documents)} documents, evenly spread."
+            f"Verified on {_MAX_DOCUMENTS} of {len(documents)} documents, evenly spread."
         )
-        documents = [
-            documents[n * len(documents) // _MOST_DOCUMENTS] for n in range(_MOST_DOCUMENTS)
-        ]
+        documents = [documents[n * len(documents) // _MAX_DOCUMENTS] for n in range(_MAX_DOCUMENTS)]
 
     def read(entry: Path) -> list[dict[str, Any]] | None:
         if entry.name not in inputs:
             return None
-        return [_document(folder, inputs, name) for name in documents if entry.name == inputs[0]]
+        if entry.name != inputs[0]:
+            return []
+        return [_document(folder, inputs, name) for name in documents]
 
     return read
 

@@ -1,4 +1,4 @@
-"""Text recognizers: a line's image in, and a probability for each character at each step out."""
+"""Text recognizers, which take images of lines and return character probabilities by step."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from onnxport_mmocr.options import Options
 _READS_VALID_WIDTHS = ("SAR", "SATRN", "NRTR", "RobustScanner")
 
 
-def samples_of(valid_widths: Tensor, width: int) -> Any:
+def make_data_samples(valid_widths: Tensor, width: int) -> Any:
+    """MMOCR reads the unpadded share of each image's width from its data sample."""
     ratios = (min(valid / width, 1.0) for valid in valid_widths.tolist())
     return [TextRecogDataSample(metainfo={"valid_ratio": ratio}) for ratio in ratios]
 
@@ -26,24 +27,26 @@ def samples_of(valid_widths: Tensor, width: int) -> Any:
 class Recognizer(images.ImageTask):
     def __init__(self, built: Built, options: Options) -> None:
         super().__init__(built, options)
-        self.samples_of: Callable[[Tensor, int], Any] = samples_of
+        self.make_data_samples: Callable[[Tensor, int], Any] = make_data_samples
 
     def forward(self, images: Tensor, valid_widths: Tensor | None = None) -> Tensor:
-        samples = None if valid_widths is None else self.samples_of(valid_widths, images.shape[3])
-        return self.model._forward(self.prepared(images), samples)
+        samples = None
+        if valid_widths is not None:
+            samples = self.make_data_samples(valid_widths, images.shape[3])
+        return self.model._forward(self.preprocess(images), samples)
 
 
 def wrap(built: Built, options: Options) -> onnxport.Model:
     height, width, is_free = _size(built.pipeline, options)
     axes = Axis("height", height, dynamic=False), Axis("width", width, min=height, dynamic=is_free)
-    inputs = {"images": images.described(built, options, Axis("batch"), *axes)}
+    inputs = {"images": images.image_input(built, options, Axis("batch"), *axes)}
     parts = [type(part).__name__ for part in built.model.children()]
     if any(family in part for part in parts for family in _READS_VALID_WIDTHS):
         inputs["valid_widths"] = Input((Axis("batch"),), "int64", range=(1, width))
     return onnxport.Model(
         Recognizer(built, options),
         outputs={"probabilities": {1: "steps"}},
-        metadata={**images.facts(built, options), **_decoding(built.model.decoder)},
+        metadata={**images.metadata(built, options), **_decoding(built.model.decoder)},
         measure="top1",
         context=Inputs(inputs, sampler=_widths_inside_the_images if len(inputs) > 1 else None),
     )
@@ -68,6 +71,7 @@ def _size(pipeline: list[dict[str, Any]], options: Options) -> tuple[int, int, b
 
 def _widths_inside_the_images(drawn: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
     count, *_, width = drawn["images"].shape
+    # Drawing beyond the width and clipping leaves some images without any padding.
     return {"valid_widths": np.minimum(rng.integers(1, width * 1.2, count), width)}
 
 

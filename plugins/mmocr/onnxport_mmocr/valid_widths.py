@@ -5,8 +5,9 @@ MMOCR builds them in loops like this, which a trace would freeze:
     for i, ratio in enumerate(ratios):
         mask[i, :, min(w, math.ceil(w * ratio)):] = 1
 
-Here the loop gets a single ratio that stands for the whole batch. It passes through that
-arithmetic, and the assignment that it ends up in is done for all images at once.
+During the export, the loop runs once, with an object in place of `ratio` that holds the ratios of
+the whole batch as a tensor. The object supports the arithmetic above. When it arrives as the bound
+of a slice, the assignment is replaced by one that masks all images at once.
 """
 
 from __future__ import annotations
@@ -33,30 +34,33 @@ class _Widths:
         return _Widths(self.values * length)
 
     def __ceil__(self) -> _Widths:
-        # ONNX Runtime has Ceil only for float32.
+        # ONNX Runtime has Ceil only for float32, and these values are float64.
         whole = self.values.long()
         return _Widths(whole + (self.values > whole.double()).long())
 
     def __lt__(self, length: Any) -> bool:
-        return True  # no ratio is above 1, so this is always the minimum
+        return True  # No ratio is above 1, so `min(w, widths)` is always `widths`.
 
 
 @dataclass
 class _Batch:
+    """Stands in for the list of data samples, and yields a single one for the whole batch."""
+
     ratios: Tensor
 
     def __iter__(self) -> Iterator[dict[str, _Widths]]:
         yield {"valid_ratio": _Widths(self.ratios)}
 
     def __len__(self) -> int:
-        return len(self.ratios)  # only asserts ask
+        return len(self.ratios)  # MMOCR uses the length only in assertions.
 
 
 def vectorize(task: Recognizer, stack: ExitStack) -> None:
     latest: list[_Batch] = []
 
-    def samples_of(valid_widths: Tensor, width: Any) -> _Batch:
-        # In float64, as Python computes it: a product often falls exactly on a whole number.
+    def make_data_samples(valid_widths: Tensor, width: Any) -> _Batch:
+        # Python computes this in float64. `w * ratio` is often a whole number exactly, and the
+        # rounding error of float32 would then move its ceiling by one.
         ratios = valid_widths.double() / width
         latest[:] = [_Batch(torch.where(ratios > 1, torch.ones_like(ratios), ratios))]
         return latest[0]
@@ -66,16 +70,18 @@ def vectorize(task: Recognizer, stack: ExitStack) -> None:
         last = (steps.shape[1] * _Widths(latest[0].ratios)).__ceil__().values - 1
         return steps.gather(1, last[:, None, None].expand(-1, 1, steps.shape[2])), output[1]
 
-    task.samples_of = samples_of
+    task.make_data_samples = make_data_samples
     encoder = getattr(task.model, "encoder", None)
     if type(encoder).__name__ == "SAREncoder" and encoder and encoder.mask:
-        # It picks a step instead of masking. Unmasked, it takes the last one that it is given.
+        # This encoder does not mask, but picks each image's last valid step in a loop. With its
+        # mask off it picks the very last step, so the hook hands it only the valid one.
         encoder.mask = False
         encoder.rnn_encoder.register_forward_hook(at_last_valid_step)
     stack.enter_context(onnxport.rewrite_calls({Tensor.__setitem__: _assign}))
 
 
 def _assign(mask: Tensor, index: Any, value: Any) -> Any:
+    """Does `mask[index] = value` for the whole batch, if a slice has `_Widths` as a bound."""
     for dim, part in enumerate(index if isinstance(index, tuple) else ()):
         bounds = (part.start, part.stop) if isinstance(part, slice) else ()
         for edge in (bound for bound in bounds if isinstance(bound, _Widths)):
