@@ -1,4 +1,4 @@
-"""Not an adapter: stamps any model's file with its licence and owner.
+"""A plugin that builds no model, but adds a licence and an owner to any model's metadata.
 
 onnxport run --plugin generic ... --with examples/model_card.py --licence MIT --owner vision-team
 """
@@ -20,7 +20,7 @@ class Options(onnxport.Options):
 
 @onnxport.hookimpl
 def post_process(options: Options, onnx_model: "ModelProto") -> None:
-    # ONNX's own keys for these.
+    # These are the keys that the ONNX specification names for this purpose.
     card = {"model_license": options.licence, "model_author": options.owner}
     for key, value in card.items():
         if value:

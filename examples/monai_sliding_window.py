@@ -80,10 +80,13 @@ def main(folder: Path) -> None:
     save_bundle(network, folder / "bundle")
     result = onnxport.run("monai", bundle=folder / "bundle", output=folder / "unet.onnx")
 
-    # From here on, the file says all that is needed.
+    # From here on, only the ONNX file and its metadata are needed.
     session = onnxruntime.InferenceSession(result.path)
-    facts = session.get_modelmeta().custom_metadata_map
-    window = {"roi_size": json.loads(facts["patch_size"]), "overlap": float(facts["patch_overlap"])}
+    metadata = session.get_modelmeta().custom_metadata_map
+    window = {
+        "roi_size": json.loads(metadata["patch_size"]),
+        "overlap": float(metadata["patch_overlap"]),
+    }
 
     def predictor(patches: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(session.run(None, {"image": patches.numpy()})[0])

@@ -17,8 +17,8 @@ import onnxruntime
 def read_text(path: str, images: np.ndarray, valid_widths: np.ndarray | None = None) -> list[str]:
     """`valid_widths` says where the padding on the right of each image starts."""
     session = onnxruntime.InferenceSession(path)
-    facts = session.get_modelmeta().custom_metadata_map
-    characters, decoding = json.loads(facts["dictionary"]), json.loads(facts["decoding"])
+    metadata = session.get_modelmeta().custom_metadata_map
+    characters, decoding = json.loads(metadata["dictionary"]), json.loads(metadata["decoding"])
     width = images.shape[3]
     if valid_widths is None:
         valid_widths = np.full(len(images), width, np.int64)
@@ -28,6 +28,7 @@ def read_text(path: str, images: np.ndarray, valid_widths: np.ndarray | None = N
     texts = []
     for steps, valid in zip(probabilities.argmax(-1), valid_widths, strict=True):
         if decoding["method"] == "ctc":
+            # Drop the steps over the padding, and then merge repeated characters.
             steps = steps[: int(np.ceil(len(steps) * valid / width))]
             steps = steps[np.diff(steps, prepend=-1) != 0]
         elif decoding["end"] in steps:

@@ -14,7 +14,7 @@ from onnxport import Axis, Input, Pixels
 class Options(onnxport.Options):
     model: str = Field(description="A timm name, such as resnet18.a1_in1k.")
     pretrained: bool = Field(False, description="Download its weights, in place of --weights.")
-    classes: int | None = Field(None, ge=1, description="For a head that you trained.")
+    classes: int | None = Field(None, ge=1, description="The number of classes of your own head.")
 
 
 @onnxport.hookimpl
@@ -22,24 +22,26 @@ def build_model(options: Options) -> onnxport.Model:
     import timm
 
     if options.pretrained and (options.weights or options.classes or options.random_weights):
-        raise onnxport.InputError("--pretrained brings its own weights and head.", "Drop one.")
+        raise onnxport.InputError(
+            "--pretrained brings its own weights and head.", "Drop it or the others."
+        )
     model = timm.create_model(
         options.model, options.pretrained, exportable=True, num_classes=options.classes
     )
     if not options.pretrained:
         onnxport.load_weights(model, options)
     config = timm.data.resolve_model_data_config(model)
-    facts = {"layout": "NCHW", "color_order": "RGB", "normalization_inside": False}
-    facts |= {name: [255 * value for value in config[name]] for name in ("mean", "std")}
-    facts |= {name: config[name] for name in ("crop_pct", "interpolation")}
+    metadata = {"layout": "NCHW", "color_order": "RGB", "normalization_inside": False}
+    metadata |= {name: [255 * value for value in config[name]] for name in ("mean", "std")}
+    metadata |= {name: config[name] for name in ("crop_pct", "interpolation")}
     labels = model.pretrained_cfg.get("label_names")
     if not labels and (subset := timm.data.infer_imagenet_subset(model)):
         labels = timm.data.ImageNetInfo(subset).label_descriptions()
     if labels and not options.classes:
-        facts["labels"] = labels
-    context = config | facts
+        metadata["labels"] = labels
+    context = config | metadata
     return onnxport.Model(
-        model, outputs=["logits"], metadata=facts, measure="top1", context=context
+        model, outputs=["logits"], metadata=metadata, measure="top1", context=context
     )
 
 

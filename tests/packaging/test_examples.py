@@ -13,7 +13,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 TIMM, CARD = EXAMPLES / "timm_plugin.py", EXAMPLES / "model_card.py"
 
 
-def test_both_keep_the_rules_and_use_only_the_public_api():
+def test_the_example_plugins_conform_and_use_only_the_public_api():
     result = check_plugin(
         TIMM, with_plugins=[CARD], model="test_resnet", random_weights=True, licence="MIT"
     )
@@ -26,6 +26,6 @@ def test_a_timm_file_names_a_cat_with_its_own_metadata():
     options = {"model": "resnet18.a1_in1k", "pretrained": True, "input_format": "uint8-nhwc"}
     onnxport.run(TIMM, with_plugins=[CARD], licence="Apache-2.0", **options)
     cat = np.asarray(Image.fromarray(skimage.data.chelsea()).resize((224, 224)))
-    told = metadata("model.onnx")
-    assert "cat" in json.loads(told["labels"])[run_file("model.onnx", cat[None])[0].argmax()]
-    assert told["model_license"] == "Apache-2.0"
+    stored = metadata("model.onnx")
+    assert "cat" in json.loads(stored["labels"])[run_file("model.onnx", cat[None])[0].argmax()]
+    assert stored["model_license"] == "Apache-2.0"
