@@ -36,14 +36,13 @@ def console() -> None:
         raise
 
 
-def open_output(descriptor: int, encoding: str | None = None) -> TextIO:
+def open_output(descriptor: int, encoding: str | None = None, closefd: bool = True) -> TextIO:
     """A text stream that takes any character, and drops its output once nobody reads it.
 
     Without this, `onnxport run ... | head -1` would exit with 1 although the file was written.
     Catching `BrokenPipeError` further up is too late, since rich and typer each exit on it.
-    Closing the stream leaves the descriptor open.
     """
-    buffer = io.BufferedWriter(_PipeTolerantFile(descriptor, "w", closefd=False))
+    buffer = io.BufferedWriter(_PipeTolerantFile(descriptor, "w", closefd))
     return io.TextIOWrapper(buffer, encoding, errors="backslashreplace", line_buffering=True)
 
 
@@ -70,7 +69,7 @@ def _standard_stream(descriptor: int, stream: TextIO | None) -> TextIO:
         # A terminal keeps Python's own stream, which knows how to write to a Windows console.
         stream.reconfigure(errors="backslashreplace")
         return stream
-    return open_output(descriptor, stream.encoding if stream else None)
+    return open_output(descriptor, stream.encoding if stream else None, closefd=False)
 
 
 def _has_no_reader(descriptor: int) -> bool:
