@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
@@ -15,7 +16,7 @@ from onnxport.spec import Measure
 
 DEFAULT_OPSET = 17
 INT8_OPSET = 13
-"""The first with a scale for each channel."""
+"""The first opset with per-channel quantization."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,16 @@ class Options(BaseModel):
 
     To change a core default, declare the field again with the same type. `aliases` maps more
     flags to fields. Override `output_path` to derive the file's name.
+
+    Two optional class attributes shape `--help`. They are in capitals to stay clear of fields.
     """
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
     aliases: ClassVar[dict[str, str]] = {}
+    HELP_EXAMPLE: ClassVar[str] = ""
+    """The flags that name a typical model, such as "--config net.yaml --weights best.pt"."""
+    LEGACY_FLAGS: ClassVar[tuple[str, ...]] = ()
+    """The flags and aliases that are only there for the script that the plugin replaces."""
     _given: dict[str, Any] = PrivateAttr(default_factory=dict)
     """What the user set, without what a plugin's validators derived from it."""
 
@@ -48,23 +55,23 @@ class Options(BaseModel):
     opset: int = Field(
         DEFAULT_OPSET,
         ge=7,
-        description="Exactly this opset. Unset, the default is raised if need be.",
+        description="The opset to write. If unset, it is raised when the model needs a newer one.",
     )
     dynamic: list[str] = Field(
         [],
-        description="Free an axis: [INPUT:]AXIS[=NAME][,MIN..MAX][,multiple=N], where AXIS is an "
-        "index or a name. Examples: 2=height,multiple=32 and batch,1..16. Repeatable.",
+        description="Make an axis dynamic: [INPUT:]AXIS[=NAME][,MIN..MAX][,multiple=N], where AXIS "
+        "is an index or a name. Examples: 2=height,multiple=32 and batch,1..16. Repeatable.",
     )
     static: bool = Field(False, description="Fix every axis that --dynamic does not name.")
     weights: Path | None = Field(None, description="The checkpoint.")
     weights_key: str | None = Field(
-        None, description="Where the weights are in a checkpoint that holds several sets."
+        None, description="The key of the state dict, if the checkpoint holds several."
     )
     ignore_weights: Words = Field(
         [], description="Patterns of checkpoint keys to leave out, such as 'aux_head.*'."
     )
     trust_pickle: bool = Field(False, description="Let the checkpoint run code as it loads.")
-    random_weights: bool = Field(False, description="Try a model before it is trained.")
+    random_weights: bool = Field(False, description="Use random weights, with no checkpoint.")
     input_names: Words = Field([], description="New names for the inputs, in order.")
     output_names: Words = Field([], description="New names for the outputs that are kept.")
     outputs: Words = Field([], description="Keep only these outputs, by name or index.")
@@ -77,23 +84,23 @@ class Options(BaseModel):
         "std=R,G,B out of 255; then any of bgr, crop=0.875, pad, bicubic.",
     )
     input_format: Literal["model", "uint8-nhwc"] = Field(
-        "model", description="uint8-nhwc takes decoded RGB images, and prepares them in the file."
+        "model", description="uint8-nhwc takes decoded RGB images and preprocesses in the graph."
     )
     precision: Literal["fp32", "fp16", "int8"] = Field(
-        "fp32", description="Below fp32 the file is an approximation, which must pass a gate."
+        "fp32", description="fp16 and int8 must pass an accuracy gate on held-out samples."
     )
     quantization: Literal["auto", "static", "dynamic"] = Field(
         "auto", description="For int8. auto is static for convolutional models."
     )
     symmetric: bool = Field(False, description="Signed, symmetric int8, as TensorRT requires.")
-    measure: Measure | None = Field(None, description="The gate's measure, if not the plugin's.")
+    measure: Measure | None = Field(None, description="The accuracy metric, if not the plugin's.")
     min_agreement: float | None = Field(
-        None, gt=0, le=1, description="What the gate asks for in that measure."
+        None, gt=0, le=1, description="The lowest value of --measure that passes the gate."
     )
     held_out: Path | None = Field(
-        None, description="Samples for the gate. Unset, three quarters of --samples are held out."
+        None, description="Samples for the gate. Default: three quarters of --samples."
     )
-    trials: int = Field(12, ge=1, le=100, description="How many files may be put to the gate.")
+    trials: int = Field(12, ge=1, le=100, description="The most candidate files to try.")
     device: str = Field(
         "cpu", pattern=r"^(cpu|cuda(:\d+)?)$", description="Where the model runs: cpu or cuda."
     )
@@ -101,21 +108,23 @@ class Options(BaseModel):
         "cpu", description="The ONNX Runtime provider that runs the file, such as cuda."
     )
     exporter: Literal["auto", "torchscript", "dynamo"] = Field(
-        "auto", description="auto tries the cheapest way first and moves on if it fails."
+        "auto", description="auto tries the fastest first, and the next if that fails."
     )
     optimize: bool = Field(True, description="Fold constants and fuse layers.")
     verify: bool = Field(True, description="Compare the file with the model.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the probes and random weights.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the test inputs and random weights.")
     clobber: bool = Field(True, description="Replace the output if it exists.")
     tolerance: float | None = Field(
         None,
         gt=0,
         lt=1,
-        description="Your own limit on the error, as a share of how far the input moves the "
-        "output. Recorded in the file.",
+        description="Allowed error, as a fraction of how much the output varies across inputs. "
+        "Recorded in the file.",
     )
     accept: list[str] = Field(
-        [], description="FILE:LINE where freezing a value does no harm. Recorded in the file."
+        [],
+        description="FILE:LINE where tracing may turn a value into a constant. Recorded in the "
+        "file.",
     )
     custom_ops: list[Path] = Field([], description="A library of ONNX Runtime operators.")
     forbid_op: Words = Field([], description="ONNX operators that your runtime lacks.")
@@ -175,23 +184,50 @@ def nearest_option(options: type[Options], key: object) -> str:
 
 
 def as_typed(options: type[Options], name: str, value: Any) -> Any:
-    """A recipe may have one value for a list, a mapping for pairs, and a list for a shape."""
+    """Convert a value from a recipe or a keyword to the form that its flag would give.
+
+    Those may hold a single value for a list, a mapping for KEY=VALUE pairs, or a list for a shape.
+    """
     annotation = options.model_fields[name].annotation
     if get_origin(annotation) is not list:
-        return str(value) if isinstance(value, list) and annotation in (str, str | None) else value
+        is_shape = isinstance(value, list) and annotation in (str, str | None)
+        return str(value) if is_shape else value
     if isinstance(value, Mapping) and style_of(options, name) == "rest":
         value = [part for pair in value.items() for part in pair]
     elif isinstance(value, Mapping):
         value = [f"{key}={_literal(item)}" for key, item in value.items()]
-    items = value if isinstance(value, list | tuple) else [value]
-    is_text = annotation == list[str]
-    return [str(i) if is_text and isinstance(i, list | bool | Path) else i for i in items]
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if annotation != list[str]:
+        return items
+    # pydantic turns numbers into text by itself, but not these.
+    return [str(item) if isinstance(item, list | bool | Path) else item for item in items]
 
 
 def _literal(value: Any) -> str:
-    """Text stays bare, so that a path in it is still seen, unless it would be read as a number."""
+    """Write a value so that `parse_assignments` reads it back.
+
+    Text gets quotes only where it would be read as something else, such as "10". Without them, a
+    recipe can still recognize a path in it.
+    """
     is_bare = isinstance(value, str) and parse_assignments([f"x={value}"])["x"] == value
     return value if is_bare else repr(value)
+
+
+def value_types(annotation: Any) -> list[Any]:
+    """The innermost types of an annotation: `list[Path] | None` gives `Path` and `NoneType`."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return value_types(arguments[0])
+    if origin is PathLike:
+        return [origin]
+    if origin is Literal or not arguments:
+        return [annotation]
+    return [inner for argument in arguments for inner in value_types(argument)]
+
+
+def holds_paths(options: type[Options], name: str) -> bool:
+    kinds = value_types(options.model_fields[name].annotation)
+    return any(isinstance(kind, type) and issubclass(kind, PathLike) for kind in kinds)
 
 
 def is_html(report: Path) -> bool:

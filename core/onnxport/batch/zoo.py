@@ -32,10 +32,11 @@ class Zoo:
     preload: list[str]
     written: list[Path]
     read: list[Path]
+    """The files that the jobs' options name, to check that no job overwrites another's."""
 
 
 def read(path: Path) -> Zoo:
-    """A slip in the file stops all. A missing plugin or a bad value costs one model."""
+    """A mistake in the file's structure raises. A missing plugin or bad value fails one model."""
     path = path.resolve() if path.is_symlink() else path
     document = read_mapping(path, strict=True)
     recipe.require_format(path, document)
@@ -71,53 +72,60 @@ def _place(path: Path, entry: Any) -> str:
 
 
 def _expanded(path: Path, defaults: Mapping[str, Any], entry: Any) -> Iterator[tuple[str, Recipe]]:
+    """The name and recipe of each model that one entry stands for."""
     entry = {"recipe": entry} if isinstance(entry, str) else entry
     if not isinstance(entry, dict):
         raise InputError(
-            f"{path}: {entry!r} is no model.", "Give its name and options, or a recipe."
+            f"{path}: {entry!r} is not a model.", "Give its name and options, or a recipe."
         )
     recipe.require_keys(path, entry, _ENTRY_KEYS)
-    each, saved = (recipe.expect(path, entry, key, str, "a pattern") for key in ("each", "recipe"))
-    pattern = getattr(entry, "texts", {}).get("name") or recipe.expect(
+    each = recipe.expect(path, entry, "each", str, "a pattern")
+    saved = recipe.expect(path, entry, "recipe", str, "a pattern")
+    # The text as it is written comes first, so that `name: 1.10` does not become 1.1.
+    template = getattr(entry, "texts", {}).get("name") or recipe.expect(
         path, entry, "name", str, 'text. Put quotes around braces: "{stem}"'
     )
-    if (each and saved) or not (each or saved or pattern):
+    if (each and saved) or not (each or saved or template):
         raise InputError(f"{_place(path, entry)}A model needs a name, or one of each and recipe.")
     for match in _matches(path, entry, each or saved) if each or saved else [None]:
-        words = {}
+        placeholders = {}
         if match:
             folder = (path.parent / match).resolve().parent.name
-            words = {"path": match.as_posix(), "stem": match.stem, "folder": folder}
-        words["name"] = name = _filled(pattern or "{stem}", words)
-        if not name.strip() or "\0" in name or name.startswith("/") or ".." in Path(name).parts:
-            raise InputError(f"{_place(path, entry)}{name!r} cannot be a name.", "It names a file.")
-        shared, own = (
-            recipe.from_mapping(path, _filled(part, words)) for part in (defaults, entry)
-        )
-        base = recipe.read(path.parent / match).over(shared) if match and saved else shared
-        yield name, base.under(own)
+            placeholders = {"path": match.as_posix(), "stem": match.stem, "folder": folder}
+        placeholders["name"] = name = _filled(template or "{stem}", placeholders)
+        if not name.strip() or "\0" in name or Path(name).anchor or ".." in Path(name).parts:
+            raise InputError(
+                f"{_place(path, entry)}{name!r} cannot be a name.",
+                "A name becomes a file in onnx/, so it must be a relative path without `..`.",
+            )
+        base = recipe.from_mapping(path, _filled(defaults, placeholders))
+        if match and saved:
+            base = recipe.read(path.parent / match).with_defaults(base)
+        yield name, base.overridden_by(recipe.from_mapping(path, _filled(entry, placeholders)))
 
 
 def _matches(path: Path, entry: Any, pattern: str) -> list[Path]:
-    is_plain = os.path.exists(path.parent / pattern)  # noqa: PTH110 (it may have brackets)
+    # An existing path is taken as it is, because glob would read brackets in it as a pattern.
+    is_plain = os.path.exists(path.parent / pattern)  # noqa: PTH110 (never raises)
     found = [pattern] if is_plain else glob.glob(pattern, root_dir=path.parent, recursive=True)  # noqa: PTH207
     matches = sorted(Path(m) for m in found if Path(path.parent, m).resolve() != path.resolve())
     if not matches:
         raise InputError(
             f"{_place(path, entry)}Nothing matches {pattern}.",
-            f"It starts from the folder of {path}.",
+            f"Patterns are relative to the folder of {path}.",
         )
     return matches
 
 
-def _filled(value: Any, words: Mapping[str, str]) -> Any:
+def _filled(value: Any, placeholders: Mapping[str, str]) -> Any:
+    """Replace `{stem}` and the like throughout a value. Other braces are left alone."""
     if isinstance(value, str):
-        return re.sub(r"\{(\w+)\}", lambda found: words.get(found[1], found[0]), value)
+        return re.sub(r"\{(\w+)\}", lambda found: placeholders.get(found[1], found[0]), value)
     if isinstance(value, list):
-        return [_filled(item, words) for item in value]
+        return [_filled(item, placeholders) for item in value]
     if isinstance(value, dict):
-        filled = copy(value)  # with its lines
-        filled.update({key: _filled(item, words) for key, item in value.items()})
+        filled = copy(value)  # keeps the line numbers of a `Located` mapping
+        filled.update({key: _filled(item, placeholders) for key, item in value.items()})
         return filled
     return value
 
@@ -127,10 +135,11 @@ def _add(zoo: Zoo, path: Path, name: str, wanted: Recipe, hosts: dict[Any, Host]
     host = hosts[key] = hosts.get(key) or wanted.host()
     home, options_class = path.parent.resolve(), host.options_class
     values = wanted.values(options_class)
-    usual: dict[str, Any] = {"clobber": True}
+    # A batch replaces its own earlier files, and names each after its model unless told otherwise.
+    implied: dict[str, Any] = {"clobber": True}
     if "output" not in options_class._parse(values).model_fields_set:
-        usual["output"] = f"onnx/{name}.onnx"
-    values = replace(wanted, layers=[Values(usual, home, path)]).values(options_class) | values
+        implied["output"] = f"onnx/{name}.onnx"
+    values = replace(wanted, layers=[Values(implied, home, path)]).values(options_class) | values
     options = options_class._parse(values)
     written = [wanted.folder / file for file in preflight.destinations(options, True).values()]
     sources = [layer.source.resolve() for layer in wanted.layers if layer.source]

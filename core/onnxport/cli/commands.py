@@ -4,35 +4,35 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from onnxport._support.context import RunContext
 from onnxport.cli import flags
+from onnxport.cli.help_page import command_class
 from onnxport.errors import InputError
 from onnxport.host import discovery
 from onnxport.host.host import Host
 from onnxport.options import Options
 from onnxport.pipeline import recipe
 
-_CHOOSERS = ("--plugin", "--recipe")
-_ONLY_FOR_RUN = (
-    *("output", "opset", "exporter", "optimize", "verify", "clobber", "keep_failed", "triton"),
-    *("precision", "quantization", "symmetric", "min_agreement", "held_out", "trials"),
-)
-_HIDDEN = {
-    "run": (),
-    "verify": _ONLY_FOR_RUN,
-    "bench": (*_ONLY_FOR_RUN, "samples", "measure", "tolerance", "accept", "forbid_op", "report"),
-}
+
+@dataclass(frozen=True)
+class PluginCommand:
+    function: Callable[..., None]
+    command_class: type[TyperCommand]
+    arguments: list[str]
+    """The rest of the command line, in a form that typer can parse."""
 
 
-def plugin_command(name: str, arguments: list[str]) -> tuple[Callable[..., None], list[str]]:
-    """The command's function, and its arguments as typer can parse them."""
-    adapter, file = (next(reversed(flags.values_of(arguments, flag)), None) for flag in _CHOOSERS)
-    if name == "run" and not adapter and not file and _is_recipe(arguments[:1]):
+def plugin_command(name: str, arguments: list[str]) -> PluginCommand:
+    """Load the plugins that the line names, and build the command that has their flags."""
+    adapter, file = _last_value(arguments, "--plugin"), _last_value(arguments, "--recipe")
+    if name == "run" and not adapter and not file and _starts_with_recipe(arguments):
         file, *arguments = arguments
     if not adapter and not file and name != "bench" and "--help" not in arguments:
         installed = ", ".join(discovery.installed()) or "none"
@@ -43,11 +43,11 @@ def plugin_command(name: str, arguments: list[str]) -> tuple[Callable[..., None]
     options_class = host.options_class if host else Options
     files: list[Path] = []
     if name == "bench":
-        files, arguments = _leading_files(arguments)
+        files, arguments = _split_off_files(arguments)
 
     def command(**values: Any) -> None:
         given = {key: values[key] for key in options_class.model_fields}
-        wanted = chosen.under(recipe.typed(None, None, (), given))
+        wanted = chosen.overridden_by(recipe.typed(None, None, (), given))
         if name == "bench":
             from onnxport.cli.timings import bench
 
@@ -56,15 +56,23 @@ def plugin_command(name: str, arguments: list[str]) -> tuple[Callable[..., None]
         assert host is not None
         _export_or_verify(wanted, host, values)
 
-    own = flags.parameters(options_class, _HIDDEN[name])
+    own = flags.parameters(options_class)
     parameters = [*_command_parameters(name), *own, *_output_parameters()]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command, flags.rewritten(arguments, options_class)
+    return PluginCommand(
+        command, command_class(name, host), flags.rewritten(arguments, options_class)
+    )
 
 
-def _is_recipe(words: list[str]) -> bool:
-    return any(word.lower().endswith(recipe.SUFFIXES) and word[0] != "-" for word in words)
+def _last_value(arguments: list[str], flag: str) -> str | None:
+    values = flags.values_of(arguments, flag)
+    return values[-1] if values else None
+
+
+def _starts_with_recipe(arguments: list[str]) -> bool:
+    first = arguments[0] if arguments else ""
+    return first.lower().endswith(recipe.SUFFIXES) and not first.startswith("-")
 
 
 def _export_or_verify(wanted: recipe.Recipe, host: Host, values: dict[str, Any]) -> None:
@@ -77,8 +85,8 @@ def _export_or_verify(wanted: recipe.Recipe, host: Host, values: dict[str, Any])
     show_result(result, values["json_"], values["quiet_"])
 
 
-def _leading_files(arguments: list[str]) -> tuple[list[Path], list[str]]:
-    """Taken out here, since typer could not tell them from a plugin's positional options."""
+def _split_off_files(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    """Take out bench's files, which typer could not tell from a plugin's positional options."""
     count = next((i for i, word in enumerate(arguments) if word.startswith("-")), len(arguments))
     later = [word for word in arguments[count:] if word.lower().endswith(".onnx")]
     rest = [word for word in arguments[count:] if word not in later]
@@ -86,7 +94,7 @@ def _leading_files(arguments: list[str]) -> tuple[list[Path], list[str]]:
 
 
 def _command_parameters(name: str) -> list[inspect.Parameter]:
-    adapter = "The adapter: a name or a .py file. With --help, shows its options."
+    adapter = "The plugin that builds the model: a name or a .py file. It adds options to --help."
     others = "A further plugin that patches or post-processes. Repeatable."
     parameters = [
         _option("--plugin", str, "", "NAME", adapter),
@@ -99,7 +107,7 @@ def _command_parameters(name: str) -> list[inspect.Parameter]:
         parameters[:0] = [
             _option("--batches", str, "1,8", "N,N", "The batch sizes."),
             _option("--threads", str, "", "N,N", "The thread counts. Default: 1 and all cores."),
-            _option("--axes", str, "", "NAME=N,NAME=N", "The sizes of other free axes."),
+            _option("--axes", str, "", "NAME=N,NAME=N", "The sizes of other dynamic axes."),
             _option("--seconds", float, 2.0, "X", "How long each row is timed."),
         ]
     return parameters

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
@@ -17,7 +17,7 @@ from onnxport.version import __version__
 _PLUGIN_COMMANDS = {
     "run": "Export a model, verify the file and write it.",
     "verify": "Compare an ONNX file, made by any tool, with its model.",
-    "bench": "Time ONNX files (bench FILE...), beside PyTorch if a plugin names the model.",
+    "bench": "Time ONNX files, and PyTorch too if a plugin names the model.",
 }
 
 
@@ -34,12 +34,14 @@ def build_app(arguments: Sequence[str]) -> tuple[typer.Typer, list[str]]:
     app.callback(invoke_without_command=True)(_root)
     line = list(arguments)
     for name, summary in _PLUGIN_COMMANDS.items():
-        command: Callable[..., None] = _placeholder
         if line[:1] == [name]:
             from onnxport.cli.commands import plugin_command
 
-            command, line[1:] = plugin_command(name, line[1:])
-        app.command(name, help=summary)(command)
+            built = plugin_command(name, line[1:])
+            line[1:] = built.arguments
+            app.command(name, help=summary, cls=built.command_class)(built.function)
+        else:
+            app.command(name, help=summary)(_placeholder)
     for command in plain.COMMANDS:
         app.command()(command)
     return app, line
@@ -53,7 +55,8 @@ def _root(
         raise typer.Exit
 
 
-def _placeholder() -> None: ...
+def _placeholder() -> None:
+    """Stands for a command that is only listed in `onnxport --help`."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -71,18 +74,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 @contextmanager
 def _signals_as_interrupts() -> Iterator[None]:
-    """As an exception, a signal lets temporary files be removed."""
+    """Turn a signal into KeyboardInterrupt, so that temporary files are removed on the way out."""
     received: list[int] = []
 
     def interrupt(number: int, frame: object) -> None:
-        # While one unwinds, an impatient second would cut the clean-up short.
+        # A second signal during the clean-up is ignored, because it would cut that short.
         if not received or not isinstance(sys.exception(), KeyboardInterrupt):
             received.append(number)
             raise KeyboardInterrupt
 
     names = ("SIGINT", "SIGTERM", "SIGHUP")
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    # One that is ignored, as under nohup, stays so.
+    # A signal that is being ignored, as SIGHUP is under nohup, stays ignored.
     before = {
         n: signal.signal(n, interrupt) for n in numbers if signal.getsignal(n) != signal.SIG_IGN
     }

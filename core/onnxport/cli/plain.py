@@ -16,10 +16,12 @@ def batch(
     zoo: Annotated[Path, Argument(metavar="ZOO.yaml")],
     jobs: Annotated[int, Option("--jobs", "-j", min=1, metavar="N", help="Models at a time.")] = 1,
     timeout: Annotated[
-        float | None, Option(min=0, metavar="SECONDS", help="For each model.")
+        float | None, Option(min=0, metavar="SECONDS", help="The time limit for each model.")
     ] = None,
-    memory: Annotated[float | None, Option(min=0, metavar="GB", help="For each model.")] = None,
-    force: Annotated[bool, Option("--force", help="Export what is unchanged too.")] = False,
+    memory: Annotated[
+        float | None, Option(min=0, metavar="GB", help="The memory limit for each model.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Export unchanged models too.")] = False,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Use a Dask cluster.")] = None,
     junit: Annotated[Path | None, Option(metavar="PATH", help="Also write JUnit XML.")] = None,
     as_json: AsJson = False,
@@ -36,7 +38,7 @@ def batch(
 
 
 def inspect(file: Annotated[Path, Argument(metavar="FILE")], as_json: AsJson = False) -> None:
-    """Show what an ONNX file takes, gives and records."""
+    """Show an ONNX file's inputs, outputs, operators and metadata."""
     from onnxport.cli.inspection import show_file
 
     show_file(file, as_json)

@@ -1,4 +1,9 @@
-"""A run as a YAML file. It runs in its own folder, or one relative to that, and so do its paths."""
+"""Recipes: the plugins and options of a run, as a YAML file.
+
+A recipe runs in the file's folder, or in the one that its `folder` key names, and its relative
+paths start there. Flags, keywords and a zoo's defaults are further layers of options, each with
+its own folder, so their paths are rewritten when the layers are merged.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ from onnxport._support.files.documents import read_mapping
 from onnxport._support.files.relocating import rebased, relative
 from onnxport.errors import InputError, did_you_mean
 from onnxport.host.host import Host
-from onnxport.options import Options, as_typed, field_named, nearest_option, style_of
+from onnxport.options import Options, as_typed, field_named, holds_paths, nearest_option, style_of
 
 FORMAT_VERSION = 1
 KEYS = ("plugin", "with", "options")
@@ -40,24 +45,26 @@ class Recipe:
     plugin: str | None = None
     with_plugins: Sequence[str] = ()
     layers: Sequence[Values] = field(default_factory=tuple)
-    """The later ones win."""
+    """A later layer overrides an earlier one."""
 
-    def over(self, earlier: Recipe) -> Recipe:
-        """This one's settings on top of another's, to run in this one's folder."""
-        return earlier.moved_to(self.folder).under(self)
+    def with_defaults(self, defaults: Recipe) -> Recipe:
+        """This recipe on top of `defaults`. The result runs in this recipe's folder."""
+        return defaults._moved_to(self.folder).overridden_by(self)
 
-    def under(self, later: Recipe) -> Recipe:
-        """Another's settings on top of this one's, to run in this one's folder."""
-        later = later.moved_to(self.folder)
+    def overridden_by(self, later: Recipe) -> Recipe:
+        """`later` on top of this recipe. The result runs in this recipe's folder."""
+        later = later._moved_to(self.folder)
         others = dict.fromkeys([*self.with_plugins, *later.with_plugins])
         layers = [*self.layers, *later.layers]
         return Recipe(self.folder, later.plugin or self.plugin, list(others), layers)
 
-    def moved_to(self, folder: Path) -> Recipe:
+    def _moved_to(self, folder: Path) -> Recipe:
         def moved(name: str) -> str:
-            return relative(name, self.folder, folder) if name.lower().endswith(".py") else name
+            is_file = name.lower().endswith(".py")
+            return relative(name, self.folder, folder) if is_file else name
 
-        plugin, others = self.plugin and moved(self.plugin), list(map(moved, self.with_plugins))
+        plugin = moved(self.plugin) if self.plugin else None
+        others = [moved(name) for name in self.with_plugins]
         return replace(self, folder=folder, plugin=plugin, with_plugins=others)
 
     def host(self) -> Host:
@@ -67,7 +74,7 @@ class Recipe:
             return Host.load(self.plugin, self.with_plugins)
 
     def values(self, options: type[Options]) -> dict[str, Any]:
-        """By field, with each path as seen from the recipe's folder. `null` unsets an option."""
+        """Merge the layers by field, with paths relative to `folder`. `null` unsets an option."""
         merged: dict[str, Any] = {}
         for layer in self.layers:
             for key, value in layer.options.items():
@@ -76,15 +83,16 @@ class Recipe:
                     raise UnknownKey(
                         f"{where}There is no option {key}.", nearest_option(options, key)
                     )
-                is_path = _is_path(options, name, value, layer.folder)
-                is_as_typed = layer.source is None and layer.folder == self.folder
-                value = value if is_as_typed else rebased(value, layer.folder, self.folder, is_path)
+                # Flags that were typed in this very folder stay exactly as they were typed.
+                if layer.source is not None or layer.folder != self.folder:
+                    is_path = _is_path(options, name, value, layer.folder)
+                    value = rebased(value, layer.folder, self.folder, is_path)
                 merged[name] = _joined(options, name, merged.get(name), value)
         return {name: value for name, value in merged.items() if value is not None}
 
 
 class UnknownKey(InputError):
-    """A slip in a file, which a batch reports before it starts."""
+    """A misspelt key in a file. It stops a whole batch before any model starts."""
 
 
 def read(path: Path) -> Recipe:
@@ -102,13 +110,13 @@ def typed(
     """What the user gave as flags or keywords, on top of a recipe if they named one."""
     given = {key: value for key, value in options.items() if value is not None}
     own = Recipe(Path.cwd(), plugin, others, [Values(given, Path.cwd())])
-    return read(file).under(own) if file else own
+    return read(file).overridden_by(own) if file else own
 
 
 def from_mapping(path: Path, entry: Mapping[str, Any]) -> Recipe:
     folder = path.resolve().parent / (expect(path, entry, "folder", str, "a path") or "")
     if not os.path.isdir(folder):  # noqa: PTH112 (never raises)
-        raise InputError(f"{place(path, entry, 'folder')}{folder} is no folder.", "Mend the line.")
+        raise InputError(f"{place(path, entry, 'folder')}{folder} is no folder.", "Correct it.")
     folder = folder.resolve()
     options = expect(path, entry, "options", dict, "names and their values") or {}
     plugin = expect(path, entry, "plugin", str, "a name or a .py file")
@@ -116,8 +124,11 @@ def from_mapping(path: Path, entry: Mapping[str, Any]) -> Recipe:
 
 
 def place(path: Path | None, mapping: Mapping[str, Any], key: object) -> str:
+    """The start of a message about a key, such as "zoo.yaml, line 8: "."""
+    if path is None:
+        return ""
     line = getattr(mapping, "lines", {}).get(str(key))
-    return "" if path is None else f"{path}, line {line}: " if line else f"{path}: "
+    return f"{path}, line {line}: " if line else f"{path}: "
 
 
 def require_format(path: Path, document: Mapping[str, Any]) -> None:
@@ -140,6 +151,7 @@ def require_keys(path: Path, entry: Mapping[str, Any], known: Collection[str]) -
 
 
 def expect(path: Path, entry: Mapping[str, Any], key: str, kind: Any, what: str) -> Any:
+    """The value of an optional key, which must be of type `kind`. `what` describes that type."""
     if (value := entry.get(key)) is not None and not isinstance(value, kind):
         raise InputError(f"{place(path, entry, key)}{key} must hold {what}.")
     return value
@@ -151,7 +163,10 @@ def names(path: Path, entry: Mapping[str, Any], key: str) -> list[str]:
 
 
 def save(path: Path, host: Host, options: Options) -> None:
-    """The values stay as they were typed, since only the model's own code knows which are paths."""
+    """Save a run, with a `folder` key that leads back to the working directory.
+
+    The values are not rewritten, because only the model's own code knows which of them are paths.
+    """
     here = Path.cwd()
     checked = options.model_dump(mode="json", include=options.model_fields_set)
     given = {
@@ -176,7 +191,7 @@ def save(path: Path, host: Host, options: Options) -> None:
 
 
 def _joined(options: type[Options], name: str, earlier: Any, later: Any) -> Any:
-    """A plugin's pairs of keys and values add up, so that one can be changed alone."""
+    """`later` replaces `earlier`, but a plugin's KEY=VALUE lists are joined to override one key."""
     if not earlier or not later or name in Options.model_fields:
         return later
     parts = [as_typed(options, name, value) for value in (earlier, later)]
@@ -188,7 +203,10 @@ def _joined(options: type[Options], name: str, earlier: Any, later: Any) -> Any:
 
 
 def _is_path(options: type[Options], name: str, value: Any, folder: Path) -> bool:
-    """A plugin's own option may also take a name, such as that of a config which it ships."""
-    is_word = isinstance(value, str) and re.fullmatch(r"[^/\\.]+(\.py)?", value)
-    is_name = is_word and name not in Options.model_fields and not os.path.exists(folder / value)  # noqa: PTH110
-    return "Path" in str(options.model_fields[name].annotation) and not is_name
+    if not holds_paths(options, name):
+        return False
+    # A plugin's path option may also take a bare name, such as that of a config which it ships.
+    is_bare_name = isinstance(value, str) and re.fullmatch(r"[^/\\.]+(\.py)?", value)
+    if is_bare_name and name not in Options.model_fields:
+        return os.path.exists(folder / value)  # noqa: PTH110 (never raises)
+    return True
