@@ -1,8 +1,9 @@
-"""Gives a graph the inputs and outputs that it really has, and nothing that is stale or private."""
+"""Reads and declares a graph's inputs and outputs, and clears what exporters leave behind."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 from onnx import helper
@@ -14,7 +15,7 @@ from onnxport.result import TensorInfo
 
 NOT_TENSORS = ("sequence", "map", "optional", "sparse_tensor", "opaque", "unknown")
 _OLDEST_IR = 4
-"""Before it, every initializer had to be an input."""
+"""Before IR version 4, every initializer also had to be an input."""
 
 
 class FrozenAxis(ExportError):
@@ -22,16 +23,25 @@ class FrozenAxis(ExportError):
         super().__init__(f"The exporter fixed the axis {axis} at the size that it was traced with.")
         self.axis = axis
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenAxis, (self.axis,), vars(self)
+
 
 def declare(
     model: onnx.ModelProto, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
 ) -> None:
+    """Replace the exporter's names and shapes with those that the PyTorch model was seen to have.
+
+    Inferred shapes of inner tensors are dropped, as they may hold only at the traced size.
+    """
     graph = model.graph
     require_free_axes(read(graph.input), inputs)
     if len(graph.output) != len(outputs):
         raise ExportError(f"The graph has {len(graph.output)} outputs, the model {len(outputs)}.")
     for value, wanted in zip(graph.output, outputs, strict=True):
-        if value.name != wanted.name:  # an input passed through, or one tensor returned twice
+        # An input was passed through, or one tensor was returned twice. onnx-ir's OutputFixPass
+        # adds the same node, but renames the graph's input, which callers feed by name.
+        if value.name != wanted.name:
             graph.node.append(helper.make_node("Identity", [value.name], [wanted.name]))
     # An unused input stays in the file, so that callers can feed what the model takes.
     for values, infos in ((graph.input, inputs), (graph.output, outputs)):
@@ -39,6 +49,11 @@ def declare(
         values.extend(map(_value_info, infos))
     for inner in graphs(graph):
         del inner.value_info[:]
+    _lower_requirements(model)
+
+
+def _lower_requirements(model: onnx.ModelProto) -> None:
+    """Drop unused domains and use the oldest IR version possible, so old runtimes load the file."""
     domains = {"", *(node.domain for node in nodes(model))}
     used = [entry for entry in model.opset_import if entry.domain in domains or model.functions]
     imports = [helper.make_opsetid(entry.domain, entry.version) for entry in used]
@@ -51,13 +66,16 @@ def declare(
 def require_free_axes(declared: Sequence[TensorInfo], wanted: Sequence[TensorInfo]) -> None:
     shapes = {info.name: info.shape for info in declared}
     for info in wanted:
-        for dim, has in zip(info.shape, shapes.get(info.name, ()), strict=False):
-            if isinstance(dim, str) and isinstance(has, int):
+        for dim, declared_dim in zip(info.shape, shapes.get(info.name, ()), strict=False):
+            if isinstance(dim, str) and isinstance(declared_dim, int):
                 raise FrozenAxis(dim)
 
 
 def strip_sources(model: onnx.ModelProto) -> None:
-    """Exporters leave stack traces, with absolute paths, on all parts of a graph."""
+    """Remove the stack traces, with their absolute paths, that exporters leave on a graph.
+
+    onnx-ir's ClearMetadataAndDocStringPass would leave those of inputs, outputs and initializers.
+    """
     for graph in graphs(model.graph):
         for part in (graph, *graph.node, *graph.initializer, *graph.input, *graph.output):
             part.ClearField("doc_string")
@@ -68,23 +86,24 @@ def strip_sources(model: onnx.ModelProto) -> None:
 def read(values: Sequence[onnx.ValueInfoProto]) -> list[TensorInfo]:
     return [
         TensorInfo(
-            value.name,
-            _dtype(value.type),
-            [
-                dim.dim_value
-                if dim.HasField("dim_value") and dim.dim_value >= 0
-                else dim.dim_param or "?"
-                for dim in value.type.tensor_type.shape.dim
-            ],
+            value.name, _dtype(value.type), list(map(_dim, value.type.tensor_type.shape.dim))
         )
         for value in values
     ]
 
 
+def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return dim.dim_param or "?"
+
+
 def _dtype(declared: onnx.TypeProto) -> str:
-    kind, element = declared.WhichOneof("value") or "tensor", declared.tensor_type.elem_type or 1
-    if (kind := kind.removesuffix("_type")) != "tensor":
+    """NumPy's name for a tensor's dtype, or else one of `NOT_TENSORS`."""
+    kind = (declared.WhichOneof("value") or "tensor").removesuffix("_type")
+    if kind != "tensor":
         return kind
+    element = declared.tensor_type.elem_type or onnx.TensorProto.FLOAT
     if element not in helper.get_all_tensor_dtypes():
         return "unknown"
     return helper.tensor_dtype_to_np_dtype(element).name.replace("object", "string")

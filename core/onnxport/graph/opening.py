@@ -6,19 +6,19 @@ from pathlib import Path
 
 import onnx
 
-from onnxport._support.files.lookalikes import require_real_file
+from onnxport._support.files.lookalikes import AGAIN, require_real_file
 from onnxport.errors import InputError, brief
 from onnxport.graph import store
 
 
 def open_file(path: Path) -> onnx.ModelProto:
-    """Without its external data, which must lie in the file's own folder or below."""
+    """Load the graph without its external data, which must be in the file's folder or below."""
     require_real_file(path, "an ONNX file")
     try:
         model = store.load(path, weights=False)
     except Exception as error:
         raise InputError(
-            f"{path} is not an ONNX file, or is cut short: {brief(error, 120)}", "Get it again."
+            f"{path} is not an ONNX file, or is cut short: {brief(error, 120)}", AGAIN
         ) from error
     if not model.graph.output or not any(e.domain in ("", "ai.onnx") for e in model.opset_import):
         raise InputError(f"{path} holds no ONNX graph.", "Give a model, not a checkpoint or data.")
@@ -27,10 +27,10 @@ def open_file(path: Path) -> onnx.ModelProto:
         if "\0" in location or not data.resolve().is_relative_to(path.parent.resolve()):
             raise InputError(
                 f"{path} refers to {location}, which is outside its folder.",
-                "onnxport reads nothing there. Copy the data beside the model, in place of a link.",
+                "Put the data file itself beside the model, not a link to it.",
             )
         if not data.is_file():
             raise InputError(
-                f"{path} needs {location}, which is missing.", "Keep the two together."
+                f"{path} needs {location}, which is missing.", "Copy it to the model's folder."
             )
     return model

@@ -1,15 +1,20 @@
 """Saves and loads ONNX models.
 
-Between stages a model is light: its large tensors only point into data files in its folder. So no
-stage copies weights that it does not change, and `packing` streams them into the finished file.
+Between stages a model has external data: its large tensors only point into data files in its
+folder. So no stage copies weights that it does not change, and `packing` streams them into the
+finished file.
+
+The stages work on protobuf messages, not on onnx-ir. Importing onnx-ir loads sympy, which a
+TorchScript export otherwise never needs, and `onnx_ir.save` writes all the weights again each time.
 """
 
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import onnx
 from google.protobuf.message import Message
@@ -20,11 +25,14 @@ from onnx.external_data_helper import (
     uses_external_data,
 )
 
+if TYPE_CHECKING:
+    import onnx_ir
+
 ALIGNMENT = 4096
-"""So that runtimes can map a tensor."""
+"""Tensors in a data file start on a page boundary, so that runtimes can memory-map them."""
 _INLINE_BYTES = 1024
 _INLINE_INDEX_BYTES = 2**20
-"""Shape inference reads int64 tensors, and only inline ones."""
+"""Larger for int64, because shape inference needs those values and cannot read external data."""
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -45,6 +53,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The initializers, and the tensors in attributes such as a Constant's value."""
     for graph in graphs(model.graph):
         yield from graph.initializer
         yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
@@ -55,7 +64,11 @@ def load(path: Path, weights: bool = True) -> onnx.ModelProto:
 
 
 def save(model: onnx.ModelProto, path: Path, more: Iterable[onnx.TensorProto] = ()) -> Path:
-    """Make the model light, and save it. `more` are further initializers, taken one at a time."""
+    """Save a model with external data. Its large tensors are moved out of `model` itself.
+
+    Tensors that are external already stay where they are, so they must be in the folder of `path`.
+    `more` adds initializers one at a time, so that they are never all in memory.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".weights").open("wb") as stream:
         for tensor in tensors(model):
@@ -67,17 +80,49 @@ def save(model: onnx.ModelProto, path: Path, more: Iterable[onnx.TensorProto] = 
     return path
 
 
+def save_ir(model: onnx_ir.Model, path: Path) -> Path:
+    """Like `save`, for an onnx-ir model, whose initializers then refer to the data file.
+
+    onnx-ir streams them there. Converting to protobuf first would copy all the weights in memory.
+    """
+    import onnx_ir
+
+    large = [
+        (value, tensor)
+        for graph in model.graphs()
+        for value in graph.initializers.values()
+        if (tensor := value.const_value) is not None and _is_large(tensor.dtype, tensor.nbytes)
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    written = onnx_ir.external_data.convert_tensors_to_external(
+        [tensor for _, tensor in large], path.parent, path.with_suffix(".initializers").name
+    )
+    for (value, _), external in zip(large, written, strict=True):
+        value.const_value = external
+    return save(onnx_ir.to_proto(model), path)
+
+
+def _is_large(data_type: int, size: int) -> bool:
+    is_index = data_type == onnx.TensorProto.INT64
+    return size > (_INLINE_INDEX_BYTES if is_index else _INLINE_BYTES)
+
+
 def _move_out(tensor: onnx.TensorProto, stream: IO[bytes]) -> None:
-    is_index = tensor.data_type == onnx.TensorProto.INT64
-    if len(data := tensor.raw_data) > (_INLINE_INDEX_BYTES if is_index else _INLINE_BYTES):
-        stream.seek(-stream.tell() % ALIGNMENT, 1)
+    data = tensor.raw_data
+    if _is_large(tensor.data_type, len(data)):
+        align(stream)
         set_external_data(tensor, Path(stream.name).name, stream.tell(), len(data))
         stream.write(data)
         tensor.ClearField("raw_data")
 
 
+def align(stream: IO[bytes]) -> None:
+    """Skip ahead to the next multiple of `ALIGNMENT`."""
+    stream.seek(-stream.tell() % ALIGNMENT, os.SEEK_CUR)
+
+
 def fill(tensor: onnx.TensorProto, folder: Path) -> None:
-    """Read a tensor's values into it."""
+    """Load a tensor's external data into it."""
     if uses_external_data(tensor):
         load_external_data_for_tensor(tensor, str(folder))
         tensor.ClearField("data_location")
@@ -85,12 +130,14 @@ def fill(tensor: onnx.TensorProto, folder: Path) -> None:
 
 
 def weight(model: onnx.ModelProto) -> int:
-    """The bytes of a light model with its weights."""
+    """The size in bytes of a model together with its external data."""
     return model.ByteSize() + sum(map(external_length, tensors(model)))
 
 
 def external_length(tensor: onnx.TensorProto) -> int:
-    return ExternalDataInfo(tensor).length or 0 if uses_external_data(tensor) else 0
+    if not uses_external_data(tensor):
+        return 0
+    return ExternalDataInfo(tensor).length or 0
 
 
 def data_files(path: Path) -> list[Path]:
@@ -99,20 +146,25 @@ def data_files(path: Path) -> list[Path]:
 
 
 def locations(model: onnx.ModelProto) -> list[str]:
-    """The data files that a model names, in any of the places where it can hold a tensor."""
+    """The data files that a model refers to.
+
+    This walks every field, unlike `tensors`, because a file from elsewhere may also have tensors
+    in functions, sparse initializers or training info, and each could point outside its folder.
+    """
     found: set[str] = set()
     pending: list[Message] = [model]
     while pending:
-        if isinstance(message := pending.pop(), onnx.TensorProto):
+        message = pending.pop()
+        if isinstance(message, onnx.TensorProto):
             found.update(entry.value for entry in message.external_data if entry.key == "location")
             continue
-        for _, value in message.ListFields():
-            parts = value if isinstance(value, Sequence) else [value]
-            pending += parts if isinstance(next(iter(parts), None), Message) else []
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                pending += [value] if isinstance(value, Message) else value
     return sorted(found)
 
 
 def size_of(path: Path, model: onnx.ModelProto | None = None) -> int:
-    """With its data files: those that `model` names, or else those that packing wrote."""
+    """The size on disk with the data files: those of `model`, or else those that packing wrote."""
     data = [path.parent / name for name in locations(model)] if model else data_files(path)
     return sum(file.stat().st_size for file in (path, *data))

@@ -1,4 +1,7 @@
-"""Keeps from the passes the weights that they could not change, as each copies them many times."""
+"""Hides large weights from the optimizers, each of which copies a model several times.
+
+A weight that can be neither folded nor fused becomes a graph input while they run.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from onnxport.graph import store
 
 
 def set_aside(model: onnx.ModelProto, folder: Path) -> dict[str, onnx.TensorProto]:
-    """Turn those weights of a light model into inputs, and read in the others."""
+    """Turn such weights into inputs and return them. Load the rest of the external data."""
     graph, foldable = model.graph, _foldable(model.graph)
     aside = {
         tensor.name: tensor
@@ -29,6 +32,7 @@ def set_aside(model: onnx.ModelProto, folder: Path) -> dict[str, onnx.TensorProt
 
 
 def put_back(model: onnx.ModelProto, aside: dict[str, onnx.TensorProto]) -> None:
+    """Undo `set_aside`, without the weights that the optimized graph no longer reads."""
     graph = model.graph
     for index in reversed(range(len(graph.input))):
         if graph.input[index].name in aside:
@@ -39,7 +43,7 @@ def put_back(model: onnx.ModelProto, aside: dict[str, onnx.TensorProto]) -> None
 
 
 def _foldable(graph: onnx.GraphProto) -> set[str]:
-    """What a constant is computed from, and the weights that a normalization can be fused with."""
+    """The inputs of nodes that constant folding or BatchNormalization fusion could replace."""
     constants = {"", *(tensor.name for tensor in graph.initializer)}
     normalized = {node.input[0] for node in graph.node if node.op_type == "BatchNormalization"}
     found: set[str] = set()
