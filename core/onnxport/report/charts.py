@@ -1,4 +1,4 @@
-"""Where the marks and ticks of the report's charts go, as shares of the plot from 0 to 1."""
+"""Where the marks and ticks of the report's charts go, as fractions of the plot from 0 to 1."""
 
 from __future__ import annotations
 
@@ -6,9 +6,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rich.cells import cell_len, set_cell_size
+
+from onnxport.report.text import one_line
 from onnxport.result import Approximation, LayerError
 
-_FLOOR = -8
+_LOWEST_POWER = -8
+"""The error axis is logarithmic, from 1e-8 to 1."""
+_LOWEST_SCORE = -1.0
+"""R² has no lower bound. A worse score is drawn here, so that the ticks stay short."""
+_NAME_CELLS = 64
 
 
 @dataclass(frozen=True)
@@ -17,7 +24,19 @@ class Mark:
     y: float
     label: str
     is_bad: bool
-    is_named: bool = False
+
+
+@dataclass(frozen=True)
+class Callout:
+    """A label above the plot, with a line down to its mark. There it can cover nothing."""
+
+    mark: Mark
+    text: str
+
+    @property
+    def cells(self) -> int:
+        """The width of the text in a monospace font, in characters."""
+        return cell_len(self.text)
 
 
 @dataclass(frozen=True)
@@ -27,55 +46,74 @@ class Chart:
     y_title: str
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    callout: Callout | None
     limit: tuple[float, str] | None = None
 
 
 def by_layer(layers: Sequence[LayerError]) -> Chart:
-    first = next((layer for layer in layers if layer.diverges), None)
+    """The error of each layer, with a callout on the first that diverges."""
 
-    def across(index: int) -> float:
+    def x_of(index: int) -> float:
         return (index + 0.5) / len(layers)
 
-    marks = []
+    def y_of(power: float) -> float:
+        return 1 - power / _LOWEST_POWER
+
+    marks, callout = [], None
     for index, layer in enumerate(layers):
-        error = 1 if layer.error is None else min(max(layer.error, 10**_FLOOR), 1)
-        figure = "nothing like it in the file" if layer.error is None else f"{layer.error:.1e}"
-        label, height = f"{layer.name}: {figure}", 1 - math.log10(error) / _FLOOR
-        marks.append(Mark(across(index), height, label, layer.diverges, layer is first))
+        error = 1 if layer.error is None else min(max(layer.error, 10**_LOWEST_POWER), 1)
+        figure = "no matching tensor in the file" if layer.error is None else f"{layer.error:.1e}"
+        mark = Mark(x_of(index), y_of(math.log10(error)), f"{layer.name}: {figure}", layer.diverges)
+        marks.append(mark)
+        if layer.diverges and callout is None:
+            callout = Callout(mark, f"{_shortened(layer.name)}: {figure}")
+    ticks = range(0, len(layers), math.ceil(len(layers) / 10))
     return Chart(
         marks,
         "layers, in the order in which they finish",
-        "error, as a share of the layer's values",
-        [(across(i), str(i + 1)) for i in range(0, len(layers), -(-len(layers) // 10))],
-        [(1 - power / _FLOOR, f"1e{power}" if power else "1") for power in range(_FLOOR, 1, 2)],
+        "relative error",
+        [(x_of(index), str(index + 1)) for index in ticks],
+        [(y_of(power), f"1e{power}" if power else "1") for power in range(_LOWEST_POWER, 1, 2)],
+        callout,
     )
 
 
-def trade_off(found: Approximation) -> Chart:
-    """By the score that held the last trial back most."""
-    last = found.trials[-1]
-    which, score = last.scores.index(last.weakest), last.weakest
-    values = [trial.scores[which].value for trial in found.trials]
-    low = 1 - max(math.ceil((1 - min(*values, score.required)) * 1.15 * 250), 1) / 250
+def _shortened(name: str) -> str:
+    """Cut the middle out of a long name. Its end is what tells a layer from its neighbours."""
+    name, half = one_line(name), _NAME_CELLS // 2
+    if cell_len(name) <= _NAME_CELLS:
+        return name
+    return f"{set_cell_size(name, half)}…{set_cell_size(name[::-1], half - 1)[::-1]}"
 
-    def height(value: float) -> float:
-        return (value - low) / (1 - low)
+
+def trade_off(found: Approximation) -> Chart:
+    """Each trial's size against its score, for the score on which the last trial did worst."""
+    last = found.trials[-1]
+    score = last.weakest
+    values = [trial.scores[last.scores.index(score)].value for trial in found.trials]
+    # The axis ends at 1 and starts 15% below the lowest value. Its length is a multiple of 0.004,
+    # so that the quarters have three decimals.
+    lowest = max(min(*values, score.required), _LOWEST_SCORE)
+    low = 1 - max(math.ceil((1 - lowest) * 1.15 * 250), 1) / 250
+
+    def y_of(value: float) -> float:
+        return (max(value, lowest) - low) / (1 - low)
 
     marks = [
         Mark(
             min(trial.size_bytes / found.float32_bytes, 1),
-            height(value),
+            y_of(value),
             f"{value:.4f} with {len(trial.float_layers)} layers in float32",
             not trial.passed,
-            trial.passed,
         )
         for trial, value in zip(found.trials, values, strict=True)
     ]
     return Chart(
         marks,
-        "size, as a share of the float32 file",
+        "size, relative to the float32 file",
         score.measure,
         [(quarter / 4, f"{quarter / 4:.0%}") for quarter in range(5)],
         [(quarter / 4, f"{low + (1 - low) * quarter / 4:.3f}") for quarter in range(5)],
-        (height(score.required), f"gate {score.required:g}"),
+        Callout(marks[-1], marks[-1].label) if last.passed else None,
+        (y_of(score.required), f"gate {score.required:g}"),
     )
