@@ -1,4 +1,4 @@
-"""A batch's outcomes for machines."""
+"""A batch's outcomes as JSON and as JUnit XML."""
 
 from __future__ import annotations
 

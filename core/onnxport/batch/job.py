@@ -19,9 +19,9 @@ class Job:
     with_plugins: list[str]
     options: dict[str, Any]
     sources: list[Path]
-    """The files that it was read from."""
+    """The zoo and recipe files that define it."""
     state: Path
-    """Where a success is recorded."""
+    """The file that records a success, so that the next batch can skip the job."""
 
     @property
     def recipe(self) -> Recipe:

@@ -1,4 +1,4 @@
-"""Remembers what a finished job read and wrote, so that it is skipped while all of that stands."""
+"""Records the files that a job read and wrote, so that it is skipped until one of them changes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
@@ -24,14 +24,25 @@ from onnxport.batch.job import Job, Outcome
 
 FORMAT_VERSION = 1
 _STARTED_NS = time.time_ns()
-"""Of the batch, if a job is forked, since that imports some of the job's code."""
+"""When the batch started, if jobs are forked: it imports some of their code ahead of them."""
 
 
-def _elsewhere() -> tuple[str, ...]:
-    """Installed packages go by their versions, and the rest is no input."""
+def _ignored_file_test() -> Callable[[str], bool]:
+    """Make a function that says whether an absolute path can be left out of the record.
+
+    Installed packages are tracked by their versions. Temporary and system files are not inputs.
+    """
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    folders = (*libraries, tempfile.gettempdir(), "/proc", "/sys", "/dev")
-    return tuple(folder + os.sep for folder in folders)
+    named = [Path(name) for name in (*libraries, tempfile.gettempdir(), "/proc", "/sys", "/dev")]
+    ignored = {*named, *(folder.resolve() for folder in named)}
+
+    # A job opens thousands of files, in far fewer folders. Each folder is compared only once.
+    @cache
+    def is_ignored_folder(name: str) -> bool:
+        folder = Path(name)
+        return folder in ignored or not ignored.isdisjoint(folder.parents)
+
+    return lambda file: is_ignored_folder(os.path.dirname(file))  # noqa: PTH120 (much quicker)
 
 
 def imported() -> set[Path]:
@@ -39,32 +50,34 @@ def imported() -> set[Path]:
     files = (
         getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
     )
-    elsewhere = _elsewhere()
-    found = {
-        Path(file) for file in files if isinstance(file, str) and not file.startswith(elsewhere)
-    }
+    is_ignored = _ignored_file_test()
+    found = {Path(file) for file in files if isinstance(file, str) and not is_ignored(file)}
     return {file for file in found if file.is_absolute()}
 
 
 def watch_reads() -> set[Path]:
-    """From now on, the files that Python opens to read: base configs, imports, label files.
+    """Return a set that collects each file that Python reads from now on, such as base configs.
 
     An audit hook cannot be removed, so this is for a job's own process.
     """
     read: set[Path] = set()
     written: set[Path] = set()
-    elsewhere = _elsewhere()
+    is_ignored = _ignored_file_test()
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or isinstance(arguments[0], int):
             return
-        name = os.path.abspath(os.fsdecode(arguments[0]))  # noqa: PTH100 (keeps links)
-        with suppress(ValueError):
-            name = importlib.util.source_from_cache(name) if name.endswith(".pyc") else name
-        if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        file, mode, flags = arguments[:3]
+        name = os.path.abspath(os.fsdecode(file))  # noqa: PTH100 (keeps links)
+        if name.endswith(".pyc"):
+            with suppress(ValueError):
+                name = importlib.util.source_from_cache(name)
+        if is_ignored(name):
+            return
+        if flags & (os.O_WRONLY | os.O_RDWR):
             written.add(Path(name))
-        # Without a mode it is `os.open`, whose name may start from a folder that it does not tell.
-        elif arguments[1] and not name.startswith(elsewhere) and Path(name) not in written:
+        # `os.open` has no mode. It is left out, as its path may be relative to an unknown `dir_fd`.
+        elif mode and Path(name) not in written:
             read.add(Path(name))
 
     sys.addaudithook(note)
@@ -73,22 +86,28 @@ def watch_reads() -> set[Path]:
 
 def record(job: Job, outcome: Outcome, read: Iterable[Path], made: Iterable[Path]) -> None:
     made = set(made)
-    marks = {str(path): _mark(path) for path in sorted({*read, *made})}
-    for path, mark in marks.items():
-        # Changed while the job ran, so it may have read what was there before.
-        if mark and Path(path) not in made and mark.get("modified", 0) > _STARTED_NS:
+    files = {path: _fingerprint(path) for path in sorted({*read, *made})}
+    for path, fingerprint in files.items():
+        # An input changed while the job ran, so the job may have read its old contents.
+        if fingerprint and path not in made and fingerprint.get("modified", 0) > _STARTED_NS:
             return
-    entry = {"format": FORMAT_VERSION, "key": _key(job), "files": marks, "outcome": asdict(outcome)}
+    entry = {
+        "format": FORMAT_VERSION,
+        "key": _key(job),
+        "files": {str(path): fingerprint for path, fingerprint in files.items()},
+        "outcome": asdict(outcome),
+    }
     with writing.replacing(job.state) as stream:
         stream.write(json.dumps(entry).encode())
 
 
 def unchanged(job: Job) -> Outcome | None:
+    """The recorded outcome, if the job's options, packages and files are all still the same."""
     try:
         entry = json.loads(job.state.read_bytes())
         if entry["format"] != FORMAT_VERSION or entry["key"] != _key(job):
             return None
-        if all(_stands(Path(path), mark) for path, mark in entry["files"].items()):
+        if all(_is_same(Path(path), before) for path, before in entry["files"].items()):
             return replace(Outcome(**entry["outcome"]), unchanged=True, seconds=0.0)
     except (OSError, ValueError, KeyError, TypeError):
         pass
@@ -96,22 +115,21 @@ def unchanged(job: Job) -> Outcome | None:
 
 
 def _key(job: Job) -> str:
-    told = [str(job.folder), job.plugin, job.with_plugins, sorted(job.options.items()), _versions()]
-    return hashlib.sha256(repr(told).encode()).hexdigest()
+    options = sorted(job.options.items())
+    settings = [str(job.folder), job.plugin, job.with_plugins, options, _versions()]
+    return hashlib.sha256(repr(settings).encode()).hexdigest()
 
 
 @cache
 def _versions() -> list[str]:
-    """Of all that is installed, since any of it may have had a part."""
+    """The versions of Python and of every installed package, as any could affect the export."""
     return sorted({sys.version, *(f"{found.name} {found.version}" for found in distributions())})
 
 
-def _mark(path: Path) -> dict[str, Any] | None:
-    if path.is_dir():  # for the files that may join it
+def _fingerprint(path: Path) -> dict[str, Any] | None:
+    if path.is_dir():  # the list of its files, so that a new sample is noticed
         found = (file.relative_to(path) for file in path.rglob("*") if file.is_file())
-        names = sorted(
-            str(f) for f in found if not any(p.startswith((".", "__pycache__")) for p in f.parts)
-        )
+        names = sorted(str(file) for file in found if not _is_hidden(file))
         return {"sha256": hashlib.sha256(repr(names).encode()).hexdigest()}
     if not path.is_file():
         return None
@@ -119,13 +137,17 @@ def _mark(path: Path) -> dict[str, Any] | None:
         return _status(path) | {"sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
 
 
+def _is_hidden(file: Path) -> bool:
+    return any(part.startswith(".") or part == "__pycache__" for part in file.parts)
+
+
 def _status(path: Path) -> dict[str, Any]:
     status = path.stat()
     return {"size": status.st_size, "modified": status.st_mtime_ns, "changed": status.st_ctime_ns}
 
 
-def _stands(path: Path, mark: dict[str, Any] | None) -> bool:
-    """A file that was only touched or copied back is read once more, and still counts."""
-    if mark and path.is_file() and _status(path).items() <= mark.items():
+def _is_same(path: Path, before: dict[str, Any] | None) -> bool:
+    """The same size and times save hashing. A file that was only touched still has its hash."""
+    if before and path.is_file() and _status(path).items() <= before.items():
         return True
-    return (_mark(path) or {}).get("sha256") == (mark or {}).get("sha256")
+    return (_fingerprint(path) or {}).get("sha256") == (before or {}).get("sha256")

@@ -30,31 +30,39 @@ class Settings:
 
 
 def run_batch(path: Path, settings: Settings) -> int:
-    """The exit code."""
-    read = zoo.read(path)
+    """Export the models of a zoo that have changed, and return the exit code."""
+    models = zoo.read(path)
     if settings.junit:
         writing.require_writable(settings.junit, "--junit")
-        writing.require_distinct([settings.junit], [path, *read.read, *read.written], "this batch")
-    done = {name: Outcome(name, "failed", str(error)) for name, error in read.faults.items()}
-    is_interrupted = False
+        in_use = [path, *models.read, *models.written]
+        writing.require_distinct([settings.junit], in_use, "this batch")
+    done = {name: Outcome(name, "failed", str(error)) for name, error in models.faults.items()}
+    is_interrupted, cluster_error = False, None
     try:
         with board(settings.quiet) as shown:
-            for job in [] if settings.force else read.jobs:
-                done |= {job.name: same} if (same := state.unchanged(job)) else {}
-            jobs = [job for job in read.jobs if job.name not in done]
-            with closing(_outcomes(jobs, read.preload, settings, shown)) as coming:
+            for job in [] if settings.force else models.jobs:
+                if cached := state.unchanged(job):
+                    done[job.name] = cached
+            jobs = [job for job in models.jobs if job.name not in done]
+            with closing(_outcomes(jobs, models.preload, settings, shown)) as coming:
                 for outcome in coming:
                     done[outcome.name] = outcome
-                    shown.say(f"[{len(done)}/{len(read.names)}] {outcome.name}: {outcome.status}")
+                    shown.say(f"[{len(done)}/{len(models.names)}] {outcome.name}: {outcome.status}")
     except KeyboardInterrupt:
         is_interrupted = True
-    left = "The batch was interrupted. Run it again to go on."
-    outcomes = [done.get(name) or Outcome(name, "not run", left) for name in read.names]
+    except cluster.ClusterUnavailable as error:
+        cluster_error = error
+    why_not_run = str(cluster_error or "The batch was interrupted. Run it again to resume.")
+    outcomes = [done.get(name) or Outcome(name, "not run", why_not_run) for name in models.names]
     _show(outcomes, settings)
+    if cluster_error:
+        print(f"\nError: {printable(str(cluster_error))}", file=sys.stderr)
     if settings.junit:
         with writing.replacing(settings.junit) as stream:
             stream.write(formats.as_junit(path.stem, outcomes).encode())
-    return 130 if is_interrupted else int(not all(outcome.is_good for outcome in outcomes))
+    if is_interrupted:
+        return 130
+    return 0 if all(outcome.is_good for outcome in outcomes) else 1
 
 
 def _outcomes(
@@ -81,6 +89,6 @@ def _show(outcomes: list[Outcome], settings: Settings) -> None:
 
 
 def _row(outcome: Outcome) -> list[str]:
-    path = outcome.is_good and outcome.result and outcome.result["path"]
+    path = outcome.result["path"] if outcome.is_good and outcome.result else None
     seconds = "unchanged" if outcome.unchanged else f"{outcome.seconds:.1f}"
     return [outcome.name, outcome.status, seconds, os.path.relpath(path) if path else ""]

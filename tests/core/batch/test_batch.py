@@ -170,16 +170,44 @@ def test_an_interrupted_batch_goes_on_where_it_stopped(net, write):
         ("  - {name: a, options: {output: x}}\n  - {name: b, options: {output: x}}", "overwrite"),
         ("  - {each: '*.ckpt'}", "Nothing matches"),
         ("  - {name: ../up}", "cannot be a name"),
+        ("  - {name: /top}", "cannot be a name"),
         ("  - {name: {stem}, each: '*.pt'}", "quotes around braces"),
         ("  - {name: a}\n  - {name: b, options: {weights: x.pt, report: best.pt}}", "overwrite"),
         ("", "lists no models"),
     ],
 )
-def test_a_slip_in_the_file_stops_the_batch_before_it_starts(cli, net, write, entries, says):
+def test_a_mistake_in_the_file_stops_the_batch_before_it_starts(cli, net, write, entries, says):
     write("zoo.yaml", DEFAULTS + entries)
     code, _, err = cli("batch zoo.yaml")
     assert code == 2 and says in err
     assert not Path("onnx").exists()
+
+
+def test_a_killed_scheduler_is_named_and_finished_models_are_kept(net, write, dask):
+    write("trouble.py", TROUBLE)
+    write("wait", "")
+    write("zoo.yaml", DEFAULTS + "  - {name: a}")
+    scheduler, address = dask.scheduler()
+    dask.start("worker", address, "--nthreads", "1", "--no-nanny")
+    line = ["zoo.yaml", "--json", "--scheduler", address, "--junit", "junit.xml"]
+    assert outcomes(start(*line))["a"]["status"] == "verified"
+    entries = "  - {name: a}\n  - {name: b}\n  - {name: c, options: {model: 'trouble.py:waits'}}"
+    write("zoo.yaml", DEFAULTS + entries)
+    process = start(*line)
+    waiting_job()
+    while "b: verified" not in (progress := process.stderr.readline()):
+        assert progress
+    scheduler.kill()
+    out, err = process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert err.strip().startswith(f"Error: Lost the Dask scheduler at {address}")
+    assert len(err.strip().splitlines()) == 2
+    assert [model["status"] for model in json.loads(out)["models"]] == [
+        *["verified"] * 2,
+        "not run",
+    ]
+    assert ElementTree.parse("junit.xml").find("testsuite").get("skipped") == "1"
+    assert [model["unchanged"] for model in batch().values()] == [True, True, False]
 
 
 def test_a_cluster_finishes_the_zoo_though_a_worker_is_killed(net, write):
