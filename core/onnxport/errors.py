@@ -51,7 +51,7 @@ class Mismatch(VerificationError):
 
 
 def brief(error: BaseException, limit: int = 300) -> str:
-    """The gist of a foreign exception, which can run to megabytes."""
+    """One line from another library's exception, whose text can run to megabytes."""
     lines = re.sub(r"\x1b\[[0-9;]*m", "", str(error)[:20_000]).strip().splitlines()
     text = lines[0] if lines else ""
     if "TorchScript interpreter" in text:

@@ -21,8 +21,8 @@ Measure: TypeAlias = Literal["top1", "cosine", "dice", "r2"]
 class Axis:
     """A named axis. Inputs that use the same name always have the same size there.
 
-    `size` is a typical size. An axis with `dynamic=False` keeps that size unless the user frees
-    it with `--dynamic NAME`.
+    `size` is a typical size. An axis with `dynamic=False` keeps that size unless the user makes
+    it dynamic with `--dynamic NAME`.
     """
 
     name: str
@@ -90,9 +90,8 @@ class Model:
 
     `outputs` names the first outputs. As a mapping, it also names axes that follow no input axis:
     `{"edges": {0: "num_edges"}}`. `constants` are keyword arguments for `forward`. `metadata` is
-    stored in the file for its consumers. `measure` is the task's own way to compare the first
-    output on samples, and the gate of `--precision`.
-    `context` is handed to the plugin's later hooks.
+    stored in the file for its consumers. `measure` is the task's accuracy metric: it compares the
+    first output on samples, also for `--precision`. `context` is passed to the later hooks.
     """
 
     module: nn.Module

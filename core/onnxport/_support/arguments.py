@@ -35,7 +35,7 @@ def _literal(text: str) -> Any:
 
 
 def unquote_numbers(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Turn `"10"` into `10` for each parameter whose annotation or default says it is no text."""
+    """Turn `"10"` into `10` for each parameter whose annotation or default is numeric."""
     try:
         parameters = dict(inspect.signature(function).parameters)
     except (TypeError, ValueError):

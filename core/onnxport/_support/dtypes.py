@@ -1,4 +1,4 @@
-"""NumPy's side of every dtype that a tensor can have. It needs no torch."""
+"""The NumPy equivalents of tensor dtypes, including bfloat16. It needs no torch."""
 
 from __future__ import annotations
 
@@ -25,5 +25,5 @@ def epsilon(dtype: np.dtype[Any]) -> float:
 
 
 def as_real(array: Array) -> Array:
-    """ONNX Runtime has no complex tensors, so a file takes a last axis of real and imaginary."""
+    """ONNX Runtime has no complex tensors, so the two parts go in an extra last axis."""
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array

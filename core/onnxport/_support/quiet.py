@@ -1,4 +1,4 @@
-"""Hides the noise of torch and the frameworks, which C++ code writes too."""
+"""Hides what torch and the frameworks print, by file descriptor, since C++ code prints too."""
 
 from __future__ import annotations
 

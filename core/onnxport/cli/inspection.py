@@ -16,13 +16,13 @@ _LONGEST = 200
 
 
 def show_file(path: Path, as_json: bool) -> None:
-    with context.recording(context.RunContext()) as told:
+    with context.recording(context.RunContext()) as run:
         found = inspect(path)
     if as_json:
-        print(json.dumps(asdict(found) | {"notices": told.notices}, indent=2, default=str))
+        print(json.dumps(asdict(found) | {"notices": run.notices}, indent=2, default=str))
         return
     print(text.one_line(str(path)))
-    for label, words in [*_rows(found), *(("note", notice) for notice in told.notices)]:
+    for label, words in [*_rows(found), *(("note", notice) for notice in run.notices)]:
         print(f"  {text.one_line(label):10}{text.one_line(words)}")
     print(f"\nTo run it:\n\n{textwrap.indent(found.code, '    ')}")
 

@@ -33,7 +33,7 @@ def _row(name: str) -> tuple[str, str, str]:
 
 
 def show_health(as_json: bool) -> int:
-    """The exit code."""
+    """Print what `doctor` found, and return the exit code."""
     from onnxport.tools import doctor
 
     findings = doctor.examine()

@@ -12,7 +12,7 @@ from onnxport.report.text import one_line
 def print_table(
     header: Sequence[str], rows: Sequence[Sequence[str]], numbers: Collection[int] = ()
 ) -> None:
-    """The columns in `numbers` are set to the right."""
+    """The columns in `numbers` are aligned to the right."""
     lines = [list(map(one_line, row)) for row in ([header, *rows] if header else rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

@@ -16,57 +16,60 @@ from onnxport.precision.ranges import Range
 from onnxport.precision.source import Setting, Source
 
 _LARGEST = 65504 / 4
-"""With room for inputs that go further than the samples."""
+"""A quarter of fp16's maximum, to leave room for inputs with larger values than the samples."""
 _SMALLEST = 1e-6
-"""fp16 keeps four bits of this, and none of the epsilon that guards a division."""
+"""Here fp16 has only four bits left. A smaller epsilon in a division could round to zero."""
 
 
 def out_of_range(source: Source, ranges: Mapping[str, Range]) -> frozenset[str]:
     """The nodes that read or write a tensor which fp16 cannot hold."""
     model = source.copy()
-    sizes = {name: seen.largest for name, seen in ranges.items()}
+    magnitudes = {name: seen.largest for name, seen in ranges.items()}
     for tensor in model.graph.initializer:
         if tensor.data_type == TensorProto.FLOAT:
             values = np.abs(numpy_helper.to_array(tensor))
-            sizes[tensor.name] = values.max(initial=0, where=np.isfinite(values))
-    unfit = {name for name, size in sizes.items() if size > _LARGEST or 0 < size < _SMALLEST}
+            magnitudes[tensor.name] = values.max(initial=0, where=np.isfinite(values))
+    unfit = {name for name, top in magnitudes.items() if top > _LARGEST or 0 < top < _SMALLEST}
     return frozenset(node.name for node in model.graph.node if unfit & {*node.input, *node.output})
 
 
 def settings(source: Source, unfit: frozenset[str]) -> list[Setting]:
-    always = unfit | _transposes_before_products(source.light.graph)
+    always = unfit | _transposes_before_matmuls(source.light.graph)
     return [Setting("fp16", lambda kept: _converted(source.copy(), kept | always))]
 
 
-def _transposes_before_products(graph: onnx.GraphProto) -> set[str]:
-    """In fp16, ONNX Runtime 1.32 fuses these with the product, and then crashes as it loads."""
+def _transposes_before_matmuls(graph: onnx.GraphProto) -> set[str]:
+    """In fp16, ONNX Runtime 1.32 fuses these with the MatMul, and then crashes as it loads."""
     weights = {tensor.name for tensor in graph.initializer}
-    products = [n for n in graph.node if n.op_type == "MatMul" and weights & set(n.input)]
-    factors = {name for node in products for name in node.input}
+    matmuls = [n for n in graph.node if n.op_type == "MatMul" and weights & set(n.input)]
+    factors = {name for node in matmuls for name in node.input}
     return {n.name for n in graph.node if n.op_type == "Transpose" and n.output[0] in factors}
 
 
 def _converted(model: onnx.ModelProto, kept: frozenset[str]) -> onnx.ModelProto:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    own = {node.name for node in store.nodes(model)}
+    original_nodes = {node.name for node in store.nodes(model)}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = convert_float_to_float16(
             model, keep_io_types=True, disable_shape_infer=True, node_block_list=sorted(kept)
         )
     graph = onnx_ir.from_proto(model)
-    _skip_round_trips(graph.graph, own)
+    _skip_round_trips(graph.graph, original_nodes)
     onnx_ir.passes.common.RemoveUnusedNodesPass()(graph)
     graph.graph.sort()
     return onnx_ir.to_proto(graph)
 
 
-def _skip_round_trips(graph: onnx_ir.Graph, own: set[str]) -> None:
-    """Between two float32 nodes the converter casts down and up again, which would overflow."""
+def _skip_round_trips(graph: onnx_ir.Graph, original_nodes: set[str]) -> None:
+    """Remove the casts to fp16 and back that the converter puts between two float32 nodes.
+
+    They would overflow on just the values for which those nodes were kept in float32.
+    """
 
     def casts_to(node: onnx_ir.Node | None, dtype: int) -> bool:
-        is_added = node is not None and node.op_type == "Cast" and node.name not in own
+        is_added = node is not None and node.op_type == "Cast" and node.name not in original_nodes
         return is_added and node.attributes["to"].value == dtype  # type: ignore[union-attr]
 
     for node in list(graph):
@@ -79,12 +82,14 @@ def _skip_round_trips(graph: onnx_ir.Graph, own: set[str]) -> None:
                 node.outputs[0].replace_all_uses_with(down.inputs[0])  # type: ignore[arg-type]
 
 
-def rounding_each_tensor(light: onnx.ModelProto) -> onnx.ModelProto:
-    """The graph as fp16 hardware runs it. The CPU provider computes in float32 from end to end.
+def rounding_each_tensor(converted: onnx.ModelProto) -> onnx.ModelProto:
+    """Make the CPU provider round every tensor to fp16, as fp16 hardware does.
 
-    It has to round for an operator that it has in fp16, and for a tensor that is returned.
+    Left alone, it computes a chain of fp16 nodes in float32, which hides their rounding errors.
+    It must round the input of an operator that it has in fp16, such as Identity, and any graph
+    output. So each fp16 tensor passes through an Identity and becomes an output.
     """
-    model = onnx.shape_inference.infer_shapes(light)
+    model = onnx.shape_inference.infer_shapes(converted)
     graph = model.graph
     halves = {
         v.name for v in graph.value_info if v.type.tensor_type.elem_type == TensorProto.FLOAT16

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -18,10 +17,11 @@ from onnxport.precision.source import HEAVY, Setting, Source
 
 _WEIGHTED = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
 _BETWEEN = ["Add", "Relu", "Clip", "MaxPool", "Concat"]
-"""Left in float32, these would cost a conversion on each side."""
+"""Operators between convolutions. In float32 each would need a conversion on both sides."""
 _DYNAMIC = ["Gemm", "MatMul", "Gather", "LSTM"]
-# On x86 without VNNI, a sum of two products of signed weights saturates at 16 bits. Unsigned or
-# seven-bit weights avoid that, and the first are slower where VNNI exists.
+# Each setting's weight type and `reduce_range`. On x86 without VNNI, int8 kernels add pairs of
+# products in 16 bits, which can saturate with signed weights. 7-bit or unsigned weights avoid
+# that. Unsigned ones come last, because they are slower on a CPU that has VNNI.
 _WEIGHTS = {
     "signed weights": (QuantType.QInt8, False),
     "7-bit weights": (QuantType.QInt8, True),
@@ -30,15 +30,22 @@ _WEIGHTS = {
 
 
 def is_convolutional(source: Source) -> bool:
-    """Static ranges suit convolutions. Attention's vary too much from input to input."""
+    """Whether at least half of the operators with weights are convolutions.
+
+    Static quantization suits those. In attention, the ranges vary too much between inputs.
+    """
     graph = source.light.graph
-    sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
-    uses = [n.op_type for n in graph.node if n.op_type in HEAVY and n.input[1] in sizes]
-    return 2 * sum(operator.startswith("Conv") for operator in uses) >= len(uses) > 0
+    weights = {tensor.name for tensor in graph.initializer}
+    operators = [n.op_type for n in graph.node if n.op_type in HEAVY and n.input[1] in weights]
+    convolutions = sum(operator.startswith("Conv") for operator in operators)
+    return convolutions > 0 and 2 * convolutions >= len(operators)
 
 
 def static_nodes(source: Source) -> list[onnx.NodeProto]:
-    """From the first weighted operator to the last convolution. A head gains little, loses much."""
+    """The nodes to quantize statically: from the first with weights to the last convolution.
+
+    A convolutional model's head stays in float32, since int8 saves little there and costs accuracy.
+    """
     nodes = list(source.light.graph.node)
     weighted = [index for index, node in enumerate(nodes) if node.op_type in _WEIGHTED]
     convolutions = [index for index in weighted if nodes[index].op_type.startswith("Conv")]
@@ -48,10 +55,12 @@ def static_nodes(source: Source) -> list[onnx.NodeProto]:
     while end < len(nodes) and nodes[end].op_type in _BETWEEN:
         end += 1
     kinds = _WEIGHTED + (_BETWEEN if is_convolutional(source) else [])
-    return [node for node in nodes[weighted[0] : end] if node.op_type in kinds and _fits(node)]
+    return [
+        node for node in nodes[weighted[0] : end] if node.op_type in kinds and _is_supported(node)
+    ]
 
 
-def _fits(node: onnx.NodeProto) -> bool:
+def _is_supported(node: onnx.NodeProto) -> bool:
     """The quantizer miscounts the channels of a transposed convolution in groups."""
     is_grouped = any(attribute.name == "group" and attribute.i > 1 for attribute in node.attribute)
     return not (node.op_type == "ConvTranspose" and is_grouped)
@@ -60,11 +69,11 @@ def _fits(node: onnx.NodeProto) -> bool:
 def dynamic_nodes(source: Source) -> list[onnx.NodeProto]:
     graph = source.light.graph
     floats = {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
-    return [
-        node
-        for node in graph.node
-        if node.op_type in _DYNAMIC and node.input[node.op_type != "Gather"] in floats
-    ]
+    return [node for node in graph.node if node.op_type in _DYNAMIC and _weight_of(node) in floats]
+
+
+def _weight_of(node: onnx.NodeProto) -> str:
+    return node.input[0] if node.op_type == "Gather" else node.input[1]
 
 
 def static_settings(source: Source, ranges: Mapping[str, Range], symmetric: bool) -> list[Setting]:
@@ -72,9 +81,10 @@ def static_settings(source: Source, ranges: Mapping[str, Range], symmetric: bool
         "whole ranges": {name: (seen.low, seen.high) for name, seen in ranges.items()},
         "clipped ranges": {name: seen.clipped() for name, seen in ranges.items()},
     }
+    weight_kinds = [kind for kind in _WEIGHTS if not (symmetric and kind == "unsigned weights")]
     return [
         Setting(f"{weights}, {label}", partial(_static, source, ends, weights, symmetric))
-        for weights in list(_WEIGHTS)[: 2 if symmetric else 3]
+        for weights in weight_kinds
         for label, ends in calibrations.items()
     ]
 
@@ -90,8 +100,9 @@ def _static(
     symmetric: bool,
     kept: frozenset[str],
 ) -> onnx.ModelProto:
-    model, (weight_type, is_reduced) = source.copy(), _WEIGHTS[weights]
-    add_infer_metadata(model)  # or it is saved, inferred and loaded again
+    weight_type, is_reduced = _WEIGHTS[weights]
+    model = source.copy()
+    add_infer_metadata(model)  # without this mark, the quantizer repeats shape inference on disk
     chosen = {node.name for node in static_nodes(source)} - kept
     ends = {name: tuple(np.array(end, np.float32) for end in pair) for name, pair in ranges.items()}
     quantizer = quantization.QDQQuantizer(
@@ -116,7 +127,8 @@ def _static(
 
 
 def _dynamic(source: Source, weights: str, kept: frozenset[str]) -> onnx.ModelProto:
-    (weight_type, is_reduced), path = _WEIGHTS[weights], source.folder / "dynamic.onnx"
+    weight_type, is_reduced = _WEIGHTS[weights]
+    path = source.folder / "dynamic.onnx"
     model = source.copy()
     model.graph.ClearField("value_info")  # stale once the weights of a Gemm are transposed
     quantization.quantize_dynamic(

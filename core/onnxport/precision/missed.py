@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from onnxport.errors import VerificationError
 from onnxport.result import Approximation, Trial
 
 
 class MissedGate(VerificationError):
-    approximation: Approximation
+    """`approximation` lists the trials, for the report."""
+
+    def __init__(self, message: str, fix: str, approximation: Approximation) -> None:
+        super().__init__(message, fix)
+        self.approximation = approximation
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MissedGate, (self.message, self.fix, self.approximation), vars(self)
 
 
 def missed_gate(found: Approximation) -> MissedGate:
@@ -21,16 +29,16 @@ def missed_gate(found: Approximation) -> MissedGate:
         for trial in found.trials
     ]
     kind = "generated inputs" if found.generated_samples else "held-out samples"
-    error = MissedGate(
+    return MissedGate(
         f"No {found.precision} file met the gate on {found.held_out_samples} {kind}, which asks "
         f"for {best.weakest.measure} {best.weakest.required:g}:\n" + "\n".join(rows),
-        _ways_out(best, "fp16" if found.precision == "int8" else "fp32"),
+        _advice(best, "fp16" if found.precision == "int8" else "fp32"),
+        found,
     )
-    error.approximation = found
-    return error
 
 
-def _ways_out(best: Trial, higher: str) -> str:
+def _advice(best: Trial, higher: str) -> str:
+    # --min-agreement may apply to the first score only, so it is not advised for another.
     figure = math.floor(best.weakest.value * 1000) / 1000
     if best.problem or best.weakest is not best.scores[0] or figure <= 0:
         return f"Pass --precision {higher}, or choose the --measure and --outputs that matter."

@@ -13,13 +13,14 @@ import onnx
 from onnxport.graph import store
 
 HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"})
+"""The operators with weights, which take most of a model's size and time."""
 _MAX_LAYERS = 64
-"""Each costs a conversion when they are ranked, so a deeper model has several in one."""
+"""Ranking layers by sensitivity takes a conversion for each, so a deeper model's are grouped."""
 
 
 @dataclass(frozen=True)
 class Layer:
-    """An operator with weights, and the light ones that follow it."""
+    """An operator with weights, and the operators without weights that follow it."""
 
     name: str
     nodes: frozenset[str]
@@ -36,18 +37,18 @@ class Setting:
 @dataclass(frozen=True)
 class Source:
     light: onnx.ModelProto
-    """With the type of each tensor, and a name for each node."""
+    """The model with external data in `folder`, a type for each tensor and unique node names."""
     folder: Path
 
     @classmethod
-    def open(cls, light: Path) -> Source:
-        model = onnx.shape_inference.infer_shapes(store.load(light, weights=False))
+    def open(cls, path: Path) -> Source:
+        model = onnx.shape_inference.infer_shapes(store.load(path, weights=False))
         seen = {""}
         for number, node in enumerate(store.nodes(model)):
             if node.name in seen:
                 node.name = f"{node.name or node.op_type}_{number}"
             seen.add(node.name)
-        return cls(model, light.parent)
+        return cls(model, path.parent)
 
     def copy(self, weights: bool = True) -> onnx.ModelProto:
         model = onnx.ModelProto()
@@ -57,7 +58,7 @@ class Source:
         return model
 
     def restore_facts(self, model: onnx.ModelProto) -> None:
-        """Converters add their own name and notes, and domains that they did not use."""
+        """Undo the converters' changes to the producer, the metadata and the opset imports."""
         model.producer_name = self.light.producer_name
         model.producer_version = self.light.producer_version
         for field in ("metadata_props", "opset_import"):
@@ -65,21 +66,24 @@ class Source:
             getattr(model, field).extend(getattr(self.light, field))
         domains = {entry.domain for entry in model.opset_import}
         for domain in sorted({node.domain for node in store.nodes(model)} - domains):
-            model.opset_import.add(domain=domain, version=1)  # an int8 LSTM is the runtime's own
+            model.opset_import.add(domain=domain, version=1)  # com.microsoft, for an int8 LSTM
         for graph in store.graphs(model.graph):
             graph.ClearField("value_info")
 
     def is_narrowed_in(self, model: onnx.ModelProto) -> bool:
+        """Whether the conversion turned any weights into fp16 or 8 bits."""
         return _narrow_values(model) > _narrow_values(self.light)
 
     def layers(self, among: Sequence[onnx.NodeProto]) -> list[Layer]:
-        starts = [index for index, node in enumerate(among) if node.op_type in HEAVY]
-        starts = starts[:: -(-len(starts) // _MAX_LAYERS) or 1] or [0]
-        edges = itertools.pairwise([0, *starts[1:], len(among)])
+        """Split the nodes into at most `_MAX_LAYERS` runs, each named after a node with weights."""
+        if not among:
+            return []
+        heavy = [index for index, node in enumerate(among) if node.op_type in HEAVY] or [0]
+        starts = heavy[:: math.ceil(len(heavy) / _MAX_LAYERS)]
+        bounds = itertools.pairwise([0, *starts[1:], len(among)])
         return [
             Layer(among[start].name, frozenset(node.name for node in among[low:high]))
-            for start, (low, high) in zip(starts, edges, strict=True)
-            if among
+            for start, (low, high) in zip(starts, bounds, strict=True)
         ]
 
 

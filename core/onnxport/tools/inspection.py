@@ -1,4 +1,4 @@
-"""`onnxport inspect`: what any ONNX file takes and gives. It needs no torch."""
+"""`onnxport inspect`: the inputs, outputs and metadata of any ONNX file. It needs no torch."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def inspect(path: Path) -> Inspection:
 
 
 def _code(path: Path, inputs: list[TensorInfo], sizes: dict[str, int]) -> str:
-    """Every name goes through `ascii`, so none can leave its string."""
+    """Python that runs the file. Names are quoted with `ascii`, so they cannot inject code."""
     lines = [
         "import numpy as np",
         "import onnxruntime",
@@ -69,10 +69,10 @@ def _code(path: Path, inputs: list[TensorInfo], sizes: dict[str, int]) -> str:
 def _example(info: TensorInfo, sizes: dict[str, int]) -> str:
     if info.dtype in interface.NOT_TENSORS:
         return "..."
-    usual = (1, *[32] * len(info.shape))
+    # A dynamic axis has its traced size if that is recorded, or else 1 for the batch and 32.
     shape = tuple(
-        dim if isinstance(dim, int) else sizes.get(dim, size)
-        for dim, size in zip(info.shape, usual, strict=False)
+        dim if isinstance(dim, int) else sizes.get(dim, 32 if position else 1)
+        for position, dim in enumerate(info.shape)
     )
     if info.dtype == "string":
         return f"np.full({shape}, 'text', object)"

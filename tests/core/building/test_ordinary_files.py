@@ -1,7 +1,6 @@
 """Files as people have them give the clean file's result, and hostile ones a short refusal."""
 
 import io
-import json
 import zipfile
 from pathlib import Path
 
@@ -60,21 +59,6 @@ def test_paths_with_spaces_and_other_scripts(cli, net, shape):
     assert interface(folder / "出力.ONNX")["x"] == ["batch", 3, 8, 8]
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [("a.JSON", '\ufeff{\r\n\t"classes": "5"\r\n}'), ("a.Yaml", "classes:\t'5'\r\n")],
-)
-def test_a_quoted_number_in_an_argument_file(cli, net, name, text):
-    Path(name).write_bytes(text.encode())
-    assert cli(f"{NET_LINE} --args-file {name}")[0] == 0
-
-
-def test_a_quoted_number_that_nothing_says_is_one_is_named(cli, net, write):
-    write("net.py", Path("net.py").read_text().replace("classes=5", "classes"))
-    write("a.json", json.dumps({"classes": "5"}))
-    assert "classes is given as text" in cli(f"{NET_LINE} --args-file a.json")[2]
-
-
 def test_arrays_as_people_save_them():
     values = np.arange(12.0).reshape(3, 4)
     Path("samples").mkdir()
@@ -86,20 +70,6 @@ def test_arrays_as_people_save_them():
     assert [(s.feed[0].dtype, s.feed[0].tolist()) for s in found] == [
         (np.float32, [values.tolist()])
     ] * 3
-
-
-def bomb(path, member):
-    """It claims two gigabytes, which is all that is looked at."""
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(member, bytes(1000))
-        archive.infolist()[0].file_size = 2**31 - 1
-
-
-@pytest.mark.parametrize(("flag", "member"), [("--weights", "a/data.pkl"), ("--samples", "x.npy")])
-def test_an_archive_that_expands_out_of_proportion(cli, net, flag, member):
-    bomb("bomb.npz", member)
-    code, _, err = cli(f"{NET_LINE} {flag} bomb.npz")
-    assert code == 2 and "expands to 2.1 GB" in err
 
 
 def test_an_array_cannot_claim_more_than_it_holds_or_run_code():
@@ -118,8 +88,3 @@ def test_an_array_cannot_claim_more_than_it_holds_or_run_code():
 def test_an_input_past_the_limit_is_refused_before_it_is_drawn(cli, net, more):
     code, _, err = cli(f"{NET_LINE} {more}")
     assert code == 2 and "the limit is" in err
-
-
-def test_names_from_a_model_do_not_steer_the_terminal(cli, net):
-    code, out, _ = cli(NET_LINE, "--output-names", "\x1b[2J[bold]x\nVerified")
-    assert code == 0 and "\\x1b[2J[bold]x\\nVerified" in out

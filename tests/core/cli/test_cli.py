@@ -134,3 +134,8 @@ def test_a_terminal_gets_a_live_line(net):
                 shown += os.read(reader, 4096)
         assert run.stdout.read().startswith(b"Verified")
     assert b"\x1b[2K" in shown and b"Loading PyTorch" in shown
+
+
+def test_names_from_a_model_do_not_steer_the_terminal(cli, net):
+    code, out, _ = cli(NET_LINE, "--output-names", "\x1b[2J[bold]x\nVerified")
+    assert code == 0 and "\\x1b[2J[bold]x\\nVerified" in out

@@ -10,7 +10,7 @@ from onnxport.errors import InputError
 MAX_MEMBERS = 1_000_000
 MAX_RATIO = 100
 ALWAYS_ALLOWED_BYTES = 2**30
-"""Masks and blank images compress far better than weights do."""
+"""Up to this size any ratio is allowed, since masks and blank images compress very well."""
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:

@@ -15,7 +15,7 @@ from onnxport.errors import InputError, brief
 MAX_BYTES = 2**23
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
-"""With aliases spelt out, since a few lines of them can stand for billions."""
+"""Counted with YAML aliases expanded, since a few lines of those can stand for billions."""
 
 
 class Located(dict[Any, Any]):
@@ -23,7 +23,7 @@ class Located(dict[Any, Any]):
 
     lines: dict[Any, int]
     texts: dict[str, str]
-    """The plain values as they are written, where YAML would make 1.1 of 1.10."""
+    """Each scalar value as it is written, since YAML reads 1.10 as the number 1.1."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -31,6 +31,7 @@ class _Loader(yaml.SafeLoader):
         super().__init__(text)
         self.path, self.strict, self.depth = path, strict, 0
         self.extents: dict[int, tuple[int, int]] = {}
+        """For each finished node, by id: how many values it expands to, and how deep they nest."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -43,12 +44,18 @@ class _Loader(yaml.SafeLoader):
         if is_alias and id(node) not in self.extents:
             raise InputError(f"{self.path} has an alias inside what it stands for.", "Remove it.")
         if not is_alias and node is not None:
-            parts = node.value if isinstance(node, yaml.CollectionNode) else []
-            inner = [n for part in parts for n in (part if isinstance(part, tuple) else [part])]
-            counts, depths = zip((0, 0), *(self.extents[id(n)] for n in inner), strict=True)
-            self.extents[id(node)] = 1 + sum(counts), 1 + max(depths)
+            self.extents[id(node)] = self._extent(node)
             _require_within_limits(self.path, *self.extents[id(node)])
         return node
+
+    def _extent(self, node: yaml.Node) -> tuple[int, int]:
+        if isinstance(node, yaml.MappingNode):
+            children = [child for pair in node.value for child in pair]
+        else:
+            children = node.value if isinstance(node, yaml.SequenceNode) else []
+        extents = [self.extents[id(child)] for child in children]
+        count = sum(count for count, _ in extents)
+        return 1 + count, 1 + max((depth for _, depth in extents), default=0)
 
     def mapping(self, node: yaml.MappingNode) -> Any:
         if not self.strict:
@@ -75,9 +82,13 @@ _Loader.add_implicit_resolver(
 
 def _require_within_limits(path: Path, count: int, depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise InputError(f"{path} is nested more than {MAX_DEPTH} deep.", "Flatten it.")
+        raise _too_deep(path)
     if count > MAX_VALUES:
         raise InputError(f"{path} expands to more than {MAX_VALUES:,} values.", "Split it.")
+
+
+def _too_deep(path: Path) -> InputError:
+    return InputError(f"{path} is nested more than {MAX_DEPTH} deep.", "Flatten it.")
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -86,7 +97,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def read_mapping(path: Path, strict: bool) -> dict[str, Any]:
-    """With `strict`, mappings are `Located`, and a key that stands twice is an error."""
+    """With `strict`, mappings are `Located`, and a repeated key is an error."""
     context.file_read(path)
     try:
         with path.open("rb") as stream:
@@ -113,23 +124,29 @@ def read_mapping(path: Path, strict: bool) -> dict[str, Any]:
 
 def _from_json(text: str, path: Path) -> Any:
     try:
-        level = [settings := json.loads(text)]
+        settings = json.loads(text)
     except RecursionError:
-        _require_within_limits(path, 0, MAX_DEPTH + 1)
-    for depth in range(1, MAX_DEPTH + 2):
-        _require_within_limits(path, 0, depth if level else 0)
-        held = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        )
-        level = [item for items in held for item in items]
+        raise _too_deep(path) from None
+    level = [settings]
+    for _ in range(MAX_DEPTH):
+        level = [child for value in level for child in _children(value)]
+    if level:
+        raise _too_deep(path)
     return settings
+
+
+def _children(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
 
 
 def _from_yaml(text: str, path: Path, strict: bool) -> Any:
     try:
         return _Loader(text, path, strict).get_single_data()
     except yaml.scanner.ScannerError as error:
-        # PyYAML takes no tab outside quotes. How deep one indents is in doubt only beside spaces.
+        # PyYAML rejects tabs outside quotes. Replacing them with spaces is safe, unless the
+        # indentation mixes the two, in which case the width of a tab would be a guess.
         indents = set("".join(re.findall(r"^[ \t]+(?=[^\s#])", text, re.MULTILINE)))
         if "'\\t'" not in str(error.problem) or len(indents) > 1:
             raise

@@ -10,7 +10,7 @@ AGAIN = "Copy or download it again."
 
 
 def require_real_file(path: Path, what: str) -> bytes:
-    """The first bytes. `what` is like "a checkpoint"."""
+    """Return the file's first bytes. `what` names the expected kind, such as "a checkpoint"."""
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder, not {what}.", "Name the file in it.")

@@ -1,4 +1,4 @@
-"""Rewrites the paths in an option's value, so that they hold from another folder."""
+"""Rewrites the paths in an option's value, so that they work from another folder."""
 
 from __future__ import annotations
 
@@ -29,15 +29,17 @@ def rebased(value: Any, old: Path, new: Path, is_path: bool) -> Any:
 
 
 def _names_a_file(text: str, folder: Path) -> bool:
-    """A bare word may be a folder's name by chance, unless that folder is a package."""
-    places = [folder / text, folder / text / "__init__.py"]
-    return bool(text.strip(".")) and any(
-        map(os.path.exists if os.sep in text else os.path.isfile, places)
-    )
+    if not text.strip("."):
+        return False
+    path = folder / text
+    if Path(text).name != text:  # written as a path, such as data/train or ./data
+        return os.path.exists(path)  # noqa: PTH110 (never raises)
+    # A bare word may be a folder's name by chance, so it counts only if that is a package.
+    return any(map(os.path.isfile, (path, path / "__init__.py")))
 
 
 def relative(text: str, old: Path, new: Path) -> str:
-    """An absolute path stays so, unless it lies in the new folder."""
+    """A path from `old` as seen from `new`. An absolute path changes only if it is inside `new`."""
     path = Path(text)
     if path.is_absolute():
         return path.relative_to(new).as_posix() if path.is_relative_to(new) else text

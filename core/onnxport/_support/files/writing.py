@@ -47,7 +47,7 @@ def require_distinct(
 
 
 def _identities(path: Path) -> list[object]:
-    """The same for two names of one file, through either kind of link."""
+    """Two paths of one file share one of these, whether by a symbolic link or a hard link."""
     found: list[object] = [os.path.realpath(path)]
     with suppress(OSError):
         found.append((path.stat().st_dev, path.stat().st_ino))
@@ -56,6 +56,7 @@ def _identities(path: Path) -> list[object]:
 
 @contextmanager
 def replacing(path: Path, clobber: bool = True) -> Iterator[IO[bytes]]:
+    """Write to a temporary file, which replaces `path` only if the block ends without an error."""
     target = path.resolve()
     partial = target.with_name(f".onnxport-{secrets.token_hex(6)}.tmp")
     try:

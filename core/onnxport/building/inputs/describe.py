@@ -24,7 +24,7 @@ def plan_for(returned: Any) -> Plan:
     for name, value in described.inputs.items():
         if isinstance(value, torch.Tensor | np.ndarray):
             examples.append(to_array(value) if isinstance(value, torch.Tensor) else value)
-            value = _like(name, examples[-1], batch=examples[0].shape[:1])
+            value = _described_by(name, examples[-1], batch=examples[0].shape[:1])
         assert isinstance(value, Input)
         if value.range and not -np.inf < value.range[0] <= value.range[1] < np.inf:
             raise InputError(f"The range of {name} must be two finite numbers, the lower first.")
@@ -44,7 +44,8 @@ def _named(returned: Any) -> Mapping[str, Any]:
     return {f"input_{index}": item for index, item in enumerate(items)}
 
 
-def _like(name: str, example: Array, batch: tuple[int, ...]) -> Input:
+def _described_by(name: str, example: Array, batch: tuple[int, ...]) -> Input:
+    """Infer an `Input` from an example. `batch` holds the first example's first size, if any."""
     shape: list[int | Axis] = list(example.shape)
     if batch and example.shape[:1] == batch:
         shape[0] = Axis("batch", batch[0])

@@ -49,20 +49,23 @@ def _values(spec: Input, shape: tuple[int, ...], rng: np.random.Generator, gain:
         if not limits.min <= low <= high <= limits.max:
             raise InputError(f"The range {low:g}..{high:g} does not fit {spec.dtype}.")
         return rng.integers(int(low), int(high), shape, endpoint=True, dtype=np.dtype(spec.dtype))
-    # Pooling averages pure noise away. Broad patches on top of it keep the outputs moving.
-    share = rng.uniform(0.2, 0.8)
+    # Pooling averages pure noise away, so every input would give nearly the same output. Mixing in
+    # a coarse grid of random patches makes the outputs differ.
+    share = rng.uniform(0.2, 0.8)  # of the patches
     coarse = tuple(min(size, 4) for size in shape)
     if spec.range is None:
         noise = rng.standard_normal(shape, np.float32) * (1 - share) ** 0.5
-        return gain * (noise + _stretch(rng.standard_normal(coarse), shape) * share**0.5)
+        return gain * (noise + _upsampled(rng.standard_normal(coarse), shape) * share**0.5)
     low, high = spec.range
     mixed = (
-        rng.random(shape, np.float32) * (1 - share) + _stretch(rng.random(coarse), shape) * share
+        rng.random(shape, np.float32) * (1 - share) + _upsampled(rng.random(coarse), shape) * share
     )
+    # The mix rarely comes near 0 or 1. Widening and clipping it reaches both ends of the range.
     return np.clip(low + (high - low) * (1.2 * mixed - 0.1), low, high)
 
 
-def _stretch(coarse: Array, shape: tuple[int, ...]) -> Array:
+def _upsampled(coarse: Array, shape: tuple[int, ...]) -> Array:
+    """Nearest-neighbour upsampling, along every axis."""
     coarse = np.asarray(coarse, np.float32)
     for axis, size in enumerate(shape):
         coarse = coarse.take(np.arange(size) * coarse.shape[axis] // size, axis)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from onnxport.building.inputs.pixels import HOW_TO_SAY, prepared
+from onnxport.building.inputs.pixels import PIXELS_ADVICE, prepared
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.errors import InputError
 from onnxport.spec import Array, Pixels
@@ -36,11 +36,12 @@ def read(path: Path, plan: Plan) -> Array:
             "Give --samples as .npy files, or .npz files with an array for each input.",
         )
     if (pixels := spec.pixels) is None:
-        raise InputError(f"The sample {path} is an image, which must be prepared.", HOW_TO_SAY)
+        raise InputError(f"The sample {path} is an image, which must be prepared.", PIXELS_ADVICE)
     sizes = list(map(size_of, spec.shape))
     channels = sizes.pop(pixels.channel_axis)
-    image = _resized(_decoded(path, "L" if channels == 1 else "RGB"), (sizes[2], sizes[1]), pixels)
-    return prepared(np.asarray(image).reshape(1, *sizes[1:], -1), spec)
+    _, height, width = sizes
+    image = _resized(_decoded(path, "L" if channels == 1 else "RGB"), (width, height), pixels)
+    return prepared(np.asarray(image).reshape(1, height, width, -1), spec)
 
 
 def _decoded(path: Path, mode: str) -> Image.Image:
@@ -63,6 +64,7 @@ def _resized(image: Image.Image, size: tuple[int, int], pixels: Pixels) -> Image
     if pixels.resize == "crop":
         return ImageOps.fit(image, size, method, bleed=(1 - pixels.crop_share) / 2)
     if pixels.resize == "pad":
-        mean = np.broadcast_to(pixels.mean, len(image.getbands()))[:: -1 if pixels.bgr else 1]
-        return ImageOps.pad(image, size, method, tuple(map(round, mean.tolist())), (0, 0))
+        mean = np.broadcast_to(pixels.mean, len(image.getbands())).tolist()
+        rgb = mean[::-1] if pixels.bgr else mean
+        return ImageOps.pad(image, size, method, color=tuple(map(round, rgb)), centering=(0, 0))
     return image.resize(size, method)

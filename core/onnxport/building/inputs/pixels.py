@@ -13,24 +13,31 @@ from onnxport.errors import InputError
 from onnxport.options import Options
 from onnxport.spec import Array, Input, Pixels
 
-HOW_TO_SAY = "Say how the model expects them, as in --pixels imagenet or --pixels 0..1"
-_BY_RANGE = {(0, 255): "0..255", (0, 1): "0..1", (-1, 1): "-1..1"}
+PIXELS_ADVICE = "Say how the model expects them, as in --pixels imagenet or --pixels 0..1"
+_BY_RANGE: dict[tuple[float, ...], str] = {(0, 255): "0..255", (0, 1): "0..1", (-1, 1): "-1..1"}
 
 
 def apply_options(plan: Plan, options: Options) -> Plan:
     if options.pixels:
-        plan = _described(plan, parse_pixels(options.pixels))
+        plan = _with_pixels(plan, parse_pixels(options.pixels))
         plan = replace(plan, described=replace(plan.described, read_sample=None))
-    # A plugin that reads images itself may prepare them in ways that no range shows.
-    elif (index := _image_index(plan)) is not None and not (
-        plan.specs[index].pixels or plan.described.read_sample
-    ):
-        word = _BY_RANGE.get(tuple(plan.specs[index].range or ()))  # type: ignore[arg-type]
-        plan = _described(plan, parse_pixels([word])) if word else plan
+    elif (index := _image_index(plan)) is not None:
+        # A range such as 0..1 implies the scale of the pixels. That is not assumed for a plugin
+        # that reads images itself, because it may preprocess them in other ways too.
+        spec = plan.specs[index]
+        if not spec.pixels and not plan.described.read_sample and (fields := _from_range(spec)):
+            plan = _with_pixels(plan, fields)
     return _taking_bytes(plan) if options.input_format == "uint8-nhwc" else plan
 
 
+def _from_range(spec: Input) -> dict[str, Any]:
+    """The fields of `Pixels` that an input's value range implies, if it is a common one."""
+    word = _BY_RANGE.get(tuple(spec.range or ()))
+    return parse_pixels([word]) if word else {}
+
+
 def _image_index(plan: Plan) -> int | None:
+    """The first input that is marked as an image, or else the first that is shaped like one."""
     marked = [index for index, spec in enumerate(plan.specs) if spec.pixels]
     likely = [index for index, spec in enumerate(plan.specs) if _channel_axis(spec)]
     return next(iter(marked or likely), None)
@@ -41,15 +48,15 @@ def _channel_axis(spec: Input) -> int | None:
     return next((axis for axis in axes if size_of(spec.shape[axis]) in (1, 3)), None)
 
 
-def _described(plan: Plan, fields: dict[str, Any]) -> Plan:
+def _with_pixels(plan: Plan, fields: dict[str, Any]) -> Plan:
     if (index := _image_index(plan)) is None:
         raise InputError("--pixels needs an input with four axes, and one or three channels.")
     specs = plan.specs
     spec = specs[index]
     if spec.pixels is None:
-        fields = parse_pixels([_BY_RANGE.get(tuple(spec.range or ()), "")]) | fields  # type: ignore[arg-type]
+        fields = _from_range(spec) | fields
         if "std" not in fields:
-            raise InputError("--pixels does not give the scale of the values.", HOW_TO_SAY)
+            raise InputError("--pixels does not give the scale of the values.", PIXELS_ADVICE)
     pixels = replace(spec.pixels or Pixels(channel_axis=_channel_axis(spec) or 1), **fields)
     channels = size_of(spec.shape[pixels.channel_axis])
     if {len(pixels.mean), len(pixels.std)} - {1, channels}:
@@ -61,21 +68,26 @@ def _described(plan: Plan, fields: dict[str, Any]) -> Plan:
 
 
 def _taking_bytes(plan: Plan) -> Plan:
+    """Replace each image input with one of uint8 RGB values, with the channels last."""
     converted = {name: spec for name, spec in plan.described.inputs.items() if spec.pixels}
     if _image_index(plan) is None:
         raise InputError("--input-format is for images, and no input is one.", "Drop it.")
     if not converted:
-        raise InputError("--input-format needs to know how images are prepared.", HOW_TO_SAY)
+        raise InputError("--input-format needs to know how images are prepared.", PIXELS_ADVICE)
     plan = plan.with_specs([_as_bytes(spec) if spec.pixels else spec for spec in plan.specs])
-    own = plan.described.sampler
+    plugin_sampler = plan.described.sampler
 
     def sampler(drawn: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
-        assert own is not None
-        usual = {name: prepared(drawn[name], spec) for name, spec in converted.items()}
-        return {name: new for name, new in own(drawn | usual, rng).items() if name not in usual}
+        """The plugin's sampler expects preprocessed images, and may change only other inputs."""
+        assert plugin_sampler is not None
+        images = {name: prepared(drawn[name], spec) for name, spec in converted.items()}
+        changed = plugin_sampler(drawn | images, rng)
+        return {name: values for name, values in changed.items() if name not in images}
 
     # The plugin's own samples are in the model's form, which the file no longer takes.
-    described = replace(plan.described, sampler=own and sampler, read_sample=None)
+    described = replace(
+        plan.described, sampler=sampler if plugin_sampler else None, read_sample=None
+    )
     return replace(plan, described=described, example=None, converted=converted)
 
 
@@ -88,7 +100,7 @@ def _as_bytes(spec: Input) -> Input:
 
 
 def prepared(images: Array, spec: Input) -> Array:
-    """From RGB bytes with the channels last to the form of `spec`."""
+    """Preprocess uint8 RGB images, with the channels last, into what `spec` describes."""
     pixels = spec.pixels
     assert pixels is not None
     ordered = images[..., ::-1] if pixels.bgr else images
@@ -101,13 +113,15 @@ def facts(plan: Plan, options: Options) -> dict[str, Any]:
     spec = next((spec for spec in plan.specs if spec.pixels), None)
     if spec is None or spec.pixels is None or not (plan.converted or options.pixels):
         return {}
-    pixels, rank = spec.pixels, len(spec.shape)
-    is_grey = size_of(spec.shape[pixels.channel_axis]) == 1
-    layout = "NCHW" if pixels.channel_axis == 1 else "NHWC"
-    told: dict[str, Any] = {
-        "layout": layout if rank == 4 else "channels last" if plan.converted else "channels first",
-        "color_order": "grey" if is_grey else "BGR" if pixels.bgr else "RGB",
-    }
+    pixels = spec.pixels
+    if len(spec.shape) == 4:
+        layout = "NCHW" if pixels.channel_axis == 1 else "NHWC"
+    else:
+        layout = "channels last" if plan.converted else "channels first"
+    color_order = "BGR" if pixels.bgr else "RGB"
+    if size_of(spec.shape[pixels.channel_axis]) == 1:
+        color_order = "grey"
+    metadata: dict[str, Any] = {"layout": layout, "color_order": color_order}
     if plan.converted:
-        return told | {"value_range": [0, 255], "normalization_inside": True}
-    return told | {"mean": list(pixels.mean), "std": list(pixels.std)}
+        return metadata | {"value_range": [0, 255], "normalization_inside": True}
+    return metadata | {"mean": list(pixels.mean), "std": list(pixels.std)}

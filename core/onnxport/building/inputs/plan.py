@@ -20,8 +20,9 @@ class Plan:
     names: tuple[str, ...]
     """The names in the file."""
     example: Feed | None = None
+    """The plugin's own tensors, if it gave one for every input."""
     converted: Mapping[str, Input] = field(default_factory=dict)
-    """The images that the file takes as bytes, as the model takes them."""
+    """For `--input-format`: the original description of each image that became uint8."""
 
     @property
     def specs(self) -> list[Input]:
@@ -98,8 +99,10 @@ def apply_options(plan: Plan, names: Sequence[str], static: bool, dynamic: Seque
         )
     # Indices first, so that `--dynamic height,32..64` can narrow what `2=height` has named.
     for text in sorted(dynamic, key=lambda text: isinstance(parse_dynamic(text).axis, str)):
-        plan = _free(plan, text)
-    require_within_limit(plan, {n: snap(axis, max(axis.size, 2)) for n, axis in plan.axes.items()})
+        plan = _made_dynamic(plan, text)
+    # A dynamic axis is traced at 2 or more, since exporters treat a size of 1 as fixed.
+    traced = {name: snap(axis, max(axis.size, 2)) for name, axis in plan.axes.items()}
+    require_within_limit(plan, traced)
     return plan
 
 
@@ -111,7 +114,8 @@ def require_within_limit(plan: Plan, sizes: Sizes) -> None:
         )
 
 
-def _free(plan: Plan, text: str) -> Plan:
+def _made_dynamic(plan: Plan, text: str) -> Plan:
+    """Apply one `--dynamic` value."""
     wanted = parse_dynamic(text)
     places = _places(plan, wanted.input, wanted.axis)
     if not places:
@@ -136,16 +140,20 @@ def _free(plan: Plan, text: str) -> Plan:
     )
     if axis.max is not None and snap(axis, axis.max) < max(axis.min, 1):
         raise InputError(f"--dynamic {text} allows no size.", "Widen the range.")
-    # Naming one input parts its axis from the others; otherwise they all keep the same name.
-    parted = wanted.input is not None and wanted.name is not None
-    joined = {axis.name} if parted else {axis.name, name_of(old) or axis.name}
+    # `INPUT:AXIS=NAME` gives that input an axis of its own. In any other form, the inputs that
+    # shared the old axis go on sharing the new one.
+    is_split_off = wanted.input is not None and wanted.name is not None
+    names = {axis.name} if is_split_off else {axis.name, name_of(old) or axis.name}
     return plan.map_dims(
-        lambda i, p, dim: axis if (i, p) in places or name_of(dim) in joined else dim
+        lambda i, p, dim: axis if (i, p) in places or name_of(dim) in names else dim
     )
 
 
 def _places(plan: Plan, input_name: str | None, axis: int | str) -> list[tuple[int, int]]:
-    """Where an axis is. A bare index means every input that has the first one's size there."""
+    """The (input index, position) of each dimension that `axis` refers to.
+
+    Without an input's name, an index refers to every input with the first one's size there.
+    """
     places = [
         (index, position)
         for index, (own_name, spec) in enumerate(plan.described.inputs.items())

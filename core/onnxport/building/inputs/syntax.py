@@ -1,4 +1,4 @@
-"""Shapes, dtypes, dynamic axes and the preparation of images as users type them."""
+"""Parses shapes, dtypes, `--dynamic` and `--pixels` as users type them."""
 
 from __future__ import annotations
 
