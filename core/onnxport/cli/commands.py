@@ -105,10 +105,10 @@ def _command_parameters(name: str) -> list[inspect.Parameter]:
         parameters.insert(0, _parameter("file_", Path, typer.Argument(metavar="FILE")))
     if name == "bench":
         parameters[:0] = [
-            _option("--batches", str, "1,8", "N,N", "The batch sizes."),
+            _option("--batches", str, "1,8", "N,N", "The batch sizes. Default: 1,8."),
             _option("--threads", str, "", "N,N", "The thread counts. Default: 1 and all cores."),
             _option("--axes", str, "", "NAME=N,NAME=N", "The sizes of other dynamic axes."),
-            _option("--seconds", float, 2.0, "X", "How long each row is timed."),
+            _option("--seconds", float, 2.0, "X", "How long each row is timed. Default: 2."),
         ]
     return parameters
 
@@ -126,7 +126,8 @@ def _output_parameters() -> list[inspect.Parameter]:
 
 
 def _option(flag: str, kind: Any, default: Any, metavar: str, text: str) -> inspect.Parameter:
-    return _parameter(f"{flag[2:]}_", kind, typer.Option(default, flag, metavar=metavar, help=text))
+    option = typer.Option(default, flag, metavar=metavar, help=text, show_default=False)
+    return _parameter(f"{flag[2:]}_", kind, option)
 
 
 def _parameter(name: str, kind: Any, default: Any) -> inspect.Parameter:

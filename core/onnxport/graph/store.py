@@ -81,7 +81,7 @@ def save(model: onnx.ModelProto, path: Path, more: Iterable[onnx.TensorProto] = 
 
 
 def save_ir(model: onnx_ir.Model, path: Path) -> Path:
-    """Like `save`, for an onnx-ir model, whose initializers then refer to the data file.
+    """Like `save`, for an onnx-ir model. Its large initializers become external data.
 
     onnx-ir streams them there. Converting to protobuf first would copy all the weights in memory.
     """
