@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Options(onnxport.Options):
+    HELP_EXAMPLE = "--config-file configs/Market1501/bagtricks_R50.yml --weights model_final.pth"
+
     config_file: Path = Field(description="The training config.")
     opts: Annotated[list[str], Flag("rest")] = Field(
         [], description="KEY VALUE pairs that override the config, such as MODEL.WEIGHTS FILE."

@@ -11,6 +11,20 @@ import onnxport
 
 
 class Options(onnxport.Options):
+    HELP_EXAMPLE = "--model net.py:Net --weights best.pt --input images:1x3x224x224"
+    LEGACY_FLAGS = (
+        "--model-path",
+        "--model-weights-file",
+        "--model-def-file",
+        "--model-class-name",
+        "--params-file",
+        "--input-shape",
+        "--model-input-type",
+        "--keep-batch",
+        "--output-num",
+        "--op-set",
+        "--model-type",
+    )
     aliases: ClassVar[dict[str, str]] = {
         "--model-path": "weights",
         "--model-weights-file": "weights",

@@ -12,6 +12,8 @@ from onnxport import Flag
 
 
 class Options(onnxport.Options):
+    HELP_EXAMPLE = "tsn_imagenet-pretrained-r50_8xb32-1x1x3-100e_kinetics400-rgb best.pth"
+    LEGACY_FLAGS = ("--output-file", "--opset-version", "--is-localizer", "--show")
     aliases: ClassVar[dict[str, str]] = {"--output-file": "output", "--opset-version": "opset"}
 
     config: Annotated[Path, Flag("positional")] = Field(

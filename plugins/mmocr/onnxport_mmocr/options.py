@@ -12,6 +12,8 @@ from onnxport import Flag
 
 
 class Options(onnxport.Options):
+    HELP_EXAMPLE = "--config crnn_mini-vgg_5e_mj --weights best.pth"
+    LEGACY_FLAGS = ("--checkpoint", "--prep-dir", "--onnx", "--opset-version")
     aliases: ClassVar[dict[str, str]] = {
         "--checkpoint": "weights",
         "--onnx": "output",

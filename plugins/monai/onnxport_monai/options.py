@@ -18,6 +18,8 @@ _ONLY_FOR = {
 
 
 class Options(onnxport.Options):
+    HELP_EXAMPLE = "--bundle spleen_ct_segmentation"
+    LEGACY_FLAGS = ("--model", "--outpath", "--width", "--height", "--multigpu")
     aliases: ClassVar[dict[str, str]] = {"--model": "weights"}
 
     opset: int = Field(15, ge=7)

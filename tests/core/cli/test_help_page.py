@@ -73,7 +73,7 @@ def test_verify_and_bench_leave_out_what_they_do_not_use(cli):
     assert "--batches" in bench["Timing"] and "--samples" not in bench["Verification"]
 
 
-@pytest.mark.parametrize("plugin", [""])
+@pytest.mark.parametrize("plugin", ["", "--plugin generic"])
 def test_the_examples_work(cli, net, plugin):
     for command, more in (("run", []), ("verify", []), ("bench", ["--seconds", "0"])):
         words = example(sections(cli, f"{command} {plugin}"))
