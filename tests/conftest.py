@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from onnxport.optimizing.process import shared_process
 
+pytest.register_assert_rewrite("helpers", "traps.judging")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -80,7 +80,7 @@ def verify(
 def _recipe(plugin: str | Path, others: Sequence[str | Path], options: dict[str, Any]) -> Recipe:
     is_file = str(plugin).lower().endswith(recipe.SUFFIXES)
     name, file = (None, Path(plugin)) if is_file else (str(plugin), None)
-    return recipe.typed(file, name, list(map(str, others)), options)
+    return recipe.from_arguments(file, name, list(map(str, others)), options)
 
 
 def _in_memory(given: nn.Module | Model, inputs: Any) -> discovery.Plugin:

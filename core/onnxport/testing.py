@@ -19,7 +19,7 @@ from onnxport._support.array_store import ArrayStore
 from onnxport._torch.dispatch import active_function_modes
 from onnxport.building.inputs.describe import plan_for
 from onnxport.building.inputs.draw import draw
-from onnxport.building.inputs.plan import Plan, snap
+from onnxport.building.inputs.plan import Plan, nearest_allowed
 from onnxport.building.model.randomness import seeded
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.comparing.compare import TOLERANCE, Comparison
@@ -86,7 +86,10 @@ def _require_quick_import(name: str) -> None:
 def _require_inputs_follow(model: PreparedModel, host: Host, options: Options) -> None:
     """`draw` itself refuses a sampler that returns another shape than it was asked for."""
     plan, usual = model.plan, model.sizes
-    for sizes in [usual, *(usual | {n: snap(a, 2 * usual[n] + 1)} for n, a in plan.axes.items())]:
+    for sizes in [
+        usual,
+        *(usual | {n: nearest_allowed(a, 2 * usual[n] + 1)} for n, a in plan.axes.items()),
+    ]:
         first = _drawn(plan, sizes, 1, global_seed=1)
         _require(
             _same(first, _drawn(plan, sizes, 1, global_seed=2)),
@@ -116,7 +119,7 @@ def _require_harmless_patch(model: PreparedModel, options: Options, store: Array
     probes = ProbeSet(model, store)
     add_first_probes(model, probes)
     for name, axis in model.plan.axes.items():
-        probes.at(model.sizes | {name: snap(axis, model.sizes[name] + axis.multiple)})
+        probes.at(model.sizes | {name: nearest_allowed(axis, model.sizes[name] + axis.multiple)})
     comparison = Comparison(
         model.output_names, output_scales(model, probes), options.tolerance or TOLERANCE
     )

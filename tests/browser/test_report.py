@@ -68,7 +68,7 @@ def test_a_failure_charts_the_layers_and_pictures_where_the_outputs_differ(write
         export(model, report="r.html", with_plugins=[write("wrong.py", patch)])
     with opened("r.html") as page:
         assert page.inner_text("h1") == "Rejected"
-        assert "patch brought it in" in page.inner_text("#failure")
+        assert "Cause: a plugin's patch" in page.inner_text("#failure")
         assert page.locator("#layers circle.good").count() == 3
         assert page.text_content("#layers .named").startswith("</td><script>")
         source = page.locator("img").nth(2).get_attribute("src")

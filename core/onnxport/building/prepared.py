@@ -25,8 +25,8 @@ from onnxport.building.model.program import Program, Signature, bind
 from onnxport.building.model.randomness import seeded
 from onnxport.building.model.snapshot import Snapshot
 from onnxport.building.weights import tracking
-from onnxport.building.weights.loader import UnloadedWeights
-from onnxport.building.weights.untrained import enliven
+from onnxport.building.weights.activity import UnloadedWeights
+from onnxport.building.weights.untrained import rescale_random_weights
 from onnxport.building.weights.usage import Usage
 from onnxport.errors import InputError, listing
 from onnxport.host.host import Host
@@ -137,7 +137,7 @@ def prepare_model(
             seed=options.seed,
             device=options.device,
             measure=options.measure or model.measure,
-            metadata={**model.metadata, **pixels.facts(plan, options)},
+            metadata={**model.metadata, **pixels.metadata(plan, options)},
             built=model,
             patch=patch if host.implements("patch_for_export") else None,
             post_process=post_process if host.implements("post_process") else None,
@@ -179,7 +179,7 @@ def _first_run(
         weights.require_unused(usage.unused(program.model))
     if options.random_weights:
         feed = draw(plan, sizes, (options.seed, 0))
-        enliven(program.model, lambda: program.leaves(*map(to_tensor, feed)))
+        rescale_random_weights(program.model, lambda: program.leaves(*map(to_tensor, feed)))
         context.notice("The weights are random. This file shows only that the model exports.")
     return plan, sizes, leaves
 

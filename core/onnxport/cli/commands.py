@@ -38,7 +38,7 @@ def plugin_command(name: str, arguments: list[str]) -> PluginCommand:
         installed = ", ".join(discovery.installed()) or "none"
         raise InputError("--plugin NAME or --recipe FILE is required.", f"Installed: {installed}.")
     others = flags.values_of(arguments, "--with")
-    chosen = recipe.typed(Path(file) if file else None, adapter, others, {})
+    chosen = recipe.from_arguments(Path(file) if file else None, adapter, others, {})
     host = chosen.host() if adapter or file else None
     options_class = host.options_class if host else Options
     files: list[Path] = []
@@ -47,7 +47,7 @@ def plugin_command(name: str, arguments: list[str]) -> PluginCommand:
 
     def command(**values: Any) -> None:
         given = {key: values[key] for key in options_class.model_fields}
-        wanted = chosen.overridden_by(recipe.typed(None, None, (), given))
+        wanted = chosen.overridden_by(recipe.from_arguments(None, None, (), given))
         if name == "bench":
             from onnxport.cli.timings import bench
 
@@ -58,6 +58,8 @@ def plugin_command(name: str, arguments: list[str]) -> PluginCommand:
 
     own = flags.parameters(options_class)
     parameters = [*_command_parameters(name), *own, *_output_parameters()]
+    if name != "bench" and not _has_own_timeout(options_class):
+        parameters.append(_timeout_parameter())
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return PluginCommand(
@@ -79,9 +81,14 @@ def _export_or_verify(wanted: recipe.Recipe, host: Host, values: dict[str, Any])
     from onnxport.cli.display import displayed
     from onnxport.cli.summary import show_result
     from onnxport.pipeline.runs import run_recipe
+    from onnxport.pipeline.time_limit import run_within
 
+    existing = values.get("file_")
     with displayed(values["quiet_"], values["verbose_"]) as progress:
-        result = run_recipe(wanted, host, RunContext(progress), values.get("file_"))
+        if seconds := values.get("timeout_"):
+            result = run_within(seconds, wanted, host, progress, existing)
+        else:
+            result = run_recipe(wanted, host, RunContext(progress), existing)
     show_result(result, values["json_"], values["quiet_"])
 
 
@@ -111,6 +118,19 @@ def _command_parameters(name: str) -> list[inspect.Parameter]:
             _option("--seconds", float, 2.0, "X", "How long each row is timed. Default: 2."),
         ]
     return parameters
+
+
+def _has_own_timeout(options: type[Options]) -> bool:
+    """Plugin API 1 lets a plugin have a flag of this name, and then it keeps it."""
+    return any("--timeout" in flags.flags_of(options, name) for name in options.model_fields)
+
+
+def _timeout_parameter() -> inspect.Parameter:
+    text = "Stop the run after this long, and leave the outputs as they were."
+    option = typer.Option(
+        None, "--timeout", min=0, metavar="SECONDS", help=text, show_default=False
+    )
+    return _parameter("timeout_", float | None, option)
 
 
 def _output_parameters() -> list[inspect.Parameter]:

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from onnxport._support.quiet import output_sent_to
 from onnxport._support.ticker import repeating
+from onnxport.cli.streams import open_output
 from onnxport.report.text import one_line, printable
 
 _SECONDS_PER_FRAME = 0.1
@@ -24,7 +25,7 @@ _SECONDS_PER_FRAME = 0.1
 def _own_stderr(verbose: bool) -> Iterator[IO[str]]:
     """A private copy of stderr. All other output is hidden, or with `verbose` sent to stderr."""
     with (
-        os.fdopen(os.dup(2), "w", errors="backslashreplace") as stream,
+        open_output(os.dup(2)) as stream,
         output_sent_to(sys.stderr if verbose else None),
     ):
         yield stream

@@ -47,9 +47,16 @@ def _record_rows(record: Record) -> list[tuple[str, str]]:
     rows = [
         ("made by", ", ".join(f"{name} {version}".strip() for name, version in made.items())),
         ("options", ", ".join(f"{name}={value}" for name, value in record.options.items())),
-        ("weights", ", ".join(f"{name} {value}" for name, value in record.weights.items())),
+        ("weights", ", ".join(f"{k} {v}" for k, v in record.weights.items() if k != "checkpoints")),
+        *(("read", words) for words in _checkpoint_texts(record.weights.get("checkpoints"))),
         ("status", f"{record.status}, by its own record"),
     ]
     if record.verification:
         rows += text.verification_rows(record.verification, record.axes, record.approximation)
     return rows
+
+
+def _checkpoint_texts(checkpoints: object) -> list[str]:
+    """Anyone can edit a record, so this may hold anything."""
+    entries = checkpoints if isinstance(checkpoints, list) else []
+    return [f"{e.get('name')}, sha256 {e.get('sha256')}" for e in entries if isinstance(e, dict)]

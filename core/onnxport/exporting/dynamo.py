@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -69,10 +68,11 @@ class DynamoExporter:
                 verbose=False,
             )
             assert converted is not None
-            model = _inlined(converted.model)
+            model = converted.model
+            _inline(model)
         except Exception as error:
             raise _translated(error) from error
-        store.save(model, path)
+        store.save_ir(model, path)
 
 
 def captured(request: Request, strict: bool) -> torch.export.ExportedProgram:
@@ -108,15 +108,14 @@ class _Replay(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _inlined(model: Any) -> onnx.ModelProto:
-    """Without local functions, and with each node's stack trace in its doc string."""
-    from onnxscript import ir, optimizer
+def _inline(model: Any) -> None:
+    """Inline the local functions, and put each node's stack trace in its doc string."""
+    from onnxscript import optimizer
 
     optimizer.inline(model)
     optimizer.remove_unused_nodes(model)
     for node in model.graph.all_nodes():
         node.doc_string = node.metadata_props.get("pkg.torch.onnx.stack_trace")
-    return ir.to_proto(model)
 
 
 def _translated(error: BaseException) -> ExportError:

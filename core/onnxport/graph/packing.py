@@ -20,7 +20,7 @@ def pack(source: Path, path: Path) -> Path:
     """Write the model as one file, or with one data file if it is too large for protobuf."""
     model = store.load(source, weights=False)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write = _pack_with_data_file if store.weight(model) > SINGLE_FILE_LIMIT else _pack_in_one
+    write = _pack_with_data_file if store.total_bytes(model) > SINGLE_FILE_LIMIT else _pack_in_one
     write(model, source.parent, path)
     return path
 
@@ -34,7 +34,7 @@ def _pack_in_one(model: onnx.ModelProto, folder: Path, path: Path) -> None:
     initializers = [(tensor, _prefix(tensor)) for tensor in model.graph.initializer]
     del model.graph.initializer[:]
     for tensor in store.tensors(model):
-        store.fill(tensor, folder)
+        store.load_tensor(tensor, folder)
     graph = model.graph.SerializeToString(deterministic=True)
     model.ClearField("graph")
     size = len(graph) + sum(

@@ -121,7 +121,7 @@ def align(stream: IO[bytes]) -> None:
     stream.seek(-stream.tell() % ALIGNMENT, os.SEEK_CUR)
 
 
-def fill(tensor: onnx.TensorProto, folder: Path) -> None:
+def load_tensor(tensor: onnx.TensorProto, folder: Path) -> None:
     """Load a tensor's external data into it."""
     if uses_external_data(tensor):
         load_external_data_for_tensor(tensor, str(folder))
@@ -129,7 +129,7 @@ def fill(tensor: onnx.TensorProto, folder: Path) -> None:
         tensor.ClearField("external_data")
 
 
-def weight(model: onnx.ModelProto) -> int:
+def total_bytes(model: onnx.ModelProto) -> int:
     """The size in bytes of a model together with its external data."""
     return model.ByteSize() + sum(map(external_length, tensors(model)))
 

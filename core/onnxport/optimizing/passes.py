@@ -37,7 +37,7 @@ def report_left_out(name: str, problem: str) -> None:
 def _damage(source: Path, result: Path, forbidden: Collection[str]) -> str | None:
     """What a pass made worse, as far as that shows without running the file."""
     before, after = store.load(source, weights=False), store.load(result, weights=False)
-    if store.weight(after) > _MAX_GROWTH * store.weight(before) + 2**20:
+    if store.total_bytes(after) > _MAX_GROWTH * store.total_bytes(before) + 2**20:
         return "made the file much larger"
     try:
         interface.require_free_axes(interface.inputs_of(after), interface.inputs_of(before))

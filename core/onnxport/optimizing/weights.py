@@ -27,7 +27,7 @@ def set_aside(model: onnx.ModelProto, folder: Path) -> dict[str, onnx.TensorProt
     for name, tensor in aside.items():
         graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
     for tensor in store.tensors(model):
-        store.fill(tensor, folder)
+        store.load_tensor(tensor, folder)
     return aside
 
 

@@ -104,7 +104,7 @@ def read(path: Path) -> Recipe:
     return from_mapping(path, document)
 
 
-def typed(
+def from_arguments(
     file: Path | None, plugin: str | None, others: Sequence[str], options: Mapping[str, Any]
 ) -> Recipe:
     """What the user gave as flags or keywords, on top of a recipe if they named one."""

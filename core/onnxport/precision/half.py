@@ -34,7 +34,7 @@ def out_of_range(source: Source, ranges: Mapping[str, Range]) -> frozenset[str]:
 
 
 def settings(source: Source, unfit: frozenset[str]) -> list[Setting]:
-    always = unfit | _transposes_before_matmuls(source.light.graph)
+    always = unfit | _transposes_before_matmuls(source.model.graph)
     return [Setting("fp16", lambda kept: _converted(source.copy(), kept | always))]
 
 

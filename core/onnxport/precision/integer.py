@@ -13,7 +13,7 @@ from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from onnxport.graph import store
 from onnxport.precision.ranges import Range
-from onnxport.precision.source import HEAVY, Setting, Source
+from onnxport.precision.source import WEIGHTED_OPS, Setting, Source
 
 _WEIGHTED = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
 _BETWEEN = ["Add", "Relu", "Clip", "MaxPool", "Concat"]
@@ -34,9 +34,11 @@ def is_convolutional(source: Source) -> bool:
 
     Static quantization suits those. In attention, the ranges vary too much between inputs.
     """
-    graph = source.light.graph
+    graph = source.model.graph
     weights = {tensor.name for tensor in graph.initializer}
-    operators = [n.op_type for n in graph.node if n.op_type in HEAVY and n.input[1] in weights]
+    operators = [
+        n.op_type for n in graph.node if n.op_type in WEIGHTED_OPS and n.input[1] in weights
+    ]
     convolutions = sum(operator.startswith("Conv") for operator in operators)
     return convolutions > 0 and 2 * convolutions >= len(operators)
 
@@ -46,7 +48,7 @@ def static_nodes(source: Source) -> list[onnx.NodeProto]:
 
     A convolutional model's head stays in float32, since int8 saves little there and costs accuracy.
     """
-    nodes = list(source.light.graph.node)
+    nodes = list(source.model.graph.node)
     weighted = [index for index, node in enumerate(nodes) if node.op_type in _WEIGHTED]
     convolutions = [index for index in weighted if nodes[index].op_type.startswith("Conv")]
     if not weighted:
@@ -67,7 +69,7 @@ def _is_supported(node: onnx.NodeProto) -> bool:
 
 
 def dynamic_nodes(source: Source) -> list[onnx.NodeProto]:
-    graph = source.light.graph
+    graph = source.model.graph
     floats = {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
     return [node for node in graph.node if node.op_type in _DYNAMIC and _weight_of(node) in floats]
 

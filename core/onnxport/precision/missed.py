@@ -3,24 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from onnxport.errors import VerificationError
 from onnxport.result import Approximation, Trial
 
 
-class MissedGate(VerificationError):
-    """`approximation` lists the trials, for the report."""
-
-    def __init__(self, message: str, fix: str, approximation: Approximation) -> None:
-        super().__init__(message, fix)
-        self.approximation = approximation
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return MissedGate, (self.message, self.fix, self.approximation), vars(self)
-
-
-def missed_gate(found: Approximation) -> MissedGate:
+def missed_gate(found: Approximation) -> VerificationError:
     best = max(found.trials, key=lambda t: (not t.problem, t.weakest.value - t.weakest.required))
     rows = [
         f"  {len(trial.float_layers):3} of {found.layers} layers in float32, "
@@ -29,11 +17,10 @@ def missed_gate(found: Approximation) -> MissedGate:
         for trial in found.trials
     ]
     kind = "generated inputs" if found.generated_samples else "held-out samples"
-    return MissedGate(
+    return VerificationError(
         f"No {found.precision} file met the gate on {found.held_out_samples} {kind}, which asks "
         f"for {best.weakest.measure} {best.weakest.required:g}:\n" + "\n".join(rows),
         _advice(best, "fp16" if found.precision == "int8" else "fp32"),
-        found,
     )
 
 

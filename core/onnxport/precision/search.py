@@ -67,7 +67,7 @@ def approximate(
         generated_samples=split.is_generated,
         layers=len(choices.layers),
         out_of_range=sorted(choices.out_of_range),
-        float32_bytes=store.weight(source.light),
+        float32_bytes=store.total_bytes(source.model),
         trials=trials,
     )
     return approximation, file
@@ -97,7 +97,7 @@ def _search(
 
 def _method(source: Source, options: Options, has_samples: bool) -> str:
     """One of "fp16", "static" and "dynamic"."""
-    if not any(t.data_type == TensorProto.FLOAT and t.dims for t in store.tensors(source.light)):
+    if not any(t.data_type == TensorProto.FLOAT and t.dims for t in store.tensors(source.model)):
         raise InputError(
             "--precision converts float32 weights, and this graph has none.",
             "Drop it, or give the model float32 weights and inputs.",
@@ -127,7 +127,7 @@ def _choices(
     if method == "fp16":
         seen = ranges.observe(source, [probe.feed for probe in (*calibration, *generated)], runtime)
         out_of_range = half.out_of_range(source, seen)
-        settings, nodes = half.settings(source, out_of_range), list(source.light.graph.node)
+        settings, nodes = half.settings(source, out_of_range), list(source.model.graph.node)
     elif method == "dynamic":
         settings, nodes = integer.dynamic_settings(source), integer.dynamic_nodes(source)
     else:

@@ -12,7 +12,7 @@ import onnx
 
 from onnxport.graph import store
 
-HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"})
+WEIGHTED_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"})
 """The operators with weights, which take most of a model's size and time."""
 _MAX_LAYERS = 64
 """Ranking layers by sensitivity takes a conversion for each, so a deeper model's are grouped."""
@@ -36,7 +36,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Source:
-    light: onnx.ModelProto
+    model: onnx.ModelProto
     """The model with external data in `folder`, a type for each tensor and unique node names."""
     folder: Path
 
@@ -52,18 +52,18 @@ class Source:
 
     def copy(self, weights: bool = True) -> onnx.ModelProto:
         model = onnx.ModelProto()
-        model.CopyFrom(self.light)
+        model.CopyFrom(self.model)
         for tensor in store.tensors(model) if weights else ():
-            store.fill(tensor, self.folder)
+            store.load_tensor(tensor, self.folder)
         return model
 
-    def restore_facts(self, model: onnx.ModelProto) -> None:
+    def restore_metadata(self, model: onnx.ModelProto) -> None:
         """Undo the converters' changes to the producer, the metadata and the opset imports."""
-        model.producer_name = self.light.producer_name
-        model.producer_version = self.light.producer_version
+        model.producer_name = self.model.producer_name
+        model.producer_version = self.model.producer_version
         for field in ("metadata_props", "opset_import"):
             model.ClearField(field)
-            getattr(model, field).extend(getattr(self.light, field))
+            getattr(model, field).extend(getattr(self.model, field))
         domains = {entry.domain for entry in model.opset_import}
         for domain in sorted({node.domain for node in store.nodes(model)} - domains):
             model.opset_import.add(domain=domain, version=1)  # com.microsoft, for an int8 LSTM
@@ -72,13 +72,13 @@ class Source:
 
     def is_narrowed_in(self, model: onnx.ModelProto) -> bool:
         """Whether the conversion turned any weights into fp16 or 8 bits."""
-        return _narrow_values(model) > _narrow_values(self.light)
+        return _narrow_values(model) > _narrow_values(self.model)
 
     def layers(self, among: Sequence[onnx.NodeProto]) -> list[Layer]:
         """Split the nodes into at most `_MAX_LAYERS` runs, each named after a node with weights."""
         if not among:
             return []
-        heavy = [index for index, node in enumerate(among) if node.op_type in HEAVY] or [0]
+        heavy = [index for index, node in enumerate(among) if node.op_type in WEIGHTED_OPS] or [0]
         starts = heavy[:: math.ceil(len(heavy) / _MAX_LAYERS)]
         bounds = itertools.pairwise([0, *starts[1:], len(among)])
         return [

@@ -82,7 +82,7 @@ class TrialRunner:
 
     def _convert(self, setting: Setting, kept: frozenset[str]) -> ModelProto:
         model = setting.convert(kept)
-        self.source.restore_facts(model)
+        self.source.restore_metadata(model)
         store.save(model, self._graph_path)
         return model
 

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from onnxport._support import context
-from onnxport.building.inputs.plan import MAX_ELEMENTS, snap
+from onnxport.building.inputs.plan import MAX_ELEMENTS, nearest_allowed
 from onnxport.building.inputs.syntax import format_dynamic
 from onnxport.building.model.location import Location
 from onnxport.errors import VerificationError
@@ -111,7 +111,7 @@ class ConditionSearch:
         }
         budget = _REQUIRED_PROBE_BUDGET if is_required else OPTIONAL_PROBE_BUDGET
         probes = []
-        for size in sorted(size for size in multiples if size == snap(axis, size)):
+        for size in sorted(size for size in multiples if size == nearest_allowed(axis, size)):
             sizes = start | {name: size}
             if survey.estimate(sizes) > budget:
                 if is_required:
@@ -159,7 +159,9 @@ class ConditionSearch:
 
         budget = OPTIONAL_PROBE_BUDGET
         for changed in candidates:
-            sizes = start | {name: snap(survey.axes[name], size) for name, size in changed.items()}
+            sizes = start | {
+                name: nearest_allowed(survey.axes[name], size) for name, size in changed.items()
+            }
             # The cost is taken as linear, since the usual cautious estimate would rule out most.
             cost = survey.cost * math.prod(max(sizes[n] / survey.base[n], 1) for n in sizes)
             if cost <= budget:

@@ -23,7 +23,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 
-from onnxport.building.inputs.plan import Plan, snap
+from onnxport.building.inputs.plan import Plan, nearest_allowed
 from onnxport.errors import VerificationError
 from onnxport.probing.probes import Probe, ProbeSet
 from onnxport.spec import Axis, Sizes
@@ -63,7 +63,9 @@ class SizeSurvey:
             same_area = {one: self.base[one] * 2, other: self.base[other] // 2}
             swapped = {one: self.base[other], other: self.base[one]}
             for changed in (same_area, swapped):
-                if all(snap(self.axes[name], size) == size for name, size in changed.items()):
+                if all(
+                    nearest_allowed(self.axes[name], size) == size for name, size in changed.items()
+                ):
                     self.probes.at(self.base | changed)
 
     def _vary_alone(self, axis: Axis) -> int:
@@ -74,7 +76,7 @@ class SizeSurvey:
         if axis.max and self.estimate(self.base | {name: axis.max}) < OPTIONAL_PROBE_BUDGET:
             targets.append(axis.max)
         found = [probe.sizes[name] for target in targets if (probe := self.nearest(name, target))]
-        allows_one_size = snap(axis, 0) == snap(axis, 2**62)
+        allows_one_size = nearest_allowed(axis, 0) == nearest_allowed(axis, 2**62)
         if not found and not allows_one_size:
             raise self._no_other_size(name)
         return min((other for other in found if other > size), default=size)
@@ -84,7 +86,7 @@ class SizeSurvey:
         for name, axis in self.axes.items():
             budget = _SWEEP_BUDGET / len(self.axes)
             for count in _SWEEP:
-                sizes = self.base | {name: snap(axis, count * axis.multiple)}
+                sizes = self.base | {name: nearest_allowed(axis, count * axis.multiple)}
                 if (cost := self.estimate(sizes)) <= budget:
                     budget -= cost
                     self.probes.at(sizes)
@@ -98,14 +100,16 @@ class SizeSurvey:
         """
         start, axis = start or self.base, self.axes[name]
         current = start[name]
-        if snap(axis, target) == current:
+        if nearest_allowed(axis, target) == current:
             return None
         strides = [
             n
             for n in range(1, _LARGEST_STRIDE + 1)
             if n.bit_count() == 1 or self.base[name] % n == 0
         ]
-        multiples = {snap(axis, (target // n + above) * n) for n in strides for above in (0, 1)}
+        multiples = {
+            nearest_allowed(axis, (target // n + above) * n) for n in strides for above in (0, 1)
+        }
         # A tiny target, such as a batch of 3, must not grow into a costly batch of 128.
         largest = max(4 * current, target + _LARGEST_STRIDE if target > 8 else target)
         candidates = [

@@ -15,6 +15,7 @@ import onnx
 import onnxruntime
 
 from onnxport._support.dtypes import BFLOAT16, as_real
+from onnxport._support.files.names import native_name
 from onnxport.errors import InputError, brief, did_you_mean
 from onnxport.options import Options
 from onnxport.runtimes.installation import GPU_INSTALL, rival_runtimes
@@ -57,7 +58,7 @@ class OnnxRuntime:
         options = self.session_options()
         try:
             session = onnxruntime.InferenceSession(
-                model if isinstance(model, bytes) else str(model),
+                model if isinstance(model, bytes) else native_name(model),
                 options,
                 providers=[(self.provider, _PROVIDER_SETTINGS.get(self.provider, {}))],
                 enable_fallback=False,

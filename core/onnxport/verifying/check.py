@@ -11,6 +11,7 @@ import onnx
 
 from onnxport._support import context
 from onnxport._support.array_store import LazyList
+from onnxport._support.files.names import native_name
 from onnxport.comparing.compare import Comparison, Verdict
 from onnxport.comparing.measures import Pair
 from onnxport.errors import VerificationError, brief
@@ -120,7 +121,7 @@ class FileCheck:
 
 def require_valid(path: Path) -> None:
     try:
-        onnx.checker.check_model(path, full_check=True)
+        onnx.checker.check_model(native_name(path), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise CannotLoad(f"The file fails the ONNX checker: {brief(error)}") from error
 

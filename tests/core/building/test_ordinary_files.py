@@ -10,6 +10,7 @@ import torch
 
 from helpers import NET_LINE, Net, assert_matches, export, interface
 from onnxport import Axis, Input, InputError
+from onnxport._support.array_store import ArrayStore
 from onnxport.building.inputs.describe import plan_for
 from onnxport.building.inputs.samples import read_samples
 
@@ -66,7 +67,9 @@ def test_arrays_as_people_save_them():
         np.save(stream, values)
     np.save("samples/b.npy", np.asfortranarray(values[None].astype(">f4")))
     np.savez_compressed("samples/c.npz", anything=values.astype(np.int16))
-    found = read_samples(Path("samples"), plan_for(Input((Axis("batch"), 3, 4))))
+    found = read_samples(
+        Path("samples"), plan_for(Input((Axis("batch"), 3, 4))), ArrayStore(Path())
+    )
     assert [(s.feed[0].dtype, s.feed[0].tolist()) for s in found] == [
         (np.float32, [values.tolist()])
     ] * 3

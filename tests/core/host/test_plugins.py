@@ -85,7 +85,7 @@ def test_a_wrong_post_processing_is_named(adapter, write):
     body = """def post_process(onnx_model):
     next(node for node in onnx_model.graph.node if node.op_type == "Erf").op_type = "Tanh"
 """
-    with pytest.raises(VerificationError, match="post-processing brought it in") as caught:
+    with pytest.raises(VerificationError, match="Cause: a plugin's post_process") as caught:
         onnxport.run(adapter, with_plugins=[addon(write, body)], keep_failed="bad.onnx")
     assert "diverge is 1 (GELU)" in caught.value.message
     assert record("bad.onnx")["status"] == "rejected"
@@ -94,7 +94,9 @@ def test_a_wrong_post_processing_is_named(adapter, write):
 
 def test_a_wrong_patch_is_named_and_its_failure_can_be_replayed(adapter, write):
     wrong = [addon(write, "def patch_for_export(model):\n    model[1].approximate = 'tanh'")]
-    with pytest.raises(VerificationError, match=r"patch brought it in(?s:.*)diverge is 1 \(GELU\)"):
+    with pytest.raises(
+        VerificationError, match=r"Cause: a plugin's patch(?s:.*)diverge is 1 \(GELU\)"
+    ):
         onnxport.run(adapter, with_plugins=wrong, report="r.json")
     failure = json.loads(Path("r.json").read_text())["failure"]
     assert (failure["stage"], failure["kind"]) == ("patch", "VerificationError")

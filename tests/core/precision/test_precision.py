@@ -20,7 +20,7 @@ from onnxport import Axis, Input, InputError, Model, VerificationError
 from onnxport.comparing.measures import Pair, agreement
 from onnxport.graph import packing
 from onnxport.precision import gate, half
-from onnxport.runtimes import isolated as isolated_runtime
+from onnxport.runtimes import isolated
 
 VECTORS = Input((Axis("batch"), 64))
 
@@ -221,9 +221,7 @@ def test_a_model_with_nothing_to_convert_is_not_called_fp16():
 
 
 def test_a_candidate_that_crashes_the_runtime_misses_the_gate(monkeypatch):
-    monkeypatch.setattr(
-        isolated_runtime, "_infer_all", lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-    )
+    monkeypatch.setattr(isolated, "_infer_all", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(VerificationError, match="ONNX Runtime fails"):
         export(dense(), VECTORS, precision="fp16", trials=1)
 

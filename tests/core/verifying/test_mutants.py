@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 import onnxport
 from helpers import run_file
 from onnxport import VerificationError
+from traps.frozen_values import RareValueBranch
 
 SOURCE = """
 import torch
@@ -178,12 +179,14 @@ def test_the_damaged_module_is_named_with_its_class_and_line(good):
 
 
 def test_a_branch_frozen_by_another_tool_is_refused():
-    import traps
-
-    model = traps.RareValueBranch()
+    model = RareValueBranch()
     torch.save(model.state_dict(), "w.pt")
     torch.onnx.export(model, torch.rand(1, 3, 16, 16), "frozen.onnx", dynamo=False)
-    options = {"model": "traps:RareValueBranch", "weights": "w.pt", "input": "x:1x3x16x16:0..1"}
+    options = {
+        "model": "traps.frozen_values:RareValueBranch",
+        "weights": "w.pt",
+        "input": "x:1x3x16x16:0..1",
+    }
     with pytest.raises(VerificationError, match=r"x\.max\(\) > 100"):
         verify("frozen.onnx", options | {"static": True})
 

@@ -11,7 +11,7 @@ import torch
 from onnxport._support import context
 from onnxport._torch.dispatch import OperatorMode, address, tensors_in
 from onnxport.building.inputs.draw import draw, takes_gain
-from onnxport.building.inputs.plan import Plan, snap
+from onnxport.building.inputs.plan import Plan, nearest_allowed
 from onnxport.building.model.arrays import to_tensor
 from onnxport.errors import InputError, brief
 from onnxport.spec import Input, Sizes
@@ -24,9 +24,11 @@ def find_accepted_inputs(
     plan: Plan, call: Call, seed: int
 ) -> tuple[Plan, Sizes, list[tuple[str, Any]]]:
     """The plan with its ranges filled in, the sizes to trace at, and what the model returned."""
-    given = {name: snap(axis, axis.size) for name, axis in plan.axes.items()}
+    given = {name: nearest_allowed(axis, axis.size) for name, axis in plan.axes.items()}
     # An exporter may take an axis of size 1 for a constant.
-    above_one = {name: snap(plan.axes[name], max(size, 2)) for name, size in given.items()}
+    above_one = {
+        name: nearest_allowed(plan.axes[name], max(size, 2)) for name, size in given.items()
+    }
     failure: Exception | None = None
     all_nan_run = None
     for sizes in [above_one] if above_one == given else [above_one, given]:

@@ -108,7 +108,7 @@ def prepared(images: Array, spec: Input) -> Array:
     return np.moveaxis((ordered.astype(np.float32) - mean) / std, -1, pixels.channel_axis)
 
 
-def facts(plan: Plan, options: Options) -> dict[str, Any]:
+def metadata(plan: Plan, options: Options) -> dict[str, Any]:
     """What the options change in the metadata for consumers."""
     spec = next((spec for spec in plan.specs if spec.pixels), None)
     if spec is None or spec.pixels is None or not (plan.converted or options.pixels):

@@ -78,7 +78,7 @@ def name_of(dim: int | Axis) -> str | None:
     return dim.name if isinstance(dim, Axis) else None
 
 
-def snap(axis: Axis, size: float) -> int:
+def nearest_allowed(axis: Axis, size: float) -> int:
     """The allowed size that is nearest to `size`."""
     step = axis.multiple
     low = math.ceil(max(axis.min, 1) / step)
@@ -101,7 +101,7 @@ def apply_options(plan: Plan, names: Sequence[str], static: bool, dynamic: Seque
     for text in sorted(dynamic, key=lambda text: isinstance(parse_dynamic(text).axis, str)):
         plan = _made_dynamic(plan, text)
     # A dynamic axis is traced at 2 or more, since exporters treat a size of 1 as fixed.
-    traced = {name: snap(axis, max(axis.size, 2)) for name, axis in plan.axes.items()}
+    traced = {name: nearest_allowed(axis, max(axis.size, 2)) for name, axis in plan.axes.items()}
     require_within_limit(plan, traced)
     return plan
 
@@ -138,7 +138,7 @@ def _made_dynamic(plan: Plan, text: str) -> Plan:
         max=limits.get("max", axis.max),
         multiple=limits.get("multiple", axis.multiple),
     )
-    if axis.max is not None and snap(axis, axis.max) < max(axis.min, 1):
+    if axis.max is not None and nearest_allowed(axis, axis.max) < max(axis.min, 1):
         raise InputError(f"--dynamic {text} allows no size.", "Widen the range.")
     # `INPUT:AXIS=NAME` gives that input an axis of its own. In any other form, the inputs that
     # shared the old axis go on sharing the new one.

@@ -19,7 +19,7 @@ from onnxport._support.dtypes import numpy_dtype
 from onnxport._support.files.archives import open_archive
 from onnxport._support.files.lookalikes import require_real_file
 from onnxport.building.inputs import images
-from onnxport.building.inputs.plan import Plan, name_of, size_of, snap
+from onnxport.building.inputs.plan import Plan, name_of, nearest_allowed, size_of
 from onnxport.errors import InputError, OnnxportError, brief, listing
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
 
@@ -155,7 +155,9 @@ def _batches(arrays: Feed, plan: Plan, singly: bool) -> Iterator[tuple[Feed, int
         step = size_of(first_axis)
     elif is_batch:
         row_bytes = max(sum(array.nbytes for array in arrays) // rows, 1)
-        step = snap(first_axis, 1 if singly else min(rows, _LARGEST_BATCH_BYTES // row_bytes))
+        step = nearest_allowed(
+            first_axis, 1 if singly else min(rows, _LARGEST_BATCH_BYTES // row_bytes)
+        )
     else:
         step = rows
     for start in range(0, rows, step):
@@ -179,7 +181,7 @@ def _sizes(label: str, arrays: list[Array], plan: Plan) -> Sizes:
     sizes: Sizes = {}
     for name, array, declared in zip(plan.names, arrays, plan.declared_shapes(), strict=True):
         fits = array.ndim == len(declared) and all(
-            size == sizes.setdefault(dim, size) == snap(plan.axes[dim], size)
+            size == sizes.setdefault(dim, size) == nearest_allowed(plan.axes[dim], size)
             if isinstance(dim, str)
             else size == dim
             for dim, size in zip(declared, array.shape, strict=True)

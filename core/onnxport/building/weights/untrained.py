@@ -17,7 +17,7 @@ from onnxport._torch.layers import is_convolution, is_norm
 
 
 @torch.no_grad()
-def enliven(model: nn.Module, forward: Callable[[], object]) -> None:
+def rescale_random_weights(model: nn.Module, forward: Callable[[], object]) -> None:
     """Refill the layers that start at zero, then rescale each layer in one forward pass."""
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and parameter.numel() and parameter.abs().max() < 1e-3:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxport.building.inputs.plan import snap
+from onnxport.building.inputs.plan import nearest_allowed
 from onnxport.probing.probes import Probe
 from onnxport.probing.sizes import SizeSurvey
 from onnxport.spec import Axis
@@ -35,7 +35,7 @@ def _narrowed(check: FileCheck, survey: SizeSurvey, axis: Axis) -> Axis:
 
     def last_good_size_before(bad: int) -> int:
         good = traced
-        while (size := snap(axis, (good + bad) / 2)) not in (good, bad):
+        while (size := nearest_allowed(axis, (good + bad) / 2)) not in (good, bad):
             good, bad = (size, bad) if is_right(size) else (good, size)
         return good
 
@@ -52,7 +52,7 @@ def _narrowed(check: FileCheck, survey: SizeSurvey, axis: Axis) -> Axis:
         is_possible = multiple > axis.multiple and traced % multiple == 0
         if is_possible and len(wrong) > 1 and all(size % multiple for size in wrong):
             count = 32 if survey.cost < _CHEAP_RUN else 3
-            trials = [snap(axis, traced + n * multiple) for n in range(1, count + 1)]
+            trials = [nearest_allowed(axis, traced + n * multiple) for n in range(1, count + 1)]
             if all(size % multiple == 0 and is_right(size) for size in trials):
                 return replace(axis, multiple=multiple)
     below, above = [s for s in wrong if s < traced], [s for s in wrong if s > traced]

@@ -1,0 +1,11 @@
+"""File names for native libraries."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def native_name(path: Path) -> str:
+    """onnx and ONNX Runtime encode a name as UTF-8, even where the locale is ASCII or Latin-1."""
+    return os.fsencode(path).decode(errors="surrogateescape")
