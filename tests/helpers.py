@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 import onnxport
-from onnxport import Axis, Input
+from onnxport import Axis, Input, api
+from onnxport.building.prepared import prepare_model
+from onnxport.host.host import Host
 
 
 class Net(nn.Module):
@@ -44,6 +46,11 @@ class Lambda(nn.Module):
 
 def export(model, inputs=IMAGES, **options):
     return onnxport.export(model, inputs, "model.onnx", **options)
+
+
+def prepared(model, inputs=IMAGES):
+    """The first stage alone, as a context manager."""
+    return prepare_model(Host(api._in_memory(model, inputs)), onnxport.Options())
 
 
 def run_file(path, *arrays):

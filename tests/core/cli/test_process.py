@@ -96,3 +96,19 @@ def test_a_reader_may_leave_in_the_middle(code):
 def test_the_log_of_a_framework_goes_to_stderr():
     body = ["logging.getLogger('onnxport.frameworks').info('built')"]
     assert subprocess.run(command_with(body), capture_output=True).stderr == b"built\n"
+
+
+def test_a_reader_of_the_progress_may_leave_after_one_line(net):
+    command = [*ONNXPORT, *NET_LINE.split()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+        assert run.stdout.readline().startswith(b"Loading")
+        run.stdout.close()
+    assert run.returncode == 0 and Path("model.onnx").exists()
+
+
+def test_an_output_name_need_not_fit_the_locale(net):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for start in ("run -o modèles/réseau.onnx", "verify modèles/réseau.onnx"):
+        command = [*ONNXPORT, *start.split(), *NET_LINE.split()[1:]]
+        done = subprocess.run(command, env=os.environ | ascii_only, capture_output=True)
+        assert done.returncode == 0, done.stderr

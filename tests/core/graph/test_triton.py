@@ -1,8 +1,12 @@
 """The config is parsed with Triton's own schema."""
 
+import errno
 import importlib.util
+import itertools
+import os
 from pathlib import Path
 
+import onnxruntime
 import pytest
 from google.protobuf import text_format
 
@@ -47,3 +51,41 @@ def test_a_batched_model(schema):
 def test_a_model_that_triton_must_not_batch(schema, options, dims):
     config = served(schema, lambda x: x.mean(0), **options)
     assert (config.max_batch_size, config.input[0].dims) == (0, dims)
+
+
+def test_a_size_that_the_runtime_infers_is_not_left_open(schema):
+    def sum_of_selected(x):
+        rows = x.reshape(-1, 16)
+        return rows[rows[:, 0] > 0].sum(0), rows[rows[:, 0] > 0]
+
+    config = served(schema, sum_of_selected)
+    session = onnxruntime.InferenceSession("net.onnx")
+    reported = [[n if isinstance(n, int) else -1 for n in o.shape] for o in session.get_outputs()]
+    assert [list(output.dims) for output in config.output] == reported == [[16], [-1, 16]]
+
+
+@pytest.mark.parametrize("existing", ["models/net/1/model.onnx", "models/net/config.pbtxt"])
+def test_no_clobber_covers_the_repository(schema, write, existing):
+    write(existing, "old")
+    with pytest.raises(onnxport.InputError, match="exists"):
+        served(schema, lambda x: x * 2, clobber=False)
+    assert [str(path) for path in Path().rglob("*") if path.is_file()] == [existing]
+    assert Path(existing).read_text() == "old"
+
+
+@pytest.mark.parametrize("failing", [1, 2, 3])
+def test_a_full_disk_at_any_file_replaces_none(schema, monkeypatch, failing):
+    served(schema, lambda x: x * 2)
+
+    def files():
+        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+    def fsync(descriptor):
+        if next(calls) == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    before, calls = files(), itertools.count(1)
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(onnxport.InputError, match="No space left"):
+        served(schema, lambda x: x.sum(1))
+    assert files() == before

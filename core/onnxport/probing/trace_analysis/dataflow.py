@@ -54,8 +54,8 @@ def joined(origins: Iterable[Origin]) -> Origin:
 class Dataflow(OperatorMode):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self.cost = 0
-        """Elements read and written: a measure of work that is the same on every run."""
+        self.cost = _OPERATOR_COST
+        """Elements read and written: a measure of work that is the same on every run, never 0."""
         self.read_as_scalar: list[torch.Tensor] = []
         """The tensors that were turned into Python numbers since `start_call`."""
         self.operators: list[str] = []

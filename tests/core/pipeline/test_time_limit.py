@@ -1,0 +1,75 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from helpers import NET_LINE, assert_matches
+
+# The pattern backtracks for ever inside C code, which no signal handler of Python can interrupt
+# once the signals are blocked.
+HANGS = """
+import os, re, signal
+from pathlib import Path
+from onnxport import hookimpl
+
+@hookimpl
+def build_model():
+    Path("pid").write_text(str(os.getpid()))
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    re.match("(a*)*b", "a" * 99)
+
+@hookimpl
+def make_dummy_inputs(): ...
+"""
+
+
+def test_a_run_that_hangs_in_native_code_is_stopped_and_leaves_nothing(write):
+    write("hangs.py", HANGS)
+    write("model.onnx", "old")
+    Path("tmp").mkdir()
+    line = "run --plugin hangs.py --timeout 25 --report r.json"
+    done = subprocess.run(
+        [sys.executable, "-m", "onnxport", *line.split()],
+        env=os.environ | {"TMPDIR": str(Path("tmp").resolve())},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert "passed --timeout 25 at this step: Building the model" in done.stderr
+    assert "--timeout 25" in json.loads(Path("r.json").read_text())["failure"]["message"]
+    assert Path("model.onnx").read_text() == "old"
+    assert not list(Path("tmp").glob("onnxport*"))
+    assert not psutil.pid_exists(int(Path("pid").read_text()))
+
+
+@pytest.mark.parametrize(("more", "code"), [("", 0), ("--arg classes=7", 2)])
+def test_a_run_within_its_limit_ends_as_it_would_without_one(cli, net, more, code):
+    limited = cli(f"{NET_LINE} -q --timeout 600 {more}")
+    if code == 0:
+        assert_matches("model.onnx", net, torch.randn(3, 3, 32, 32))
+    written = list(map(Path.read_bytes, Path().glob("*.onnx")))
+    plain = cli(f"{NET_LINE} -q {more}")
+    assert limited == plain and limited[0] == code
+    assert written == list(map(Path.read_bytes, Path().glob("*.onnx")))
+
+
+def test_a_plugin_keeps_its_own_timeout_flag(cli, net, write):
+    write(
+        "own.py",
+        """
+        import onnxport
+
+        class Options(onnxport.Options):
+            timeout: str = ""
+
+        @onnxport.hookimpl
+        def post_process(options):
+            onnxport.notice(f"my timeout is {options.timeout}")
+        """,
+    )
+    assert "my timeout is soon" in cli(f"{NET_LINE} --with own.py --timeout soon")[1]
