@@ -3,6 +3,7 @@
 import inspect
 import sys
 
+import pytest
 import torch
 
 from onnxport._torch.lookup import optional
@@ -17,20 +18,20 @@ REMOVED = {
         *(name for name in dir(torch._C) if name.startswith("_jit_pass_onnx")),
     ],
     "torch.jit:": ["trace", "trace_module", "_get_trace_graph", "optimized_execution"],
-    "torch.jit._trace:": ["trace", "trace_module", "_get_trace_graph", "ONNXTracedModule"],
     "torch.onnx:": ["register_custom_op_symbolic", "unregister_custom_op_symbolic", "utils"],
 }
 MODULES = ["torch.onnx.utils", "torch.onnx._internal.torchscript_exporter.utils"]
 
 
 def remove_torchscript(monkeypatch):
-    # These modules of torch still name the tracer when they are imported.
-    import torch._dynamo
-    import torch._export.converter
-
+    # dynamo wraps the tracer's functions when it is first used, so that must happen before.
+    torch.compile(lambda: None)
     for owner, names in REMOVED.items():
         for name in names:
             monkeypatch.delattr(optional(owner), name, raising=False)
+    # `torch.compile` still looks these up, so they stay and raise.
+    for name in ("trace", "trace_module", "_get_trace_graph"):
+        monkeypatch.setattr(torch.jit._trace, name, lambda *_, **__: pytest.fail("it traced"))
     for name in MODULES:
         monkeypatch.setitem(sys.modules, name, None)
     export = torch.onnx.export

@@ -26,7 +26,7 @@ from onnxport.comparing.compare import TOLERANCE, Comparison
 from onnxport.errors import OnnxportError, brief, listing
 from onnxport.host.heavy_imports import heavy_imports_of
 from onnxport.host.host import Host
-from onnxport.host.usercode import imports_restored
+from onnxport.host.usermodules import imports_restored
 from onnxport.options import Options
 from onnxport.probing.probes import ProbeSet
 from onnxport.probing.soundness import add_first_probes, output_scales

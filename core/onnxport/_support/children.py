@@ -1,6 +1,6 @@
 """Runs functions in child processes, so that a crash or a hang cannot take the run with it.
 
-A child never outlives its parent, and every wait for one has a time limit.
+A child ends when its parent does, and every wait for one has a time limit.
 """
 
 from __future__ import annotations
@@ -38,6 +38,10 @@ _to_parent: Connection | None = None
 
 class Crashed(Exception):
     """The child ended without an answer. The text says how, such as "Segmentation fault"."""
+
+    def __init__(self, how: str | None, signal_number: int | None = None) -> None:
+        super().__init__(how)
+        self.signal_number = signal_number
 
 
 class TimedOut(Exception):
@@ -166,8 +170,9 @@ class Child:
 
     def _crash(self) -> _Answer:
         code = self._exit_code(_CLEAN_UP_SECONDS)
-        how = signal.strsignal(-code) if code and code < 0 else f"exit {code}"
-        return _Answer(error=Crashed(how))
+        if code is not None and code < 0:
+            return _Answer(error=Crashed(signal.strsignal(-code), -code))
+        return _Answer(error=Crashed(f"exit {code}"))
 
     def _exit_code(self, timeout: float) -> int | None:
         """None while the process runs."""
@@ -230,6 +235,8 @@ def _serve(setup: _Setup, connection: Connection) -> None:
 def _call(work: Work) -> _Answer:
     try:
         return _Answer(work())
+    except SystemExit as stop:
+        return _Answer(error=Crashed(f"exit {stop.code!r}"))
     except Exception as error:
         # A traceback does not pickle, so it travels as text.
         error.add_note(traceback.format_exc()[-20_000:])
@@ -240,7 +247,10 @@ def _call(work: Work) -> _Answer:
 
 
 def _die_with(parent: int) -> None:
-    """Linux kills the child even inside native code. Elsewhere a thread watches the parent."""
+    """Linux kills the child even inside native code.
+
+    Elsewhere a thread watches the parent, and acts as soon as it gets Python's interpreter lock.
+    """
     if can_fork():
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:  # The parent died before that call.

@@ -11,7 +11,7 @@ from onnxport._support import children
 from onnxport.batch.job import Job, Limits, Outcome
 from onnxport.batch.process import JobProcess
 from onnxport.errors import OnnxportError
-from onnxport.host.usercode import imports_restored
+from onnxport.host.usermodules import imports_restored
 from onnxport.optimizing.process import import_passes
 
 Progress = Callable[[dict[str, str]], None]

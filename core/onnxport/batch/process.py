@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import tempfile
 import time
 from contextlib import suppress
@@ -51,7 +52,8 @@ class JobProcess:
         try:
             return self._child.result(timeout=0)
         except children.Crashed as crash:
-            why = ", as the system does when memory runs out" if str(crash) == "Killed" else ""
+            was_killed = crash.signal_number is not None and crash.signal_number == signal.SIGKILL
+            why = ", as the system does when memory runs out" if was_killed else ""
             return self._stopped("crashed", f"Its process ended ({crash}{why})", self._last_line())
         except MemoryError:
             return Outcome(self.job.name, "out of memory", "An allocation failed.")

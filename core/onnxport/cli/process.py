@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import atexit
 import gc
+import io
 import logging
 import os
 import sys
+from contextlib import suppress
 
 from onnxport.cli.main import main
 from onnxport.cli.streams import standard_stream
+
+_BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def console() -> None:
@@ -22,12 +26,9 @@ def console() -> None:
     sys.stdout = standard_stream(1, sys.stdout)
     sys.stderr = standard_stream(2, sys.stderr)
     _log_frameworks_to_stderr()
-    try:
-        main()
-    except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            atexit.register(_exit_without_teardown, stop.code or 0)
-        raise
+    # The first handler to be registered is the last to run.
+    atexit.register(_speed_up_exit)
+    main()
 
 
 def _log_frameworks_to_stderr() -> None:
@@ -38,15 +39,15 @@ def _log_frameworks_to_stderr() -> None:
     logger.propagate = False
 
 
-def _exit_without_teardown(code: int) -> None:
-    """Run the other exit handlers, and end the process before Python frees every object.
+def _speed_up_exit() -> None:
+    """Spare the exit a last scan of torch's objects, which would take about a second.
 
-    With torch imported, that teardown takes about a second. `gc.freeze()` would save the same
-    time, but nanobind, with which Triton is built, then reports each frozen object as a leak.
-    As an exit handler, this runs after Python has waited for the remaining threads.
+    nanobind, with which Triton is built, then reports each of its frozen objects as a leak. It does
+    so after Python has finished, so nothing else is lost by closing stderr here.
     """
-    atexit.unregister(_exit_without_teardown)
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    os._exit(code)
+    # A frozen file is never closed, so one that a plugin has left open is flushed now.
+    for file in [found for found in gc.get_objects() if type(found) in _BUFFERED_FILES]:
+        with suppress(OSError, ValueError):
+            file.flush()
+    gc.freeze()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

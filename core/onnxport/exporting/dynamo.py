@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from onnxport._torch import capture
+from onnxport._torch.guards import Guard, size_guards
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.location import model_frames
 from onnxport.building.model.program import Program
@@ -56,10 +57,15 @@ class DynamoExporter:
         is_too_old = failure.error is not None and "No Op registered" in failure.error.message
         return [replace(failure.strategy, opset=_NEWEST_OPSET)] if is_too_old else []
 
-    def export(self, request: Request, strategy: ExportStrategy, path: Path) -> None:
+    def export(self, request: Request, strategy: ExportStrategy, path: Path) -> list[Guard] | None:
         try:
+            program = captured(request, strategy.strict)
+            guards = size_guards(program, request.plan.declared_shapes())
+            # What only fed a replayed check is unused now, and may have no translation.
+            program.graph.eliminate_dead_code()
+            program.graph_module.recompile()
             converted = torch.onnx.export(
-                captured(request, strategy.strict),
+                program,
                 dynamo=True,
                 opset_version=strategy.opset,
                 input_names=list(request.plan.names),
@@ -73,6 +79,7 @@ class DynamoExporter:
         except Exception as error:
             raise _translated(error) from error
         store.save_ir(model, path)
+        return guards
 
 
 def captured(request: Request, strict: bool) -> torch.export.ExportedProgram:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 
 from onnxport._support import children
 from onnxport._support.quiet import output_sent_to
+from onnxport._torch.guards import Guard
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import ExportError
 from onnxport.exporting import dynamo
@@ -33,6 +35,8 @@ class ExportedGraph:
     """A model with external data, in a folder of its own."""
     rewrites: list[str]
     """What was rewritten, in words."""
+    guards: list[Guard] | None
+    """The conditions on sizes that the graph assumes, if the exporter tells them."""
 
 
 @dataclass(frozen=True)
@@ -93,17 +97,15 @@ class ExportJobs:
             self._early = None
 
 
-def can_capture(model: PreparedModel, example: Feed, harmless_values: HarmlessValues) -> bool:
-    """Whether `torch.export` takes the model, which shows that it never branches on a value."""
+def try_capture(
+    model: PreparedModel, example: Feed, harmless_values: HarmlessValues
+) -> torch.export.ExportedProgram | None:
+    """The model as `torch.export` captures it, or None if it cannot."""
     for strict in (False, True):
         rewrites = StandardRewrites(model.plan, dynamo.OLDEST_OPSET, traced=False)
-        with model.patched(rewrites.active) as program, output_sent_to():
-            try:
-                dynamo.captured(Request(program, model.plan, example, harmless_values), strict)
-            except Exception:
-                continue
-            return True
-    return False
+        with model.patched(rewrites.active) as program, output_sent_to(), suppress(Exception):
+            return dynamo.captured(Request(program, model.plan, example, harmless_values), strict)
+    return None
 
 
 def _export(
@@ -119,13 +121,13 @@ def _export(
     patched = model.patched(rewrites.active) if strategy.rewrites else model.patched()
     with output_sent_to(), patched as program:
         request = Request(program, model.plan, example, harmless_values, with_sources)
-        exporter.export(request, strategy, path)
+        guards = exporter.export(request, strategy, path)
     written = store.opset_of(store.load(path, weights=False))
     if written != strategy.opset:
         raise ExportError(
             f"It writes opset {written}, which cannot be converted to {strategy.opset}."
         )
-    return ExportedGraph(path, rewrites.used)
+    return ExportedGraph(path, rewrites.used, guards)
 
 
 def _is_forked(strategy: ExportStrategy) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from onnxport._torch.guards import Guard
 from onnxport.building.inputs.plan import Plan
 from onnxport.building.model.program import Program
 from onnxport.errors import ExportError, OnnxportError
@@ -72,8 +73,11 @@ class Exporter(Protocol):
     def retries(self, failure: Failure, options: Options) -> list[ExportStrategy]:
         """What may succeed where one of its strategies failed."""
 
-    def export(self, request: Request, strategy: ExportStrategy, path: Path) -> None:
-        """Save the model at `path`, with external data beside it. Raises `ExportError`."""
+    def export(self, request: Request, strategy: ExportStrategy, path: Path) -> list[Guard] | None:
+        """Save the model at `path`, with external data beside it. Raises `ExportError`.
+
+        Returns the conditions on sizes that the graph assumes, or None if they are not known.
+        """
 
 
 class UnsupportedOperator(ExportError):

@@ -55,7 +55,7 @@ def publish(
 
 @contextmanager
 def _with_data_files(source: Path, target: Path) -> Iterator[None]:
-    """Copy the model's data files beside `target`. On the way out, remove those that lost."""
+    """Copy the model's data files beside `target`. Afterwards, remove those that are unused."""
     new = {target.with_name(file.name): file for file in data_files(source)}
     old, inode_before = set(data_files(target)), _inode(target)
     try:

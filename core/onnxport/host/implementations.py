@@ -49,7 +49,7 @@ def find_implementations(plugin: Plugin) -> list[Implementation]:
             fix = "Mark a wrapper with either wrapper=True or hookwrapper=True, and let it yield."
         raise InputError(f"The plugin {plugin.name} is broken: {reason}", fix) from error
     callers = {caller.name: caller for caller in manager.get_hookcallers(plugin.module) or []}
-    for name in sorted(callers.keys() - set(HOOKS)):
+    if name := min(callers.keys() - set(HOOKS), default=None):
         raise InputError(
             f"The plugin {plugin.name} implements {name}, which is not a hook.",
             f"{did_you_mean(name, HOOKS)}The hooks are {', '.join(HOOKS)}.",

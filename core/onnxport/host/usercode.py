@@ -15,12 +15,9 @@ from onnxport.errors import InputError, OnnxportError, brief
 from onnxport.host.usermodules import (
     FreshLoader,
     add_user_folder,
-    imports_restored,
     read_source,
     without_undecodable_bytes,
 )
-
-__all__ = ["import_code", "imports_restored"]
 
 _first_seen: dict[str, tuple[object, bytes]] = {}
 """By file: the spec of the module that `import_code` returned for it, and the source then."""

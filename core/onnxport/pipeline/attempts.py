@@ -19,6 +19,7 @@ from onnxport.graph.interface import FrozenAxis
 from onnxport.options import Options, first_opset
 from onnxport.pipeline.candidates import Candidate, CandidateMaker
 from onnxport.probing.baseline import Baseline
+from onnxport.probing.size_guards import probe_past_guards
 from onnxport.probing.trace_analysis.analysis import leak_error
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad
@@ -65,6 +66,8 @@ class ExportSearch:
         try:
             graph = self.jobs.export(strategy, self.baseline.example, self.analysis.harmless_values)
             rewrites = graph.rewrites
+            if self.analysis.is_eager and self.model.sizes:
+                probe_past_guards(self.baseline.survey, graph.guards)
             candidate = CandidateMaker(self.model, self.baseline, self.options).make(graph.path)
         except ExportError as error:
             candidate = Candidate(error=error)
@@ -101,6 +104,8 @@ class ExportSearch:
             error.fix = _joined(error.fix, "To look at the file, pass --keep-failed PATH.")
         if self.options.keep_failed and not best.file and self.analysis.leaks:
             best = self._with_values_frozen()
+        if self.options.keep_failed and not best.file:
+            context.notice("No file was exported, so --keep-failed has none to keep.")
         return replace(best, error=error)
 
     def _with_values_frozen(self) -> Candidate:

@@ -8,17 +8,19 @@ from pathlib import Path
 import onnx
 
 from onnxport._support.array_store import ArrayStore
+from onnxport._torch.guards import size_guards
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.building.inputs.samples import read_samples
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.errors import InputError, OnnxportError, VerificationError
-from onnxport.exporting.jobs import can_capture
+from onnxport.exporting.jobs import try_capture
 from onnxport.graph import interface, metadata, opening, store
 from onnxport.host.host import Host
 from onnxport.options import Options, is_html
 from onnxport.pipeline import preflight
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.probing.baseline import Baseline, probe_model
+from onnxport.probing.size_guards import probe_past_guards
 from onnxport.probing.trace_analysis.analysis import leak_error
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
@@ -62,15 +64,20 @@ def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Concl
 def _fault(
     check: FileCheck, model: PreparedModel, baseline: Baseline, options: Options
 ) -> OnnxportError | None:
+    analysis, program = baseline.analysis, None
+    needs_guards = analysis.is_eager and bool(model.sizes)
+    if (analysis.leaks or needs_guards) and analysis.can_be_captured:
+        program = try_capture(model, baseline.example, analysis.harmless_values)
+    if needs_guards:
+        guards = size_guards(program, model.plan.declared_shapes()) if program else None
+        probe_past_guards(baseline.survey, guards)
     if failed := check.first_failure():
         unoptimized = OnnxRuntime.from_options(options, optimizes=False)
         return mismatch_error(model, baseline, check, failed, None, unoptimized)
-    analysis = baseline.analysis
-    # A value that only feeds arithmetic would have shown on the probes if the file froze it. But a
-    # branch can hide from every probe, and a file does not say whether its maker captured both.
-    if analysis.leaks and not (
-        analysis.can_be_captured and can_capture(model, baseline.example, analysis.harmless_values)
-    ):
+    # If torch.export takes the model, its leaks only feed arithmetic, and a frozen one would have
+    # shown on the probes. But a branch can hide from every probe, and a file does not say whether
+    # its maker captured both sides.
+    if analysis.leaks and program is None:
         return leak_error(analysis.leaks)
     return forbidden_operator(check.onnx_model, options.forbid_op, {})
 

@@ -16,7 +16,7 @@ from onnxport._support.files import writing
 from onnxport.errors import ExportError, InputError, OnnxportError
 from onnxport.host.host import Host
 from onnxport.host.surroundings import surroundings_restored
-from onnxport.host.usercode import imports_restored
+from onnxport.host.usermodules import imports_restored
 from onnxport.optimizing.process import shared_process
 from onnxport.options import Options
 from onnxport.pipeline import preflight

@@ -8,6 +8,7 @@ from pathlib import Path
 from onnxport._support.array_store import ArrayStore
 from onnxport.building.inputs.samples import Sample, read_samples
 from onnxport.building.prepared import PreparedModel, prepare_model
+from onnxport.errors import OnnxportError
 from onnxport.exporting.jobs import ExportJobs
 from onnxport.graph import store
 from onnxport.host.host import Host
@@ -16,7 +17,7 @@ from onnxport.pipeline import preflight
 from onnxport.pipeline.attempts import ExportSearch
 from onnxport.pipeline.candidates import Candidate
 from onnxport.pipeline.conclusion import Conclusion
-from onnxport.pipeline.writing import keep_rejected_file, write_outputs
+from onnxport.pipeline.writing import write_outputs
 from onnxport.probing.baseline import Baseline, probe_model, probe_shapes_only
 from onnxport.verifying.explain.pictures import draw_outputs
 from onnxport.verifying.summary import describe_file
@@ -31,13 +32,14 @@ def export_model(host: Host, options: Options, folder: Path) -> Conclusion:
             baseline = _probe(model, [*samples, *held_out], options, arrays)
             # For each strategy: patch_for_export, export, optimize, post_process, verify.
             candidate = ExportSearch(model, baseline, jobs, options).run()
-        found = _describe(host.adapter.name, candidate, model, baseline, options)
-        if found.error:
-            return keep_rejected_file(_with_pictures(found, candidate, options), host, options)
-        if options.precision != "fp32":
-            found = _approximate(found, model, baseline, samples, held_out, options)
-        found = _with_pictures(found, candidate, options)
-        return found if found.error else write_outputs(found, host, options)
+        conclusion = _describe(host.adapter.name, candidate, model, baseline, options)
+        try:
+            if options.precision != "fp32" and not conclusion.error:
+                conclusion = _approximate(conclusion, model, baseline, samples, held_out, options)
+            conclusion = _with_pictures(conclusion, candidate, options)
+            return write_outputs(conclusion, host, options)
+        except OnnxportError as error:
+            return replace(conclusion, error=error)
 
 
 def _read_samples(
@@ -94,7 +96,7 @@ def _approximate(
     return Conclusion(replace(result, nodes_after=len(store.nodes(file.graph()))), file)
 
 
-def _with_pictures(found: Conclusion, candidate: Candidate, options: Options) -> Conclusion:
-    if not (found.file and candidate.check and options.report and is_html(options.report)):
-        return found
-    return replace(found, pictures=draw_outputs(candidate.check, found.file.path))
+def _with_pictures(conclusion: Conclusion, candidate: Candidate, options: Options) -> Conclusion:
+    if not (conclusion.file and candidate.check and options.report and is_html(options.report)):
+        return conclusion
+    return replace(conclusion, pictures=draw_outputs(candidate.check, conclusion.file.path))

@@ -19,6 +19,8 @@ from onnxport.pipeline.recipe import Recipe
 from onnxport.result import Result
 
 _WRITING_SECONDS = 3600
+_MESSAGE_SECONDS = 1
+"""How long after the deadline the parent still listens for `_StartedWriting`."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,13 @@ def run_within(
     options = runs.options_of(recipe, host)
     # Once torch has run anything, its thread pool would hang in a forked process.
     fork = children.can_fork() and "torch" not in sys.modules
-    work = partial(_run, recipe, existing, host if fork else None)
+    deadline = started + seconds
+    work = partial(_run, recipe, existing, host if fork else None, deadline)
     with children.Child(work, fork=fork, is_job=True, on_message=status.update) as child:
         try:
-            # A run that has begun to replace its outputs is left to finish.
-            is_in_time = child.is_done(seconds)
-            return child.result(_WRITING_SECONDS if status.is_writing and not is_in_time else 0)
+            # The child starts to write only before the deadline, and is then left to finish.
+            child.is_done(seconds + _MESSAGE_SECONDS)
+            return child.result(_WRITING_SECONDS if status.is_writing else 0)
         except children.TimedOut:
             error = ExportError(
                 f"The run passed --timeout {seconds:g} at this step: {status.step}.",
@@ -71,6 +74,11 @@ def run_within(
         return runs.conclude(conclusion, host, options, run, taken, writes_model=not existing)
 
 
-def _run(recipe: Recipe, existing: Path | None, host: Host | None) -> Result:
-    run = RunContext(children.send, on_write=partial(children.send, _StartedWriting()))
+def _run(recipe: Recipe, existing: Path | None, host: Host | None, deadline: float) -> Result:
+    def start_writing() -> None:
+        if time.monotonic() > deadline:
+            raise children.TimedOut
+        children.send(_StartedWriting())
+
+    run = RunContext(children.send, start_writing)
     return runs.run_recipe(recipe, host or recipe.host(), run, existing)

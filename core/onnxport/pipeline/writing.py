@@ -18,9 +18,11 @@ from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad, active
 
 
-def write_outputs(found: Conclusion, host: Host, options: Options) -> Conclusion:
-    assert found.file is not None
-    result, source, output = found.result, found.file.path, options.output_path()
+def write_outputs(conclusion: Conclusion, host: Host, options: Options) -> Conclusion:
+    """After an error nothing is written, except the file for `--keep-failed`."""
+    if conclusion.error or conclusion.file is None:
+        return _keep_rejected_file(conclusion, host, options)
+    result, source, output = conclusion.result, conclusion.file.path, options.output_path()
     paths, side_files = [output], {}
     if options.triton:
         name = preflight.triton_name(options)
@@ -31,19 +33,19 @@ def write_outputs(found: Conclusion, host: Host, options: Options) -> Conclusion
     context.start_writing()
     publish(source, record, paths, side_files, options.clobber)
     size = store.size_of(source) + len(record)
-    return replace(found, result=replace(result, path=output, size_bytes=size))
+    return replace(conclusion, result=replace(result, path=output, size_bytes=size))
 
 
-def keep_rejected_file(found: Conclusion, host: Host, options: Options) -> Conclusion:
-    """For `--keep-failed`. The file's record says that it was rejected."""
-    if found.file is None or options.keep_failed is None:
-        return found
-    record = _record(found.result, "rejected", host, options)
+def _keep_rejected_file(conclusion: Conclusion, host: Host, options: Options) -> Conclusion:
+    """The file's record says that it was rejected."""
+    if conclusion.file is None or options.keep_failed is None:
+        return conclusion
+    record = _record(conclusion.result, "rejected", host, options)
     context.start_writing()
-    publish(found.file.path, record, [options.keep_failed])
+    publish(conclusion.file.path, record, [options.keep_failed])
     context.notice(f"The rejected file is kept as {options.keep_failed}.")
-    size = store.size_of(found.file.path) + len(record)
-    return replace(found, result=replace(found.result, size_bytes=size))
+    size = store.size_of(conclusion.file.path) + len(record)
+    return replace(conclusion, result=replace(conclusion.result, size_bytes=size))
 
 
 def _record(result: Result, status: str, host: Host, options: Options) -> bytes:

@@ -2,7 +2,7 @@
 
 The trace analysis records each such condition with the value that it saw, for example that
 `height // 4` was 56 when it was compared with 64. It does not know the formula. So the model is
-recorded once more with one axis doubled. The two values give a line, and the line gives the
+recorded once more with one axis doubled. A linear fit through the two values gives the
 threshold: the size of that axis at which the condition flips.
 
 A comparison flips at a known value, so its threshold must be probed or the run fails. For a size
@@ -24,12 +24,11 @@ from onnxport.building.inputs.syntax import format_dynamic
 from onnxport.building.model.location import Location
 from onnxport.errors import VerificationError
 from onnxport.probing.probes import Probe
-from onnxport.probing.sizes import OPTIONAL_PROBE_BUDGET, SizeSurvey
+from onnxport.probing.sizes import OPTIONAL_PROBE_BUDGET, REQUIRED_PROBE_BUDGET, SizeSurvey
 from onnxport.probing.trace_analysis.conditions import Condition, sizes_around_thresholds
 from onnxport.probing.trace_analysis.recorder import Recording
 from onnxport.spec import Feed, Sizes
 
-_REQUIRED_PROBE_BUDGET = 2e10
 _RECORDING_BUDGET = 2e9
 _MAX_GUESSED_THRESHOLDS = 16
 _MAX_NESTING = 2
@@ -109,7 +108,7 @@ class ConditionSearch:
         multiples = {
             rounded(n / axis.multiple) * axis.multiple for n in near for rounded in roundings
         }
-        budget = _REQUIRED_PROBE_BUDGET if is_required else OPTIONAL_PROBE_BUDGET
+        budget = REQUIRED_PROBE_BUDGET if is_required else OPTIONAL_PROBE_BUDGET
         probes = []
         for size in sorted(size for size in multiples if size == nearest_allowed(axis, size)):
             sizes = start | {name: size}

@@ -6,8 +6,8 @@ so the sizes come from three sources:
 
 1. Standard sizes, for every model. They catch a size that was frozen outright, and rounding that
    differs at odd sizes.
-2. Both sides of each condition that the model's code puts on a size (see `size_conditions`). They
-   catch `if length > 512`, which no sampling would find.
+2. Both sides of each condition that the model's code puts on a size (see `size_conditions` and
+   `size_guards`). They catch `if length > 512`, which no sampling would find.
 3. A sweep over many small sizes, as far as a budget allows. It catches padding to a window, and
    other faults that come and go with the size.
 
@@ -28,6 +28,8 @@ from onnxport.errors import VerificationError
 from onnxport.probing.probes import Probe, ProbeSet
 from onnxport.spec import Axis, Sizes
 
+REQUIRED_PROBE_BUDGET = 2e10
+"""The most that is spent on a size at which the model is known to act differently."""
 OPTIONAL_PROBE_BUDGET = 1e9
 """The most that is spent on a size which is only likely to matter."""
 _SWEEP_BUDGET = 1e8

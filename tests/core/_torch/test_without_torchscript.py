@@ -21,7 +21,17 @@ def without_torchscript(monkeypatch):
     assert not tracer.is_available() and not legacy_exporter.is_available()
 
 
-@each(traps.MUST_EXPORT)
+# These branch on a tensor that does not come from the input, which only a trace can follow.
+NEED_A_TRACE = [traps.harmless_values.BranchOnWeights, traps.harmless_values.DrawsButIgnores]
+
+
+@each(NEED_A_TRACE)
+def test_what_only_a_trace_can_export_is_refused(trap):
+    with pytest.raises(onnxport.ExportError, match="data-dependent"):
+        export_trap(trap())
+
+
+@each([trap for trap in traps.MUST_EXPORT if trap not in NEED_A_TRACE])
 def test_what_must_export_still_does(trap):
     assert assert_exported_and_right(trap).exporter == "dynamo"
 
@@ -41,6 +51,9 @@ def test_what_cannot_be_verified_is_still_refused(trap):
     "condition",
     [
         lambda h, w: h * 0.1 - 5 > 25,
+        lambda h, w: 0.1 * h > 1000,
+        lambda h, w: (w >> 4) > 625,
+        lambda h, w: 0.5 * w == 3500,
         lambda h, w: h * w > 5000,
         lambda h, w: min(h, w) >= 128,
         lambda h, w: (h, w) == (224, 224),
@@ -50,6 +63,21 @@ def test_conditions_on_derived_sizes_are_followed(condition):
     model = Lambda(lambda x: x * 2 if condition(*x.shape[1:]) else x * 3)
     with pytest.raises(onnxport.VerificationError, match="is wrong at"):
         export(model, Input((1, Axis("h", 8), Axis("w", 8))))
+
+
+def test_verify_finds_a_branch_that_a_file_has_frozen(write):
+    source = """
+    import torch
+
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return x * 2 if 0.1 * x.shape[0] > 1000 else x + 1
+    """
+    write("net.py", source)
+    options = {"model": "net.py:Net", "input": "x:1x4"}
+    onnxport.run("generic", **options, verify=False)
+    with pytest.raises(onnxport.VerificationError, match="wrong at batch=10001"):
+        onnxport.verify("model.onnx", "generic", **options)
 
 
 def test_the_summary_says_why_the_opset_was_raised_and_verify_works(cli, net):
@@ -72,6 +100,7 @@ def test_asking_for_the_missing_exporter_is_bad_input():
 
 
 def test_a_refused_model_with_keep_failed_is_still_a_clear_error():
-    with pytest.raises(onnxport.VerificationError, match="leaves the graph"):
+    with pytest.raises(onnxport.VerificationError, match="leaves the graph") as caught:
         export_trap(traps.frozen_values.RareValueBranch(), keep_failed="kept.onnx")
+    assert "has none to keep" in caught.value.result.notices[0]
     assert not Path("kept.onnx").exists()

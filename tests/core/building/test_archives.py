@@ -245,7 +245,7 @@ def build_model(options):
     if isinstance(saved, torch.export.ExportedProgram):
         saved.state_dict["head.bias"].data.zero_()
         return saved.module()
-    assert isinstance(saved, torch.nn.Module)
+    assert isinstance(saved, torch.nn.Module) and saved.head.out_features == 5
     saved.head.bias.data.zero_()
     return torch.nn.Sequential(saved.eval())
 

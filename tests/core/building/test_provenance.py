@@ -127,10 +127,10 @@ def test_a_format_of_the_plugin_s_own(run, trained, condition):
     assert_exported(trained, entry("w.npz"))
 
 
-def test_weights_that_a_plugin_leaves_random_are_named(run, trained):
+def test_one_weight_from_the_file_does_not_excuse_the_random_ones(run, trained):
     torch.save({"conv.weight": trained.conv.weight}, "best.pt")
-    (notice,) = run("model.load_state_dict(torch.load(options.weights), strict=False)").notices
-    assert "random: conv.bias, head.weight, head.bias" in notice
+    with pytest.raises(InputError, match=r"still random: conv\.bias, head\.weight, head\.bias"):
+        run("model.load_state_dict(torch.load(options.weights), strict=False)")
 
 
 def test_every_checkpoint_is_recorded(run, trained):

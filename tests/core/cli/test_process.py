@@ -112,3 +112,9 @@ def test_an_output_name_need_not_fit_the_locale(net):
         command = [*ONNXPORT, *start.split(), *NET_LINE.split()[1:]]
         done = subprocess.run(command, env=os.environ | ascii_only, capture_output=True)
         assert done.returncode == 0, done.stderr
+
+
+def test_a_file_that_a_plugin_left_open_is_flushed():
+    body = ["global log", "log = open('plugin.log', 'w')", "log.write('a line')", "sys.exit()"]
+    subprocess.run(command_with(body), check=True, capture_output=True)
+    assert Path("plugin.log").read_text() == "a line"

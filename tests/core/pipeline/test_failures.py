@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import NET_LINE, export, record, run_file
-from onnxport import Axis, Input, VerificationError
+from helpers import NET_LINE, Net, export, record, run_file
+from onnxport import Axis, Input, InputError, VerificationError
 
 
 class WrongWhenExported(nn.Module):
@@ -57,3 +57,10 @@ def test_an_axis_is_not_counted_as_samples_by_its_name(cli, net, axis):
     assert ", 1 of them samples," in cli(f"{line} --samples one.npy --report r.json")[1]
     kinds = {p["kind"] for p in json.loads(Path("r.json").read_text())["verification"]["probes"]}
     assert kinds == {"values", "size", "sample", "extreme"}
+
+
+def test_an_error_after_the_verification_keeps_its_findings():
+    with pytest.raises(InputError, match="needs real inputs") as caught:
+        export(Net(), precision="int8")
+    result = caught.value.result
+    assert result.verification.probes and result.inputs and not result.verified

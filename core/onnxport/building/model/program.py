@@ -96,7 +96,12 @@ class Program(nn.Module):
         found = [leaf for _, leaf in self.leaves(*tensors) if isinstance(leaf, torch.Tensor)]
         if len(found) != self.signature.output_count:
             raise OutputsChanged(f"{len(found)} outputs, not {self.signature.output_count}")
-        return tuple([found[position] for position in self.signature.outputs])
+        kept: list[torch.Tensor] = []
+        for position in self.signature.outputs:
+            # Each output needs a name of its own, so it cannot be an input or another output.
+            is_shared = any(found[position] is other for other in (*tensors, *kept))
+            kept.append(found[position].clone() if is_shared else found[position])
+        return tuple(kept)
 
     def run(self, feed: Feed, device: str = "cpu") -> list[Array]:
         with torch.no_grad():

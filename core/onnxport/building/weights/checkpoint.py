@@ -32,11 +32,11 @@ def read_checkpoint(
     Reading a TorchScript or `.pt2` archive runs none of its code, and nor does taking its
     `state_dict` or passing it to `load_weights`. Its code runs, with a notice, once you use it
     as a model: when you call it, return it from `build_model`, or ask a program for its
-    `module()`. Until then a TorchScript module lacks its other methods and attributes.
+    `module()`. Until then a TorchScript module lacks its other methods.
     """
     file, contents = read_and_record(options, path, code)
-    if watched := activity.current():
-        watched.reads.append(activity.Read(file, contents))
+    if log := activity.current():
+        log.reads.append(activity.Read(file, contents))
     return contents
 
 
@@ -52,10 +52,10 @@ def read_and_record(
         )
     # Mapping skips what the model does not need, such as the optimizer's state. But a mapped
     # tensor changes with its file, and only at the end of `build_model` is that checked for.
-    watched = activity.current()
-    file, contents = read(path, options.trust_pickle, code, may_map=watched is not None)
-    if watched:
-        watched.bytes_read += file.size
+    log = activity.current()
+    file, contents = read(path, options.trust_pickle, code, may_map=log is not None)
+    if log:
+        log.bytes_read += file.size
     record(file)
     return file, contents
 

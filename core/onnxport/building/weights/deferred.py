@@ -84,6 +84,7 @@ class DeferredScriptModule(nn.Module):
                 self.register_parameter(name, nn.Parameter(value, value.requires_grad))
             elif isinstance(value, torch.Tensor) and name in saved.buffer_names:
                 self.register_buffer(name, value.detach())
+        vars(self).update(_saved_state={**saved.constants, **state})
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if not self._is_complete:
@@ -110,6 +111,8 @@ class DeferredScriptModule(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
+            if _is_data(value := vars(self).get("_saved_state", {}).get(name, ...)):
+                return value
             raise AttributeError(
                 f"This TorchScript archive was read without its code, so it has no {name}. "
                 f"{unpickle.TRUST}"
@@ -163,6 +166,13 @@ class DeferredProgram(torch.export.ExportedProgram):
 
     def buffers(self) -> Any:
         return (tensor for _, tensor in self.named_buffers())
+
+
+def _is_data(value: object) -> bool:
+    """Whether an attribute of a TorchScript module means the same without the archive's code."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_data, value))
+    return value is None or isinstance(value, int | float | str | torch.Tensor)
 
 
 def _become(stand_in: object, real: object) -> None:

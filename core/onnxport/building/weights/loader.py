@@ -34,20 +34,20 @@ def load_weights(
     """
     if options.random_weights:
         return
-    watched = activity.current()
+    log = activity.current()
     if checkpoint is None or isinstance(checkpoint, Path):
         file, contents = read_and_record(options, checkpoint)
         _fill(model, options, contents, ignore, convert)
         file.require_unchanged()  # the tensors were mapped, so their bytes were read only now
         files = [file]
     else:
-        if watched:
-            watched.require_files_unchanged()
+        if log:
+            log.require_files_unchanged()
         _fill(model, options, checkpoint, ignore, convert)
-        reads = watched.reads if watched else []
+        reads = log.reads if log else []
         files = [read.file for read in reads if read.contents is checkpoint]
-    if watched:
-        watched.loads += [activity.Load(file.absolute_path, model) for file in files]
+    if log:
+        log.loads += [activity.Load(file.absolute_path, model) for file in files]
 
 
 def _fill(
@@ -76,14 +76,14 @@ def _fill(
     missing, extra = _load(model, state)
     if not missing and not extra:
         return
-    watched = activity.current()
-    if extra or not state.keys() & own.keys() or watched is None:
+    log = activity.current()
+    if extra or not state.keys() & own.keys() or log is None:
         raise _mismatch(missing, wrong_shapes, extra)
     # Checkpoints often lack a head that only training uses. The first run shows which are used.
     tensors = {name: own[name] for name in missing}
     error_for = partial(_mismatch, wrong_shapes=wrong_shapes, extra=[])
     ignored = [name for name in missing if is_ignored(name)]
-    watched.unloaded.append(activity.UnloadedWeights(tensors, error_for, ignored))
+    log.unloaded.append(activity.UnloadedWeights(tensors, error_for, ignored))
 
 
 def _shapes_differ(own: Tensor, stored: Tensor) -> bool:

@@ -38,26 +38,26 @@ class WeightsCheck:
         self._host, self._options, self._weights = host, options, weights
         self._versions = {path: version_of(path.stat()) for path in _files_of(weights)}
 
-    def require_loaded(self, model: nn.Module, done: Activity) -> list[UnloadedWeights]:
+    def require_loaded(self, model: nn.Module, log: Activity) -> list[UnloadedWeights]:
         """Raise if the plugin did not load the weights, and record the files if it did.
 
         Returns the parameters that are random, where that is an error only if they are used.
         """
-        if self._came_through_onnxport(model, done):
+        if self._came_through_onnxport(model, log):
             return []
         parameters = fingerprints.of_parameters(model)
-        stored = self._stored_values(done)
+        stored = self._stored_values(log)
         wanted = set(parameters.values())
         sources = [path for path, values in stored.items() if values & wanted]
         unloaded = []
         if not sources or not wanted <= set().union(*stored.values()):
-            unloaded = self._check_by_rebuilding(model, parameters, some_found=bool(sources))
+            unloaded = self._check_by_rebuilding(model, parameters)
         self._record(sources or list(self._versions))
         return unloaded
 
-    def _came_through_onnxport(self, model: nn.Module, done: Activity) -> bool:
-        filled = [load.module for load in done.loads if self._is_part_of_weights(load.path)]
-        for read in done.reads:
+    def _came_through_onnxport(self, model: nn.Module, log: Activity) -> bool:
+        filled = [load.module for load in log.loads if self._is_part_of_weights(load.path)]
+        for read in log.reads:
             if self._is_part_of_weights(read.file.absolute_path):
                 saved = read.contents
                 filled += saved.values() if isinstance(saved, dict) else [saved]
@@ -69,8 +69,8 @@ class WeightsCheck:
         weights = self._weights.resolve()
         return any(place.resolve() == weights for place in (path, *path.parents))
 
-    def _stored_values(self, done: Activity) -> dict[Path, set[Fingerprint]]:
-        already_read = {read.file.absolute_path: read.contents for read in done.reads}
+    def _stored_values(self, log: Activity) -> dict[Path, set[Fingerprint]]:
+        already_read = {read.file.absolute_path: read.contents for read in log.reads}
         return {
             path: fingerprints.of_checkpoint(
                 already_read[path] if path in already_read else _read_if_safe(path)
@@ -79,7 +79,7 @@ class WeightsCheck:
         }
 
     def _check_by_rebuilding(
-        self, model: nn.Module, parameters: dict[str, Fingerprint], some_found: bool
+        self, model: nn.Module, parameters: dict[str, Fingerprint]
     ) -> list[UnloadedWeights]:
         reseeded = self._rebuild(self._weights, other_seed=True)
         if reseeded is None:
@@ -89,12 +89,6 @@ class WeightsCheck:
             )
             return []
         random = [name for name, value in parameters.items() if reseeded.get(name) != value]
-        if some_found:
-            if random:
-                context.notice(
-                    f"The plugin did not load these weights, so they are random: {listing(random)}."
-                )
-            return []
         if random and len(random) == len(parameters):
             raise self._still_random(random)
         with tempfile.TemporaryDirectory(prefix="onnxport-") as folder:

@@ -11,7 +11,9 @@ import io
 import pickletools
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -51,6 +53,8 @@ class SavedModule:
     has_custom_state = False
     """Whether it has a `__setstate__`, without which its `state` has no known meaning."""
     has_submodules = False
+    constants: Mapping[str, Any] = MappingProxyType({})
+    """The attributes that stand in its source as literals, such as a layer's sizes."""
     state: Any = None
     """Its attributes by name."""
 
@@ -92,8 +96,8 @@ class _Reader(TorchScriptUnpickler):
             return _STORAGE_DTYPES[name]
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return _tensor_builder()
-        if name == "restore_type_tag":
-            return lambda value, tag: value
+        if module == "torch.jit._pickle":  # These only give a list or a dict its element type.
+            return lambda value, *type_tag: value
         # A pickle can set attributes on what it is given, so it gets a class of its own.
         return type(name, (Skipped,), {})
 
@@ -123,10 +127,19 @@ class _Reader(TorchScriptUnpickler):
         attributes = {
             "parameter_names": tuple(ast.literal_eval(declared.get("parameters", "[]"))),
             "buffer_names": tuple(ast.literal_eval(declared.get("buffers", "[]"))),
+            "constants": _constants(found[1]),
             "has_custom_state": "  def __setstate__(" in found[1],
             "has_submodules": bool(re.search(r"^  \S+ [:=] __torch__", found[1], re.M)),
         }
         return type(name, (SavedModule,), attributes)
+
+
+def _constants(class_source: str) -> dict[str, Any]:
+    constants = {}
+    for name, text in re.findall(r"^  (\w+) : Final\[.*\] = (.*)$", class_source, re.M):
+        with suppress(ValueError, SyntaxError):
+            constants[name] = ast.literal_eval(text)
+    return constants
 
 
 def _tensor_builder() -> Callable[..., Any]:

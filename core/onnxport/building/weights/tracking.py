@@ -27,21 +27,21 @@ class BuiltModel:
 
 def build_model(host: Host, options: Options) -> BuiltModel:
     check = WeightsCheck(host, options, options.weights) if options.weights else None
-    with activity.watching() as done:
+    with activity.watching() as log:
         model = host.build_model(options)
     deferred.load_archives_in(model.module)
-    done.require_files_unchanged()  # touching a mapped file that has shrunk would be a crash
-    if check or done.reads:
+    log.require_files_unchanged()  # touching a mapped file that has shrunk would be a crash
+    if check or log.reads:
         mapped.copy_into_memory(model.module)
-    still_random = check.require_loaded(model.module, done) if check else []
-    done.require_files_unchanged()
-    done.reads.clear()
-    done.loads.clear()
+    still_random = check.require_loaded(model.module, log) if check else []
+    log.require_files_unchanged()
+    log.reads.clear()
+    log.loads.clear()
     # An exception caught while a framework is imported keeps the hook's frame alive, and with it
     # the checkpoint's tensors.
-    if done.bytes_read > _WORTH_COLLECTING_BYTES:
+    if log.bytes_read > _WORTH_COLLECTING_BYTES:
         gc.collect()
-    unloaded = [weights for weights in (*done.unloaded, *still_random) if weights.tensors]
+    unloaded = [weights for weights in (*log.unloaded, *still_random) if weights.tensors]
     return BuiltModel(model, unloaded)
 
 

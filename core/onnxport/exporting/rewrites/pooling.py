@@ -1,4 +1,4 @@
-"""Pooling for any sizes. The TorchScript exporter needs known ones that divide evenly."""
+"""Pooling for any sizes. The exporters need known ones that divide evenly."""
 
 from __future__ import annotations
 
@@ -45,15 +45,14 @@ def _pool(input: Tensor, output_size: Any, rank: int, fixed: bool, kind: str) ->
     counts = list(output_size) if isinstance(output_size, list | tuple) else [output_size] * rank
     if kind == "avg" and all(isinstance(count, int) and count == 1 for count in counts):
         return NotImplemented
-    with untraced():
-        lengths = input.shape[-rank:]
-        known = [
-            n if count is None else int(count) for n, count in zip(lengths, counts, strict=True)
-        ]
-    if fixed and not any(length % count for length, count in zip(lengths, known, strict=True)):
-        kernel = [length // count for length, count in zip(lengths, known, strict=True)]
-        return getattr(functional, f"{kind}_pool{rank}d")(input, kernel, kernel)
-    for dim, count in enumerate(known if fixed else counts, input.ndim - rank):
+    if fixed:
+        with untraced():
+            lengths = input.shape[-rank:]
+            counts = [n if c is None else int(c) for n, c in zip(lengths, counts, strict=True)]
+        if not any(length % count for length, count in zip(lengths, counts, strict=True)):
+            kernel = [length // count for length, count in zip(lengths, counts, strict=True)]
+            return getattr(functional, f"{kind}_pool{rank}d")(input, kernel, kernel)
+    for dim, count in enumerate(counts, input.ndim - rank):
         if isinstance(count, int) and count == 1:
             input = input.mean(dim, True) if kind == "avg" else input.max(dim, True)[0]
         elif count is not None:

@@ -33,23 +33,22 @@ def _table(plan: Plan, opset: int, traced: bool) -> Table:
         "log_sigmoid": (_log_sigmoid, "logsigmoid"),
         "atan2": (_atan2, "atan2"),
         "arctan2": (_atan2, "atan2"),
+        "cumsum": (_cumsum, "cumsum of booleans"),
+        "max": (_max, "max of booleans"),
     }
+    fixed, ranks = _only_batch_varies(plan), (1, 2, 3)
+    for rank in ranks:
+        table[f"adaptive_max_pool{rank}d"] = adaptive_maximum(rank, fixed), "adaptive max pooling"
     if not traced:
         return table | {"conv3d": (_conv3d, "a 3D convolution without a bias")}
     table |= {
-        "cumsum": (_cumsum, "cumsum of booleans"),
-        "max": (_max, "max of booleans"),
         "squeeze": (_squeeze, "squeeze"),
         "unflatten": (_unflatten, "unflatten"),
         "scaled_dot_product_attention": (attention(opset), "fused attention"),
     }
-    fixed = _only_batch_varies(plan)
-    for rank in (1, 2, 3):
-        table[f"adaptive_avg_pool{rank}d"] = (
-            adaptive_average(rank, fixed),
-            "adaptive average pooling",
-        )
-        table[f"adaptive_max_pool{rank}d"] = adaptive_maximum(rank, fixed), "adaptive max pooling"
+    for rank in ranks:
+        average = adaptive_average(rank, fixed)
+        table[f"adaptive_avg_pool{rank}d"] = average, "adaptive average pooling"
         for name in (f"avg_pool{rank}d", f"max_pool{rank}d"):
             rewrite = fixed_window(getattr(functional, name))
             table[name] = rewrite, "pooling with a window taken from a size"

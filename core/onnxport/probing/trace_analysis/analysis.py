@@ -30,6 +30,8 @@ class TraceAnalysis:
     """Values that a trace would freeze, where that changes the result."""
     accepted: list[Escape] = field(default_factory=list)
     """The same, at lines that the user allowed with `--accept`."""
+    is_eager: bool = False
+    """It was made without the tracer, and so may have missed conditions on sizes."""
 
     @property
     def can_be_captured(self) -> bool:
@@ -86,7 +88,7 @@ def analyse(
     for line in accept:
         if not any(escape.location.is_named_by(line) for escape in accepted):
             context.notice(f"--accept {line} had no effect: no value is frozen there.")
-    return TraceAnalysis(recording, leaks, accepted), partial(record_patched, traced)
+    return TraceAnalysis(recording, leaks, accepted, not traced), partial(record_patched, traced)
 
 
 def leak_error(leaks: Sequence[Escape]) -> VerificationError:

@@ -89,7 +89,7 @@ class ConditionLog:
         elif name in _CONVERSIONS:
             self.note_plain_numbers(result)
         elif _REMAINDER in origin.marks:
-            # A remainder rises and falls with the size, so no line leads to its threshold.
+            # A remainder rises and falls with the size, so a linear fit says nothing.
             return
         elif name in _COMPARISONS and len(numbers) == 2:
             self.note_comparison(*numbers)

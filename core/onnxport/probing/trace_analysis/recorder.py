@@ -200,7 +200,7 @@ class _Recorder(TorchFunctionMode):
         if origin.data_dependent_shape:
             return self._escape(name, result, can_override=False)
         if origin.from_values:
-            # `range()` and indexing take an int without a word, so each read counts as a loss too.
+            # `range()` and indexing use an int unseen, so each size may be out of sight at once.
             self.sizes.note_plain_numbers(result)
         return tracked(result, self.sizes)
 

@@ -2,8 +2,9 @@
 
 Inside a TorchScript trace, `x.shape[0]` is a tensor, so the recorder sees each use of it. Run
 eagerly it is a plain int. These subclasses of int and float stand in for it: arithmetic keeps them
-tracked, and comparisons and remainders are reported. As with the tracer, `int()` and `len()` give
-plain numbers, after which conditions can only be guessed.
+tracked, and comparisons and remainders are reported. `int()`, `len()`, `math` functions and a
+float on the left of an operator give plain numbers. Conditions on those are guessed here, and found
+exactly once `torch.export` has run (see `size_guards`).
 """
 
 from __future__ import annotations
@@ -80,7 +81,7 @@ class _Tracked:
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
 
     def __mod__(self, other: Any) -> Any:
-        """The remainder is plain: it rises and falls with the size, so no line leads to it."""
+        """The remainder is not tracked, since it rises and falls and so defies a linear fit."""
         if not _is_number(other):
             return NotImplemented
         self.observer.note_remainder(self.plain, _plain(other))
