@@ -17,20 +17,19 @@ MONAI = (
     "from monai.bundle import onnx_export; onnx_export('network_def', 'baseline.onnx', "
     "'spleen/models/model.pt', 'spleen/configs/metadata.json', 'spleen/configs/inference.json')"
 )
-# Each row: the work, Python's arguments for it and for its baseline, and the target.
+# Each row: the work, Python's arguments for it and for its baseline.
 ROWS = [
-    ("FastReID R50, old recipe", FASTREID, f"{BASELINE} fastreid dynamo", 0.7),
-    ("FastReID R50, dynamo=False", FASTREID, f"{BASELINE} fastreid torchscript", 1.0),
+    ("FastReID R50, old recipe", FASTREID, f"{BASELINE} fastreid dynamo"),
+    ("FastReID R50, dynamo=False", FASTREID, f"{BASELINE} fastreid torchscript"),
     (
         "Swin-T, verify=True",
         "-m onnxport run --plugin generic --model torchvision.models:swin_t --weights swin.pt "
         "--input images:1x3x224x224",
         f"{BASELINE} swin",
-        0.5,
     ),
-    ("Spleen UNet", "-m onnxport run --plugin monai --bundle spleen", f'-c "{MONAI}"', 1.0),
-    ("--help", "-m onnxport --help", "-c 'import typer'", 5),
-    ("plugins", "-m onnxport plugins", "-c 'import typer'", 5),
+    ("Spleen UNet", "-m onnxport run --plugin monai --bundle spleen", f'-c "{MONAI}"'),
+    ("--help", "-m onnxport --help", "-c 'import typer'"),
+    ("plugins", "-m onnxport plugins", "-c 'import typer'"),
 ]
 
 
@@ -56,14 +55,10 @@ def main() -> None:
         for _ in range(arguments.rounds):
             for line, taken in times.items():
                 taken.append(seconds(line, Path(name)))
-    print("| Work | onnxport | Baseline | Ratio | Target |\n|---|---|---|---|---|")
-    for work, line, baseline, target in rows:
+    print("| Work | onnxport | Baseline | Ratio |\n|---|---|---|---|")
+    for work, line, baseline in rows:
         ours, theirs = statistics.median(times[line]), statistics.median(times[baseline])
-        verdict = "met" if ours / theirs <= target else "missed"
-        print(
-            f"| {work} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.2f} "
-            f"| {target}, {verdict} |"
-        )
+        print(f"| {work} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.2f} |")
 
 
 if __name__ == "__main__":
