@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from onnxport.spec import Array
 
 _CPU = "CPUExecutionProvider"
 _PROVIDER_SETTINGS = {"CUDAExecutionProvider": {"use_tf32": "0"}}
+_LISTS_ASSIGNMENTS = hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info")
 
 
 @dataclass
@@ -37,6 +40,7 @@ class OnnxRuntime:
     for_timing: bool = False
     """Spin while idle and keep memory. That is a little faster, and starves all other work."""
     _session: Any = field(default=None, init=False, repr=False)
+    _profile_folder: TemporaryDirectory[str] | None = field(default=None, init=False, repr=False)
 
     @classmethod
     def from_options(cls, options: Options, optimizes: bool = True) -> OnnxRuntime:
@@ -56,6 +60,12 @@ class OnnxRuntime:
 
     def activate(self, model: Path | bytes) -> None:
         options = self.session_options()
+        folder = None
+        if not self.is_on_cpu and not _LISTS_ASSIGNMENTS:
+            # An older runtime tells which provider took a node only in the profile of a run.
+            folder = TemporaryDirectory(prefix="onnxport-", ignore_cleanup_errors=True)
+            options.enable_profiling = True
+            options.profile_file_prefix = native_name(Path(folder.name, "profile"))
         try:
             session = onnxruntime.InferenceSession(
                 model if isinstance(model, bytes) else native_name(model),
@@ -73,10 +83,21 @@ class OnnxRuntime:
                 "--no-verify writes the file without a check.",
             ) from error
         if not self.is_on_cpu:
-            _require_use_of(session, self.provider)
-        self._session = session
+            _require_started(session, self.provider)
+            if _LISTS_ASSIGNMENTS:
+                parts = session.get_provider_graph_assignment_info()
+                _require_use_of(self.provider, {part.ep_name for part in parts})
+        self._session, self._profile_folder = session, folder
 
     def infer(self, inputs: Sequence[Array]) -> list[Array]:
+        outputs = self._run(inputs)
+        if self._profile_folder:
+            events = json.loads(Path(self._session.end_profiling()).read_bytes())
+            self._remove_profile()
+            _require_use_of(self.provider, {e.get("args", {}).get("provider") for e in events})
+        return outputs
+
+    def _run(self, inputs: Sequence[Array]) -> list[Array]:
         session = self._session
         try:
             names = [value.name for value in session.get_inputs()]
@@ -92,6 +113,12 @@ class OnnxRuntime:
 
     def deactivate(self) -> None:
         self._session = None
+        self._remove_profile()
+
+    def _remove_profile(self) -> None:
+        if self._profile_folder:
+            self._profile_folder.cleanup()
+            self._profile_folder = None
 
     def output_shapes(self) -> list[list[int | str | None]]:
         """The active file's output shapes, with the sizes that the runtime infers filled in."""
@@ -138,15 +165,17 @@ def _short(provider: str) -> str:
     return provider.lower().removesuffix("executionprovider")
 
 
-def _require_use_of(session: Any, provider: str) -> None:
+def _require_started(session: Any, provider: str) -> None:
     """The runtime falls back to the CPU, and says so only in its log."""
     if provider not in session.get_providers():
         raise InputError(
             f"{provider} is installed but did not start.",
             rival_runtimes() or "Check its driver and libraries. -v shows the runtime's log.",
         )
-    parts = session.get_provider_graph_assignment_info()
-    if not any(part.ep_name == provider for part in parts):
+
+
+def _require_use_of(provider: str, used: set[str]) -> None:
+    if provider not in used:
         raise InputError(
             f"{provider} takes no node of this graph, so all would run on the CPU.",
             "Choose another --provider.",
