@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from onnxport._torch import capture
+from onnxport._torch import capture, dynamo_exporter
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.location import model_frames
 from onnxport.building.model.program import Program
@@ -58,15 +58,16 @@ class DynamoExporter:
 
     def export(self, request: Request, strategy: ExportStrategy, path: Path) -> None:
         try:
-            converted = torch.onnx.export(
-                captured(request, strategy.strict),
-                dynamo=True,
-                opset_version=strategy.opset,
-                input_names=list(request.plan.names),
-                output_names=request.program.output_names,
-                optimize=False,
-                verbose=False,
-            )
+            with dynamo_exporter.counting_outputs():
+                converted = torch.onnx.export(
+                    captured(request, strategy.strict),
+                    dynamo=True,
+                    opset_version=strategy.opset,
+                    input_names=list(request.plan.names),
+                    output_names=request.program.output_names,
+                    optimize=False,
+                    verbose=False,
+                )
             assert converted is not None
             model = converted.model
             _inline(model)

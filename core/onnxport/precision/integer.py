@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantType
+from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from onnxport.graph import store
@@ -113,7 +114,7 @@ def _static(
         reduce_range=is_reduced,
         weight_qType=weight_type,
         activation_qType=QuantType.QInt8 if symmetric else QuantType.QUInt8,
-        tensors_range=quantization.TensorsData(quantization.CalibrationMethod.MinMax, ends),
+        tensors_range=TensorsData(quantization.CalibrationMethod.MinMax, ends),
         nodes_to_quantize=[],
         nodes_to_exclude={node.name for node in model.graph.node} - chosen,
         op_types_to_quantize=_WEIGHTED + _BETWEEN,

@@ -32,14 +32,19 @@ def replacing(old, new):
     return change
 
 
+def with_numpy_package(name):
+    return replacing(b"numpy.core." if np.__version__.startswith("1.") else b"numpy._core.", name)
+
+
 @pytest.mark.parametrize(
     "how",
     [
         {"change": replacing(b"X\3\0\0\0cpu", b"X\6\0\0\0cuda:1")},
-        {"change": replacing(b"numpy._core.", b"numpy.core.")},
+        {"change": with_numpy_package(b"numpy.core.")},
+        {"change": with_numpy_package(b"numpy._core.")},
         {"method": zipfile.ZIP_DEFLATED},
     ],
-    ids=["saved on CUDA", "under NumPy 1", "compressed"],
+    ids=["saved on CUDA", "under NumPy 1", "under NumPy 2", "compressed"],
 )
 def test_checkpoints_from_elsewhere(cli, net, how):
     torch.save({"model": net.state_dict(), "best": np.float64(0.9), "log": np.ones(2)}, "best.pt")

@@ -1,0 +1,37 @@
+"""What the `torch.export`-based ONNX exporter of an older torch needs in order to work."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+from onnxport._torch.lookup import optional
+
+
+@contextmanager
+def counting_outputs() -> Iterator[None]:
+    """Inside, each node gets as many outputs as its attributes call for.
+
+    torch 2.6 gives a node one for each that the operator's schema lists. onnxscript relies on the
+    later rule, so without this no batch norm, `chunk` or GLU can be translated.
+    """
+    building = optional("torch.onnx._internal.exporter._building:")
+    construct: Any = getattr(building, "_construct_node", None)
+    if construct is None or "num_outputs" in inspect.signature(construct).parameters:
+        yield
+        return
+
+    def counted(signature: Any, inputs: Any, attributes: Mapping[str, Any], opset: Any) -> Any:
+        outputs = signature.outputs
+        if signature.name == "BatchNormalization" and not attributes.get("training_mode"):
+            outputs = outputs[:1]
+        elif signature.name == "Split" and isinstance(count := attributes.get("num_outputs"), int):
+            outputs = [outputs[0]] * count
+        return construct(replace(signature, outputs=outputs), inputs, attributes, opset)
+
+    with patch.object(building, "_construct_node", counted):
+        yield
