@@ -12,6 +12,7 @@ from torch import nn
 import onnxport
 from onnxport import Axis, Input, api
 from onnxport.building.prepared import prepare_model
+from onnxport.building.weights.unpickle import FLAWED_UNPICKLER
 from onnxport.host.host import Host
 
 
@@ -51,6 +52,11 @@ def export(model, inputs=IMAGES, **options):
 def prepared(model, inputs=IMAGES):
     """The first stage alone, as a context manager."""
     return prepare_model(Host(api._in_memory(model, inputs)), onnxport.Options())
+
+
+def notices(result):
+    """Without the warning that every pickled checkpoint brings on an old torch."""
+    return [notice for notice in result.notices if notice != FLAWED_UNPICKLER]
 
 
 def run_file(path, *arrays):

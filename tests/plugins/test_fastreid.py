@@ -17,7 +17,7 @@ from fastreid.utils.checkpoint import Checkpointer
 from PIL import Image
 
 import onnxport
-from helpers import assert_matches, interface, metadata, operators, run_file
+from helpers import assert_matches, interface, metadata, notices, operators, run_file
 from onnxport import InputError
 
 BASE = """
@@ -179,7 +179,7 @@ def test_an_older_checkpoint_loads_right(config):
         for name, value in model.state_dict().items()
     }
     torch.save({"model": state | {"pixel_mean": torch.zeros(1, 3, 1, 1)}}, "old.pth")
-    assert "pixel_mean" in run(config, weights="old.pth").notices[0]
+    assert "pixel_mean" in notices(run(config, weights="old.pth"))[0]
     assert_matches("model.onnx", model, images())
 
 

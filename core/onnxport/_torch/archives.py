@@ -13,6 +13,14 @@ import torch
 from onnxport.errors import InputError
 
 
+def restricted_unpickler_is_flawed() -> bool:
+    """Whether a crafted file can corrupt memory in spite of `weights_only` (CVE-2026-24747).
+
+    This goes by the version, since trying it would corrupt memory.
+    """
+    return torch.__version__ < "2.10"
+
+
 def can_load_torchscript() -> bool:
     return _torchscript_loader() is not None
 

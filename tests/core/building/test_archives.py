@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import onnxport
-from helpers import Net, assert_matches, record
+from helpers import Net, assert_matches, notices, record
 from onnxport import InputError, Options
 
 X = torch.ones(2, 3, 8, 8)
@@ -130,7 +130,7 @@ KINDS = pytest.mark.parametrize("kind", ["torchscript", "pt2"])
 @KINDS
 def test_a_model_class_takes_the_weights_and_runs_no_code(net, kind):
     save_with_payload(kind, net)
-    assert as_model(model="net.py:Net").notices == []
+    assert notices(as_model(model="net.py:Net")) == []
     assert not Path("ran").exists()
     assert_matches("model.onnx", net, torch.randn(3, 3, 8, 8))
 
@@ -259,7 +259,7 @@ def make_dummy_inputs():
 def test_a_plugin_still_gets_a_whole_model_and_the_summary_says_that_it_ran(net, write, kind):
     save(kind, net)
     result = onnxport.run(write("whole.py", WHOLE_MODEL_PLUGIN), weights="best.pth")
-    assert "ran as code" in result.notices[0]
+    assert "ran as code" in notices(result)[0]
     assert record("model.onnx")["weights"]["name"] == "best.pth"
     net.head.bias.data.zero_()
     assert_matches("model.onnx", net, torch.randn(2, 3, 8, 8))

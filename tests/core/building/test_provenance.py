@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 import onnxport
-from helpers import Net, assert_matches, record
+from helpers import Net, assert_matches, notices, record
 from onnxport import InputError
 
 PLUGIN = """
@@ -106,7 +106,7 @@ def test_a_plugin_may_load_by_its_own_means_and_is_built_once(run, trained, weig
     Path("run").mkdir()
     renamed = {f"old_{name}": value for name, value in trained.state_dict().items()}
     safetensors.torch.save_file(renamed, "run/w.bin")
-    assert run(body, weights).notices == []
+    assert notices(run(body, weights)) == []
     assert_exported(trained, entry(weights))
     assert Path("builds").read_text() == "x"
 

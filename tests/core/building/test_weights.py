@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import onnxport
-from helpers import Net, export
+from helpers import Net, export, notices
 from onnxport import InputError, Options
 
 
@@ -110,7 +110,7 @@ def test_a_weight_may_be_missing_only_if_inference_does_not_use_it():
     torch.save(Net().state_dict(), "w.pt")
     with_spare = Net()
     with_spare.auxiliary = nn.Linear(8, 2)
-    assert "auxiliary.weight" in export(with_spare, weights="w.pt").notices[0]
+    assert "auxiliary.weight" in notices(export(with_spare, weights="w.pt"))[0]
     with pytest.raises(InputError, match=r"head\.weight is \[5, 8\], the model's is \[7, 8\]"):
         export(Net(classes=7), weights="w.pt")
     with pytest.raises(InputError, match=r"lacks 2: head\.weight"):
@@ -159,3 +159,11 @@ def test_a_truncated_checkpoint(save):
     Path("w.pt").write_bytes(Path("w.pt").read_bytes()[:-100])
     with pytest.raises(InputError, match="cut short"):
         load(Net(), trust_pickle=not torch_loads_its_old_format_safely())
+
+
+@pytest.mark.parametrize(("version", "warns"), [("2.9.1+cpu", True), ("2.10.0+cpu", False)])
+def test_a_torch_whose_guard_on_pickles_is_flawed_is_named(monkeypatch, version, warns):
+    torch.save(Net().state_dict(), "w.pt")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    result = export(Net(), weights="w.pt", verify=False)
+    assert any("CVE-2026-24747" in notice for notice in result.notices) == warns

@@ -20,6 +20,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from onnxport._support import context
+from onnxport._torch.archives import restricted_unpickler_is_flawed
 from onnxport._torch.layers import FUNCTIONAL_MODULES
 from onnxport.errors import InputError
 
@@ -68,6 +70,10 @@ _NUMPY_TYPES: list[Any] = [
     *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdgFDSUO"},
 ]
 TRUST = "If you trust its author, pass --trust-pickle, which lets the file run code."
+FLAWED_UNPICKLER = (
+    "Before torch 2.10, a crafted checkpoint can get past the guard on pickles (CVE-2026-24747). "
+    "For a file that you do not trust, use a newer torch or safetensors."
+)
 
 
 def load(source: Path | IO[bytes], path: Path, trusted: bool, code: Sequence[ModuleType]) -> Any:
@@ -84,6 +90,8 @@ def load(source: Path | IO[bytes], path: Path, trusted: bool, code: Sequence[Mod
 
     if trusted:
         return torch_load(weights_only=False, pickle_module=_pickle_module_for(code))
+    if restricted_unpickler_is_flawed():
+        context.notice(FLAWED_UNPICKLER)
     # torch stops at the first name that it does not allow, so each attempt resolves one more.
     allowed: dict[str, Any] = {}
     while True:
