@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import nn
 
+from onnxport._torch import tracer
 from onnxport._torch.lookup import optional
 
 _ONNX_FLAGS = [("torch.onnx._internal.exporter._flags:", "_is_onnx_exporting")]
@@ -42,6 +45,27 @@ def for_onnx(has_dynamic_axes: bool) -> Iterator[None]:
 def as_if_capturing() -> Iterator[None]:
     """Inside, the model runs eagerly, but is told that it is being exported if it asks."""
     with _flags_set(_ONNX_FLAGS + _COMPILER_FLAGS):
+        yield
+
+
+@contextmanager
+def input_checks_hidden() -> Iterator[None]:
+    """Inside, an exported program checks its inputs out of sight of traces and function modes.
+
+    An older torch compares the inputs with the fake tensors of the capture, and those must not be
+    taken for tensors that the model computes with.
+    """
+    module, name = sys.modules.get("torch.export._unlift"), "_check_input_constraints_for_graph"
+    check = getattr(module, name, None)
+    if check is None:
+        yield
+        return
+
+    def hidden(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction(), tracer.untraced():
+            return check(*args, **kwargs)
+
+    with patch.object(module, name, hidden):
         yield
 
 

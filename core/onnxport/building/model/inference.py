@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from onnxport._support import context
-from onnxport._torch import compiled, tracer
+from onnxport._torch import capture, compiled, tracer
 from onnxport.errors import InputError
 
 
@@ -55,4 +55,5 @@ def plain_execution() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(tracer.scripts_unoptimized())
         stack.enter_context(compiled.compiled_functions_run_eagerly())
+        stack.enter_context(capture.input_checks_hidden())
         yield
