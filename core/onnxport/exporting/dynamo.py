@@ -70,6 +70,9 @@ class DynamoExporter:
                 )
             assert converted is not None
             model = converted.model
+            # torch 2.6 gives an input that is also returned the name of that output.
+            for value, name in zip(model.graph.inputs, request.plan.names, strict=False):
+                value.name = name
             _inline(model)
         except Exception as error:
             raise _translated(error) from error

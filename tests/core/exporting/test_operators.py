@@ -82,7 +82,7 @@ class NegativePart(torch.autograd.Function):
 def test_a_custom_operator_is_verified_only_with_its_library():
     model = Block(NegativePart.apply)
     with pytest.raises(
-        onnxport.VerificationError, match=r"NegPos(?s:.*)--keep-failed.*--custom-ops"
+        onnxport.VerificationError, match=r"(?s)NegPos.*--keep-failed.*--custom-ops"
     ):
         export(model, exporter="torchscript")
     import onnxruntime_extensions
