@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from onnxport.graph import store
@@ -18,6 +19,12 @@ _CLEAN_UPS = [
     "eliminate_deadend",
     "eliminate_unused_initializer",
 ]
+_NUMBER_ATTRIBUTES = {
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+}
 
 
 def onnxsim(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -38,6 +45,19 @@ def apply(
 ) -> None:
     model = store.load(source, weights=False)
     aside = weights.set_aside(model, source.parent)
+    _write_constants_as_tensors(model)
     model = function(model)
     weights.put_back(model, aside)
     store.save(model, destination)
+
+
+def _write_constants_as_tensors(model: onnx.ModelProto) -> None:
+    """Older releases of both optimizers fail on a Constant that holds plain numbers."""
+    for node in store.nodes(model):
+        if node.op_type != "Constant" or node.domain:
+            continue
+        for attribute in node.attribute:
+            if dtype := _NUMBER_ATTRIBUTES.get(attribute.name):
+                array = np.array(onnx.helper.get_attribute_value(attribute), dtype)
+                tensor = onnx.numpy_helper.from_array(array)
+                attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))
