@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from onnxport._torch import capture
+from onnxport._torch import capture, dynamo_exporter
 from onnxport._torch.guards import Guard, size_guards
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.location import model_frames
@@ -61,18 +61,17 @@ class DynamoExporter:
         try:
             program = captured(request, strategy.strict)
             guards = size_guards(program, request.plan.declared_shapes())
-            # What only fed a replayed check is unused now, and may have no translation.
-            program.graph.eliminate_dead_code()
-            program.graph_module.recompile()
-            converted = torch.onnx.export(
-                program,
-                dynamo=True,
-                opset_version=strategy.opset,
-                input_names=list(request.plan.names),
-                output_names=request.program.output_names,
-                optimize=False,
-                verbose=False,
-            )
+            _remove_unused_checks(program)
+            with dynamo_exporter.counting_outputs():
+                converted = torch.onnx.export(
+                    program,
+                    dynamo=True,
+                    opset_version=strategy.opset,
+                    input_names=list(request.plan.names),
+                    output_names=request.program.output_names,
+                    optimize=False,
+                    verbose=False,
+                )
             assert converted is not None
             model = converted.model
             _inline(model)
@@ -113,6 +112,17 @@ class _Replay(TorchFunctionMode):
             if key in self.values:
                 return copy.copy(self.values[key])
         return func(*args, **(kwargs or {}))
+
+
+def _remove_unused_checks(program: torch.export.ExportedProgram) -> None:
+    """torch.distributions checks its arguments with an operator that has no translation.
+
+    The check's answer was replayed, so nothing uses the operator's result.
+    """
+    for node in list(program.graph.nodes):
+        if "_is_all_true" in str(node.target) and not node.users:
+            program.graph.erase_node(node)
+    program.graph_module.recompile()
 
 
 def _inline(model: Any) -> None:
