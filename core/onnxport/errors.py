@@ -4,11 +4,28 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onnxport.exporting.protocol import ExportStrategy
     from onnxport.result import LayerError, Result
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """Options that may cure an error. They are shown only after a trial with them has succeeded."""
+
+    wording: str
+    """The start of a sentence that ends in the flags."""
+    options: Mapping[str, Any]
+    """By field. `dynamic` and `accept` add to the user's own, but beside `static`, `dynamic` has
+    all the axes that stay free."""
+    strategy: ExportStrategy | None = None
+    """The strategy that is expected to work, so that the trial can skip the others."""
+    is_measured_range: bool = False
+    """The options narrow an axis to the sizes at which a wrong file was found to be right."""
 
 
 class OnnxportError(Exception):
@@ -17,11 +34,16 @@ class OnnxportError(Exception):
     exit_code = 1
     result: Result | None = None
     """What was known when the run stopped."""
+    suggestions: Sequence[Suggestion] = ()
+    """Untested cures, best first. The pipeline tries them, and adds one that works to `fix`."""
 
-    def __init__(self, message: str, fix: str = "") -> None:
+    def __init__(
+        self, message: str, fix: str = "", *, suggestions: Iterable[Suggestion] = ()
+    ) -> None:
         super().__init__(message, fix)
         self.message = message
         self.fix = fix
+        self.suggestions = tuple(suggestions)
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.fix}".rstrip()
@@ -49,12 +71,13 @@ class Mismatch(VerificationError):
         message: str,
         fix: str = "",
         *,
+        suggestions: Iterable[Suggestion] = (),
         stage: str | None = None,
         safe_dynamic: Iterable[str] = (),
         inputs: dict[str, Any] | None = None,
         layers: Iterable[LayerError] = (),
     ) -> None:
-        super().__init__(message, fix)
+        super().__init__(message, fix, suggestions=suggestions)
         self.stage = stage
         self.safe_dynamic = list(safe_dynamic)
         self.inputs = inputs or {}

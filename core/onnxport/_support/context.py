@@ -12,6 +12,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
+_SETBACK_LENGTH = 200
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -19,6 +21,12 @@ class Checkpoint:
 
     path: Path
     sha256: str
+
+
+class Setback(str):
+    """A progress message about something that failed. A display lets it stay on the screen."""
+
+    __slots__ = ()
 
 
 @dataclass
@@ -56,6 +64,13 @@ def notice(text: str) -> None:
 def progress(step: str) -> None:
     if (run := current()) and run.on_progress:
         run.on_progress(step)
+
+
+def setback(text: str) -> None:
+    """Report at once that an attempt has failed, with the first line of `text`."""
+    line = text.partition("\n")[0].rstrip(":")
+    is_short = len(line) <= _SETBACK_LENGTH
+    progress(Setback(line if is_short else line[: _SETBACK_LENGTH - 3] + "..."))
 
 
 def start_writing() -> None:

@@ -6,13 +6,15 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import IO
 
 from rich.console import Console
 from rich.live import Live
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from onnxport._support.context import Setback
 from onnxport._support.quiet import output_sent_to
 from onnxport._support.ticker import repeating
 from onnxport.cli.streams import open_output
@@ -43,7 +45,7 @@ def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None] | No
         if quiet:
             yield None
         elif verbose or not stream.isatty():
-            yield lambda step: print(f"{printable(step)}...", file=stream, flush=True)
+            yield partial(_log_step, stream)
         else:
             live = Progress(
                 SpinnerColumn(),
@@ -57,7 +59,19 @@ def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None] | No
             )
             task = stack.enter_context(live).add_task("Starting")
             stack.enter_context(repeating(live.refresh, _SECONDS_PER_FRAME))
-            yield lambda step: live.update(task, description=printable(step))
+            yield partial(_show_step, live, task)
+
+
+def _log_step(stream: IO[str], step: str) -> None:
+    ending = "" if isinstance(step, Setback) else "..."
+    print(printable(step) + ending, file=stream, flush=True)
+
+
+def _show_step(live: Progress, task: TaskID, step: str) -> None:
+    if isinstance(step, Setback):
+        live.console.print(Text(printable(step)), soft_wrap=True)
+    else:
+        live.update(task, description=printable(step))
 
 
 class Board:

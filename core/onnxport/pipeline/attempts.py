@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from onnxport._support import context
 from onnxport.building.prepared import PreparedModel
-from onnxport.errors import ExportError, Mismatch, OnnxportError
+from onnxport.errors import ExportError, Mismatch, OnnxportError, Suggestion
 from onnxport.exporting.jobs import ExportJobs
 from onnxport.exporting.protocol import ExportStrategy, Failure, UnsupportedOperator
 from onnxport.exporting.strategies import (
@@ -20,11 +20,11 @@ from onnxport.options import Options, first_opset
 from onnxport.pipeline.candidates import Candidate, CandidateMaker
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.size_guards import probe_past_guards
-from onnxport.probing.trace_analysis.analysis import leak_error
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad
+from onnxport.verifying.explain.leaks import leak_error
 from onnxport.verifying.explain.mismatch import Stage, mismatch_error, size_lines
-from onnxport.verifying.explain.operators import unsupported_operator
+from onnxport.verifying.explain.operators import half_precision_fix, unsupported_operator
 
 
 @dataclass(frozen=True)
@@ -36,29 +36,49 @@ class Attempt:
 
 class ExportSearch:
     def __init__(
-        self, model: PreparedModel, baseline: Baseline, jobs: ExportJobs, options: Options
+        self,
+        model: PreparedModel,
+        baseline: Baseline,
+        jobs: ExportJobs,
+        options: Options,
+        trial: Suggestion | None = None,
     ) -> None:
+        """In the `trial` of a suggestion, the strategies that are unlikely to work are skipped."""
         self.model, self.baseline, self.jobs, self.options = model, baseline, jobs, options
         self.analysis = baseline.analysis
+        self.trial = trial
 
     def run(self) -> Candidate:
         """The first good candidate, or else one with the error that best explains the failure."""
         queue = StrategyQueue(self.options, not self.analysis.leaks, self.analysis.can_be_captured)
         failures: list[Attempt] = []
+        at_other_opsets: list[Attempt] = []
         while strategy := queue.take():
+            meets_request = queue.meets_request(strategy)
+            if self.trial and not (meets_request and self._is_worth_a_trial(strategy, failures)):
+                continue
             attempt = self._attempt(strategy)
-            candidate, meets_request = attempt.candidate, queue.meets_request(strategy)
+            candidate = attempt.candidate
             if candidate.is_good and meets_request:
                 return replace(candidate, repairs=self._repairs(attempt))
             if candidate.is_good:
-                return self._rejection(failures, working_opset=strategy.opset)
-            if meets_request:
-                failures.append(attempt)
+                return self._rejection(failures, [], working_opset=strategy.opset)
+            context.setback(f"{strategy} failed: {_reason(candidate)}")
+            (failures if meets_request else at_other_opsets).append(attempt)
             if candidate.at_fault is not Stage.EXPORT:
                 # A plugin is at fault, and would be with any other strategy.
                 break
             queue.add_retries(Failure(strategy, candidate.error, bool(attempt.rewrites)))
-        return self._rejection(failures)
+        return self._rejection(failures, at_other_opsets)
+
+    def _is_worth_a_trial(self, strategy: ExportStrategy, failures: list[Attempt]) -> bool:
+        """The expected strategy at any opset, and the others only if that gave no file at all."""
+        expected = self.trial.strategy if self.trial else None
+        if expected is None:
+            return True
+        if (strategy.exporter, strategy.strict) == (expected.exporter, expected.strict):
+            return True
+        return bool(failures) and not any(attempt.candidate.file for attempt in failures)
 
     def _attempt(self, strategy: ExportStrategy) -> Attempt:
         context.progress(f"Exporting with {strategy}")
@@ -88,16 +108,24 @@ class ExportSearch:
             repairs.append(f"rewrote {', '.join(attempt.rewrites)}")
         return list(filter(None, repairs))
 
-    def _rejection(self, failures: list[Attempt], working_opset: int | None = None) -> Candidate:
+    def _rejection(
+        self,
+        failures: list[Attempt],
+        at_other_opsets: list[Attempt],
+        working_opset: int | None = None,
+    ) -> Candidate:
         """`working_opset` is an opset that was not asked for, at which the export succeeded."""
-        best = max((a.candidate for a in failures), key=self._progress_made, default=Candidate())
-        error = self._error(best, failures)
+        furthest = max(failures, key=self._progress_made, default=None)
+        best = furthest.candidate if furthest else Candidate()
+        mismatch = self._wrong_file(furthest) if furthest else None
+        error = mismatch or self._no_right_file(best, failures, at_other_opsets)
         if working_opset:
             if why := why_opset_is_out_of_reach(self.options.opset):
                 error = ExportError(
                     f"The model cannot be exported at opset {self.options.opset}. {why}"
                 )
-            error.fix = f"It works with --opset {working_opset}"
+            # That attempt was the test of this advice.
+            error.fix, error.suggestions = f"It works with --opset {working_opset}", ()
         elif (
             best.file and not self.options.keep_failed and isinstance(error, Mismatch | CannotLoad)
         ):
@@ -110,46 +138,127 @@ class ExportSearch:
 
     def _with_values_frozen(self) -> Candidate:
         """The file that the analysis ruled out, for a user who wants to see it all the same."""
-        for exporter in exporters_for(self.options):
-            if exporter.traces:
-                return self._attempt(ExportStrategy(exporter, first_opset(self.options))).candidate
-        return Candidate()
+        strategy = self._tracing_strategy()
+        return self._attempt(strategy).candidate if strategy else Candidate()
 
-    def _progress_made(self, candidate: Candidate) -> tuple[bool, bool, int]:
+    def _tracing_strategy(self) -> ExportStrategy | None:
+        tracers = [exporter for exporter in exporters_for(self.options) if exporter.traces]
+        return ExportStrategy(tracers[0], first_opset(self.options)) if tracers else None
+
+    def _progress_made(self, attempt: Attempt) -> tuple[bool, bool, int]:
         """Of several wrong files, the one that got furthest shows the real obstacle."""
-        failed = candidate.failed
+        candidate, failed = attempt.candidate, attempt.candidate.failed
         probes_passed = list(self.baseline.probes).index(failed) + 1 if failed else 0
         return candidate.at_fault is not Stage.EXPORT, candidate.file is not None, probes_passed
 
-    def _error(self, best: Candidate, failures: list[Attempt]) -> OnnxportError:
-        model, baseline, leaks = self.model, self.baseline, self.analysis.leaks
-        if best.check and best.failed:
-            unoptimized = OnnxRuntime.from_options(self.options, optimizes=False)
-            return mismatch_error(
-                model, baseline, best.check, best.failed, best.at_fault, unoptimized
-            )
+    def _wrong_file(self, attempt: Attempt) -> Mismatch | None:
+        candidate = attempt.candidate
+        if not (candidate.check and candidate.failed):
+            return None
+        unoptimized = OnnxRuntime.from_options(self.options, optimizes=False)
+        error = mismatch_error(
+            self.model,
+            self.baseline,
+            candidate.check,
+            candidate.failed,
+            candidate.at_fault,
+            unoptimized,
+        )
+        error.suggestions = [
+            # With an axis fixed, a cheaper strategy than this one usually works.
+            found if "static" in found.options else replace(found, strategy=attempt.strategy)
+            for found in error.suggestions
+        ]
+        return error
+
+    def _no_right_file(
+        self, best: Candidate, failures: list[Attempt], at_other_opsets: list[Attempt]
+    ) -> OnnxportError:
+        error = self._obstacle(best, failures, at_other_opsets)
+        is_foreign = isinstance(error, CannotLoad) and "--custom-ops" in error.fix
+        if self.options.exporter != "auto" and not is_foreign:
+            everything = exporters_for(self.options.model_copy(update={"exporter": "auto"}))
+            others = [
+                Suggestion("It works with", {"exporter": exporter.name})
+                for exporter in everything
+                if exporter.name != self.options.exporter
+            ]
+            error.suggestions = [*others, *error.suggestions]
+        return error
+
+    def _obstacle(
+        self, best: Candidate, failures: list[Attempt], at_other_opsets: list[Attempt]
+    ) -> OnnxportError:
+        leaks = self.analysis.leaks
         # A file that does not load says less than a frozen value, which may be why it does not.
         if best.file and best.error and not (leaks and best.check):
+            if isinstance(best.error, CannotLoad) and not best.error.fix:
+                best.error.fix = half_precision_fix(best.file.graph())
             return best.error
         errors = [attempt.candidate.error for attempt in failures]
         if frozen := next((error for error in errors if isinstance(error, FrozenAxis)), None):
-            lines = size_lines(baseline.size_conditions, [model.plan.axes[frozen.axis]])
-            return ExportError(f"{frozen.message}\n{lines}".strip(), "Pass --static.")
-        error: OnnxportError
-        if missing := next((e for e in errors if isinstance(e, UnsupportedOperator)), None):
+            return self._frozen_axis(frozen)
+        attempts = [*failures, *at_other_opsets]
+        if missing := _missing_operators(attempts):
             error = unsupported_operator(missing, self.analysis.recording.operators)
-        else:
-            error = leak_error(leaks) if leaks else _every_exporter_failed(failures)
-        if self.options.exporter != "auto":
-            error.fix = f"Without --exporter, the other exporter is tried too.\n{error.fix}"
-        return error
+            error.message = "\n".join([error.message, *_other_obstacles(attempts)])
+            return error
+        if leaks:
+            return leak_error(leaks, self._tracing_strategy())
+        return _every_exporter_failed(attempts)
+
+    def _frozen_axis(self, frozen: FrozenAxis) -> ExportError:
+        axes = self.model.plan.axes
+        lines = size_lines(self.baseline.size_conditions, [axes[frozen.axis]])
+        others = [name for name in axes if name != frozen.axis]
+        return ExportError(
+            f"{frozen.message}\n{lines}".strip(),
+            suggestions=[Suggestion("Pass", {"static": True, "dynamic": others})],
+        )
+
+
+def _reason(candidate: Candidate) -> str:
+    if candidate.check and candidate.failed:
+        problem = candidate.check.verdicts[candidate.failed].problem
+        return f"The file is wrong ({candidate.failed.label}): {problem}"
+    return candidate.error.message if candidate.error else ""
+
+
+def _missing_operators(attempts: list[Attempt]) -> list[UnsupportedOperator]:
+    """Without those that an attempt at a newer opset got past."""
+    missing = []
+    for attempt in attempts:
+        if isinstance(error := attempt.candidate.error, UnsupportedOperator):
+            exporter = attempt.strategy.exporter
+            newest = max(a.strategy.opset for a in attempts if a.strategy.exporter == exporter)
+            if error.first_opset is None or newest < error.first_opset:
+                missing.append(error)
+    return missing
+
+
+def _other_obstacles(attempts: list[Attempt]) -> list[str]:
+    """Why each exporter failed that lacks no operator, since it may have the one that is named."""
+    lacking = {
+        attempt.strategy.exporter.name
+        for attempt in attempts
+        if isinstance(attempt.candidate.error, UnsupportedOperator)
+    }
+    reasons: dict[str, str] = {}
+    for attempt in attempts:
+        if (name := attempt.strategy.exporter.name) not in lacking:
+            reasons.setdefault(name, _reason(attempt.candidate))
+    return [f"{name} fails for another reason: {reason}" for name, reason in reasons.items()]
 
 
 def _every_exporter_failed(failures: list[Attempt]) -> ExportError:
     first_errors: dict[str, OnnxportError] = {}
     for attempt in failures:
-        if attempt.candidate.error:
-            first_errors.setdefault(attempt.strategy.exporter.name, attempt.candidate.error)
+        name, error = attempt.strategy.exporter.name, attempt.candidate.error
+        # An operator that is missing here was no obstacle at the next opset.
+        if error and (
+            name not in first_errors or isinstance(first_errors[name], UnsupportedOperator)
+        ):
+            first_errors[name] = error
     reasons = [f"  {name}: {error.message}" for name, error in first_errors.items()]
     failure = ExportError(
         "\n".join(["The model cannot be exported.", *reasons]), "-v shows the traceback."

@@ -12,7 +12,7 @@ from onnxport._torch.guards import size_guards
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.building.inputs.samples import read_samples
 from onnxport.building.prepared import PreparedModel, prepare_model
-from onnxport.errors import InputError, OnnxportError, VerificationError
+from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError
 from onnxport.exporting.jobs import try_capture
 from onnxport.graph import interface, metadata, opening, store
 from onnxport.host.host import Host
@@ -21,11 +21,11 @@ from onnxport.pipeline import preflight
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.probing.baseline import Baseline, probe_model
 from onnxport.probing.size_guards import probe_past_guards
-from onnxport.probing.trace_analysis.analysis import leak_error
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.spec import Axis
 from onnxport.verifying.check import FileCheck
+from onnxport.verifying.explain.leaks import leak_error
 from onnxport.verifying.explain.mismatch import mismatch_error
 from onnxport.verifying.explain.operators import forbidden_operator
 from onnxport.verifying.explain.pictures import draw_outputs
@@ -73,13 +73,31 @@ def _fault(
         probe_past_guards(baseline.survey, guards)
     if failed := check.first_failure():
         unoptimized = OnnxRuntime.from_options(options, optimizes=False)
-        return mismatch_error(model, baseline, check, failed, None, unoptimized)
+        error = mismatch_error(model, baseline, check, failed, None, unoptimized)
+        error.suggestions = [
+            spelled
+            for found in error.suggestions
+            for spelled in (found, _by_position(found, model))
+        ]
+        return error
     # If torch.export takes the model, its leaks only feed arithmetic, and a frozen one would have
     # shown on the probes. But a branch can hide from every probe, and a file does not say whether
     # its maker captured both sides.
     if analysis.leaks and program is None:
         return leak_error(analysis.leaks)
     return forbidden_operator(check.onnx_model, options.forbid_op, {})
+
+
+def _by_position(suggestion: Suggestion, model: PreparedModel) -> Suggestion:
+    """`--dynamic` cannot find an axis by a name that only the file gives it."""
+    if not suggestion.options.get("dynamic"):
+        return suggestion
+    places: dict[int | str, str] = {}
+    for name, shape in zip(model.plan.names, model.plan.declared_shapes(), strict=True):
+        for position, dim in enumerate(shape):
+            places.setdefault(dim, f"{name}:{position}")
+    dynamic = [f"{places[text.split(',')[0]]}={text}" for text in suggestion.options["dynamic"]]
+    return replace(suggestion, options={**suggestion.options, "dynamic": dynamic})
 
 
 def _input_order(plan: Plan, inputs: list[TensorInfo]) -> list[int]:
@@ -109,9 +127,11 @@ def _adapted(
         in_file, is_free = shape[position], isinstance(dim, Axis) and dim.dynamic
         if isinstance(in_file, int):
             if isinstance(dim, Axis) and is_free:
+                others = [name for name in plan.axes if name != dim.name]
+                fixed = {"static": True, "dynamic": others}
                 raise VerificationError(
                     f"The file fixes the axis {dim.name} at {in_file}.",
-                    "To verify it at that size alone, pass --static.",
+                    suggestions=[Suggestion("To verify it at that size alone, pass", fixed)],
                 )
             return replace(dim, size=in_file) if isinstance(dim, Axis) else dim
         if is_free or options.static:
@@ -135,5 +155,5 @@ def _require_order(model: onnx.ModelProto, wanted: list[str]) -> None:
     if names != wanted and set(names) <= set(wanted):
         raise VerificationError(
             f"The file returns {', '.join(names)}, and the model returns {', '.join(wanted)}.",
-            f"If that is meant, pass --outputs {','.join(names)}",
+            suggestions=[Suggestion("If that is meant, pass", {"outputs": names})],
         )

@@ -13,13 +13,14 @@ from pathlib import Path
 from onnxport._support import context
 from onnxport._support.context import RunContext
 from onnxport._support.files import writing
-from onnxport.errors import ExportError, InputError, OnnxportError
+from onnxport.errors import ExportError, InputError, OnnxportError, Suggestion
 from onnxport.host.host import Host
 from onnxport.host.surroundings import surroundings_restored
 from onnxport.host.usermodules import imports_restored
 from onnxport.optimizing.process import shared_process
 from onnxport.options import Options
 from onnxport.pipeline import preflight
+from onnxport.pipeline.advice import add_tested_advice
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.pipeline.recipe import Recipe
 from onnxport.pipeline.recipe import save as save_recipe
@@ -59,15 +60,29 @@ def execute(host: Host, options: Options, run: RunContext, existing: Path | None
     run.files_read += [existing] if existing else []
     with context.recording(run):
         preflight.check_destinations(options, writes_model=not existing)
-        try:
-            with surroundings_restored(), imports_restored(host.folders):
-                conclusion = _run_stages(host, options, existing)
-        except OnnxportError as error:
-            conclusion = Conclusion.failed(host.adapter.name, error)
+        conclusion = _run_once(host, options, existing)
+        if conclusion.error:
+            add_tested_advice(
+                conclusion.error,
+                options,
+                lambda changed, suggestion: _run_once(host, changed, existing, suggestion).error,
+            )
     return conclude(conclusion, host, options, run, time.monotonic() - started, not existing)
 
 
-def _run_stages(host: Host, options: Options, existing: Path | None) -> Conclusion:
+def _run_once(
+    host: Host, options: Options, existing: Path | None, trial: Suggestion | None = None
+) -> Conclusion:
+    try:
+        with surroundings_restored(), imports_restored(host.folders):
+            return _run_stages(host, options, existing, trial)
+    except OnnxportError as error:
+        return Conclusion.failed(host.adapter.name, error)
+
+
+def _run_stages(
+    host: Host, options: Options, existing: Path | None, trial: Suggestion | None
+) -> Conclusion:
     preflight.check_options(options, writes_model=not existing)
     try:
         with (
@@ -82,7 +97,7 @@ def _run_stages(host: Host, options: Options, existing: Path | None) -> Conclusi
 
             if existing:
                 return existing_file.verify_file(existing, host, options, Path(folder))
-            return stages.export_model(host, options, Path(folder))
+            return stages.export_model(host, options, Path(folder), trial)
     except MemoryError as error:
         raise ExportError(
             "Memory ran out.", "Give a smaller typical size, or free some."

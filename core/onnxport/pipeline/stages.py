@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxport._support.array_store import ArrayStore
 from onnxport.building.inputs.samples import Sample, read_samples
 from onnxport.building.prepared import PreparedModel, prepare_model
-from onnxport.errors import OnnxportError
+from onnxport.errors import OnnxportError, Suggestion
 from onnxport.exporting.jobs import ExportJobs
 from onnxport.graph import store
 from onnxport.host.host import Host
@@ -19,19 +19,24 @@ from onnxport.pipeline.candidates import Candidate
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.pipeline.writing import write_outputs
 from onnxport.probing.baseline import Baseline, probe_model, probe_shapes_only
+from onnxport.result import Result
 from onnxport.verifying.explain.pictures import draw_outputs
 from onnxport.verifying.summary import describe_file
 
 
-def export_model(host: Host, options: Options, folder: Path) -> Conclusion:
-    """`folder` is for temporary files."""
+def export_model(
+    host: Host, options: Options, folder: Path, trial: Suggestion | None = None
+) -> Conclusion:
+    """`folder` is for temporary files. The `trial` of a suggestion ends at the float32 file."""
     arrays = ArrayStore(folder)
     with prepare_model(host, options) as model:  # build_model, make_dummy_inputs
         samples, held_out = _read_samples(model, options, arrays)
         with ExportJobs(model, options, folder) as jobs:
             baseline = _probe(model, [*samples, *held_out], options, arrays)
             # For each strategy: patch_for_export, export, optimize, post_process, verify.
-            candidate = ExportSearch(model, baseline, jobs, options).run()
+            candidate = ExportSearch(model, baseline, jobs, options, trial).run()
+        if trial:
+            return Conclusion(Result(host.adapter.name), error=candidate.error)
         conclusion = _describe(host.adapter.name, candidate, model, baseline, options)
         try:
             if options.precision != "fp32" and not conclusion.error:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from onnxport._support import children
-from onnxport._support.context import RunContext
+from onnxport._support.context import RunContext, Setback
 from onnxport.errors import ExportError
 from onnxport.host.host import Host
 from onnxport.pipeline import preflight, runs
@@ -38,7 +38,8 @@ class _Status:
         if isinstance(message, _StartedWriting):
             self.is_writing = True
             return
-        self.step = message
+        if not isinstance(message, Setback):
+            self.step = message
         if self.progress:
             self.progress(message)
 

@@ -22,7 +22,7 @@ from onnxport._support import context
 from onnxport.building.inputs.plan import MAX_ELEMENTS, nearest_allowed
 from onnxport.building.inputs.syntax import format_dynamic
 from onnxport.building.model.location import Location
-from onnxport.errors import VerificationError
+from onnxport.errors import Suggestion, VerificationError
 from onnxport.probing.probes import Probe
 from onnxport.probing.sizes import OPTIONAL_PROBE_BUDGET, REQUIRED_PROBE_BUDGET, SizeSurvey
 from onnxport.probing.trace_analysis.conditions import Condition, sizes_around_thresholds
@@ -181,5 +181,5 @@ class ConditionSearch:
         raise VerificationError(
             f"The model acts differently past {name}={last_safe}, which is too large to try:\n"
             f"{location}",
-            f"Limit the axis with --dynamic {safe}",
+            suggestions=[Suggestion("Limit the axis with", {"dynamic": [safe]})],
         )

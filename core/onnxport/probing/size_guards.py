@@ -15,7 +15,7 @@ from onnxport._support import context
 from onnxport._torch.guards import Guard
 from onnxport.building.inputs.plan import MAX_ELEMENTS, nearest_allowed
 from onnxport.building.inputs.syntax import format_dynamic
-from onnxport.errors import VerificationError
+from onnxport.errors import Suggestion, VerificationError
 from onnxport.probing.sizes import REQUIRED_PROBE_BUDGET, SizeSurvey
 from onnxport.spec import Sizes
 
@@ -73,5 +73,5 @@ def _too_large(survey: SizeSurvey, name: str, last_safe: int) -> VerificationErr
     return VerificationError(
         f"torch.export captured the model only up to {name}={last_safe}, and a larger size is too "
         "large to try.",
-        f"Limit the axis with --dynamic {safe}",
+        suggestions=[Suggestion("Limit the axis with", {"dynamic": [safe]})],
     )

@@ -24,7 +24,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from onnxport.building.inputs.plan import Plan, nearest_allowed
-from onnxport.errors import VerificationError
+from onnxport.errors import Suggestion, VerificationError
 from onnxport.probing.probes import Probe, ProbeSet
 from onnxport.spec import Axis, Sizes
 
@@ -151,9 +151,9 @@ class SizeSurvey:
 
     def _no_other_size(self, name: str) -> VerificationError:
         reasons = (why for sizes, why in self.probes.rejected if sizes[name] != self.base[name])
-        others = " ".join(f"--dynamic {other}" for other in self.axes if other != name)
+        others = [other for other in self.axes if other != name]
         return VerificationError(
             f"The model takes no other size than {name}={self.base[name]}, so that axis cannot be "
             f"verified: {next(reasons, 'no other size is allowed')}",
-            f"Fix the axis with --static {others}".strip(),
+            suggestions=[Suggestion("Fix the axis with", {"static": True, "dynamic": others})],
         )

@@ -18,7 +18,7 @@ from onnxport.building.model.snapshot import Snapshot
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import Comparison
 from onnxport.comparing.scale import Scale, distance, measure_scale
-from onnxport.errors import InputError, VerificationError, listing
+from onnxport.errors import InputError, Suggestion, VerificationError, listing
 from onnxport.probing.probes import Probe, ProbeSet
 from onnxport.result import ProbeKind
 from onnxport.spec import Array
@@ -146,9 +146,11 @@ def output_scales(model: PreparedModel, probes: ProbeSet) -> list[Scale]:
     shapes = zip(*(probe.output_shapes for probe in probes if not probe.is_extreme), strict=True)
     empty = [n for n, seen in zip(names, shapes, strict=True) if all(0 in shape for shape in seen)]
     if empty:
+        others = [name for name in names if name not in empty]
         raise VerificationError(
             f"The model's output {listing(empty)} is empty on every probe, which proves nothing.",
-            "Give inputs on which it finds something with --samples, or choose with --outputs.",
+            "Give inputs on which it finds something with --samples.",
+            suggestions=[Suggestion("Or leave it out with", {"outputs": others})] if others else [],
         )
     if all(scale.constant for scale in scales):
         if all(np.isnan(output.astype(np.float64)).all() for output in probes.first.expected):

@@ -18,7 +18,7 @@ import onnxruntime
 
 from onnxport._support.dtypes import BFLOAT16, as_real
 from onnxport._support.files.names import native_name
-from onnxport.errors import InputError, brief, did_you_mean
+from onnxport.errors import InputError, Suggestion, brief, did_you_mean
 from onnxport.options import Options
 from onnxport.runtimes.installation import GPU_INSTALL, rival_runtimes
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
@@ -26,6 +26,8 @@ from onnxport.spec import Array
 
 _CPU = "CPUExecutionProvider"
 _PROVIDER_SETTINGS = {"CUDAExecutionProvider": {"use_tf32": "0"}}
+_STANDARD_DOMAINS = re.compile(r"|ai\.onnx(\.ml)?|aten|prim|org\.pytorch\..*|pkg\..*")
+"""Those of ONNX, and those in which an exporter leaves what it could not translate."""
 _LISTS_ASSIGNMENTS = hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info")
 
 
@@ -74,14 +76,7 @@ class OnnxRuntime:
                 enable_fallback=False,
             )
         except Exception as error:
-            is_too_new = "official support for domain" in str(error)
-            raise CannotLoad(
-                f"ONNX Runtime cannot load the file to verify it: {_explanation(error)}",
-                "Pass an older --opset."
-                if is_too_new
-                else "For operators of your own, pass their library with --custom-ops LIB. "
-                "--no-verify writes the file without a check.",
-            ) from error
+            raise _cannot_load(error) from error
         if not self.is_on_cpu:
             _require_started(session, self.provider)
             if _LISTS_ASSIGNMENTS:
@@ -192,6 +187,22 @@ def _from_value(value: Any) -> Array:
         return value.numpy()
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return np.frombuffer(data, BFLOAT16).reshape(value.shape())
+
+
+def _cannot_load(error: Exception) -> CannotLoad:
+    message = f"ONNX Runtime cannot load the file to verify it: {_explanation(error)}"
+    if newest := re.search(r"support for domain ai\.onnx is till opset (\d+)", str(error)):
+        older = Suggestion("The runtime is older than the opset. Pass", {"opset": int(newest[1])})
+        return CannotLoad(message, suggestions=[older])
+    unknown = re.search(r"([\w.]*):\w+\(-?\d+\) is not a registered function/op", str(error))
+    if unknown and not _STANDARD_DOMAINS.fullmatch(unknown[1]):
+        # This alone cannot be tried first, since only the user has the library.
+        return CannotLoad(
+            message,
+            f"The operator is from the domain {unknown[1]}, which is not part of ONNX. If you have "
+            "its library for ONNX Runtime, pass it with --custom-ops LIB.",
+        )
+    return CannotLoad(message)
 
 
 def _explanation(error: Exception) -> str:

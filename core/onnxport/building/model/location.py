@@ -6,7 +6,7 @@ import linecache
 import sys
 import sysconfig
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
@@ -31,6 +31,8 @@ class Location:
     column: int = 0
     module: str = ""
     """The module's name in the model, and its class."""
+    caller: Location | None = field(default=None, compare=False)
+    """For a line of an installed library: the user's own line that leads there."""
 
     @property
     def short(self) -> str:
@@ -46,6 +48,11 @@ class Location:
 
     def __str__(self) -> str:
         inside = f", in {self.module}" if self.module else ""
+        if _is_torch_layer(self.file) or not self.line:
+            # No code of the user's is running, and torch's own line would tell them nothing.
+            return f"  in {self.module}" if self.module else ""
+        if self.caller:
+            return f"{self.caller}\n  which leads to {str(replace(self, caller=None)).lstrip()}"
         source = linecache.getline(self.file, self.line).strip()
         return f"  {self.file}:{self.line}{inside}\n    {source}".rstrip()
 
@@ -53,10 +60,19 @@ class Location:
 @cache
 def is_user_code(file: str) -> bool:
     """Whether a source file belongs to the model or its framework, and not to torch or to us."""
-    path = Path(file)
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    path, is_installed = Path(file), _is_installed(file)
     is_stdlib = file.startswith("<frozen") or (path.is_relative_to(_STDLIB) and not is_installed)
     return not is_stdlib and not any(map(path.is_relative_to, _LIBRARIES))
+
+
+@cache
+def is_own_code(file: str) -> bool:
+    """Whether the user can be taken to know a source file, unlike one of an installed library."""
+    return is_user_code(file) and not _is_installed(file)
+
+
+def _is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 @cache
@@ -89,15 +105,33 @@ def is_inside_torch_layer() -> bool:
 
 
 def locate(frames: list[FrameType], names: dict[int, str]) -> Location:
-    """`names` maps the id of each module to its name."""
+    """`frames` are those of the running model. `names` maps the id of each module to its name."""
     if not frames:
         return Location("<model>", 0)
-    owners = (frame.f_locals.get("self") for frame in frames)
+    location = _place(frames[0], [*_torch_layers_called_by(frames[0]), *frames], names)
+    own = [frame for frame in frames if is_own_code(frame.f_code.co_filename)]
+    if own and own[0] is not frames[0]:
+        return replace(location, caller=_place(own[0], own, names))
+    return location
+
+
+def _place(frame: FrameType, stack: list[FrameType], names: dict[int, str]) -> Location:
+    """The line of `frame`, in the innermost module that is running in `stack`."""
+    owners = (other.f_locals.get("self") for other in stack)
     owner = next((module for module in owners if id(module) in names), None)
     module = "" if owner is None else label(names[id(owner)], owner)
-    return Location(
-        frames[0].f_code.co_filename, frames[0].f_lineno, position(frames[0])[2] or 0, module
-    )
+    return Location(frame.f_code.co_filename, frame.f_lineno, position(frame)[2] or 0, module)
+
+
+def _torch_layers_called_by(caller: FrameType) -> list[FrameType]:
+    """The running `forward` of each, innermost first."""
+    layers = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame is not caller:
+        if frame.f_code.co_name == "forward" and _is_torch_layer(frame.f_code.co_filename):
+            layers.append(frame)
+        frame = frame.f_back
+    return layers
 
 
 def call_site() -> Hashable:

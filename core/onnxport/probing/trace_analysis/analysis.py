@@ -6,11 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-
 from onnxport._support import context
 from onnxport._torch import tracer
-from onnxport.building.model.location import Location
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import VerificationError, brief
 from onnxport.exporting.protocol import HarmlessValues
@@ -18,8 +15,6 @@ from onnxport.exporting.rewrites.standard import StandardRewrites
 from onnxport.probing.trace_analysis.leaks import find_leaks
 from onnxport.probing.trace_analysis.recorder import Escape, Overrides, Recording, record
 from onnxport.spec import Feed
-
-_MAX_LINES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -89,29 +84,3 @@ def analyse(
         if not any(escape.location.is_named_by(line) for escape in accepted):
             context.notice(f"--accept {line} had no effect: no value is frozen there.")
     return TraceAnalysis(recording, leaks, accepted, not traced), partial(record_patched, traced)
-
-
-def leak_error(leaks: Sequence[Escape]) -> VerificationError:
-    places: dict[tuple[str, int], Location] = {}
-    for leak in leaks:
-        places.setdefault((leak.location.file, leak.location.line), leak.location)
-    shown = list(places.values())[:_MAX_LINES_SHOWN]
-    flags = " ".join(f"--accept {location.short}" for location in shown)
-    return VerificationError(
-        "A value of the input leaves the graph, so the file would hold the example's value as a "
-        "constant:\n" + "\n".join(map(str, shown)),
-        f"{_suggested_rewrite(leaks[0])}\nIf it is the same for every real input, pass {flags}",
-    )
-
-
-def _suggested_rewrite(leak: Escape) -> str:
-    if isinstance(leak.value, bool):
-        return "Compute both branches and choose with torch.where(condition, a, b)."
-    if isinstance(leak.value, np.ndarray | list):
-        return "Do this step with torch operators instead of NumPy or Python lists."
-    if leak.call in ("__index__", "unbind", "__len__", "shape", "size"):
-        return (
-            "Keep counts as tensors (mask.sum(), mask.any()), choose with torch.where, and "
-            "replace loops over selected rows with masks."
-        )
-    return "Keep it a tensor: drop .item(), float() or torch.tensor(), and choose with torch.where."

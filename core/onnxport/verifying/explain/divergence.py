@@ -1,4 +1,4 @@
-"""Names the first module whose output the file does not reproduce.
+"""Names the first module whose output the file does not reproduce, and the line in it.
 
 It goes by values, not names, so it works on a file from any tool: a module agrees if some tensor
 in the file equals its output.
@@ -8,34 +8,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from torch import nn
 
-from onnxport._torch.dispatch import tensors_in
-from onnxport._torch.tracer import is_scripted
-from onnxport.building.model.arrays import to_array
-from onnxport.building.model.location import (
-    Location,
-    is_user_code,
-    label,
-    locate,
-    model_frames,
-    module_names,
-)
-from onnxport.building.model.program import Program
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.scale import distance, magnitude
 from onnxport.graph import store
 from onnxport.probing.probes import Probe
-from onnxport.probing.trace_analysis.dataflow import Dataflow, Origin
 from onnxport.result import LayerError
 from onnxport.runtimes.protocol import Runtime, active
-from onnxport.spec import Array, Feed
+from onnxport.spec import Array
 from onnxport.verifying.check import FileCheck
+from onnxport.verifying.explain.steps import Step, record_steps
 
 MAX_COST = 2e9
 """Every intermediate tensor is kept, so a costlier run would take too much memory."""
@@ -48,36 +33,49 @@ class Divergence:
 
 
 @dataclass(frozen=True)
-class Step:
-    """A tensor that goes into a module, or comes out of one."""
-
-    what: str
-    location: Location
-    value: Array
-    ancestors: frozenset[Any]
-    """The positions of the earlier steps that it was computed from."""
-    is_input: bool
+class _Finding:
+    step: Step
+    error: float
+    diverges: bool
 
 
 def first_divergence(
     model: PreparedModel, check: FileCheck, probe: Probe, runtime: Runtime | None
 ) -> Divergence:
     """Without a runtime, the model is compared with the patched model instead of the file."""
-    try:
-        if runtime:
-            values = _intermediates(check, probe, runtime)
-        else:
-            with model.patched() as program:
-                values = [step.value for step in steps(program, probe.feed)]
-        model.snapshot.restore()
-        recorded = steps(model.program, probe.feed)
-    except Exception:  # The file does not run on this input, which the message says already.
-        return Divergence()
-    errors = _errors(recorded, [*values, *probe.feed])
     # An error grows on its way to the output, so a layer counts as wrong at a fraction of the
     # final error, though never at the level of float32's rounding.
     final_error = check.verdicts[probe].error or 1.0
     limit = min(max(final_error / 30, 4e-6), 1e-4)
+
+    def findings(in_file: list[Array] | None, opened: str | None) -> list[_Finding]:
+        if in_file is None:
+            with model.patched() as program:
+                in_file = [step.value for step in record_steps(program, probe.feed, opened)]
+        model.snapshot.restore()
+        recorded = record_steps(model.program, probe.feed, opened)
+        return _findings(recorded, [*in_file, *probe.feed], limit)
+
+    try:
+        values = _intermediates(check, probe, runtime) if runtime else None
+        by_module = findings(values, None)
+        if (first := next((found for found in by_module if found.diverges), None)) is None:
+            return Divergence(layers=_layers(by_module, None, limit))
+        # Keeping the result of every call would be too much, so only that module's are recorded.
+        location = first.step.location
+        if first.step.made_by is not None:
+            by_call = findings(values, first.step.made_by)
+            location = next((f.step.location for f in by_call if f.diverges), location)
+    except Exception:  # The file does not run on this input, which the message says already.
+        return Divergence()
+    size = f", by {first.error:.2g} of its size" if first.error < 0.5 else ""
+    place = str(replace(location, module=""))
+    text = f"The first to diverge is {first.step.what}{size}" + (f":\n{place}" if place else ".")
+    return Divergence(text, _layers(by_module, first, limit))
+
+
+def _findings(recorded: Sequence[Step], values: Iterable[Array], limit: float) -> list[_Finding]:
+    errors = _errors(recorded, values)
     # A layer that was fused with the next one has no tensor of its own in the file. It is right if
     # something computed from it is right.
     cleared = {
@@ -86,50 +84,21 @@ def first_divergence(
         if error <= limit and np.ptp(step.value.astype(np.float64)) > 0
         for index in step.ancestors
     }
-    text, layers = "", []
-    for index, (step, error) in enumerate(zip(recorded, errors, strict=True)):
-        diverges = error > limit and index not in cleared
-        if diverges and not text:
-            size = f", by {error:.2g} of its size" if error < 0.5 else ""
-            text = f"The first to diverge is {step.what}{size}:\n{step.location}"
-        elif step.is_input or (error > limit and not diverges):
-            continue
-        layers.append(LayerError(step.what, error if np.isfinite(error) else None, diverges))
-    return Divergence(text, layers)
+    return [
+        _Finding(step, error, error > limit and index not in cleared)
+        for index, (step, error) in enumerate(zip(recorded, errors, strict=True))
+    ]
 
 
-def steps(program: Program, feed: Feed) -> list[Step]:
-    """What goes into and comes out of each module, in the order in which it is computed."""
-    flow, names, found = Dataflow(program), module_names(program.model), list[Step]()
-
-    def note(what: str, location: Location, value: Any, is_input: bool = False) -> None:
-        for tensor in tensors_in(value)[:4]:
-            if tensor.is_floating_point() and tensor.numel():
-                marks = flow.origin(tensor).marks
-                found.append(Step(what, location, to_array(tensor), marks, is_input))
-                flow.add(tensor, Origin(marks=frozenset([len(found) - 1])))
-
-    def before(module: nn.Module, args: Any) -> None:
-        caller = locate(model_frames(), names)
-        if caller.module:
-            what = f"the code of {caller.module} that feeds {names[id(module)]}"
-            note(what, replace(caller, module=""), args, is_input=True)
-
-    def after(module: nn.Module, args: Any, output: Any) -> None:
-        code = getattr(type(module).forward, "__code__", None)
-        location = locate(model_frames(), names)
-        if code and (is_user_code(code.co_filename) or not location.line):
-            location = Location(code.co_filename, code.co_firstlineno)
-        note(label(names[id(module)], module), replace(location, module=""), output)
-
-    with ExitStack() as stack:
-        for module in program.model.modules():
-            if not is_scripted(module):
-                stack.enter_context(module.register_forward_pre_hook(before))
-                stack.enter_context(module.register_forward_hook(after))
-        with flow:
-            program.run(feed)
-    return found
+def _layers(findings: list[_Finding], first: _Finding | None, limit: float) -> list[LayerError]:
+    """For the report: the outputs of the modules, without those that were fused away."""
+    return [
+        LayerError(
+            found.step.what, found.error if np.isfinite(found.error) else None, found.diverges
+        )
+        for found in findings
+        if found is first or (not found.step.is_input and (found.diverges or found.error <= limit))
+    ]
 
 
 def _intermediates(check: FileCheck, probe: Probe, runtime: Runtime) -> list[Array]:
