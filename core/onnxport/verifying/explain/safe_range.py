@@ -133,7 +133,14 @@ class _AxisSearch:
         )
 
     def _bounded(self, axis: Axis) -> Axis | None:
-        """The sizes around the traced one, up to the nearest wrong size on each side."""
+        """The sizes around the traced one, up to the nearest wrong size on each side.
+
+        The test of the inside may come upon a boundary that no probe had crossed. The second search
+        holds that to the same rules, and by then knows of any right sizes beyond it.
+        """
+        return self._search_bounds(axis) or self._search_bounds(axis)
+
+    def _search_bounds(self, axis: Axis) -> Axis | None:
         safe, needs_dense_test = axis, False
         for direction in (-1, 1):
             wrong = [size for size, is_right in self._beyond(axis, direction) if not is_right]
