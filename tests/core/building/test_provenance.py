@@ -74,6 +74,8 @@ NO_KEY_MATCHES = "model.load_state_dict({'a': torch.load(options.weights)}, stri
         f"torch.manual_seed(5); model = Net(); {NO_KEY_MATCHES}",
         f"model.conv.weight.data = torch.arange(216.).view(8, 3, 3, 3) / 99; {NO_KEY_MATCHES}",
         "onnxport.load_weights(model, options, pathlib.Path('other.pt'))",
+        "onnxport.load_weights(model, options); model.head = torch.nn.Linear(8, 3)",
+        "onnxport.load_weights(model, options); model.head.reset_parameters()",
     ],
 )
 def test_a_plugin_that_does_not_load_the_weights_is_refused(run, body):
@@ -81,6 +83,12 @@ def test_a_plugin_that_does_not_load_the_weights_is_refused(run, body):
     with pytest.raises(InputError, match=r"mine did not load --weights best\.pt(?s:.*)load_weig"):
         run(body)
     assert not Path("model.onnx").exists()
+
+
+def test_a_plugin_that_overwrites_what_it_loaded_gets_a_notice(run):
+    torch.save(Net().state_dict(), "other.pt")
+    body = "onnxport.load_weights(model, options); model.load_state_dict(torch.load('other.pt'))"
+    assert "holds none of that checkpoint's values" in notices(run(body))[0]
 
 
 def test_a_missing_file_that_the_plugin_ignores_is_refused(run):

@@ -49,6 +49,8 @@ class Load:
 
     path: Path
     module: nn.Module
+    glimpses: set[tuple[object, ...]]
+    """Of its parameters just after the load."""
 
 
 @dataclass
@@ -64,6 +66,14 @@ class Activity:
 
 
 _current: ContextVar[Activity | None] = ContextVar("weights_activity", default=None)
+
+
+def glimpses_of(module: nn.Module) -> set[tuple[object, ...]]:
+    """The first values of each parameter, which show at no cost that one was replaced."""
+    from torch import nn, strided
+
+    dense = (p for p in module.parameters() if not nn.parameter.is_lazy(p) and p.layout == strided)
+    return {tuple(p.detach().flatten()[:4].tolist()) for p in dense if not p.is_meta}
 
 
 def current() -> Activity | None:

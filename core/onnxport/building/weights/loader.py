@@ -47,7 +47,8 @@ def load_weights(
         reads = log.reads if log else []
         files = [read.file for read in reads if read.contents is checkpoint]
     if log:
-        log.loads += [activity.Load(file.absolute_path, model) for file in files]
+        glimpses = activity.glimpses_of(model)
+        log.loads += [activity.Load(file.absolute_path, model, glimpses) for file in files]
 
 
 def _fill(

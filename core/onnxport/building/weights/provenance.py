@@ -2,7 +2,8 @@
 
 A plugin may load the file by any means, so the checks go from cheap to costly:
 
-1. `load_weights` filled the model from the file, or the file held the model itself.
+1. `load_weights` filled the model from the file and no parameter has changed since, or the file
+   held the model itself.
 2. The values of all the model's parameters are in the file.
 3. Otherwise the model is built again. Parameters that change with the seed are random, and a
    model that stays the same when `--weights` names a missing file does not depend on the file.
@@ -43,7 +44,9 @@ class WeightsCheck:
 
         Returns the parameters that are random, where that is an error only if they are used.
         """
-        if self._came_through_onnxport(model, log):
+        loaded = set().union(*(load.glimpses for load in log.loads))
+        changed_since = bool(loaded) and not activity.glimpses_of(model) <= loaded
+        if self._came_through_onnxport(model, log) and not changed_since:
             return []
         parameters = fingerprints.of_parameters(model)
         stored = self._stored_values(log)
@@ -52,6 +55,11 @@ class WeightsCheck:
         unloaded = []
         if not sources or not wanted <= set().union(*stored.values()):
             unloaded = self._check_by_rebuilding(model, parameters)
+        if changed_since and not sources:
+            context.notice(
+                f"The plugin changed every weight after it loaded {self._weights.name}, so the "
+                "file holds none of that checkpoint's values."
+            )
         self._record(sources or list(self._versions))
         return unloaded
 
