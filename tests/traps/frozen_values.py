@@ -171,6 +171,24 @@ class AssertAsBranch(Trap):
         return self.conv(x)
 
 
+@right_or_refused
+class NumberInsideTry(Trap):
+    def forward(self, x):
+        try:
+            divisor = max(1.0, x.abs().max().item() / 1e4)  # blamed
+        except RuntimeError:
+            divisor = 1.0
+        return self.conv(x / divisor)
+
+
+@right_or_refused
+class ValueBranchBehindASize(Trap):
+    def forward(self, x):
+        if x.shape[0] > 16 and x.max() > 1e4:  # blamed
+            x = x / 255
+        return self.conv(x)
+
+
 def _peak(x):
     return x.max()
 

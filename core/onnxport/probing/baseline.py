@@ -20,7 +20,7 @@ from onnxport.probing import shapes, soundness
 from onnxport.probing.probes import ProbeSet
 from onnxport.probing.size_conditions import ConditionSearch, SizeConditions
 from onnxport.probing.sizes import SizeSurvey
-from onnxport.probing.trace_analysis.analysis import TraceAnalysis, analyse
+from onnxport.probing.trace_analysis.analysis import TraceAnalysis, analyse, notice_unused_accepts
 from onnxport.result import AxisInfo, ProbeKind, TensorInfo
 from onnxport.spec import Feed
 
@@ -66,6 +66,7 @@ def probe_model(
     survey = SizeSurvey(probes, model.plan, model.sizes, analysis.recording.cost)
     survey.add_standard_sizes()
     conditions = ConditionSearch(survey, record).run(analysis.recording)
+    notice_unused_accepts(analysis, options.accept)
     survey.add_sweep()
     # With --accept the user vouches for real inputs, and extreme ones would break that promise.
     if any(map(takes_gain, model.plan.specs)) and not analysis.accepted:

@@ -35,12 +35,12 @@ class TraceAnalysis:
 
     @property
     def can_be_captured(self) -> bool:
-        """False if a `try` surrounds a branch on a value.
+        """False if a `try` surrounds the reading of a value.
 
         `torch.export` assumes that an assert holds, and the handler would swallow its refusal of
-        any other branch. Either way one path would be frozen without an error.
+        anything else. Either way one path would be frozen without an error.
         """
-        return not any(leak.is_inside_try and isinstance(leak.value, bool) for leak in self.leaks)
+        return not any(leak.is_inside_try for leak in self.leaks)
 
     @property
     def harmless_values(self) -> HarmlessValues:
@@ -85,10 +85,29 @@ def analyse(
     leaks, accepted = list[Escape](), list[Escape]()
     for leak in find_leaks(recording, partial(record_patched, traced, example)):
         (accepted if any(map(leak.location.is_named_by, accept)) else leaks).append(leak)
+    seen = set(recording.escapes)
+
+    def record_other_size(feed: Feed) -> Recording:
+        """No exporter sees code that only another size reaches, so a leak there is final."""
+        other = record_patched(traced, feed)
+        if not other.error and (new := other.escapes.keys() - seen):
+            seen.update(new)
+            found = find_leaks(other, partial(record_patched, traced, feed))
+            found = [leak for leak in found if leak.key in new]
+            accepted.extend(leak for leak in found if any(map(leak.location.is_named_by, accept)))
+            if refused := [leak for leak in found if leak not in accepted]:
+                raise leak_error(refused)
+        return other
+
+    # A scripted model has no Python code, and its conditions on sizes are exported as they are.
+    is_eager = not traced and not tracer.is_scripted(model.program.model)
+    return TraceAnalysis(recording, leaks, accepted, is_eager), record_other_size
+
+
+def notice_unused_accepts(analysis: TraceAnalysis, accept: Sequence[str]) -> None:
     for line in accept:
-        if not any(escape.location.is_named_by(line) for escape in accepted):
+        if not any(escape.location.is_named_by(line) for escape in analysis.accepted):
             context.notice(f"--accept {line} had no effect: no value is frozen there.")
-    return TraceAnalysis(recording, leaks, accepted, not traced), partial(record_patched, traced)
 
 
 def leak_error(leaks: Sequence[Escape]) -> VerificationError:
