@@ -1,4 +1,5 @@
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,23 @@ from onnxport.optimizing.process import shared_process
 pytest.register_assert_rewrite("helpers", "traps.judging")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+# The folders and files under tests/core that `scripts/test --quick` runs.
+QUICK = (
+    *("_support", "comparing", "graph/test_store.py", "host", "runtimes", "test_released.py"),
+    *("_torch/test_boundary.py", "building/test_syntax.py", "building/test_weights.py"),
+    *("cli/test_cli.py", "cli/test_flags.py", "pipeline/test_export.py"),
+    *("exporting/test_rewrites.py", "exporting/test_strategies.py"),
+    *("probing/test_sizes.py", "probing/test_trace_analysis.py"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    core = Path(__file__).parent / "core"
+    for item in items:
+        if any(item.path.is_relative_to(core / name) for name in QUICK):
+            item.add_marker(pytest.mark.quick)
 
 
 @pytest.fixture(scope="session", autouse=True)
