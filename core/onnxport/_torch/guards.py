@@ -44,7 +44,8 @@ def size_guards(
         nodes: list[tuple[Any, str]] = [
             (size.node, axis)
             for tensor, shape in zip(inputs, shapes, strict=True)
-            for size, axis in zip(tensor.shape, shape, strict=True)
+            # A complex input has one more axis than its declared shape.
+            for size, axis in zip(tensor.shape, shape, strict=False)
             if isinstance(size, torch.SymInt) and isinstance(axis, str)
         ]
         # A guard may use a symbol that was later replaced by an equal one, so both count.

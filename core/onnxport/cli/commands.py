@@ -126,7 +126,7 @@ def _has_own_timeout(options: type[Options]) -> bool:
 
 
 def _timeout_parameter() -> inspect.Parameter:
-    text = "Stop the run after this long, and leave the outputs as they were."
+    text = "Stop the run after this long, and leave the outputs as they were. 0 is no limit."
     option = typer.Option(
         None, "--timeout", min=0, metavar="SECONDS", help=text, show_default=False
     )

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from onnxport.cli import plain
-from onnxport.errors import OnnxportError
+from onnxport.errors import InputError, OnnxportError
 from onnxport.version import __version__
 
 _PLUGIN_COMMANDS = {
@@ -64,12 +64,24 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with _signals_as_interrupts():
         try:
             app, rewritten = build_app(line)
-            app(rewritten, prog_name="onnxport")
+            with _unencodable_names_explained():
+                app(rewritten, prog_name="onnxport")
         except OnnxportError as error:
             from onnxport.cli.summary import show_error
 
             show_error(error, "--json" in line, verbose=bool({"-v", "--verbose"} & set(line)))
             sys.exit(error.exit_code)
+
+
+@contextmanager
+def _unencodable_names_explained() -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{error.object[-200:]!a} is not in this locale's encoding, {error.encoding}.",
+            "Use a UTF-8 locale, or set PYTHONUTF8=1.",
+        ) from error
 
 
 @contextmanager

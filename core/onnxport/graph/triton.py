@@ -61,4 +61,5 @@ def _tensor(info: TensorInfo, is_batched: bool) -> str:
 
 def _quoted(text: str) -> str:
     plain = set(range(32, 127)) - set(b'"\\')
-    return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in text.encode()) + '"'
+    encoded = text.encode(errors="surrogateescape")  # A file's name may not have been decoded.
+    return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in encoded) + '"'

@@ -71,8 +71,8 @@ def check_options(options: Options, writes_model: bool) -> None:
         if not re.fullmatch(r".+:\d+", line):
             raise InputError(f"--accept {line} is not FILE:LINE.", "Write it like net.py:42.")
     if writes_model and not options.clobber:
-        for path in _model_destinations(options).values():
-            if path.exists():
+        for path in (*_model_destinations(options).values(), options.keep_failed):
+            if path and path.exists():
                 raise writing.already_exists(path)
 
 

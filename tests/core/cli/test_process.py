@@ -112,6 +112,12 @@ def test_an_output_name_need_not_fit_the_locale(net):
         command = [*ONNXPORT, *start.split(), *NET_LINE.split()[1:]]
         done = subprocess.run(command, env=os.environ | ascii_only, capture_output=True)
         assert done.returncode == 0, done.stderr
+    Path("recipe.yaml").write_bytes(b"format: 1\nplugin: generic\n")
+    Path("zoo.yaml").write_bytes("format: 1\nmodels: [{name: é, recipe: recipe.yaml}]".encode())
+    command = [*ONNXPORT, "batch", "zoo.yaml"]
+    done = subprocess.run(command, env=os.environ | ascii_only, capture_output=True)
+    assert done.returncode == 2
+    assert b"PYTHONUTF8=1" in done.stderr
 
 
 def test_a_file_that_a_plugin_left_open_is_flushed():

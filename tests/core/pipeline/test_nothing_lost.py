@@ -167,6 +167,13 @@ def test_a_read_only_folder(models):
     assert "Cannot write out/net.onnx: Permission denied" in Path("stderr").read_text()
 
 
+def test_no_clobber_also_guards_the_rejected_file(cli, net):
+    Path("old.onnx").write_text("precious")
+    code, _, error = cli(NET_LINE, "--no-clobber", "--keep-failed", "old.onnx")
+    assert (code, Path("old.onnx").read_text()) == (2, "precious")
+    assert "old.onnx" in error
+
+
 @pytest.mark.parametrize("more", ["", "--no-clobber"])
 def test_two_runs_to_one_path(models, more):
     """The first has written its data, and stalls until the second is about to write too."""

@@ -60,13 +60,25 @@ def test_a_damaged_record_is_said_to_be_so(cli):
     assert "record is damaged" in cli("inspect other.onnx")[1]
 
 
+def assert_holds_all(told, stored):
+    """Later releases may add fields, but lose none."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds_all(told[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(told, stored, strict=True):
+            assert_holds_all(*pair)
+    else:
+        assert told == stored
+
+
 def test_the_first_format_of_the_record_still_opens(cli):
     model = foreign()
     text = (Path(__file__).parent / "record_format_1.json").read_text()
     model.metadata_props.add(key="onnxport", value=text)
     onnx.save(model, "other.onnx")
     told = json.loads(cli("inspect other.onnx --json")[1])["record"]
-    assert told == json.loads(text) | {"approximation": None}
+    assert_holds_all(told, json.loads(text))
 
 
 @pytest.mark.parametrize("command", ["inspect {}", "bench {}", "verify {} " + NET_LINE[4:]])
