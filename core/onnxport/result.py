@@ -21,14 +21,17 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class AxisInfo:
-    """The range of sizes that the file is verified for, and the sizes in it that were run."""
+    """The range of sizes that the file is verified for, and how the sizes in it were checked."""
 
     name: str
     min: int
     max: int | None
     multiple: int
     verified: list[int]
+    """The sizes at which the file was run."""
     rejected_by_model: list[int]
+    analysed: list[tuple[int, int]] = field(default_factory=list)
+    """The first and last of each run of sizes at which its rounding or shapes were checked."""
 
 
 class ProbeKind(StrEnum):
@@ -40,6 +43,8 @@ class ProbeKind(StrEnum):
     """A real input from the user."""
     EXTREME = "extreme"
     """Values far larger than usual, on which only gross errors count."""
+    SPECIAL = "special"
+    """Values that real data has and noise lacks, such as zeros, ties and padding."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,10 @@ class Verification:
     constant_outputs: list[str] = field(default_factory=list)
     unused_inputs: list[str] = field(default_factory=list)
     accepted_lines: list[str] = field(default_factory=list)
+    set_aside: int = 0
+    """How many elements were left out because rounding alone changes them in the model too."""
+    caveats: list[str] = field(default_factory=list)
+    """Each check that was weaker than usual or could not be made."""
 
 
 @dataclass(frozen=True)

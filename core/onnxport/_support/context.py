@@ -27,6 +27,7 @@ class RunContext:
     on_write: Callable[[], None] | None = None
     """Called before the first output is replaced. From then on, a run should not be stopped."""
     notices: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
     files_read: list[Path] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
 
@@ -51,6 +52,13 @@ def notice(text: str) -> None:
     """Tell the user something in the summary and the result of the current run."""
     if (run := current()) and text not in run.notices:
         run.notices.append(text)
+
+
+def caveat(text: str) -> None:
+    """Say that a check was weaker than usual. This notice also goes into the file's record."""
+    notice(text)
+    if (run := current()) and text not in run.caveats:
+        run.caveats.append(text)
 
 
 def progress(step: str) -> None:

@@ -2,7 +2,7 @@
 
 No fixed tolerance can do that. `allclose(rtol=1e-3, atol=1e-5)` accepts all zeros for outputs near
 1e-9, and rejects a correct export of a deep network whose outputs are near 1e4. So the comparison
-goes in up to three steps, and nearly every probe ends at the first:
+goes in up to four steps, and nearly every probe ends at the first:
 
 1. Each float may differ by `TOLERANCE` times the output's variation across inputs (see `scale`),
    plus a few units in the last place. Integers and booleans must be equal.
@@ -12,13 +12,18 @@ goes in up to three steps, and nearly every probe ends at the first:
 3. If that fails too, the model runs again with each argmax, sort and threshold decided on slightly
    moved values. An element whose value changes in such a run depends on a tie, so the file may
    differ there, and only there. Detections are then compared as sets of rows (see `rows`).
+4. A few elements may be ill-conditioned, as `log(x)` is near zero. One is set aside, and counted,
+   if a rerun moves that very element by a tenth of the file's error or more.
+
+Special values, such as a constant image, can make a whole model ill-conditioned. So on those any
+number of elements may be set aside, and so are those for which the model itself gives NaN.
 
 Each allowance thus comes from what the model itself does, never from what the file returned.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -26,6 +31,7 @@ import numpy as np
 from onnxport._support.dtypes import epsilon
 from onnxport.comparing.rows import count_tied_rows, leading_axes
 from onnxport.comparing.scale import Scale, distance, finite_abs, magnitude
+from onnxport.result import ProbeKind
 from onnxport.spec import Array
 
 TOLERANCE = 2e-5
@@ -39,7 +45,11 @@ _NOISE_FACTOR = 10
 _NOISE_CAP = 1e-2
 """But noise never excuses more than this fraction of the output's variation."""
 _BEYOND_NOISE = 0.5
-"""A relative error this large is not rounding, so the model is not run again to find out."""
+"""A relative error this large is more likely a tie than rounding, so ties are tried first."""
+_FEW = 0.01
+"""The share of an output's elements that may be set aside, though two always may."""
+_SPECIAL_ERROR = 1e-3
+"""The allowed relative error on special values, where runtimes' polynomials are at their worst."""
 _GROSS_ERROR = 1e-2
 """On extreme inputs: the allowed relative error, and the share of integers that may differ."""
 _GROSS_NOISE_FACTOR = 1e4
@@ -52,6 +62,8 @@ class Reruns:
 
     other_rounding: Iterable[Sequence[Array]] = ()
     other_tie_breaks: Iterable[Sequence[Array]] = ()
+    every_result_moved: Iterable[Sequence[Array]] = ()
+    """These only show which elements are ill-conditioned. They never widen the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,9 @@ class Verdict:
     absolute_error: float = 0.0
     ties: int = 0
     problem: str = ""
+    set_aside: int = 0
+    too_noisy: bool = False
+    """The model's own rounding moves much of the output as far as the file is off."""
 
     @classmethod
     def not_comparable(cls, problem: str) -> Verdict:
@@ -79,8 +94,17 @@ class _Instability:
     tie_change: Array | float = 0.0
     """For each element, the largest change from breaking ties differently."""
     tie_results: list[Array] = field(default_factory=list)
+    element_change: Array | float = 0.0
+    """For each element, the largest change from rounding."""
+    changes_shape: bool = False
+
+    def add_element_changes(self, expected: Array, rerun: Array) -> None:
+        if rerun.shape == expected.shape:
+            self.element_change = np.maximum(self.element_change, distance(expected, rerun))
+        self.changes_shape |= rerun.shape != expected.shape
 
     def add_rounding(self, expected: Array, rerun: Array, scale: Scale) -> None:
+        self.add_element_changes(expected, rerun)
         if rerun.shape != expected.shape:
             return
         eps = epsilon(expected.dtype)
@@ -93,6 +117,7 @@ class _Instability:
 
     def add_tie_break(self, expected: Array, rerun: Array) -> None:
         self.tie_results.append(rerun)
+        self.changes_shape |= rerun.shape != expected.shape
         if rerun.shape == expected.shape:
             self.tie_change = np.maximum(self.tie_change, distance(expected, rerun))
 
@@ -119,9 +144,9 @@ class Comparison:
         expected: Sequence[Array],
         actual: Sequence[Array],
         reruns: Reruns | None = None,
-        gross_only: bool = False,
+        kind: ProbeKind = ProbeKind.VALUES,
     ) -> Verdict:
-        """`gross_only` is for extreme inputs, on which a correct file may lose many digits."""
+        """On extreme inputs a correct file may lose many digits, so only gross errors count."""
         outputs = [
             _Output(*parts) for parts in zip(self.names, self.scales, expected, actual, strict=True)
         ]
@@ -132,20 +157,31 @@ class Comparison:
                 )
         reruns = reruns or Reruns()
         roundings, tie_breaks = iter(reruns.other_rounding), iter(reruns.other_tie_breaks)
-        while not (verdict := self._judge_all(outputs, gross_only)).passed:
-            is_small = verdict.error is not None and verdict.error < _BEYOND_NOISE
-            if (is_small or gross_only) and (rerun := next(roundings, None)) is not None:
-                for output, array in zip(outputs, rerun, strict=True):
+        moved = iter(reruns.every_result_moved)
+
+        def learn(source: Iterator[Sequence[Array]]) -> bool:
+            """Make the next rerun of one kind, if there is one left."""
+            if (rerun := next(source, None)) is None:
+                return False
+            for output, array in zip(outputs, rerun, strict=True):
+                if source is roundings:
                     output.instability.add_rounding(output.expected, array, output.scale)
-            elif (rerun := next(tie_breaks, None)) is not None:
-                for output, array in zip(outputs, rerun, strict=True):
+                elif source is tie_breaks:
                     output.instability.add_tie_break(output.expected, array)
-            else:
+                else:
+                    output.instability.add_element_changes(output.expected, array)
+            return True
+
+        while not (verdict := self._judge_all(outputs, kind)).passed:
+            is_small = verdict.error is not None and verdict.error < _BEYOND_NOISE
+            rounding_first = is_small or kind is ProbeKind.EXTREME
+            order = (roundings, tie_breaks) if rounding_first else (tie_breaks, roundings)
+            if not any(map(learn, (*order, moved))):
                 break
         return verdict
 
-    def _judge_all(self, outputs: list[_Output], gross_only: bool) -> Verdict:
-        verdicts = [self._judge_one(output, gross_only) for output in outputs]
+    def _judge_all(self, outputs: list[_Output], kind: ProbeKind) -> Verdict:
+        verdicts = [self._judge_one(output, kind) for output in outputs]
         verdicts = self._with_rows_as_sets(outputs, verdicts)
         if failed := [verdict for verdict in verdicts if not verdict.passed]:
             return failed[0]
@@ -154,6 +190,7 @@ class Comparison:
             max(verdict.error or 0.0 for verdict in verdicts),
             max(verdict.absolute_error for verdict in verdicts),
             sum(verdict.ties for verdict in verdicts),
+            set_aside=sum(verdict.set_aside for verdict in verdicts),
         )
 
     def _with_rows_as_sets(self, outputs: list[_Output], verdicts: list[Verdict]) -> list[Verdict]:
@@ -180,10 +217,13 @@ class Comparison:
         others = [verdict for index, verdict in enumerate(verdicts) if index not in columns]
         return [*others, Verdict(True, ties=tied_rows)]
 
-    def _judge_one(self, output: _Output, gross_only: bool) -> Verdict:
+    def _judge_one(self, output: _Output, kind: ProbeKind) -> Verdict:
         expected, actual, instability = output.expected, output.actual, output.instability
+        gross_only, is_special = kind is ProbeKind.EXTREME, kind is ProbeKind.SPECIAL
         if gross_only and output.scale.variable_length:
             return Verdict(True)
+        if is_special and instability.changes_shape:
+            return Verdict(True, set_aside=expected.size)
         if expected.shape != actual.shape:
             return Verdict.not_comparable(
                 f"{output.name} has the shape {list(actual.shape)}, not {list(expected.shape)}"
@@ -194,7 +234,7 @@ class Comparison:
             # Near overflow, rounding alone decides whether a sum becomes infinite.
             overflows = magnitude(expected) > _NEAR_OVERFLOW or np.isinf(instability.largest_change)
             gap = np.where(overflows | ~np.isfinite(expected.astype(np.float64)), 0, gap)
-        variation, allowed = self._limits(output, gross_only)
+        variation, allowed = self._limits(output, kind)
 
         # Where the model's own answer flips with a tie, the file may have either answer.
         wrong = gap > allowed
@@ -203,29 +243,39 @@ class Comparison:
             tied &= gap <= 2 * np.max(instability.tie_change, initial=0)
         wrong &= ~tied
 
+        aside = wrong & _ill_conditioned(output, gap, allowed, is_special)
+        if is_special or aside.sum() <= _few_of(expected):
+            wrong, gap = wrong & ~aside, np.where(aside, 0, gap)
+
         worst = float(np.max(gap, where=~tied, initial=0))
         error = worst / variation if variation else float(worst > 0)
         verdict = Verdict(True, error if np.isfinite(error) else None, worst, int(tied.sum()))
         if not wrong.any() or (gross_only and not is_float and wrong.mean() < _GROSS_ERROR):
-            return verdict
+            return replace(verdict, set_aside=int(aside.sum()))
+        # A few elements that jump make no model noisy, so many must move nearly as far.
+        noisy = _NOISE_FACTOR * instability.element_change >= np.median(gap[wrong])
+        is_noise = np.sum(noisy) > max(wrong.sum() / 2, _few_of(expected))
         if not np.isfinite(worst):
             problem = "has NaN or infinity in other places than the model's"
         elif is_float:
             problem = f"is off by {worst:.2g} (relative {error:.2g}, limit {self.tolerance:g})"
-            if worst < _NOISE_FACTOR * instability.noise:
-                problem += ". The model's own rounding is about as large: too noisy to verify"
         else:
             problem = f"differs in {int(wrong.sum())} of {wrong.size} values"
-        return replace(verdict, passed=False, problem=f"{output.name} {problem}")
+        problem = f"{output.name} {problem}"
+        return replace(verdict, passed=False, problem=problem, too_noisy=bool(is_noise))
 
-    def _limits(self, output: _Output, gross_only: bool) -> tuple[float, Array | float]:
+    def _limits(self, output: _Output, kind: ProbeKind) -> tuple[float, Array | float]:
         """The variation that errors are relative to, and each element's allowed absolute error."""
         scale, instability, eps = output.scale, output.instability, epsilon(output.expected.dtype)
         overall, per_element = scale.variation_for(output.expected)
         if not eps:
             return overall, 0.0
-        gross = 0.0
-        if gross_only:
+        gross: Array | float = 0.0
+        if kind is ProbeKind.SPECIAL:
+            # Tiny outputs are not held to a finer limit than usual ones.
+            overall, per_element = scale.variation_for(output.expected, may_shrink=False)
+            gross = _SPECIAL_ERROR * (per_element + _OVERALL_SHARE * overall)
+        elif kind is ProbeKind.EXTREME:
             overall = per_element = max(overall, scale.variation)
             # Saturated gates can make a model so unstable here that the probe shows nothing.
             gross = max(_GROSS_ERROR, self.tolerance) * overall
@@ -235,6 +285,24 @@ class Comparison:
         last_digits = _ULPS * eps * finite_abs(output.expected)
         noise = min(_NOISE_FACTOR * instability.noise, _noise_cap(eps) * overall)
         return overall, gross + relative + last_digits + noise
+
+
+def _ill_conditioned(
+    output: _Output, gap: Array, allowed: Array | float, is_special: bool
+) -> Array:
+    """The elements in which the model's own reruns are nearly as far off as the file."""
+    change = output.instability.element_change
+    if not is_special:
+        return gap <= _NOISE_FACTOR * change
+    change = np.maximum(change, output.instability.tie_change)
+    if np.sum(_NOISE_FACTOR * change > allowed) > _few_of(gap):
+        # So much moves that a few reruns cannot show each element's own worst case.
+        change = np.max(change) if epsilon(output.expected.dtype) else np.inf
+    return (gap <= _NOISE_FACTOR * change) | np.isnan(output.expected.astype(np.float64))
+
+
+def _few_of(array: Array) -> float:
+    return max(2, _FEW * array.size)
 
 
 def _noise_cap(eps: float) -> float:

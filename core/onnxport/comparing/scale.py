@@ -33,13 +33,16 @@ class Scale:
     """For each axis, the variation at each of its indices. Scores that stand in one tensor with
     pixel coordinates vary far less than those, and would otherwise hardly be checked."""
 
-    def variation_for(self, expected: Array) -> tuple[float, Array | float]:
+    def variation_for(
+        self, expected: Array, may_shrink: bool = True
+    ) -> tuple[float, Array | float]:
         """The variation that applies to this result: as a whole, and for each element.
 
         It grows with the result's magnitude, since a sum over a longer axis has larger errors too.
         """
         size = magnitude(expected)
         ratio = size / self.magnitude if size and self.magnitude else 1.0
+        ratio = ratio if may_shrink else max(ratio, 1.0)
         overall = (self.variation or size) * ratio
         per_element: Array | float = overall
         for axis, variations in self.slices.items():

@@ -86,7 +86,7 @@ class ExportSearch:
             )
         if attempt.rewrites:
             repairs.append(f"rewrote {', '.join(attempt.rewrites)}")
-        return list(filter(None, repairs))
+        return list(filter(None, [*repairs, *attempt.candidate.repairs]))
 
     def _rejection(self, failures: list[Attempt], working_opset: int | None = None) -> Candidate:
         """`working_opset` is an opset that was not asked for, at which the export succeeded."""

@@ -18,6 +18,8 @@ from onnxport.options import Options
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.size_analysis.rounding import Repair
+from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
 from onnxport.verifying.check import FileCheck
 from onnxport.verifying.explain.mismatch import Stage, patch_is_wrong
 from onnxport.verifying.explain.operators import forbidden_operator
@@ -53,9 +55,32 @@ class CandidateMaker:
         graph = store.load(raw, weights=False)
         sources = {node.name: node.doc_string for node in store.nodes(graph)}
         self._declare_interface(graph)
-        exported = store.save(graph, raw.with_stem("export"))
+        if self.baseline.comparison is None:
+            candidates = [self._from(Repair(graph), raw.with_stem("export"), sources, None)]
+        else:
+            sizes = analyse_sizes(graph, self.baseline, range(len(self.baseline.inputs)))
+            candidates = []
+            for number, repair in enumerate(sizes.repairs):
+                candidates.append(
+                    self._from(repair, raw.with_stem(f"export{number}"), sources, sizes)
+                )
+                if candidates[-1].is_good:
+                    break
+        best = candidates[-1] if candidates[-1].is_good else candidates[0]
+        return replace(best, nodes_before=len(sources))
+
+    def _from(
+        self, repair: Repair, path: Path, sources: dict[str, str], sizes: SizeAnalysis | None
+    ) -> Candidate:
         skipped = set() if self.options.optimize else set(passes.PASSES)
-        return replace(self._finish(exported, sources, skipped), nodes_before=len(sources))
+        candidate = self._finish(store.save(repair.model, path), sources, skipped)
+        if sizes and candidate.is_good and (check := candidate.check):
+            try:
+                check = replace(check, coverage=sizes.coverage(check.onnx_model))
+            except VerificationError as error:
+                return replace(candidate, error=error)
+            candidate = replace(candidate, check=check)
+        return replace(candidate, repairs=repair.descriptions)
 
     def _finish(self, exported: Path, sources: dict[str, str], skipped: set[str]) -> Candidate:
         optimized = passes.optimize(exported, skipped, self.options.forbid_op)

@@ -101,7 +101,7 @@ def build_gate(
         for index, info in enumerate(baseline.outputs)
         if not (scales[index].variable_length or is_data_dependent[index])
     }
-    generated = [probe for probe in baseline.probes if not probe.sample and not probe.is_extreme]
+    generated = [probe for probe in baseline.probes if not probe.sample and probe.is_usual]
     return Gate(held_out, requirements, generated, fixed_shapes)
 
 

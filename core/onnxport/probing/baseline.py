@@ -18,8 +18,10 @@ from onnxport.errors import InputError
 from onnxport.options import Options
 from onnxport.probing import shapes, soundness
 from onnxport.probing.probes import ProbeSet
+from onnxport.probing.range_ends import RangeEnds, probe_range_ends
 from onnxport.probing.size_conditions import ConditionSearch, SizeConditions
 from onnxport.probing.sizes import SizeSurvey
+from onnxport.probing.special_values import add_special_values
 from onnxport.probing.trace_analysis.analysis import TraceAnalysis, analyse, notice_unused_accepts
 from onnxport.result import AxisInfo, ProbeKind, TensorInfo
 from onnxport.spec import Feed
@@ -41,9 +43,11 @@ class Baseline:
     analysis: TraceAnalysis = field(default_factory=TraceAnalysis)
     size_conditions: SizeConditions = field(default_factory=SizeConditions)
     unused_inputs: list[str] = field(default_factory=list)
+    range_ends: RangeEnds = field(default_factory=RangeEnds)
 
     def axis_infos(self) -> list[AxisInfo]:
-        return shapes.axis_infos(self.survey, self.size_conditions.upper_limits)
+        limits = self.size_conditions.upper_limits | self.range_ends.upper_limits
+        return shapes.axis_infos(self.survey, limits)
 
 
 def probe_model(
@@ -68,11 +72,9 @@ def probe_model(
     conditions = ConditionSearch(survey, record).run(analysis.recording)
     notice_unused_accepts(analysis, options.accept)
     survey.add_sweep()
-    # With --accept the user vouches for real inputs, and extreme ones would break that promise.
-    if any(map(takes_gain, model.plan.specs)) and not analysis.accepted:
-        probes.add(ProbeKind.EXTREME, "extreme values", model.sizes, _extreme_values(model, probes))
-
+    ends = probe_range_ends(model, survey)
     scales = soundness.output_scales(model, probes)
+    _add_hard_values(model, probes, analysis)
     return Baseline(
         probes,
         survey,
@@ -83,6 +85,7 @@ def probe_model(
         analysis,
         conditions,
         unused,
+        ends,
     )
 
 
@@ -104,6 +107,16 @@ def _example_as_samples(model: PreparedModel) -> list[Sample]:
         if model.plan.example:
             return list(as_samples("given as the example", model.plan.example, model.plan))
     return []
+
+
+def _add_hard_values(model: PreparedModel, probes: ProbeSet, analysis: TraceAnalysis) -> None:
+    if analysis.accepted:
+        # The user vouches for real inputs, and these would take the other path.
+        context.caveat("With --accept, extreme and special values such as zeros are not probed.")
+        return
+    if any(map(takes_gain, model.plan.specs)):
+        probes.add(ProbeKind.EXTREME, "extreme values", model.sizes, _extreme_values(model, probes))
+    add_special_values(model, probes, analysis.recording.value_operators)
 
 
 def _extreme_values(model: PreparedModel, probes: ProbeSet) -> Feed:

@@ -12,7 +12,11 @@ from onnxport.building.model.randomness import seeded
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import Reruns
 from onnxport.errors import InputError, brief
-from onnxport.probing.reruns import with_other_rounding, with_other_tie_breaks
+from onnxport.probing.reruns import (
+    with_every_result_moved,
+    with_other_rounding,
+    with_other_tie_breaks,
+)
 from onnxport.result import ProbeKind
 from onnxport.spec import Array, Feed, Sizes
 
@@ -32,8 +36,9 @@ class Probe:
     sample: Sample | None = None
 
     @property
-    def is_extreme(self) -> bool:
-        return self.kind is ProbeKind.EXTREME
+    def is_usual(self) -> bool:
+        """Whether its values are noise or real data, and not chosen to be hard."""
+        return self.kind not in (ProbeKind.EXTREME, ProbeKind.SPECIAL)
 
 
 @dataclass
@@ -111,9 +116,8 @@ class ProbeSet:
 
         Those of samples are not kept, since there may be thousands.
         """
-        runs = [
-            kind(self.model, probe.feed) for kind in (with_other_rounding, with_other_tie_breaks)
-        ]
+        kinds = with_other_rounding, with_other_tie_breaks, with_every_result_moved
+        runs = [kind(self.model, probe.feed) for kind in kinds]
         if probe.sample:
             return Reruns(*runs)
         kept = self._reruns.setdefault(probe, runs)

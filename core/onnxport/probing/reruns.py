@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from onnxport._support.dtypes import epsilon, is_float
-from onnxport._torch.dispatch import OperatorMode, result_count
+from onnxport._torch.dispatch import OperatorMode, address, result_count, tensors_in
 from onnxport.building.prepared import PreparedModel
 from onnxport.spec import Array, Feed
 
@@ -21,10 +21,14 @@ _REDUCTIONS = {"sum", "mean"}
 _ORDERINGS = {"argmax", "argmin", "argsort"}
 _SELECTIONS = {"topk": 2, "sort": 1, "max": 1, "min": 1, "kthvalue": 2, "median": 1}
 """Operators that return values and their indices, with the position of the `dim` argument."""
-_THRESHOLDS = {"gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "bucketize"}
+_THRESHOLDS = {
+    *("gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "bucketize"),
+    *("remainder", "fmod", "floor_divide", "frac"),
+}
 _INTEGERS = (torch.int32, torch.int64, torch.uint8)
 _TIE_WIDTHS = (1e-6, 1e-6, 5e-6, 5e-6, 3e-5, 3e-5)
 """Values this close, relative to their size, count as tied. Each gives two reruns."""
+_RUNS_WITH_RESULTS_MOVED = 3
 
 
 def with_other_rounding(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
@@ -41,6 +45,11 @@ def with_other_tie_breaks(model: PreparedModel, feed: Feed) -> Iterator[list[Arr
             if not mode.has_decided:
                 return
             yield from results
+
+
+def with_every_result_moved(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
+    for seed in range(_RUNS_WITH_RESULTS_MOVED):
+        yield from _run_in(_LastBitsMoved(seed), model, feed)
 
 
 def _run_in(mode: OperatorMode, model: PreparedModel, feed: Feed) -> list[list[Array]]:
@@ -102,6 +111,25 @@ class _RuntimeRounding(_Noisy):
         elif name == "embedding":
             # Integer inputs have no last bit to change, so the change is made here.
             result.mul_(1 + self._noise(result) * eps)
+        return result
+
+
+class _LastBitsMoved(_RuntimeRounding):
+    """Changes the last bits of every new float, even where the input has none to change.
+
+    torch normalizes a constant to exactly zero, where a runtime is left with its rounding error.
+    """
+
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = super().operator(func, args, kwargs)
+        sources = tensors_in((args, kwargs))
+        shared = set(map(address, sources))
+        for tensor in tensors_in(result) if sources else ():
+            is_dense = tensor.layout == torch.strided
+            if is_dense and tensor.is_floating_point() and address(tensor) not in shared:
+                # Whole numbers stay, since they are exact in every runtime.
+                step = 2 * torch.finfo(tensor.dtype).eps * (tensor != tensor.round())
+                tensor.mul_(1 + self._noise(tensor) * step)
         return result
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 from onnxport._support import context
@@ -65,11 +64,9 @@ def axis_infos(survey: SizeSurvey, upper_limits: Mapping[str, int]) -> list[Axis
     infos = []
     for name, axis in survey.axes.items():
         tried, rejected = survey.sizes_tried(name), survey.sizes_rejected(name)
-        # A size of 1 is left out, since broadcasting can let it through where a multiple is needed.
-        common = math.gcd(*(size for size in tried if size > 1)) or 1
-        gaps = [size for size in rejected if size > tried[0]]
-        multiple = common if any(size % common for size in gaps) else axis.multiple
-        low = max(multiple, tried[0] if rejected and rejected[0] < tried[0] else axis.min)
+        multiple = survey.multiple_of(name)
+        low = tried[0] if rejected and rejected[0] < tried[0] else axis.min
+        low = low and max(multiple, low)
         infos.append(
             AxisInfo(name, low, upper_limits.get(name, axis.max), multiple, tried, rejected)
         )

@@ -172,7 +172,7 @@ class ConditionSearch:
         if plan.elements(sizes) > MAX_ELEMENTS / 8:
             # A threshold this far out is a guard against overflow, which no real input reaches.
             limits[name] = min(last_safe, limits.get(name, last_safe))
-            context.notice(
+            context.caveat(
                 f"{location.short} acts differently past {name}={last_safe}, too large to try. "
                 "The recorded range ends there."
             )

@@ -26,7 +26,7 @@ _LARGEST_INPUT = MAX_ELEMENTS / 8
 def probe_past_guards(survey: SizeSurvey, guards: Sequence[Guard] | None) -> None:
     """For a model that was analysed without the tracer. Raises if a probe would cost too much."""
     if guards is None:
-        context.notice(
+        context.caveat(
             "Neither a trace nor torch.export showed the model's conditions on sizes, so some of "
             "them were only guessed."
         )

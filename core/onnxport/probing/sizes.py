@@ -11,6 +11,8 @@ so the sizes come from three sources:
 3. A sweep over many small sizes, as far as a budget allows. It catches padding to a window, and
    other faults that come and go with the size.
 
+The upper end of each range is left to `range_ends`, and rounding at every size to `size_analysis`.
+
 The model itself may reject a size, as a U-Net rejects one that it cannot halve four times. That is
 no fault of the file, so the nearest size that the model accepts is taken instead.
 
@@ -21,6 +23,7 @@ tries the same sizes, and writes the same record.
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, field
 
 from onnxport.building.inputs.plan import Plan, nearest_allowed
@@ -71,12 +74,10 @@ class SizeSurvey:
                     self.probes.at(self.base | changed)
 
     def _vary_alone(self, axis: Axis) -> int:
-        """Try an odd size, the bounds, half and double. Returns the next larger size that ran."""
+        """Try an odd size, the lower bound, half and double. Returns the next larger size run."""
         name, size, step = axis.name, self.base[axis.name], axis.multiple
         next_odd_multiple = size + (2 if size // step % 2 else 1) * step
         targets = [next_odd_multiple, axis.min, size / 2, size * 2]
-        if axis.max and self.estimate(self.base | {name: axis.max}) < OPTIONAL_PROBE_BUDGET:
-            targets.append(axis.max)
         found = [probe.sizes[name] for target in targets if (probe := self.nearest(name, target))]
         allows_one_size = nearest_allowed(axis, 0) == nearest_allowed(axis, 2**62)
         if not found and not allows_one_size:
@@ -125,7 +126,8 @@ class SizeSurvey:
 
     def double_or_half(self, name: str, start: Sizes) -> Probe | None:
         size = start[name]
-        return self.nearest(name, size * 2, start) or self.nearest(name, size / 2, start)
+        other = self.nearest(name, size * 2, start) or self.nearest(name, size / 2, start)
+        return other if other and other.sizes[name] and size else None
 
     def estimate(self, sizes: Sizes) -> float:
         """The cost of a run. Until measured, any axis but the batch counts as quadratic."""
@@ -148,6 +150,14 @@ class SizeSurvey:
         rejected = (sizes for sizes, _ in self.probes.rejected)
         alone = {sizes[name] for sizes in rejected if sizes | {name: self.base[name]} == self.base}
         return sorted(alone - set(self.sizes_tried(name)))
+
+    def multiple_of(self, name: str) -> int:
+        """The declared multiple, or a larger one if the model rejected sizes in between."""
+        tried = self.sizes_tried(name)
+        # A size of 1 is left out, since broadcasting can let it through where a multiple is needed.
+        common = math.gcd(*(size for size in tried if size > 1)) or 1
+        gaps = [size for size in self.sizes_rejected(name) if size > tried[0]]
+        return common if any(size % common for size in gaps) else self.axes[name].multiple
 
     def _no_other_size(self, name: str) -> VerificationError:
         reasons = (why for sizes, why in self.probes.rejected if sizes[name] != self.base[name])

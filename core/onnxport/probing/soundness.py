@@ -143,7 +143,7 @@ def output_scales(model: PreparedModel, probes: ProbeSet) -> list[Scale]:
         probes.add_random(model.sizes)
         scales = _scales(probes)
     names = model.output_names
-    shapes = zip(*(probe.output_shapes for probe in probes if not probe.is_extreme), strict=True)
+    shapes = zip(*(probe.output_shapes for probe in probes), strict=True)
     empty = [n for n, seen in zip(names, shapes, strict=True) if all(0 in shape for shape in seen)]
     if empty:
         raise VerificationError(
@@ -168,8 +168,7 @@ def output_scales(model: PreparedModel, probes: ProbeSet) -> list[Scale]:
 def _scales(probes: ProbeSet) -> list[Scale]:
     by_size: dict[frozenset[tuple[str, int]], list[Probe]] = defaultdict(list)
     for probe in probes:
-        if not probe.is_extreme:
-            by_size[frozenset(probe.sizes.items())].append(probe)
+        by_size[frozenset(probe.sizes.items())].append(probe)
     return [_scale(list(by_size.values()), index) for index in range(len(probes.first.expected))]
 
 

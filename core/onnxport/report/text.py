@@ -54,7 +54,8 @@ def verification_rows(
     if checked.largest_error > checked.tolerance:
         relative += " plus the model's own rounding"
     ties = f"; {checked.ties} tied values were ordered differently" if checked.ties else ""
-    rows.append(("error", f"max {checked.largest_absolute_error:.1e} ({relative}){ties}"))
+    aside = f"; {checked.set_aside} ill-conditioned values set aside" if checked.set_aside else ""
+    rows.append(("error", f"max {checked.largest_absolute_error:.1e} ({relative}){ties}{aside}"))
     rows += [("accepted", f"a value frozen at {line}") for line in checked.accepted_lines]
     if approximation and approximation.trials:
         return rows + _approximation_rows(approximation)
@@ -87,7 +88,9 @@ def axis_text(axis: AxisInfo) -> str:
     rejected = (
         f"; the model rejects {_runs(axis.rejected_by_model)}" if axis.rejected_by_model else ""
     )
-    return f"{axis.name} {limits}{steps}, tried at {_runs(axis.verified)}{rejected}"
+    spans = [f"{first}-{last}" if last > first else str(first) for first, last in axis.analysed]
+    analysed = f"; analysed at {', '.join(spans)}" if spans else ""
+    return f"{axis.name} {limits}{steps}, tried at {_runs(axis.verified)}{analysed}{rejected}"
 
 
 def _runs(sizes: list[int]) -> str:

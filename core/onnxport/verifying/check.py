@@ -19,6 +19,7 @@ from onnxport.graph import interface
 from onnxport.probing.probes import Probe, ProbeSet
 from onnxport.result import TensorInfo
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
+from onnxport.size_analysis.stage import Coverage
 from onnxport.spec import Array
 
 _SLOW_PROBE_VALUES = 50_000
@@ -40,6 +41,8 @@ class FileCheck:
     comparison: Comparison
     input_order: Sequence[int]
     """For each input of the file, the position of the model's input that it takes."""
+    coverage: Coverage = field(default_factory=Coverage)
+    """What was checked of the file without running it."""
     verdicts: dict[Probe, Verdict] = field(default_factory=dict)
     _sample_answers: list[tuple[Probe, Sequence[Array]]] = field(default_factory=list)
     _is_loaded: bool = False
@@ -99,7 +102,7 @@ class FileCheck:
         if isinstance(answer, Verdict):
             return answer
         actual, reruns = list(answer), self.probes.reruns(probe)
-        verdict = self.comparison.judge(probe.expected, actual, reruns, probe.is_extreme)
+        verdict = self.comparison.judge(probe.expected, actual, reruns, probe.kind)
         if probe.sample and probe.output_shapes[0] == actual[0].shape:
             self._sample_answers.append((probe, answer))
         for info, array in zip(interface.read(self.onnx_model.graph.output), actual, strict=True):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from onnx import ModelProto
 
+from onnxport._support import context
 from onnxport.comparing.measures import agreement
 from onnxport.graph import interface, store
 from onnxport.probing.baseline import Baseline
-from onnxport.result import ProbeInfo, Result, Verification
+from onnxport.probing.probes import Probe
+from onnxport.result import AxisInfo, ProbeInfo, Result, Verification
+from onnxport.size_analysis.stage import Coverage
 from onnxport.spec import Measure
 from onnxport.verifying.check import FileCheck
 
@@ -24,6 +28,9 @@ def describe_file(
     order = check.input_order if check else range(len(baseline.inputs))
     verdicts = check.verdicts if check else {}
     passed = [probe for probe, verdict in verdicts.items() if verdict.passed]
+    coverage = check.coverage if check else Coverage()
+    for caveat in coverage.caveats:
+        context.caveat(caveat)
     return Result(
         plugin,
         inputs=[
@@ -31,19 +38,30 @@ def describe_file(
             for info, index in zip(interface.inputs_of(onnx_model), order, strict=False)
         ],
         outputs=interface.read(onnx_model.graph.output),
-        axes=[
-            replace(axis, verified=sorted({probe.sizes[axis.name] for probe in passed}))
-            for axis in baseline.axis_infos()
-        ],
+        axes=[_as_checked(axis, passed, coverage) for axis in baseline.axis_infos()],
         opset=store.opset_of(onnx_model),
         nodes_after=len(store.nodes(onnx_model)),
         verification=_verification(check, baseline, measure) if check else None,
     )
 
 
+def _as_checked(axis: AxisInfo, passed: list[Probe], coverage: Coverage) -> AxisInfo:
+    run = sorted({probe.sizes[axis.name] for probe in passed})
+    analysed = sorted(set(coverage.analysed.get(axis.name, ())))
+    return replace(axis, verified=run, analysed=_spans(analysed, axis))
+
+
+def _spans(sizes: list[int], axis: AxisInfo) -> list[tuple[int, int]]:
+    """The runs of neighbouring sizes. Scattered single ones are left out, except for the end."""
+    groups = itertools.groupby(enumerate(sizes), lambda item: item[1] - item[0] * axis.multiple)
+    runs = [[size for _, size in group] for _, group in groups]
+    last = axis.max and axis.max // axis.multiple * axis.multiple
+    return [(run[0], run[-1]) for run in runs if run is runs[0] or run[-1] == last]
+
+
 def _verification(check: FileCheck, baseline: Baseline, measure: Measure | None) -> Verification:
     comparison, verdicts = check.comparison, check.verdicts
-    usual = [verdict for probe, verdict in verdicts.items() if not probe.is_extreme]
+    usual = [verdict for probe, verdict in verdicts.items() if probe.is_usual]
     comparable = [verdict for verdict in usual if verdict.error is not None]
     score = agreement(measure, check.sample_pairs()) if measure else None
     scales = zip(comparison.names, comparison.scales, strict=True)
@@ -61,4 +79,6 @@ def _verification(check: FileCheck, baseline: Baseline, measure: Measure | None)
         constant_outputs=[name for name, scale in scales if scale.constant],
         unused_inputs=baseline.unused_inputs,
         accepted_lines=baseline.analysis.accepted_lines,
+        set_aside=sum(verdict.set_aside for verdict in verdicts.values()),
+        caveats=list(run.caveats) if (run := context.current()) else [],
     )

@@ -15,12 +15,16 @@ _DEFAULT_INTEGERS = (0, 9)
 def draw(plan: Plan, sizes: Sizes, seed: tuple[int, ...], gain: float = 1.0) -> Feed:
     """`gain` scales the floats that have no declared range."""
     rng = np.random.default_rng(seed)
-    drawn = {
-        name: np.asarray(_values(spec, shape, rng, gain)).astype(numpy_dtype(spec.dtype))
-        for (name, spec), shape in zip(
-            plan.described.inputs.items(), plan.shapes(sizes), strict=True
-        )
-    }
+    independent = [
+        np.asarray(_values(spec, shape, rng, gain)).astype(numpy_dtype(spec.dtype))
+        for spec, shape in zip(plan.specs, plan.shapes(sizes), strict=True)
+    ]
+    return made_consistent(plan, independent, rng)
+
+
+def made_consistent(plan: Plan, feed: Feed, rng: np.random.Generator) -> Feed:
+    """The inputs after the plugin's sampler, if it has one."""
+    drawn = dict(zip(plan.described.inputs, feed, strict=True))
     if sampler := plan.described.sampler:
         try:
             for name, values in sampler(dict(drawn), rng).items():
@@ -37,6 +41,8 @@ def takes_gain(spec: Input) -> bool:
 
 
 def _values(spec: Input, shape: tuple[int, ...], rng: np.random.Generator, gain: float) -> Array:
+    if 0 in shape:
+        return np.zeros(shape)
     if spec.padding_mask:
         return _padding_mask(shape, rng)
     if spec.dtype == "bool":

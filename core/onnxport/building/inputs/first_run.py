@@ -24,7 +24,7 @@ def find_accepted_inputs(
     plan: Plan, call: Call, seed: int
 ) -> tuple[Plan, Sizes, list[tuple[str, Any]]]:
     """The plan with its ranges filled in, the sizes to trace at, and what the model returned."""
-    given = {name: nearest_allowed(axis, axis.size) for name, axis in plan.axes.items()}
+    given = {name: nearest_allowed(axis, max(axis.size, 1)) for name, axis in plan.axes.items()}
     # An exporter may take an axis of size 1 for a constant.
     above_one = {
         name: nearest_allowed(plan.axes[name], max(size, 2)) for name, size in given.items()

@@ -81,7 +81,7 @@ def name_of(dim: int | Axis) -> str | None:
 def nearest_allowed(axis: Axis, size: float) -> int:
     """The allowed size that is nearest to `size`."""
     step = axis.multiple
-    low = math.ceil(max(axis.min, 1) / step)
+    low = math.ceil(max(axis.min, 0) / step)
     high = axis.max // step if axis.max is not None else math.inf
     return int(min(max(math.floor(size / step + 0.5), low), high)) * step
 

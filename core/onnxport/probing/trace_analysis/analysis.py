@@ -71,12 +71,16 @@ def analyse(
         with model.patched(StandardRewrites(model.plan, opset, traced).active) as program:
             return record(program, feed, traced, overrides or {})
 
-    # A model that the tracer cannot run may still suit `torch.export`, so it is recorded eagerly.
-    for traced in (True, False) if tracer.is_available() else (False,):
-        if (recording := record_patched(traced, example)).error is None:
-            break
-    else:
-        assert recording.error is not None
+    traced = tracer.is_available()
+    recording = record_patched(traced, example)
+    if traced and recording.error:
+        # A model that the tracer cannot run may still suit `torch.export`.
+        context.caveat(
+            f"The model cannot be traced ({brief(recording.error, 120)}), so it was analysed "
+            "eagerly, which finds fewer of its conditions on sizes."
+        )
+        traced, recording = False, record_patched(False, example)
+    if recording.error:
         raise VerificationError(
             f"The model fails while it is analysed for frozen values: {brief(recording.error)}",
             "If a plugin patches the model, the patch may be at fault. -v shows the traceback.",

@@ -60,6 +60,8 @@ class Dataflow(OperatorMode):
         """The tensors that were turned into Python numbers since `start_call`."""
         self.operators: list[str] = []
         """The operators that ran since `start_call`."""
+        self.value_operators: set[str] = set()
+        """Every operator that was applied to values of the inputs."""
         self._origins: dict[int, tuple[object, Origin]] = {}
         for index, tensor in enumerate((*model.parameters(), *model.buffers())):
             self.set(tensor, Origin(hash(("weight", index))))
@@ -102,6 +104,8 @@ class Dataflow(OperatorMode):
         if name.endswith("_like") or name.startswith("new_"):
             # These take only the shape and the dtype of their argument.
             origin = replace(origin, from_values=origin.data_dependent_shape)
+        if origin.from_values:
+            self.value_operators.add(self._effect(name, args, kwargs, result))
         if origin.from_values and _selects(func, name, args):
             origin = replace(origin, data_dependent_shape=True)
         with untraced():
@@ -120,6 +124,18 @@ class Dataflow(OperatorMode):
             touched = [*sources, *new] if new or written else []
             self.cost += _OPERATOR_COST + sum(tensor.numel() for tensor in touched)
         return result
+
+    def _effect(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> str:
+        """The operator's name, or that of another if the arguments change what it amounts to."""
+        name = name.removesuffix("_")
+        if name == "native_batch_norm" and args[5]:
+            return "instance_norm"
+        if name in ("div", "_to_copy") and "rounding_mode" not in kwargs:
+            with untraced():
+                divides_by_values = any(self.origin(t).from_values for t in tensors_in(args[1:]))
+            if result.is_floating_point() and not divides_by_values:
+                return "mul"
+        return name
 
 
 def _selects(func: Any, name: str, args: Any) -> bool:

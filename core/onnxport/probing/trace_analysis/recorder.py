@@ -18,7 +18,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from onnxport._torch import capture, tracer
-from onnxport._torch.dispatch import tensors_in
+from onnxport._torch.dispatch import leaves_of, tensors_in
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.location import (
     Location,
@@ -84,6 +84,10 @@ class Recording:
     outputs: list[Origin] = field(default_factory=list)
     cost: int = 0
     error: Exception | None = None
+    value_operators: frozenset[str] = frozenset()
+    """The operators that are applied to values of the inputs."""
+    python_floats: frozenset[float] = frozenset()
+    """The floats that the model passes to torch, before an exporter rounds them to float32."""
 
     @property
     def raised_on_purpose(self) -> bool:
@@ -146,6 +150,8 @@ def record(program: Program, feed: Feed, traced: bool, overrides: Overrides) -> 
         origins,
         flow.cost,
         error,
+        frozenset(flow.value_operators),
+        frozenset(recorder.python_floats),
     )
 
 
@@ -160,6 +166,7 @@ class _Recorder(TorchFunctionMode):
         self.escapes: dict[Hashable, Escape] = {}
         self.visits = Counter[Hashable]()
         self.operators: dict[str, Location] = {}
+        self.python_floats: set[float] = set()
         self.sizes = ConditionLog(flow, names)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -168,6 +175,7 @@ class _Recorder(TorchFunctionMode):
         with self.sizes.paused():
             result = func(*args, **kwargs)
         name, sources = call_name(func), tensors_in((args, kwargs))
+        self.python_floats.update(n for n in leaves_of((args, kwargs)) if isinstance(n, float))
         if not sources:
             return result
         self._note_operators(name)

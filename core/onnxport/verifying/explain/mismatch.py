@@ -47,7 +47,7 @@ def patch_is_wrong(model: PreparedModel, check: FileCheck, probe: Probe) -> bool
     except Exception:
         return True
     reruns = check.probes.reruns(probe)
-    return not check.comparison.judge(probe.expected, actual, reruns, probe.is_extreme).passed
+    return not check.comparison.judge(probe.expected, actual, reruns, probe.kind).passed
 
 
 def mismatch_error(

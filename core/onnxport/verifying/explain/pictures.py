@@ -25,7 +25,7 @@ def draw_outputs(check: FileCheck, path: Path) -> list[Picture]:
 
     def interest(probe: Probe) -> tuple[bool, bool, bool, float]:
         verdict = check.verdicts[probe]
-        return not verdict.passed, bool(probe.sample), not probe.is_extreme, verdict.error or 0
+        return not verdict.passed, bool(probe.sample), probe.is_usual, verdict.error or 0
 
     if (probe := max(check.verdicts, key=interest, default=None)) is None:
         return []

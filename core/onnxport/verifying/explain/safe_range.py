@@ -42,7 +42,7 @@ def _narrowed(check: FileCheck, survey: SizeSurvey, axis: Axis) -> Axis:
     on_this_axis = [
         probe
         for probe in survey.probes
-        if probe.sizes | {axis.name: traced} == base and not probe.is_extreme
+        if probe.sizes | {axis.name: traced} == base and probe.is_usual
     ]
     wrong = {probe.sizes[axis.name] for probe in on_this_axis if not check.passes(probe)}
     if not wrong:

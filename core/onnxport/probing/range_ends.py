@@ -1,0 +1,139 @@
+"""Checks the declared upper end of each axis, and finds where the model stops if that is earlier.
+
+An end is run like any other size where that is affordable. To learn what it costs, the model first
+runs on shapes alone. If it costs too much, those shapes are what the file is held to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from onnxport._support import context
+from onnxport._torch import capture
+from onnxport._torch.fake import CannotFake, ShapesOnly
+from onnxport.building.model.arrays import to_tensor
+from onnxport.building.prepared import PreparedModel
+from onnxport.errors import brief
+from onnxport.probing.sizes import OPTIONAL_PROBE_BUDGET, REQUIRED_PROBE_BUDGET, SizeSurvey
+from onnxport.spec import Sizes
+
+_END_BUDGET = 4e9
+"""The most that is spent on an end whose shapes can be checked instead."""
+
+
+@dataclass(frozen=True)
+class ShapeProbe:
+    """The shapes of the model's outputs at some sizes."""
+
+    sizes: Sizes
+    output_shapes: Sequence[tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class RangeEnds:
+    upper_limits: dict[str, int] = field(default_factory=dict)
+    """The axes on which the model stops before the declared end."""
+    not_run: list[ShapeProbe] = field(default_factory=list)
+
+
+def probe_range_ends(model: PreparedModel, survey: SizeSurvey) -> RangeEnds:
+    return _EndSearch(model, survey).run()
+
+
+class _EndSearch:
+    def __init__(self, model: PreparedModel, survey: SizeSurvey) -> None:
+        self._model, self._survey = model, survey
+        self._not_run: list[ShapeProbe] = []
+        self._reason = ""
+        """The model's error at the last size that it rejected."""
+        self._can_fake: bool | None = None
+
+    def run(self) -> RangeEnds:
+        survey, ends, limits = self._survey, {}, {}
+        for name, axis in survey.axes.items():
+            if axis.max is None:
+                continue
+            step = survey.multiple_of(name)
+            declared = axis.max // step * step
+            context.progress(f"Probing the model at {name}={declared}")
+            ends[name] = self._last_accepted(name, declared, step)
+            if ends[name] < declared:
+                limits[name] = ends[name]
+                context.notice(
+                    f"The model itself stops at {name}={ends[name]}, so the recorded range ends "
+                    f"there and not at {axis.max}. Past it: {self._reason}"
+                )
+            self._accepts(survey.base | {name: ends[name]}, is_end=True)
+        if len(ends) > 1:
+            self._accepts(survey.base | ends, is_end=True)
+        return RangeEnds(limits, self._not_run)
+
+    def _last_accepted(self, name: str, end: int, step: int) -> int:
+        """By bisection, which assumes that a model takes all sizes up to some limit."""
+        base = self._survey.base
+        if self._accepts(base | {name: end}):
+            return end
+        good, bad = max(n for n in self._survey.sizes_tried(name) if n <= end) // step, end // step
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            is_accepted = self._accepts(base | {name: middle * step})
+            good, bad = (middle, bad) if is_accepted else (good, middle)
+        return good * step
+
+    def _accepts(self, sizes: Sizes, is_end: bool = False) -> bool:
+        """A size that can be neither run nor analysed counts as accepted, and as unchecked."""
+        survey = self._survey
+        estimate = survey.estimate(sizes)
+        if estimate < OPTIONAL_PROBE_BUDGET:
+            return self._runs(sizes)
+        try:
+            shapes, cost = self._shapes_at(sizes)
+        except CannotFake:
+            return estimate > REQUIRED_PROBE_BUDGET or self._runs(sizes)
+        except Exception as error:
+            self._reason = brief(error, 160)
+            return False
+        if is_end and cost <= _END_BUDGET:
+            return self._runs(sizes)
+        if is_end:
+            self._not_run.append(ShapeProbe(sizes, shapes))
+        return True
+
+    def _runs(self, sizes: Sizes) -> bool:
+        probes = self._survey.probes
+        if probes.at(sizes):
+            return True
+        self._reason = next(why for rejected, why in probes.rejected if rejected == sizes)
+        return False
+
+    def _shapes_at(self, sizes: Sizes) -> tuple[list[tuple[int, ...]], int]:
+        """An error means that the model rejects a size only if there is none at the example's."""
+        first = self._survey.probes.first
+        if self._can_fake is None:
+            try:
+                self._can_fake = self._fake_run(first.sizes)[0] == first.output_shapes
+            except Exception:
+                self._can_fake = False
+        if not self._can_fake:
+            raise CannotFake
+        return self._fake_run(sizes)
+
+    def _fake_run(self, sizes: Sizes) -> tuple[list[tuple[int, ...]], int]:
+        """The shapes of the outputs, and the cost of a real run."""
+        model, mode = self._model, ShapesOnly()
+        examples = [to_tensor(array) for array in self._survey.probes.first.feed]
+        shapes = [
+            (*shape, *example.shape[len(shape) :])  # A complex number is a pair.
+            for shape, example in zip(model.plan.shapes(sizes), examples, strict=True)
+        ]
+        inputs = mode.inputs(shapes, [example.dtype for example in examples])
+        model.snapshot.restore()
+        try:
+            # Libraries leave out their checks on values when they are told of a capture.
+            with torch.no_grad(), capture.as_if_capturing(), mode:
+                return [tuple(output.shape) for output in model.program(*inputs)], mode.cost
+        finally:
+            model.snapshot.restore()

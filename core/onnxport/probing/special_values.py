@@ -1,0 +1,154 @@
+"""Probes with the values that real data has and noise lacks.
+
+Noise never repeats an index, ties, reaches zero or leaves a selection empty, and that is where
+translations are loose. A model is probed with them only if it has an operator that they matter to,
+so a plain convolutional network pays nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxport._support.dtypes import is_float, numpy_dtype
+from onnxport.building.inputs.draw import made_consistent
+from onnxport.building.prepared import PreparedModel
+from onnxport.probing.probes import ProbeSet
+from onnxport.result import ProbeKind
+from onnxport.spec import Array, Feed, Input
+
+_PLAIN = {
+    # Moving values.
+    *("view", "_unsafe_view", "reshape", "t", "transpose", "permute", "expand", "repeat", "clone"),
+    *("squeeze", "unsqueeze", "slice", "select", "split", "split_with_sizes", "unbind", "cat"),
+    *(
+        "stack",
+        "flip",
+        "roll",
+        "detach",
+        "alias",
+        "copy",
+        "as_strided",
+        "constant_pad_nd",
+        "im2col",
+    ),
+    *("pixel_shuffle", "pixel_unshuffle", "reflection_pad2d", "replication_pad2d", "contiguous"),
+    # Sums and products.
+    *("convolution", "_convolution", "mm", "bmm", "addmm", "baddbmm", "add", "sub", "rsub", "mul"),
+    *("neg", "sum", "mean", "native_batch_norm", "_native_batch_norm_legit_no_training"),
+    *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
+    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_linear1d"),
+    *("upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    # Activations.
+    *("relu", "leaky_relu", "_prelu_kernel", "hardtanh", "hardsigmoid", "hardswish", "sigmoid"),
+    *("tanh", "silu", "gelu", "elu", "mish", "max_pool2d_with_indices", "max_pool3d_with_indices"),
+}
+"""Operators for which no value is special. Any that is not listed is assumed to have some."""
+_CONTINUOUS = {
+    *("native_layer_norm", "native_group_norm", "instance_norm", "_softmax", "_log_softmax"),
+    *("_safe_softmax", "div", "sqrt", "rsqrt", "pow", "exp", "linalg_vector_norm", "var", "std"),
+    "_scaled_dot_product_flash_attention_for_cpu",
+}
+"""Operators that mind zeros, constants and tiny values, and decide nothing."""
+_TINY = 1e-5
+_UNDECLARED = (-2.0, 2.0)
+"""Stands in for the range of a float that declares none."""
+_MAX_INPUTS_ALONE = 4
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    label: str
+    values: Array
+
+
+def add_special_values(model: PreparedModel, probes: ProbeSet, operators: Collection[str]) -> None:
+    """`operators` are those that the model applies to the values of its inputs."""
+    sensitive = set(operators) - _PLAIN
+    if not sensitive:
+        return
+    seen = set[tuple[bytes, ...]]()
+    for label, feed in _feeds(model, probes.first.feed, decides=bool(sensitive - _CONTINUOUS)):
+        feed = made_consistent(model.plan, feed, np.random.default_rng(model.seed))
+        if (key := tuple(array.tobytes() for array in feed)) not in seen:
+            seen.add(key)
+            probes.add(ProbeKind.SPECIAL, label, model.sizes, feed)
+
+
+def _feeds(model: PreparedModel, noise: Feed, decides: bool) -> Iterator[tuple[str, Feed]]:
+    """Each pattern in one input at a time, since zeros in another could hide its effect.
+
+    Then in all inputs at once, as a product of two tiny values needs.
+    """
+    rng, names = np.random.default_rng(model.seed), model.plan.names
+    patterns = [
+        {pattern.label: pattern.values for pattern in _patterns(spec, array, rng, decides)}
+        for spec, array in zip(model.plan.specs, noise, strict=True)
+    ]
+    for label in dict.fromkeys(label for own in patterns for label in own):
+        having = [index for index, own in enumerate(patterns) if label in own]
+        alone = [[index] for index in having] if 1 < len(having) <= _MAX_INPUTS_ALONE else []
+        for chosen in (*alone, having):
+            feed = tuple(
+                np.asarray(patterns[index][label], array.dtype) if index in chosen else array
+                for index, array in enumerate(noise)
+            )
+            where = " and ".join(names[index] for index in chosen)
+            yield f"{label} in {where}" if len(names) > 1 else label, feed
+
+
+def _patterns(
+    spec: Input, noise: Array, rng: np.random.Generator, decides: bool
+) -> Iterator[_Pattern]:
+    if spec.padding_mask or spec.dtype == "bool":
+        yield _Pattern("all true", np.ones_like(noise))
+        yield _Pattern("all false", np.zeros_like(noise))
+        yield from _padded(np.ones_like(noise), 0)
+    elif is_float(numpy_dtype(spec.dtype)) or noise.dtype.kind == "c" or spec.pixels:
+        yield from _float_patterns(spec, noise, rng, decides)
+    else:
+        yield from _integer_patterns(spec, noise, rng)
+
+
+def _float_patterns(
+    spec: Input, noise: Array, rng: np.random.Generator, decides: bool
+) -> Iterator[_Pattern]:
+    low, high = spec.range or _UNDECLARED
+    nearest_zero = min(max(0.0, low), high)
+    yield _Pattern("zeros" if not nearest_zero else "one value", np.full_like(noise, nearest_zero))
+    yield _Pattern("tiny values", nearest_zero + (noise - nearest_zero) * _TINY)
+    yield _Pattern("a constant", np.full_like(noise, low + 0.63 * (high - low)))
+    if spec.range or decides:
+        # One of these leaves a selection empty, whichever way its threshold faces.
+        yield _Pattern("the lowest value", np.full_like(noise, low))
+        yield _Pattern("the highest value", np.full_like(noise, high))
+    if decides:
+        yield _Pattern("ties", rng.choice(np.linspace(low, high, 9), noise.shape))
+        yield from _padded(noise, nearest_zero)
+
+
+def _integer_patterns(spec: Input, noise: Array, rng: np.random.Generator) -> Iterator[_Pattern]:
+    low, high = (int(end) for end in spec.range or (noise.min(initial=0), noise.max(initial=0)))
+    yield _Pattern("repeated values", rng.choice(noise.ravel()[:3], noise.shape))
+    yield _Pattern("the lowest value", np.full_like(noise, low))
+    yield _Pattern("the highest value", np.full_like(noise, high))
+    near_ends = [min(max(n, low), high) for n in (low, low + 1, -1, 0, 1, high - 1, high)]
+    yield _Pattern(
+        "both ends of the range", rng.choice(np.array(near_ends, noise.dtype), noise.shape)
+    )
+    yield from _padded(noise, min(max(0, low), high))
+    if spec.range is None and noise.dtype.kind == "i":
+        yield _Pattern("negative values", np.where(rng.random(noise.shape) < 0.5, -noise, noise))
+
+
+def _padded(values: Array, padding: float) -> Iterator[_Pattern]:
+    """A row lies along the first axis, and its positions along the second."""
+    if values.ndim < 2:
+        return
+    empty_row, left = values.copy(), values.copy()
+    empty_row[0] = padding
+    left[0, : values.shape[1] // 2] = padding
+    yield _Pattern("a row of padding", empty_row)
+    yield _Pattern("left padding", left)

@@ -1,0 +1,180 @@
+"""Finds the sizes at which a graph rounds otherwise than the model, and repairs the graph.
+
+Such sizes are scattered, often one in fifty, so no handful of probes would meet one. Instead the
+graph is walked at every size of each axis and at many combinations (see `walker`). At each,
+
+- its arithmetic on sizes is compared with the same arithmetic in float64, and
+- each Resize is run alone and compared with torch.
+
+The sizes at which either differs are only suspects. A few become probes, so that the model itself
+has the last word on the repair.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+
+from onnxport._support import context
+from onnxport.errors import listing
+from onnxport.graph import store
+from onnxport.graph.dataflow import with_nodes_replaced
+from onnxport.size_analysis import arithmetic, resizes
+from onnxport.size_analysis.resizes import AxisTrial, Resize
+from onnxport.size_analysis.space import SizeSpace
+from onnxport.size_analysis.walker import Evaluator, Tensors, Walker
+from onnxport.spec import Sizes
+
+_EVALUATIONS_PER_SWEEP = 60_000
+"""The most nodes that are computed for one axis, or for the combinations: a few seconds."""
+
+
+@dataclass(frozen=True)
+class Repair:
+    model: onnx.ModelProto
+    descriptions: list[str] = field(default_factory=list)
+    """Empty if the model is the one that was exported."""
+
+
+@dataclass(frozen=True)
+class Rounding:
+    repairs: list[Repair]
+    """The graphs to try, likeliest first."""
+    suspects: list[list[Sizes]] = field(default_factory=list)
+    """For each place in the graph that rounds otherwise, the sizes at which it does."""
+    analysed: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The sizes of each axis that were looked at."""
+    caveats: list[str] = field(default_factory=list)
+
+
+def analyse_rounding(
+    model: onnx.ModelProto, space: SizeSpace, python_floats: Collection[float]
+) -> Rounding:
+    """`python_floats` are the numbers that the model was seen to pass to torch."""
+    roundings = arithmetic.roundings(model.graph) if space.axes else []
+    if not roundings and not any(map(resizes.may_round, store.nodes(model))):
+        return Rounding([Repair(model)])
+    return _Search(model, space, roundings, python_floats).run()
+
+
+class _Search:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        space: SizeSpace,
+        roundings: list[str],
+        python_floats: Collection[float],
+    ) -> None:
+        self._model, self._space, self._evaluator = model, space, Evaluator(model)
+        opset = store.opset_of(model)
+        nodes = [node for node in model.graph.node if resizes.may_round(node)]
+        wanted = [*roundings, *(name for node in nodes for name in node.input)]
+        tensors = Walker(model, wanted, self._evaluator).at(space.shapes(space.base))
+
+        read = [Resize.read(n, tensors, python_floats) for n in nodes]
+        known = [resize for resize in read if resize and opset >= resizes.OLDEST_OPSET]
+        self._resizes = {r.node.output[0]: r for r in known if not r.is_always_exact}
+        self._trials = {
+            (name, axis): AxisTrial(resize, axis, opset)
+            for name, resize in self._resizes.items()
+            for axis in resize.axes
+        }
+        self._roundings = [name for name in roundings if tensors[name].value is not None]
+        self._unchecked = [
+            *(["Resize"] if sum(map(resizes.may_round, store.nodes(model))) > len(known) else []),
+            *(["arithmetic"] if any(tensors[name].shape is None for name in roundings) else []),
+        ]
+
+        self._wide = arithmetic.in_float64(model, tensors, python_floats) if roundings else model
+        wanted = [*self._roundings, *(n for r in self._resizes.values() for n in r.node.input)]
+        self._as_exported = Walker(model, self._roundings, self._evaluator)
+        self._as_python = Walker(self._wide, wanted, self._evaluator)
+        self._wrong_arithmetic: list[Sizes] = []
+        self._wrong_resizes: dict[str, list[Sizes]] = {}
+        self._still_wrong: list[Sizes] = []
+        """The sizes at which even the exact form of a Resize differs from torch."""
+
+    def run(self) -> Rounding:
+        space = self._space
+        self._check(space.base)
+        moving = [name for name in space.axes if self._depends_on(name)]
+        analysed, is_complete = {}, True
+        for name in moving:
+            context.progress(f"Checking the rounding at every size of {name}")
+            analysed[name] = [sizes[name] for sizes in self._sweep(space.along(name))]
+            is_complete &= len(analysed[name]) == len(space.range_of(name))
+        if len(moving) > 1:
+            self._sweep(space.combinations(moving))
+        suspects = [self._wrong_arithmetic, *self._wrong_resizes.values(), self._still_wrong]
+        caveats = [
+            f"Some of the graph's {listing(self._unchecked)} was checked only at the probes' "
+            "sizes, and may round otherwise at others."
+        ]
+        return Rounding(
+            self._repairs(is_complete),
+            list(filter(None, suspects)),
+            analysed,
+            caveats if self._unchecked and space.axes else [],
+        )
+
+    def _depends_on(self, axis: str) -> bool:
+        def seen_at(sizes: Sizes) -> list[object]:
+            tensors = self._as_python.at(self._space.shapes(sizes))
+            lengths = [resize.lengths(tensors) for resize in self._resizes.values()]
+            return [*lengths, *(tensors[name] for name in self._roundings)]
+
+        at_base = seen_at(self._space.base)
+        return any(seen_at(sizes) != at_base for sizes in self._space.spread_along(axis))
+
+    def _sweep(self, candidates: Iterator[Sizes]) -> list[Sizes]:
+        """Returns the sizes that the budget was enough for."""
+        limit, done = self._evaluator.evaluations + _EVALUATIONS_PER_SWEEP, []
+        for sizes in candidates:
+            if self._evaluator.evaluations > limit:
+                break
+            self._check(sizes)
+            done.append(sizes)
+        return done
+
+    def _check(self, sizes: Sizes) -> None:
+        shapes = self._space.shapes(sizes)
+        exported, python = self._as_exported.at(shapes), self._as_python.at(shapes)
+        if any(_differ(exported, python, name) for name in self._roundings):
+            self._wrong_arithmetic.append(sizes)
+        for name, resize in self._resizes.items():
+            if any(python[source].failure for source in resize.node.input if source):
+                continue
+            if (lengths := resize.lengths(python)) is None:
+                # It is not known to be right, and its exact form does no harm.
+                self._wrong_resizes.setdefault(name, [])
+            for axis, before, after in lengths or ():
+                trial = self._trials[name, axis]
+                if not trial.agrees(before, after, exact=False):
+                    self._wrong_resizes.setdefault(name, []).append(sizes)
+                if name in self._wrong_resizes and not trial.agrees(before, after, exact=True):
+                    self._still_wrong.append(sizes)
+
+    def _repairs(self, is_complete: bool) -> list[Repair]:
+        """Where the range was too large to go through, nothing is known to be right as it is."""
+        exact = {
+            name: resize.exact_nodes()
+            for name, resize in self._resizes.items()
+            if name in self._wrong_resizes or not is_complete
+        }
+        descriptions = ["made resizing round as torch does"] if exact else []
+        repairs = [Repair(with_nodes_replaced(self._model, exact), descriptions)]
+        if self._wrong_arithmetic or (self._roundings and not is_complete):
+            # The model may itself compute in float32, with tensors. Then the probes refuse this.
+            descriptions = [*descriptions, "computed sizes in float64, as Python does"]
+            repairs.insert(0, Repair(with_nodes_replaced(self._wide, exact), descriptions))
+        return repairs
+
+
+def _differ(exported: Tensors, python: Tensors, name: str) -> bool:
+    one, other = exported[name].value, python[name].value
+    if one is other or one is None or other is None:
+        return False
+    return not np.array_equal(one, other, equal_nan=True)

@@ -1,0 +1,61 @@
+"""The sizes that a file is recorded as right for, in the order in which they are gone through."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxport.building.inputs.plan import Plan
+from onnxport.result import AxisInfo
+from onnxport.spec import Sizes
+
+_OPEN_END = 2048
+"""An axis without an upper bound is gone through up to here, or to four times the example."""
+_OPEN_BATCH_END = 64
+_MAX_IN_A_ROW = 4096
+"""Of a longer range, this many sizes are taken from its start, and then some from all over it."""
+_RANDOM_PICKS = 1024
+
+
+@dataclass(frozen=True)
+class SizeSpace:
+    plan: Plan
+    base: Sizes
+    axes: Mapping[str, AxisInfo]
+    non_batch: Sequence[str]
+    input_names: Sequence[str]
+    """What the file calls each input of the model."""
+
+    def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+        """The shapes of the file's inputs, in which a complex number is a pair."""
+        inputs = zip(self.input_names, self.plan.specs, self.plan.shapes(sizes), strict=True)
+        return {
+            name: (*shape, 2) if spec.dtype.startswith("complex") else shape
+            for name, spec, shape in inputs
+        }
+
+    def range_of(self, name: str) -> range:
+        axis = self.axes[name]
+        open_end = _OPEN_END if name in self.non_batch else _OPEN_BATCH_END
+        end = axis.max or max(open_end, 4 * self.base[name])
+        first = -(-axis.min // axis.multiple) * axis.multiple
+        return range(first, end + 1, axis.multiple)
+
+    def along(self, name: str) -> Iterator[Sizes]:
+        """Every size of one axis, with the others at the example's."""
+        sizes = self.range_of(name)
+        rest = sizes[_MAX_IN_A_ROW:]
+        picks = random.Random(0).sample(rest, min(len(rest), _RANDOM_PICKS))
+        return (self.base | {name: size} for size in (*sizes[:_MAX_IN_A_ROW], *picks))
+
+    def spread_along(self, name: str) -> list[Sizes]:
+        """A few sizes that show whether something depends on this axis at all."""
+        sizes = self.range_of(name)
+        picks = [sizes[(len(sizes) - 1) * eighths // 8] for eighths in (0, 1, 3, 5, 8)]
+        return [self.base | {name: size} for size in picks]
+
+    def combinations(self, names: Sequence[str]) -> Iterator[Sizes]:
+        rng = random.Random(0)
+        for _ in range(_RANDOM_PICKS):
+            yield self.base | {name: rng.choice(self.range_of(name)) for name in names}

@@ -1,0 +1,103 @@
+"""The size analysis as one step: it repairs a graph, and adds probes that put it to the test."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx
+
+from onnxport.errors import VerificationError
+from onnxport.graph import interface
+from onnxport.probing.baseline import Baseline
+from onnxport.probing.range_ends import ShapeProbe
+from onnxport.probing.sizes import REQUIRED_PROBE_BUDGET, SizeSurvey
+from onnxport.size_analysis.large_sizes import check_shapes
+from onnxport.size_analysis.rounding import Repair, Rounding, analyse_rounding
+from onnxport.size_analysis.space import SizeSpace
+from onnxport.spec import Sizes
+
+_PROBES_PER_PLACE = 3
+_MAX_TRIES_PER_PLACE = 24
+_MAX_PLACES = 4
+
+
+@dataclass(frozen=True)
+class Coverage:
+    analysed: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each axis, the sizes at which the graph's rounding or its shapes were checked."""
+    caveats: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class SizeAnalysis:
+    baseline: Baseline
+    space: SizeSpace
+    rounding: Rounding
+    unprobed: list[Sizes]
+    """Suspect sizes of which none was cheap enough to run."""
+
+    @property
+    def repairs(self) -> list[Repair]:
+        return self.rounding.repairs
+
+    def require_right_as_it_is(self) -> None:
+        """For a file that cannot be repaired, a suspect that no probe can clear is a fault."""
+        if self.unprobed:
+            sizes = ", ".join(f"{name}={size}" for name, size in self.unprobed[0].items())
+            raise VerificationError(
+                f"The file rounds a size otherwise than the model at {sizes}.",
+                "Export the model with onnxport run, which repairs that.",
+            )
+
+    def coverage(self, finished: onnx.ModelProto) -> Coverage:
+        """Also checks the finished graph's shapes at the costly ends, and raises if it fails."""
+        baseline, first = self.baseline, self.baseline.probes.first
+        example = ShapeProbe(first.sizes, first.output_shapes)
+        confirmed = check_shapes(finished, self.space, example, baseline.range_ends.not_run)
+        analysed = {name: list(sizes) for name, sizes in self.rounding.analysed.items()}
+        caveats = list(self.rounding.caveats)
+        for name, axis in self.space.axes.items():
+            end, largest = self.space.range_of(name)[-1], baseline.survey.sizes_tried(name)[-1]
+            if axis.max is None or end <= largest:
+                continue
+            has_shapes = any(probe.sizes[name] == end for probe in confirmed)
+            if has_shapes:
+                analysed.setdefault(name, []).append(end)
+            checked = "only its shapes were checked" if has_shapes else "it was not checked"
+            caveats.append(
+                f"{name}={end} is too costly to run, so {checked}. The largest run had {largest}."
+            )
+        return Coverage(analysed, caveats)
+
+
+def analyse_sizes(
+    graph: onnx.ModelProto, baseline: Baseline, input_order: Sequence[int]
+) -> SizeAnalysis:
+    """`input_order` has, for each input of the graph, the position of the model's input."""
+    survey = baseline.survey
+    names = dict(zip(input_order, (info.name for info in interface.inputs_of(graph)), strict=True))
+    space = SizeSpace(
+        survey.plan,
+        survey.base,
+        {axis.name: axis for axis in baseline.axis_infos()},
+        survey.non_batch_axes(),
+        [names[index] for index in sorted(names)],
+    )
+    rounding = analyse_rounding(graph, space, baseline.analysis.recording.python_floats)
+    unprobed = [
+        sizes for place in rounding.suspects[:_MAX_PLACES] for sizes in _probe(survey, place)
+    ]
+    return SizeAnalysis(baseline, space, rounding, unprobed)
+
+
+def _probe(survey: SizeSurvey, suspects: list[Sizes]) -> list[Sizes]:
+    """Run the model at the cheapest suspects that it takes. Returns them all if none is cheap."""
+    cheapest = sorted(suspects, key=survey.estimate)[:_MAX_TRIES_PER_PLACE]
+    affordable = [sizes for sizes in cheapest if survey.estimate(sizes) <= REQUIRED_PROBE_BUDGET]
+    accepted = 0
+    for sizes in affordable:
+        accepted += survey.probes.at(sizes) is not None
+        if accepted == _PROBES_PER_PLACE:
+            break
+    return [] if affordable else cheapest
