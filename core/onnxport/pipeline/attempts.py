@@ -20,9 +20,9 @@ from onnxport.options import Options, first_opset
 from onnxport.pipeline.candidates import Candidate, CandidateMaker
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.size_guards import probe_past_guards
+from onnxport.probing.trace_analysis.leak_error import leak_error
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad
-from onnxport.verifying.explain.leaks import leak_error
 from onnxport.verifying.explain.mismatch import Stage, mismatch_error, size_lines
 from onnxport.verifying.explain.operators import half_precision_fix, unsupported_operator
 
@@ -106,7 +106,7 @@ class ExportSearch:
             )
         if attempt.rewrites:
             repairs.append(f"rewrote {', '.join(attempt.rewrites)}")
-        return list(filter(None, repairs))
+        return list(filter(None, [*repairs, *attempt.candidate.repairs]))
 
     def _rejection(
         self,

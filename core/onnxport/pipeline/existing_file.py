@@ -21,11 +21,11 @@ from onnxport.pipeline import preflight
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.probing.baseline import Baseline, probe_model
 from onnxport.probing.size_guards import probe_past_guards
+from onnxport.probing.trace_analysis.leak_error import leak_error
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.spec import Axis
 from onnxport.verifying.check import FileCheck
-from onnxport.verifying.explain.leaks import leak_error
 from onnxport.verifying.explain.mismatch import mismatch_error
 from onnxport.verifying.explain.operators import forbidden_operator
 from onnxport.verifying.explain.pictures import draw_outputs

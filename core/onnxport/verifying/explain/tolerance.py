@@ -21,7 +21,7 @@ def looks_like_rounding(check: FileCheck, failed: Probe) -> bool:
     passed = [
         verdict.error or 0.0
         for probe, verdict in check.verdicts.items()
-        if verdict.passed and not probe.is_extreme
+        if verdict.passed and probe.is_usual
     ]
     return _is_small(error) and (error or 0.0) <= _NOISE_SPREAD * max(passed, default=0.0)
 
