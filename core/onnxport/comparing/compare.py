@@ -184,7 +184,7 @@ class Comparison:
         verdicts = [self._judge_one(output, kind) for output in outputs]
         verdicts = self._with_rows_as_sets(outputs, verdicts)
         if failed := [verdict for verdict in verdicts if not verdict.passed]:
-            return failed[0]
+            return min(failed, key=lambda verdict: verdict.too_noisy)
         return Verdict(
             True,
             max(verdict.error or 0.0 for verdict in verdicts),
@@ -255,6 +255,7 @@ class Comparison:
         # A few elements that jump make no model noisy, so many must move nearly as far.
         noisy = _NOISE_FACTOR * instability.element_change >= np.median(gap[wrong])
         is_noise = np.sum(noisy) > max(wrong.sum() / 2, _few_of(expected))
+        is_noise &= worst <= _NOISE_FACTOR**2 * np.max(instability.element_change)
         if not np.isfinite(worst):
             problem = "has NaN or infinity in other places than the model's"
         elif is_float:

@@ -63,6 +63,8 @@ class ExportSearch:
                 return replace(candidate, repairs=self._repairs(attempt))
             if candidate.is_good:
                 return self._rejection(failures, [], working_opset=strategy.opset)
+            if candidate.is_model_too_noisy:
+                return self._rejection([attempt], [])
             context.setback(f"{strategy} failed: {_reason(candidate)}")
             (failures if meets_request else at_other_opsets).append(attempt)
             if candidate.at_fault is not Stage.EXPORT:

@@ -43,6 +43,11 @@ class Candidate:
     def is_good(self) -> bool:
         return self.error is None and self.failed is None
 
+    @property
+    def is_model_too_noisy(self) -> bool:
+        """Then no other file could be verified either."""
+        return self.check is not None and self.check.is_model_too_noisy
+
 
 @dataclass(frozen=True)
 class CandidateMaker:
@@ -64,7 +69,7 @@ class CandidateMaker:
                 candidates.append(
                     self._from(repair, raw.with_stem(f"export{number}"), sources, sizes)
                 )
-                if candidates[-1].is_good:
+                if candidates[-1].is_good or candidates[-1].is_model_too_noisy:
                     break
         best = candidates[-1] if candidates[-1].is_good else candidates[0]
         return replace(best, nodes_before=len(sources))
@@ -88,7 +93,7 @@ class CandidateMaker:
         if error := forbidden_operator(file.graph(), self.options.forbid_op, sources):
             return Candidate(file, error=error)
         candidate = self._verify(file)
-        if candidate.is_good:
+        if candidate.is_good or candidate.is_model_too_noisy:
             return candidate
 
         # Go back through the stages, to find the first one after which the file is wrong.

@@ -22,10 +22,12 @@ from onnxport.pipeline.conclusion import Conclusion
 from onnxport.probing.baseline import Baseline, probe_model
 from onnxport.probing.size_guards import probe_past_guards
 from onnxport.probing.trace_analysis.leak_error import leak_error
+from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.size_analysis.stage import analyse_sizes
 from onnxport.spec import Axis
-from onnxport.verifying.check import FileCheck
+from onnxport.verifying.check import FileCheck, require_valid
 from onnxport.verifying.explain.mismatch import mismatch_error
 from onnxport.verifying.explain.operators import forbidden_operator
 from onnxport.verifying.explain.pictures import draw_outputs
@@ -49,16 +51,34 @@ def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Concl
         preflight.require_no_input_overwritten(options, writes_model=False)
         _require_order(graph, model.output_names)
         baseline = probe_model(model, samples, options, arrays)
-        assert baseline.comparison is not None
-        runtime, order = OnnxRuntime.from_options(options), _input_order(model.plan, inputs)
-        check = FileCheck(path, graph, runtime, baseline.probes, baseline.comparison, order)
-        error = _fault(check, model, baseline, options)
+        check, error = _check_file(path, graph, model, baseline, options)
+        if check.is_model_too_noisy and (stable := with_stable_ranges(model, samples)):
+            baseline = probe_model(stable, samples, options, arrays)
+            check, error = _check_file(path, graph, stable, baseline, options)
         result = describe_file(host.adapter.name, graph, baseline, check, model.measure)
         pictures = draw_outputs(check, path) if options.report and is_html(options.report) else []
     result = replace(result, size_bytes=store.size_of(path, graph))
     if error is None:
         result = replace(result, path=path, verified=True)
     return Conclusion(result, error=error, pictures=pictures)
+
+
+def _check_file(
+    path: Path, graph: onnx.ModelProto, model: PreparedModel, baseline: Baseline, options: Options
+) -> tuple[FileCheck, OnnxportError | None]:
+    assert baseline.comparison is not None
+    require_valid(path)
+    order = _input_order(model.plan, interface.inputs_of(graph))
+    sizes = analyse_sizes(graph, baseline, order)
+    runtime = OnnxRuntime.from_options(options)
+    check = FileCheck(path, graph, runtime, baseline.probes, baseline.comparison, order)
+    if error := _fault(check, model, baseline, options):
+        return check, error
+    try:
+        sizes.require_right_as_it_is()
+        return replace(check, coverage=sizes.coverage(graph)), None
+    except VerificationError as error:
+        return check, error
 
 
 def _fault(

@@ -19,6 +19,7 @@ from onnxport.pipeline.candidates import Candidate
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.pipeline.writing import write_outputs
 from onnxport.probing.baseline import Baseline, probe_model, probe_shapes_only
+from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import Result
 from onnxport.verifying.explain.pictures import draw_outputs
 from onnxport.verifying.summary import describe_file
@@ -31,10 +32,11 @@ def export_model(
     arrays = ArrayStore(folder)
     with prepare_model(host, options) as model:  # build_model, make_dummy_inputs
         samples, held_out = _read_samples(model, options, arrays)
-        with ExportJobs(model, options, folder) as jobs:
-            baseline = _probe(model, [*samples, *held_out], options, arrays)
-            # For each strategy: patch_for_export, export, optimize, post_process, verify.
-            candidate = ExportSearch(model, baseline, jobs, options, trial).run()
+        real = [*samples, *held_out]
+        baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)
+        if candidate.is_model_too_noisy and (stable := with_stable_ranges(model, real)):
+            model, folder = stable, folder / "stable"
+            baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)
         if trial:
             return Conclusion(Result(host.adapter.name), error=candidate.error)
         conclusion = _describe(host.adapter.name, candidate, model, baseline, options)
@@ -58,12 +60,21 @@ def _read_samples(
     return samples, held_out
 
 
-def _probe(
-    model: PreparedModel, samples: list[Sample], options: Options, arrays: ArrayStore
-) -> Baseline:
-    if options.verify:
-        return probe_model(model, samples, options, arrays)
-    return probe_shapes_only(model, arrays)
+def _probe_and_export(
+    model: PreparedModel,
+    samples: list[Sample],
+    options: Options,
+    arrays: ArrayStore,
+    folder: Path,
+    trial: Suggestion | None,
+) -> tuple[Baseline, Candidate]:
+    with ExportJobs(model, options, folder) as jobs:
+        if options.verify:
+            baseline = probe_model(model, samples, options, arrays)
+        else:
+            baseline = probe_shapes_only(model, arrays)
+        # For each strategy: patch_for_export, export, optimize, post_process, verify.
+        return baseline, ExportSearch(model, baseline, jobs, options, trial).run()
 
 
 def _describe(

@@ -1,4 +1,4 @@
-"""Checks the declared upper end of each axis, and finds where the model stops if that is earlier.
+"""Checks the declared ends of each axis, and finds where the model stops if that is earlier.
 
 An end is run like any other size where that is affordable. To learn what it costs, the model first
 runs on shapes alone. If it costs too much, those shapes are what the file is held to.
@@ -14,6 +14,7 @@ import torch
 from onnxport._support import context
 from onnxport._torch import capture
 from onnxport._torch.fake import CannotFake, ShapesOnly
+from onnxport.building.inputs.plan import nearest_allowed
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import brief
@@ -54,6 +55,7 @@ class _EndSearch:
     def run(self) -> RangeEnds:
         survey, ends, limits = self._survey, {}, {}
         for name, axis in survey.axes.items():
+            self._notice_rejected_start(name)
             if axis.max is None:
                 continue
             step = survey.multiple_of(name)
@@ -70,6 +72,18 @@ class _EndSearch:
         if len(ends) > 1:
             self._accepts(survey.base | ends, is_end=True)
         return RangeEnds(limits, self._not_run)
+
+    def _notice_rejected_start(self, name: str) -> None:
+        """The start of a range is a standard size. One of 1 is the default, which claims little."""
+        survey, axis = self._survey, self._survey.axes[name]
+        start = survey.base | {name: nearest_allowed(axis, axis.min)}
+        reasons = [why for sizes, why in survey.probes.rejected if sizes == start]
+        smallest = survey.sizes_tried(name)[0]
+        if axis.min != 1 and reasons and start[name] < smallest:
+            context.notice(
+                f"The model itself rejects {name}={start[name]}, so the recorded range starts at "
+                f"{smallest}: {reasons[0]}"
+            )
 
     def _last_accepted(self, name: str, end: int, step: int) -> int:
         """By bisection, which assumes that a model takes all sizes up to some limit."""

@@ -22,6 +22,8 @@ from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, act
 from onnxport.size_analysis.stage import Coverage
 from onnxport.spec import Array
 
+_NOISY_SHARE = 0.2
+"""The share of the probes on which a model may be too noisy, as a norm is over only two values."""
 _SLOW_PROBE_VALUES = 50_000
 _SAMPLES_PER_PROGRESS_LINE = 32
 
@@ -44,6 +46,8 @@ class FileCheck:
     coverage: Coverage = field(default_factory=Coverage)
     """What was checked of the file without running it."""
     verdicts: dict[Probe, Verdict] = field(default_factory=dict)
+    undecided: list[Probe] = field(default_factory=list)
+    """The few probes that say nothing about the file, because the model is too noisy on them."""
     _sample_answers: list[tuple[Probe, Sequence[Array]]] = field(default_factory=list)
     _is_loaded: bool = False
 
@@ -58,11 +62,21 @@ class FileCheck:
                 if isinstance(answers[-1], Verdict):
                     break
         # The runtime is gone by now, because a rerun of the model in float64 needs its memory.
+        may_be_noisy = _NOISY_SHARE * sum(probe.is_usual for probe in probes)
         for probe, answer in zip(probes, answers, strict=False):
-            self.verdicts[probe] = self._judge(probe, answer)
-            if not self.verdicts[probe].passed:
+            verdict = self._judge(probe, answer)
+            if verdict.too_noisy and len(self.undecided) + 1 <= may_be_noisy:
+                self.undecided.append(probe)
+                continue
+            self.verdicts[probe] = verdict
+            if not verdict.passed:
                 return probe
         return None
+
+    @property
+    def is_model_too_noisy(self) -> bool:
+        failures = (verdict for verdict in self.verdicts.values() if not verdict.passed)
+        return next(failures, Verdict(True)).too_noisy
 
     def passes(self, probe: Probe) -> bool:
         if probe not in self.verdicts:

@@ -9,6 +9,7 @@ from onnx import ModelProto
 
 from onnxport._support import context
 from onnxport.comparing.measures import agreement
+from onnxport.errors import listing
 from onnxport.graph import interface, store
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
@@ -31,6 +32,9 @@ def describe_file(
     coverage = check.coverage if check else Coverage()
     for caveat in coverage.caveats:
         context.caveat(caveat)
+    if check and check.undecided:
+        labels = listing(f"({probe.label})" for probe in check.undecided)
+        context.caveat(f"The model's own rounding is too large to check the file on {labels}.")
     return Result(
         plugin,
         inputs=[

@@ -17,6 +17,7 @@ from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Axis
 from onnxport.verifying.check import FileCheck
 from onnxport.verifying.explain import divergence
+from onnxport.verifying.explain.noise import noise_error
 from onnxport.verifying.explain.safe_range import SizeFault, find_size_fault
 from onnxport.verifying.explain.size_trials import SizeTrials, is_right_on_new_values
 from onnxport.verifying.explain.tolerance import looks_like_rounding, sufficient_tolerance
@@ -62,8 +63,10 @@ def mismatch_error(
     unoptimized: Runtime,
 ) -> Mismatch:
     """`unoptimized` is a runtime that computes every intermediate tensor of the file."""
-    context.progress("Looking for the cause")
     verdict = check.verdicts[probe]
+    if verdict.too_noisy:
+        return noise_error(model, check, probe)
+    context.progress("Looking for the cause")
     fault, fix, suggestions = SizeFault(), "", []
     if stage in (Stage.PATCH, Stage.POST_PROCESSING):
         fix = "Fix the plugin, or tell its author."
