@@ -2,6 +2,7 @@ import inspect
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,9 +12,11 @@ from torch import nn
 
 import onnxport
 from onnxport import Axis, Input, api
+from onnxport._support.context import RunContext
 from onnxport.building.prepared import prepare_model
 from onnxport.building.weights.unpickle import FLAWED_UNPICKLER
 from onnxport.host.host import Host
+from onnxport.pipeline.runs import execute
 
 
 class Net(nn.Module):
@@ -47,6 +50,12 @@ class Lambda(nn.Module):
 
 def export(model, inputs=IMAGES, **options):
     return onnxport.export(model, inputs, "model.onnx", **options)
+
+
+def verify(path, model, inputs=IMAGES):
+    """`onnxport.verify` for a model in memory."""
+    host = Host(api._in_memory(model, inputs))
+    return execute(host, onnxport.Options(), RunContext(), Path(path))
 
 
 def prepared(model, inputs=IMAGES):

@@ -1,0 +1,88 @@
+"""A patch that is wrong only on values that noise lacks must be caught, with or without a range."""
+
+import pytest
+import torch
+from torch import nn
+
+import onnxport
+from helpers import verify, Lambda, Net, assert_matches, export
+from onnxport import Axis, Input
+from onnxport.result import ProbeKind
+
+BATCH = Axis("batch", 2)
+FLOATS = Input((BATCH, 16), range=(0, 1))
+IDS = Input((BATCH, 8), "int64", range=(-1, 49999))
+TABLE = torch.linspace(1, 2, 50001)
+
+
+def counts(ids, accumulate):
+    empty = torch.zeros(50001)
+    return empty.index_put((ids.flatten() + 1,), torch.ones(ids.numel()), accumulate=accumulate)
+
+
+def masked_mean(ids, least):
+    kept = (ids != 0).float()
+    return (TABLE[ids] * kept).sum(1) / kept.sum(1).clamp(min=least)
+
+
+# Each has a model, a function that equals it on noise, and their input.
+LOOKALIKES = {
+    "zeros": (lambda x: x + (x >= 0), lambda x: x + (x > 0), FLOATS),
+    "the top of a range": (lambda x: (x * 8).floor().clamp(max=7), lambda x: (x * 8).floor(), FLOATS),
+    "tiny values": (
+        lambda x: x / x.norm(dim=1, keepdim=True).clamp(min=1e-12),
+        lambda x: x / x.norm(dim=1, keepdim=True).clamp(min=1e-3),
+        FLOATS,
+    ),
+    "a constant": (
+        lambda x: (x - x.amin(1, True)) / (x.amax(1, True) - x.amin(1, True)).clamp(min=1e-3),
+        lambda x: (x - x.amin(1, True)) / (x.amax(1, True) - x.amin(1, True)),
+        FLOATS,
+    ),
+    "an empty selection": (
+        lambda x: x + x[x > 0.1].sum() / (x > 0.1).sum().clamp(min=1),
+        lambda x: x + x[x > 0.1].sum() / (x > 0.1).sum(),
+        FLOATS,
+    ),
+    "repeated indices": (lambda ids: counts(ids, True), lambda ids: counts(ids, False), IDS),
+    "the bottom of a range": (lambda ids: TABLE[ids + 1] * ids.sign(), lambda ids: TABLE[ids + 1] * ids.sign().abs(), IDS),
+    "a row of padding": (lambda ids: masked_mean(ids, 1), lambda ids: masked_mean(ids, 0), IDS),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_file_that_is_right_on_noise_alone_is_refused(name):
+    function, lookalike, inputs = LOOKALIKES[name]
+    export(Lambda(lookalike), inputs, verify=False)
+    with pytest.raises(onnxport.VerificationError) as caught:
+        verify("model.onnx", Lambda(function), inputs)
+    failed = [probe for probe in caught.value.result.verification.probes if not probe.passed]
+    assert failed[0].kind is ProbeKind.SPECIAL
+    assert export(Lambda(function), inputs).verified
+
+
+def test_a_plain_network_gets_no_such_probes():
+    probes = export(Net()).verification.probes
+    assert ProbeKind.SPECIAL not in {probe.kind for probe in probes}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Lambda(lambda x: (x.sum(1) * x[:, 0]).abs().log()),
+        Lambda(lambda x: (x * 37.3) % (x.flip(1).abs() + 0.1)),
+        Lambda(lambda x: (x @ x.transpose(2, 3) * 30).softmax(-1)),
+        nn.Sequential(nn.Conv2d(3, 4, 3), nn.InstanceNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1)),
+        nn.Sequential(nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.LayerNorm(30)),
+    ],
+    ids=["log", "remainder", "softmax", "instance norm", "group norm"],
+)
+def test_the_noise_of_the_model_itself_is_no_fault(model):
+    assert export(model, Input((BATCH, 3, 32, 32))).verified
+
+
+def test_ordinary_attention_stays_right_with_left_padding():
+    embed, layer = nn.Embedding(100, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model = Lambda(lambda ids: layer(embed(ids), src_key_padding_mask=ids == 0), a=embed, b=layer)
+    export(model, Input((BATCH, 6), "int64", range=(0, 99)))
+    assert_matches("model.onnx", model.train(False), torch.tensor([[0, 0, 0, 5, 6, 7]]))
