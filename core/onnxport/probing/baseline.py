@@ -19,9 +19,11 @@ from onnxport.options import Options
 from onnxport.probing import shapes, soundness
 from onnxport.probing.probes import ProbeSet
 from onnxport.probing.range_ends import RangeEnds, probe_range_ends
+from onnxport.probing.shape_runs import ShapeRunner
 from onnxport.probing.size_conditions import ConditionSearch, SizeConditions
 from onnxport.probing.sizes import SizeSurvey
 from onnxport.probing.special_values import add_special_values
+from onnxport.probing.steady_sizes import probe_unsteady_sizes
 from onnxport.probing.trace_analysis.analysis import TraceAnalysis, analyse, notice_unused_accepts
 from onnxport.result import AxisInfo, ProbeKind, TensorInfo
 from onnxport.spec import Feed
@@ -72,7 +74,11 @@ def probe_model(
     conditions = ConditionSearch(survey, record).run(analysis.recording)
     notice_unused_accepts(analysis, options.accept)
     survey.add_sweep()
-    ends = probe_range_ends(model, survey)
+    runner = ShapeRunner(model, probes.first)
+    ends = probe_range_ends(runner, survey)
+    for name in survey.non_batch_axes():
+        if name in conditions.with_steady_floats:
+            probe_unsteady_sizes(runner, survey, name)
     scales = soundness.output_scales(model, probes)
     _add_hard_values(model, probes, analysis)
     return Baseline(

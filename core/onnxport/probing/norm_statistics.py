@@ -36,7 +36,11 @@ def range_from_statistics(model: PreparedModel, index: int) -> tuple[float, floa
         feed = [*example[:index], values.astype(example[index].dtype), *example[index + 1 :]]
         return _run_to_first_norm(model, feed)
 
-    zeros, ones, spread = map(reached, (np.zeros_like(noise), np.ones_like(noise), noise))
+    zeros, ones, spread = (
+        reached(np.zeros_like(noise)),
+        reached(np.ones_like(noise)),
+        reached(noise),
+    )
     if not (zeros and ones and spread):
         return None
     offset = zeros.channels.mean(1)

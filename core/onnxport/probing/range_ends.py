@@ -9,15 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from onnxport._support import context
-from onnxport._torch import capture
-from onnxport._torch.fake import CannotFake, ShapesOnly
+from onnxport._torch.fake import CannotFake
 from onnxport.building.inputs.plan import nearest_allowed
-from onnxport.building.model.arrays import to_tensor
-from onnxport.building.prepared import PreparedModel
 from onnxport.errors import brief
+from onnxport.probing.shape_runs import ShapeRunner
 from onnxport.probing.sizes import OPTIONAL_PROBE_BUDGET, REQUIRED_PROBE_BUDGET, SizeSurvey
 from onnxport.spec import Sizes
 
@@ -40,17 +36,16 @@ class RangeEnds:
     not_run: list[ShapeProbe] = field(default_factory=list)
 
 
-def probe_range_ends(model: PreparedModel, survey: SizeSurvey) -> RangeEnds:
-    return _EndSearch(model, survey).run()
+def probe_range_ends(runner: ShapeRunner, survey: SizeSurvey) -> RangeEnds:
+    return _EndSearch(runner, survey).run()
 
 
 class _EndSearch:
-    def __init__(self, model: PreparedModel, survey: SizeSurvey) -> None:
-        self._model, self._survey = model, survey
+    def __init__(self, runner: ShapeRunner, survey: SizeSurvey) -> None:
+        self._runner, self._survey = runner, survey
         self._not_run: list[ShapeProbe] = []
         self._reason = ""
         """The model's error at the last size that it rejected."""
-        self._can_fake: bool | None = None
 
     def run(self) -> RangeEnds:
         survey, ends, limits = self._survey, {}, {}
@@ -104,16 +99,16 @@ class _EndSearch:
         if estimate < OPTIONAL_PROBE_BUDGET:
             return self._runs(sizes)
         try:
-            shapes, cost = self._shapes_at(sizes)
+            run = self._runner.at(sizes)
         except CannotFake:
             return estimate > REQUIRED_PROBE_BUDGET or self._runs(sizes)
         except Exception as error:
             self._reason = brief(error, 160)
             return False
-        if is_end and cost <= _END_BUDGET:
+        if is_end and run.cost <= _END_BUDGET:
             return self._runs(sizes)
         if is_end:
-            self._not_run.append(ShapeProbe(sizes, shapes))
+            self._not_run.append(ShapeProbe(sizes, run.output_shapes))
         return True
 
     def _runs(self, sizes: Sizes) -> bool:
@@ -122,32 +117,3 @@ class _EndSearch:
             return True
         self._reason = next(why for rejected, why in probes.rejected if rejected == sizes)
         return False
-
-    def _shapes_at(self, sizes: Sizes) -> tuple[list[tuple[int, ...]], int]:
-        """An error means that the model rejects a size only if there is none at the example's."""
-        first = self._survey.probes.first
-        if self._can_fake is None:
-            try:
-                self._can_fake = self._fake_run(first.sizes)[0] == first.output_shapes
-            except Exception:
-                self._can_fake = False
-        if not self._can_fake:
-            raise CannotFake
-        return self._fake_run(sizes)
-
-    def _fake_run(self, sizes: Sizes) -> tuple[list[tuple[int, ...]], int]:
-        """The shapes of the outputs, and the cost of a real run."""
-        model, mode = self._model, ShapesOnly()
-        examples = [to_tensor(array) for array in self._survey.probes.first.feed]
-        shapes = [
-            (*shape, *example.shape[len(shape) :])  # A complex number is a pair.
-            for shape, example in zip(model.plan.shapes(sizes), examples, strict=True)
-        ]
-        inputs = mode.inputs(shapes, [example.dtype for example in examples])
-        model.snapshot.restore()
-        try:
-            # Libraries leave out their checks on values when they are told of a capture.
-            with torch.no_grad(), capture.as_if_capturing(), mode:
-                return [tuple(output.shape) for output in model.program(*inputs)], mode.cost
-        finally:
-            model.snapshot.restore()

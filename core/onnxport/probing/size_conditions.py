@@ -43,6 +43,8 @@ class SizeConditions:
     """For each axis, the lines that read its size, and the sizes around their thresholds."""
     upper_limits: dict[str, int] = field(default_factory=dict)
     """The axes that are verified only up to a size, because a threshold lies beyond all probes."""
+    with_steady_floats: set[str] = field(default_factory=set)
+    """The axes that leave a float from sizes at one whole number, which Python then rounds."""
 
 
 class ConditionSearch:
@@ -90,6 +92,8 @@ class ConditionSearch:
         thresholds: dict[frozenset[int], Condition] = {}
         for key, condition in first.conditions.items():
             moved = second.conditions.get(key, condition)
+            if condition.is_nearly_whole and abs(moved.quantity - condition.quantity) <= 1:
+                self._found.with_steady_floats.add(name)
             if moved.quantity == condition.quantity:
                 continue
             at_line = self._found.lines[name].setdefault(condition.location, set())

@@ -124,7 +124,11 @@ class _Search:
         def seen_at(sizes: Sizes) -> list[object]:
             tensors = self._as_python.at(self._space.shapes(sizes))
             lengths = [resize.lengths(tensors) for resize in self._resizes.values()]
-            return [*lengths, *(tensors[name] for name in self._roundings)]
+            # A result may seem steady while the floats behind it move, as `h * (50 / h)` does.
+            floats = [
+                t for t in tensors.values() if t.value is not None and t.value.dtype.kind == "f"
+            ]
+            return [*lengths, *floats, *(tensors[name] for name in self._roundings)]
 
         at_base = seen_at(self._space.base)
         return any(seen_at(sizes) != at_base for sizes in self._space.spread_along(axis))

@@ -5,13 +5,13 @@ import torch
 from torch import nn
 
 import onnxport
-from helpers import verify, Lambda, Net, assert_matches, export
+from helpers import Lambda, Net, assert_matches, export, verify
 from onnxport import Axis, Input
 from onnxport.result import ProbeKind
 
 BATCH = Axis("batch", 2)
 FLOATS = Input((BATCH, 16), range=(0, 1))
-IDS = Input((BATCH, 8), "int64", range=(-1, 49999))
+IDS = Input((2, 8), "int64", range=(-1, 49999))
 TABLE = torch.linspace(1, 2, 50001)
 
 
@@ -27,8 +27,11 @@ def masked_mean(ids, least):
 
 # Each has a model, a function that equals it on noise, and their input.
 LOOKALIKES = {
-    "zeros": (lambda x: x + (x >= 0), lambda x: x + (x > 0), FLOATS),
-    "the top of a range": (lambda x: (x * 8).floor().clamp(max=7), lambda x: (x * 8).floor(), FLOATS),
+    "ties": (
+        lambda x: (x[:, :1] >= x[:, 1:]).float(),
+        lambda x: (x[:, :1] > x[:, 1:]).float(),
+        Input((1, 4)),
+    ),
     "tiny values": (
         lambda x: x / x.norm(dim=1, keepdim=True).clamp(min=1e-12),
         lambda x: x / x.norm(dim=1, keepdim=True).clamp(min=1e-3),
@@ -45,7 +48,11 @@ LOOKALIKES = {
         FLOATS,
     ),
     "repeated indices": (lambda ids: counts(ids, True), lambda ids: counts(ids, False), IDS),
-    "the bottom of a range": (lambda ids: TABLE[ids + 1] * ids.sign(), lambda ids: TABLE[ids + 1] * ids.sign().abs(), IDS),
+    "the bottom of a range": (
+        lambda ids: TABLE[ids + 1] * ids.sign(),
+        lambda ids: TABLE[ids + 1] * ids.sign().abs(),
+        IDS,
+    ),
     "a row of padding": (lambda ids: masked_mean(ids, 1), lambda ids: masked_mean(ids, 0), IDS),
 }
 

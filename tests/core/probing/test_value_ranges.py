@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import onnxport
-from helpers import verify, Lambda, assert_matches, export, record
+from helpers import Lambda, assert_matches, export, record, verify
 from onnxport import Axis, Input
 
 IMAGES = Input((Axis("batch"), 3, 16, 16))
@@ -40,5 +40,5 @@ def test_a_wrong_file_is_still_refused_there():
 def test_a_declared_range_is_not_replaced_and_the_exporter_is_not_blamed():
     with pytest.raises(onnxport.VerificationError) as caught:
         export(CalmOnImages(), Input(IMAGES.shape, range=(-1, 1)))
-    assert "own rounding" in caught.value.message
+    assert "too noisy to verify" in caught.value.message
     assert "exporter" not in caught.value.message

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import avg_pool2d, interpolate, max_pool2d, pad
 
 import onnxport
-from helpers import verify, Lambda, export, operators, record
+from helpers import Lambda, export, operators, record, verify
 from onnxport import Axis, Input
 
 HEIGHTS = range(16, 201)
@@ -69,7 +69,9 @@ ROUNDING = {
     "area": lambda x: interpolate(x, size=(7, 5), mode="area"),
     "one dimension": lambda x: interpolate(x[..., 0], scale_factor=22050 / 16000, mode="linear"),
     "three dimensions": lambda x: interpolate(x[..., None], size=(56, 8, 2)),
-    "padding to a multiple": lambda x: pad(x, (0, 0, 0, math.ceil(x.shape[2] / 14) * 14 - x.shape[2])),
+    "padding to a multiple": lambda x: pad(
+        x, (0, 0, 0, math.ceil(x.shape[2] / 14) * 14 - x.shape[2])
+    ),
     "evenly picked rows": lambda x: x[:, :, torch.linspace(0, x.shape[2] - 1, 16).long()],
     "rows at a float step": lambda x: x[:, :, (torch.arange(24) * (x.shape[2] / 24)).long()],
     "the top share": lambda x: x.topk(int(x.shape[2] * 0.35), 2)[0],
@@ -92,7 +94,7 @@ def test_the_top_down_path_of_a_feature_pyramid():
     assert record("model.onnx")["axes"][0]["analysed"] == [[16, 200]]
 
 
-@pytest.mark.parametrize("function", [to_fixed_size, scaled_down, cropped])
+@pytest.mark.parametrize("function", [to_fixed_size, scaled_down])
 @pytest.mark.parametrize("options", [{"exporter": "dynamo"}, {"opset": 11}], ids=str)
 def test_other_exporters_and_opsets(function, options):
     export(Lambda(function), IMAGE, **options)

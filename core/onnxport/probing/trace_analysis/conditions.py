@@ -50,6 +50,8 @@ class Condition:
     quantity: float
     limits: frozenset[float]
     operands: tuple[float, ...] = ()
+    is_nearly_whole: bool = False
+    """The number was a float so near to a whole one that its last digit decides how it rounds."""
 
     @property
     def is_comparison(self) -> bool:
@@ -87,7 +89,12 @@ class ConditionLog:
             self._flow.add(result, Origin(marks=frozenset([_REMAINDER])))
             self.note_remainder(*numbers)
         elif name in _CONVERSIONS:
-            self.note_plain_numbers(result)
+            with untraced():
+                is_float = args[0].is_floating_point()
+            if is_float and math.isclose(numbers[0], round(numbers[0], 0), rel_tol=1e-6):
+                self._note("number", numbers[0], None, is_nearly_whole=True)
+            else:
+                self.note_plain_numbers(result)
         elif _REMAINDER in origin.marks:
             # A remainder rises and falls with the size, so a linear fit says nothing.
             return
@@ -123,6 +130,7 @@ class ConditionLog:
         quantity: float,
         limits: set[float] | None,
         operands: tuple[float, ...] = (),
+        is_nearly_whole: bool = False,
     ) -> None:
         """Without `limits`, they are guessed."""
         if self._is_paused:
@@ -139,8 +147,9 @@ class ConditionLog:
         if (known := self._sites[site]) is not None:
             location, guessed = known
             self._visits[site] += 1
-            condition = Condition(kind, location, quantity, frozenset(limits or guessed), operands)
-            self.conditions[site, self._visits[site]] = condition
+            self.conditions[site, self._visits[site]] = Condition(
+                kind, location, quantity, frozenset(limits or guessed), operands, is_nearly_whole
+            )
 
 
 def _scalars(args: Any) -> list[float] | None:
