@@ -30,7 +30,7 @@ class _Reached(BaseException):
 def range_from_statistics(model: PreparedModel, index: int) -> tuple[float, float] | None:
     """For the input at `index`. None if the model has no statistics, or they do not tell."""
     example = model.example_inputs()
-    noise = np.random.default_rng(0).uniform(-1, 1, example[index].shape)
+    noise = np.asarray(np.random.default_rng(0).uniform(-1, 1, example[index].shape))
 
     def reached(values: Array) -> _Reached | None:
         feed = [*example[:index], values.astype(example[index].dtype), *example[index + 1 :]]
