@@ -109,6 +109,20 @@ def test_networks_with_free_spatial_axes(name, settings, size, multiples):
     assert_matches("model.onnx", model, torch.randn(3, 1, *other))
 
 
+def test_a_flexible_unet_that_is_chaotic_on_noise_is_verified_on_images(cli):
+    model = nets.FlexibleUNet(3, 2, "efficientnet-b0", is_pad=False, dropout=None).eval()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum, layer.training = 1.0, True
+            layer.weight.data.uniform_(0.5, 1)
+    model(torch.rand(4, 3, 96, 64))
+    torch.save(model.state_dict(), "w.pt")
+    code, _, error = cli("run --plugin monai --model w.pt --outpath m.onnx --width 96 --height 64")
+    assert code == 0, error
+    assert "in 0..1" in " ".join(record("m.onnx")["verification"]["caveats"])
+    assert_matches("m.onnx", model, torch.rand(3, 3, 96, 64), tolerance=2e-3)
+
+
 def test_unetr_takes_its_size_from_its_arguments():
     settings = SMALL | {
         "img_size": 32,
