@@ -17,7 +17,7 @@ from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Axis
 from onnxport.verifying.check import FileCheck
 from onnxport.verifying.explain import divergence
-from onnxport.verifying.explain.safe_range import SizeFault, find_size_fault
+from onnxport.verifying.explain.size_fault import SizeFault, find_size_fault
 from onnxport.verifying.explain.size_trials import SizeTrials, is_right_on_new_values
 from onnxport.verifying.explain.tolerance import looks_like_rounding, sufficient_tolerance
 

@@ -7,8 +7,15 @@ from collections.abc import Iterable, Iterator
 from onnxport.probing.probes import Probe
 from onnxport.probing.sizes import OPTIONAL_PROBE_BUDGET, SizeSurvey
 from onnxport.result import ProbeKind
-from onnxport.spec import Sizes
+from onnxport.spec import Axis, Sizes
 from onnxport.verifying.check import FileCheck
+
+SERIES_BUDGET = 1e8
+"""What one series of runs may cost, in tensor elements as in `probing.sizes`."""
+LEAST_RUNS = 6
+DENSE_RUNS = 64
+"""So many right sizes leave a chance of 4% to miss a fault at one size in twenty."""
+STEPS_PAST_A_BOUND = (1, 2, 3, 5, 8, 13, 4, 6, 7, 9, 10, 11, 12)
 
 _Key = frozenset[tuple[str, int]]
 
@@ -61,3 +68,15 @@ def is_right_on_new_values(check: FileCheck, sizes: Sizes) -> bool | None:
     check.probes.remove(probe)
     del check.verdicts[probe]
     return is_right
+
+
+def allowed_sizes(axis: Axis, traced: int) -> range:
+    """An axis without a maximum is cut off well past the traced size."""
+    step = axis.multiple
+    end = max(4 * traced, traced + DENSE_RUNS * step) if axis.max is None else axis.max
+    return range(-(-axis.min // step) * step, end + 1, step)
+
+
+def allows(axis: Axis, size: int) -> bool:
+    is_inside = axis.min <= size and (axis.max is None or size <= axis.max)
+    return is_inside and size % axis.multiple == 0
