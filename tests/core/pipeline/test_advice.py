@@ -269,6 +269,13 @@ def test_a_trial_that_crashes_leaves_the_error_as_it_was():
     assert str(error) == "Wrong.\nMend it."
 
 
+def test_the_refusal_is_reported_before_its_cure_is_tested():
+    error, steps = Mismatch("Wrong.\nDetails.", suggestions=[narrowing("n,1..99")]), []
+    with context.recording(context.RunContext(steps.append)):
+        add_tested_advice(error, Options._parse({}), lambda options, suggestion: None)
+    assert steps == ["Refused: Wrong.", "Testing a possible cure"]
+
+
 def test_a_failed_attempt_is_reported_before_the_next_starts():
     steps = []
     export(Lambda(lambda x: x.tril()), Input((4, 4)), progress=steps.append, **TRACED)
