@@ -29,8 +29,13 @@ class SizeTrials:
             survey.estimate(failed.sizes), 4 * survey.cost, OPTIONAL_PROBE_BUDGET
         )
         self._outcomes: dict[_Key, bool | None] = {frozenset(survey.base.items()): True}
+        cheap = max(survey.estimate(failed.sizes), 4 * survey.cost, SERIES_BUDGET / DENSE_RUNS)
         for probe in list(survey.probes):
-            if probe.kind is ProbeKind.SIZE:
+            # A wrong answer costs several reruns of the model, and a far corner says nothing about
+            # any one axis. If the advised range holds it, the trial of that advice still runs it.
+            moved = sum(size != survey.base[name] for name, size in probe.sizes.items())
+            is_far_corner = moved > 1 and survey.estimate(probe.sizes) > cheap
+            if probe.kind is ProbeKind.SIZE and not is_far_corner:
                 key = frozenset(probe.sizes.items())
                 self._outcomes[key] = self._outcomes.get(key, True) and check.passes(probe)
 
