@@ -18,6 +18,10 @@ _SATURATING = {"sigmoid", "tanh", "erf"}
 _GATED = {"silu", "gelu", "mish"}
 """Activations that multiply their input by a saturating function of it."""
 _REDUCTIONS = {"sum", "mean"}
+_NORMS = {"native_batch_norm", "native_group_norm", "native_layer_norm"}
+"""They return their output, each group's mean and its scale. The first is also InstanceNorm."""
+_SUM_LANES = 32
+"""About how many terms a runtime adds for each unit in the last place that a long sum loses."""
 _ORDERINGS = {"argmax", "argmin", "argsort"}
 _SELECTIONS = {"topk": 2, "sort": 1, "max": 1, "min": 1, "kthvalue": 2, "median": 1}
 """Operators that return values and their indices, with the position of the `dim` argument."""
@@ -130,7 +134,23 @@ class _LastBitsMoved(_RuntimeRounding):
                 # Whole numbers stay, since they are exact in every runtime.
                 step = 2 * torch.finfo(tensor.dtype).eps * (tensor != tensor.round())
                 tensor.mul_(1 + self._noise(tensor) * step)
+        if _name(func) in _NORMS and result[1].numel() and result[0].numel():
+            self._shift_flat_groups(args[0], *result)
         return result
+
+    def _shift_flat_groups(
+        self, input: torch.Tensor, output: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor
+    ) -> None:
+        """In a sum of many equal terms the errors add up, so a runtime's mean of them is off.
+
+        That shifts a whole group in one direction, which later pooling does not average away.
+        """
+        groups = input.reshape(mean.numel(), -1)
+        is_typical = groups.isclose(groups.median(1, keepdim=True).values, rtol=1e-3)
+        is_flat = is_typical.float().mean(1) > 0.5
+        error = torch.finfo(input.dtype).eps * (1 + groups.shape[1] / _SUM_LANES)
+        shift = self._noise(mean.flatten()) * error * (mean * scale).flatten() * is_flat
+        output.add_(shift[:, None].expand_as(groups).reshape(output.shape))
 
 
 class _TieBreaking(_Noisy):

@@ -88,6 +88,15 @@ def test_the_noise_of_the_model_itself_is_no_fault(model):
     assert export(model, Input((BATCH, 3, 32, 32))).verified
 
 
+@pytest.mark.parametrize("side", [40, 300])
+@pytest.mark.parametrize(
+    "norm", [nn.InstanceNorm2d(8), nn.GroupNorm(8, 8)], ids=["instance", "group"]
+)
+def test_a_norm_of_a_flat_image_is_no_fault(norm, side):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), norm, nn.Tanh(), nn.Conv2d(8, 4, 1))
+    assert export(model.append(nn.AdaptiveAvgPool2d(2)), Input((1, 3, side, side))).verified
+
+
 def test_ordinary_attention_stays_right_with_left_padding():
     embed, layer = nn.Embedding(100, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     model = Lambda(lambda ids: layer(embed(ids), src_key_padding_mask=ids == 0), a=embed, b=layer)
