@@ -76,9 +76,17 @@ class Score:
     measure: str
     value: float
     required: float
+    part: str = ""
+    """The channels that did worst, if the figure is not about the whole output."""
+    worst: float | None = None
+    """The same figure on the sample that did worst."""
+    worst_sample: str = ""
+    same_neighbour: float | None = None
+    """For embeddings, the share of samples whose nearest neighbour among the others stays."""
 
     def __str__(self) -> str:
-        return f"{self.measure} {self.value:.4f} on {self.output}"
+        part = f" ({self.part})" if self.part else ""
+        return f"{self.measure} {self.value:.4f} on {self.output}{part}"
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,12 @@ class Approximation:
     """The nodes that stay in float32 because fp16 cannot hold their values."""
     float32_bytes: int
     trials: list[Trial]
+    positions: list[str] = field(default_factory=list)
+    """The nodes that stay in float32 because they compute positions or indices."""
+    compared_sizes: dict[str, list[int]] = field(default_factory=dict)
+    """For each dynamic axis, the sizes at which the gate compared values."""
+    passing_agreement: float | None = None
+    """If no trial passed, a `--min-agreement` with which one was run again and did."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,9 @@ from onnxport._support.dtypes import is_float
 from onnxport.comparing.scale import distance
 from onnxport.spec import Array, Measure
 
+_MAX_NEIGHBOURS = 2048
+_MAX_NEIGHBOUR_VALUES = 2**24
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -33,15 +36,64 @@ def agreement(measure: Measure, pairs: Sequence[Pair]) -> float | None:
         return float(np.mean(np.nan_to_num(scores))) if scores else None
 
 
+def agreement_of_each(measure: Measure, pairs: Sequence[Pair]) -> list[float]:
+    """A figure for each pair: that of its worst row, or r2 against the variance of all pairs."""
+    with np.errstate(all="ignore"):
+        if measure != "r2":
+            rows = (
+                _PER_ROW[measure](p.expected, p.actual) if p.expected.size else [] for p in pairs
+            )
+            return [float(np.nan_to_num(scores).min(initial=1)) for scores in rows]
+        sizes = [pair.expected.size for pair in pairs]
+        errors = np.array([_squared_error(pair) for pair in pairs])
+        if not errors.any():
+            return [1.0] * len(pairs)
+        # Each pair's error per value, relative to the average one, scales the figure of all.
+        relative = errors / np.maximum(sizes, 1) / (errors.sum() / sum(sizes))
+        return np.nan_to_num(1 - relative * unexplained_variance(pairs)).clip(0).tolist()
+
+
+def same_nearest_neighbour(pairs: Sequence[Pair]) -> float | None:
+    """The share of rows whose nearest other row, by cosine, is the same in the file.
+
+    None if there are under three rows, or if they differ in length.
+    """
+    expected: list[Array] = []
+    actual: list[Array] = []
+    for pair in (pair for pair in pairs if pair.expected.size):
+        rows = len(pair.expected) if pair.expected.ndim > 1 else 1
+        expected.extend(finite_float64(pair.expected).reshape(rows, -1))
+        actual.extend(finite_float64(pair.actual).reshape(rows, -1))
+        if len(expected) >= min(_MAX_NEIGHBOURS, _MAX_NEIGHBOUR_VALUES / len(expected[0])):
+            break
+    if len(expected) < 3 or len(set(map(len, expected))) > 1:
+        return None
+    wanted, got = (_similarities(np.stack(rows[:_MAX_NEIGHBOURS])) for rows in (expected, actual))
+    # Of two neighbours that the model finds equally near, either will do.
+    chosen = wanted[np.arange(len(wanted)), got.argmax(1)]
+    return float(np.mean(chosen >= wanted.max(1) - 1e-9))
+
+
+def _similarities(rows: Array) -> Array:
+    units = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+    similarities = units @ units.T
+    np.fill_diagonal(similarities, -np.inf)
+    return similarities
+
+
+def _squared_error(pair: Pair) -> float:
+    return float(np.square(distance(pair.expected, pair.actual), dtype=float).sum())
+
+
 def unexplained_variance(pairs: Sequence[Pair]) -> float:
     """The squared error as a fraction of the output's variance over the samples: 1 - r2."""
     mean = mean_output(LazyList(pairs, lambda pair: pair.expected))
     error = variance = energy = 0.0
     for pair in (pair for pair in pairs if pair.expected.size):
-        values = _finite_float64(pair.expected)
+        values = finite_float64(pair.expected)
         variance += np.square(values - mean).sum()
         energy += np.square(values).sum()
-        error += np.square(distance(pair.expected, pair.actual), dtype=float).sum()
+        error += _squared_error(pair)
     # An output that is the same on every sample is measured against its size instead.
     return float(error / (variance or energy)) if variance or energy else float(error > 0)
 
@@ -52,7 +104,7 @@ def mean_output(outputs: Sequence[Array]) -> Array:
     Other axes are kept, so that a constant offset of one channel does not count as variance.
     """
     shapes = [output.shape or (1,) for output in outputs if output.size]
-    values = (_finite_float64(output) for output in outputs if output.size)
+    values = (finite_float64(output) for output in outputs if output.size)
     if len(set(map(len, shapes))) > 1 or sum(shape[0] for shape in shapes) < 2:
         return np.asarray(sum(map(np.sum, values)) / max(sum(map(math.prod, shapes)), 1))
     sizes = zip(*shapes, strict=True)
@@ -61,7 +113,7 @@ def mean_output(outputs: Sequence[Array]) -> Array:
     return np.asarray(sum(array.sum(axes, keepdims=True) for array in values)) / count
 
 
-def _finite_float64(output: Array) -> Array:
+def finite_float64(output: Array) -> Array:
     values = np.atleast_1d(output).astype(np.float64)
     return np.where(np.isfinite(values), values, 0)
 

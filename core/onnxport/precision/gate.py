@@ -1,144 +1,152 @@
-"""What an approximation must meet."""
+"""What an approximation must meet, and how a file's answers score against it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxport._support import context
 from onnxport._support.array_store import LazyList
-from onnxport._support.dtypes import is_float, numpy_dtype
-from onnxport.comparing.measures import Pair, agreement, mean_output, unexplained_variance
-from onnxport.errors import InputError
+from onnxport.comparing import measures
+from onnxport.comparing.measures import Pair
+from onnxport.errors import listing
+from onnxport.precision.channels import OutputErrors, OutputLayout, Part
+from onnxport.precision.comparable import comparable
+from onnxport.precision.other_sizes import Problem, SizeCheck
+from onnxport.precision.requirements import SINGLE_CHANNEL_SLACK, Requirement, requirements_for
+from onnxport.precision.size_probes import SizeProbes, verification_probes
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
-from onnxport.result import Score
+from onnxport.result import Score, TensorInfo
 from onnxport.runtimes.isolated import Answers
-from onnxport.spec import Array, Measure
+from onnxport.spec import Measure
 
-REQUIRED: dict[Measure, float] = {"top1": 0.97, "cosine": 0.99, "dice": 0.97, "r2": 0.99}
-_CONSTANT_ANSWERS_TRIED = 6
-
-
-@dataclass(frozen=True)
-class Requirement:
-    output: int
-    name: str
-    measure: Measure
-    required: float
+_NARROWEST_EMBEDDING = 32
 
 
 @dataclass(frozen=True)
 class Gate:
     held_out: list[Probe]
     requirements: list[Requirement]
-    generated: list[Probe]
-    """The probes of the verification, which cover the other sizes."""
-    fixed_shape_outputs: dict[int, str]
-    """The names of the outputs whose shape does not depend on values, by position."""
+    layouts: list[OutputLayout]
+    other_sizes: SizeCheck
 
     @property
     def probes(self) -> list[Probe]:
         """What a file must be run on, in the order in which the methods below take its answers."""
-        return [*self.held_out, *self.generated]
+        return [*self.held_out, *self.other_sizes.probes]
 
     def scores(self, answers: Answers) -> list[Score]:
-        scores = []
-        for wanted in self.requirements:
-            pairs = _comparable(self.held_out, answers[: len(self.held_out)], wanted.output)
-            found = agreement(wanted.measure, pairs)
-            # A sample that cannot be compared counts as wholly wrong.
-            value = len(pairs) / len(self.held_out) * (1.0 if found is None else found)
-            scores.append(Score(wanted.name, wanted.measure, value, wanted.required))
-        return scores
+        """One for each requirement, in their order."""
+        scores: dict[Requirement, Score] = {}
+        for index, layout in enumerate(self.layouts):
+            probes, pairs = comparable(self.held_out, answers[: len(self.held_out)], index)
+            errors = layout.errors(pairs)
+            for wanted in (wanted for wanted in self.requirements if wanted.output == index):
+                if wanted.part:
+                    score = _score_of_part(wanted, wanted.part, errors)
+                else:
+                    score = self._score_of_output(wanted, probes, pairs)
+                # A sample that cannot be compared counts as wholly wrong.
+                scores[wanted] = replace(score, value=score.value * len(pairs) / len(self.held_out))
+        return [scores[wanted] for wanted in self.requirements]
 
-    def problem_at_other_sizes(self, answers: Answers) -> str:
-        """Generated values are far from the samples, so only a failure, a shape or a NaN counts."""
-        for probe, answer in zip(self.generated, answers[len(self.held_out) :], strict=True):
-            if answer is None:
-                return f"ONNX Runtime fails on {probe.label}"
-            for index, name in self.fixed_shape_outputs.items():
-                if not _can_be_compared(probe.expected[index], answer[index]):
-                    return f"{name} has NaN or another shape on {probe.label}"
-        return ""
+    def problem_at_other_sizes(self, answers: Answers) -> Problem | None:
+        count = len(self.held_out)
+        return self.other_sizes.problem(answers[count:], self.held_out, answers[:count])
+
+    def _score_of_output(
+        self, wanted: Requirement, probes: list[Probe], pairs: Sequence[Pair]
+    ) -> Score:
+        found = measures.agreement(wanted.measure, pairs)
+        each = dict.fromkeys(self.held_out, 0.0)
+        each.update(zip(probes, measures.agreement_of_each(wanted.measure, pairs), strict=True))
+        worst = min(each, key=each.__getitem__)
+        is_main = wanted in self.requirements[: len(self.layouts)]
+        has_neighbours = is_main and _may_be_embeddings(wanted.measure, pairs)
+        return Score(
+            wanted.name,
+            wanted.measure,
+            1.0 if found is None else found,
+            wanted.required,
+            worst=each[worst],
+            worst_sample=worst.sample.label if worst.sample else "",
+            same_neighbour=measures.same_nearest_neighbour(pairs) if has_neighbours else None,
+        )
+
+
+def _score_of_part(wanted: Requirement, part: Part, errors: OutputErrors) -> Score:
+    worst = errors.worst(part)
+    measure = "equal" if part is Part.WHOLE_NUMBERS else wanted.measure
+    return Score(wanted.name, measure, max(1 - worst.error, 0.0), wanted.required, worst.where)
+
+
+def _may_be_embeddings(measure: Measure, pairs: Sequence[Pair]) -> bool:
+    """Without a task's measure to say so, any long vector for each sample may be one."""
+    if measure != "r2" or not pairs:
+        return measure == "cosine"
+    shape = pairs[0].expected.shape
+    return len(shape) == 2 and shape[1] >= _NARROWEST_EMBEDDING
+
+
+def layouts_of(probes: Sequence[Probe], outputs: Sequence[TensorInfo]) -> list[OutputLayout]:
+    def layout(index: int) -> OutputLayout:
+        answers = LazyList(probes, lambda probe: probe.expected[index])
+        return OutputLayout.of(answers, outputs[index])
+
+    return [layout(index) for index in range(len(outputs))]
 
 
 def build_gate(
-    baseline: Baseline, held_out: list[Probe], measure: Measure | None, min_agreement: float | None
+    baseline: Baseline,
+    held_out: list[Probe],
+    sized: SizeProbes,
+    measure: Measure | None,
+    min_agreement: float | None,
 ) -> Gate:
-    """The task's measure applies to the first output, and one that fits any task to the others."""
-    requirements = []
-    for index, info in enumerate(baseline.outputs):
-        general: Measure = "r2" if is_float(numpy_dtype(info.dtype)) else "top1"
-        own = (measure or general) if index == 0 else general
-        asked = min_agreement if index == 0 or not measure else None
-        requirements.append(Requirement(index, info.name, own, asked or REQUIRED[own]))
-    first, outputs = requirements[0], LazyList(held_out, lambda probe: probe.expected[0])
-    if agreement(first.measure, LazyList(outputs, lambda output: Pair(output, output))) is None:
-        raise InputError(
-            f"The measure {first.measure} does not apply to {first.name}, which has the shape "
-            f"{list(outputs[0].shape)} on the samples.",
-            "Choose another --measure, or the output with --outputs.",
-        )
-    if first.measure != "r2" and constant_answer_passes(first, outputs):
-        context.notice(
-            f"By {first.measure}, one answer for all the samples would pass, so the "
-            "gate asks for r2 as well. More varied samples would be better."
-        )
-        requirements.append(Requirement(0, first.name, "r2", min(first.required, REQUIRED["r2"])))
+    layouts = layouts_of(held_out, baseline.outputs)
+    requirements = requirements_for(baseline.outputs, layouts, held_out, measure, min_agreement)
 
     assert baseline.comparison is not None
-    scales, is_data_dependent = (
-        baseline.comparison.scales,
-        baseline.analysis.has_data_dependent_shape,
-    )
-    fixed_shapes = {
-        index: info.name
-        for index, info in enumerate(baseline.outputs)
-        if not (scales[index].variable_length or is_data_dependent[index])
-    }
-    generated = [probe for probe in baseline.probes if not probe.sample and not probe.is_extreme]
-    return Gate(held_out, requirements, generated, fixed_shapes)
-
-
-def constant_answer_passes(requirement: Requirement, outputs: Sequence[Array]) -> bool:
-    """Whether a file that ignored its input could pass, with the mean or one sample's answer."""
-
-    def beside(constant: Array, output: Array) -> Pair:
-        own = np.atleast_1d(output)
-        return Pair(own, np.broadcast_to(constant, own.shape) if own.size else own)
-
-    step = -(-len(outputs) // _CONSTANT_ANSWERS_TRIED)
-    for constant in (mean_output(outputs), *outputs[::step]):
-        # One sample's answer may not have the shape of the others.
-        with suppress(ValueError):
-            score = agreement(requirement.measure, LazyList(outputs, partial(beside, constant)))
-            if (score or 0) >= requirement.required:
-                return True
-    return False
-
-
-def loss(probes: Sequence[Probe], answers: Answers) -> float:
-    """A smooth figure to rank by, where a task's measure would move in steps."""
-    outputs = [_comparable(probes, answers, index) for index in range(len(probes[0].expected))]
-    return sum(unexplained_variance(p) if len(p) == len(probes) else np.inf for p in outputs)
-
-
-def _comparable(probes: Sequence[Probe], answers: Answers, index: int) -> Sequence[Pair]:
-    """One output of the model and of the file, on each probe where the two can be compared."""
-    usable = [
-        (probe.expected, answer)
-        for probe, answer in zip(probes, answers, strict=True)
-        if answer is not None and _can_be_compared(probe.expected[index], answer[index])
+    scales = baseline.comparison.scales
+    is_data_dependent = baseline.analysis.has_data_dependent_shape
+    main = requirements[: len(layouts)]
+    fixed = [
+        wanted
+        for wanted in main
+        if not (scales[wanted.output].variable_length or is_data_dependent[wanted.output])
     ]
-    return LazyList(usable, lambda both: Pair(both[0][index], both[1][index]))
+    if sized.by_size and (others := [wanted.name for wanted in main if wanted not in fixed]):
+        context.notice(
+            f"The shape of {listing(others)} depends on the input's values, so the gate compared "
+            "it only at the sizes of the samples."
+        )
+    other_sizes = SizeCheck(verification_probes(baseline), sized, layouts, fixed)
+    return Gate(held_out, requirements, layouts, other_sizes)
 
 
-def _can_be_compared(expected: Array, actual: Array) -> bool:
-    if expected.shape != actual.shape:
-        return False
-    return not (is_float(expected.dtype) and (np.isfinite(expected) > np.isfinite(actual)).any())
+def loss(probes: Sequence[Probe], answers: Answers, layouts: Sequence[OutputLayout]) -> float:
+    """A smooth figure to rank by, where a task's measure would move in steps."""
+    total = 0.0
+    for index, layout in enumerate(layouts):
+        _, pairs = comparable(probes, answers, index)
+        if len(pairs) < len(probes):
+            return np.inf
+        errors = layout.errors(pairs)
+        total += measures.unexplained_variance(pairs)
+        total += errors.worst(Part.GROUPS).error + errors.worst(Part.WHOLE_NUMBERS).error
+        total += errors.worst(Part.CHANNELS).error / SINGLE_CHANNEL_SLACK
+    return total
+
+
+def loss_at_a_size(probe: Probe, answers: Answers, layouts: Sequence[OutputLayout]) -> float:
+    """The same for a single probe that is unlike the samples in size."""
+    total = 0.0
+    for index, layout in enumerate(layouts):
+        _, pairs = comparable([probe], answers, index)
+        errors = layout.errors(pairs)
+        found = errors.at_any_size().error + errors.worst(Part.WHOLE_NUMBERS).error
+        total += found if pairs else 1.0
+    return total

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping
 
@@ -12,6 +13,7 @@ import onnx_ir.passes.common
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxport.graph import store
+from onnxport.precision.positions import MAX_CONSTANT_ELEMENTS
 from onnxport.precision.ranges import Range
 from onnxport.precision.source import Setting, Source
 
@@ -33,8 +35,8 @@ def out_of_range(source: Source, ranges: Mapping[str, Range]) -> frozenset[str]:
     return frozenset(node.name for node in model.graph.node if unfit & {*node.input, *node.output})
 
 
-def settings(source: Source, unfit: frozenset[str]) -> list[Setting]:
-    always = unfit | _transposes_before_matmuls(source.model.graph)
+def settings(source: Source, in_float32: frozenset[str]) -> list[Setting]:
+    always = in_float32 | _transposes_before_matmuls(source.model.graph)
     return [Setting("fp16", lambda kept: _converted(source.copy(), kept | always))]
 
 
@@ -50,6 +52,7 @@ def _converted(model: onnx.ModelProto, kept: frozenset[str]) -> onnx.ModelProto:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     original_nodes = {node.name for node in store.nodes(model)}
+    _separate_constants(model.graph, kept)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = convert_float_to_float16(
@@ -60,6 +63,31 @@ def _converted(model: onnx.ModelProto, kept: frozenset[str]) -> onnx.ModelProto:
     onnx_ir.passes.common.RemoveUnusedNodesPass()(graph)
     graph.graph.sort()
     return onnx_ir.to_proto(graph)
+
+
+def _separate_constants(graph: onnx.GraphProto, kept: frozenset[str]) -> None:
+    """Give the float32 nodes their own copy of each small constant that fp16 nodes read too.
+
+    The converter would round it for all its readers.
+    """
+    in_half = {name for node in graph.node if node.name not in kept for name in node.input}
+    shared = {
+        tensor.name: tensor
+        for tensor in graph.initializer
+        if tensor.data_type == TensorProto.FLOAT
+        and tensor.name in in_half
+        and math.prod(tensor.dims) <= MAX_CONSTANT_ELEMENTS
+    }
+    copied = set()
+    for node in (node for node in graph.node if node.name in kept):
+        for index, name in enumerate(node.input):
+            if name in shared:
+                node.input[index] = f"{name}/float32"
+                copied.add(name)
+    for name in sorted(copied):
+        copy = graph.initializer.add()
+        copy.CopyFrom(shared[name])
+        copy.name = f"{name}/float32"
 
 
 def _skip_round_trips(graph: onnx_ir.Graph, original_nodes: set[str]) -> None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from onnx import TensorProto
 
@@ -17,13 +18,17 @@ from onnxport.graph import store
 from onnxport.graph.model_file import ModelFile
 from onnxport.options import Options
 from onnxport.precision import half, integer, ranges
-from onnxport.precision.gate import build_gate
+from onnxport.precision.cost import counting_elements
+from onnxport.precision.gate import build_gate, layouts_of
+from onnxport.precision.missed import passing_agreement
+from onnxport.precision.positions import position_nodes
+from onnxport.precision.size_probes import probe_sizes
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
 from onnxport.precision.split import count_samples, split_samples
-from onnxport.precision.trials import TrialRunner
+from onnxport.precision.trials import TrialRun, TrialRunner
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
-from onnxport.result import Approximation, Trial
+from onnxport.result import Approximation
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 
 _RANKING_PROBES = 8
@@ -37,7 +42,9 @@ class _Choices:
     layers: list[Layer]
     """The layers that may stay in float32."""
     out_of_range: frozenset[str]
-    """The nodes that must."""
+    """The nodes that must, since fp16 cannot hold their values."""
+    positions: frozenset[str]
+    """The nodes that must, since fp16 would round their positions or indices."""
 
 
 def approximate(
@@ -52,11 +59,18 @@ def approximate(
     source = Source.open(exact.graph_path)
     method = _method(source, options, has_samples=bool(samples or held_out))
     split = split_samples(model, baseline.probes, samples, held_out)
-    gate = build_gate(baseline, split.held_out, model.measure, options.min_agreement)
-    runner = TrialRunner(source, gate, split.calibration, options)
+    with _library_errors(), counting_elements(source, options) as cost_of:
+        real = [] if split.is_generated else split.calibration
+        sized = probe_sizes(baseline, real, cost_of)
+    gate_for = partial(build_gate, baseline, split.held_out, sized, model.measure)
+    gate = gate_for(options.min_agreement)
+    layouts = layouts_of(split.calibration, baseline.outputs)
+    runner = TrialRunner(source, gate, split.calibration, layouts, options)
     with _library_errors():
-        choices = _choices(source, method, split.calibration, gate.generated, options)
-        trials, file = _search(runner, choices, options)
+        choices = _choices(source, method, split.calibration, gate.other_sizes.probes, options)
+        runs = _search(runner, choices, options)
+        passed = runs[-1].trial.passed
+        advised = None if passed else passing_agreement(runner, runs, gate_for)
     approximation = Approximation(
         precision=options.precision,
         quantization=None if method == "fp16" else method,
@@ -68,31 +82,38 @@ def approximate(
         layers=len(choices.layers),
         out_of_range=sorted(choices.out_of_range),
         float32_bytes=store.total_bytes(source.model),
-        trials=trials,
+        trials=[run.trial for run in runs],
+        positions=sorted(choices.positions),
+        compared_sizes=sized.sizes(),
+        passing_agreement=advised,
     )
-    return approximation, file
+    return approximation, runs[-1].file if passed else None
 
 
-def _search(
-    runner: TrialRunner, choices: _Choices, options: Options
-) -> tuple[list[Trial], ModelFile | None]:
-    trials: list[Trial] = []
-    for setting, kept in _candidates(runner, choices, options.trials):
+def _search(runner: TrialRunner, choices: _Choices, options: Options) -> list[TrialRun]:
+    """Each trial, up to the first that passes. The first keeps no layer in float32."""
+    runs: list[TrialRun] = []
+
+    def run(setting: Setting, kept: list[Layer]) -> None:
         context.progress(
-            f"Trial {len(trials) + 1} of at most {options.trials}: "
+            f"Trial {len(runs) + 1} of at most {options.trials}: "
             f"{len(kept)} of {len(choices.layers)} layers in float32"
-            + (f", after {trials[-1].scores[0]}" if trials else "")
+            + (f", after {runs[-1].trial.problem or runs[-1].trial.weakest}" if runs else "")
         )
         if outcome := runner.run(setting, kept):
-            trial, file = outcome
-            trials.append(trial)
-            if trial.passed:
-                return trials, file
-        elif not trials:
-            raise ExportError(
-                f"No weight of this graph can be held in {options.precision}.", "Drop --precision."
-            )
-    return trials, None
+            runs.append(outcome)
+
+    run(_best_setting(runner, choices.settings, []), [])
+    if not runs:
+        raise ExportError(
+            f"No weight of this graph can be held in {options.precision}.", "Drop --precision."
+        )
+    if not runs[0].trial.passed:
+        for setting, kept in _candidates(runner, choices, runs[0], options.trials - 1):
+            run(setting, kept)
+            if runs[-1].trial.passed:
+                break
+    return runs
 
 
 def _method(source: Source, options: Options, has_samples: bool) -> str:
@@ -120,14 +141,18 @@ def _choices(
     source: Source,
     method: str,
     calibration: Sequence[Probe],
-    generated: Sequence[Probe],
+    other_sizes: Sequence[Probe],
     options: Options,
 ) -> _Choices:
-    runtime, out_of_range = OnnxRuntime.from_options(options, optimizes=False), frozenset[str]()
+    runtime = OnnxRuntime.from_options(options, optimizes=False)
+    out_of_range = positions = frozenset[str]()
     if method == "fp16":
-        seen = ranges.observe(source, [probe.feed for probe in (*calibration, *generated)], runtime)
+        feeds = [probe.feed for probe in (*calibration, *other_sizes)]
+        seen = ranges.observe(source, feeds, runtime)
         out_of_range = half.out_of_range(source, seen)
-        settings, nodes = half.settings(source, out_of_range), list(source.model.graph.node)
+        positions = position_nodes(source.model.graph, seen)
+        settings = half.settings(source, out_of_range | positions)
+        nodes = list(source.model.graph.node)
     elif method == "dynamic":
         settings, nodes = integer.dynamic_settings(source), integer.dynamic_nodes(source)
     else:
@@ -139,22 +164,20 @@ def _choices(
             f"The graph has no layer that {method} int8 applies to.",
             "Try the other --quantization, or --precision fp16.",
         )
-    return _Choices(settings, source.layers(nodes), out_of_range)
+    return _Choices(settings, source.layers(nodes), out_of_range, positions)
 
 
 def _candidates(
-    runner: TrialRunner, choices: _Choices, max_trials: int
+    runner: TrialRunner, choices: _Choices, first: TrialRun, steps: int
 ) -> Iterator[tuple[Setting, list[Layer]]]:
-    """Each setting to try with the layers that stay in float32: first none, then ever more.
+    """Each setting to try after the first, with ever more layers that stay in float32.
 
     Settings and layers are ranked on the calibration samples, never on the held-out ones.
     """
     settings, layers = choices.settings, choices.layers
-    best = _best_setting(runner, settings, [])
-    yield best, []
-    most, steps = int(_MAX_SHARE_IN_FLOAT * len(layers)), max_trials - 1
+    most = int(_MAX_SHARE_IN_FLOAT * len(layers))
     if most and steps:
-        ranked = _most_sensitive_first(runner, best, layers)[:most]
+        ranked = _most_sensitive_first(runner, first, layers)[:most]
         # The error of the worst layers hides what a setting does to the others, so choose again.
         best = _best_setting(runner, settings, ranked[: math.ceil(len(layers) / 8) + 1])
         # The counts grow quadratically, since a few layers usually cause most of the error.
@@ -172,14 +195,13 @@ def _best_setting(runner: TrialRunner, settings: list[Setting], kept: list[Layer
     return next(good, settings[0])
 
 
-def _most_sensitive_first(
-    runner: TrialRunner, setting: Setting, layers: list[Layer]
-) -> list[Layer]:
+def _most_sensitive_first(runner: TrialRunner, first: TrialRun, layers: list[Layer]) -> list[Layer]:
     """By the loss when that layer alone is converted."""
     every, losses = nodes_of(layers), {}
     for number, layer in enumerate(layers, 1):
         context.progress(f"Ranking the layers by their error ({number} of {len(layers)})")
-        losses[layer] = runner.loss(setting, every - layer.nodes, _RANKING_PROBES)
+        kept = every - layer.nodes
+        losses[layer] = runner.loss(first.setting, kept, _RANKING_PROBES, first.failed_size)
     return sorted(layers, key=lambda layer: -losses[layer])
 
 

@@ -18,6 +18,7 @@ from onnxport.graph import store
 from onnxport.graph.model_file import ModelFile
 from onnxport.options import Options
 from onnxport.precision import gate, half
+from onnxport.precision.channels import OutputLayout
 from onnxport.precision.gate import Gate
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
 from onnxport.probing.probes import Probe
@@ -29,23 +30,43 @@ from onnxport.verifying.explain.operators import forbidden_operator
 
 
 @dataclass(frozen=True)
+class TrialRun:
+    trial: Trial
+    file: ModelFile
+    setting: Setting
+    kept: list[Layer]
+    failed_size: Probe | None
+
+
+@dataclass(frozen=True)
 class TrialRunner:
     """Each conversion overwrites the files of the one before."""
 
     source: Source
     gate: Gate
     calibration: Sequence[Probe]
+    layouts: Sequence[OutputLayout]
+    """Those of the calibration samples, since nothing is ranked on the held-out ones."""
     options: Options
 
-    def loss(self, setting: Setting, kept: frozenset[str], count: int) -> float:
-        """On `count` calibration samples, with the nodes in `kept` left in float32."""
+    def loss(
+        self, setting: Setting, kept: frozenset[str], count: int, failed_size: Probe | None = None
+    ) -> float:
+        """On `count` calibration samples, with the nodes in `kept` left in float32.
+
+        `failed_size` adds a probe at which a trial failed, for a fault that the samples lack.
+        """
         picks = np.unique(np.linspace(0, len(self.calibration) - 1, count).astype(int))
         probes = [self.calibration[index] for index in picks]
         self._convert(setting, kept)
-        with self._answers(self._graph_path, probes, self._is_fp16) as answers:
-            return gate.loss(probes, answers)
+        extra = [failed_size] if failed_size else []
+        with self._answers(self._graph_path, probes + extra, self._is_fp16) as answers:
+            loss = gate.loss(probes, answers[: len(probes)], self.layouts)
+            if failed_size:
+                loss += gate.loss_at_a_size(failed_size, answers[-1:], self.layouts)
+            return loss
 
-    def run(self, setting: Setting, kept: list[Layer]) -> tuple[Trial, ModelFile] | None:
+    def run(self, setting: Setting, kept: list[Layer]) -> TrialRun | None:
         """None if the result has no weight at the lower precision."""
         model = self._convert(setting, nodes_of(kept))
         if error := forbidden_operator(model, self.options.forbid_op, {}):
@@ -60,7 +81,7 @@ class TrialRunner:
         require_valid(file.path)
 
         # An fp16 file must pass both as this runtime computes it and as fp16 hardware would.
-        all_scores, problem = [], ""
+        all_scores, problem = [], None
         for as_hardware in (False, True) if self._is_fp16 else (False,):
             with self._answers(file.path, self.gate.probes, as_hardware) as answers:
                 all_scores.append(self.gate.scores(answers))
@@ -70,7 +91,9 @@ class TrialRunner:
         ]
         passed = not problem and all(score.value >= score.required for score in scores)
         names = [layer.name for layer in kept]
-        return Trial(setting.label, names, store.size_of(file.path), scores, passed, problem), file
+        text = problem.text if problem else ""
+        trial = Trial(setting.label, names, store.size_of(file.path), scores, passed, text)
+        return TrialRun(trial, file, setting, kept, problem.probe if problem else None)
 
     @property
     def _is_fp16(self) -> bool:

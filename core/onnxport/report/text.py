@@ -66,14 +66,23 @@ def _approximation_rows(found: Approximation) -> list[tuple[str, str]]:
     parts += [last.setting if found.quantization else None]
     parts += [f"{len(last.float_layers)} of {found.layers} layers kept in float32"]
     parts += [f"{len(found.out_of_range)} nodes out of its range" if found.out_of_range else None]
+    parts += [f"{len(found.positions)} nodes that compute positions" if found.positions else None]
     kind = "generated inputs" if found.generated_samples else "held-out samples"
-    return [
-        (found.precision, ", ".join(filter(None, parts))),
-        *(
-            ("gate", f"{score}, over {found.held_out_samples} {kind}; {score.required:g} required")
-            for score in last.scores
-        ),
-    ]
+    rows = [(found.precision, ", ".join(filter(None, parts)))]
+    for score in last.scores:
+        over = "" if score.part else f", over {found.held_out_samples} {kind}"
+        rows.append(("gate", one_line(f"{score}{over}; {score.required:g} required")))
+        if score.worst is not None:
+            sample = f" ({score.worst_sample})" if score.worst_sample else ""
+            worst = f"{score.measure} {score.worst:.4f} on the worst sample{sample}"
+            rows.append(("worst", one_line(worst)))
+        if score.same_neighbour is not None:
+            share = f"{score.same_neighbour:.1%} of the {kind}"
+            rows.append(("nearest", f"{share} keep their nearest neighbour"))
+    spans = [f"{name} {s[0]} to {s[-1]}" for name, s in found.compared_sizes.items() if s]
+    if spans:
+        rows.append(("sizes", one_line(f"the gate compared values at {', '.join(spans)}")))
+    return rows
 
 
 def tensor_text(info: TensorInfo) -> str:

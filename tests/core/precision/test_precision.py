@@ -19,7 +19,8 @@ from helpers import NET_LINE, Lambda, Net, export, operators, record, run_file
 from onnxport import Axis, Input, InputError, Model, VerificationError
 from onnxport.comparing.measures import Pair, agreement
 from onnxport.graph import packing
-from onnxport.precision import gate, half
+from onnxport.precision import half
+from onnxport.precision.requirements import Requirement, constant_answer_passes
 from onnxport.runtimes import isolated
 
 VECTORS = Input((Axis("batch"), 64))
@@ -171,8 +172,8 @@ def test_a_measure_that_any_answer_would_meet_is_not_the_whole_gate():
 def test_a_file_that_never_gives_the_rare_class_would_not_pass():
     common, rare = np.array([[1.0, 0]]), np.array([[0, 1.0]])
     outputs = [rare if index % 50 == 7 else common for index in range(400)]
-    assert gate.constant_answer_passes(gate.Requirement(0, "classes", "top1", 0.97), outputs)
-    assert not gate.constant_answer_passes(gate.Requirement(0, "classes", "top1", 0.99), outputs)
+    assert constant_answer_passes(Requirement(0, "classes", "top1", 0.97), outputs)
+    assert not constant_answer_passes(Requirement(0, "classes", "top1", 0.99), outputs)
 
 
 def test_offsets_of_channels_do_not_hide_an_error_where_lengths_vary():

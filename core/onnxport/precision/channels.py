@@ -1,0 +1,180 @@
+"""A file's errors in the parts of one output: groups of channels, single ones and whole numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from onnxport._support.dtypes import is_float, numpy_dtype
+from onnxport.comparing.measures import Pair, finite_float64
+from onnxport.comparing.scale import distance
+from onnxport.precision.channel_groups import ChannelGroups, group_channels
+from onnxport.precision.channel_stats import channel_stats, other_axes
+from onnxport.result import TensorInfo
+from onnxport.spec import Array
+
+_MAX_WHOLE_COLUMNS = 8
+"""Up to this many channels of whole numbers are judged singly. More are one map or one list."""
+
+
+class Part(Enum):
+    GROUPS = "each group of channels that share a scale"
+    MINOR_GROUPS = "the same without the group that varies most, which a task's measure sees"
+    CHANNELS = "each single channel"
+    WHOLE_NUMBERS = "each channel of whole numbers"
+
+
+@dataclass(frozen=True)
+class PartError:
+    error: float
+    """The share of unequal values for whole numbers, and otherwise 1 - r2."""
+    where: str
+
+
+@dataclass
+class _Sums:
+    """Over the values of each channel along one axis."""
+
+    channels: ChannelGroups
+    squared_error: Array
+    squared_offset: Array
+    """Of the model's values from their mean on the samples."""
+    unequal: Array
+    compared: Array
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class OutputLayout:
+    """The channels of one output, as the model's answers on the samples show them."""
+
+    axes: list[ChannelGroups]
+    """The first is the output as a whole. See `channel_stats`."""
+    rank: int
+
+    @classmethod
+    def of(cls, outputs: Sequence[Array], info: TensorInfo) -> OutputLayout:
+        axes = [group_channels(stats) for stats in channel_stats(outputs, info.shape)]
+        if axes and not is_float(numpy_dtype(info.dtype)):
+            axes = [_as_whole_numbers(axes[0])]
+        return cls(axes, len(info.shape))
+
+    def has(self, part: Part) -> bool:
+        return any(len(_index_sets(part, channels)) for channels in self.axes)
+
+    def errors(self, pairs: Iterable[Pair]) -> OutputErrors:
+        sums = [_Sums(channels, *np.zeros((4, len(channels.mean)))) for channels in self.axes]
+        for pair in pairs:
+            if pair.expected.size and pair.expected.ndim == self.rank:
+                _add(sums, pair)
+        return OutputErrors([found for found in sums if found.count])
+
+
+@dataclass(frozen=True)
+class OutputErrors:
+    sums: list[_Sums]
+
+    def worst(self, part: Part) -> PartError:
+        worst = PartError(0.0, "")
+        for sums in self.sums:
+            sets = _index_sets(part, sums.channels)
+            errors = _errors(part, sums, sets)
+            if len(errors) and (not worst.where or errors.max() > worst.error):
+                where = _described(sets[int(errors.argmax())], sums.channels)
+                worst = PartError(float(errors.max()), where)
+        return worst
+
+    def unequal_whole_numbers(self) -> int:
+        counts = (sums.unequal[sums.channels.whole].sum() for sums in self.sums)
+        return int(max(counts, default=0))
+
+    def at_any_size(self) -> PartError:
+        """The worst error of the whole or of a group, for inputs unlike the samples in size.
+
+        A sum over a longer axis, or a mean over a shorter one, strays further than it did on the
+        samples, and so does its error. Then that distance takes the place of the variance.
+        """
+        found = [PartError(0.0, "")]
+        for sums in self.sums:
+            for group in sums.channels.groups:
+                usual = sums.channels.variance[group].sum() * sums.count
+                variance = max(usual, sums.squared_offset[group].sum())
+                error = _ratio(sums.squared_error[group].sum(), variance)
+                found.append(PartError(float(error), _described(group, sums.channels)))
+        return max(found, key=lambda part: part.error)
+
+
+def _as_whole_numbers(whole_output: ChannelGroups) -> ChannelGroups:
+    """Integer outputs are compared value by value, zeros included, as `top1` does."""
+    zero = np.zeros(1)
+    return ChannelGroups(whole_output.axis, [], np.array([0]), np.array([True]), zero, zero, zero)
+
+
+def _add(all_sums: list[_Sums], pair: Pair) -> None:
+    values = finite_float64(pair.expected[None])
+    gap = distance(pair.expected[None], pair.actual[None]).astype(np.float64)
+    squared_error = np.square(gap)
+    for sums in all_sums:
+        channels = sums.channels
+        axis, width = channels.axis, len(channels.mean)
+        if values.shape[axis] != width:
+            continue
+        others, count = other_axes(values, axis), values.size // width
+        sums.count += count
+        sums.squared_error += squared_error.sum(others)
+        sums.squared_offset += np.square(values - np.expand_dims(channels.mean, others)).sum(others)
+        if len(channels.whole):
+            sums.unequal += (gap != 0).sum(others)
+            # Rows of zeros that only fill a list of detections must not outvote the real ones.
+            in_use = ((values != 0) | (gap != 0)).sum(others)
+            sums.compared += np.where(channels.is_binary, count, in_use)
+
+
+def _index_sets(part: Part, channels: ChannelGroups) -> Sequence[Array] | Array:
+    """The sets of channels that each get a figure of their own."""
+    groups, whole = channels.groups, channels.whole
+    if part is Part.WHOLE_NUMBERS:
+        return whole[:, None] if len(whole) <= _MAX_WHOLE_COLUMNS else [whole]
+    if not channels.axis or not groups:
+        return []
+    if part is Part.CHANNELS:
+        return np.concatenate(groups)[:, None]
+    if len(whole):
+        return groups
+    if part is Part.GROUPS:
+        return groups if len(groups) > 1 else []
+    return sorted(groups, key=lambda group: channels.variance[group].sum())[:-1]
+
+
+def _errors(part: Part, sums: _Sums, sets: Sequence[Array] | Array) -> Array:
+    if part is Part.WHOLE_NUMBERS:
+        errors, scales = sums.unequal, sums.compared
+    else:
+        channels = sums.channels
+        variance = channels.own_variance if part is Part.CHANNELS else channels.variance
+        errors, scales = sums.squared_error, variance * sums.count
+    if isinstance(sets, np.ndarray):
+        return _ratio(errors[sets].sum(1), scales[sets].sum(1))
+    return np.array([_ratio(errors[indices].sum(), scales[indices].sum()) for indices in sets])
+
+
+def _ratio(error: Array | float, scale: Array | float) -> Array:
+    """Where the model gives only zeros there is no scale, and the whole output's figure decides."""
+    with np.errstate(all="ignore"):
+        return np.where(np.greater(scale, 0), np.divide(error, scale), 0.0)
+
+
+def _described(indices: Array, channels: ChannelGroups) -> str:
+    if len(indices) == len(channels.mean):
+        return ""
+    runs = list(_runs(indices))
+    shown = ", ".join(runs if len(runs) <= 4 else [*runs[:3], "..."])
+    return f"{'channel' if len(indices) == 1 else 'channels'} {shown} of axis {channels.axis - 1}"
+
+
+def _runs(indices: Array) -> Iterator[str]:
+    for run in np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1):
+        yield f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])

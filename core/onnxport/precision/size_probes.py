@@ -1,0 +1,235 @@
+"""The inputs on which the gate compares values across the range of each axis.
+
+They have the sizes of the verification, and sizes that double from there to the end of each axis.
+Noise would be unfair to an int8 file whose ranges come from real samples. So where there are
+samples, these inputs are the calibration samples, cropped or joined end to end.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from onnxport._support import context
+from onnxport.building.inputs.plan import Plan, nearest_allowed
+from onnxport.probing.baseline import Baseline
+from onnxport.probing.probes import Probe, ProbeSet
+from onnxport.result import AxisInfo, ProbeKind
+from onnxport.spec import Array, Axis, Feed, Sizes
+
+_BUDGET = 5e8
+"""The most elements that the float tensors of one run may hold, on the way to a declared end."""
+_OPEN_BUDGET = 1e8
+"""The same for an axis without an end."""
+_CHEAP = 1e7
+_INPUTS_AT_A_CHEAP_SIZE = 3
+_OPEN_BATCH, _OPEN_LENGTH, _OPEN_SIDE = 16, 8192, 1024
+"""How far an axis without an end is followed: a batch, a sequence, and one of several sides."""
+
+
+@dataclass(frozen=True)
+class SizeProbes:
+    by_size: list[list[Probe]]
+    """The probes at each size, smallest first."""
+
+    @property
+    def all(self) -> list[Probe]:
+        return [probe for probes in self.by_size for probe in probes]
+
+    def sizes(self) -> dict[str, list[int]]:
+        probes = self.all
+        names = probes[0].sizes if probes else ()
+        return {name: sorted({probe.sizes[name] for probe in probes}) for name in names}
+
+
+def verification_probes(baseline: Baseline) -> list[Probe]:
+    return [probe for probe in baseline.probes if probe.kind in (ProbeKind.VALUES, ProbeKind.SIZE)]
+
+
+def probe_sizes(
+    baseline: Baseline, samples: Sequence[Probe], cost_of: Callable[[Feed], float]
+) -> SizeProbes:
+    """`cost_of` runs the float32 graph, and counts the elements of its tensors."""
+    context.progress("Probing the ends of each axis")
+    maker = _Maker(ProbeSet(baseline.probes.model, baseline.probes.store), baseline, samples)
+    survey = baseline.survey
+    for probe in verification_probes(baseline):
+        if probe.kind is ProbeKind.SIZE:
+            maker.at(probe.sizes)
+            if survey.estimate(probe.sizes) <= _CHEAP:
+                maker.repeat(probe.sizes)
+
+    infos = baseline.axis_infos()
+    # A long sequence is affordable in the smallest batch.
+    start = survey.base | {i.name: max(i.min, 1) for i in infos if _is_batch(i.name)}
+    if not maker.at(start):
+        start = survey.base
+    ends = {}
+    for info in infos:
+        end = _end(info, survey.base[info.name], infos)
+        budget = _BUDGET if info.max else _OPEN_BUDGET
+        ends[info.name] = _climb(maker, start, info, end, budget, cost_of)
+    _probe_corner(maker, start, ends, cost_of)
+    plan = survey.plan
+    return SizeProbes(sorted(maker.made.values(), key=lambda same: plan.elements(same[0].sizes)))
+
+
+def _is_batch(name: str) -> bool:
+    return "batch" in name.lower()
+
+
+def _end(info: AxisInfo, example: int, infos: list[AxisInfo]) -> int:
+    if info.max is not None:
+        return info.max
+    if _is_batch(info.name):
+        return max(_OPEN_BATCH, 2 * example)
+    is_alone = sum(not _is_batch(other.name) for other in infos) == 1
+    return max(_OPEN_LENGTH if is_alone else _OPEN_SIDE, 4 * example)
+
+
+def _climb(
+    maker: _Maker,
+    start: Sizes,
+    info: AxisInfo,
+    end: int,
+    budget: float,
+    cost_of: Callable[[Feed], float],
+) -> int:
+    """Double one axis up to its end or the budget, and return the largest size that was run.
+
+    Each step's cost is foretold from the last two, since attention turns quadratic only late.
+    """
+    name, size = info.name, start[info.name]
+    end = nearest_allowed(Axis(name, min=info.min, max=end, multiple=info.multiple), end)
+    first = maker.at(start)
+    cost, power = cost_of(first.feed) if first else 0.0, 1.0
+    while size < end:
+        target = min(max(2 * size, info.multiple), end)
+        if cost * (target / max(size, 1)) ** power > budget:
+            _tell_limit(maker, info, end, "larger sizes are too costly to run")
+            break
+        if not (probe := maker.at(start | {name: target})):
+            _tell_limit(maker, info, end, f"the model rejects the input made for {target}")
+            break
+        new_cost = cost_of(probe.feed)
+        if cost and new_cost and size:
+            power = max(math.log(new_cost / cost) / math.log(target / size), 1)
+        size, cost = target, new_cost
+        if cost <= _CHEAP:
+            maker.repeat(probe.sizes)
+    return size
+
+
+def _tell_limit(maker: _Maker, info: AxisInfo, end: int, reason: str) -> None:
+    reached = max((same[0].sizes[info.name] for same in maker.made.values()), default=0)
+    # Nothing was promised about an open batch, and the summary shows how far it was followed.
+    if reached < end and (info.max or not _is_batch(info.name)):
+        context.notice(
+            f"The gate compared values up to {info.name}={reached}, not {end}: {reason}."
+        )
+
+
+def _probe_corner(
+    maker: _Maker, start: Sizes, ends: Sizes, cost_of: Callable[[Feed], float]
+) -> None:
+    """Grow all sides together, since a count of pixels is largest only there."""
+    sides = [name for name in ends if not _is_batch(name)]
+    sizes = start
+    while len(sides) > 1 and (probe := maker.at(sizes)):
+        larger = sizes | {name: min(2 * sizes[name], ends[name]) for name in sides}
+        growth = math.prod(larger[name] / max(sizes[name], 1) for name in sides)
+        is_declared = all(maker.plan.axes[name].max for name in sides)
+        budget = _BUDGET if is_declared else _OPEN_BUDGET
+        if larger == sizes:
+            return
+        # Attention over the pixels grows with the square of their number, at least in part.
+        if cost_of(probe.feed) * growth**1.5 > budget:
+            if is_declared:
+                reached = ", ".join(f"{name}={sizes[name]}" for name in sides)
+                context.notice(
+                    f"With all sides grown together, the gate compared values up to {reached}: "
+                    "larger sizes are too costly to run."
+                )
+            return
+        sizes = larger
+
+
+@dataclass
+class _Maker:
+    probes: ProbeSet
+    """A set of its own, so that the verification's record stays as it is."""
+    baseline: Baseline
+    samples: Sequence[Probe]
+    made: dict[tuple[int, ...], list[Probe]] = field(default_factory=dict)
+    _turns: Iterator[int] = field(default_factory=itertools.count)
+
+    @property
+    def plan(self) -> Plan:
+        return self.baseline.survey.plan
+
+    def at(self, sizes: Sizes) -> Probe | None:
+        if self._key(sizes) not in self.made:
+            self._add(sizes)
+        return self.made.get(self._key(sizes), [None])[0]
+
+    def repeat(self, sizes: Sizes) -> None:
+        for _ in range(_INPUTS_AT_A_CHEAP_SIZE - len(self.made.get(self._key(sizes), []))):
+            self._add(sizes)
+
+    def _key(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(sizes[name] for name in self.plan.axes)
+
+    def _add(self, sizes: Sizes) -> None:
+        label = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        for feed in self._feeds(sizes):
+            if probe := self.probes.add(ProbeKind.SIZE, label, sizes, feed):
+                self.probes.remove(probe)
+                keep = self.probes.store.keep
+                stored = replace(probe, feed=keep(feed), expected=keep(probe.expected))
+                self.made.setdefault(self._key(sizes), []).append(stored)
+                return
+
+    def _feeds(self, sizes: Sizes) -> Iterator[Feed]:
+        """Noise comes second, for a model that rejects cropped samples, as a graph network may."""
+        usable = [probe for probe in self.samples if all(probe.sizes.values())]
+        if usable:
+            turn = next(self._turns) % len(usable)
+            yield _resized([*usable[turn:], *usable[:turn]], self.plan, sizes)
+        yield self.baseline.probes.draw(sizes)
+
+
+def _resized(samples: Sequence[Probe], plan: Plan, sizes: Sizes) -> Feed:
+    """Successive samples are joined along the axis that grows most, and mirrored on the others."""
+    if not sizes:
+        return samples[0].feed
+    longest = max(sizes, key=lambda name: sizes[name] / samples[0].sizes[name])
+    pieces, length = [samples[0]], samples[0].sizes[longest]
+    while length < sizes[longest]:
+        pieces.append(samples[len(pieces) % len(samples)])
+        length += pieces[-1].sizes[longest]
+    feed = []
+    for index, (names, shape) in enumerate(
+        zip(plan.declared_shapes(), plan.shapes(sizes), strict=True)
+    ):
+        array = samples[0].feed[index]
+        if names.count(longest) == 1:
+            axis = names.index(longest)
+            arrays = [piece.feed[index] for piece in pieces]
+            array = np.concatenate(
+                [_fitted(a, (*shape[:axis], a.shape[axis], *shape[axis + 1 :])) for a in arrays],
+                axis,
+            )
+        feed.append(_fitted(array, shape))
+    return tuple(feed)
+
+
+def _fitted(array: Array, shape: tuple[int, ...]) -> Array:
+    cropped = np.asarray(array[tuple(slice(size) for size in shape)])
+    if cropped.shape == shape:
+        return cropped.copy()
+    missing = [(0, size - has) for size, has in zip(shape, cropped.shape, strict=True)]
+    return np.pad(cropped, missing, "symmetric")
