@@ -41,7 +41,8 @@ class Detector(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("classes", "layout", "measure"), [(80, "columns", None), (2, "rows", "cosine"), (3, "map", None)]
+    ("classes", "layout", "measure"),
+    [(80, "columns", None), (2, "rows", "cosine"), (3, "map", None)],
 )
 def test_the_search_finds_a_file_whose_scores_survive_beside_coordinates(classes, layout, measure):
     torch.manual_seed(0)
@@ -137,8 +138,14 @@ GOOD = {
     "1000 probabilities": (lambda rng: softmax(rng, 1000), 1e-4),
     "10 probabilities": (lambda rng: softmax(rng, 10), 1e-3),
     "pruned units": (pruned, 0.05),
-    "ReLU units": (lambda rng: (rng.standard_normal((1, 512)) + np.linspace(-4, 1, 512)).clip(0), 0.02),
-    "dead and constant": (lambda rng: rng.standard_normal((1, 4)) * [1, 1, 0, 0] + [0, 0, 0, 0.3], 0.02),
+    "ReLU units": (
+        lambda rng: (rng.standard_normal((1, 512)) + np.linspace(-4, 1, 512)).clip(0),
+        0.02,
+    ),
+    "dead and constant": (
+        lambda rng: rng.standard_normal((1, 4)) * [1, 1, 0, 0] + [0, 0, 0, 0.3],
+        0.02,
+    ),
 }
 
 

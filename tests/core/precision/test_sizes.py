@@ -51,7 +51,9 @@ def test_int8_is_not_blamed_for_noise_that_is_unlike_its_samples():
     faint = F.interpolate(torch.rand(24, 3, 4, 4), size=32, mode="bilinear") / 5
     np.save("faint.npy", faint.numpy())
     sides = [Axis(name, 32, min=8, max=200) for name in ("height", "width")]
-    export(model, Input((Axis("batch"), 3, *sides)), precision="int8", samples="faint.npy", trials=1)
+    export(
+        model, Input((Axis("batch"), 3, *sides)), precision="int8", samples="faint.npy", trials=1
+    )
     sizes = record("model.onnx")["approximation"]["compared_sizes"]
     assert [(sizes[name][0], sizes[name][-1]) for name in ("height", "width")] == [(8, 200)] * 2
 
