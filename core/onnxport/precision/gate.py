@@ -16,7 +16,7 @@ from onnxport.precision.channels import OutputErrors, OutputLayout, Part
 from onnxport.precision.comparable import comparable
 from onnxport.precision.other_sizes import Problem, SizeCheck
 from onnxport.precision.requirements import SINGLE_CHANNEL_SLACK, Requirement, requirements_for
-from onnxport.precision.size_probes import SizeProbes, verification_probes
+from onnxport.precision.size_probes import SizeProbes
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
 from onnxport.result import Score, TensorInfo
@@ -123,7 +123,7 @@ def build_gate(
             f"The shape of {listing(others)} depends on the input's values, so the gate compared "
             "it only at the sizes of the samples."
         )
-    other_sizes = SizeCheck(verification_probes(baseline), sized, layouts, fixed)
+    other_sizes = SizeCheck(sized, layouts, fixed)
     return Gate(held_out, requirements, layouts, other_sizes)
 
 

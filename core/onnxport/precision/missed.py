@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from onnxport._support import context
 from onnxport.errors import VerificationError
@@ -29,44 +30,55 @@ def missed_gate(found: Approximation) -> VerificationError:
     return VerificationError(
         f"No {found.precision} file met the gate on {found.held_out_samples} {kind}, which asks "
         f"for {best.weakest.measure} {best.weakest.required:g}:\n" + "\n".join(rows),
-        _advice(found, best),
+        _advice(found),
     )
 
 
-def _advice(found: Approximation, best: Trial) -> str:
-    higher = "fp16" if found.precision == "int8" else "fp32"
-    if found.passing_agreement:
-        return (
-            f"If that is enough, pass --min-agreement {found.passing_agreement:g}. "
-            f"Otherwise, try --precision {higher}"
-        )
-    other = "a narrower range with --dynamic" if best.problem else "other --outputs or --measure"
-    return f"Things to try, none of them tested: --precision {higher}, or {other}."
+def _advice(found: Approximation) -> str:
+    """It offers only what has been run."""
+    exact = "The float32 graph was verified, so an export without --precision succeeds."
+    if not found.passing_agreement:
+        return exact
+    figure = found.passing_agreement
+    return f"{exact}\nIf the best trial is good enough, pass --min-agreement {figure:g}"
 
 
 def passing_agreement(
-    runner: TrialRunner, runs: list[TrialRun], gate_for: Callable[[float], Gate]
+    runner: TrialRunner,
+    runs: list[TrialRun],
+    gate_for: Callable[[float], Gate],
+    search: Callable[[TrialRunner], list[TrialRun]],
 ) -> float | None:
-    """A `--min-agreement` under which the best trial passes, shown by running it again.
+    """A `--min-agreement` under which a trial passes, shown by running it again.
 
-    Its scores alone do not tell: the option leaves some outputs as they are, and a lower figure can
-    bring in a further requirement.
+    The scores alone do not tell: the option leaves some outputs as they are, and a lower figure can
+    bring in a further requirement. This is no `Suggestion`, whose trial ends at the float32 file.
     """
-    best = max(runs, key=lambda run: (not run.trial.problem, _needed(runner.gate, run.trial)))
-    gate, trial, tried = runner.gate, best.trial, runner.gate.requirements[0].required
+    gate = runner.gate
+    # The layers were ranked with a size at which the first trial failed. A lower figure may let
+    # that size pass, and then the user's search would try other layers than this one did.
+    ranking_may_change = runs[0].failed_size is not None
     for _ in range(_FIGURES_TRIED):
-        figure = math.floor(_needed(gate, trial) * 1000) / 1000
-        if not _LOWEST_ADVISED <= figure < tried:
+        best = max(runs, key=partial(_promise, gate))
+        figure = math.floor(_needed(gate, best.trial) * 1000) / 1000
+        if not _LOWEST_ADVISED <= figure < gate.requirements[0].required:
             return None
         context.progress(f"Trying --min-agreement {figure:g}")
         # The notices of this gate are not about the run that the user asked for.
         with context.recording(context.RunContext()):
             gate = gate_for(figure)
-            run = replace(runner, gate=gate).run(best.setting, best.kept)
-        if run is None or run.trial.passed:
-            return figure if run else None
-        trial, tried = run.trial, figure
+            lenient = replace(runner, gate=gate)
+            if ranking_may_change:
+                runs = search(lenient)
+            else:
+                runs = [lenient.run(best.setting, best.kept) or best]
+        if runs[-1].trial.passed:
+            return figure
     return None
+
+
+def _promise(gate: Gate, run: TrialRun) -> tuple[bool, float]:
+    return not run.trial.problem, _needed(gate, run.trial)
 
 
 def _needed(gate: Gate, trial: Trial) -> float:

@@ -29,8 +29,6 @@ class Problem:
 
 @dataclass(frozen=True)
 class SizeCheck:
-    noise: list[Probe]
-    """The probes of the verification. On these, only a failure, a shape or a NaN counts."""
     sized: SizeProbes
     layouts: Sequence[OutputLayout]
     outputs: list[Requirement]
@@ -38,7 +36,7 @@ class SizeCheck:
 
     @property
     def probes(self) -> list[Probe]:
-        return [*self.noise, *self.sized.all]
+        return [*self.sized.noise, *self.sized.all]
 
     def problem(
         self, answers: Answers, held_out: Sequence[Probe], held_out_answers: Answers

@@ -68,9 +68,10 @@ def approximate(
     runner = TrialRunner(source, gate, split.calibration, layouts, options)
     with _library_errors():
         choices = _choices(source, method, split.calibration, gate.other_sizes.probes, options)
-        runs = _search(runner, choices, options)
+        search = partial(_search, choices=choices, options=options)
+        runs = search(runner)
         passed = runs[-1].trial.passed
-        advised = None if passed else passing_agreement(runner, runs, gate_for)
+        advised = None if passed else passing_agreement(runner, runs, gate_for, search)
     approximation = Approximation(
         precision=options.precision,
         quantization=None if method == "fp16" else method,

@@ -1,6 +1,8 @@
 """The inputs on which the gate compares values across the range of each axis.
 
 They have the sizes of the verification, and sizes that double from there to the end of each axis.
+The gate holds all tensors of a run at once, so it has a budget of its own, below the verification's.
+
 Noise would be unfair to an int8 file whose ranges come from real samples. So where there are
 samples, these inputs are the calibration samples, cropped or joined end to end.
 """
@@ -18,6 +20,7 @@ from onnxport._support import context
 from onnxport.building.inputs.plan import Plan, nearest_allowed
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe, ProbeSet
+from onnxport.probing.sizes import SizeSurvey
 from onnxport.result import AxisInfo, ProbeKind
 from onnxport.spec import Array, Axis, Feed, Sizes
 
@@ -35,6 +38,8 @@ _OPEN_BATCH, _OPEN_LENGTH, _OPEN_SIDE = 16, 8192, 1024
 class SizeProbes:
     by_size: list[list[Probe]]
     """The probes at each size, smallest first."""
+    noise: list[Probe]
+    """The verification's other probes. On these, only a failure, a shape or a NaN counts."""
 
     @property
     def all(self) -> list[Probe]:
@@ -46,10 +51,6 @@ class SizeProbes:
         return {name: sorted({probe.sizes[name] for probe in probes}) for name in names}
 
 
-def verification_probes(baseline: Baseline) -> list[Probe]:
-    return [probe for probe in baseline.probes if probe.kind in (ProbeKind.VALUES, ProbeKind.SIZE)]
-
-
 def probe_sizes(
     baseline: Baseline, samples: Sequence[Probe], cost_of: Callable[[Feed], float]
 ) -> SizeProbes:
@@ -57,38 +58,56 @@ def probe_sizes(
     context.progress("Probing the ends of each axis")
     maker = _Maker(ProbeSet(baseline.probes.model, baseline.probes.store), baseline, samples)
     survey = baseline.survey
-    for probe in verification_probes(baseline):
+    noise = [
+        probe
+        for probe in baseline.probes
+        if probe.kind in (ProbeKind.VALUES, ProbeKind.SIZE)
+        and (survey.estimate(probe.sizes) <= _BUDGET or _is_affordable(probe, survey, cost_of))
+    ]
+    for probe in noise:
         if probe.kind is ProbeKind.SIZE:
             maker.at(probe.sizes)
             if survey.estimate(probe.sizes) <= _CHEAP:
                 maker.repeat(probe.sizes)
 
-    infos = baseline.axis_infos()
+    infos, batches = baseline.axis_infos(), _batch_axes(survey)
+    sides = [info.name for info in infos if info.name not in batches]
     # A long sequence is affordable in the smallest batch.
-    start = survey.base | {i.name: max(i.min, 1) for i in infos if _is_batch(i.name)}
+    start = survey.base | {i.name: max(i.min, 1) for i in infos if i.name in batches}
     if not maker.at(start):
         start = survey.base
     ends = {}
     for info in infos:
-        end = _end(info, survey.base[info.name], infos)
+        end = _end(info, survey.base[info.name], sides)
         budget = _BUDGET if info.max else _OPEN_BUDGET
         ends[info.name] = _climb(maker, start, info, end, budget, cost_of)
-    _probe_corner(maker, start, ends, cost_of)
-    plan = survey.plan
-    return SizeProbes(sorted(maker.made.values(), key=lambda same: plan.elements(same[0].sizes)))
+    _probe_corner(maker, start, {name: ends[name] for name in sides}, cost_of)
+    by_size = sorted(maker.made.values(), key=lambda same: survey.plan.elements(same[0].sizes))
+    # Without samples, the probes at each size are noise already.
+    return SizeProbes(by_size, [p for p in noise if samples or p.kind is ProbeKind.VALUES])
 
 
-def _is_batch(name: str) -> bool:
-    return "batch" in name.lower()
+def _is_affordable(probe: Probe, survey: SizeSurvey, cost_of: Callable[[Feed], float]) -> bool:
+    """Twice the example is always run, however large the model is."""
+    is_near = all(size <= 2 * survey.base[name] for name, size in probe.sizes.items())
+    return is_near or cost_of(probe.feed) <= _BUDGET
 
 
-def _end(info: AxisInfo, example: int, infos: list[AxisInfo]) -> int:
+def _batch_axes(survey: SizeSurvey) -> list[str]:
+    """The axes of that name, or else one that only stands first, in front of other free axes."""
+    if named := [name for name in survey.axes if "batch" in name.lower()]:
+        return named
+    inner = survey.non_batch_axes()
+    first = [name for name in survey.axes if name not in inner]
+    return first if inner and len(first) == 1 else []
+
+
+def _end(info: AxisInfo, example: int, sides: list[str]) -> int:
     if info.max is not None:
         return info.max
-    if _is_batch(info.name):
+    if info.name not in sides:
         return max(_OPEN_BATCH, 2 * example)
-    is_alone = sum(not _is_batch(other.name) for other in infos) == 1
-    return max(_OPEN_LENGTH if is_alone else _OPEN_SIDE, 4 * example)
+    return max(_OPEN_LENGTH if len(sides) == 1 else _OPEN_SIDE, 4 * example)
 
 
 def _climb(
@@ -127,7 +146,7 @@ def _climb(
 def _tell_limit(maker: _Maker, info: AxisInfo, end: int, reason: str) -> None:
     reached = max((same[0].sizes[info.name] for same in maker.made.values()), default=0)
     # Nothing was promised about an open batch, and the summary shows how far it was followed.
-    if reached < end and (info.max or not _is_batch(info.name)):
+    if reached < end and (info.max or info.name not in _batch_axes(maker.baseline.survey)):
         context.notice(
             f"The gate compared values up to {info.name}={reached}, not {end}: {reason}."
         )
@@ -137,8 +156,7 @@ def _probe_corner(
     maker: _Maker, start: Sizes, ends: Sizes, cost_of: Callable[[Feed], float]
 ) -> None:
     """Grow all sides together, since a count of pixels is largest only there."""
-    sides = [name for name in ends if not _is_batch(name)]
-    sizes = start
+    sides, sizes = list(ends), start
     while len(sides) > 1 and (probe := maker.at(sizes)):
         larger = sizes | {name: min(2 * sizes[name], ends[name]) for name in sides}
         growth = math.prod(larger[name] / max(sizes[name], 1) for name in sides)

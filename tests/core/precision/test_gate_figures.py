@@ -76,7 +76,7 @@ def test_the_advised_figure_also_covers_the_channels():
     with pytest.raises(VerificationError) as caught:
         export(model, VECTORS, precision="int8", trials=1)
     figure = caught.value.result.approximation.passing_agreement
-    assert figure < 0.99 and f"--min-agreement {figure:g}." in caught.value.fix
+    assert figure < 0.99 and caught.value.fix.endswith(f"--min-agreement {figure:g}")
     assert export(model, VECTORS, precision="int8", trials=1, min_agreement=figure).approximation
 
 

@@ -141,7 +141,7 @@ def test_a_file_that_misses_the_gate_is_not_written_and_the_advice_works():
         export(model, min_agreement=0.999999, **options)
     assert Path("model.onnx").read_text() == "old"
     assert len(caught.value.result.approximation.trials) == 3
-    advice = caught.value.fix.split("--min-agreement ")[1].split(". ")[0]
+    advice = caught.value.fix.split("--min-agreement ")[1]
     assert export(model, min_agreement=advice, **options).approximation
 
 

@@ -32,7 +32,7 @@ def test_int8_that_saturates_on_long_inputs_is_refused_and_no_figure_is_advised(
     torch.manual_seed(0)
     with pytest.raises(VerificationError, match=r"time=\d+, output has r2") as caught:
         export(RunningSum(), signals(2000), precision="int8", samples="signals.npy", trials=1)
-    assert "--min-agreement" not in caught.value.fix and "none of them tested" in caught.value.fix
+    assert caught.value.fix.endswith("an export without --precision succeeds.")
 
 
 def test_the_search_finds_the_layer_that_fails_only_on_long_inputs():
@@ -58,10 +58,11 @@ def test_int8_is_not_blamed_for_noise_that_is_unlike_its_samples():
     assert [(sizes[name][0], sizes[name][-1]) for name in ("height", "width")] == [(8, 200)] * 2
 
 
-def test_an_axis_without_an_end_is_followed_to_a_stated_length():
-    sequences = Input((Axis("batch"), Axis("time", 8), 64))
+@pytest.mark.parametrize("batch", ["batch", "n"])
+def test_an_axis_without_an_end_is_followed_to_a_stated_length(batch):
+    sequences = Input((Axis(batch), Axis("time", 8), 64))
     found = export(nn.Linear(64, 256), sequences, precision="fp16").approximation
-    assert found.compared_sizes["time"][-1] >= 8192 and found.compared_sizes["batch"][-1] >= 16
+    assert found.compared_sizes["time"][-1] >= 8192 and found.compared_sizes[batch][-1] >= 16
 
 
 def test_what_is_too_costly_is_told(monkeypatch):
@@ -72,3 +73,11 @@ def test_what_is_too_costly_is_told(monkeypatch):
     reached = result.approximation.compared_sizes["time"][-1]
     assert 256 <= reached < 100_000
     assert any(f"up to time={reached}, not 100000" in notice for notice in notices(result))
+
+
+def test_an_end_that_the_verification_ran_is_still_held_to_the_budget(monkeypatch):
+    monkeypatch.setattr(size_probes, "_BUDGET", 1e5)
+    torch.manual_seed(0)
+    result = export(nn.Linear(64, 64), Input((1, Axis("time", 8, max=50_000), 64)), precision="fp16")
+    assert result.approximation.compared_sizes["time"][-1] < 2000
+    assert any("not 50000" in notice for notice in notices(result))
