@@ -49,6 +49,8 @@ class ChannelGroups:
     """What a channel adds to the variance of its group."""
     own_variance: Array
     """What its error is compared with when it is judged alone."""
+    values_per_sample: float = 0
+    """The mean number of values that one sample has in each channel."""
 
 
 def group_channels(stats: ChannelStats) -> ChannelGroups:
@@ -71,6 +73,7 @@ def group_channels(stats: ChannelStats) -> ChannelGroups:
         stats.mean,
         np.square(spread),
         np.square(own_scale),
+        stats.count / stats.samples,
     )
 
 

@@ -29,6 +29,7 @@ class ChannelStats:
     fractions: Array
     """The number of values that are not whole."""
     count: int = 0
+    samples: int = 0
 
     @classmethod
     def empty(cls, axis: int, width: int) -> ChannelStats:
@@ -45,6 +46,7 @@ class ChannelStats:
         self.nonzero += (values != 0).sum(others)
         self.fractions += is_fraction.sum(others)
         self.count += values.size // len(self.total)
+        self.samples += 1
 
     @property
     def mean(self) -> Array:

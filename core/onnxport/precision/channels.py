@@ -42,6 +42,7 @@ class _Sums:
     squared_error: Array
     squared_offset: Array
     """Of the model's values from their mean on the samples."""
+    squared_values: Array
     unequal: Array
     compared: Array
     count: int = 0
@@ -66,7 +67,7 @@ class OutputLayout:
         return any(len(_index_sets(part, channels)) for channels in self.axes)
 
     def errors(self, pairs: Iterable[Pair]) -> OutputErrors:
-        sums = [_Sums(channels, *np.zeros((4, len(channels.mean)))) for channels in self.axes]
+        sums = [_Sums(channels, *np.zeros((5, len(channels.mean)))) for channels in self.axes]
         for pair in pairs:
             if pair.expected.size and pair.expected.ndim == self.rank:
                 _add(sums, pair)
@@ -96,13 +97,18 @@ class OutputErrors:
 
         A sum over a longer axis, or a mean over a shorter one, strays further than it did on the
         samples, and so does its error. Then that distance takes the place of the variance.
+
+        An output may also stay near zero over most of a long axis. Those values must not dilute an
+        error in the rest, so the scale exceeds that of one sample only as far as the values do.
         """
         found = [PartError(0.0, "")]
         for sums in self.sums:
             for group in sums.channels.groups:
-                usual = sums.channels.variance[group].sum() * sums.count
-                variance = max(usual, sums.squared_offset[group].sum())
-                error = _ratio(sums.squared_error[group].sum(), variance)
+                variance = sums.channels.variance[group].sum()
+                scale = max(variance * sums.count, sums.squared_offset[group].sum())
+                of_a_sample = variance * sums.channels.values_per_sample
+                scale = min(scale, max(of_a_sample, sums.squared_values[group].sum()))
+                error = _ratio(sums.squared_error[group].sum(), scale)
                 found.append(PartError(float(error), _described(group, sums.channels)))
         return max(found, key=lambda part: part.error)
 
@@ -126,6 +132,7 @@ def _add(all_sums: list[_Sums], pair: Pair) -> None:
         sums.count += count
         sums.squared_error += squared_error.sum(others)
         sums.squared_offset += np.square(values - np.expand_dims(channels.mean, others)).sum(others)
+        sums.squared_values += np.square(values).sum(others)
         if len(channels.whole):
             sums.unequal += (gap != 0).sum(others)
             # Rows of zeros that only fill a list of detections must not outvote the real ones.

@@ -2,8 +2,8 @@
 
 fp16 counts exactly only up to 2048, and near 8000 its steps are 4 wide. That is a small error for
 an activation, and a fatal one for an angle, a pixel or an index. Such values are found from both
-ends: forward from where a size or an integer becomes a float, and backward from the operators that
-need every digit of their input.
+ends: forward from where a size or an integer becomes a float, or where an input or a table holds
+such large numbers, and backward from the operators that need every digit of their input.
 """
 
 from __future__ import annotations
@@ -42,6 +42,7 @@ _WIDE_INTEGERS = frozenset(
     | {TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64}
 )
 _INTEGERS = _WIDE_INTEGERS | {TensorProto.INT8, TensorProto.UINT8}
+_EXACT_UP_TO = 2048
 _BOUNDED = 32
 """Once it is mixed with activations, a value below this is one of them. fp16 rounds it by 0.01."""
 _MAX_COORDINATES = 4
@@ -79,12 +80,14 @@ class _Flow:
             for name, tensor in self._weights.items()
             if math.prod(tensor.dims) <= MAX_CONSTANT_ELEMENTS
         }
-        positions: set[str] = set()
+        large = {name for name, seen in ranges.items() if seen.high > _EXACT_UP_TO}
+        positions = large & {value.name for value in self._graph.input}
         masks: set[str] = set()
         nodes = []
         for node in self._graph.node:
             inputs, outputs = set(self._floats(node.input)), self._floats(node.output)
-            if self._starts_a_position(node, masks):
+            is_constant = inputs <= constants and not self._is_layer(node)
+            if self._starts_a_position(node, masks) or (is_constant and large & {*outputs}):
                 nodes.append(node)
                 positions.update(outputs)
             elif node.op_type == "Cast" and not inputs:
@@ -98,7 +101,7 @@ class _Flow:
                     if node.op_type not in _BOUNDING
                     and (is_pure or name not in ranges or ranges[name].largest > _BOUNDED)
                 )
-            elif inputs <= constants and not self._is_layer(node):
+            elif is_constant:
                 constants.update(outputs)
             elif inputs <= masks | constants and node.op_type in _MOVING:
                 masks.update(outputs)

@@ -59,6 +59,29 @@ class Buckets(Layered):
         return self.linear(x) + self.table((seconds / 3).long())
 
 
+class DecayFromATable(Layered):
+    """Its positions are floats from the start, and its output is near zero but for the end."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("steps", torch.arange(8192.0)[:, None])
+
+    def forward(self, x):
+        steps = self.steps[: x.shape[1]]
+        return self.linear(x) * ((steps - steps[-1:]) / 3).exp()
+
+
+class DecayByCounting(Layered):
+    def forward(self, x):
+        steps = torch.ones_like(x[..., :1]).cumsum(1)
+        return self.linear(x) * ((steps - steps[:, -1:]) / 3).exp()
+
+
+class Intervals(Layered):
+    def forward(self, x, seconds):
+        return self.linear(x) + (seconds - seconds.roll(1, 1)).clamp(0, 2)[..., None]
+
+
 class Warp(nn.Module):
     def __init__(self):
         super().__init__()
@@ -91,6 +114,9 @@ CASES = {
     Timestamps: (beside("seconds", "float32"), [LONG, COUNT + 0.3]),
     Peak: (SEQUENCE, [LONG]),
     Buckets: (beside("seconds", "float32"), [LONG, COUNT + 0.3]),
+    DecayFromATable: (SEQUENCE, [LONG]),
+    DecayByCounting: (SEQUENCE, [LONG]),
+    Intervals: (beside("seconds", "float32"), [LONG, COUNT + 0.3]),
     Warp: (Input((1, 3, 8, Axis("width", 32, min=2, max=4096))), [torch.randn(1, 3, 8, 4000)]),
 }
 
@@ -103,7 +129,7 @@ def test_the_far_end_is_as_exact_as_the_near_one(kind):
     assert np.abs(model(*tensors).detach().numpy() - as_fp16_hardware(*tensors)).max() < 0.02
 
 
-@pytest.mark.parametrize("kind", [Rotary, Peak, Warp])
+@pytest.mark.parametrize("kind", [Rotary, Peak, Warp, DecayFromATable])
 def test_the_gate_would_refuse_positions_in_fp16(kind, monkeypatch):
     monkeypatch.setattr(search, "position_nodes", lambda *_: frozenset())
     with pytest.raises(VerificationError, match=r"at (batch=1, time|width)=\d{3,}, output has"):
