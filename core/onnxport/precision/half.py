@@ -13,7 +13,7 @@ import onnx_ir.passes.common
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxport.graph import store
-from onnxport.precision.positions import MAX_CONSTANT_ELEMENTS
+from onnxport.precision.positions import MAX_CONSTANT_ELEMENTS, MOVING_OPS
 from onnxport.precision.ranges import Range
 from onnxport.precision.source import Setting, Source
 
@@ -31,8 +31,25 @@ def out_of_range(source: Source, ranges: Mapping[str, Range]) -> frozenset[str]:
         if tensor.data_type == TensorProto.FLOAT:
             values = np.abs(numpy_helper.to_array(tensor))
             magnitudes[tensor.name] = values.max(initial=0, where=np.isfinite(values))
-    unfit = {name for name, top in magnitudes.items() if top > _LARGEST or 0 < top < _SMALLEST}
+    tiny = {name for name, top in magnitudes.items() if 0 < top < _SMALLEST}
+    unfit = tiny | _kept_from_zero(model.graph, tiny)
+    unfit |= {name for name, top in magnitudes.items() if top > _LARGEST}
     return frozenset(node.name for node in model.graph.node if unfit & {*node.input, *node.output})
+
+
+def _kept_from_zero(graph: onnx.GraphProto, epsilons: set[str]) -> set[str]:
+    """The tensors that carry an epsilon to the division or logarithm that it protects.
+
+    Their usual values fit fp16. But on a row of zeros they hold only the epsilon, which fp16 would
+    turn into zero again, and `F.normalize` would give NaN.
+    """
+    guarded: set[str] = set()
+    for node in graph.node:
+        takes_epsilon = node.op_type in ("Add", "Clip", "Max") and epsilons & {*node.input}
+        passes_it_on = node.op_type in MOVING_OPS | {"Sqrt"} and guarded & {*node.input}
+        if takes_epsilon or passes_it_on:
+            guarded.update(node.output)
+    return guarded
 
 
 def settings(source: Source, in_float32: frozenset[str]) -> list[Setting]:

@@ -17,7 +17,7 @@ from onnx import NodeProto, TensorProto
 from onnxport.precision.ranges import Range
 from onnxport.precision.source import WEIGHTED_OPS
 
-_MOVING = frozenset(
+MOVING_OPS = frozenset(
     {"Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad"}
     | {"Reshape", "ScatterElements", "ScatterND", "Slice", "Split", "Squeeze", "Tile"}
     | {"Transpose", "Unsqueeze", "Where"}
@@ -103,7 +103,7 @@ class _Flow:
                 )
             elif is_constant:
                 constants.update(outputs)
-            elif inputs <= masks | constants and node.op_type in _MOVING:
+            elif inputs <= masks | constants and node.op_type in MOVING_OPS:
                 masks.update(outputs)
         return nodes, constants
 

@@ -1,4 +1,4 @@
-"""fp16 leaves positions and indices in float32."""
+"""fp16 leaves positions, indices and epsilons in float32."""
 
 import numpy as np
 import onnx
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import export
+from helpers import Lambda, export
 from onnxport import Axis, Input, VerificationError
 from onnxport.precision import search
 
@@ -123,6 +123,7 @@ CASES = {
 
 @pytest.mark.parametrize("kind", CASES)
 def test_the_far_end_is_as_exact_as_the_near_one(kind):
+    torch.manual_seed(0)
     model, (inputs, tensors) = kind(), CASES[kind]
     found = export(model, inputs, precision="fp16", trials=1).approximation
     assert found.positions
@@ -134,6 +135,16 @@ def test_the_gate_would_refuse_positions_in_fp16(kind, monkeypatch):
     monkeypatch.setattr(search, "position_nodes", lambda *_: frozenset())
     with pytest.raises(VerificationError, match=r"at (batch=1, time|width)=\d{3,}, output has"):
         export(kind(), CASES[kind][0], precision="fp16", trials=1)
+
+
+@pytest.mark.parametrize("guarded", [F.normalize, lambda y: (y.square() + 1e-10).log().clamp(min=-30)])
+def test_an_epsilon_reaches_the_operator_that_it_protects(guarded):
+    torch.manual_seed(0)
+    linear = nn.Linear(64, 64, bias=False)
+    model = Lambda(lambda x: guarded(linear(x)), linear=linear)
+    export(model, Input((Axis("batch"), 64)), precision="fp16", trials=1)
+    zeros = torch.zeros(1, 64)
+    assert np.abs(model(zeros).detach().numpy() - as_fp16_hardware(zeros)).max() < 0.02
 
 
 def test_a_scale_from_a_size_does_not_keep_the_layers_in_float32():
