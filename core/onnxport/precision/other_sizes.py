@@ -57,7 +57,7 @@ class SizeCheck:
                 _, pairs = comparable(probes, [answer_to[p] for p in probes], wanted.output)
                 # A fault of the size shows on every input of that size, and an unlucky input does
                 # not.
-                faults = [_fault(layout, pair, limits) for pair in pairs]
+                faults = [_fault(layout, pair, limits, len(probes)) for pair in pairs]
                 if all(faults):
                     return Problem(f"at {probes[0].label}, {wanted.name} {faults[0]}", probes[0])
         return None
@@ -76,12 +76,15 @@ def _limits(layout: OutputLayout, held_out: Sequence[Pair], required: float) -> 
     return _Limits(max(error, 1 - required), max(unequal, 1 - required, 0.03))
 
 
-def _fault(layout: OutputLayout, pair: Pair, limits: _Limits) -> str:
+def _fault(layout: OutputLayout, pair: Pair, limits: _Limits, inputs: int) -> str:
+    """`inputs` is the number of inputs of this size, which must all show the fault."""
     errors = layout.errors([pair])
     if (worst := errors.at_any_size()).error > limits.error:
         return f"has r2 {max(1 - worst.error, 0):.4f}{_in(worst)}, under {1 - limits.error:.4f}"
     worst = errors.worst(Part.WHOLE_NUMBERS)
-    if worst.error > limits.unequal and errors.unequal_whole_numbers() > _FLIPS:
+    # An output may hold a single index. If that is wrong on every input, it is no near tie.
+    changed = errors.unequal_whole_numbers() * (inputs if worst.error == 1 else 1)
+    if worst.error > limits.unequal and changed > _FLIPS:
         return f"has {worst.error:.0%} of its whole numbers changed{_in(worst)}"
     return ""
 

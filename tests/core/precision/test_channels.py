@@ -9,6 +9,7 @@ from torch import nn
 from helpers import Lambda, export, run_file
 from onnxport import Axis, Input, Model, VerificationError
 from onnxport.comparing.measures import Pair, agreement
+from onnxport.precision import search
 from onnxport.precision.channels import OutputLayout, Part
 from onnxport.result import TensorInfo
 
@@ -50,7 +51,8 @@ def test_the_search_finds_a_file_whose_scores_survive_beside_coordinates(classes
     np.save("images.npy", smooth_images(40).numpy())
     result = export(Model(model, measure=measure), PHOTOS, precision="int8", samples="images.npy")
     first, *_, last = result.approximation.trials
-    assert first.scores[0].value > 0.99 and not first.passed
+    # The whole output's figure depends on the setting that this CPU does best with.
+    assert not first.passed and 1 - first.weakest.value > 10 * (1 - first.scores[0].value)
     assert f"of axis {2 if layout == 'rows' else 1}" in first.weakest.part
     assert last.float_layers == ["/model/head/Conv"]
 
@@ -175,15 +177,20 @@ def test_class_ids_must_be_equal_however_many_rows_are_padding():
     assert found[Part.WHOLE_NUMBERS].where == "channel 5 of axis 2"
 
 
-def test_a_file_that_rounds_the_ids_which_pass_through_it_is_not_written():
+def test_ids_pass_through_unchanged_and_a_file_that_rounds_them_is_not_written(monkeypatch):
     linear = nn.Linear(64, 8)
     model = Lambda(lambda x: torch.cat([linear(x[:, 1:]), x[:, :1]], 1), linear=linear)
     rows = np.random.default_rng(0).standard_normal((40, 65), np.float32)
     rows[:, 0] = np.arange(9000, 9040)
     rows[::2, 0] -= 5000
     np.save("rows.npy", rows)
+    inputs, options = Input((Axis("batch"), 65)), {"samples": "rows.npy", "trials": 1}
+    export(model, inputs, precision="fp16", **options)
+    assert (run_file("model.onnx", rows)[0][:, 8] == rows[:, 0]).all()
+
+    monkeypatch.setattr(search, "position_nodes", lambda *_: frozenset())
     with pytest.raises(VerificationError, match=r"equal 0\.\d+ on output \(channel 8 of axis 1\)"):
-        export(model, Input((Axis("batch"), 65)), precision="fp16", samples="rows.npy", trials=1)
+        export(model, inputs, precision="fp16", **options)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

@@ -73,11 +73,13 @@ def test_the_advised_figure_also_covers_the_channels():
     torch.manual_seed(0)
     good, bad = nn.Linear(64, 8), lopsided(100)
     model = Lambda(lambda x: torch.cat([good(x) * 500, bad(x)], 1), good=good, bad=bad)
+    # Dynamic int8 takes one range for a whole batch, so a large one would fail at any figure.
+    single = Input((Axis("batch", 1, dynamic=False), 64))
     with pytest.raises(VerificationError) as caught:
-        export(model, VECTORS, precision="int8", trials=1)
+        export(model, single, precision="int8", trials=1)
     figure = caught.value.result.approximation.passing_agreement
     assert figure < 0.99 and caught.value.fix.endswith(f"--min-agreement {figure:g}")
-    assert export(model, VECTORS, precision="int8", trials=1, min_agreement=figure).approximation
+    assert export(model, single, precision="int8", trials=1, min_agreement=figure).approximation
 
 
 def test_no_figure_is_advised_when_an_output_that_it_does_not_reach_fails_too():
