@@ -1,7 +1,9 @@
-"""Quantizes two trained networks on photographs, and times each file beside its float32 one."""
+"""Converts trained networks to fp16 and int8, and reports the gate's figures, size and speed."""
 
 import argparse
 import json
+import pydoc_data.topics
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,9 +15,19 @@ import onnxruntime
 import subjects
 import timm
 import torch
+import transformers
 from onnx import TensorProto, helper, numpy_helper
 
+import onnxport
+from onnxport import Axis, Input
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = {
+    "ResNet-18": (
+        "--plugin generic --model torchvision.models:resnet18 --weights resnet18.pt "
+        "--input images:1x3x224x224 --pixels imagenet --measure top1",
+        (224, 224),
+    ),
     "ResNet-50": (
         "--plugin generic --model torchvision.models:resnet50 --weights resnet50.pt "
         "--input images:1x3x224x224 --pixels imagenet --measure top1",
@@ -25,9 +37,9 @@ MODELS = {
 }
 
 
-def onnxport(line: str, folder: Path) -> dict:
-    command = [sys.executable, "-m", "onnxport", *line.split(), "--json", "-q"]
-    return json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE).stdout)
+def command(line: str, folder: Path) -> dict:
+    words = [sys.executable, "-m", "onnxport", *line.split(), "--json", "-q"]
+    return json.loads(subprocess.run(words, cwd=folder, stdout=subprocess.PIPE).stdout)
 
 
 def products_per_second(dtype: type) -> float:
@@ -57,19 +69,25 @@ def products_per_second(dtype: type) -> float:
 
 def compare(name: str, folder: Path) -> None:
     line, size = MODELS[name]
-    calibration = subjects.crops(folder / f"seen{size[0]}", subjects.CALIBRATION_PHOTOS, 64, size)
-    held_out = subjects.crops(folder / f"unseen{size[0]}", subjects.HELD_OUT_PHOTOS, 204, size)
+    if name == "FastReID R50":
+        subjects.fastreid_r50(folder)
+    else:
+        network = name.lower().replace("-", "")
+        trained = timm.create_model(f"{network}.a1_in1k", pretrained=True)
+        torch.save(trained.state_dict(), folder / f"{network}.pt")
+    calibration = subjects.crops(folder / "seen", subjects.CALIBRATION_PHOTOS, 64, size)
+    held_out = subjects.crops(folder / "unseen", subjects.HELD_OUT_PHOTOS, 204, size)
     samples = f"--samples {calibration.name} --held-out {held_out.name}"
-    onnxport(f"run {line} -o fp32.onnx", folder)
+    command(f"run {line} -o fp32.onnx", folder)
     for precision in ("fp16", "int8"):
-        result = onnxport(
+        result = command(
             f"run {line} {samples} --precision {precision} -o {precision}.onnx", folder
         )
         if result["failure"]:
             print(f"| {name} | {precision} | {result['failure']['message']} |")
             continue
         found, last = result["approximation"], result["approximation"]["trials"][-1]
-        exact, own = onnxport(f"bench fp32.onnx {precision}.onnx --batches 1 --threads 2", folder)[
+        exact, own = command(f"bench fp32.onnx {precision}.onnx --batches 1 --threads 2", folder)[
             "rows"
         ]
         print(
@@ -81,15 +99,64 @@ def compare(name: str, folder: Path) -> None:
         )
 
 
+class SentenceEncoder(torch.nn.Module):
+    """MiniLM with the mean pooling that sentence-transformers puts behind it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bert = transformers.AutoModel.from_pretrained(MINILM)
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        tokens, weights = self.bert(ids, mask).last_hidden_state, mask[..., None].float()
+        mean = (tokens * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+        return torch.nn.functional.normalize(mean)
+
+
+def write_sentences(folder: Path, count: int) -> None:
+    """Sentences of the Python reference, which every installation has."""
+    text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
+    sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][a-z ,]{40,140}\.", text)))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    folder.mkdir()
+    for index, sentence in enumerate(np.random.default_rng(0).permutation(sentences)[:count]):
+        tokens = tokenizer(str(sentence), return_tensors="np")
+        np.savez(folder / f"{index:03}", ids=tokens["input_ids"], mask=tokens["attention_mask"])
+
+
+def compare_embeddings(folder: Path) -> None:
+    write_sentences(folder / "sentences", 200)
+    shape = (Axis("batch"), Axis("tokens", 16, max=512))
+    inputs = {
+        "ids": Input(shape, "int64", range=(0, 30521)),
+        "mask": Input(shape, "int64", range=(0, 1)),
+    }
+    model = onnxport.Model(SentenceEncoder().eval(), measure="cosine")
+    for precision in ("fp16", "int8"):
+        path, samples = folder / f"{precision}.onnx", folder / "sentences"
+        result = onnxport.export(model, inputs, path, precision=precision, samples=samples)
+        found = result.approximation
+        last, score = found.trials[-1], found.trials[-1].scores[0]
+        print(
+            f"MiniLM in {precision}: cosine {score.value:.4f}, {score.worst:.4f} at worst, "
+            f"{score.same_neighbour:.1%} of {found.held_out_samples} keep their neighbour, "
+            f"{len(last.float_layers)} of {found.layers} layers in float32, "
+            f"size {last.size_bytes / found.float32_bytes:.2f}, "
+            f"compared up to {found.compared_sizes['tokens'][-1]} tokens",
+            flush=True,
+        )
+
+
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        trained = timm.create_model("resnet50.a1_in1k", pretrained=True)
-        torch.save(trained.state_dict(), Path(name) / "resnet50.pt")
-        subjects.fastreid_r50(Path(name))
-        print("| Model | Precision | Gate | Layers in float32 | Size | Speed | Run |")
-        for model in MODELS:
-            compare(model, Path(name))
+    known = [*MODELS, "MiniLM"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=known, default=known)
+    print("| Model | Precision | Gate | Layers in float32 | Size | Speed | Run |")
+    for model in parser.parse_args().models:
+        with tempfile.TemporaryDirectory() as name:
+            if model == "MiniLM":
+                compare_embeddings(Path(name))
+            else:
+                compare(model, Path(name))
     for dtype in (np.float32, np.int8):
         print(f"{dtype.__name__}: {products_per_second(dtype) / 1e9:.0f} billion products a second")
 
