@@ -137,7 +137,9 @@ def test_the_gate_would_refuse_positions_in_fp16(kind, monkeypatch):
         export(kind(), CASES[kind][0], precision="fp16", trials=1)
 
 
-@pytest.mark.parametrize("guarded", [F.normalize, lambda y: (y.square() + 1e-10).log().clamp(min=-30)])
+@pytest.mark.parametrize(
+    "guarded", [F.normalize, lambda y: (y.square() + 1e-10).log().clamp(min=-30)]
+)
 def test_an_epsilon_reaches_the_operator_that_it_protects(guarded):
     torch.manual_seed(0)
     linear = nn.Linear(64, 64, bias=False)

@@ -296,7 +296,8 @@ def test_int8_gives_the_same_bytes_in_another_process(net):
         )
 
 
-def test_a_trained_network_keeps_its_classes_on_photographs():
+@pytest.mark.parametrize(("precision", "share"), [("int8", 0.5), ("fp16", 0.51)])
+def test_a_trained_network_keeps_its_classes_on_photographs(precision, share):
     Path("photos").mkdir()
     photos = [skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket()]
     for index in range(24):
@@ -304,9 +305,9 @@ def test_a_trained_network_keeps_its_classes_on_photographs():
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     options = {"samples": "photos", "pixels": "imagenet", "input_format": "uint8-nhwc"}
     result = export(
-        model, Input((Axis("batch"), 3, 128, 128)), precision="int8", measure="top1", **options
+        model, Input((Axis("batch"), 3, 128, 128)), precision=precision, measure="top1", **options
     )
-    assert result.size_bytes < 0.5 * result.approximation.float32_bytes
+    assert result.size_bytes < share * result.approximation.float32_bytes
     cat = np.asarray(Image.fromarray(photos[0]).resize((128, 128)))
     assert run_file("model.onnx", cat[None])[0].argmax() in range(281, 286)  # ImageNet's cats
 

@@ -78,6 +78,8 @@ def test_what_is_too_costly_is_told(monkeypatch):
 def test_an_end_that_the_verification_ran_is_still_held_to_the_budget(monkeypatch):
     monkeypatch.setattr(size_probes, "_BUDGET", 1e5)
     torch.manual_seed(0)
-    result = export(nn.Linear(64, 64), Input((1, Axis("time", 8, max=50_000), 64)), precision="fp16")
+    result = export(
+        nn.Linear(64, 64), Input((1, Axis("time", 8, max=50_000), 64)), precision="fp16"
+    )
     assert result.approximation.compared_sizes["time"][-1] < 2000
     assert any("not 50000" in notice for notice in notices(result))
