@@ -1,7 +1,7 @@
 """The inputs on which the gate compares values across the range of each axis.
 
 They have the sizes of the verification, and sizes that double from there to the end of each axis.
-The gate holds all tensors of a run at once, so it has a budget of its own, below the verification's.
+The gate holds all tensors of a run at once, so it has a smaller budget than the verification.
 
 Noise would be unfair to an int8 file whose ranges come from real samples. So where there are
 samples, these inputs are the calibration samples, cropped or joined end to end.
