@@ -51,8 +51,7 @@ def test_the_search_finds_a_file_whose_scores_survive_beside_coordinates(classes
     np.save("images.npy", smooth_images(40).numpy())
     result = export(Model(model, measure=measure), PHOTOS, precision="int8", samples="images.npy")
     first, *_, last = result.approximation.trials
-    # The whole output's figure depends on the setting that this CPU does best with.
-    assert not first.passed and 1 - first.weakest.value > 10 * (1 - first.scores[0].value)
+    assert first.scores[0].value > 0.99 and not first.passed
     assert f"of axis {2 if layout == 'rows' else 1}" in first.weakest.part
     assert last.float_layers == ["/model/head/Conv"]
 
