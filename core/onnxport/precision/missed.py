@@ -23,7 +23,7 @@ def missed_gate(found: Approximation) -> VerificationError:
     rows = [
         f"  {len(trial.float_layers):3} of {found.layers} layers in float32, "
         f"{trial.size_bytes / found.float32_bytes:4.0%} of the size: "
-        f"{trial.problem or trial.weakest}{'  <- the best' if trial is best else ''}"
+        f"{_faults(trial)}{'  <- the best' if trial is best else ''}"
         for trial in found.trials
     ]
     kind = "generated inputs" if found.generated_samples else "held-out samples"
@@ -32,6 +32,13 @@ def missed_gate(found: Approximation) -> VerificationError:
         f"for {best.weakest.measure} {best.weakest.required:g}:\n" + "\n".join(rows),
         _advice(found),
     )
+
+
+def _faults(trial: Trial) -> str:
+    """A fault at another size must not hide one on the samples."""
+    weakest = trial.weakest
+    on_samples = str(weakest) if weakest.value < weakest.required else ""
+    return "; ".join(filter(None, (on_samples, trial.problem)))
 
 
 def _advice(found: Approximation) -> str:
