@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping
 
@@ -12,6 +13,7 @@ import onnx_ir.passes.common
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxport.graph import store
+from onnxport.precision.positions import MAX_CONSTANT_ELEMENTS, MOVING_OPS
 from onnxport.precision.ranges import Range
 from onnxport.precision.source import Setting, Source
 
@@ -29,12 +31,29 @@ def out_of_range(source: Source, ranges: Mapping[str, Range]) -> frozenset[str]:
         if tensor.data_type == TensorProto.FLOAT:
             values = np.abs(numpy_helper.to_array(tensor))
             magnitudes[tensor.name] = values.max(initial=0, where=np.isfinite(values))
-    unfit = {name for name, top in magnitudes.items() if top > _LARGEST or 0 < top < _SMALLEST}
+    tiny = {name for name, top in magnitudes.items() if 0 < top < _SMALLEST}
+    unfit = tiny | _kept_from_zero(model.graph, tiny)
+    unfit |= {name for name, top in magnitudes.items() if top > _LARGEST}
     return frozenset(node.name for node in model.graph.node if unfit & {*node.input, *node.output})
 
 
-def settings(source: Source, unfit: frozenset[str]) -> list[Setting]:
-    always = unfit | _transposes_before_matmuls(source.model.graph)
+def _kept_from_zero(graph: onnx.GraphProto, epsilons: set[str]) -> set[str]:
+    """The tensors that carry an epsilon to the division or logarithm that it protects.
+
+    Their usual values fit fp16. But on a row of zeros they hold only the epsilon, which fp16 would
+    turn into zero again, and `F.normalize` would give NaN.
+    """
+    guarded: set[str] = set()
+    for node in graph.node:
+        takes_epsilon = node.op_type in ("Add", "Clip", "Max") and epsilons & {*node.input}
+        passes_it_on = node.op_type in MOVING_OPS | {"Sqrt"} and guarded & {*node.input}
+        if takes_epsilon or passes_it_on:
+            guarded.update(node.output)
+    return guarded
+
+
+def settings(source: Source, in_float32: frozenset[str]) -> list[Setting]:
+    always = in_float32 | _transposes_before_matmuls(source.model.graph)
     return [Setting("fp16", lambda kept: _converted(source.copy(), kept | always))]
 
 
@@ -50,6 +69,7 @@ def _converted(model: onnx.ModelProto, kept: frozenset[str]) -> onnx.ModelProto:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     original_nodes = {node.name for node in store.nodes(model)}
+    _separate_constants(model.graph, kept)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = convert_float_to_float16(
@@ -60,6 +80,31 @@ def _converted(model: onnx.ModelProto, kept: frozenset[str]) -> onnx.ModelProto:
     onnx_ir.passes.common.RemoveUnusedNodesPass()(graph)
     graph.graph.sort()
     return onnx_ir.to_proto(graph)
+
+
+def _separate_constants(graph: onnx.GraphProto, kept: frozenset[str]) -> None:
+    """Give the float32 nodes their own copy of each small constant that fp16 nodes read too.
+
+    The converter would round it for all its readers.
+    """
+    in_half = {name for node in graph.node if node.name not in kept for name in node.input}
+    shared = {
+        tensor.name: tensor
+        for tensor in graph.initializer
+        if tensor.data_type == TensorProto.FLOAT
+        and tensor.name in in_half
+        and math.prod(tensor.dims) <= MAX_CONSTANT_ELEMENTS
+    }
+    copied = set()
+    for node in (node for node in graph.node if node.name in kept):
+        for index, name in enumerate(node.input):
+            if name in shared:
+                node.input[index] = f"{name}/float32"
+                copied.add(name)
+    for name in sorted(copied):
+        copy = graph.initializer.add()
+        copy.CopyFrom(shared[name])
+        copy.name = f"{name}/float32"
 
 
 def _skip_round_trips(graph: onnx_ir.Graph, original_nodes: set[str]) -> None:

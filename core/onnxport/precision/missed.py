@@ -1,11 +1,21 @@
-"""The error for a search in which no trial met the gate."""
+"""The error for a search in which no trial met the gate, and the advice that goes with it."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
+from onnxport._support import context
 from onnxport.errors import VerificationError
+from onnxport.precision.gate import Gate
+from onnxport.precision.trials import TrialRun, TrialRunner
 from onnxport.result import Approximation, Trial
+
+_FIGURES_TRIED = 2
+_LOWEST_ADVISED = 0.5
+"""A file that agrees less than this is of no use to anyone."""
 
 
 def missed_gate(found: Approximation) -> VerificationError:
@@ -13,20 +23,75 @@ def missed_gate(found: Approximation) -> VerificationError:
     rows = [
         f"  {len(trial.float_layers):3} of {found.layers} layers in float32, "
         f"{trial.size_bytes / found.float32_bytes:4.0%} of the size: "
-        f"{trial.problem or trial.weakest}{'  <- the best' if trial is best else ''}"
+        f"{_faults(trial)}{'  <- the best' if trial is best else ''}"
         for trial in found.trials
     ]
     kind = "generated inputs" if found.generated_samples else "held-out samples"
     return VerificationError(
         f"No {found.precision} file met the gate on {found.held_out_samples} {kind}, which asks "
         f"for {best.weakest.measure} {best.weakest.required:g}:\n" + "\n".join(rows),
-        _advice(best, "fp16" if found.precision == "int8" else "fp32"),
+        _advice(found),
     )
 
 
-def _advice(best: Trial, higher: str) -> str:
-    # --min-agreement may apply to the first score only, so it is not advised for another.
-    figure = math.floor(best.weakest.value * 1000) / 1000
-    if best.problem or best.weakest is not best.scores[0] or figure <= 0:
-        return f"Pass --precision {higher}, or choose the --measure and --outputs that matter."
-    return f"If that is enough, pass --min-agreement {figure:g}. Otherwise, --precision {higher}"
+def _faults(trial: Trial) -> str:
+    """A fault at another size must not hide one on the samples."""
+    weakest = trial.weakest
+    on_samples = str(weakest) if weakest.value < weakest.required else ""
+    return "; ".join(filter(None, (on_samples, trial.problem)))
+
+
+def _advice(found: Approximation) -> str:
+    """It offers only what has been run."""
+    exact = "The float32 graph was verified, so an export without --precision succeeds."
+    if not found.passing_agreement:
+        return exact
+    figure = found.passing_agreement
+    return f"{exact}\nIf the best trial is good enough, pass --min-agreement {figure:g}"
+
+
+def passing_agreement(
+    runner: TrialRunner,
+    runs: list[TrialRun],
+    gate_for: Callable[[float], Gate],
+    search: Callable[[TrialRunner], list[TrialRun]],
+) -> float | None:
+    """A `--min-agreement` under which a trial passes, shown by running it again.
+
+    The scores alone do not tell: the option leaves some outputs as they are, and a lower figure can
+    bring in a further requirement. This is no `Suggestion`, whose trial ends at the float32 file.
+    """
+    gate = runner.gate
+    # The layers were ranked with a size at which the first trial failed. A lower figure may let
+    # that size pass, and then the user's search would try other layers than this one did.
+    ranking_may_change = runs[0].failed_size is not None
+    for _ in range(_FIGURES_TRIED):
+        best = max(runs, key=partial(_promise, gate))
+        figure = math.floor(_needed(gate, best.trial) * 1000) / 1000
+        if not _LOWEST_ADVISED <= figure < gate.requirements[0].required:
+            return None
+        context.progress(f"Trying --min-agreement {figure:g}")
+        # The notices of this gate are not about the run that the user asked for.
+        with context.recording(context.RunContext()):
+            gate = gate_for(figure)
+            lenient = replace(runner, gate=gate)
+            if ranking_may_change:
+                runs = search(lenient)
+            else:
+                runs = [lenient.run(best.setting, best.kept) or best]
+        if runs[-1].trial.passed:
+            return figure
+    return None
+
+
+def _promise(gate: Gate, run: TrialRun) -> tuple[bool, float]:
+    return not run.trial.problem, _needed(gate, run.trial)
+
+
+def _needed(gate: Gate, trial: Trial) -> float:
+    figures = (
+        wanted.agreement_needed(score.value)
+        for wanted, score in zip(gate.requirements, trial.scores, strict=True)
+        if score.value < score.required
+    )
+    return min(figures, default=1.0)

@@ -19,7 +19,8 @@ from helpers import NET_LINE, Lambda, Net, export, operators, record, run_file
 from onnxport import Axis, Input, InputError, Model, VerificationError
 from onnxport.comparing.measures import Pair, agreement
 from onnxport.graph import packing
-from onnxport.precision import gate, half
+from onnxport.precision import half
+from onnxport.precision.requirements import Requirement, constant_answer_passes
 from onnxport.runtimes import isolated
 
 VECTORS = Input((Axis("batch"), 64))
@@ -140,7 +141,7 @@ def test_a_file_that_misses_the_gate_is_not_written_and_the_advice_works():
         export(model, min_agreement=0.999999, **options)
     assert Path("model.onnx").read_text() == "old"
     assert len(caught.value.result.approximation.trials) == 3
-    advice = caught.value.fix.split("--min-agreement ")[1].split(". ")[0]
+    advice = caught.value.fix.split("--min-agreement ")[1]
     assert export(model, min_agreement=advice, **options).approximation
 
 
@@ -171,8 +172,8 @@ def test_a_measure_that_any_answer_would_meet_is_not_the_whole_gate():
 def test_a_file_that_never_gives_the_rare_class_would_not_pass():
     common, rare = np.array([[1.0, 0]]), np.array([[0, 1.0]])
     outputs = [rare if index % 50 == 7 else common for index in range(400)]
-    assert gate.constant_answer_passes(gate.Requirement(0, "classes", "top1", 0.97), outputs)
-    assert not gate.constant_answer_passes(gate.Requirement(0, "classes", "top1", 0.99), outputs)
+    assert constant_answer_passes(Requirement(0, "classes", "top1", 0.97), outputs)
+    assert not constant_answer_passes(Requirement(0, "classes", "top1", 0.99), outputs)
 
 
 def test_offsets_of_channels_do_not_hide_an_error_where_lengths_vary():
@@ -295,7 +296,8 @@ def test_int8_gives_the_same_bytes_in_another_process(net):
         )
 
 
-def test_a_trained_network_keeps_its_classes_on_photographs():
+@pytest.mark.parametrize(("precision", "share"), [("int8", 0.5), ("fp16", 0.51)])
+def test_a_trained_network_keeps_its_classes_on_photographs(precision, share):
     Path("photos").mkdir()
     photos = [skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket()]
     for index in range(24):
@@ -303,9 +305,9 @@ def test_a_trained_network_keeps_its_classes_on_photographs():
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     options = {"samples": "photos", "pixels": "imagenet", "input_format": "uint8-nhwc"}
     result = export(
-        model, Input((Axis("batch"), 3, 128, 128)), precision="int8", measure="top1", **options
+        model, Input((Axis("batch"), 3, 128, 128)), precision=precision, measure="top1", **options
     )
-    assert result.size_bytes < 0.5 * result.approximation.float32_bytes
+    assert result.size_bytes < share * result.approximation.float32_bytes
     cat = np.asarray(Image.fromarray(photos[0]).resize((128, 128)))
     assert run_file("model.onnx", cat[None])[0].argmax() in range(281, 286)  # ImageNet's cats
 
