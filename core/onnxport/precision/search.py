@@ -180,7 +180,9 @@ def _candidates(
     if most and steps:
         ranked = _most_sensitive_first(runner, first, layers)[:most]
         # The error of the worst layers hides what a setting does to the others, so choose again.
-        best = _best_setting(runner, settings, ranked[: math.ceil(len(layers) / 8) + 1])
+        # Most layers must stay converted for that, or those that a setting harms are left out too.
+        hidden = min(math.ceil(len(layers) / 8) + 1, math.ceil(len(layers) / 3))
+        best = _best_setting(runner, settings, ranked[:hidden])
         # The counts grow quadratically, since a few layers usually cause most of the error.
         counts = {round(most * (step / steps) ** 2) or 1 for step in range(1, steps + 1)}
         yield from ((best, ranked[:count]) for count in sorted(counts))

@@ -19,8 +19,10 @@ from onnxport.size_analysis.walker import Tensors
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _ROUNDINGS = {"Floor", "Ceil", "Round", *_COMPARISONS}
+_INEXACT = {"Mul", "Div", "Mod", "Pow", "Sqrt", "Reciprocal", "Log", "Exp"}
 _ARITHMETIC = {
-    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Sqrt", "Reciprocal", "Neg", "Abs", "Log", "Exp"),
+    *_INEXACT,
+    *("Add", "Sub", "Neg", "Abs"),
     *("Min", "Max", "Where", "Cast", "CastLike", "Identity", "Squeeze", "Unsqueeze", "Reshape"),
     *_ROUNDINGS,
 }
@@ -40,18 +42,24 @@ def from_sizes(graph: onnx.GraphProto) -> set[str]:
 
 
 def roundings(graph: onnx.GraphProto) -> list[str]:
-    """The tensors in which a float that comes from sizes is rounded or compared."""
-    sizes, floats, found = from_sizes(graph), set[str](), []
+    """The tensors in which a float that comes from sizes is rounded or compared.
+
+    A size that is only cast, added or compared, as the positions of a causal mask are, stays exact.
+    """
+    sizes, floats, inexact, found = from_sizes(graph), set[str](), set[str](), []
     for node in graph.node:
         if node.output[0] not in sizes or node.op_type in ("Shape", "Size"):
             continue
         target = next((a.i for a in node.attribute if a.name == "to"), None)
         reads_float = not floats.isdisjoint(node.input)
         gives_no_float = node.op_type in _COMPARISONS or target not in (None, *_FLOATS)
-        if reads_float and (gives_no_float or node.op_type in _ROUNDINGS):
+        reads_inexact = not inexact.isdisjoint(node.input)
+        if reads_inexact and (gives_no_float or node.op_type in _ROUNDINGS):
             found.append(node.output[0])
         if target in _FLOATS or (reads_float and not gives_no_float):
             floats.update(node.output)
+            if reads_inexact or node.op_type in _INEXACT:
+                inexact.update(node.output)
     return found
 
 

@@ -29,7 +29,7 @@ from onnxport.size_analysis.walker import Evaluator, Tensors, Walker
 from onnxport.spec import Sizes
 
 _EVALUATIONS_PER_SWEEP = 60_000
-"""The most nodes that are computed for one axis, or for the combinations: a few seconds."""
+"""The most nodes that are computed for one axis, or for the combinations: about 15 seconds."""
 
 
 @dataclass(frozen=True)

@@ -107,8 +107,14 @@ def test_a_resize_that_is_already_right_stays_plain():
     assert not result.repairs
 
 
-def test_a_graph_without_rounding_is_not_analysed():
-    export(nn.Conv2d(2, 2, 3), IMAGE)
+def causal(x):
+    positions = torch.arange(x.shape[2]).float()
+    return (positions[:, None] >= positions).float() @ x
+
+
+@pytest.mark.parametrize("model", [nn.Conv2d(2, 2, 3), Lambda(causal)], ids=["conv", "causal mask"])
+def test_a_graph_without_rounding_is_not_analysed(model):
+    export(model, IMAGE)
     assert record("model.onnx")["axes"][0]["analysed"] == []
 
 
