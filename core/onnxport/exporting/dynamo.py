@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -69,6 +70,7 @@ class DynamoExporter:
                     opset_version=strategy.opset,
                     input_names=list(request.plan.names),
                     output_names=request.program.output_names,
+                    custom_translation_table={operator.floordiv: _floor_divide_sizes},
                     optimize=False,
                     verbose=False,
                 )
@@ -112,6 +114,13 @@ class _Replay(TorchFunctionMode):
             if key in self.values:
                 return copy.copy(self.values[key])
         return func(*args, **(kwargs or {}))
+
+
+def _floor_divide_sizes(dividend: Any, divisor: Any) -> Any:
+    """The exporter's own translation rounds towards zero, so `-(-size // 8)` would round down."""
+    from onnxscript import opset18
+
+    return opset18.Div(opset18.Sub(dividend, opset18.Mod(dividend, divisor)), divisor)
 
 
 def _remove_unused_checks(program: torch.export.ExportedProgram) -> None:

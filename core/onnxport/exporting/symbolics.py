@@ -1,9 +1,10 @@
-"""Translations that the TorchScript exporter lacks, though ONNX has the operator."""
+"""Translations that the TorchScript exporter lacks or gets wrong, as ONNX operators."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from onnxport._torch.jit_graph import holds_floats, is_never_negative
 from onnxport._torch.legacy_exporter import constant_int
 from onnxport.exporting.protocol import UnsupportedOperator
 
@@ -27,4 +28,18 @@ def _deform_conv(
     )
 
 
-SYMBOLICS = {"torchvision::deform_conv2d": _deform_conv}
+def _floor_divide(graph: Any, dividend: Any, divisor: Any) -> Any:
+    """The exporter's own translation rounds towards zero, so `-1 // 8` would be 0."""
+    if holds_floats(dividend) or holds_floats(divisor):
+        # Only scripted code gets here, since the rewrites cannot enter it.
+        return graph.op("Floor", graph.op("Div", dividend, divisor))
+    if not (is_never_negative(dividend) and is_never_negative(divisor)):
+        dividend = graph.op("Sub", dividend, graph.op("Mod", dividend, divisor))
+    return graph.op("Div", dividend, divisor)
+
+
+SYMBOLICS = {
+    "torchvision::deform_conv2d": _deform_conv,
+    "aten::floor_divide": _floor_divide,
+    "aten::floordiv": _floor_divide,
+}

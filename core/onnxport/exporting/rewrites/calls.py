@@ -20,14 +20,21 @@ def rewrite_calls(
     A replacement takes the same arguments, and returns `NotImplemented` to leave the call alone.
     Enter this on the `stack` of `patch_for_export`.
     """
-    return Rewriting(lambda func: replacements.get(func))
+
+    def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        replacement = replacements.get(func)
+        result = replacement(*args, **kwargs) if replacement else NotImplemented
+        return func(*args, **kwargs) if result is NotImplemented else result
+
+    return Intercepting(call)
 
 
-class Rewriting(TorchFunctionMode):
-    def __init__(self, find: Callable[[Any], Rewrite | None]) -> None:
+class Intercepting(TorchFunctionMode):
+    """Hands each call of torch's Python API to `call`, with its arguments and keywords."""
+
+    def __init__(self, call: Callable[[Callable[..., Any], Any, dict[str, Any]], Any]) -> None:
         super().__init__()
-        self.find = find
-        self.used: list[Rewrite] = []
+        self.call = call
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -35,12 +42,7 @@ class Rewriting(TorchFunctionMode):
             # A mode sees this function as one call, but what needs rewriting is inside it.
             with self, replaced(torch.nn.functional, "has_torch_function", lambda _: False):
                 return func(*args, **kwargs)
-        rewrite = self.find(func)
-        if rewrite and (result := rewrite(*args, **kwargs)) is not NotImplemented:
-            if rewrite not in self.used:
-                self.used.append(rewrite)
-            return result
-        return func(*args, **kwargs)
+        return self.call(func, args, kwargs)
 
 
 def call_name(func: Any) -> str:

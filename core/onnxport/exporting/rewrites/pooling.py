@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,33 +12,34 @@ from torch.nn import functional
 from onnxport._torch.dispatch import map_tensors, tensors_in
 from onnxport._torch.tracer import untraced
 from onnxport.exporting.rewrites.calls import Rewrite
+from onnxport.exporting.rewrites.table import Target, rewrite
 
 
-def adaptive_average(rank: int, fixed: bool) -> Rewrite:
-    def rewrite(input: Tensor, output_size: Any) -> Any:
-        return _pool(input, output_size, rank, fixed, "avg")
+def _register(rank: int) -> None:
+    @rewrite(f"adaptive_avg_pool{rank}d", "adaptive average pooling", only="torchscript")
+    def adaptive_average(target: Target, input: Tensor, output_size: Any) -> Any:
+        return _pool(input, output_size, rank, target.only_batch_varies, "avg")
 
-    return rewrite
-
-
-def adaptive_maximum(rank: int, fixed: bool) -> Rewrite:
-    def rewrite(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-        return NotImplemented if return_indices else _pool(input, output_size, rank, fixed, "max")
-
-    return rewrite
-
-
-def fixed_window(pool: Rewrite) -> Rewrite:
-    """In a trace, a window such as `x.shape[2:]` consists of tensors, and ONNX needs numbers."""
-
-    def rewrite(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not tensors_in((args, kwargs)):
+    @rewrite(f"adaptive_max_pool{rank}d", "adaptive max pooling")
+    def adaptive_maximum(
+        target: Target, input: Tensor, output_size: Any, return_indices: bool = False
+    ) -> Any:
+        if return_indices:
             return NotImplemented
-        with untraced():
-            args, kwargs = map_tensors(int, (args, kwargs))
-        return pool(input, *args, **kwargs)
+        return _pool(input, output_size, rank, target.only_batch_varies, "max")
 
-    return rewrite
+    for name in (f"avg_pool{rank}d", f"max_pool{rank}d"):
+        register = rewrite(name, "pooling with a window taken from a size", only="torchscript")
+        register(partial(_fixed_window, getattr(functional, name)))
+
+
+def _fixed_window(pool: Rewrite, target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """In a trace, a window such as `x.shape[2:]` consists of tensors, and ONNX needs numbers."""
+    if not tensors_in((args, kwargs)):
+        return NotImplemented
+    with untraced():
+        args, kwargs = map_tensors(int, (args, kwargs))
+    return pool(input, *args, **kwargs)
 
 
 def _pool(input: Tensor, output_size: Any, rank: int, fixed: bool, kind: str) -> Any:
@@ -77,3 +79,7 @@ def _pool_axis(input: Tensor, dim: int, count: Any, kind: str) -> Tensor:
     trailing = [1] * (input.ndim - dim - 1)
     total = windows.masked_fill(~inside.reshape(count, -1, *trailing), 0).sum(dim + 1)
     return total / (ends - starts).reshape(count, *trailing).to(input.dtype)
+
+
+for _rank in (1, 2, 3):
+    _register(_rank)

@@ -1,0 +1,78 @@
+"""Elementwise functions that an exporter gets wrong near zero or in their tails."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from onnxport.exporting.rewrites.operands import (
+    as_float,
+    as_floats,
+)
+from onnxport.exporting.rewrites.table import Target, rewrite
+
+
+@rewrite("log_sigmoid", "logsigmoid")
+def _log_sigmoid(target: Target, input: Tensor) -> Any:
+    """Exported as the log of a sigmoid, it would be minus infinity from -18 down."""
+    return -functional.softplus(-input)
+
+
+@rewrite("atan2")
+def _atan2(target: Target, input: Tensor, other: Tensor) -> Any:
+    """The exporters' own translations are wrong where either argument is zero."""
+    input, other = as_floats(input, other)
+    at_origin = (input == 0) & (other == 0)
+    angle = torch.atan(input / torch.where(at_origin, torch.ones_like(other), other))
+    turn = torch.where(input < 0, angle - torch.pi, angle + torch.pi)
+    return torch.where(other < 0, turn, angle)
+
+
+@rewrite("log1p")
+def _log1p(target: Target, input: Tensor) -> Any:
+    """The exporters compute `log(1 + x)`, and that sum drops the digits of a small `x`."""
+    input = as_float(input)
+    total = 1 + input
+    kept = total - 1
+    # The logarithm is right for the part of `x` that the sum kept, and is scaled up to all of it.
+    scaled = torch.where(kept == input, total.log(), total.log() * (input / kept))
+    return torch.where(kept == 0, input, scaled)
+
+
+@rewrite("expm1")
+def _expm1(target: Target, input: Tensor) -> Any:
+    """The exporters compute `exp(x) - 1`, which cancels near zero. This product does not."""
+    input = as_float(input)
+    power = input.exp()
+    return torch.where(input.abs() < 1, torch.tanh(input / 2) * (power + 1), power - 1)
+
+
+@rewrite("logaddexp")
+def _logaddexp(target: Target, input: Tensor, other: Tensor) -> Any:
+    """dynamo takes the exponentials as they are, and they overflow from 89 up."""
+    input, other = as_floats(input, other)
+    return torch.maximum(input, other) + _log1p(target, torch.exp(-_gap(input, other)))
+
+
+@rewrite("logaddexp2")
+def _logaddexp2(target: Target, input: Tensor, other: Tensor) -> Any:
+    input, other = as_floats(input, other)
+    smaller_part = torch.exp(_gap(input, other) * -math.log(2))
+    return torch.maximum(input, other) + _log1p(target, smaller_part) / math.log(2)
+
+
+def _gap(input: Tensor, other: Tensor) -> Tensor:
+    """Zero between equal infinities, whose difference is NaN."""
+    return (input - other).abs().masked_fill(input == other, 0.0)
+
+
+@rewrite("softplus", "softplus with a threshold", only="torchscript")
+def _softplus(target: Target, input: Tensor, beta: float = 1, threshold: float = 20) -> Any:
+    """The exporter ignores the threshold, which makes no difference from the default up."""
+    if threshold >= 20:
+        return NotImplemented
+    return torch.where(input * beta > threshold, input, functional.softplus(input, beta))

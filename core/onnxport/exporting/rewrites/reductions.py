@@ -1,0 +1,105 @@
+"""Reductions of empty selections, of tiny values and of booleans."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from onnxport.exporting.rewrites.operands import (
+    as_floats,
+    as_tensor,
+    reduced_dims,
+)
+from onnxport.exporting.rewrites.table import Target, rewrite
+
+
+@rewrite("mean", "the mean of a selection")
+def _mean(
+    target: Target, input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    """The mean of nothing is NaN in torch, and zero in ONNX Runtime."""
+    if not target.selections.may_be_empty(input) or not input.ndim:
+        return NotImplemented
+    input, dims = as_tensor(input, dtype or input.dtype), reduced_dims(input, dim)
+    return (_sum(input, dims, keepdim) / _count(input, dims, keepdim)).to(input.dtype)
+
+
+@rewrite("var_mean", "the variance of a selection")
+def _var_mean(
+    target: Target,
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    correction: float | None = None,
+) -> Any:
+    if not target.selections.may_be_empty(input) or not input.ndim:
+        return NotImplemented
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    if correction is None:
+        correction = 0 if unbiased is False else 1
+    dims = reduced_dims(input, dim)
+    squares = (input - _mean(target, input, dims, keepdim=True)) ** 2
+    variance = _sum(squares, dims, keepdim) / (_count(input, dims, keepdim) - correction).relu()
+    return variance.to(input.dtype), _mean(target, input, dims, keepdim)
+
+
+@rewrite("std_mean", "the variance of a selection")
+def _std_mean(target: Target, *args: Any, **kwargs: Any) -> Any:
+    both = _var_mean(target, *args, **kwargs)
+    return both if both is NotImplemented else (both[0].sqrt(), both[1])
+
+
+@rewrite("var", "the variance of a selection")
+def _var(target: Target, *args: Any, **kwargs: Any) -> Any:
+    both = _var_mean(target, *args, **kwargs)
+    return both if both is NotImplemented else both[0]
+
+
+@rewrite("std", "the variance of a selection")
+def _std(target: Target, *args: Any, **kwargs: Any) -> Any:
+    variance = _var(target, *args, **kwargs)
+    return variance if variance is NotImplemented else variance.sqrt()
+
+
+def _sum(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    """At least in float32, since a sum overflows float16 long before a mean does."""
+    return as_tensor(input, torch.promote_types(input.dtype, torch.float32)).sum(dims, keepdim)
+
+
+def _count(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    """Not from the shape, which would read the length of a selection into Python."""
+    return torch.ones_like(input, dtype=torch.int64).sum(dims, keepdim).float()
+
+
+@rewrite("cosine_similarity")
+def _cosine_similarity(
+    target: Target, input: Tensor, other: Tensor, dim: int = 1, eps: float = 1e-8
+) -> Any:
+    """torch keeps each norm above `eps`, and the exporters only their product."""
+    input, other = as_floats(input, other)
+    # An axis that is broadcast counts towards the norm as often as it is repeated.
+    input, other = input + torch.zeros_like(other), other + torch.zeros_like(input)
+    input, other = (functional.normalize(tensor, dim=dim, eps=eps) for tensor in (input, other))
+    return (input * other).sum(dim)
+
+
+@rewrite("cumsum", "cumsum of booleans")
+def _cumsum(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """CumSum takes neither booleans nor small integers."""
+    if input.dtype not in (torch.bool, torch.uint8, torch.int8, torch.int16):
+        return NotImplemented
+    return input.long().cumsum(*args, **kwargs)
+
+
+@rewrite("max", "max of booleans")
+def _max(target: Target, input: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """ArgMax takes no booleans, though models use it to find the first true value."""
+    if input.dtype != torch.bool or not isinstance(dim, int):
+        return NotImplemented
+    values, indices = input.int().max(dim, *args, **kwargs)
+    return torch.return_types.max((values.bool(), indices))

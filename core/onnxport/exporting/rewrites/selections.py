@@ -1,0 +1,43 @@
+"""Follows which tensors may be empty, so that only those pay for being handled as such."""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from onnxport._torch.dispatch import tensors_in
+
+_SELECTING = {"masked_select", "nonzero", "argwhere", "nms", "repeat_interleave", "diff"}
+
+
+class Selections:
+    """It errs towards "may be empty": all that is computed from a selection counts as one."""
+
+    def __init__(self, inputs_may_be_empty: bool) -> None:
+        self._inputs_may_be_empty = inputs_may_be_empty
+        self._selected = WeakValueDictionary[int, Tensor]()
+
+    def may_be_empty(self, tensor: Tensor) -> bool:
+        return self._inputs_may_be_empty or id(tensor) in self._selected
+
+    def note_call(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        is_derived = self._selected and any(map(self.may_be_empty, tensors_in((args, kwargs))))
+        if is_derived or _selects(name, args, kwargs):
+            self._selected.update({id(tensor): tensor for tensor in tensors_in(result)})
+
+
+def _selects(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if name == "__getitem__":
+        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return any(map(_may_select_nothing, indices))
+    return name in _SELECTING or (name == "where" and len(args) + len(kwargs) == 1)
+
+
+def _may_select_nothing(index: Any) -> bool:
+    """A mask may, and so may a slice whose bounds are computed."""
+    if isinstance(index, slice):
+        return any(isinstance(end, Tensor | torch.SymInt) for end in (index.start, index.stop))
+    return isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
