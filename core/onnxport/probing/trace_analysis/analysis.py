@@ -35,12 +35,12 @@ class TraceAnalysis:
 
     @property
     def can_be_captured(self) -> bool:
-        """False if a `try` surrounds a branch on a value.
+        """False if a `try` surrounds the reading of a value.
 
         `torch.export` assumes that an assert holds, and the handler would swallow its refusal of
-        any other branch. Either way one path would be frozen without an error.
+        anything else. Either way one path would be frozen without an error.
         """
-        return not any(leak.is_inside_try and isinstance(leak.value, bool) for leak in self.leaks)
+        return not any(leak.is_inside_try for leak in self.leaks)
 
     @property
     def harmless_values(self) -> HarmlessValues:
@@ -71,12 +71,16 @@ def analyse(
         with model.patched(StandardRewrites(model.plan, opset, traced).active) as program:
             return record(program, feed, traced, overrides or {})
 
-    # A model that the tracer cannot run may still suit `torch.export`, so it is recorded eagerly.
-    for traced in (True, False) if tracer.is_available() else (False,):
-        if (recording := record_patched(traced, example)).error is None:
-            break
-    else:
-        assert recording.error is not None
+    traced = tracer.is_available()
+    recording = record_patched(traced, example)
+    if traced and recording.error:
+        # A model that the tracer cannot run may still suit `torch.export`.
+        context.caveat(
+            f"The model cannot be traced ({brief(recording.error, 120)}), so it was analysed "
+            "eagerly, which finds fewer of its conditions on sizes."
+        )
+        traced, recording = False, record_patched(False, example)
+    if recording.error:
         raise VerificationError(
             f"The model fails while it is analysed for frozen values: {brief(recording.error)}",
             "If a plugin patches the model, the patch may be at fault. -v shows the traceback.",
@@ -85,10 +89,29 @@ def analyse(
     leaks, accepted = list[Escape](), list[Escape]()
     for leak in find_leaks(recording, partial(record_patched, traced, example)):
         (accepted if any(map(leak.location.is_named_by, accept)) else leaks).append(leak)
+    seen = set(recording.escapes)
+
+    def record_other_size(feed: Feed) -> Recording:
+        """No exporter sees code that only another size reaches, so a leak there is final."""
+        other = record_patched(traced, feed)
+        if not other.error and (new := other.escapes.keys() - seen):
+            seen.update(new)
+            found = find_leaks(other, partial(record_patched, traced, feed))
+            found = [leak for leak in found if leak.key in new]
+            accepted.extend(leak for leak in found if any(map(leak.location.is_named_by, accept)))
+            if refused := [leak for leak in found if leak not in accepted]:
+                raise leak_error(refused)
+        return other
+
+    # A scripted model has no Python code, and its conditions on sizes are exported as they are.
+    is_eager = not traced and not tracer.is_scripted(model.program.model)
+    return TraceAnalysis(recording, leaks, accepted, is_eager), record_other_size
+
+
+def notice_unused_accepts(analysis: TraceAnalysis, accept: Sequence[str]) -> None:
     for line in accept:
-        if not any(escape.location.is_named_by(line) for escape in accepted):
+        if not any(escape.location.is_named_by(line) for escape in analysis.accepted):
             context.notice(f"--accept {line} had no effect: no value is frozen there.")
-    return TraceAnalysis(recording, leaks, accepted, not traced), partial(record_patched, traced)
 
 
 def leak_error(leaks: Sequence[Escape]) -> VerificationError:
