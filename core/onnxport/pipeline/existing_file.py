@@ -12,7 +12,7 @@ from onnxport._torch.guards import size_guards
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.building.inputs.samples import read_samples
 from onnxport.building.prepared import PreparedModel, prepare_model
-from onnxport.errors import InputError, OnnxportError, VerificationError
+from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError
 from onnxport.exporting.jobs import try_capture
 from onnxport.graph import interface, metadata, opening, store
 from onnxport.host.host import Host
@@ -21,11 +21,13 @@ from onnxport.pipeline import preflight
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.probing.baseline import Baseline, probe_model
 from onnxport.probing.size_guards import probe_past_guards
-from onnxport.probing.trace_analysis.analysis import leak_error
+from onnxport.probing.trace_analysis.leak_error import leak_error
+from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.size_analysis.stage import analyse_sizes
 from onnxport.spec import Axis
-from onnxport.verifying.check import FileCheck
+from onnxport.verifying.check import FileCheck, require_valid
 from onnxport.verifying.explain.mismatch import mismatch_error
 from onnxport.verifying.explain.operators import forbidden_operator
 from onnxport.verifying.explain.pictures import draw_outputs
@@ -49,16 +51,34 @@ def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Concl
         preflight.require_no_input_overwritten(options, writes_model=False)
         _require_order(graph, model.output_names)
         baseline = probe_model(model, samples, options, arrays)
-        assert baseline.comparison is not None
-        runtime, order = OnnxRuntime.from_options(options), _input_order(model.plan, inputs)
-        check = FileCheck(path, graph, runtime, baseline.probes, baseline.comparison, order)
-        error = _fault(check, model, baseline, options)
+        check, error = _check_file(path, graph, model, baseline, options)
+        if check.is_model_too_noisy and (stable := with_stable_ranges(model, samples)):
+            baseline = probe_model(stable, samples, options, arrays)
+            check, error = _check_file(path, graph, stable, baseline, options)
         result = describe_file(host.adapter.name, graph, baseline, check, model.measure)
         pictures = draw_outputs(check, path) if options.report and is_html(options.report) else []
     result = replace(result, size_bytes=store.size_of(path, graph))
     if error is None:
         result = replace(result, path=path, verified=True)
     return Conclusion(result, error=error, pictures=pictures)
+
+
+def _check_file(
+    path: Path, graph: onnx.ModelProto, model: PreparedModel, baseline: Baseline, options: Options
+) -> tuple[FileCheck, OnnxportError | None]:
+    assert baseline.comparison is not None
+    require_valid(path)
+    order = _input_order(model.plan, interface.inputs_of(graph))
+    sizes = analyse_sizes(graph, baseline, order)
+    runtime = OnnxRuntime.from_options(options)
+    check = FileCheck(path, graph, runtime, baseline.probes, baseline.comparison, order)
+    if error := _fault(check, model, baseline, options):
+        return check, error
+    try:
+        sizes.require_right_as_it_is()
+        return replace(check, coverage=sizes.coverage(graph)), None
+    except VerificationError as error:
+        return check, error
 
 
 def _fault(
@@ -73,13 +93,31 @@ def _fault(
         probe_past_guards(baseline.survey, guards)
     if failed := check.first_failure():
         unoptimized = OnnxRuntime.from_options(options, optimizes=False)
-        return mismatch_error(model, baseline, check, failed, None, unoptimized)
+        error = mismatch_error(model, baseline, check, failed, None, unoptimized)
+        error.suggestions = [
+            spelled
+            for found in error.suggestions
+            for spelled in (found, _by_position(found, model))
+        ]
+        return error
     # If torch.export takes the model, its leaks only feed arithmetic, and a frozen one would have
     # shown on the probes. But a branch can hide from every probe, and a file does not say whether
     # its maker captured both sides.
     if analysis.leaks and program is None:
         return leak_error(analysis.leaks)
     return forbidden_operator(check.onnx_model, options.forbid_op, {})
+
+
+def _by_position(suggestion: Suggestion, model: PreparedModel) -> Suggestion:
+    """`--dynamic` cannot find an axis by a name that only the file gives it."""
+    if not suggestion.options.get("dynamic"):
+        return suggestion
+    places: dict[int | str, str] = {}
+    for name, shape in zip(model.plan.names, model.plan.declared_shapes(), strict=True):
+        for position, dim in enumerate(shape):
+            places.setdefault(dim, f"{name}:{position}")
+    dynamic = [f"{places[text.split(',')[0]]}={text}" for text in suggestion.options["dynamic"]]
+    return replace(suggestion, options={**suggestion.options, "dynamic": dynamic})
 
 
 def _input_order(plan: Plan, inputs: list[TensorInfo]) -> list[int]:
@@ -109,9 +147,11 @@ def _adapted(
         in_file, is_free = shape[position], isinstance(dim, Axis) and dim.dynamic
         if isinstance(in_file, int):
             if isinstance(dim, Axis) and is_free:
+                others = [name for name in plan.axes if name != dim.name]
+                fixed = {"static": True, "dynamic": others}
                 raise VerificationError(
                     f"The file fixes the axis {dim.name} at {in_file}.",
-                    "To verify it at that size alone, pass --static.",
+                    suggestions=[Suggestion("To verify it at that size alone, pass", fixed)],
                 )
             return replace(dim, size=in_file) if isinstance(dim, Axis) else dim
         if is_free or options.static:
@@ -135,5 +175,5 @@ def _require_order(model: onnx.ModelProto, wanted: list[str]) -> None:
     if names != wanted and set(names) <= set(wanted):
         raise VerificationError(
             f"The file returns {', '.join(names)}, and the model returns {', '.join(wanted)}.",
-            f"If that is meant, pass --outputs {','.join(names)}",
+            suggestions=[Suggestion("If that is meant, pass", {"outputs": names})],
         )
