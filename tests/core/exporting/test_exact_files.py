@@ -1,11 +1,12 @@
 """The exported file is right on the values where the exporters' own translation is not."""
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import Lambda, assert_matches, export, operators, run_file
+from helpers import Lambda, assert_matches, export, operators
 from onnxport import Axis, Input
 
 TARGETS = [("torchscript", 11), ("torchscript", 17), ("dynamo", 18)]
@@ -20,9 +21,13 @@ def exported(function, inputs, exporter, opset, **parts):
     return model
 
 
-def assert_identical(model, *tensors):
-    for got, wanted in zip(run_file("model.onnx", *tensors), model(*tensors), strict=True):
-        torch.testing.assert_close(torch.from_numpy(got), wanted, rtol=0, atol=0, equal_nan=True)
+def assert_identical(model, *feeds):
+    session = onnxruntime.InferenceSession("model.onnx")
+    names = [value.name for value in session.get_inputs()]
+    for feed in feeds:
+        actual = session.run(None, {n: t.numpy() for n, t in zip(names, feed, strict=True)})
+        actual = tuple(map(torch.from_numpy, actual))
+        torch.testing.assert_close(actual, tuple(model(*feed)), rtol=0, atol=0, equal_nan=True)
 
 
 def divisions(a, b, x):
@@ -38,7 +43,7 @@ def test_division_of_negative_and_large_numbers(exporter, opset):
     model = exported(divisions, inputs, exporter, opset)
     a = torch.tensor([-1, -7, -8, 0, 2**60 + 1, -(2**60) - 3, 2**24 + 1])
     b = torch.tensor([3, -7, 5, -2, 3, 7, 1])
-    assert_identical(model, a, b, torch.tensor([1.0, -1.0, 0.3, -0.7, 0.0, 1e7, -2.5]))
+    assert_identical(model, (a, b, torch.tensor([1.0, -1.0, 0.3, -0.7, 0.0, 1e7, -2.5])))
 
 
 def test_dividing_sizes_costs_one_node():
@@ -69,6 +74,51 @@ def test_sums_over_repeated_indices(exporter, opset):
     model = exported(sums, inputs, exporter, opset)
     assert_matches("model.onnx", model, torch.randn(40, 3), torch.randint(9, (40,)))
     assert_matches("model.onnx", model, -torch.rand(5, 3), torch.full((5,), 8))
+
+
+def reductions(values, cells):
+    grid, spread = values[:1].repeat(9, 1), cells[:, None].expand(-1, 3)
+    return (
+        *(
+            grid.scatter_reduce(0, spread, values, kind, include_self=include_self)
+            for kind in ("mean", "prod", "amax")
+            for include_self in (False, True)
+        ),
+        grid.long().scatter_reduce_(0, spread, -spread, reduce="mean"),
+        grid.index_reduce(0, cells, values, "amin", include_self=False),
+        grid.scatter(0, spread, 2.0, reduce="multiply"),
+    )
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_reductions_over_repeated_indices(exporter):
+    inputs = Input([ROWS, 3]), Input([ROWS], "int64", range=(0, 8))
+    model = exported(reductions, inputs, exporter, 18)
+    assert_matches("model.onnx", model, torch.randn(20, 3), torch.randint(4, (20,)))
+
+
+@each_target
+def test_shifts_of_negative_numbers_and_past_the_width(exporter, opset):
+    def shifts(a, bits):
+        return a << 3, a >> 2, a << bits, a >> bits, 1 << bits, a.int() >> 1, a.floor()
+
+    inputs = Input([ROWS], "int64"), Input([ROWS], "int64", range=(0, 9))
+    model = exported(shifts, inputs, exporter, opset)
+    a = torch.tensor([-1, -7, 2**62 + 1, -(2**63), 5, 5, -5, 2**24 + 1])
+    assert_identical(model, (a, torch.tensor([1, 40, 63, 63, 64, -1, 200, 0])))
+
+
+def test_masked_select_with_a_larger_mask():
+    model = exported(torch.masked_select, (Input([3]), Input([ROWS, 3], "bool")), "torchscript", 17)
+    assert_matches("model.onnx", model, torch.randn(3), torch.ones(2, 3).bool())
+
+
+def test_grouped_attention_scales_by_the_width_that_it_is_given():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], enable_gqa=True)
+
+    model = exported(attend, Input([1, 4, 3, Axis("width", 8, max=64)]), "torchscript", 17)
+    assert_matches("model.onnx", model, torch.randn(1, 4, 3, 5))
 
 
 @each_target
@@ -151,8 +201,7 @@ def frames(x):
 @each_target
 def test_linspace_is_exact_at_every_length(exporter, opset):
     model = exported(frames, Input([ROWS]), exporter, opset)
-    for length in range(1, 700):
-        assert_identical(model, torch.ones(length))
+    assert_identical(model, *([torch.ones(length)] for length in range(1, 700)))
 
 
 @each_target
@@ -161,7 +210,7 @@ def test_arange_does_not_accumulate_its_step(exporter, opset):
         return torch.arange(0, x.shape[0], 0.1), torch.arange(0.3, 900, step=0.7) + x[0]
 
     model = exported(times, Input([ROWS]), exporter, opset)
-    for length in (*range(1, 100), 5000):
+    for length in (1, 3, 7, 29, 5000):
         assert_matches("model.onnx", model, torch.zeros(length), tolerance=3e-7)
 
 

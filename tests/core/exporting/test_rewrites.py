@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from onnxport import Axis, Input
 from onnxport.building.inputs.describe import plan_for
 from onnxport.exporting.rewrites.standard import StandardRewrites
+from onnxport.exporting.rewrites.table import TABLE, Entry
 
 FIXED = plan_for(Input((Axis("batch"), 4, 6, 10)))
 FREE = plan_for(Input((Axis("batch"), 4, Axis("h", 6), Axis("w", 10))))
@@ -36,6 +37,9 @@ CALLS = {
     "uneven max pool": lambda x: F.adaptive_max_pool2d(x - 9, (1, 3)),
     "causal attention": lambda x: attend(x, is_causal=True, scale=0.3),
     "attention to nothing": lambda x: attend(x, attn_mask=NO_KEY_FOR_ROW_0),
+    "squeeze with NumPy's keyword": lambda x: torch.squeeze(input=x[:, :1], axis=1),
+    "a reflected operator": lambda x: 7 % x,
+    "a method in place": lambda x: x.abs().log1p_(),
     "grouped attention": lambda x: F.scaled_dot_product_attention(
         x, x[:, :2], x[:, 2:], enable_gqa=True
     ),
@@ -61,3 +65,13 @@ def test_a_call_that_the_exporter_gets_right_is_left_alone(call):
     with rewrites.active():
         call(torch.randn(3, 4, 6, 10))
     assert rewrites.used == []
+
+
+def test_a_rewrite_that_raises_costs_only_itself(monkeypatch):
+    monkeypatch.setitem(TABLE, "expm1", Entry(lambda target, input: 1 / 0, "expm1", None))
+    x, rewrites = torch.rand(3), StandardRewrites(FREE, opset=17, traced=True)
+    with rewrites.active():
+        actual = x.expm1().log1p()
+    torch.testing.assert_close(actual, x)
+    assert rewrites.used[0] == "log1p"
+    assert "the rewrite failed" in rewrites.used[1]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnxport._torch.tracer import untraced
+from onnxport.exporting.rewrites.operands import as_tensor
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 _FIRST_OPSET = 14
@@ -54,12 +55,15 @@ def _spelt_out(
     enable_gqa: bool,
 ) -> Tensor:
     with untraced():
-        width = query.shape[-1]
         groups = query.shape[-3] // key.shape[-3] if enable_gqa else 1
     if groups > 1:
         heads = torch.arange(int(query.shape[-3])) // groups
         key, value = (tensor.index_select(tensor.ndim - 3, heads) for tensor in (key, value))
-    scores = query @ key.transpose(-2, -1) * (width**-0.5 if scale is None else scale)
+    scores = query @ key.transpose(-2, -1)
+    if scale is None:
+        scores = scores / as_tensor(query.shape[-1], query.dtype).sqrt()
+    else:
+        scores = scores * scale
     if is_causal:
         attn_mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
     if attn_mask is not None and attn_mask.dtype == torch.bool:

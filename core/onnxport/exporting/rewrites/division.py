@@ -11,11 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxport.exporting.rewrites.operands import (
-    as_floats,
-    as_tensor,
-    common_dtype,
-)
+from onnxport.exporting.rewrites.operands import as_floats, as_tensor, common_dtype
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 

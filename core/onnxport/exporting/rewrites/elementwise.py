@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxport.exporting.rewrites.operands import (
-    as_float,
-    as_floats,
-)
+from onnxport.exporting.rewrites.operands import as_float, as_floats
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from onnxport._torch.tracer import untraced
-from onnxport.exporting.rewrites.operands import (
-    as_tensor,
-)
+from onnxport.exporting.rewrites.operands import as_tensor
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 

@@ -8,11 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxport.exporting.rewrites.operands import (
-    as_floats,
-    as_tensor,
-    reduced_dims,
-)
+from onnxport.exporting.rewrites.operands import as_floats, as_tensor, reduced_dims
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 

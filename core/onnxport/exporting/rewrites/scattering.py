@@ -1,6 +1,6 @@
-"""Sums into indexed places. The exporters lose all but one of the terms that share an index.
+"""Reductions into indexed places. The exporters lose all but one of the terms that share an index.
 
-All become `scatter_add`, whose ScatterElements adds its terms one after another.
+Sums become `scatter_add`, whose ScatterElements adds its terms one after another.
 """
 
 from __future__ import annotations
@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxport.exporting.rewrites.operands import (
-    as_tensor,
-)
+from onnxport.exporting.rewrites.operands import as_tensor
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 _FIRST_OPSET_THAT_ADDS = 16
@@ -27,10 +25,9 @@ def _index_add(
     if not input.ndim or source.ndim != input.ndim:
         return NotImplemented
     dim %= input.ndim
-    index = index.long().reshape([-1 if axis == dim else 1 for axis in range(input.ndim)])
     if not (isinstance(alpha, int | float) and alpha == 1):
         source = source * as_tensor(alpha, source.dtype)
-    return _added(target, input, dim, index.expand_as(source), source)
+    return _added(target, input, dim, _spread(index, dim, source), source)
 
 
 @rewrite("index_put", _DESCRIPTION)
@@ -74,11 +71,58 @@ def _scatter(
     value: Any = None,
     reduce: str | None = None,
 ) -> Any:
-    if reduce != "add" or not input.ndim:
+    if reduce is None or not input.ndim:
         return NotImplemented
     terms = as_tensor(value if src is None else src, input.dtype)
     terms = _cropped(terms, index) if terms.ndim else terms.expand_as(index)
+    if reduce == "multiply":
+        return input.scatter_reduce(dim, index, terms, "prod")
     return _added(target, input, dim, index, terms)
+
+
+@rewrite("scatter_reduce", "reductions over repeated indices")
+def _scatter_reduce(
+    target: Target,
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: str,
+    include_self: bool = True,
+) -> Any:
+    """ScatterElements has no mean, and always includes what the input holds."""
+    if not input.ndim:
+        return NotImplemented
+    terms = _cropped(src, index)
+    if not include_self:
+        # Each place that is written starts from a value that does not change its result.
+        neutral = {"sum": 0, "mean": 0, "prod": 1}.get(reduce)
+        start = terms if neutral is None else torch.full_like(terms, neutral)
+        input = input.scatter(dim, index, start)
+    if reduce not in ("sum", "mean"):
+        return input.scatter_reduce(dim, index, terms, reduce)
+    sums = _added(target, input, dim, index, terms)
+    if reduce == "sum":
+        return sums
+    own = torch.full_like(input, int(include_self), dtype=torch.int64)
+    counts = _added(target, own, dim, index, torch.ones_like(index, dtype=torch.int64))
+    counts = as_tensor(counts.masked_fill(counts < 1, 1), input.dtype)
+    return sums / counts if input.is_floating_point() else torch.floor_divide(sums, counts)
+
+
+@rewrite("index_reduce", "reductions over repeated indices")
+def _index_reduce(
+    target: Target, input: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if not input.ndim or source.ndim != input.ndim:
+        return NotImplemented
+    return _scatter_reduce(target, input, dim, _spread(index, dim, source), source, *args, **kwargs)
+
+
+def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
+    """From one index for each slice along `dim` to one for each element."""
+    shape = [-1 if axis == dim % source.ndim else 1 for axis in range(source.ndim)]
+    return index.long().reshape(shape).expand_as(source)
 
 
 def _cropped(source: Tensor, index: Tensor) -> Tensor:

@@ -13,7 +13,13 @@ _ALIASES = {
     "divide": "div",
     "fix": "trunc",
 }
-_OPERATORS = {"floordiv": "floor_divide", "mod": "remainder", "pow": "pow"}
+_OPERATORS = {
+    "floordiv": "floor_divide",
+    "lshift": "bitwise_left_shift",
+    "mod": "remainder",
+    "pow": "pow",
+    "rshift": "bitwise_right_shift",
+}
 """By the `op` of the methods `__op__`, `__rop__` and `__iop__`, the function that they call."""
 _KEYWORDS = {
     "axis": "dim",

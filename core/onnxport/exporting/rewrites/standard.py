@@ -22,6 +22,7 @@ _TOPICS = (
     "attention",
     "division",
     "elementwise",
+    "integers",
     "layers",
     "pooling",
     "ranges",

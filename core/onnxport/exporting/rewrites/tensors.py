@@ -47,3 +47,17 @@ def _unflatten(target: Target, input: Tensor, dim: int, sizes: Any) -> Any:
         return NotImplemented
     shape, position = list(input.shape), dim % input.ndim
     return input.reshape(*shape[:position], *sizes, *shape[position + 1 :])
+
+
+@rewrite("masked_select", "masked_select with a larger mask")
+def _masked_select(target: Target, input: Tensor, mask: Tensor) -> Any:
+    """The exporters broadcast the mask to the input, but not the input to the mask."""
+    with untraced():
+        pairs = zip(reversed(input.shape), reversed(mask.shape), strict=False)
+        grows = mask.ndim > input.ndim or any(_is_one(a) and not _is_one(b) for a, b in pairs)
+    return torch.masked_select(*torch.broadcast_tensors(input, mask)) if grows else NotImplemented
+
+
+def _is_one(size: Any) -> bool:
+    """A symbolic size is not compared, since `torch.export` would then assume the answer."""
+    return isinstance(size, int) and size == 1

@@ -1,0 +1,52 @@
+"""Shifts and rounding of integers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnxport.exporting.rewrites.operands import as_tensor, common_dtype
+from onnxport.exporting.rewrites.table import Target, rewrite
+
+_SIGN_BIT = 63
+
+
+@rewrite("bitwise_left_shift", "bit shifts")
+def _left_shift(target: Target, input: Any, other: Any) -> Any:
+    """ONNX shifts only unsigned integers, and does not say what a shift past the width gives."""
+    dtype = common_dtype(input, other)
+    factors = [*(2**bits for bits in range(_SIGN_BIT)), -(2**_SIGN_BIT), 0]
+    return as_tensor(as_tensor(input, torch.int64) * _looked_up(factors, other), dtype)
+
+
+@rewrite("bitwise_right_shift", "bit shifts")
+def _right_shift(target: Target, input: Any, other: Any) -> Any:
+    """TorchScript divides and rounds towards zero, so `-1 >> 1` would be 0."""
+    dtype = common_dtype(input, other)
+    divisors = [2**bits for bits in range(_SIGN_BIT)]
+    shifted = torch.floor_divide(as_tensor(input, torch.int64), _looked_up(divisors, other))
+    if not (isinstance(other, int) and 0 <= other < _SIGN_BIT):
+        # No int64 holds the divisor that leaves only the sign, so that takes a second division.
+        shifted = torch.floor_divide(shifted, _looked_up([1] * _SIGN_BIT + [2], other))
+    return as_tensor(shifted, dtype)
+
+
+def _looked_up(values: list[int], bits: Any) -> Tensor:
+    """The last value stands for all longer shifts, and for negative ones, as in torch."""
+    last = len(values) - 1
+    if isinstance(bits, int):
+        return torch.tensor(values[bits if 0 <= bits < last else last])
+    bits = as_tensor(bits, torch.int64)
+    positions = bits.masked_fill((bits < 0) | (bits > last), last)
+    return torch.tensor(values).index_select(0, positions.reshape(-1)).reshape_as(positions)
+
+
+@rewrite("ceil", "rounding of integers")
+@rewrite("floor", "rounding of integers")
+@rewrite("round", "rounding of integers")
+@rewrite("trunc", "rounding of integers")
+def _rounded(target: Target, input: Tensor, decimals: int = 0) -> Any:
+    """ONNX rounds only floats."""
+    return NotImplemented if input.is_floating_point() or decimals else input.clone()
