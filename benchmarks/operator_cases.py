@@ -17,6 +17,8 @@ from onnxport import Axis, Input
 _MAX_SAMPLES_READ = 300
 _MAX_ELEMENTS = 20_000
 _MAX_AXES = 2
+_ONLY_INPUT = {"bucketize": 0, "searchsorted": 1}
+"""The position of the values. The boundaries stay constants, since they have to be sorted."""
 
 # The table fixes the seed around random operators, which would pass them off as deterministic.
 table.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
@@ -95,6 +97,8 @@ class Case(nn.Module):
         tensors = {i: leaf for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)}
         has_floats = any(tensor.is_floating_point() for tensor in tensors.values())
         for position, tensor in tensors.items():
+            if position != _ONLY_INPUT.get(self.name, position):
+                continue
             tensor = tensor.detach().contiguous()
             if tensor.is_floating_point():
                 yield Slot(position, tensor.to(dtype), _domain(self.name, dtype), False)

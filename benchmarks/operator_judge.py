@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ INTEGERS: dict[str, Draw] = {
 }
 
 
-def fault(case: Case, path: Path) -> str | None:
+def fault(case: Case, path: Path, at_every_size: bool = False) -> str | None:
     """Where the file first differs from torch, or None."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -60,8 +61,8 @@ def fault(case: Case, path: Path) -> str | None:
         return f"{DOES_NOT_LOAD}: {str(error)[-160:].strip()}"
     names = [value.name for value in session.get_inputs()]
     torch.manual_seed(1)
-    for label, tensors in _trials(case):
-        if _is_undefined(case, tensors) or (expected := _run(case, tensors)) is None:
+    for label, tensors in _trials(case, _claimed_sizes(case, session), at_every_size):
+        if (expected := _run(case, tensors)) is None:
             continue
         try:
             actual = session.run(None, {n: t.numpy() for n, t in zip(names, tensors, strict=True)})
@@ -86,7 +87,19 @@ def why_not_judged(case: Case) -> str | None:
     return None
 
 
-def _trials(case: Case) -> Iterator[tuple[str, list[Tensor]]]:
+def _claimed_sizes(case: Case, session: onnxruntime.InferenceSession) -> dict[int, range]:
+    """For each axis, the sizes that the file's record claims. Without a record that is all."""
+    claims = {size: range(1, largest_size(size) + 1) for size in case.axes}
+    record = json.loads(session.get_modelmeta().custom_metadata_map.get("onnxport", "{}"))
+    for axis in record.get("axes", ()):
+        size = int(axis["name"].removeprefix("size"))
+        claims[size] = range(axis["min"], (axis["max"] or largest_size(size)) + 1)
+    return claims
+
+
+def _trials(
+    case: Case, claims: dict[int, range], at_every_size: bool
+) -> Iterator[tuple[str, list[Tensor]]]:
     """Each kind of values in all inputs, then in each input alone, and then other sizes."""
     examples = case.examples()
     yield "the sample", examples
@@ -100,8 +113,9 @@ def _trials(case: Case) -> Iterator[tuple[str, list[Tensor]]]:
                 for index, slot in enumerate(case.slots)
             ]
             yield f"{kind} in inputs {list(chosen)}", tensors
-    for size in case.axes:
-        for other in (1, 2, size + 1, size + 2, 2 * size + 3, largest_size(size)):
+    for size, claimed in claims.items():
+        some = (1, 2, size + 1, size + 2, 2 * size + 3, largest_size(size))
+        for other in claimed if at_every_size else [n for n in some if n in claimed]:
             shapes = [tensor.shape for tensor in case.examples({size: other})]
             tensors = [
                 _draw(s, "noise", shape) for s, shape in zip(case.slots, shapes, strict=True)
@@ -209,14 +223,3 @@ def _orders_ties_freely(case: Case, tensors: list[Tensor]) -> bool:
     is_free = case.name in ("topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode")
     has_ties = tensors[0].unique().numel() < tensors[0].numel()
     return is_free and has_ties and not case.arguments(tensors)[1].get("stable")
-
-
-def _is_undefined(case: Case, tensors: list[Tensor]) -> bool:
-    """Whether the values break a condition that torch documents and does not check."""
-    args, kwargs = case.arguments(tensors)
-    if case.name in ("searchsorted", "bucketize"):
-        boundaries = args[case.name == "bucketize"]
-        if (sorter := kwargs.get("sorter")) is not None:
-            boundaries = boundaries.gather(-1, sorter)
-        return bool((boundaries.diff() < 0).any())
-    return False

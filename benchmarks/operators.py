@@ -2,6 +2,7 @@
 
 usage: operators.py [--only REGEX] [--exporter NAME] [--opset N] [--no-verify] [--resume FILE]
 
+torch's table imports `expecttest`, which has to be installed.
 It exits with 1 if a file was verified and is wrong. docs/operators.md describes the method.
 """
 
@@ -64,7 +65,7 @@ def judge_case(case: Case, options: dict[str, Any]) -> tuple[str, str]:
     try:
         onnxport.export(case, case.inputs(), "model.onnx", **options)
     except Mismatches as error:
-        problems = [fault(case, path) for path in error.paths]
+        problems = [fault(case, path, at_every_size=True) for path in error.paths]
         return (CAUGHT, str(problems[0])) if all(problems) else (FALSE_ALARM, str(error))
     except onnxport.OnnxportError as error:
         return REFUSED, error.message.splitlines()[0][:160]

@@ -108,6 +108,15 @@ def test_shifts_of_negative_numbers_and_past_the_width(exporter, opset):
     assert_identical(model, (a, torch.tensor([1, 40, 63, 63, 64, -1, 200, 0])))
 
 
+@each_target
+def test_large_integers_do_not_pass_through_floats(exporter, opset):
+    def whole(a):
+        return a**2, torch.pow(a, exponent=3), F.threshold(a + 1, 3.6, -8, inplace=True)
+
+    model = exported(whole, Input([ROWS], "int64"), exporter, opset)
+    assert_identical(model, [torch.tensor([2, 3, 4097, -(2**20) - 1, 2**24 + 2])])
+
+
 def test_masked_select_with_a_larger_mask():
     model = exported(torch.masked_select, (Input([3]), Input([ROWS, 3], "bool")), "torchscript", 17)
     assert_matches("model.onnx", model, torch.randn(3), torch.ones(2, 3).bool())

@@ -1,4 +1,4 @@
-"""Shifts and rounding of integers."""
+"""Operators on integers that the exporters compute in floats, or not at all."""
 
 from __future__ import annotations
 
@@ -41,6 +41,24 @@ def _looked_up(values: list[int], bits: Any) -> Tensor:
     bits = as_tensor(bits, torch.int64)
     positions = bits.masked_fill((bits < 0) | (bits > last), last)
     return torch.tensor(values).index_select(0, positions.reshape(-1)).reshape_as(positions)
+
+
+@rewrite("pow", "powers of integers")
+def _pow(target: Target, input: Any, exponent: Any) -> Any:
+    """Computed in floats, a square would lose its last digits from 4097 up."""
+    if not isinstance(exponent, int) or exponent < 1 or input.is_floating_point():
+        return NotImplemented
+    result = input = as_tensor(input, common_dtype(input, exponent))
+    for bit in f"{exponent:b}"[1:]:
+        result = result * result * input if bit == "1" else result * result
+    return result.clone()
+
+
+@rewrite("threshold", "threshold of integers")
+def _threshold(target: Target, input: Tensor, threshold: float, value: float) -> Any:
+    if input.is_floating_point():
+        return NotImplemented
+    return input.masked_fill(input <= int(threshold), int(value))
 
 
 @rewrite("ceil", "rounding of integers")

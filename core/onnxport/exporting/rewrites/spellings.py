@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _ALIASES = {
+    "_threshold": "threshold",
     "arctan2": "atan2",
     "arcsinh": "asinh",
     "arctanh": "atanh",

@@ -93,10 +93,11 @@ class StandardRewrites:
 
     def _rewritten(self, entry: Entry, spelling: Spelling, args: Any, kwargs: Any) -> Any:
         args, kwargs = spelling.arguments(args, kwargs)
+        is_in_place = kwargs.pop("inplace", False) or spelling.is_in_place
         result = entry.function(self._target, *args, **kwargs)
         if result is NotImplemented:
             return result
-        if spelling.is_in_place:
+        if is_in_place:
             result = (args[0] if args else kwargs["input"]).copy_(result)
         self._used.append(entry.description)
         return result
