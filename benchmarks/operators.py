@@ -9,6 +9,7 @@ It exits with 1 if a file was verified and is wrong. docs/operators.md describes
 from __future__ import annotations
 
 import argparse
+import faulthandler
 import functools
 import gc
 import json
@@ -77,6 +78,7 @@ def judge_case(case: Case, options: dict[str, Any]) -> tuple[str, str]:
 
 def judge_operators(names: list[str], samples: int, options: dict[str, Any], pipe: Any) -> None:
     """Sends each outcome at once in case the next call crashes, and None after each operator."""
+    faulthandler.register(signal.SIGALRM, chain=True)
     for name in names:
         signal.alarm(TIME_LIMIT_SECONDS)
         for case in cases(name, samples):

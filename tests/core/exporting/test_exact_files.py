@@ -111,7 +111,12 @@ def test_shifts_of_negative_numbers_and_past_the_width(exporter, opset):
 @each_target
 def test_large_integers_do_not_pass_through_floats(exporter, opset):
     def whole(a):
-        return a**2, torch.pow(a, exponent=3), F.threshold(a + 1, 3.6, -8, inplace=True)
+        return (
+            a**2,
+            torch.pow(a, exponent=3),
+            F.threshold(a + 1, 3.6, -8, inplace=True),
+            a[:, None].logsumexp(1),
+        )
 
     model = exported(whole, Input([ROWS], "int64"), exporter, opset)
     assert_identical(model, [torch.tensor([2, 3, 4097, -(2**20) - 1, 2**24 + 2])])
@@ -166,6 +171,7 @@ def tails(a, b):
     return (
         a.log1p(),
         a.expm1(),
+        torch.special.erfc(a + 4),
         torch.logaddexp(a, b),
         torch.logaddexp2(a, b),
         F.softplus(a),
@@ -194,6 +200,28 @@ def test_log_sums_of_masked_scores(exporter, opset):
     model = exported(log_sums, (Input([3, 4]), Input([3, 4])), exporter, opset)
     scores = torch.randn(3, 4).masked_fill(torch.ones(3, 4).triu().bool(), -torch.inf)
     assert_matches("model.onnx", model, scores, scores.flip(0))
+
+
+@each_target
+def test_log_determinants_of_small_and_large_matrices(exporter, opset):
+    def volumes(x):
+        return x.logdet(), *torch.linalg.slogdet(A=-x)
+
+    model = exported(volumes, Input([9, 9]), exporter, opset)
+    for scale in (0, 1e-8, 1, 1e8):
+        assert_matches("model.onnx", model, (torch.eye(9) * 4 + torch.rand(9, 9)) * scale)
+
+
+def test_kl_div_of_zero_and_negative_targets():
+    def divergences(a, b):
+        return [F.kl_div(a, b, reduction=kind) for kind in ("none", "batchmean", "sum")]
+
+    inputs = Input([ROWS, 2]), Input([ROWS, 2], range=(0, 1))
+    model = exported(divergences, inputs, "torchscript", 17)
+    for first in (0.0, -0.5):
+        assert_matches(
+            "model.onnx", model, -torch.rand(2, 2), torch.tensor([[first, 1], [0.3, 0.7]])
+        )
 
 
 def frames(x):

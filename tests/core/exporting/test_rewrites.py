@@ -25,6 +25,7 @@ CALLS = {
     "atan2 on the axes": lambda x: torch.atan2(x.round(), x.flip(3).round() + 0.0).abs(),
     "logsigmoid in its tails": lambda x: F.logsigmoid(x * 50),
     "instance norm": lambda x: F.instance_norm(x, *STATISTICS, use_input_stats=False),
+    "erfc": lambda x: torch.erfc(x * 3),
     "data": lambda x: x.data + 1,
     "deep copy": copy.deepcopy,
     "cumsum of booleans": lambda x: (x > 0).cumsum(2),

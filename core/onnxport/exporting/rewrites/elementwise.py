@@ -12,6 +12,12 @@ from torch.nn import functional
 from onnxport.exporting.rewrites.operands import as_float, as_floats
 from onnxport.exporting.rewrites.table import Target, rewrite
 
+_ERFC_FIT = (
+    *(-1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806),
+    *(0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277),
+)
+"""The Chebyshev fit known from Numerical Recipes, from the constant term up."""
+
 
 @rewrite("log_sigmoid", "logsigmoid")
 def _log_sigmoid(target: Target, input: Tensor) -> Any:
@@ -73,3 +79,17 @@ def _softplus(target: Target, input: Tensor, beta: float = 1, threshold: float =
     if threshold >= 20:
         return NotImplemented
     return torch.where(input * beta > threshold, input, functional.softplus(input, beta))
+
+
+@rewrite("erfc")
+def _erfc(target: Target, input: Tensor) -> Any:
+    """dynamo computes `1 - erf(x)`, which is zero from 4 up. This fit is as exact as float32."""
+    input = as_float(input)
+    if input.dtype != torch.float32:
+        return NotImplemented
+    t = 1 / (1 + input.abs() / 2)
+    polynomial = torch.zeros_like(t)
+    for coefficient in reversed(_ERFC_FIT):
+        polynomial = polynomial * t + coefficient
+    tail = t * torch.exp(polynomial - input * input)
+    return torch.where(input < 0, 2 - tail, tail)

@@ -1,4 +1,4 @@
-"""Operators on integers that the exporters compute in floats, or not at all."""
+"""Operators on integers that the exporters compute in the wrong dtype, or not at all."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxport.exporting.rewrites.operands import as_tensor, common_dtype
+from onnxport.exporting.rewrites.operands import as_float, as_tensor, common_dtype
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 _SIGN_BIT = 63
@@ -59,6 +59,14 @@ def _threshold(target: Target, input: Tensor, threshold: float, value: float) ->
     if input.is_floating_point():
         return NotImplemented
     return input.masked_fill(input <= int(threshold), int(value))
+
+
+@rewrite("logsumexp", "logsumexp of integers")
+def _logsumexp(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch turns them into floats first, and the exporters do not."""
+    if input.is_floating_point():
+        return NotImplemented
+    return as_float(input).logsumexp(*args, **kwargs)
 
 
 @rewrite("ceil", "rounding of integers")

@@ -31,3 +31,21 @@ def _conv3d(
     if bias is not None:
         return NotImplemented
     return functional.conv3d(input, weight, weight.new_zeros(weight.shape[0]), *args, **kwargs)
+
+
+@rewrite("kl_div", only="torchscript")
+def _kl_div(
+    _: Target,
+    input: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    log_target: bool = False,
+    **deprecated: Any,
+) -> Any:
+    """The exporter skips a negative target, for which torch gives NaN."""
+    if log_target or any(value is not None for value in deprecated.values()):
+        return NotImplemented
+    terms = target * (target.masked_fill(target == 0, 1.0).log() - input)
+    if reduction == "batchmean":
+        return terms.sum() / input.shape[0]
+    return terms if reduction == "none" else getattr(terms, reduction)()

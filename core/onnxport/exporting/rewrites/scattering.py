@@ -112,7 +112,13 @@ def _scatter_reduce(
 
 @rewrite("index_reduce", "reductions over repeated indices")
 def _index_reduce(
-    target: Target, input: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, **kwargs: Any
+    target: Target,
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if not input.ndim or source.ndim != input.ndim:
         return NotImplemented

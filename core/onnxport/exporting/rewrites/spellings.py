@@ -27,6 +27,7 @@ _KEYWORDS = {
     "keepdims": "keepdim",
     "x": "input",
     "a": "input",
+    "A": "input",
     "x1": "input",
     "x2": "other",
     "self": "input",

@@ -24,6 +24,7 @@ _TOPICS = (
     "elementwise",
     "integers",
     "layers",
+    "matrices",
     "pooling",
     "ranges",
     "reductions",
