@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from onnxport._torch.jit_graph import holds_floats, is_never_negative
@@ -38,7 +39,7 @@ def _floor_divide(graph: Any, dividend: Any, divisor: Any) -> Any:
     return graph.op("Div", dividend, divisor)
 
 
-SYMBOLICS = {
+SYMBOLICS: dict[str, Callable[..., Any]] = {
     "torchvision::deform_conv2d": _deform_conv,
     "aten::floor_divide": _floor_divide,
     "aten::floordiv": _floor_divide,

@@ -20,7 +20,7 @@ def _instance_norm(
     """
     if use_input_stats:
         return NotImplemented
-    return functional.batch_norm(input, *args, training=False, **kwargs)
+    return functional.batch_norm(input, *args, **kwargs)
 
 
 @rewrite("conv3d", "a 3D convolution without a bias", only="dynamo")

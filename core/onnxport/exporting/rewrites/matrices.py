@@ -21,7 +21,7 @@ def _logdet(target: Target, input: Tensor) -> Any:
 def _slogdet(target: Target, input: Tensor) -> Any:
     determinant, log_scale = _scaled_determinant(input)
     parts = determinant.sign(), determinant.abs().log() + log_scale
-    return torch.return_types.linalg_slogdet(parts)
+    return torch.return_types.slogdet(parts)
 
 
 def _scaled_determinant(matrix: Tensor) -> tuple[Tensor, Tensor]:
