@@ -180,6 +180,9 @@ def tails(a, b):
         a.logsumexp(1),
         F.cosine_similarity(a, b),
         F.normalize(a),
+        F.pairwise_distance(a, b),
+        F.pairwise_distance(x1=a, x2=b, p=1, keepdim=True),
+        torch.cdist(a, b, p=1.5),
         a.norm(dim=1),
     )
 

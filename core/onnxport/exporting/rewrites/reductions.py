@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxport.exporting.rewrites.operands import as_floats, as_tensor, reduced_dims
+from onnxport.exporting.rewrites.operands import as_float, as_floats, as_tensor, reduced_dims
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 
@@ -82,6 +82,29 @@ def _cosine_similarity(
     input, other = input + torch.zeros_like(other), other + torch.zeros_like(input)
     input, other = (functional.normalize(tensor, dim=dim, eps=eps) for tensor in (input, other))
     return (input * other).sum(dim)
+
+
+@rewrite("pairwise_distance")
+def _pairwise_distance(
+    target: Target,
+    input: Tensor,
+    other: Tensor,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    keepdim: bool = False,
+) -> Any:
+    """TorchScript leaves `eps` out of the differences, and does not take their absolute values."""
+    return torch.linalg.vector_norm(as_float(input - other + eps), p, -1, keepdim)
+
+
+@rewrite("cdist")
+def _cdist(
+    target: Target, input: Tensor, other: Tensor, p: float = 2.0, compute_mode: Any = None
+) -> Any:
+    """TorchScript takes no absolute values, which only squares can do without."""
+    if p == 2:
+        return NotImplemented
+    return torch.linalg.vector_norm(input.unsqueeze(-2) - other.unsqueeze(-3), p, -1)
 
 
 @rewrite("cumsum", "cumsum of booleans")
