@@ -1,0 +1,95 @@
+"""Elementwise functions that an exporter gets wrong near zero or in their tails."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from onnxport.exporting.rewrites.operands import as_float, as_floats
+from onnxport.exporting.rewrites.table import Target, rewrite
+
+_ERFC_FIT = (
+    *(-1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806),
+    *(0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277),
+)
+"""The Chebyshev fit known from Numerical Recipes, from the constant term up."""
+
+
+@rewrite("log_sigmoid", "logsigmoid")
+def _log_sigmoid(target: Target, input: Tensor) -> Any:
+    """Exported as the log of a sigmoid, it would be minus infinity from -18 down."""
+    return -functional.softplus(-input)
+
+
+@rewrite("atan2")
+def _atan2(target: Target, input: Tensor, other: Tensor) -> Any:
+    """The exporters' own translations are wrong where either argument is zero."""
+    input, other = as_floats(input, other)
+    at_origin = (input == 0) & (other == 0)
+    angle = torch.atan(input / torch.where(at_origin, torch.ones_like(other), other))
+    turn = torch.where(input < 0, angle - torch.pi, angle + torch.pi)
+    return torch.where(other < 0, turn, angle)
+
+
+@rewrite("log1p")
+def _log1p(target: Target, input: Tensor) -> Any:
+    """The exporters compute `log(1 + x)`, and that sum drops the digits of a small `x`."""
+    input = as_float(input)
+    total = 1 + input
+    kept = total - 1
+    # The logarithm is right for the part of `x` that the sum kept, and is scaled up to all of it.
+    scaled = torch.where(kept == input, total.log(), total.log() * (input / kept))
+    return torch.where(kept == 0, input, scaled)
+
+
+@rewrite("expm1")
+def _expm1(target: Target, input: Tensor) -> Any:
+    """The exporters compute `exp(x) - 1`, which cancels near zero. This product does not."""
+    input = as_float(input)
+    power = input.exp()
+    return torch.where(input.abs() < 1, torch.tanh(input / 2) * (power + 1), power - 1)
+
+
+@rewrite("logaddexp")
+def _logaddexp(target: Target, input: Tensor, other: Tensor) -> Any:
+    """dynamo takes the exponentials as they are, and they overflow from 89 up."""
+    input, other = as_floats(input, other)
+    return torch.maximum(input, other) + _log1p(target, torch.exp(-_gap(input, other)))
+
+
+@rewrite("logaddexp2")
+def _logaddexp2(target: Target, input: Tensor, other: Tensor) -> Any:
+    input, other = as_floats(input, other)
+    smaller_part = torch.exp(_gap(input, other) * -math.log(2))
+    return torch.maximum(input, other) + _log1p(target, smaller_part) / math.log(2)
+
+
+def _gap(input: Tensor, other: Tensor) -> Tensor:
+    """Zero between equal infinities, whose difference is NaN."""
+    return (input - other).abs().masked_fill(input == other, 0.0)
+
+
+@rewrite("softplus", "softplus with a threshold", only="torchscript")
+def _softplus(target: Target, input: Tensor, beta: float = 1, threshold: float = 20) -> Any:
+    """The exporter ignores the threshold, which makes no difference from the default up."""
+    if threshold >= 20:
+        return NotImplemented
+    return torch.where(input * beta > threshold, input, functional.softplus(input, beta))
+
+
+@rewrite("erfc")
+def _erfc(target: Target, input: Tensor) -> Any:
+    """dynamo computes `1 - erf(x)`, which is zero from 4 up. This fit is as exact as float32."""
+    input = as_float(input)
+    if input.dtype != torch.float32:
+        return NotImplemented
+    t = 1 / (1 + input.abs() / 2)
+    polynomial = torch.zeros_like(t)
+    for coefficient in reversed(_ERFC_FIT):
+        polynomial = polynomial * t + coefficient
+    tail = t * torch.exp(polynomial - input * input)
+    return torch.where(input < 0, 2 - tail, tail)
