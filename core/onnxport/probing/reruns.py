@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -158,7 +159,7 @@ class _TieBreaking(_Noisy):
 
     def __init__(self, seed: int, width: float) -> None:
         super().__init__(seed)
-        self.width = width
+        self.width, self._is_first = width, seed == 0
         self.has_decided = False
         """Whether the model ran any operator that has ties to break."""
 
@@ -186,7 +187,12 @@ class _TieBreaking(_Noisy):
     def _moved(self, values: torch.Tensor) -> torch.Tensor:
         self.has_decided = True
         if not values.is_floating_point():
-            return values + self._noise(values.double()) * self.width
+            # The first two reruns order equal integers by their position, as runtimes do.
+            by_position = torch.linspace(0, 1, values.numel(), dtype=torch.float64)
+            steps = (
+                by_position.view(values.shape) if self._is_first else self._noise(values.double())
+            )
+            return values + steps * math.copysign(0.25, self.width)
         size = values.abs().nan_to_num(0, 0, 0)
         typical = size[size > 0].median() if size.any() else 1.0
         width = self.width * torch.finfo(values.dtype).eps / torch.finfo(torch.float32).eps

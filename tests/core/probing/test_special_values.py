@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import onnxport
-from helpers import Lambda, Net, assert_matches, export, verify
+from helpers import Lambda, Net, assert_matches, export, run_file, verify
 from onnxport import Axis, Input
 from onnxport.result import ProbeKind
 
@@ -95,6 +95,16 @@ def test_the_noise_of_the_model_itself_is_no_fault(model):
 def test_a_norm_of_a_flat_image_is_no_fault(norm, side):
     model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), norm, nn.Tanh(), nn.Conv2d(8, 4, 1))
     assert export(model.append(nn.AdaptiveAvgPool2d(2)), Input((1, 3, side, side))).verified
+
+
+@pytest.mark.parametrize(
+    "select", [lambda x: x.sort(1), lambda x: x.topk(5, 1)], ids=["sort", "topk"]
+)
+def test_the_order_of_equal_integers_is_no_fault(select):
+    export(Lambda(select), Input((BATCH, 40), "int64", range=(0, 9)))
+    ids = torch.randint(10, (7, 40))
+    values, indices = map(torch.tensor, run_file("model.onnx", ids))
+    assert values.equal(select(ids)[0]) and values.equal(ids.gather(1, indices))
 
 
 def test_ordinary_attention_stays_right_with_left_padding():

@@ -18,7 +18,12 @@ def flatten(value: Any, path: str = "") -> list[tuple[str, Any]]:
     if value is None:
         return []
     if isinstance(value, torch.Tensor):
-        return [(path or "output", torch.view_as_real(value) if value.is_complex() else value)]
+        return [
+            (
+                path or "output",
+                torch.view_as_real(value.resolve_conj()) if value.is_complex() else value,
+            )
+        ]
     if isinstance(value, bool | int | float | np.ndarray | np.number):
         return [(path or "output", torch.as_tensor(value))]
     if isinstance(value, Mapping):

@@ -33,6 +33,16 @@ def _register(rank: int) -> None:
         register(partial(_fixed_window, getattr(functional, name)))
 
 
+@rewrite("interpolate", "resizing by area", only="torchscript")
+def _resize_by_area(
+    target: Target, input: Tensor, size: Any = None, mode: str = "nearest", **others: Any
+) -> Any:
+    """It is adaptive average pooling, called where that rewrite does not see it."""
+    if mode != "area" or size is None:
+        return NotImplemented
+    return _pool(input, size, input.ndim - 2, target.only_batch_varies, "avg")
+
+
 def _fixed_window(pool: Rewrite, target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """In a trace, a window such as `x.shape[2:]` consists of tensors, and ONNX needs numbers."""
     if not tensors_in((args, kwargs)):
