@@ -69,6 +69,10 @@ def caveat(text: str) -> None:
         run.caveats.append(text)
 
 
+def caveats() -> list[str]:
+    return list(run.caveats) if (run := current()) else []
+
+
 def progress(step: str) -> None:
     if (run := current()) and run.on_progress:
         run.on_progress(step)

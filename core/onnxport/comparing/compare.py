@@ -48,6 +48,8 @@ _BEYOND_NOISE = 0.5
 """A relative error this large is more likely a tie than rounding, so ties are tried first."""
 _FEW = 0.01
 """The share of an output's elements that may be set aside, though two always may."""
+_UNMOVED_BY_CHANCE = 0.05
+"""On special values: how many more elements may be tied, as a share of those seen to be."""
 _SPECIAL_ERROR = 1e-3
 """The allowed relative error on special values, where runtimes' polynomials are at their worst."""
 _GROSS_ERROR = 1e-2
@@ -295,11 +297,20 @@ def _ill_conditioned(
     change = output.instability.element_change
     if not is_special:
         return gap <= _NOISE_FACTOR * change
-    change = np.maximum(change, output.instability.tie_change)
-    if np.sum(_NOISE_FACTOR * change > allowed) > _few_of(gap):
-        # So much moves that a few reruns cannot show each element's own worst case.
-        change = np.max(change) if epsilon(output.expected.dtype) else np.inf
-    return (gap <= _NOISE_FACTOR * change) | np.isnan(output.expected.astype(np.float64))
+    tie_change = np.broadcast_to(output.instability.tie_change, gap.shape)
+    if not epsilon(output.expected.dtype):
+        # An integer that moved at all may take any other value.
+        moved = found = np.maximum(change, tie_change) > 0
+    else:
+        if np.sum(_NOISE_FACTOR * change > allowed) > _few_of(gap):
+            # So much moves that a few reruns cannot show each element's own worst case.
+            change = np.max(change)
+        moved = tie_change > allowed
+        found = moved & (gap <= _NOISE_FACTOR * np.max(tie_change, initial=0))
+        found |= (gap <= _NOISE_FACTOR * change) | np.isnan(output.expected.astype(np.float64))
+    # Among many tied elements, a few stay in place in every rerun by chance.
+    others = (gap > allowed) & ~found
+    return found | others if others.sum() <= _UNMOVED_BY_CHANCE * moved.sum() else found
 
 
 def _few_of(array: Array) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport.building.inputs.samples import Sample, read_samples
 from onnxport.building.prepared import PreparedModel, prepare_model
@@ -104,9 +105,12 @@ def _approximate(
     from onnxport.precision.missed import missed_gate
     from onnxport.precision.search import approximate
 
-    assert exact.file is not None
+    assert exact.file is not None and exact.result.verification is not None
     approximation, file = approximate(exact.file, model, baseline, samples, held_out, options)
-    result = replace(exact.result, verified=False, approximation=approximation)
+    verification = replace(exact.result.verification, caveats=context.caveats())
+    result = replace(
+        exact.result, verified=False, verification=verification, approximation=approximation
+    )
     if file is None:
         return Conclusion(result, error=missed_gate(approximation))
     return Conclusion(replace(result, nodes_after=len(store.nodes(file.graph()))), file)

@@ -119,7 +119,7 @@ def build_gate(
         if not (scales[wanted.output].variable_length or is_data_dependent[wanted.output])
     ]
     if sized.by_size and (others := [wanted.name for wanted in main if wanted not in fixed]):
-        context.notice(
+        context.caveat(
             f"The shape of {listing(others)} depends on the input's values, so the gate compared "
             "it only at the sizes of the samples."
         )

@@ -147,7 +147,7 @@ def _tell_limit(maker: _Maker, info: AxisInfo, end: int, reason: str) -> None:
     reached = max((same[0].sizes[info.name] for same in maker.made.values()), default=0)
     # Nothing was promised about an open batch, and the summary shows how far it was followed.
     if reached < end and (info.max or info.name not in _batch_axes(maker.baseline.survey)):
-        context.notice(
+        context.caveat(
             f"The gate compared values up to {info.name}={reached}, not {end}: {reason}."
         )
 
@@ -168,7 +168,7 @@ def _probe_corner(
         if cost_of(probe.feed) * growth**1.5 > budget:
             if is_declared:
                 reached = ", ".join(f"{name}={sizes[name]}" for name in sides)
-                context.notice(
+                context.caveat(
                     f"With all sides grown together, the gate compared values up to {reached}: "
                     "larger sizes are too costly to run."
                 )

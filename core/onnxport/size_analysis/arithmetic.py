@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
+from onnxport.graph import store
 from onnxport.graph.dataflow import inputs_read, with_nodes_replaced
 from onnxport.size_analysis.fragments import NodeWriter
 from onnxport.size_analysis.walker import Tensors
@@ -29,10 +30,10 @@ _ARITHMETIC = {
 _LARGEST_DENOMINATOR = 1000
 
 
-def from_sizes(graph: onnx.GraphProto) -> set[str]:
+def from_sizes(model: onnx.ModelProto) -> set[str]:
     """The tensors that are computed from shapes and constants alone, and from some shape."""
-    constants, found = {tensor.name for tensor in graph.initializer}, set[str]()
-    for node in graph.node:
+    constants, found = {tensor.name for tensor in store.tensors(model)}, set[str]()
+    for node in store.nodes(model):
         others = [name for name in inputs_read(node) if name not in constants]
         if not others:
             constants.update(node.output)
@@ -41,13 +42,13 @@ def from_sizes(graph: onnx.GraphProto) -> set[str]:
     return found
 
 
-def roundings(graph: onnx.GraphProto) -> list[str]:
+def roundings(model: onnx.ModelProto) -> list[str]:
     """The tensors in which a float that comes from sizes is rounded or compared.
 
     A size that is only cast, added or compared, as the positions of a causal mask are, stays exact.
     """
-    sizes, floats, inexact, found = from_sizes(graph), set[str](), set[str](), []
-    for node in graph.node:
+    sizes, floats, inexact, found = from_sizes(model), set[str](), set[str](), []
+    for node in store.nodes(model):
         if node.output[0] not in sizes or node.op_type in ("Shape", "Size"):
             continue
         target = next((a.i for a in node.attribute if a.name == "to"), None)
@@ -71,7 +72,7 @@ def in_float64(
     `tensors` are those that lead to the roundings, at any one size. Each keeps its name and its
     type. Arithmetic on several values at once stays in float32, since torch does that so too.
     """
-    sizes, wide, reciprocals = from_sizes(model.graph), dict[str, str](), dict[str, str]()
+    sizes, wide, reciprocals = from_sizes(model), dict[str, str](), dict[str, str]()
     replacements = {}
     for node in model.graph.node:
         output, writer = node.output[0], NodeWriter(f"{node.output[0]}/float64")

@@ -25,7 +25,7 @@ from onnxport.graph.dataflow import with_nodes_replaced
 from onnxport.size_analysis import arithmetic, resizes
 from onnxport.size_analysis.resizes import AxisTrial, Resize
 from onnxport.size_analysis.space import SizeSpace
-from onnxport.size_analysis.walker import Evaluator, Tensors, Walker
+from onnxport.size_analysis.walker import UNKNOWN, Evaluator, Tensors, Walker
 from onnxport.spec import Sizes
 
 _EVALUATIONS_PER_SWEEP = 60_000
@@ -48,13 +48,17 @@ class Rounding:
     analysed: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The sizes of each axis that were looked at."""
     caveats: list[str] = field(default_factory=list)
+    unrepairable: list[Sizes] = field(default_factory=list)
+    """The sizes at which even the repaired graph seems to differ from torch."""
+    has_unknown_lengths: bool = False
+    """Some Resize has lengths that depend on values, so only its repair is known to be right."""
 
 
 def analyse_rounding(
     model: onnx.ModelProto, space: SizeSpace, python_floats: Collection[float]
 ) -> Rounding:
     """`python_floats` are the numbers that the model was seen to pass to torch."""
-    roundings = arithmetic.roundings(model.graph) if space.axes else []
+    roundings = arithmetic.roundings(model) if space.axes else []
     if not roundings and not any(map(resizes.may_round, store.nodes(model))):
         return Rounding([Repair(model)])
     return _Search(model, space, roundings, python_floats).run()
@@ -71,21 +75,24 @@ class _Search:
         self._model, self._space, self._evaluator = model, space, Evaluator(model)
         opset = store.opset_of(model)
         nodes = [node for node in model.graph.node if resizes.may_round(node)]
+        nodes = nodes if opset >= resizes.OLDEST_OPSET else []
         wanted = [*roundings, *(name for node in nodes for name in node.input)]
         tensors = Walker(model, wanted, self._evaluator).at(space.shapes(space.base))
 
         read = [Resize.read(n, tensors, python_floats) for n in nodes]
-        known = [resize for resize in read if resize and opset >= resizes.OLDEST_OPSET]
+        known = [resize for resize in read if resize]
         self._resizes = {r.node.output[0]: r for r in known if not r.is_always_exact}
         self._trials = {
             (name, axis): AxisTrial(resize, axis, opset)
             for name, resize in self._resizes.items()
             for axis in resize.axes
         }
-        self._roundings = [name for name in roundings if tensors[name].value is not None]
+        # Those inside a branch or a loop are not among the tensors.
+        found = {name: tensors.get(name, UNKNOWN) for name in roundings}
+        self._roundings = [name for name, tensor in found.items() if tensor.value is not None]
         self._unchecked = [
             *(["Resize"] if sum(map(resizes.may_round, store.nodes(model))) > len(known) else []),
-            *(["arithmetic"] if any(tensors[name].shape is None for name in roundings) else []),
+            *(["arithmetic"] if any(tensor.shape is None for tensor in found.values()) else []),
         ]
 
         self._wide = arithmetic.in_float64(model, tensors, python_floats) if roundings else model
@@ -108,7 +115,7 @@ class _Search:
             is_complete &= len(analysed[name]) == len(space.range_of(name))
         if len(moving) > 1:
             self._sweep(space.combinations(moving))
-        suspects = [self._wrong_arithmetic, *self._wrong_resizes.values(), self._still_wrong]
+        suspects = [self._wrong_arithmetic, *self._wrong_resizes.values()]
         caveats = [
             f"Some of the graph's {listing(self._unchecked)} was checked only at the probes' "
             "sizes, and may round otherwise at others."
@@ -118,6 +125,8 @@ class _Search:
             list(filter(None, suspects)),
             analysed,
             caveats if self._unchecked and space.axes else [],
+            self._still_wrong,
+            not all(self._wrong_resizes.values()),
         )
 
     def _depends_on(self, axis: str) -> bool:

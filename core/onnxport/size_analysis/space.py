@@ -24,15 +24,16 @@ class SizeSpace:
     base: Sizes
     axes: Mapping[str, AxisInfo]
     non_batch: Sequence[str]
-    input_names: Sequence[str]
-    """What the file calls each input of the model."""
+    input_names: Mapping[int, str]
+    """What the file calls the model's input at each position. It may lack an unused one."""
 
     def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
         """The shapes of the file's inputs, in which a complex number is a pair."""
-        inputs = zip(self.input_names, self.plan.specs, self.plan.shapes(sizes), strict=True)
+        inputs = enumerate(zip(self.plan.specs, self.plan.shapes(sizes), strict=True))
         return {
-            name: (*shape, 2) if spec.dtype.startswith("complex") else shape
-            for name, spec, shape in inputs
+            self.input_names[index]: (*shape, 2) if spec.dtype.startswith("complex") else shape
+            for index, (spec, shape) in inputs
+            if index in self.input_names
         }
 
     def range_of(self, name: str) -> range:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import onnx
 
+from onnxport._support import context
 from onnxport.errors import VerificationError
 from onnxport.graph import interface
 from onnxport.probing.baseline import Baseline
@@ -36,6 +37,8 @@ class SizeAnalysis:
     rounding: Rounding
     unprobed: list[Sizes]
     """Suspect sizes of which none was cheap enough to run."""
+    unrepaired: list[Sizes]
+    """The same for sizes at which no repair helps."""
 
     @property
     def repairs(self) -> list[Repair]:
@@ -44,19 +47,28 @@ class SizeAnalysis:
     def require_right_as_it_is(self) -> None:
         """For a file that cannot be repaired, a suspect that no probe can clear is a fault."""
         if self.unprobed:
-            sizes = ", ".join(f"{name}={size}" for name, size in self.unprobed[0].items())
-            raise VerificationError(
-                f"The file rounds a size otherwise than the model at {sizes}.",
-                "Export the model with onnxport run, which repairs that.",
+            raise _rounding_error(
+                self.unprobed[0], "Export the model with onnxport run, which repairs that."
+            )
+        if self.rounding.has_unknown_lengths:
+            context.caveat(
+                "A Resize has lengths that depend on values, and may round otherwise at others."
             )
 
     def coverage(self, finished: onnx.ModelProto) -> Coverage:
         """Also checks the finished graph's shapes at the costly ends, and raises if it fails."""
+        if self.unrepaired:
+            raise _rounding_error(self.unrepaired[0], "Resize to a size that is a whole number.")
         baseline, first = self.baseline, self.baseline.probes.first
         example = ShapeProbe(first.sizes, first.output_shapes)
         confirmed = check_shapes(finished, self.space, example, baseline.range_ends.not_run)
         analysed = {name: list(sizes) for name, sizes in self.rounding.analysed.items()}
         caveats = list(self.rounding.caveats)
+        if self.unprobed:
+            caveats.append(
+                f"The graph's rounding was repaired for {_spelled(self.unprobed[0])}. That is "
+                "too costly to run, so the model did not confirm the repair."
+            )
         for name, axis in self.space.axes.items():
             end, largest = self.space.range_of(name)[-1], baseline.survey.sizes_tried(name)[-1]
             if axis.max is None or end <= largest:
@@ -71,6 +83,16 @@ class SizeAnalysis:
         return Coverage(analysed, caveats)
 
 
+def _spelled(sizes: Sizes) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def _rounding_error(sizes: Sizes, fix: str) -> VerificationError:
+    return VerificationError(
+        f"The file rounds a size otherwise than the model at {_spelled(sizes)}.", fix
+    )
+
+
 def analyse_sizes(
     graph: onnx.ModelProto, baseline: Baseline, input_order: Sequence[int]
 ) -> SizeAnalysis:
@@ -82,13 +104,13 @@ def analyse_sizes(
         survey.base,
         {axis.name: axis for axis in baseline.axis_infos()},
         survey.non_batch_axes(),
-        [names[index] for index in sorted(names)],
+        names,
     )
     rounding = analyse_rounding(graph, space, baseline.analysis.recording.python_floats)
     unprobed = [
         sizes for place in rounding.suspects[:_MAX_PLACES] for sizes in _probe(survey, place)
     ]
-    return SizeAnalysis(baseline, space, rounding, unprobed)
+    return SizeAnalysis(baseline, space, rounding, unprobed, _probe(survey, rounding.unrepairable))
 
 
 def _probe(survey: SizeSurvey, suspects: list[Sizes]) -> list[Sizes]:

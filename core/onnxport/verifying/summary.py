@@ -84,5 +84,5 @@ def _verification(check: FileCheck, baseline: Baseline, measure: Measure | None)
         unused_inputs=baseline.unused_inputs,
         accepted_lines=baseline.analysis.accepted_lines,
         set_aside=sum(verdict.set_aside for verdict in verdicts.values()),
-        caveats=list(run.caveats) if (run := context.current()) else [],
+        caveats=context.caveats(),
     )

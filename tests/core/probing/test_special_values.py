@@ -1,12 +1,15 @@
 """A patch that is wrong only on values that noise lacks must be caught, with or without a range."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import onnxport
-from helpers import Lambda, Net, assert_matches, export, run_file, verify
+from helpers import Lambda, Net, assert_matches, export, operators, run_file, verify
 from onnxport import Axis, Input
+from onnxport.comparing.compare import Comparison, Reruns
+from onnxport.comparing.scale import Scale
 from onnxport.result import ProbeKind
 
 BATCH = Axis("batch", 2)
@@ -112,3 +115,33 @@ def test_ordinary_attention_stays_right_with_left_padding():
     model = Lambda(lambda ids: layer(embed(ids), src_key_padding_mask=ids == 0), a=embed, b=layer)
     export(model, Input((BATCH, 6), "int64", range=(0, 99)))
     assert_matches("model.onnx", model.train(False), torch.tensor([[0, 0, 0, 5, 6, 7]]))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_a_few_ties_do_not_excuse_the_rest_of_an_output(dtype):
+    expected = np.arange(100).astype(dtype)
+    flipped = np.concatenate([expected[:4][::-1] * 9, expected[4:]])
+    comparison = Comparison(["y"], [Scale(99, 99)])
+
+    def passes(actual):
+        reruns = Reruns(other_tie_breaks=[[flipped]])
+        return comparison.judge([expected], [actual], reruns, ProbeKind.SPECIAL).passed
+
+    assert passes(flipped)
+    assert not passes(expected + 5)
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_a_mean_behind_a_table_of_positions_stays_a_plain_mean(exporter):
+    table = torch.randn(1, 64, 8)
+    model = Lambda(lambda x: (x + table[:, : x.shape[1]]).square().mean(-1))
+    export(model, Input((1, Axis("time", 6, max=64), 8)), exporter=exporter)
+    assert "ReduceMean" in operators("model.onnx")
+
+
+def test_an_angle_at_minus_zero():
+    model = Lambda(lambda y, x: torch.atan2(y, -x))
+    export(model, (Input((4,)), Input((4,))))
+    assert_matches(
+        "model.onnx", model, torch.tensor([1.0, -1, 2, 0]), torch.tensor([0.0, 0, 1, -1])
+    )

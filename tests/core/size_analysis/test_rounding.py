@@ -129,3 +129,14 @@ def test_verify_refuses_the_file_of_a_plain_export_and_passes_its_own(function):
         verify("plain.onnx", model, IMAGE)
     export(model, IMAGE)
     assert verify("model.onnx", model, IMAGE).verified
+
+
+def test_an_opset_with_the_old_resize_gets_a_caveat():
+    result = export(Lambda(lambda x: interpolate(x, scale_factor=2)), IMAGE, opset=10)
+    assert "Resize was checked only" in " ".join(result.verification.caveats)
+
+
+def test_verify_takes_a_file_that_lacks_an_unused_input():
+    export(Lambda(scaled_down), {"image": IMAGE})
+    model = Lambda(lambda unused, image: scaled_down(image))
+    assert verify("model.onnx", model, {"unused": Input((1, 3)), "image": IMAGE}).verified

@@ -31,8 +31,13 @@ def _atan2(target: Target, input: Tensor, other: Tensor) -> Any:
     input, other = as_floats(input, other)
     at_origin = (input == 0) & (other == 0)
     angle = torch.atan(input / torch.where(at_origin, torch.ones_like(other), other))
-    turn = torch.where(input < 0, angle - torch.pi, angle + torch.pi)
-    return torch.where(other < 0, turn, angle)
+    turn = torch.where(_has_minus_sign(input), angle - torch.pi, angle + torch.pi)
+    return torch.where(_has_minus_sign(other), turn, angle)
+
+
+def _has_minus_sign(input: Tensor) -> Tensor:
+    """Also true for -0.0, whose reciprocal is minus infinity."""
+    return (input < 0) | (input.reciprocal() < 0)
 
 
 @rewrite("log1p")

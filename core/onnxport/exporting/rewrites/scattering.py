@@ -162,7 +162,8 @@ def _sums_by_sorting(input: Tensor, index: Tensor, terms: Tensor) -> Tensor:
     """The sum for each place along axis 0, at opsets that can only overwrite.
 
     Sorted by index, the terms of one place form a run. Their sum is the running total at the end
-    of that run less the total before it, which float64 keeps free of cancellation.
+    of that run less the total before it. float64 keeps the digits that this would cancel in
+    float32, but a term that is not finite spoils the places after its own.
     """
     wide = torch.float64 if input.is_floating_point() else torch.int64
     index, order = index.sort(0)

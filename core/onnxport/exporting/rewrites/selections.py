@@ -19,25 +19,33 @@ class Selections:
     def __init__(self, inputs_may_be_empty: bool) -> None:
         self._inputs_may_be_empty = inputs_may_be_empty
         self._selected = WeakValueDictionary[int, Tensor]()
+        self._sizes = WeakValueDictionary[int, Tensor]()
+        """In a trace, the tensors that hold the length of an axis as it was read."""
 
     def may_be_empty(self, tensor: Tensor) -> bool:
         return self._inputs_may_be_empty or id(tensor) in self._selected
 
     def note_call(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         is_derived = self._selected and any(map(self.may_be_empty, tensors_in((args, kwargs))))
-        if is_derived or _selects(name, args, kwargs):
+        if is_derived or self._selects(name, args, kwargs):
             self._selected.update({id(tensor): tensor for tensor in tensors_in(result)})
+        elif name in ("shape", "size"):
+            self._sizes.update({id(tensor): tensor for tensor in tensors_in(result)})
 
+    def _selects(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        if name == "__getitem__":
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            return any(map(self._may_select_nothing, indices))
+        return name in _SELECTING or (name == "where" and len(args) + len(kwargs) == 1)
 
-def _selects(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name == "__getitem__":
-        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-        return any(map(_may_select_nothing, indices))
-    return name in _SELECTING or (name == "where" and len(args) + len(kwargs) == 1)
-
-
-def _may_select_nothing(index: Any) -> bool:
-    """A mask may, and so may a slice whose bounds are computed."""
-    if isinstance(index, slice):
+    def _may_select_nothing(self, index: Any) -> bool:
+        """A mask may, and so may a slice whose bounds are computed, unless it is `[:length]`."""
+        if not isinstance(index, slice):
+            return isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
+        if index.start is None and self._is_a_length(index.stop):
+            return False
         return any(isinstance(end, Tensor | torch.SymInt) for end in (index.start, index.stop))
-    return isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
+
+    def _is_a_length(self, value: Any) -> bool:
+        is_symbol = isinstance(value, torch.SymInt) and str(value).isidentifier()
+        return is_symbol or id(value) in self._sizes
