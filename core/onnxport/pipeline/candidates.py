@@ -13,6 +13,7 @@ from onnxport.building.prepared import PreparedModel
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.graph import interface, metadata, store
 from onnxport.graph.model_file import ModelFile
+from onnxport.graph.sigmoid import with_exact_sigmoids
 from onnxport.optimizing import passes
 from onnxport.options import Options
 from onnxport.probing.baseline import Baseline
@@ -60,6 +61,9 @@ class CandidateMaker:
         graph = store.load(raw, weights=False)
         sources = {node.name: node.doc_string for node in store.nodes(graph)}
         self._declare_interface(graph)
+        repairs = []
+        if exact := with_exact_sigmoids(graph):
+            graph, repairs = exact, ["spelled out a sigmoid whose logarithm is taken"]
         if self.baseline.comparison is None:
             candidates = [self._from(Repair(graph), raw.with_stem("export"), sources, None)]
         else:
@@ -72,7 +76,7 @@ class CandidateMaker:
                 if candidates[-1].is_good or candidates[-1].is_model_too_noisy:
                     break
         best = candidates[-1] if candidates[-1].is_good else candidates[0]
-        return replace(best, nodes_before=len(sources))
+        return replace(best, nodes_before=len(sources), repairs=[*repairs, *best.repairs])
 
     def _from(
         self, repair: Repair, path: Path, sources: dict[str, str], sizes: SizeAnalysis | None

@@ -84,6 +84,9 @@ def channel_stats(outputs: Sequence[Array], shape: Sequence[int | str]) -> list[
     for axis, size in enumerate(shape, 1):
         if isinstance(size, int) and size > 1 and all(seen[axis] == size for seen in shapes):
             found.append(ChannelStats.empty(axis, size))
+    if len(found) == 1 and len(set(shapes)) == 1 and len(shape) == 1 and shapes[0][1] > 1:
+        # The columns of a flattened table are told apart element by element.
+        found.append(ChannelStats.empty(1, shapes[0][1]))
     mean = mean_output(stacked)
     for values in (finite_float64(output) for output in stacked if output.size):
         squared_deviation, is_fraction = np.square(values - mean), values != np.rint(values)

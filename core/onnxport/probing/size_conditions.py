@@ -125,7 +125,22 @@ class ConditionSearch:
                 probe = survey.nearest(name, size, start)
             if probe:
                 probes.append(probe)
+        last = max(multiples, default=0)
+        is_past = any(probe.sizes[name] >= last for probe in probes)
+        if is_required and probes and last > start[name] and not is_past:
+            probes += self._probe_further_on(name, start, last)
         return probes
+
+    def _probe_further_on(self, name: str, start: Sizes, threshold: int) -> list[Probe]:
+        """A model may reject the sizes just past a threshold, where a last piece is too short."""
+        survey = self._survey
+        for factor in (1.5, 2):
+            sizes = start | {name: nearest_allowed(survey.axes[name], factor * threshold)}
+            if survey.estimate(sizes) <= REQUIRED_PROBE_BUDGET and (
+                probe := survey.probes.at(sizes)
+            ):
+                return [probe]
+        return []
 
     def _search_branch(self, outer: Recording, probe: Probe, depth: int) -> None:
         """Look for conditions that the model reaches only at this probe's sizes."""
@@ -146,6 +161,10 @@ class ConditionSearch:
         if len(choices) > 1:
             combinations = itertools.islice(itertools.product(*choices.values()), _MAX_COMBINATIONS)
             candidates += [dict(zip(choices, sizes, strict=True)) for sizes in combinations]
+        # Then the corners of the declared ranges, where the ratio of two sides is most extreme.
+        for one, other in itertools.permutations(start, 2):
+            if largest := survey.axes[other].max:
+                candidates.append({one: survey.axes[one].min, other: largest})
         # Then several axes at once at each number that a condition mentions, and just past it.
         numbers = {
             math.floor(number) + step

@@ -51,7 +51,7 @@ def roundings(model: onnx.ModelProto) -> list[str]:
     for node in store.nodes(model):
         if node.output[0] not in sizes or node.op_type in ("Shape", "Size"):
             continue
-        target = next((a.i for a in node.attribute if a.name == "to"), None)
+        target = _cast_target(node)
         reads_float = not floats.isdisjoint(node.input)
         gives_no_float = node.op_type in _COMPARISONS or target not in (None, *_FLOATS)
         reads_inexact = not inexact.isdisjoint(node.input)
@@ -61,7 +61,26 @@ def roundings(model: onnx.ModelProto) -> list[str]:
             floats.update(node.output)
             if reads_inexact or node.op_type in _INEXACT:
                 inexact.update(node.output)
-    return found
+    return [*found, *_rounded_with_values(model, sizes, inexact)]
+
+
+def _rounded_with_values(model: onnx.ModelProto, sizes: set[str], inexact: set[str]) -> list[str]:
+    """Those of the `inexact` that meet an input's values first, as in `(ids * (30 / n)).long()`."""
+    behind: dict[str, set[str]] = {name: {name} for name in inexact}
+    found = set[str]()
+    for node in store.nodes(model):
+        if node.output[0] in sizes or node.op_type not in _ARITHMETIC:
+            continue
+        sources = set[str]().union(*(behind.get(name, ()) for name in node.input))
+        if node.op_type in _ROUNDINGS or _cast_target(node) not in (None, *_FLOATS):
+            found |= sources
+        else:
+            behind[node.output[0]] = sources
+    return sorted(found)
+
+
+def _cast_target(node: onnx.NodeProto) -> int | None:
+    return next((attribute.i for attribute in node.attribute if attribute.name == "to"), None)
 
 
 def in_float64(

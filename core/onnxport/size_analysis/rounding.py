@@ -121,7 +121,7 @@ class _Search:
             "sizes, and may round otherwise at others."
         ]
         return Rounding(
-            self._repairs(is_complete),
+            self._repairs(is_complete, has_combinations=len(moving) > 1),
             list(filter(None, suspects)),
             analysed,
             caveats if self._unchecked and space.axes else [],
@@ -170,7 +170,7 @@ class _Search:
                 if name in self._wrong_resizes and not trial.agrees(before, after, exact=True):
                     self._still_wrong.append(sizes)
 
-    def _repairs(self, is_complete: bool) -> list[Repair]:
+    def _repairs(self, is_complete: bool, has_combinations: bool) -> list[Repair]:
         """Where the range was too large to go through, nothing is known to be right as it is."""
         exact = {
             name: resize.exact_nodes()
@@ -179,7 +179,8 @@ class _Search:
         }
         descriptions = ["made resizing round as torch does"] if exact else []
         repairs = [Repair(with_nodes_replaced(self._model, exact), descriptions)]
-        if self._wrong_arithmetic or (self._roundings and not is_complete):
+        # Arithmetic may mix the axes, and only a sample of their combinations was looked at.
+        if self._wrong_arithmetic or (self._roundings and (has_combinations or not is_complete)):
             # The model may itself compute in float32, with tensors. Then the probes refuse this.
             descriptions = [*descriptions, "computed sizes in float64, as Python does"]
             repairs.insert(0, Repair(with_nodes_replaced(self._wide, exact), descriptions))

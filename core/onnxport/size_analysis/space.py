@@ -16,6 +16,7 @@ _OPEN_BATCH_END = 64
 _MAX_IN_A_ROW = 4096
 """Of a longer range, this many sizes are taken from its start, and then some from all over it."""
 _RANDOM_PICKS = 1024
+_LARGEST_COMMON_FACTOR = 16
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,14 @@ class SizeSpace:
         return [self.base | {name: size} for size in picks]
 
     def combinations(self, names: Sequence[str]) -> Iterator[Sizes]:
+        """Every other one has a common factor, where a ratio of sizes more often lands on a tie."""
         rng = random.Random(0)
-        for _ in range(_RANDOM_PICKS):
-            yield self.base | {name: rng.choice(self.range_of(name)) for name in names}
+        for number in range(2 * _RANDOM_PICKS):
+            factor = rng.randint(2, _LARGEST_COMMON_FACTOR) if number % 2 else 1
+            picks = {name: rng.choice(self.range_of(name)) for name in names}
+            yield self.base | {
+                name: multiple
+                if (multiple := size - size % factor) in self.range_of(name)
+                else size
+                for name, size in picks.items()
+            }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 
 from onnx import ModelProto
@@ -17,6 +18,8 @@ from onnxport.result import AxisInfo, ProbeInfo, Result, Verification
 from onnxport.size_analysis.stage import Coverage
 from onnxport.spec import Measure
 from onnxport.verifying.check import FileCheck
+
+_MANY_TIES = 0.05
 
 
 def describe_file(
@@ -35,6 +38,13 @@ def describe_file(
     if check and check.undecided:
         labels = listing(f"({probe.label})" for probe in check.undecided)
         context.caveat(f"The model's own rounding is too large to check the file on {labels}.")
+    usual = [probe for probe in passed if probe.is_usual]
+    values = sum(math.prod(shape) for probe in usual for shape in probe.output_shapes)
+    if (ties := sum(verdicts[probe].ties for probe in usual)) > _MANY_TIES * values:
+        context.caveat(
+            f"{ties / values:.0%} of the output values differ from the model's through the order "
+            "of tied values, which torch leaves open. If that order matters, break the ties."
+        )
     return Result(
         plugin,
         inputs=[

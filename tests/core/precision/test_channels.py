@@ -51,7 +51,8 @@ def test_the_search_finds_a_file_whose_scores_survive_beside_coordinates(classes
     np.save("images.npy", smooth_images(40).numpy())
     result = export(Model(model, measure=measure), PHOTOS, precision="int8", samples="images.npy")
     first, *_, last = result.approximation.trials
-    assert first.scores[0].value > 0.99 and not first.passed
+    # Where signed weights saturate, they cost the coordinates a few hundredths too.
+    assert first.scores[0].value > 0.9 and first.weakest.value < 0.5 and not first.passed
     assert f"of axis {2 if layout == 'rows' else 1}" in first.weakest.part
     assert last.float_layers == ["/model/head/Conv"]
 
@@ -59,6 +60,16 @@ def test_the_search_finds_a_file_whose_scores_survive_beside_coordinates(classes
     both = model(images).detach().numpy(), run_file("model.onnx", images)[0]
     wanted, got = (np.moveaxis(y, 2 if layout == "rows" else 1, 0)[4:] for y in both)
     assert np.abs(wanted - got).mean() < 0.01
+
+
+def test_scores_survive_in_a_flattened_table():
+    detector = Detector(3, "rows")
+    model = Lambda(lambda x: detector(x).flatten(), detector=detector)
+    np.save("images.npy", smooth_images(40).numpy())
+    export(model, PHOTOS, precision="int8", samples="images.npy")
+    images = smooth_images(32)
+    error = model(images).detach().numpy() - run_file("model.onnx", images)[0]
+    assert np.abs(error.reshape(-1, 7)[:, 4:]).mean() < 0.01
 
 
 def figures(make, spoil, count=60):

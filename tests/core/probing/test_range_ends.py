@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import avg_pool1d
 
 import onnxport
 from helpers import Lambda, assert_matches, export, record
@@ -55,3 +56,26 @@ def test_a_crop_far_past_the_example_is_seen_behind_a_numpy_spelling():
 
     with pytest.raises(onnxport.VerificationError, match="time="):
         export(Lambda(crop), Input((1, 1, Axis("time", 16000))))
+
+
+def in_pieces(x):
+    pieces = x.split(48000, -1)
+    return torch.cat([avg_pool1d(piece - piece.mean(), 160) for piece in pieces], -1)
+
+
+SIDES = [Axis(name, 64, min=32, max=400) for name in ("h", "w")]
+LIMIT = 9001
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x * 2 if LIMIT / x.shape[1] < 1 else x + 1, (1, Axis("n", 64))),
+        (lambda x: x * 2 if x.shape[0] / x.shape[1] < 0.1 else x + 1, SIDES),
+        (in_pieces, (1, 1, Axis("time", 1600))),
+    ],
+    ids=["a reciprocal", "a corner", "a last piece that is too short"],
+)
+def test_a_branch_that_no_linear_fit_reaches_is_found(function, shape):
+    with pytest.raises(onnxport.VerificationError, match="is wrong at"):
+        export(Lambda(function), Input(shape))

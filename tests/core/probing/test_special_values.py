@@ -145,3 +145,15 @@ def test_an_angle_at_minus_zero():
     assert_matches(
         "model.onnx", model, torch.tensor([1.0, -1, 2, 0]), torch.tensor([0.0, 0, 1, -1])
     )
+
+
+def test_the_logarithm_of_a_sigmoid_is_right_in_its_tail():
+    model = Lambda(lambda x: torch.log(x.sigmoid() + 1e-12))
+    export(model, Input((BATCH, 8)))
+    assert_matches("model.onnx", model, torch.randn(64, 8) * 15)
+
+
+def test_outputs_that_hang_on_the_order_of_ties_get_a_caveat():
+    model = Lambda(lambda x: (x > 0.5).float().topk(5)[1])
+    result = export(model, Input((BATCH, 20), range=(0, 1)))
+    assert "order of tied values" in " ".join(result.verification.caveats)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import avg_pool2d, interpolate, max_pool2d, pad
 
 import onnxport
-from helpers import Lambda, export, operators, record, verify
+from helpers import Lambda, assert_matches, export, operators, record, verify
 from onnxport import Axis, Input
 
 HEIGHTS = range(16, 201)
@@ -140,3 +140,20 @@ def test_verify_takes_a_file_that_lacks_an_unused_input():
     export(Lambda(scaled_down), {"image": IMAGE})
     model = Lambda(lambda unused, image: scaled_down(image))
     assert verify("model.onnx", model, {"unused": Input((1, 3)), "image": IMAGE}).verified
+
+
+def test_a_ratio_of_two_axes_that_lands_on_a_half():
+    def resized(x):
+        scale = 100 / min(x.shape[2:])
+        return interpolate(x, [int(side * scale + 0.5) for side in x.shape[2:]], mode="bilinear")
+
+    sides = [Axis(name, 128, min=64, max=200) for name in ("height", "width")]
+    export(Lambda(resized), Input((1, 1, *sides)))
+    for height, width in ((81, 72), (99, 88), (72, 81)):
+        assert_matches("model.onnx", Lambda(resized), torch.randn(1, 1, height, width))
+
+
+def test_a_ratio_that_is_rounded_together_with_values():
+    model = Lambda(lambda x: x + ((x > -99).cumsum(2) * (30 / x.shape[2])).long())
+    export(model, IMAGE)
+    assert wrong_heights(model) == []

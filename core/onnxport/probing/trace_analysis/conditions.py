@@ -32,6 +32,8 @@ _COMPARISONS = {
 _CONVERSIONS = {"__index__", "__int__", "__float__", "item", "tolist"}
 _REMAINDER = "remainder of a size"
 _MAX_NUMBERS_PER_CALL = 8
+_OTHER_POWERS = (-2, -1, -0.5, 0.5)
+"""These count only if they fit closely, since a size plus an offset looks like a power too."""
 
 Kind = Literal["comparison", "remainder", "number"]
 
@@ -189,13 +191,13 @@ def sizes_around_thresholds(
 def _power_law_threshold(
     first: Condition, second: Condition, first_size: int, second_size: int
 ) -> float | None:
-    """Where an operand that grows at least with the square of the axis meets a constant one."""
+    """Where an operand that is a power of the axis, such as `1333 / size`, meets a constant one."""
     if not first.operands or not second.operands:
         return None
     for moving, fixed in ((0, 1), (1, 0)):
         start, end, limit = first.operands[moving], second.operands[moving], first.operands[fixed]
         if limit == second.operands[fixed] and min(start, end, limit) > 0:
             power = math.log(end / start) / math.log(second_size / first_size)
-            if power > 1.9:
+            if power > 1.9 or any(math.isclose(power, p, rel_tol=0.01) for p in _OTHER_POWERS):
                 return first_size * (limit / start) ** (1 / power)
     return None

@@ -1,0 +1,42 @@
+"""Spells out a Sigmoid whose logarithm is taken.
+
+ONNX Runtime's Sigmoid is a polynomial with an absolute error near 1e-7, and is zero from -18 down.
+That is harmless for a probability, and ruins `log(sigmoid(x) + eps)`.
+"""
+
+from __future__ import annotations
+
+import onnx
+from onnx import helper
+
+from onnxport.graph.dataflow import with_nodes_replaced
+
+_KEEP_SMALL_VALUES = {
+    *("Add", "Mul", "Div", "Clip", "Max", "Cast", "Identity", "Reshape", "Transpose", "Squeeze"),
+    *("Unsqueeze", "Slice", "Gather"),
+}
+_MAX_STEPS = 4
+"""How many such nodes may lie between the two. A longer path runs through the network's body."""
+
+
+def with_exact_sigmoids(model: onnx.ModelProto) -> onnx.ModelProto | None:
+    """None if the graph takes no logarithm of a Sigmoid."""
+    producers = {name: node for node in model.graph.node for name in node.output}
+    sources = {node.input[0] for node in model.graph.node if node.op_type == "Log"}
+    replacements: dict[str, list[onnx.NodeProto]] = {}
+    for _ in range(_MAX_STEPS + 1):
+        nodes = [producers[name] for name in sources if name in producers]
+        replacements |= {n.output[0]: _spelled_out(n) for n in nodes if n.op_type == "Sigmoid"}
+        sources = {name for n in nodes if n.op_type in _KEEP_SMALL_VALUES for name in n.input}
+    return with_nodes_replaced(model, replacements) if replacements else None
+
+
+def _spelled_out(sigmoid: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """`exp(-softplus(-x))` needs no constant, so it suits every float type."""
+    steps = ["Neg", "Softplus", "Neg", "Exp"]
+    inner = [f"{sigmoid.output[0]}/exact_{number}" for number in range(len(steps) - 1)]
+    names = [sigmoid.input[0], *inner, sigmoid.output[0]]
+    return [
+        helper.make_node(operator, [source], [result], f"{result}/{operator}")
+        for operator, source, result in zip(steps, names, names[1:], strict=False)
+    ]
