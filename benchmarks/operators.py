@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import faulthandler
-import functools
 import gc
 import json
 import multiprocessing
@@ -33,7 +32,6 @@ from operator_cases import OPERATORS, Case, cases
 from operator_judge import DOES_NOT_LOAD, fault, why_not_judged
 
 import onnxport
-from onnxport._torch.lookup import optional
 from onnxport.exporting import jobs
 from onnxport.exporting.strategies import StrategyQueue
 from onnxport.optimizing import process
@@ -125,9 +123,6 @@ def prepare() -> None:
     jobs._is_forked = lambda strategy: False
     process.OptimizerProcess.start = lambda self: None
     process.OptimizerProcess.run = lambda self, *work: process._apply(*work)
-    # dynamo would spend half a second on building this again for every export.
-    registry = optional("torch.onnx._internal.exporter._registration:ONNXRegistry")
-    registry.from_torchlib = staticmethod(functools.cache(registry.from_torchlib))
     for exporter in ("torchscript", "dynamo"):
         with tempfile.TemporaryDirectory() as folder, suppress(onnxport.InputError):
             path = Path(folder, "model.onnx")

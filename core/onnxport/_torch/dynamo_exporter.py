@@ -1,15 +1,37 @@
-"""What the `torch.export`-based ONNX exporter of an older torch needs in order to work."""
+"""What the `torch.export`-based ONNX exporter needs in order to work, and to work fast."""
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
 from onnxport._torch.lookup import optional
+
+_REGISTRY = "torch.onnx._internal.exporter._registration:ONNXRegistry"
+
+
+@contextmanager
+def reusing_translations() -> Iterator[None]:
+    """Inside, the table of translations is built once in a process, and not for each export.
+
+    Building it takes about a second, and a run may export many times.
+    """
+    registry: Any = optional(_REGISTRY)
+    if not hasattr(registry, "from_torchlib"):
+        yield
+        return
+    with patch.object(registry, "from_torchlib", staticmethod(_cached(registry.from_torchlib))):
+        yield
+
+
+@functools.cache
+def _cached(build: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.cache(build)
 
 
 @contextmanager

@@ -63,7 +63,7 @@ class DynamoExporter:
             program = captured(request, strategy.strict)
             guards = size_guards(program, request.plan.declared_shapes())
             _remove_unused_checks(program)
-            with dynamo_exporter.counting_outputs():
+            with dynamo_exporter.counting_outputs(), dynamo_exporter.reusing_translations():
                 converted = torch.onnx.export(
                     program,
                     dynamo=True,
