@@ -1,3 +1,4 @@
+import gc
 import textwrap
 from pathlib import Path
 
@@ -27,6 +28,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(item.path.is_relative_to(core / name) for name in QUICK):
             item.add_marker(pytest.mark.quick)
+
+
+def pytest_collection_finish():
+    """By now every framework is imported, and each garbage collection would walk through all."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

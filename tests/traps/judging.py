@@ -3,6 +3,7 @@
 import inspect
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 import onnxport
 from helpers import Lambda, assert_matches, export
 from onnxport import Axis, Input
+from onnxport.pipeline import advice
 from traps import comparison, harmless_values, operators
 
 # An exact comparison cannot judge these, since their results depend on ties.
@@ -61,7 +63,9 @@ def assert_exported_and_right(trap):
 def assert_right_or_refused(trap):
     model = trap()
     try:
-        export_trap(model)
+        # Only the verdict and the blame are judged here, and each cure would be exported again.
+        with patch.object(advice, "_MAX_TRIALS", 0):
+            export_trap(model)
     except onnxport.OnnxportError as error:
         assert error.exit_code == 1
         assert not Path("model.onnx").exists()

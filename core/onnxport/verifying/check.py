@@ -12,7 +12,7 @@ import onnx
 from onnxport._support import context
 from onnxport._support.array_store import LazyList
 from onnxport._support.files.names import native_name
-from onnxport.comparing.compare import Comparison, Verdict
+from onnxport.comparing.compare import Comparison, Reruns, Verdict
 from onnxport.comparing.measures import Pair
 from onnxport.errors import VerificationError, brief
 from onnxport.graph import interface
@@ -24,6 +24,8 @@ from onnxport.spec import Array
 
 _NOISY_SHARE = 0.2
 """The share of the probes on which a model may be too noisy, as a norm is over only two values."""
+_GROSS_ERROR = 0.05
+"""A relative error well past the most that rounding noise is allowed."""
 _SLOW_PROBE_VALUES = 50_000
 _SAMPLES_PER_PROGRESS_LINE = 32
 
@@ -84,6 +86,21 @@ class FileCheck:
                 self.verdicts[probe] = self._judge(probe, self._answer(probe))
         return self.verdicts[probe].passed
 
+    def seems_right(self, probe: Probe) -> bool:
+        """`passes` for a search among many sizes, which spares the reruns on a gross error.
+
+        It may take an ill-conditioned value for a fault, so it serves only to find advice.
+        """
+        if probe not in self.verdicts:
+            with self.loaded():
+                answer = self._answer(probe)
+            ties_only = Reruns(other_tie_breaks=self.probes.reruns(probe).other_tie_breaks)
+            verdict = self._judge(probe, answer, ties_only)
+            if not verdict.passed and verdict.error is not None and verdict.error < _GROSS_ERROR:
+                verdict = self._judge(probe, answer)
+            self.verdicts[probe] = verdict
+        return self.verdicts[probe].passed
+
     @contextmanager
     def loaded(self) -> Iterator[None]:
         """Keeps the file in the runtime, so that many calls of `passes` load it only once."""
@@ -112,10 +129,10 @@ class FileCheck:
             return Verdict.not_comparable(f"it fails: {error}")
         return self.probes.store.keep(outputs) if probe.sample else outputs
 
-    def _judge(self, probe: Probe, answer: Answer) -> Verdict:
+    def _judge(self, probe: Probe, answer: Answer, reruns: Reruns | None = None) -> Verdict:
         if isinstance(answer, Verdict):
             return answer
-        actual, reruns = list(answer), self.probes.reruns(probe)
+        actual, reruns = list(answer), reruns or self.probes.reruns(probe)
         verdict = self.comparison.judge(probe.expected, actual, reruns, probe.kind)
         if probe.sample and probe.output_shapes[0] == actual[0].shape:
             self._sample_answers.append((probe, answer))

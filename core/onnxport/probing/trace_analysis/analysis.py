@@ -67,14 +67,16 @@ def analyse(
         with model.patched(StandardRewrites(model.plan, opset, traced).active) as program:
             return record(program, feed, traced, overrides or {})
 
-    traced = tracer.is_available()
+    # A scripted model has no Python code, and its conditions on sizes are exported as they are.
+    traced, is_scripted = tracer.is_available(), tracer.is_scripted(model.program.model)
     recording = record_patched(traced, example)
     if traced and recording.error:
         # A model that the tracer cannot run may still suit `torch.export`.
-        context.caveat(
-            f"The model cannot be traced ({brief(recording.error, 120)}), so it was analysed "
-            "eagerly, which finds fewer of its conditions on sizes."
-        )
+        if not is_scripted:
+            context.caveat(
+                f"The model cannot be traced ({brief(recording.error, 120)}), so it was analysed "
+                "eagerly, which finds fewer of its conditions on sizes."
+            )
         traced, recording = False, record_patched(False, example)
     if recording.error:
         raise VerificationError(
@@ -99,8 +101,7 @@ def analyse(
                 raise leak_error(refused)
         return other
 
-    # A scripted model has no Python code, and its conditions on sizes are exported as they are.
-    is_eager = not traced and not tracer.is_scripted(model.program.model)
+    is_eager = not traced and not is_scripted
     return TraceAnalysis(recording, leaks, accepted, is_eager), record_other_size
 
 

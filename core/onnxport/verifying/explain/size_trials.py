@@ -37,7 +37,7 @@ class SizeTrials:
             is_far_corner = moved > 1 and survey.estimate(probe.sizes) > cheap
             if probe.kind is ProbeKind.SIZE and not is_far_corner:
                 key = frozenset(probe.sizes.items())
-                self._outcomes[key] = self._outcomes.get(key, True) and check.passes(probe)
+                self._outcomes[key] = self._outcomes.get(key, True) and check.seems_right(probe)
 
     def is_right(self, sizes: Sizes) -> bool | None:
         """None if the model itself rejects these sizes."""
@@ -69,7 +69,7 @@ def is_right_on_new_values(check: FileCheck, sizes: Sizes) -> bool | None:
     """None if the model rejects them. The probe is not kept, since there may be hundreds."""
     if (probe := check.probes.add_random(sizes)) is None:
         return None
-    is_right = check.passes(probe)
+    is_right = check.seems_right(probe)
     check.probes.remove(probe)
     del check.verdicts[probe]
     return is_right
