@@ -1,4 +1,3 @@
-import gc
 import textwrap
 from pathlib import Path
 
@@ -18,7 +17,7 @@ QUICK = (
     *("_torch/test_boundary.py", "building/test_syntax.py", "building/test_weights.py"),
     *("cli/test_cli.py", "cli/test_flags.py", "pipeline/test_export.py"),
     *("exporting/test_rewrites.py", "exporting/test_strategies.py"),
-    *("probing/test_sizes.py", "probing/test_trace_analysis.py"),
+    *("probing/test_sizes.py", "probing/test_trace_analysis.py", "probing/test_value_ranges.py"),
 )
 
 
@@ -28,11 +27,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(item.path.is_relative_to(core / name) for name in QUICK):
             item.add_marker(pytest.mark.quick)
-
-
-def pytest_collection_finish():
-    """By now every framework is imported, and each garbage collection would walk through all."""
-    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -168,7 +168,8 @@ def test_swin_unetr_is_right_at_one_size_and_never_silently_wrong_at_others():
     try:
         run(**options, dynamic_spatial=True, exporter="torchscript")
     except onnxport.VerificationError as error:
-        assert "--dynamic height" in error.fix
+        # The first half of this test shows that the advice works.
+        assert error.fix.endswith("--static --dynamic batch")
     else:
         for size in ((64, 96), (128, 160), (224, 224), (256, 32)):
             assert_matches("model.onnx", model, torch.randn(1, 1, *size))
