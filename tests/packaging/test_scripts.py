@@ -38,7 +38,7 @@ def machine_without_a_browser():
         ".venv/bin/python",
         """case "$*" in
             *pytest*) echo "browser=$CHROMIUM offline=$HF_HUB_OFFLINE"; exit "${STATUS:-0}" ;;
-            -c*) ;;
+            -c* | *compileall*) ;;
             *) exit 1 ;;
         esac""",
     )
