@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import subjects
+import torch
 
 BASELINE = shlex.quote(str(Path(__file__).with_name("baselines.py").resolve()))
 FASTREID = "-m onnxport run --plugin fastreid --config-file r50.yml --weights r50.pth"
@@ -47,11 +48,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="a part of the rows' names")
     arguments = parser.parse_args()
+    # MONAI's own export needs parts of TorchScript that the newest torch lacks.
+    has_monai_baseline = hasattr(torch.jit, "interface")
     rows = [row for row in ROWS if arguments.only in row[0]]
+    rows = [row for row in rows if has_monai_baseline or "UNet" not in row[0]]
     times: dict[str, list[float]] = {line: [] for row in rows for line in row[1:3]}
     with tempfile.TemporaryDirectory() as name:
-        for write in (subjects.fastreid_r50, subjects.swin_t, subjects.spleen_bundle):
-            write(Path(name))
+        subjects.fastreid_r50(Path(name))
+        subjects.swin_t(Path(name))
+        if has_monai_baseline:
+            subjects.spleen_bundle(Path(name))
         for _ in range(arguments.rounds):
             for line, taken in times.items():
                 taken.append(seconds(line, Path(name)))
