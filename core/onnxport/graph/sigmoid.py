@@ -7,9 +7,9 @@ That is harmless for a probability, and ruins `log(sigmoid(x) + eps)`.
 from __future__ import annotations
 
 import onnx
-from onnx import helper
 
 from onnxport.graph.dataflow import with_nodes_replaced
+from onnxport.graph.node_writer import NodeWriter
 
 _KEEP_SMALL_VALUES = {
     *("Add", "Mul", "Div", "Clip", "Max", "Cast", "Identity", "Reshape", "Transpose", "Squeeze"),
@@ -33,10 +33,7 @@ def with_exact_sigmoids(model: onnx.ModelProto) -> onnx.ModelProto | None:
 
 def _spelled_out(sigmoid: onnx.NodeProto) -> list[onnx.NodeProto]:
     """`exp(-softplus(-x))` needs no constant, so it suits every float type."""
-    steps = ["Neg", "Softplus", "Neg", "Exp"]
-    inner = [f"{sigmoid.output[0]}/exact_{number}" for number in range(len(steps) - 1)]
-    names = [sigmoid.input[0], *inner, sigmoid.output[0]]
-    return [
-        helper.make_node(operator, [source], [result], f"{result}/{operator}")
-        for operator, source, result in zip(steps, names, names[1:], strict=False)
-    ]
+    writer, value = NodeWriter(f"{sigmoid.output[0]}/exact"), sigmoid.input[0]
+    for operator in ("Neg", "Softplus", "Neg", "Exp"):
+        value = writer.add(operator, value)
+    return writer.ending_in(sigmoid.output[0])

@@ -18,6 +18,7 @@ import numpy as np
 
 from onnxport._support import context
 from onnxport.building.inputs.plan import Plan, nearest_allowed
+from onnxport.building.inputs.syntax import format_sizes
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe, ProbeSet
 from onnxport.probing.sizes import SizeSurvey
@@ -167,7 +168,7 @@ def _probe_corner(
         # Attention over the pixels grows with the square of their number, at least in part.
         if cost_of(probe.feed) * growth**1.5 > budget:
             if is_declared:
-                reached = ", ".join(f"{name}={sizes[name]}" for name in sides)
+                reached = format_sizes({name: sizes[name] for name in sides})
                 context.caveat(
                     f"With all sides grown together, the gate compared values up to {reached}: "
                     "larger sizes are too costly to run."
@@ -202,7 +203,7 @@ class _Maker:
         return tuple(sizes[name] for name in self.plan.axes)
 
     def _add(self, sizes: Sizes) -> None:
-        label = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        label = format_sizes(sizes)
         for feed in self._feeds(sizes):
             if probe := self.probes.add(ProbeKind.SIZE, label, sizes, feed):
                 self.probes.remove(probe)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from onnxport._support.array_store import ArrayStore
 from onnxport.building.inputs.samples import Sample
+from onnxport.building.inputs.syntax import format_sizes
 from onnxport.building.model.randomness import seeded
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import Reruns
@@ -87,9 +88,9 @@ class ProbeSet:
         return self.probes[-1]
 
     def add_random(self, sizes: Sizes) -> Probe | None:
-        changed = [f"{name}={n}" for name, n in sizes.items() if n != self.model.sizes[name]]
+        changed = format_sizes(sizes, unlike=self.model.sizes)
         kind = ProbeKind.SIZE if changed else ProbeKind.VALUES
-        return self.add(kind, ", ".join(changed) or "random values", sizes, self.draw(sizes))
+        return self.add(kind, changed or "random values", sizes, self.draw(sizes))
 
     def add_sample(self, sample: Sample) -> None:
         label = f"sample {sample.label}"

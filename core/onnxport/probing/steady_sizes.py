@@ -12,6 +12,7 @@ import random
 
 from onnxport._support import context
 from onnxport._torch.fake import CannotFake
+from onnxport.building.inputs.plan import multiples_between
 from onnxport.probing.shape_runs import ShapeRun, ShapeRunner
 from onnxport.probing.sizes import SizeSurvey
 
@@ -24,14 +25,14 @@ _OPEN_END = 4
 
 def probe_unsteady_sizes(runner: ShapeRunner, survey: SizeSurvey, name: str) -> None:
     axis, base = survey.axes[name], survey.base
-    step = survey.multiple_of(name)
-    first, last = -(-axis.min // step) * step, axis.max or _OPEN_END * base[name]
-    sizes = range(first, last + 1, step)
+    last = axis.max or _OPEN_END * base[name]
+    sizes = multiples_between(axis.min, last, survey.multiple_of(name))
     # The budget may not last for all sizes, and the first few alone would be a poor sample.
     shuffled = random.Random(0).sample(sizes, min(len(sizes), _OPERATOR_BUDGET))
     context.progress(f"Checking the model's shapes at every size of {name}")
     try:
         example = runner.at(base)
+        usual_lengths = _lengths(example)
         checked = shuffled[: _OPERATOR_BUDGET // max(len(example.inner_shapes), 1)]
     except CannotFake:
         checked = []
@@ -41,9 +42,7 @@ def probe_unsteady_sizes(runner: ShapeRunner, survey: SizeSurvey, name: str) -> 
             run = runner.at(base | {name: size})
         except Exception:  # The model rejects this size.
             continue
-        for place, (one, other) in enumerate(
-            itertools.zip_longest(_lengths(example), _lengths(run))
-        ):
+        for place, (one, other) in enumerate(itertools.zip_longest(usual_lengths, _lengths(run))):
             if one != other:
                 changed_at.setdefault(place, []).append(size)
     # A length that changes at most sizes simply follows the axis.

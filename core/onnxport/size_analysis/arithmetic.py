@@ -14,7 +14,7 @@ from onnx import TensorProto
 
 from onnxport.graph import store
 from onnxport.graph.dataflow import inputs_read, with_nodes_replaced
-from onnxport.size_analysis.fragments import NodeWriter
+from onnxport.graph.node_writer import NodeWriter
 from onnxport.size_analysis.walker import Tensors
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)

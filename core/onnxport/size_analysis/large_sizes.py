@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import onnx
 
+from onnxport.building.inputs.syntax import format_sizes
 from onnxport.errors import VerificationError
 from onnxport.probing.range_ends import ShapeProbe
 from onnxport.size_analysis.space import SizeSpace
@@ -41,14 +42,10 @@ def check_shapes(
     for end in ends if problem_at(example) == "" else ():
         if problem := problem_at(end):
             raise VerificationError(
-                f"The file is wrong at {_changed(end.sizes, space.base)}, going by its shapes: "
-                f"{problem}.",
+                f"The file is wrong at {format_sizes(end.sizes, unlike=space.base)}, going by its "
+                f"shapes: {problem}.",
                 "Keep sizes out of Python, or declare a range that is small enough to run.",
             )
         if problem is not None:
             confirmed.append(end)
     return confirmed
-
-
-def _changed(sizes: Mapping[str, int], base: Mapping[str, int]) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items() if size != base[name])

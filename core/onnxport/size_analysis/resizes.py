@@ -19,9 +19,10 @@ import torch
 from onnx import helper
 from torch.nn import functional
 
+from onnxport.graph.node_writer import NodeWriter
 from onnxport.runtimes.protocol import InferenceFailed
 from onnxport.size_analysis.arithmetic import as_written
-from onnxport.size_analysis.fragments import Fragment, NodeWriter
+from onnxport.size_analysis.fragments import Fragment
 from onnxport.size_analysis.walker import UNKNOWN, Tensors
 from onnxport.spec import Array
 

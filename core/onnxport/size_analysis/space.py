@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxport.building.inputs.plan import Plan
+from onnxport.building.inputs.plan import Plan, multiples_between
 from onnxport.result import AxisInfo
 from onnxport.spec import Sizes
 
@@ -41,8 +41,7 @@ class SizeSpace:
         axis = self.axes[name]
         open_end = _OPEN_END if name in self.non_batch else _OPEN_BATCH_END
         end = axis.max or max(open_end, 4 * self.base[name])
-        first = -(-axis.min // axis.multiple) * axis.multiple
-        return range(first, end + 1, axis.multiple)
+        return multiples_between(axis.min, end, axis.multiple)
 
     def along(self, name: str) -> Iterator[Sizes]:
         """Every size of one axis, with the others at the example's."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from onnxport._support import context
+from onnxport.building.inputs.syntax import format_sizes
 from onnxport.errors import VerificationError
 from onnxport.graph import interface
 from onnxport.probing.baseline import Baseline
@@ -66,7 +67,7 @@ class SizeAnalysis:
         caveats = list(self.rounding.caveats)
         if self.unprobed:
             caveats.append(
-                f"The graph's rounding was repaired for {_spelled(self.unprobed[0])}. That is "
+                f"The graph's rounding was repaired for {format_sizes(self.unprobed[0])}. That is "
                 "too costly to run, so the model did not confirm the repair."
             )
         for name, axis in self.space.axes.items():
@@ -83,13 +84,9 @@ class SizeAnalysis:
         return Coverage(analysed, caveats)
 
 
-def _spelled(sizes: Sizes) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())
-
-
 def _rounding_error(sizes: Sizes, fix: str) -> VerificationError:
     return VerificationError(
-        f"The file rounds a size otherwise than the model at {_spelled(sizes)}.", fix
+        f"The file rounds a size otherwise than the model at {format_sizes(sizes)}.", fix
     )
 
 

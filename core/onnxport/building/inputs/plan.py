@@ -86,6 +86,11 @@ def nearest_allowed(axis: Axis, size: float) -> int:
     return int(min(max(math.floor(size / step + 0.5), low), high)) * step
 
 
+def multiples_between(first: int, last: int, step: int) -> range:
+    """Both ends are included."""
+    return range(math.ceil(first / step) * step, last + 1, step)
+
+
 def apply_options(plan: Plan, names: Sequence[str], static: bool, dynamic: Sequence[str]) -> Plan:
     if names:
         if len(set(names)) != len(plan.names) or len(names) != len(plan.names):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxport.errors import InputError, did_you_mean
-from onnxport.spec import Axis
+from onnxport.spec import Axis, Sizes
 
 DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool"),
@@ -111,3 +111,9 @@ def _pixel_numbers(word: str) -> dict[str, Any]:
         f"--pixels {word} cannot be read.",
         f"Choose from {', '.join(_PIXEL_WORDS)}, mean=R,G,B, std=R,G,B and crop=0.875.",
     )
+
+
+def format_sizes(sizes: Sizes, unlike: Sizes | None = None) -> str:
+    """As in "batch=3, height=64". Sizes that are the same in `unlike` are left out."""
+    changed = [name for name in sizes if unlike is None or sizes[name] != unlike[name]]
+    return ", ".join(f"{name}={sizes[name]}" for name in changed)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from onnxport.building.inputs.syntax import format_sizes
 from onnxport.probing.baseline import Baseline
 from onnxport.spec import Axis
 from onnxport.verifying.explain.safe_box import BoxSearch
@@ -45,7 +46,7 @@ def find_size_fault(trials: SizeTrials, baseline: Baseline) -> SizeFault:
         smaller = box.without(wrong, narrowed, axes)
         if smaller is None or box.wrong_sizes_in(smaller):
             moved = [name for name in axes if wrong[name] != baseline.survey.base[name]]
-            where = ", ".join(f"{name}={wrong[name]}" for name in moved)
+            where = format_sizes(wrong, unlike=baseline.survey.base)
             text = f"The wrong sizes are scattered, such as {where}. No range leaves them all out."
             return SizeFault(unexplained=moved, text=text)
         narrowed = smaller

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from onnxport.building.inputs.plan import multiples_between
 from onnxport.probing.probes import Probe
 from onnxport.probing.sizes import OPTIONAL_PROBE_BUDGET, SizeSurvey
 from onnxport.result import ProbeKind
@@ -79,7 +80,7 @@ def allowed_sizes(axis: Axis, traced: int) -> range:
     """An axis without a maximum is cut off well past the traced size."""
     step = axis.multiple
     end = max(4 * traced, traced + DENSE_RUNS * step) if axis.max is None else axis.max
-    return range(-(-axis.min // step) * step, end + 1, step)
+    return multiples_between(axis.min, end, step)
 
 
 def allows(axis: Axis, size: int) -> bool:
