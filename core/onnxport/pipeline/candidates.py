@@ -12,6 +12,7 @@ from onnxport._support import context
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.graph import interface, metadata, store
+from onnxport.graph.elu import with_exact_elus
 from onnxport.graph.model_file import ModelFile
 from onnxport.graph.sigmoid import with_exact_sigmoids
 from onnxport.optimizing import passes
@@ -24,6 +25,11 @@ from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
 from onnxport.verifying.check import FileCheck
 from onnxport.verifying.explain.mismatch import Stage, patch_is_wrong
 from onnxport.verifying.explain.operators import forbidden_operator
+
+_EXACT_FORMS = {
+    "spelled out a sigmoid whose logarithm is taken": with_exact_sigmoids,
+    "spelled out an ELU that tiny inputs reach": with_exact_elus,
+}
 
 
 @dataclass(frozen=True)
@@ -62,8 +68,10 @@ class CandidateMaker:
         sources = {node.name: node.doc_string for node in store.nodes(graph)}
         self._declare_interface(graph)
         repairs = []
-        if exact := with_exact_sigmoids(graph):
-            graph, repairs = exact, ["spelled out a sigmoid whose logarithm is taken"]
+        for description, made_exact in _EXACT_FORMS.items():
+            if exact := made_exact(graph):
+                graph = exact
+                repairs.append(description)
         if self.baseline.comparison is None:
             candidates = [self._from(Repair(graph), raw.with_stem("export"), sources, None)]
         else:

@@ -268,3 +268,18 @@ def test_the_plain_export_is_wrong_there(function, values):
     torch.onnx.export(Lambda(function), (values,), "plain.onnx", dynamo=False, opset_version=12)
     with pytest.raises(AssertionError):
         assert_matches("plain.onnx", Lambda(function), values)
+
+
+@pytest.mark.parametrize(("exporter", "opset"), [("torchscript", 12), ("dynamo", 18)])
+def test_elus_keep_the_digits_of_tiny_inputs(exporter, opset):
+    def elus(x):
+        return F.elu(x, 0.7), F.selu(x * 2), F.celu(x.flatten(), 0.4)
+
+    model = exported(elus, Input((ROWS, 9)), exporter, opset)
+    for scale in (1e-7, 1, 50):
+        assert_matches("model.onnx", model, torch.randn(4, 9) * scale, tolerance=1e-6)
+
+
+def test_an_elu_behind_a_bias_stays_one_node():
+    export(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ELU()))
+    assert operators("model.onnx") == ["Conv", "Elu"]
