@@ -17,6 +17,7 @@ from onnxport.comparing.compare import TOLERANCE, Comparison
 from onnxport.errors import InputError
 from onnxport.options import Options
 from onnxport.probing import shapes, soundness
+from onnxport.probing.compared_values import add_compared_values
 from onnxport.probing.probes import ProbeSet
 from onnxport.probing.range_ends import RangeEnds, probe_range_ends
 from onnxport.probing.shape_runs import ShapeRunner
@@ -79,6 +80,8 @@ def probe_model(
     for name in survey.non_batch_axes():
         if name in conditions.with_steady_floats:
             probe_unsteady_sizes(runner, survey, name)
+    if not analysis.accepted:
+        add_compared_values(model, probes, analysis.recording.compared_integers)
     scales = soundness.output_scales(model, probes)
     _add_hard_values(model, probes, analysis)
     return Baseline(

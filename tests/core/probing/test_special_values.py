@@ -157,3 +157,27 @@ def test_outputs_that_hang_on_the_order_of_ties_get_a_caveat():
     model = Lambda(lambda x: (x > 0.5).float().topk(5)[1])
     result = export(model, Input((BATCH, 20), range=(0, 1)))
     assert "order of tied values" in " ".join(result.verification.caveats)
+
+
+TOKENS = Input((BATCH, 12), "int64", range=(0, 30521))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda ids: TABLE[ids][ids == 103],
+        lambda ids: ids.eq(103),
+        lambda ids: (ids[..., None] == torch.tensor([101, 103])).any(-1),
+    ],
+)
+def test_a_model_that_looks_for_one_token_among_thousands_is_verified(function):
+    model = Lambda(function)
+    export(model, TOKENS)
+    assert_matches("model.onnx", model, torch.tensor([[101, 7, 103, 9] * 3] * 3))
+
+
+def test_a_file_that_looks_for_another_token_is_refused():
+    fixed = Input((2, 12), "int64", range=(0, 30521))
+    export(Lambda(lambda ids: TABLE[ids] * (ids != 104)), fixed)
+    with pytest.raises(onnxport.VerificationError, match="values that the model looks for"):
+        verify("model.onnx", Lambda(lambda ids: TABLE[ids] * (ids != 103)), fixed)

@@ -46,6 +46,9 @@ _MEMORY_READS = {"tolist", "numpy", "__array__", "__dlpack__"}
 _SCALAR_READS = {"item", "__bool__", "__int__", "__float__", "__index__"}
 """Listed by name, because inside `torch.Tensor([t])` they run no operator that a mode can see."""
 _CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor", "asarray"}
+_EQUALITIES = {"eq", "__eq__", "ne", "__ne__", "isin"}
+_MAX_SOUGHT = 64
+"""A larger tensor of integers is a table of positions, and no list of special values."""
 _DATA_DEPENDENT_RANK = "its rank depends on values"
 _MAX_OVERRIDES_PER_SITE = 64
 """An overridden condition would otherwise keep a `while` loop going for ever."""
@@ -88,6 +91,8 @@ class Recording:
     """The operators that are applied to values of the inputs."""
     python_floats: frozenset[float] = frozenset()
     """The floats that the model passes to torch, before an exporter rounds them to float32."""
+    compared_integers: frozenset[int] = frozenset()
+    """The integers that the model looks for among integers from its inputs."""
 
     @property
     def raised_on_purpose(self) -> bool:
@@ -152,6 +157,7 @@ def record(program: Program, feed: Feed, traced: bool, overrides: Overrides) -> 
         error,
         frozenset(flow.value_operators),
         frozenset(recorder.python_floats),
+        frozenset(recorder.compared_integers),
     )
 
 
@@ -167,6 +173,7 @@ class _Recorder(TorchFunctionMode):
         self.visits = Counter[Hashable]()
         self.operators: dict[str, Location] = {}
         self.python_floats: set[float] = set()
+        self.compared_integers: set[int] = set()
         self.sizes = ConditionLog(flow, names)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -186,6 +193,8 @@ class _Recorder(TorchFunctionMode):
             self.sizes.note_split(name, args, kwargs)
         elif origin.from_sizes:
             self.sizes.note_call(name, args, origin, result)
+        if origin.from_values and name in _EQUALITIES:
+            self._note_compared_integers(leaves_of((args, kwargs)))
         if origin.from_values:
             return self._call_on_values(name, args, kwargs, origin, result)
         return result
@@ -196,6 +205,17 @@ class _Recorder(TorchFunctionMode):
             location = locate(model_frames(), self.names)
             for operator in (call, *operators):
                 self.operators.setdefault(operator, location)
+
+    def _note_compared_integers(self, operands: list[Any]) -> None:
+        tensors = tensors_in(operands)
+        with tracer.untraced():
+            if any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+                return
+            self.compared_integers.update(number for number in operands if type(number) is int)
+            for tensor in tensors:
+                origin = self.flow.origin(tensor)
+                if not (origin.from_values or origin.from_sizes) and tensor.numel() <= _MAX_SOUGHT:
+                    self.compared_integers.update(map(int, tensor.flatten().tolist()))
 
     def _size_read(self, name: str, origin: Origin, result: Any) -> Any:
         if self.traced:
