@@ -12,6 +12,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onnxport.errors import OnnxportError
+
 _SETBACK_LENGTH = 200
 
 
@@ -34,6 +36,8 @@ class RunContext:
     on_progress: Callable[[str], None] | None = None
     on_write: Callable[[], None] | None = None
     """Called before the first output is replaced. From then on, a run should not be stopped."""
+    on_refusal: Callable[[OnnxportError], None] | None = None
+    """Called with the run's error before cures for it are tested, which can take minutes."""
     notices: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     files_read: list[Path] = field(default_factory=list)
@@ -83,6 +87,12 @@ def setback(text: str) -> None:
     line = text.partition("\n")[0].rstrip(":")
     is_short = len(line) <= _SETBACK_LENGTH
     progress(Setback(line if is_short else line[: _SETBACK_LENGTH - 3] + "..."))
+
+
+def refusal(error: OnnxportError) -> None:
+    setback(f"Refused: {error.message}")
+    if (run := current()) and run.on_refusal:
+        run.on_refusal(error)
 
 
 def start_writing() -> None:

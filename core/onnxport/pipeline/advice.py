@@ -37,8 +37,7 @@ def add_tested_advice(error: OnnxportError, options: Options, trial: Trial) -> N
         if (changes := _changes(advice, options)) in tried:
             continue
         if len(tried) == 1:
-            # Trials can take minutes, and `--timeout` may end the run before the error is shown.
-            context.setback(f"Refused: {error.message}")
+            context.refusal(error)
         tried.append(changes)
         context.progress("Testing a possible cure")
         failure = _failure_with(changes, options, advice[-1], trial)

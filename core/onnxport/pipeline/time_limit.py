@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onnxport._support import children
 from onnxport._support.context import RunContext, Setback
-from onnxport.errors import ExportError
+from onnxport.errors import ExportError, OnnxportError
 from onnxport.host.host import Host
 from onnxport.pipeline import preflight, runs
 from onnxport.pipeline.conclusion import Conclusion
@@ -33,8 +33,13 @@ class _Status:
     progress: runs.Progress | None
     step: str = "Starting"
     is_writing: bool = False
+    refusal: OnnxportError | None = None
+    """The run's error, once it is known and only the search for its cure goes on."""
 
-    def update(self, message: str | _StartedWriting) -> None:
+    def update(self, message: str | _StartedWriting | OnnxportError) -> None:
+        if isinstance(message, OnnxportError):
+            self.refusal = message
+            return
         if isinstance(message, _StartedWriting):
             self.is_writing = True
             return
@@ -69,9 +74,12 @@ def run_within(
             )
         except children.Crashed as crash:
             error = ExportError(f"The run crashed ({crash}) at this step: {status.step}.")
+    if status.refusal:
+        status.refusal.fix = f"{status.refusal.fix}\n{error.message}".strip()
     with chdir(recipe.folder):
         run = RunContext(files_read=preflight.sources(options))
-        conclusion, taken = Conclusion.failed(host.adapter.name, error), time.monotonic() - started
+        conclusion = Conclusion.failed(host.adapter.name, status.refusal or error)
+        taken = time.monotonic() - started
         return runs.conclude(conclusion, host, options, run, taken, writes_model=not existing)
 
 
@@ -81,5 +89,5 @@ def _run(recipe: Recipe, existing: Path | None, host: Host | None, deadline: flo
             raise children.TimedOut
         children.send(_StartedWriting())
 
-    run = RunContext(children.send, start_writing)
+    run = RunContext(children.send, start_writing, on_refusal=children.send)
     return runs.run_recipe(recipe, host or recipe.host(), run, existing)

@@ -73,3 +73,28 @@ def test_a_plugin_keeps_its_own_timeout_flag(cli, net, write):
         """,
     )
     assert "my timeout is soon" in cli(f"{NET_LINE} --with own.py --timeout soon")[1]
+
+
+def test_a_run_that_dies_while_a_cure_is_tested_keeps_its_error(cli, write):
+    write(
+        "dies.py",
+        """
+        import os, torch
+        from onnxport import Input, hookimpl
+
+        class FindsNothing(torch.nn.Module):
+            def forward(self, x):
+                return x + 1, x[x > 1e9]
+
+        @hookimpl
+        def build_model(options):
+            return os._exit(3) if options.outputs else FindsNothing()
+
+        @hookimpl
+        def make_dummy_inputs():
+            return Input((2, 4))
+        """,
+    )
+    code, _, output = cli("run --plugin dies.py -q --timeout 600")
+    assert code == 1
+    assert "empty on every probe" in output and "Testing a possible cure" in output
