@@ -39,3 +39,19 @@ def with_nodes_replaced(
     for node in model.graph.node:
         copy.graph.node.extend(replacements.get(node.output[0], [node]))
     return copy
+
+
+def with_only_outputs(model: onnx.ModelProto, names: Collection[str]) -> onnx.ModelProto:
+    """A copy of the model without its other outputs, and without what only those need."""
+    nodes = ancestors(model.graph, names)
+    read = {name for node in nodes for name in inputs_read(node)} | set(names)
+    graph = onnx.helper.make_graph(
+        nodes,
+        model.graph.name,
+        model.graph.input,
+        [value for value in model.graph.output if value.name in names],
+        [tensor for tensor in model.graph.initializer if tensor.name in read],
+    )
+    return onnx.helper.make_model(
+        graph, ir_version=model.ir_version, opset_imports=model.opset_import
+    )

@@ -92,6 +92,11 @@ def read(values: Sequence[onnx.ValueInfoProto]) -> list[TensorInfo]:
     ]
 
 
+def of_any_size(name: str, like: TensorInfo) -> TensorInfo:
+    """A tensor of that dtype and rank, with a name of its own for each axis."""
+    return TensorInfo(name, like.dtype, [f"{name}_{axis}" for axis in range(len(like.shape))])
+
+
 def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
