@@ -59,6 +59,18 @@ def reserve_address(tensor: torch.Tensor) -> object:
     return _StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else tensor
 
 
+def version_of(tensor: torch.Tensor) -> int | None:
+    """How often it was changed in place. None in inference mode, where torch does not count."""
+    with _without_function_modes():
+        return None if tensor.is_inference() else tensor._version
+
+
+def zero_unseen(tensor: torch.Tensor) -> None:
+    """Fill it with zeros, without any mode seeing that."""
+    with _without_function_modes(), required("torch._C:_DisableTorchDispatch")():
+        tensor.zero_()
+
+
 def active_function_modes() -> list[Any]:
     stack = optional("torch.overrides:_get_current_function_mode_stack")
     return stack() if stack else []
@@ -67,6 +79,11 @@ def active_function_modes() -> list[Any]:
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """A copy of nested arguments, with `function` applied to each tensor."""
     return required("torch.utils._pytree:tree_map_only")(torch.Tensor, function, value)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """The same for every item, tensor or not."""
+    return required("torch.utils._pytree:tree_map")(function, value)
 
 
 def leaves_of(value: Any) -> list[Any]:

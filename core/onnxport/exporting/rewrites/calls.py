@@ -10,6 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 Rewrite = Callable[..., Any]
+COMPARISONS = frozenset(
+    spelling for name in ("gt", "ge", "lt", "le", "eq", "ne") for spelling in (name, f"__{name}__")
+)
+"""By `call_name`."""
 
 
 def rewrite_calls(

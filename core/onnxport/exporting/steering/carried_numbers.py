@@ -1,0 +1,102 @@
+"""What `.item()` returns while a model is steered: a number that still knows its tensor.
+
+Comparisons, simple arithmetic and torch functions use the tensor, so the value stays in the graph.
+Anything else, such as `math.log`, gets the plain number, and the trace analysis finds that.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Decide = Callable[[Callable[[Any, Any], Tensor], Any, Any, bool], bool]
+"""Takes a comparison, its operands and whether they are sizes. Returns what the model is to see."""
+
+
+def carried(number: float, tensor: Tensor, is_size: bool, decide: Decide) -> Any:
+    result: Carried = _CarriedInt(number) if isinstance(number, int) else _CarriedFloat(number)
+    result.plain, result.tensor, result.is_size, result.decide = number, tensor, is_size, decide
+    return result
+
+
+def as_tensor(value: Any) -> Any:
+    return value.tensor if isinstance(value, Carried) else value
+
+
+def as_operand(value: Any) -> Any:
+    """For a torch function, whose result must not become float64 through a mere number."""
+    is_float = isinstance(value, Carried) and isinstance(value, float)
+    return value.tensor.to(torch.float32) if is_float else as_tensor(value)
+
+
+def as_plain(value: Any) -> Any:
+    return value.plain if isinstance(value, Carried) else value
+
+
+def _are_sizes(*operands: Any) -> bool:
+    return all(operand.is_size for operand in operands if isinstance(operand, Carried))
+
+
+def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Any:
+    def method(self: Carried, *others: Any) -> Any:
+        if not all(isinstance(other, int | float) for other in others):
+            return NotImplemented
+        operands = [*others, self] if reflected else [self, *others]
+        number = function(*map(as_plain, operands))
+        tensors = list(map(as_tensor, operands))
+        if isinstance(number, float):
+            # Python computes in float64, and its last digits may decide how a size is rounded.
+            tensors = [t.to(torch.float64) if isinstance(t, Tensor) else t for t in tensors]
+        return carried(number, function(*tensors), _are_sizes(*operands), self.decide)
+
+    return method
+
+
+def _comparison(function: Callable[[Any, Any], Tensor]) -> Any:
+    def method(self: Carried, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        # Python compares in float64, in which a float32 0.1 is larger than 0.1.
+        left = self.tensor.to(torch.float64)
+        return self.decide(function, left, as_tensor(other), _are_sizes(self, other))
+
+    return method
+
+
+class Carried:
+    plain: float
+    tensor: Tensor
+    is_size: bool
+    decide: Decide
+
+    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
+    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, True)
+    __floordiv__, __mod__ = _arithmetic(operator.floordiv), _arithmetic(operator.mod)
+    __neg__, __abs__ = _arithmetic(operator.neg), _arithmetic(abs)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __hash__(self) -> int:
+        return hash(self.plain)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """A copy is a plain number."""
+        return type(self.plain), (self.plain,)
+
+
+class _CarriedInt(Carried, int):
+    pass
+
+
+class _CarriedFloat(Carried, float):
+    pass

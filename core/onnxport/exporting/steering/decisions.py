@@ -1,0 +1,150 @@
+"""Notes each decision that a running model takes on a tensor, and forces some of them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from onnxport._torch.dispatch import leaves_of, map_leaves
+from onnxport.building.model.location import Location, call_site, locate, model_frames
+from onnxport.exporting.rewrites.calls import call_name
+from onnxport.exporting.steering.carried_numbers import Carried, as_operand, carried
+from onnxport.exporting.steering.comparisons import Comparisons
+from onnxport.exporting.steering.conversions import CONVERSIONS, Shadow, shadow_for
+from onnxport.exporting.steering.empty_selections import selecting_nothing
+from onnxport.exporting.steering.whole_shapes import as_whole_shape
+
+Site = Hashable
+"""The name of a call and the whole stack above it, like the key of an escape."""
+DecisionKey = tuple[Site, int]
+"""A site, and how often the run had been there before."""
+
+_CONDITIONS: dict[str, Callable[..., Tensor]] = {
+    "__bool__": lambda tensor: tensor,
+    "is_nonzero": lambda tensor: tensor,
+    "item": lambda tensor: tensor,
+    "equal": lambda input, other: (input == other).all(),
+    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+    "__contains__": lambda tensor, element: (tensor == element).any(),
+}
+"""For each call that gives Python a truth value, how that value is computed as a tensor."""
+STEERABLE_CALLS = frozenset(_CONDITIONS)
+MAY_BE_STEERED = STEERABLE_CALLS | {*CONVERSIONS, "__index__"}
+"""The others become `item` once their built-ins are shadowed. `len` ends in `__index__`."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    key: DecisionKey
+    outcome: bool
+    is_on_size: bool
+    location: Location = field(compare=False)
+    operand_count: int = field(compare=False)
+    """How many tensors were compared to reach it. A decision on a size has none."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a model decides, and which of its decisions on values are taken for it."""
+
+    value_sites: frozenset[Site]
+    size_sites: frozenset[Site] = frozenset()
+    forced: Mapping[DecisionKey, bool] = field(default_factory=dict)
+    shadows: tuple[Shadow, ...] = ()
+    selects_nothing: bool = False
+
+
+class Steering(TorchFunctionMode):
+    """For one run of a model."""
+
+    def __init__(self, route: Route, module_names: dict[int, str]) -> None:
+        super().__init__()
+        self.decisions: list[Decision] = []
+        self.conditions: list[Tensor] = []
+        """One truth value for each decision, as the model computed it."""
+        self.operands: list[Tensor] = []
+        """What the conditions on values compare, each as a row of floats."""
+        self.missing_shadows: list[Shadow] = []
+        """For the built-ins that were applied to a tensor, and that the route does not shadow."""
+        self._route, self._module_names = route, module_names
+        self._visits = Counter[Site]()
+        self._comparisons = Comparisons()
+        self._answers: dict[Hashable, bool] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, call_name(func)
+        if name in CONVERSIONS and (frames := model_frames()):
+            self.missing_shadows += filter(None, [shadow_for(CONVERSIONS[name], frames[0])])
+        if name in _CONDITIONS:
+            site = name, call_site()
+            is_value = site in self._route.value_sites
+            if is_value or site in self._route.size_sites:
+                if name == "item" and args[0].dtype != torch.bool:
+                    return self._carried(func(*args), args[0], not is_value)
+                condition = _CONDITIONS[name](*args, **kwargs)
+                # Asked again, a question gets the same answer, so it adds no impossible paths.
+                question = self._comparisons.question_of(condition)
+                if question not in self._answers:
+                    operands = self._comparisons.operands_of(args[:2]) if is_value else None
+                    evaluate = partial(func, *args, **kwargs)
+                    self._answers[question] = self._decide(site, condition, operands, evaluate)
+                return self._answers[question]
+        if self._route.selects_nothing:
+            args = selecting_nothing(name, args)
+        result, leaves = self._call(func, args, kwargs)
+        self._comparisons.note_call(name, leaves, result)
+        return as_whole_shape(result)
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """The result and the flat arguments. A carried number goes as a tensor if it can."""
+        leaves = leaves_of((args, kwargs))
+        if any(isinstance(leaf, Carried) for leaf in leaves):
+            tensor_args, tensor_kwargs = map_leaves(as_operand, (args, kwargs))
+            try:
+                return func(*tensor_args, **tensor_kwargs), leaves_of((tensor_args, tensor_kwargs))
+            except TypeError:
+                pass
+        return func(*args, **kwargs), leaves
+
+    def _carried(self, number: float, tensor: Tensor, is_size: bool) -> Any:
+        wide = torch.promote_types(tensor.dtype, torch.float32)
+        # The copy keeps the value, even if the model goes on to change the tensor in place.
+        copy = tensor.reshape(()).to(wide if tensor.is_floating_point() else torch.int64).clone()
+        return carried(number, copy, is_size, self._compare)
+
+    def _compare(
+        self, comparison: Callable[[Any, Any], Tensor], left: Any, right: Any, is_size: bool
+    ) -> bool:
+        condition = comparison(left, right)
+        site = "comparison", call_site()
+        return self._decide(site, condition, None if is_size else [left, right], condition.__bool__)
+
+    def _decide(
+        self,
+        site: Site,
+        condition: Tensor,
+        operands: list[Any] | None,
+        evaluate: Callable[[], bool],
+    ) -> bool:
+        """A decision on sizes has no `operands`."""
+        route, key = self._route, (site, self._visits[site])
+        self._visits[site] += 1
+        rows = list(map(_as_row, operands or ()))
+        self.operands += rows
+        self.conditions.append(condition.reshape(()).to(torch.bool).clone())
+        outcome = route.forced[key] if key in route.forced else bool(evaluate())
+        location = locate(model_frames(), self._module_names)
+        self.decisions.append(Decision(key, outcome, operands is None, location, len(rows)))
+        return outcome
+
+
+def _as_row(operand: Any) -> Tensor:
+    tensor = operand if isinstance(operand, Tensor) else torch.tensor(float(operand))
+    return tensor.reshape(-1).to(torch.float32).clone()
