@@ -60,6 +60,18 @@ class ProbeInfo:
     kind: ProbeKind = ProbeKind.VALUES
 
 
+@dataclass(frozen=True)
+class PathInfo:
+    """One path through the branches that became If nodes, and how it was checked."""
+
+    decisions: list[str]
+    """Such as "net.py:12 is true"."""
+    taken_by: int
+    """How many of the probes take it by themselves."""
+    forced_on: int
+    """On how many further inputs it was forced, in both the model and the file."""
+
+
 @dataclass
 class Verification:
     runtime: str
@@ -77,6 +89,7 @@ class Verification:
     """How many elements were left out because rounding alone changes them in the model too."""
     caveats: list[str] = field(default_factory=list)
     """Each check that was weaker than usual or could not be made."""
+    paths: list[PathInfo] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

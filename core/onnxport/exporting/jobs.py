@@ -21,6 +21,7 @@ from onnxport.errors import ExportError
 from onnxport.exporting import dynamo
 from onnxport.exporting.protocol import ExportStrategy, HarmlessValues, Request
 from onnxport.exporting.rewrites.standard import StandardRewrites
+from onnxport.exporting.steering.program import Course, SteeredProgram
 from onnxport.exporting.strategies import StrategyQueue
 from onnxport.graph import store
 from onnxport.options import Options
@@ -69,8 +70,13 @@ class ExportJobs:
         self._drop_early_export()
 
     def export(
-        self, strategy: ExportStrategy, example: Feed, harmless_values: HarmlessValues
+        self,
+        strategy: ExportStrategy,
+        example: Feed,
+        harmless_values: HarmlessValues,
+        course: Course | None = None,
     ) -> ExportedGraph:
+        """With a `course`, the graph is that of one path through the model's branches."""
         early = self._early
         if (
             early
@@ -80,16 +86,25 @@ class ExportJobs:
             self._early = None
             return _wait_for(early.child)
         self._drop_early_export()
-        work = self._work(strategy, example, harmless_values)
+        work = self._work(strategy, example, harmless_values, course)
         return _wait_for(_fork(work)) if _is_forked(strategy) else work()
 
+    def new_folder(self) -> Path:
+        return self._folder / f"export-{next(self._numbers)}"
+
     def _work(
-        self, strategy: ExportStrategy, example: Feed, harmless_values: HarmlessValues
+        self,
+        strategy: ExportStrategy,
+        example: Feed,
+        harmless_values: HarmlessValues,
+        course: Course | None = None,
     ) -> Callable[[], ExportedGraph]:
-        path = self._folder / f"export-{next(self._numbers)}" / "raw.onnx"
+        path = self.new_folder() / "raw.onnx"
         # The error for a forbidden operator names the line that brought it in.
         with_sources = bool(self._options.forbid_op)
-        return partial(_export, self._model, strategy, example, harmless_values, with_sources, path)
+        return partial(
+            _export, self._model, strategy, example, harmless_values, course, with_sources, path
+        )
 
     def _drop_early_export(self) -> None:
         if self._early:
@@ -113,6 +128,7 @@ def _export(
     strategy: ExportStrategy,
     example: Feed,
     harmless_values: HarmlessValues,
+    course: Course | None,
     with_sources: bool,
     path: Path,
 ) -> ExportedGraph:
@@ -120,6 +136,7 @@ def _export(
     rewrites = StandardRewrites(model.plan, strategy.opset, exporter.traces)
     patched = model.patched(rewrites.active) if strategy.rewrites else model.patched()
     with output_sent_to(), patched as program:
+        program = SteeredProgram(program, course) if course else program
         request = Request(program, model.plan, example, harmless_values, with_sources)
         guards = exporter.export(request, strategy, path)
     written = store.opset_of(store.load(path, weights=False))

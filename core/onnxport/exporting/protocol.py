@@ -25,11 +25,14 @@ class ExportStrategy:
     strict: bool = False
     """Capture the model from its bytecode instead of by running it."""
     rewrites: bool = True
+    branches: bool = False
+    """Export each path through the model's Python branches, and join them with If."""
 
     def __str__(self) -> str:
         strict = " (strict)" if self.strict else ""
         rewrites = "" if self.rewrites else ", without rewrites"
-        return f"{self.exporter.name}{strict} at opset {self.opset}{rewrites}"
+        branches = ", path by path" if self.branches else ""
+        return f"{self.exporter.name}{strict} at opset {self.opset}{rewrites}{branches}"
 
 
 @dataclass(frozen=True)

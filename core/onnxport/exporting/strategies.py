@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
 from onnxport.errors import InputError
@@ -40,6 +42,24 @@ class StrategyQueue:
             if (allow_tracing if exporter.traces else allow_capture)
             for strategy in exporter.strategies(first_opset(options), self._opset_is_required)
         ]
+
+    def add_branching(self, first: bool) -> None:
+        """Add the strategies that export each path, `first` or after the others."""
+        strategies = [
+            replace(strategy, branches=True)
+            for exporter in exporters_for(self._options)
+            for strategy in exporter.strategies(first_opset(self._options), self._opset_is_required)
+            # The bytecode capture cannot be steered.
+            if not strategy.strict
+        ]
+        self._waiting = [*strategies, *self._waiting] if first else [*self._waiting, *strategies]
+
+    def add_next(self, strategy: ExportStrategy) -> None:
+        if strategy not in (*self._taken, *self._waiting):
+            self._waiting.insert(0, strategy)
+
+    def drop_branching(self) -> None:
+        self._waiting = [strategy for strategy in self._waiting if not strategy.branches]
 
     def take(self) -> ExportStrategy | None:
         """Going without rewrites is a last resort. Another opset than the required one comes after

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from onnxport._support import context
+from onnxport.branching.export import BranchExport
+from onnxport.branching.paths import CannotBranch, NothingToJoin
 from onnxport.building.prepared import PreparedModel
-from onnxport.errors import ExportError, Mismatch, OnnxportError, Suggestion
+from onnxport.errors import ExportError, Mismatch, OnnxportError, Suggestion, VerificationError
 from onnxport.exporting.jobs import ExportJobs
 from onnxport.exporting.protocol import ExportStrategy, Failure, UnsupportedOperator
 from onnxport.exporting.strategies import (
@@ -23,6 +25,7 @@ from onnxport.probing.size_guards import probe_past_guards
 from onnxport.probing.trace_analysis.leak_error import leak_error
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad
+from onnxport.spec import Sizes
 from onnxport.verifying.explain.mismatch import Stage, mismatch_error, size_lines
 from onnxport.verifying.explain.operators import half_precision_fix, unsupported_operator
 
@@ -47,10 +50,17 @@ class ExportSearch:
         self.model, self.baseline, self.jobs, self.options = model, baseline, jobs, options
         self.analysis = baseline.analysis
         self.trial = trial
+        self._wrong_sizes: list[Sizes] = []
+        """Where a file without branches was wrong."""
+        self._why_no_branches: CannotBranch | None = None
 
     def run(self) -> Candidate:
         """The first good candidate, or else one with the error that best explains the failure."""
         queue = StrategyQueue(self.options, not self.analysis.leaks, self.analysis.can_be_captured)
+        if self.analysis.may_branch_on_values:
+            # torch.export can follow a number into arithmetic, but never a truth value.
+            is_truth = any(isinstance(leak.value, bool) for leak in self.analysis.leaks)
+            queue.add_branching(first=is_truth)
         failures: list[Attempt] = []
         at_other_opsets: list[Attempt] = []
         while strategy := queue.take():
@@ -59,6 +69,11 @@ class ExportSearch:
                 continue
             attempt = self._attempt(strategy)
             candidate = attempt.candidate
+            if isinstance(candidate.error, CannotBranch):
+                # That holds whichever exporter makes the graphs.
+                queue.drop_branching()
+                self._why_no_branches = candidate.error
+                continue
             if candidate.is_good and meets_request:
                 return replace(candidate, repairs=self._repairs(attempt))
             if candidate.is_good:
@@ -71,7 +86,19 @@ class ExportSearch:
                 # A plugin is at fault, and would be with any other strategy.
                 break
             queue.add_retries(Failure(strategy, candidate.error, bool(attempt.rewrites)))
+            if self._may_be_about_a_size_branch(attempt):
+                assert candidate.failed is not None
+                self._wrong_sizes.append(candidate.failed.sizes)
+                queue.add_next(replace(strategy, branches=True))
         return self._rejection(failures, at_other_opsets)
+
+    def _may_be_about_a_size_branch(self, attempt: Attempt) -> bool:
+        failed, strategy = attempt.candidate.failed, attempt.strategy
+        is_first_trace = (
+            strategy.exporter.traces and not strategy.branches and not self._wrong_sizes
+        )
+        has_branches = bool(self.analysis.recording.conditions)
+        return is_first_trace and has_branches and bool(failed and failed.sizes != self.model.sizes)
 
     def _is_worth_a_trial(self, strategy: ExportStrategy, failures: list[Attempt]) -> bool:
         """The expected strategy at any opset, and the others only if that gave no file at all."""
@@ -84,6 +111,8 @@ class ExportSearch:
 
     def _attempt(self, strategy: ExportStrategy) -> Attempt:
         context.progress(f"Exporting with {strategy}")
+        if strategy.branches:
+            return self._attempt_path_by_path(strategy)
         rewrites: list[str] = []
         try:
             graph = self.jobs.export(strategy, self.baseline.example, self.analysis.harmless_values)
@@ -95,10 +124,23 @@ class ExportSearch:
             candidate = Candidate(error=error)
         return Attempt(strategy, replace(candidate, exporter=strategy.exporter.name), rewrites)
 
+    def _attempt_path_by_path(self, strategy: ExportStrategy) -> Attempt:
+        export = BranchExport(self.model, self.baseline, self.jobs, self.options, strategy)
+        try:
+            joined = export.run(self._wrong_sizes)
+            checks = joined.checks.check_paths
+            maker = CandidateMaker(self.model, joined.sizes.baseline, self.options, checks)
+            candidate = maker.best_repair(joined.sizes, joined.folder, joined.sources)
+        except (ExportError, VerificationError) as error:
+            candidate = Candidate(error=error)
+        return Attempt(
+            strategy, replace(candidate, exporter=strategy.exporter.name), export.rewrites
+        )
+
     def _repairs(self, attempt: Attempt) -> list[str]:
         """What it took, beyond a plain export."""
         strategy, default_opset, leaks = attempt.strategy, self.options.opset, self.analysis.leaks
-        frozen_at = leaks[0].location.short if leaks else None
+        frozen_at = leaks[0].location.short if leaks and not strategy.branches else None
         repairs = [why_not_the_cheapest(strategy, self.options, frozen_at)]
         if strategy.opset != default_opset:
             repairs.append(f"raised the opset to {strategy.opset}")
@@ -121,6 +163,10 @@ class ExportSearch:
         best = furthest.candidate if furthest else Candidate()
         mismatch = self._wrong_file(furthest) if furthest else None
         error = mismatch or self._no_right_file(best, failures, at_other_opsets)
+        if self._why_no_branches and not isinstance(self._why_no_branches, NothingToJoin):
+            error.message += (
+                f"\nThe branches cannot become If nodes: {self._why_no_branches.message}."
+            )
         if working_opset:
             if why := why_opset_is_out_of_reach(self.options.opset):
                 error = ExportError(
@@ -206,7 +252,11 @@ class ExportSearch:
             error.message = "\n".join([error.message, *_other_obstacles(attempts)])
             return error
         if leaks:
-            return leak_error(leaks, self._tracing_strategy())
+            refusal = leak_error(leaks, self._tracing_strategy())
+            if joined := [attempt for attempt in failures if attempt.strategy.branches]:
+                reason = _reason(max(joined, key=self._progress_made).candidate)
+                refusal.message += f"\nExported path by path, it fails too: {reason}"
+            return refusal
         return _every_exporter_failed(attempts)
 
     def _frozen_axis(self, frozen: FrozenAxis) -> ExportError:

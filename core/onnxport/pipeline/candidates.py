@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,24 +12,19 @@ from onnxport._support import context
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.graph import interface, metadata, store
-from onnxport.graph.elu import with_exact_elus
+from onnxport.graph.exact_forms import with_exact_forms
 from onnxport.graph.model_file import ModelFile
-from onnxport.graph.sigmoid import with_exact_sigmoids
 from onnxport.optimizing import passes
 from onnxport.options import Options
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
+from onnxport.result import PathInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.size_analysis.rounding import Repair
 from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
 from onnxport.verifying.check import FileCheck
 from onnxport.verifying.explain.mismatch import Stage, patch_is_wrong
 from onnxport.verifying.explain.operators import forbidden_operator
-
-_EXACT_FORMS = {
-    "spelled out a sigmoid whose logarithm is taken": with_exact_sigmoids,
-    "spelled out an ELU that tiny inputs reach": with_exact_elus,
-}
 
 
 @dataclass(frozen=True)
@@ -61,30 +56,32 @@ class CandidateMaker:
     model: PreparedModel
     baseline: Baseline
     options: Options
+    check_paths: Callable[[ModelFile], Sequence[PathInfo]] | None = None
+    """For a graph that was joined from several paths. It raises if one is wrong in the file."""
 
     def make(self, raw: Path) -> Candidate:
         """`raw` is the exporter's file. The further files are made in its folder."""
         graph = store.load(raw, weights=False)
         sources = {node.name: node.doc_string for node in store.nodes(graph)}
         self._declare_interface(graph)
-        repairs = []
-        for description, made_exact in _EXACT_FORMS.items():
-            if exact := made_exact(graph):
-                graph = exact
-                repairs.append(description)
+        graph, exact_forms = with_exact_forms(graph)
         if self.baseline.comparison is None:
-            candidates = [self._from(Repair(graph), raw.with_stem("export"), sources, None)]
-        else:
-            sizes = analyse_sizes(graph, self.baseline, range(len(self.baseline.inputs)))
-            candidates = []
-            for number, repair in enumerate(sizes.repairs):
-                candidates.append(
-                    self._from(repair, raw.with_stem(f"export{number}"), sources, sizes)
-                )
-                if candidates[-1].is_good or candidates[-1].is_model_too_noisy:
-                    break
+            candidate = self._from(
+                Repair(graph, exact_forms), raw.with_stem("export"), sources, None
+            )
+            return replace(candidate, nodes_before=len(sources))
+        sizes = analyse_sizes(graph, self.baseline, range(len(self.baseline.inputs)))
+        return self.best_repair(sizes.after(exact_forms), raw.parent, sources)
+
+    def best_repair(self, sizes: SizeAnalysis, folder: Path, sources: dict[str, str]) -> Candidate:
+        """The first of the repaired graphs that is good. Their weights are in `folder`."""
+        candidates = []
+        for number, repair in enumerate(sizes.repairs):
+            candidates.append(self._from(repair, folder / f"export{number}.onnx", sources, sizes))
+            if candidates[-1].is_good or candidates[-1].is_model_too_noisy:
+                break
         best = candidates[-1] if candidates[-1].is_good else candidates[0]
-        return replace(best, nodes_before=len(sources), repairs=[*repairs, *best.repairs])
+        return replace(best, nodes_before=len(sources))
 
     def _from(
         self, repair: Repair, path: Path, sources: dict[str, str], sizes: SizeAnalysis | None
@@ -136,9 +133,12 @@ class CandidateMaker:
             file.path, file.graph(), runtime, baseline.probes, baseline.comparison, order
         )
         try:
-            if only is None:
-                return Candidate(file, check, failed=check.first_failure())
-            return Candidate(file, check, failed=None if check.passes(only) else only)
+            if only is not None:
+                return Candidate(file, check, failed=None if check.passes(only) else only)
+            failed = check.first_failure()
+            if self.check_paths and not failed:
+                check.paths = self.check_paths(file)
+            return Candidate(file, check, failed=failed)
         except VerificationError as error:
             return Candidate(file, check, error)
 

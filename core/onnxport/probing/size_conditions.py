@@ -48,13 +48,19 @@ class SizeConditions:
 
 
 class ConditionSearch:
-    def __init__(self, survey: SizeSurvey, record: Callable[[Feed], Recording]) -> None:
+    def __init__(
+        self,
+        survey: SizeSurvey,
+        record: Callable[[Feed], Recording],
+        found: SizeConditions | None = None,
+    ) -> None:
+        """`found` is the result of an earlier search, which this one adds to."""
         self._survey, self._record = survey, record
-        self._found = SizeConditions()
+        self._found = found or SizeConditions()
 
-    def run(self, recording: Recording) -> SizeConditions:
-        """`recording` is of the model at the example's sizes."""
-        self._search(recording, self._survey.base, _MAX_NESTING)
+    def run(self, recording: Recording, sizes: Sizes | None = None) -> SizeConditions:
+        """`recording` is of the model at these sizes, or else at the example's."""
+        self._search(recording, sizes or self._survey.base, _MAX_NESTING)
         return self._found
 
     def _search(self, recording: Recording, start: Sizes, depth: int) -> None:

@@ -136,12 +136,12 @@ def _identical(left: Array, right: Array) -> bool:
 
 def output_scales(model: PreparedModel, probes: ProbeSet) -> list[Scale]:
     """How much each output varies. Refuses a model on whose outputs any file would pass."""
-    scales = _scales(probes)
+    scales = measure_scales(probes)
     for _ in range(_MAX_DRAWS):
         if not any(scale.constant for scale in scales):
             break
         probes.add_random(model.sizes)
-        scales = _scales(probes)
+        scales = measure_scales(probes)
     names = model.output_names
     shapes = zip(*(probe.output_shapes for probe in probes), strict=True)
     empty = [n for n, seen in zip(names, shapes, strict=True) if all(0 in shape for shape in seen)]
@@ -167,7 +167,7 @@ def output_scales(model: PreparedModel, probes: ProbeSet) -> list[Scale]:
     return scales
 
 
-def _scales(probes: ProbeSet) -> list[Scale]:
+def measure_scales(probes: ProbeSet) -> list[Scale]:
     by_size: dict[frozenset[tuple[str, int]], list[Probe]] = defaultdict(list)
     for probe in probes:
         by_size[frozenset(probe.sizes.items())].append(probe)

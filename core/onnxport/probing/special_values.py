@@ -17,7 +17,7 @@ from onnxport.building.inputs.draw import made_consistent
 from onnxport.building.prepared import PreparedModel
 from onnxport.probing.probes import ProbeSet
 from onnxport.result import ProbeKind
-from onnxport.spec import Array, Feed, Input
+from onnxport.spec import Array, Feed, Input, Sizes
 
 _PLAIN = {
     # Moving values.
@@ -64,17 +64,24 @@ class _Pattern:
     values: Array
 
 
-def add_special_values(model: PreparedModel, probes: ProbeSet, operators: Collection[str]) -> None:
-    """`operators` are those that the model applies to the values of its inputs."""
+def add_special_values(
+    model: PreparedModel, probes: ProbeSet, operators: Collection[str], sizes: Sizes | None = None
+) -> None:
+    """`operators` are those that the model applies to the values of its inputs at `sizes`."""
     sensitive = set(operators) - _PLAIN
     if not sensitive:
         return
-    seen = set[tuple[bytes, ...]]()
-    for label, feed in _feeds(model, probes.first.feed, decides=bool(sensitive - _CONTINUOUS)):
+    noise = probes.at(sizes or model.sizes) or probes.first
+    seen = {_as_bytes(probe.feed) for probe in probes if probe.kind is ProbeKind.SPECIAL}
+    for label, feed in _feeds(model, noise.feed, decides=bool(sensitive - _CONTINUOUS)):
         feed = made_consistent(model.plan, feed, np.random.default_rng(model.seed))
-        if (key := tuple(array.tobytes() for array in feed)) not in seen:
+        if (key := _as_bytes(feed)) not in seen:
             seen.add(key)
-            probes.add(ProbeKind.SPECIAL, label, model.sizes, feed)
+            probes.add(ProbeKind.SPECIAL, label, noise.sizes, feed)
+
+
+def _as_bytes(feed: Feed) -> tuple[bytes, ...]:
+    return tuple(array.tobytes() for array in feed)
 
 
 def _feeds(model: PreparedModel, noise: Feed, decides: bool) -> Iterator[tuple[str, Feed]]:

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import itertools
 
-from onnxport.result import Approximation, AxisInfo, ProbeKind, Result, TensorInfo, Verification
+from onnxport.errors import listing
+from onnxport.result import (
+    Approximation,
+    AxisInfo,
+    PathInfo,
+    ProbeKind,
+    Result,
+    TensorInfo,
+    Verification,
+)
 
 VERDICTS = {
     "verified": "Verified",
@@ -56,10 +65,19 @@ def verification_rows(
     ties = f"; {checked.ties} tied values were ordered differently" if checked.ties else ""
     aside = f"; {checked.set_aside} ill-conditioned values set aside" if checked.set_aside else ""
     rows.append(("error", f"max {checked.largest_absolute_error:.1e} ({relative}){ties}{aside}"))
+    rows += [("paths", _paths_text(checked.paths))] if checked.paths else []
     rows += [("accepted", f"a value frozen at {line}") for line in checked.accepted_lines]
     if approximation and approximation.trials:
         return rows + _approximation_rows(approximation)
     return rows + [(name, f"{x:.4f} on the samples") for name, x in checked.agreement.items()]
+
+
+def _paths_text(paths: list[PathInfo]) -> str:
+    only_forced = [" and ".join(path.decisions) for path in paths if not path.taken_by]
+    if not only_forced:
+        return f"{len(paths)}, each taken by some probe"
+    where = listing((f"({decisions})" for decisions in only_forced), limit=3)
+    return one_line(f"{len(paths)}; no probe takes {where}, so that was checked by forcing it")
 
 
 def _approximation_rows(found: Approximation) -> list[tuple[str, str]]:

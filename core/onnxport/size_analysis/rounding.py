@@ -28,7 +28,7 @@ from onnxport.size_analysis.space import SizeSpace
 from onnxport.size_analysis.walker import UNKNOWN, Evaluator, Tensors, Walker
 from onnxport.spec import Sizes
 
-_EVALUATIONS_PER_SWEEP = 60_000
+EVALUATIONS_PER_SWEEP = 60_000
 """The most nodes that are computed for one axis, or for the combinations: about 15 seconds."""
 
 
@@ -144,7 +144,7 @@ class _Search:
 
     def _sweep(self, candidates: Iterator[Sizes]) -> list[Sizes]:
         """Returns the sizes that the budget was enough for."""
-        limit, done = self._evaluator.evaluations + _EVALUATIONS_PER_SWEEP, []
+        limit, done = self._evaluator.evaluations + EVALUATIONS_PER_SWEEP, []
         for sizes in candidates:
             if self._evaluator.evaluations > limit:
                 break

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx
 
@@ -14,6 +14,7 @@ from onnxport.graph import interface
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.range_ends import ShapeProbe
 from onnxport.probing.sizes import REQUIRED_PROBE_BUDGET, SizeSurvey
+from onnxport.probing.trace_analysis.recorder import Recording
 from onnxport.size_analysis.large_sizes import check_shapes
 from onnxport.size_analysis.rounding import Repair, Rounding, analyse_rounding
 from onnxport.size_analysis.space import SizeSpace
@@ -44,6 +45,11 @@ class SizeAnalysis:
     @property
     def repairs(self) -> list[Repair]:
         return self.rounding.repairs
+
+    def after(self, earlier: Sequence[str]) -> SizeAnalysis:
+        """With what was done to the graph `earlier` at the start of each repair's descriptions."""
+        repairs = [Repair(r.model, [*earlier, *r.descriptions]) for r in self.repairs]
+        return replace(self, rounding=replace(self.rounding, repairs=repairs))
 
     def require_right_as_it_is(self) -> None:
         """For a file that cannot be repaired, a suspect that no probe can clear is a fault."""
@@ -91,10 +97,16 @@ def _rounding_error(sizes: Sizes, fix: str) -> VerificationError:
 
 
 def analyse_sizes(
-    graph: onnx.ModelProto, baseline: Baseline, input_order: Sequence[int]
+    graph: onnx.ModelProto,
+    baseline: Baseline,
+    input_order: Sequence[int],
+    recording: Recording | None = None,
 ) -> SizeAnalysis:
-    """`input_order` has, for each input of the graph, the position of the model's input."""
-    survey = baseline.survey
+    """`input_order` has, for each input of the graph, the position of the model's input.
+
+    `recording` is of the run that the graph was exported from, if that was not the example's.
+    """
+    survey, recording = baseline.survey, recording or baseline.analysis.recording
     names = dict(zip(input_order, (info.name for info in interface.inputs_of(graph)), strict=True))
     space = SizeSpace(
         survey.plan,
@@ -103,11 +115,29 @@ def analyse_sizes(
         survey.non_batch_axes(),
         names,
     )
-    rounding = analyse_rounding(graph, space, baseline.analysis.recording.python_floats)
+    rounding = analyse_rounding(graph, space, recording.python_floats)
     unprobed = [
         sizes for place in rounding.suspects[:_MAX_PLACES] for sizes in _probe(survey, place)
     ]
     return SizeAnalysis(baseline, space, rounding, unprobed, _probe(survey, rounding.unrepairable))
+
+
+def combined(
+    parts: Sequence[SizeAnalysis], baseline: Baseline, repairs: list[Repair], caveats: Sequence[str]
+) -> SizeAnalysis:
+    """The analysis of a graph that was joined from several, whose `repairs` are given."""
+    analysed: dict[str, Sequence[int]] = {}
+    for part in parts:
+        for name, sizes in part.rounding.analysed.items():
+            analysed[name] = sorted(set(sizes).intersection(analysed.get(name, sizes)))
+    all_caveats = [*caveats, *(text for part in parts for text in part.rounding.caveats)]
+    return SizeAnalysis(
+        baseline,
+        parts[0].space,
+        Rounding(repairs, analysed=analysed, caveats=list(dict.fromkeys(all_caveats))),
+        [sizes for part in parts for sizes in part.unprobed],
+        [sizes for part in parts for sizes in part.unrepaired],
+    )
 
 
 def _probe(survey: SizeSurvey, suspects: list[Sizes]) -> list[Sizes]:

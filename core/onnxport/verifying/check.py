@@ -17,7 +17,7 @@ from onnxport.comparing.measures import Pair
 from onnxport.errors import VerificationError, brief
 from onnxport.graph import interface
 from onnxport.probing.probes import Probe, ProbeSet
-from onnxport.result import TensorInfo
+from onnxport.result import PathInfo, TensorInfo
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.size_analysis.stage import Coverage
 from onnxport.spec import Array
@@ -47,6 +47,8 @@ class FileCheck:
     """For each input of the file, the position of the model's input that it takes."""
     coverage: Coverage = field(default_factory=Coverage)
     """What was checked of the file without running it."""
+    paths: Sequence[PathInfo] = ()
+    """How each path was checked, if the file was joined from several."""
     verdicts: dict[Probe, Verdict] = field(default_factory=dict)
     undecided: list[Probe] = field(default_factory=list)
     """The few probes that say nothing about the file, because the model is too noisy on them."""

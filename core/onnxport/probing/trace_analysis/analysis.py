@@ -12,6 +12,7 @@ from onnxport.building.prepared import PreparedModel
 from onnxport.errors import VerificationError, brief
 from onnxport.exporting.protocol import HarmlessValues
 from onnxport.exporting.rewrites.standard import StandardRewrites
+from onnxport.exporting.steering.decisions import MAY_BE_STEERED
 from onnxport.probing.trace_analysis.leak_error import leak_error
 from onnxport.probing.trace_analysis.leaks import find_leaks
 from onnxport.probing.trace_analysis.recorder import Escape, Overrides, Recording, record
@@ -31,12 +32,18 @@ class TraceAnalysis:
 
     @property
     def can_be_captured(self) -> bool:
-        """False if a `try` surrounds the reading of a value.
+        """False if a `try` surrounds the reading of a value, or only another size reaches it.
 
         `torch.export` assumes that an assert holds, and the handler would swallow its refusal of
         anything else. Either way one path would be frozen without an error.
         """
-        return not any(leak.is_inside_try for leak in self.leaks)
+        on_example = self.recording.escapes
+        return not any(leak.is_inside_try or leak.key not in on_example for leak in self.leaks)
+
+    @property
+    def may_branch_on_values(self) -> bool:
+        """Whether each leak is of a kind that may only choose a path."""
+        return bool(self.leaks) and all(leak.call in MAY_BE_STEERED for leak in self.leaks)
 
     @property
     def harmless_values(self) -> HarmlessValues:
@@ -90,15 +97,17 @@ def analyse(
     seen = set(recording.escapes)
 
     def record_other_size(feed: Feed) -> Recording:
-        """No exporter sees code that only another size reaches, so a leak there is final."""
+        """No exporter sees code that only another size reaches, unless it exports each path."""
         other = record_patched(traced, feed)
         if not other.error and (new := other.escapes.keys() - seen):
             seen.update(new)
             found = find_leaks(other, partial(record_patched, traced, feed))
             found = [leak for leak in found if leak.key in new]
             accepted.extend(leak for leak in found if any(map(leak.location.is_named_by, accept)))
-            if refused := [leak for leak in found if leak not in accepted]:
+            refused = [leak for leak in found if leak not in accepted]
+            if any(leak.call not in MAY_BE_STEERED for leak in refused):
                 raise leak_error(refused)
+            leaks.extend(refused)
         return other
 
     is_eager = not traced and not is_scripted

@@ -21,14 +21,12 @@ from onnxport.building.model.location import (
     locate,
     model_frames,
 )
+from onnxport.exporting.rewrites.calls import COMPARISONS
 from onnxport.probing.trace_analysis.dataflow import Dataflow, Origin
 from onnxport.probing.trace_analysis.source import nearby_constants, only_reports
 
 SPLITS = {"unbind", "split", "chunk"}
 """Calls whose number of pieces goes to Python, as the length of a tuple."""
-_COMPARISONS = {
-    spelling for name in ("gt", "ge", "lt", "le", "eq", "ne") for spelling in (name, f"__{name}__")
-}
 _CONVERSIONS = {"__index__", "__int__", "__float__", "item", "tolist"}
 _REMAINDER = "remainder of a size"
 _MAX_NUMBERS_PER_CALL = 8
@@ -65,6 +63,8 @@ class ConditionLog:
 
     def __init__(self, flow: Dataflow, module_names: dict[int, str]) -> None:
         self.conditions: dict[Hashable, Condition] = {}
+        self.branches: set[Hashable] = set()
+        """Inside a trace, the calls that hand a size, or a condition on sizes, to Python."""
         self._flow, self._module_names = flow, module_names
         self._sites: dict[Hashable, tuple[Location, frozenset[float]] | None] = {}
         self._visits = Counter[Hashable]()
@@ -87,6 +87,12 @@ class ConditionLog:
         """Inside a trace: a torch call on tensors that hold sizes."""
         if origin.from_values or (numbers := _scalars(args)) is None:
             return
+        if (
+            name in ("__bool__", "item")
+            and not self._is_paused
+            and self._site("comparison", {0})[1]
+        ):
+            self.branches.add((name, call_site()))
         if name in ("remainder", "__mod__", "fmod") and len(numbers) == 2:
             self._flow.add(result, Origin(marks=frozenset([_REMAINDER])))
             self.note_remainder(*numbers)
@@ -100,7 +106,7 @@ class ConditionLog:
         elif _REMAINDER in origin.marks:
             # A remainder rises and falls with the size, so a linear fit says nothing.
             return
-        elif name in _COMPARISONS and len(numbers) == 2:
+        elif name in COMPARISONS and len(numbers) == 2:
             self.note_comparison(*numbers)
         elif name == "__bool__" and args[0].dtype != torch.bool:
             self._note("comparison", numbers[0], {0})
@@ -137,6 +143,18 @@ class ConditionLog:
         """Without `limits`, they are guessed."""
         if self._is_paused:
             return
+        site, known = self._site(kind, limits)
+        if known is not None:
+            location, guessed = known
+            self._visits[site] += 1
+            self.conditions[site, self._visits[site]] = Condition(
+                kind, location, quantity, frozenset(limits or guessed), operands, is_nearly_whole
+            )
+
+    def _site(
+        self, kind: Kind, limits: set[float] | None
+    ) -> tuple[Hashable, tuple[Location, frozenset[float]] | None]:
+        """The running call, with its place and guessed limits unless it is a mere check."""
         site = kind, call_site()
         if site not in self._sites:
             location = locate(model_frames(), self._module_names)
@@ -146,12 +164,7 @@ class ConditionLog:
             else:
                 guesses = nearby_constants(model_frames()[:2]) if limits is None else ()
                 self._sites[site] = location, frozenset({1, *guesses})
-        if (known := self._sites[site]) is not None:
-            location, guessed = known
-            self._visits[site] += 1
-            self.conditions[site, self._visits[site]] = Condition(
-                kind, location, quantity, frozenset(limits or guessed), operands, is_nearly_whole
-            )
+        return site, self._sites[site]
 
 
 def _scalars(args: Any) -> list[float] | None:

@@ -93,6 +93,8 @@ class Recording:
     """The floats that the model passes to torch, before an exporter rounds them to float32."""
     compared_integers: frozenset[int] = frozenset()
     """The integers that the model looks for among integers from its inputs."""
+    size_branches: frozenset[Hashable] = frozenset()
+    """Where the model branches on a size that the tracer follows, keyed like escapes."""
 
     @property
     def raised_on_purpose(self) -> bool:
@@ -158,6 +160,7 @@ def record(program: Program, feed: Feed, traced: bool, overrides: Overrides) -> 
         frozenset(flow.value_operators),
         frozenset(recorder.python_floats),
         frozenset(recorder.compared_integers),
+        frozenset(recorder.sizes.branches),
     )
 
 

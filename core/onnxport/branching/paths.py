@@ -1,0 +1,183 @@
+"""Finds the paths through a model's branches on values, by forcing each decision both ways."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from onnxport._torch import tracer
+from onnxport.building.inputs.draw import made_consistent, takes_gain
+from onnxport.building.prepared import PreparedModel
+from onnxport.errors import ExportError, brief, listing
+from onnxport.exporting.rewrites.standard import StandardRewrites
+from onnxport.exporting.steering.decisions import STEERABLE_CALLS, Decision, DecisionKey, Route
+from onnxport.exporting.steering.program import Course, SteeredProgram
+from onnxport.options import Options
+from onnxport.probing.baseline import Baseline
+from onnxport.probing.trace_analysis.leaks import find_leaks
+from onnxport.probing.trace_analysis.recorder import Escape, Overrides, Recording, record
+from onnxport.spec import Feed, Sizes
+
+MAX_PATHS = 32
+_GAINS = (1e2, 1e4, 1e6, 1e-3)
+
+Decisions = tuple[Decision, ...]
+Forced = Mapping[DecisionKey, bool]
+
+
+class CannotBranch(ExportError):
+    """The message is a reason why the model's branches cannot become If nodes."""
+
+
+class NothingToJoin(CannotBranch):
+    """What is wrong with the model's export is no branch, so the user need not hear of If."""
+
+
+@dataclass(frozen=True, eq=False)
+class Path:
+    decisions: Decisions
+    """All that the model takes on it, in order, with those that never go the other way."""
+    sizes: Sizes
+    example: Feed
+    """Inputs at those sizes on which the model runs when it is sent down this path."""
+    recording: Recording
+    shadow_count: int
+    """How many built-ins were shadowed in that run."""
+    selects_nothing: bool
+    """The model runs on it only if its selections are made empty."""
+
+    @property
+    def on_values(self) -> Decisions:
+        return tuple(decision for decision in self.decisions if not decision.is_on_size)
+
+
+def forcing(decisions: Sequence[Decision]) -> Forced:
+    """A decision on a size is never forced, since the code behind it relies on that size."""
+    return {d.key: d.outcome for d in decisions if not d.is_on_size}
+
+
+class PathFinder:
+    def __init__(self, model: PreparedModel, baseline: Baseline, options: Options) -> None:
+        self.paths: list[Path] = []
+        self._model, self._baseline, self._options = model, baseline, options
+        analysis = baseline.analysis
+        self.is_traced = not analysis.is_eager and tracer.is_available()
+        value_sites = frozenset(leak.key for leak in analysis.leaks if leak.call in STEERABLE_CALLS)
+        self._route = Route(value_sites, analysis.recording.size_branches)
+        self._starts: list[tuple[Sizes, Feed, Forced]] = []
+
+    def route_of(self, path: Path) -> Route:
+        return replace(
+            self._route, forced=forcing(path.decisions), selects_nothing=path.selects_nothing
+        )
+
+    def add(self, sizes: Sizes, feed: Feed, forced: Forced) -> None:
+        """Add every path that values can lead to at these sizes, after the `forced` decisions."""
+        self._starts.append((sizes, feed, forced))
+        new = self._explore(sizes, feed, forced)
+        # A further branch changes the decisions on every path that passes it, so all start anew.
+        while any(map(self._reveals_branches, new)) or self._is_outdated():
+            self.paths.clear()
+            new = [path for start in self._starts for path in self._explore(*start)]
+
+    def observe(self, feed: Feed, forced: Forced) -> Decisions | None:
+        """The decisions that the model takes on these inputs, or None if it raises."""
+        recording, decisions = self._run(feed, forced)
+        return None if recording.error else decisions
+
+    def record(self, path: Path, feed: Feed, overrides: Overrides | None = None) -> Recording:
+        return self._run(feed, forcing(path.decisions), path.selects_nothing, overrides)[0]
+
+    def unusual_feeds(self, sizes: Sizes) -> Iterator[Feed]:
+        """Inputs that may take a path which noise does not."""
+        model, probes = self._model, self._baseline.probes
+        yield from [p.feed for p in probes if p.sizes == sizes and (p.sample or not p.is_usual)]
+        if not any(map(takes_gain, model.plan.specs)):
+            return
+        for gain in _GAINS:
+            noise = model.draw(sizes, 0, gain)
+            for change in (np.positive, np.abs, lambda array: -np.abs(array)):
+                inputs = zip(model.plan.specs, noise, strict=True)
+                feed = tuple(np.asarray(change(a)) if takes_gain(spec) else a for spec, a in inputs)
+                yield made_consistent(model.plan, feed, np.random.default_rng(model.seed))
+
+    def _explore(self, sizes: Sizes, feed: Feed, start: Forced) -> list[Path]:
+        found, pending = list[Path](), [start]
+        while pending:
+            forced = pending.pop()
+            path = self._follow(sizes, feed, forced)
+            if any(path.decisions == known.decisions for known in self.paths):
+                continue
+            found.append(path)
+            self.paths.append(path)
+            for index, decision in enumerate(path.decisions):
+                if not decision.is_on_size and decision.key not in forced:
+                    other_way = {decision.key: not decision.outcome}
+                    pending.append({**forcing(path.decisions[:index]), **other_way})
+            if len(self.paths) + len(pending) > MAX_PATHS:
+                raise CannotBranch(f"more than {MAX_PATHS} paths lead through them")
+        return found
+
+    def _follow(self, sizes: Sizes, feed: Feed, forced: Forced) -> Path:
+        """Code behind a branch may rely on its condition, and then needs inputs that meet it."""
+        others = ((other, False) for other in self.unusual_feeds(sizes))
+        errors = []
+        for example, selects_nothing in itertools.chain([(feed, False), (feed, True)], others):
+            recording, decisions = self._run(example, forced, selects_nothing)
+            if not recording.error:
+                shadow_count = len(self._route.shadows)
+                return Path(decisions, sizes, example, recording, shadow_count, selects_nothing)
+            errors.append(recording.error)
+        raise CannotBranch(
+            f"on one path the model fails with every input that was tried ({brief(errors[0])})"
+        )
+
+    def _run(
+        self,
+        feed: Feed,
+        forced: Forced,
+        selects_nothing: bool = False,
+        overrides: Overrides | None = None,
+    ) -> tuple[Recording, Decisions]:
+        rewrites = StandardRewrites(self._model.plan, self._options.opset, self.is_traced)
+        course = Course(replace(self._route, forced=forced, selects_nothing=selects_nothing))
+        with self._model.patched(rewrites.active) as program:
+            steered = SteeredProgram(program, course)
+            recording = record(steered, feed, self.is_traced, overrides or {})
+        route = self._route
+        if course.missing_shadows or not recording.size_branches <= route.size_sites:
+            self._route = replace(
+                route,
+                size_sites=route.size_sites | recording.size_branches,
+                shadows=(*route.shadows, *course.missing_shadows),
+            )
+            return self._run(feed, forced, selects_nothing, overrides)
+        return recording, tuple(course.taken)
+
+    def _reveals_branches(self, path: Path) -> bool:
+        """Analyse the path as a model of its own. Raises if it has a leak that is no branch."""
+        leaks = [
+            leak
+            for leak in find_leaks(path.recording, partial(self.record, path, path.example))
+            if not any(map(leak.location.is_named_by, self._options.accept))
+        ]
+        known = self._route.value_sites
+        branches = {leak.key for leak in leaks if leak.call in STEERABLE_CALLS} - known
+        if leaks and not branches:
+            raise self._leak_error(leaks)
+        self._route = replace(self._route, value_sites=known | branches)
+        return bool(branches)
+
+    def _is_outdated(self) -> bool:
+        """Whether a path was followed before a built-in that it may call was shadowed."""
+        return any(path.shadow_count < len(self._route.shadows) for path in self.paths)
+
+    def _leak_error(self, leaks: Sequence[Escape]) -> CannotBranch:
+        known = {leak.location.short for leak in self._baseline.analysis.leaks}
+        if new := sorted({leak.location.short for leak in leaks} - known):
+            return CannotBranch(f"on one path a value also leaves the graph at {listing(new)}")
+        return NothingToJoin("the value does more than choose a path")
