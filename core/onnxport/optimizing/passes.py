@@ -7,15 +7,19 @@ from pathlib import Path
 
 from onnxport._support import context
 from onnxport.graph import interface, store
+from onnxport.optimizing import tied_weights
 from onnxport.optimizing.process import WORKER, shared_process
 
 PASSES = {name: f"{WORKER}:{name}" for name in ("onnxsim", "onnxoptimizer")}
+SHARING = "sharing of tied weights"
+"""No optimization, so it is not in `PASSES`. It follows each pass, which may have made copies."""
 _MAX_GROWTH = 1.25
 
 
 def optimize(source: Path, skip: Collection[str], forbidden: Collection[str]) -> dict[str, Path]:
     """The model after each pass that worked, in order. `source` stays as it is."""
     done: dict[str, Path] = {}
+    may_share = SHARING not in skip and not {"Transpose", "Reshape"} & set(forbidden)
     for name, function in PASSES.items():
         if name in skip:
             continue
@@ -23,10 +27,15 @@ def optimize(source: Path, skip: Collection[str], forbidden: Collection[str]) ->
         destination = source.with_stem(f"{source.stem}-{name}")
         with shared_process() as process:
             problem = process.run(function, source, destination)
+        if may_share and not problem:
+            tied_weights.share(destination, destination)
         if problem := problem or _damage(source, destination, forbidden):
             report_left_out(name, problem)
         else:
             source = done[name] = destination
+    shared = source.with_stem(f"{source.stem}-shared")
+    if may_share and not done and tied_weights.share(source, shared):
+        done[SHARING] = shared
     return done
 
 

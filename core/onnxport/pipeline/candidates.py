@@ -87,6 +87,9 @@ class CandidateMaker:
         self, repair: Repair, path: Path, sources: dict[str, str], sizes: SizeAnalysis | None
     ) -> Candidate:
         skipped = set() if self.options.optimize else set(passes.PASSES)
+        if self.options.precision == "int8":
+            # The quantizer needs each layer's own weight, and gives each its own scales.
+            skipped.add(passes.SHARING)
         candidate = self._finish(store.save(repair.model, path), sources, skipped)
         if sizes and candidate.is_good and (check := candidate.check):
             try:
