@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from onnxport._support.files.archives import open_archive
     from onnxport._support.files.documents import read_settings
     from onnxport.api import export, run, verify
+    from onnxport.building.inputs.example_file import read_example
     from onnxport.building.inputs.syntax import parse_shape
     from onnxport.building.weights.checkpoint import read_checkpoint
     from onnxport.building.weights.loader import load_weights
@@ -49,6 +50,7 @@ __all__ = [
     "parse_assignments",
     "parse_shape",
     "read_checkpoint",
+    "read_example",
     "read_settings",
     "rewrite_calls",
     "run",
@@ -65,6 +67,7 @@ _HOMES = {
     "hookspec": ("hookimpl",),
     "host.environment": ("stand_in_module", "without_downloads"),
     "host.usercode": ("import_code",),
+    "building.inputs.example_file": ("read_example",),
     "building.inputs.syntax": ("parse_shape",),
     "_support.context": ("notice",),
     "options": ("Flag", "Options"),

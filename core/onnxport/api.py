@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxport._support.context import RunContext
 from onnxport.building.weights.loader import load_weights
-from onnxport.errors import InputError
+from onnxport.errors import InputError, OnnxportError, brief
 from onnxport.hookspec import hookimpl
 from onnxport.host import discovery
 from onnxport.host.host import Host
@@ -54,7 +54,9 @@ def export(
 ) -> Result:
     """Like `run`, for a model in memory, which is left as it was.
 
-    `inputs` is a tensor or an `Input`, a tuple or a dict of those, or an `Inputs`.
+    `inputs` is one argument of `forward`, a tuple of them, a dict of them by name, or an `Inputs`.
+    Arguments may nest in dicts, lists, tuples and dataclasses. Each tensor, array or `Input` in
+    them becomes an input of the file, and all else is a constant.
     """
     if options.get("save_recipe"):
         raise InputError("A model in memory cannot be saved as a recipe.", "Use onnxport.run.")
@@ -84,13 +86,33 @@ def _recipe(plugin: str | Path, others: Sequence[str | Path], options: dict[str,
 
 
 def _in_memory(given: nn.Module | Model, inputs: Any) -> discovery.Plugin:
+    """The caller wrote no plugin, so these hooks raise only errors that do not speak of one."""
+    model = given if isinstance(given, Model) else Model(given)
+
     @hookimpl
     def build_model(options: Options) -> Model:
-        model = given if isinstance(given, Model) else Model(given)
-        if options.weights or options.random_weights:
-            model = replace(model, module=copy.deepcopy(model.module))
-            load_weights(model.module, options)
-        return model
+        from torch import nn
+
+        if not isinstance(model.module, nn.Module):
+            is_class = isinstance(model.module, type)
+            raise InputError(
+                f"The model is a {'class' if is_class else type(model.module).__name__}, "
+                "not a torch.nn.Module.",
+                "Pass an instance of a module. A function can be the forward of a small one.",
+            )
+        if not (options.weights or options.random_weights):
+            return model
+        try:
+            module = copy.deepcopy(model.module)
+            load_weights(module, options)
+        except OnnxportError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"Other weights cannot be put into a copy of the model: {brief(error)}",
+                "Load them into the model yourself, and drop weights and random_weights.",
+            ) from error
+        return replace(model, module=module, untrained=())
 
     @hookimpl
     def make_dummy_inputs() -> Any:

@@ -18,7 +18,6 @@ With `hookwrapper=True`, `yield` gives a `pluggy.Result` of the list.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -26,10 +25,10 @@ import pluggy
 
 if TYPE_CHECKING:
     from onnx import ModelProto
-    from torch import Tensor, nn
+    from torch import nn
 
     from onnxport.options import Options
-    from onnxport.spec import Input, Inputs, Model
+    from onnxport.spec import Model
 
 hookspec = pluggy.HookspecMarker("onnxport")
 hookimpl = pluggy.HookimplMarker("onnxport")
@@ -52,13 +51,13 @@ def build_model(options: Options) -> nn.Module | Model:
 
 
 @hookspec
-def make_dummy_inputs(
-    options: Options, model: nn.Module, context: Any
-) -> Inputs | Mapping[str, Input | Tensor] | Sequence[Input | Tensor] | Input | Tensor:
-    """Describe the inputs. Only the adapter implements it.
+def make_dummy_inputs(options: Options, model: nn.Module, context: Any) -> Any:
+    """Describe the inputs, as `onnxport.export` takes them. Only the adapter implements it.
 
-    An input goes to the parameter of `forward` that has its name, and otherwise by position.
-    The first axis of a plain tensor is taken as a dynamic batch.
+    Return one argument of `forward`, a tuple of them, a dict of them, or an `Inputs`. An entry of
+    the dict goes to the parameter that has its name, and otherwise by position. Arguments may nest
+    in dicts, lists, tuples and dataclasses. Each tensor, array or `Input` in them becomes an input
+    of the file, and all else is a constant. A tensor's batch axis is found by running the model.
 
     Called once, after `build_model` and in the same process. `model` is not yet in eval mode. Of
     several implementations all are called, and the first result is used.

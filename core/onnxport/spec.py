@@ -76,12 +76,17 @@ class Inputs:
     `sampler(drawn, rng)` gets an array per input, drawn independently at the sizes wanted, and
     returns those that must change to make them consistent. `read_sample(path)` turns a file of
     `--samples` that is not .npy or .npz into samples, or returns None if it cannot read that kind.
+    To both, an input inside a dict or a list is known by its name in the file, such as `state.0`.
+
+    With `find_batch`, the batch axis of each `Input` that has no `Axis` is found by running the
+    model, as it is for a tensor.
     """
 
-    inputs: Mapping[str, Input]
+    inputs: Mapping[str, Any]
     _: KW_ONLY
     sampler: Callable[[dict[str, Array], np.random.Generator], Mapping[str, Array]] | None = None
     read_sample: Callable[[Path], Iterable[Mapping[str, Array]] | None] | None = None
+    find_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,7 @@ class Model:
     `{"edges": {0: "num_edges"}}`. `constants` are keyword arguments for `forward`. `metadata` is
     stored in the file for its consumers. `measure` is the task's accuracy metric: it compares the
     first output on samples, also for `--precision`. `context` is passed to the later hooks.
+    `untrained` names parameters that are still random, which is an error if inference uses one.
     """
 
     module: nn.Module
@@ -101,3 +107,4 @@ class Model:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     measure: Measure | None = None
     context: Any = None
+    untrained: Sequence[str] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,22 +12,24 @@ from onnx import ModelProto
 from torch import nn
 
 from onnxport._support import context
-from onnxport.building.inputs import first_run, pixels
-from onnxport.building.inputs.describe import plan_for
+from onnxport.building.inputs import pixels
+from onnxport.building.inputs.describe import plans_for
 from onnxport.building.inputs.draw import draw
-from onnxport.building.inputs.plan import Plan, apply_options
+from onnxport.building.inputs.plan import Plan
 from onnxport.building.model import outputs
 from onnxport.building.model.arrays import to_tensor
+from onnxport.building.model.binding import bind
 from onnxport.building.model.copying import copy_sharing_weights
 from onnxport.building.model.device import moved_to
 from onnxport.building.model.inference import for_inference, plain_execution
-from onnxport.building.model.program import Program, Signature, bind
+from onnxport.building.model.outputs import Leaf
+from onnxport.building.model.program import Program, Signature
 from onnxport.building.model.randomness import seeded
 from onnxport.building.model.snapshot import Snapshot
+from onnxport.building.runner import Runner
 from onnxport.building.weights import tracking
-from onnxport.building.weights.activity import UnloadedWeights
 from onnxport.building.weights.untrained import rescale_random_weights
-from onnxport.building.weights.usage import Usage
+from onnxport.building.working_call import find_working_call
 from onnxport.errors import InputError, listing
 from onnxport.host.host import Host
 from onnxport.options import Options
@@ -88,8 +90,8 @@ class PreparedModel:
             if self.patch:
                 module = self.patch(copy_sharing_weights(module), stack)
                 module = for_inference(module, _input_dtypes(self.plan))
-            keywords = bind(module, list(self.plan.described.inputs), self.built.constants)
-            yield Program(module, replace(self.program.signature, keywords=keywords), rewrites)
+            arguments = bind(module, self.plan.arguments, self.built.constants)
+            yield Program(module, replace(self.program.signature, arguments=arguments), rewrites)
 
 
 @contextmanager
@@ -111,16 +113,21 @@ def prepare_model(
         context.progress("Building the model")
         loaded = tracking.build_model(host, options)
         model = loaded.model
-        plan = plan_for(host.make_dummy_inputs(options, model))
-        plan = apply_options(plan, options.input_names, options.static, options.dynamic)
-        plan = adapt(pixels.apply_options(plan, options))
+        plans = plans_for(host.make_dummy_inputs(options, model), model)
         stack.callback(Snapshot(model.module).restore)
         stack.enter_context(plain_execution())
-        module = for_inference(model.module, _input_dtypes(plan))
-        program = Program(module, _input_signature(module, plan, model.constants))
+        module = for_inference(model.module, _input_dtypes(plans[0]))
 
         context.progress("Running the model")
-        plan, sizes, leaves = _first_run(program, plan, options, loaded.unloaded)
+        runner = Runner(module, model.constants, options.seed, loaded.unloaded)
+        plan, sizes, leaves = find_working_call(plans, runner, options, adapt)
+        program = runner.program(plan)
+        runner.require_unloaded_weights_unused()
+        if options.random_weights:
+            feed = draw(plan, sizes, (options.seed, 0))
+            rescale_random_weights(module, lambda: program.leaves(*map(to_tensor, feed)))
+            context.notice("The weights are random. This file shows only that the model exports.")
+        _notice_input_forms(plan)
         signature = _with_outputs(program.signature, leaves, model, plan, options)
 
         def patch(copy: nn.Module, undo: ExitStack) -> nn.Module:
@@ -148,48 +155,23 @@ def _input_dtypes(plan: Plan) -> list[str]:
     return [spec.dtype for spec in (*plan.specs, *plan.converted.values())]
 
 
-def _input_signature(module: nn.Module, plan: Plan, constants: Mapping[str, Any]) -> Signature:
-    is_complex = [spec.dtype.startswith("complex") for spec in plan.specs]
-    if any(is_complex):
+def _notice_input_forms(plan: Plan) -> None:
+    if any(spec.dtype.startswith("complex") for spec in plan.specs):
         context.notice("A complex tensor has a last axis of 2 in the file: real, imaginary.")
-    names = list(plan.described.inputs)
-    from_bytes = {names.index(name): spec for name, spec in plan.converted.items()}
-    return Signature(bind(module, names, constants), is_complex, constants, from_bytes)
-
-
-@torch.no_grad()
-def _first_run(
-    program: Program, plan: Plan, options: Options, unloaded: Sequence[UnloadedWeights]
-) -> tuple[Plan, Sizes, list[tuple[str, Any]]]:
-    """Find inputs that the model accepts, and settle what depends on seeing it run."""
-    snapshot, usage = Snapshot(program.model), Usage()
-    # A lazy layer creates its weights on the first call, which must not be undone.
-    has_lazy_layers = any(map(nn.parameter.is_lazy, program.parameters()))
-
-    def call(*tensors: torch.Tensor) -> list[tuple[str, Any]]:
-        try:
-            with usage if unloaded else nullcontext():
-                return program.leaves(*tensors)
-        finally:
-            if not has_lazy_layers:
-                snapshot.restore()
-
-    plan, sizes, leaves = first_run.find_accepted_inputs(plan, call, options.seed)
-    for weights in unloaded:
-        weights.require_unused(usage.unused(program.model))
-    if options.random_weights:
-        feed = draw(plan, sizes, (options.seed, 0))
-        rescale_random_weights(program.model, lambda: program.leaves(*map(to_tensor, feed)))
-        context.notice("The weights are random. This file shows only that the model exports.")
-    return plan, sizes, leaves
+    if constants := plan.arguments.constant_names:
+        context.notice(f"These arguments are constants in the file: {listing(constants)}.")
 
 
 def _with_outputs(
-    signature: Signature, leaves: list[tuple[str, Any]], model: Model, plan: Plan, options: Options
+    signature: Signature, leaves: list[Leaf], model: Model, plan: Plan, options: Options
 ) -> Signature:
-    names = [name for name, leaf in leaves if isinstance(leaf, torch.Tensor)]
-    others = [f"{n} ({type(leaf).__name__})" for n, leaf in leaves if not torch.is_tensor(leaf)]
-    if not names:
+    tensors = [leaf for leaf in leaves if torch.is_tensor(leaf.value)]
+    others = [
+        f"{leaf.name} ({type(leaf.value).__name__})"
+        for leaf in leaves
+        if not torch.is_tensor(leaf.value)
+    ]
+    if not tensors:
         raise InputError(
             f"The model returns no tensors: {listing(others) or 'None'}.",
             "Wrap it in a module that returns tensors, or tuples, dicts or dataclasses of them.",
@@ -197,6 +179,6 @@ def _with_outputs(
     if others:
         context.notice(f"Outputs that are not tensors were left out: {listing(others)}.")
     kept = outputs.choose(
-        names, list(model.outputs), options.outputs, options.output_names, plan.names
+        tensors, list(model.outputs), options.outputs, options.output_names, plan.names
     )
-    return replace(signature, outputs=kept, output_count=len(names))
+    return replace(signature, outputs=kept, output_count=len(tensors))

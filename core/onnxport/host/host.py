@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from onnxport.host.discovery import Plugin
 from onnxport.host.implementations import ADAPTER_HOOKS, Implementation, find_implementations
 from onnxport.host.merging import merged_options
 from onnxport.options import Options
-from onnxport.spec import Input, Inputs, Model
+from onnxport.spec import Model
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -70,22 +70,8 @@ class Host:
         return model
 
     def make_dummy_inputs(self, options: Options, model: Model) -> Any:
-        from numpy import ndarray
-        from torch import Tensor
-
         arguments = {"options": options, "model": model.module, "context": model.context}
-        inputs = HookCall("make_dummy_inputs", self._of("make_dummy_inputs"), arguments).run()
-        described = inputs.inputs if isinstance(inputs, Inputs) else inputs
-        if isinstance(described, Mapping):
-            described = list(described.values())
-        for item in described if isinstance(described, list | tuple) else [described]:
-            if not isinstance(item, Input | Tensor | ndarray):
-                raise InputError(
-                    f"make_dummy_inputs of the plugin {self.adapter.name} gave a "
-                    f"{type(item).__name__} for an input.",
-                    "Inputs must be tensors or onnxport.Input objects.",
-                )
-        return inputs
+        return HookCall("make_dummy_inputs", self._of("make_dummy_inputs"), arguments).run()
 
     def import_framework(self, options: Options | None) -> str | None:
         called = [

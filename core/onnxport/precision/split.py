@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -61,11 +60,7 @@ def split_samples(
 
 
 def _row_hashes(sample: Sample) -> set[int]:
-    picks: list[Any] = (
-        [slice(row, row + 1) for row in range(sample.count)] if sample.count > 1 else [...]
-    )
-    arrays = list(sample.feed)
-    return {hash(tuple(array[pick].tobytes() for array in arrays)) for pick in picks}
+    return {hash(tuple(array.tobytes() for array in row)) for row in sample.rows()}
 
 
 def _divided(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Sample], list[Sample]]:

@@ -21,22 +21,33 @@ def build_model(options: Options) -> onnxport.Model:
     from onnxport_generic.loading import load_model
 
     inputs = described_inputs(options)  # first, so that a typo is reported before the loading
-    module, saved_inputs = load_model(options)
-    if not inputs and not saved_inputs:
+    loaded = load_model(options)
+    constants = onnxport.parse_assignments(options.call_arg)
+    example: Any
+    if options.example:
+        example = onnxport.read_example(options.example, loaded.code)
+    elif inputs:
+        # A constant such as features.scale goes into the same dict as features.ids.
+        inner = {name: constants.pop(name) for name in list(constants) if "." in name}
+        is_new_form = not options.input_shape and not options.keep_batch
+        example = onnxport.Inputs(inputs | inner, find_batch=is_new_form)
+    elif not (example := loaded.inputs):
         raise onnxport.InputError(
-            "The inputs are not described.", "Add one --input for each, like images:1x3x224x224."
+            "The inputs are not described.",
+            "Add one --input for each, like images:1x3x224x224, or give --example FILE.",
         )
     count = options.output_num or (1 if options.input_shape else 0)
     return onnxport.Model(
-        module,
+        loaded.module,
         outputs=[f"output_{index}" for index in range(count)],
-        constants=onnxport.parse_assignments(options.call_arg),
-        context=inputs or saved_inputs,
+        constants=constants,
+        context=example,
+        untrained=loaded.untrained,
     )
 
 
 @onnxport.hookimpl
-def make_dummy_inputs(context: Any) -> dict[str, onnxport.Input]:
+def make_dummy_inputs(context: Any) -> Any:
     return context
 
 

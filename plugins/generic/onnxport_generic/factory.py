@@ -42,8 +42,8 @@ class Factory:
             raise InputError(f"{self.name} gave a {type(model).__name__}, not a torch.nn.Module.")
         return model
 
-    def build_trained(self) -> nn.Module:
-        """Build with a factory that loads its own weights, and refuse any that stay random.
+    def build_trained(self) -> tuple[nn.Module, set[int]]:
+        """Build with a factory that loads its own weights. Also gives the ids of random ones.
 
         Random weights are those that differ when the model is built a second time.
         """
@@ -51,16 +51,10 @@ class Factory:
         model = self.build()
         drew_nothing = torch.equal(rng_state, torch.get_rng_state())
         if drew_nothing and not isinstance(self.function, nn.Module):
-            return model
+            return model, set()
         first, second = _checksums(model), _checksums(self.build())
         random = [name for name in first if first[name] != second.get(name)]
-        if random:
-            raise InputError(
-                f"No weights were given, and {self.name} leaves {len(random)} of its tensors "
-                f"random, such as {random[0]}.",
-                "Pass --weights FILE, or --random-weights to try the model before it is trained.",
-            )
-        return model
+        return model, {id(tensor) for name, tensor in model.named_parameters() if name in random}
 
 
 def _checksums(model: nn.Module) -> dict[str, int]:

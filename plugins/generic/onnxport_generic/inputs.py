@@ -15,6 +15,8 @@ def described_inputs(options: Options) -> dict[str, Input]:
     pairs = _old_form(options) if options.input_shape else _new_form(options.input)
     if len(dict(pairs)) < len(pairs):
         raise InputError("Two inputs have the same name.", "Give each --input its own name.")
+    if not options.input_shape and not options.keep_batch:
+        return dict(pairs)  # The core finds the batch axis.
     keep_batch = bool(options.input_shape) if options.keep_batch is None else options.keep_batch
     first = next((spec.shape[0] for _, spec in pairs if spec.shape), 1)
     assert isinstance(first, int)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,11 +16,22 @@ from onnxport_generic import factory
 from onnxport_generic.options import Options
 
 
-def load_model(options: Options) -> tuple[nn.Module, dict[str, Input]]:
-    """The model, and its inputs if the file describes them."""
+@dataclass(frozen=True)
+class Loaded:
+    module: nn.Module
+    inputs: dict[str, Input]
+    """Empty, unless the file describes them."""
+    untrained: list[str]
+    """The parameters that are still random."""
+    code: list[ModuleType]
+    """The user's code, if any was named."""
+
+
+def load_model(options: Options) -> Loaded:
     code, model_factory = factory.find(options)
     model: nn.Module
     inputs: dict[str, Input] = {}
+    random: set[int] = set()
     if options.weights is None and model_factory is None:
         raise InputError(
             "No model was named.",
@@ -39,8 +52,10 @@ def load_model(options: Options) -> tuple[nn.Module, dict[str, Input]]:
         model = model_factory.build()
         onnxport.load_weights(model, options, saved)
     else:
-        model = model_factory.build_trained()
-    return _submodule(model, options.submodule), inputs
+        model, random = model_factory.build_trained()
+    model = _submodule(model, options.submodule)
+    untrained = [name for name, tensor in model.named_parameters() if id(tensor) in random]
+    return Loaded(model, inputs, untrained, [code] if code else [])
 
 
 def _whole_model(saved: Any) -> nn.Module | None:

@@ -45,7 +45,11 @@ class Options(onnxport.Options):
     input: list[str] = Field(
         [],
         description="NAME:SHAPE[:DTYPE][:LOW..HIGH][:mask], like images:1x3x224x224:0..1 or "
-        "ids:1x128:int64. The first axis is a dynamic batch. Repeatable.",
+        "ids:1x128:int64. NAME may lead into a list or dict, like state.0. The batch axis is "
+        "dynamic. Repeatable.",
+    )
+    example: Path | None = Field(
+        None, description="Instead of --input: the arguments of one call, from torch.save or .npz."
     )
     call_arg: list[str] = Field([], description="KEY=VALUE passed to forward. Repeatable.")
 
@@ -66,6 +70,8 @@ class Options(onnxport.Options):
     def _one_form(self) -> Self:
         if self.input and (self.input_shape or self.model_input_type):
             raise ValueError("Use --input, or --input-shape and --model-input-type, not both.")
+        if self.example and (self.input or self.input_shape or self.keep_batch is not None):
+            raise ValueError("Use --example, or describe the inputs with --input, not both.")
         if self.model and (self.model_def_file or self.model_class_name):
             raise ValueError("Use --model, or --model-def-file and --model-class-name, not both.")
         return self

@@ -1,4 +1,4 @@
-"""Turns whatever `make_dummy_inputs` returned into a plan."""
+"""Turns the tensors and `Input`s of a call into a plan."""
 
 from __future__ import annotations
 
@@ -10,46 +10,89 @@ import numpy as np
 import torch
 
 from onnxport.building.inputs.plan import Plan
+from onnxport.building.inputs.readings import as_written, readings_of
 from onnxport.building.inputs.syntax import parse_dtype
+from onnxport.building.model.arguments import Arguments
 from onnxport.building.model.arrays import to_array
-from onnxport.errors import InputError
-from onnxport.spec import Array, Axis, Input, Inputs
+from onnxport.errors import InputError, brief
+from onnxport.spec import Array, Axis, Input, Inputs, Model
+
+BATCH = "batch"
 
 
 def plan_for(returned: Any) -> Plan:
-    described = returned if isinstance(returned, Inputs) else Inputs(_named(returned))
+    """The plan of what `make_dummy_inputs` returned, as far as it is known without the model."""
+    given = returned.inputs if isinstance(returned, Inputs) else returned
+    return _described(*as_written(given, []), _settings_of(returned))
+
+
+def plans_for(returned: Any, model: Model) -> list[Plan]:
+    """A plan for each call that `returned` may stand for, the likeliest first."""
+    is_by_name = isinstance(returned, Inputs)
+    readings = readings_of(returned.inputs if is_by_name else returned, model, is_by_name)
+    return [_described(*reading, _settings_of(returned)) for reading in readings]
+
+
+def _settings_of(returned: Any) -> Inputs:
+    return returned if isinstance(returned, Inputs) else Inputs({})
+
+
+def _described(leaves: Mapping[str, Any], arguments: Arguments, settings: Inputs) -> Plan:
+    """The batch axis of a tensor is a first guess here, which `batch_axis` puts to the test."""
     specs: dict[str, Input] = {}
     examples: list[Array] = []
-    value: object
-    for name, value in described.inputs.items():
-        if isinstance(value, torch.Tensor | np.ndarray):
-            examples.append(to_array(value) if isinstance(value, torch.Tensor) else value)
-            value = _described_by(name, examples[-1], batch=examples[0].shape[:1])
-        assert isinstance(value, Input)
+    guessed = []
+    for index, (name, value) in enumerate(leaves.items()):
+        if not isinstance(value, Input):
+            examples.append(_as_array(name, value))
+            value = _described_by(name, examples[-1])
+            guessed.append(index)
+        elif settings.find_batch and not any(isinstance(dim, Axis) for dim in value.shape):
+            guessed.append(index)
         if value.range and not -np.inf < value.range[0] <= value.range[1] < np.inf:
             raise InputError(f"The range of {name} must be two finite numbers, the lower first.")
         specs[name] = replace(value, dtype=parse_dtype(value.dtype))
     if not specs:
-        raise InputError("The model has no inputs.", "Describe at least one.")
+        raise InputError(
+            "The model has no inputs: the example holds no tensor.",
+            "Give a tensor, an array or an onnxport.Input, alone or in tuples, lists and dicts.",
+        )
     example = tuple(examples) if len(examples) == len(specs) else None
-    return Plan(replace(described, inputs=specs), tuple(specs), example)
+    plan = Plan(replace(settings, inputs=specs), tuple(specs), example, {}, arguments, (*guessed,))
+    return _with_leading_batch(plan)
 
 
-def _named(returned: Any) -> Mapping[str, Any]:
-    if isinstance(returned, Mapping):
-        return returned
-    items = list(returned) if isinstance(returned, list | tuple) else [returned]
-    if len(items) == 1:
-        return {"input": items[0]}
-    return {f"input_{index}": item for index, item in enumerate(items)}
+def _with_leading_batch(plan: Plan) -> Plan:
+    """Take the first axis for the batch, in each input that has the first one's size there."""
+    shapes = [plan.specs[index].shape for index in plan.guessed]
+    if plan.described.find_batch or not plan.arguments.is_flat:
+        shapes = [shape for shape in shapes if shape]
+    if not shapes or not shapes[0]:
+        return plan
+    size = shapes[0][0]
+    assert not isinstance(size, Axis)
+    return plan.map_dims(
+        lambda index, position, dim: (
+            Axis(BATCH, size) if index in plan.guessed and position == 0 and dim == size else dim
+        )
+    )
 
 
-def _described_by(name: str, example: Array, batch: tuple[int, ...]) -> Input:
-    """Infer an `Input` from an example. `batch` holds the first example's first size, if any."""
-    shape: list[int | Axis] = list(example.shape)
-    if batch and example.shape[:1] == batch:
-        shape[0] = Axis("batch", batch[0])
-    dtype = example.dtype.name
+def _as_array(name: str, example: torch.Tensor | Array) -> Array:
+    try:
+        array = to_array(example) if isinstance(example, torch.Tensor) else example
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"The example of {name} is no plain tensor: {brief(error, 160)}",
+            "Give a dense tensor with values, or an onnxport.Input.",
+        ) from error
+    if array.dtype.kind in "OSUMm":
+        raise InputError(f"The example of {name} holds text or objects, not numbers.")
+    return array
+
+
+def _described_by(name: str, example: Array) -> Input:
+    shape, dtype = list(example.shape), example.dtype.name
     if example.dtype.kind == "c" or not example.size:
         return Input(shape, dtype)
     values = example.astype(np.float64)

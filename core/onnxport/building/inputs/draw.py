@@ -32,7 +32,7 @@ def made_consistent(plan: Plan, feed: Feed, rng: np.random.Generator) -> Feed:
                     raise ValueError(f"{name} must have the shape {drawn[name].shape}")
                 drawn[name] = np.array(values, drawn[name].dtype, order="C")
         except Exception as error:
-            raise InputError(f"The plugin's sampler failed: {brief(error)}") from error
+            raise InputError(f"The sampler of the inputs failed: {brief(error)}") from error
     return tuple(drawn.values())
 
 

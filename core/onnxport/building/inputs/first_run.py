@@ -4,34 +4,53 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from onnxport._support import context
-from onnxport._torch.dispatch import OperatorMode, address, tensors_in
+from onnxport._torch.dispatch import OperatorMode, address
 from onnxport.building.inputs.draw import draw, takes_gain
 from onnxport.building.inputs.plan import Plan, nearest_allowed
 from onnxport.building.model.arrays import to_tensor
+from onnxport.building.model.outputs import Leaf, tensors_among
 from onnxport.errors import InputError, brief
 from onnxport.spec import Input, Sizes
 
-Call = Callable[..., list[tuple[str, Any]]]
+Call = Callable[..., list[Leaf]]
 _POSITIVE = (0.01, 1.0)
 
 
-def find_accepted_inputs(
-    plan: Plan, call: Call, seed: int
-) -> tuple[Plan, Sizes, list[tuple[str, Any]]]:
-    """The plan with its ranges filled in, the sizes to trace at, and what the model returned."""
-    given = {name: nearest_allowed(axis, max(axis.size, 1)) for name, axis in plan.axes.items()}
-    # An exporter may take an axis of size 1 for a constant.
-    above_one = {
-        name: nearest_allowed(plan.axes[name], max(size, 2)) for name, size in given.items()
-    }
+class FirstRun(NamedTuple):
+    plan: Plan
+    """With its ranges filled in."""
+    sizes: Sizes
+    """The sizes to trace at."""
+    leaves: list[Leaf]
+    """What the model returned."""
+
+
+class InputsRejected(InputError):
+    """The model raises an error on every input that was tried."""
+
+
+def given_sizes(plan: Plan) -> Sizes:
+    return {name: nearest_allowed(axis, max(axis.size, 1)) for name, axis in plan.axes.items()}
+
+
+def sizes_above_one(plan: Plan) -> Sizes:
+    """An exporter may take an axis of size 1 for a constant."""
+    given = given_sizes(plan)
+    return {name: nearest_allowed(plan.axes[name], max(size, 2)) for name, size in given.items()}
+
+
+def find_accepted_inputs(plan: Plan, call: Call, seed: int, at: Sizes | None = None) -> FirstRun:
+    """Runs the model `at` these sizes, or else at those that suit an exporter best."""
+    given, above_one = given_sizes(plan), sizes_above_one(plan)
+    usual = [above_one] if above_one == given else [above_one, given]
     failure: Exception | None = None
     all_nan_run = None
-    for sizes in [above_one] if above_one == given else [above_one, given]:
+    for sizes in usual if at is None else [at]:
         ranged = _with_integer_ranges(plan, sizes, call)
         for candidate in _with_fallback_ranges(ranged):
             feed = draw(candidate, sizes, (seed, 0))
@@ -43,13 +62,13 @@ def find_accepted_inputs(
                 failure = error if candidate is ranged else failure
                 continue
             if _is_all_nan(leaves):
-                all_nan_run = all_nan_run or (candidate, sizes, leaves)
+                all_nan_run = all_nan_run or FirstRun(candidate, sizes, leaves)
                 continue
             if candidate is not ranged:
                 context.notice(
                     "The model needs values between 0 and 1, so the probes keep to them."
                 )
-            return candidate, sizes, leaves
+            return FirstRun(candidate, sizes, leaves)
     if all_nan_run:
         return all_nan_run
     assert failure is not None
@@ -57,15 +76,15 @@ def find_accepted_inputs(
         f"{name} {spec.dtype} {list(shape)}"
         for name, spec, shape in zip(plan.names, plan.specs, plan.shapes(given), strict=True)
     )
-    raise InputError(
+    raise InputsRejected(
         f"The model rejects its inputs ({shapes}): {brief(failure)}",
         "Check their number, shapes, dtypes and value ranges.",
     ) from failure
 
 
-def _is_all_nan(leaves: list[tuple[str, Any]]) -> bool:
+def _is_all_nan(leaves: list[Leaf]) -> bool:
     floats = [
-        tensor for tensor in tensors_in(leaves) if tensor.is_floating_point() and tensor.numel()
+        tensor for tensor in tensors_among(leaves) if tensor.is_floating_point() and tensor.numel()
     ]
     return bool(floats) and all(tensor.isnan().float().mean() > 0.9 for tensor in floats)
 

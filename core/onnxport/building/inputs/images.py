@@ -30,7 +30,8 @@ SUFFIXES = (
 
 def read(path: Path, plan: Plan) -> Array:
     spec = plan.specs[0]
-    if len(plan.specs) > 1 or len(spec.shape) != 4:
+    is_in_list = len(spec.shape) == 3 and next(iter(plan.described.inputs)).endswith(".0")
+    if len(plan.specs) > 1 or not (len(spec.shape) == 4 or is_in_list):
         raise InputError(
             f"The sample {path} is an image, and the model takes more than one image.",
             "Give --samples as .npy files, or .npz files with an array for each input.",
@@ -39,9 +40,9 @@ def read(path: Path, plan: Plan) -> Array:
         raise InputError(f"The sample {path} is an image, which must be prepared.", PIXELS_ADVICE)
     sizes = list(map(size_of, spec.shape))
     channels = sizes.pop(pixels.channel_axis)
-    _, height, width = sizes
+    *batch, height, width = sizes
     image = _resized(_decoded(path, "L" if channels == 1 else "RGB"), (width, height), pixels)
-    return prepared(np.asarray(image).reshape(1, height, width, -1), spec)
+    return prepared(np.asarray(image).reshape(*[1] * len(batch), height, width, -1), spec)
 
 
 def _decoded(path: Path, mode: str) -> Image.Image:

@@ -40,7 +40,13 @@ def _image_index(plan: Plan) -> int | None:
     """The first input that is marked as an image, or else the first that is shaped like one."""
     marked = [index for index, spec in enumerate(plan.specs) if spec.pixels]
     likely = [index for index, spec in enumerate(plan.specs) if _channel_axis(spec)]
-    return next(iter(marked or likely), None)
+    # A model that takes a list of images has no batch axis in them.
+    in_list = [
+        index
+        for index, (name, spec) in enumerate(plan.described.inputs.items())
+        if name.endswith(".0") and len(spec.shape) == 3 and spec.shape[0] in (1, 3)
+    ]
+    return next(iter(marked or likely or in_list), None)
 
 
 def _channel_axis(spec: Input) -> int | None:
@@ -57,7 +63,7 @@ def _with_pixels(plan: Plan, fields: dict[str, Any]) -> Plan:
         fields = _from_range(spec) | fields
         if "std" not in fields:
             raise InputError("--pixels does not give the scale of the values.", PIXELS_ADVICE)
-    pixels = replace(spec.pixels or Pixels(channel_axis=_channel_axis(spec) or 1), **fields)
+    pixels = replace(spec.pixels or Pixels(channel_axis=_channel_axis(spec) or 0), **fields)
     channels = size_of(spec.shape[pixels.channel_axis])
     if {len(pixels.mean), len(pixels.std)} - {1, channels}:
         raise InputError(f"--pixels gives three channels, and the input has {channels}.")
@@ -116,6 +122,8 @@ def metadata(plan: Plan, options: Options) -> dict[str, Any]:
     pixels = spec.pixels
     if len(spec.shape) == 4:
         layout = "NCHW" if pixels.channel_axis == 1 else "NHWC"
+    elif len(spec.shape) == 3 and pixels.channel_axis in (0, 2):
+        layout = "CHW" if pixels.channel_axis == 0 else "HWC"
     else:
         layout = "channels last" if plan.converted else "channels first"
     color_order = "BGR" if pixels.bgr else "RGB"

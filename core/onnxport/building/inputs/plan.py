@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnxport.building.inputs.syntax import parse_dynamic
+from onnxport.building.model.arguments import Arguments
 from onnxport.errors import InputError
 from onnxport.spec import Axis, Feed, Input, Inputs, Sizes
 
@@ -23,6 +24,10 @@ class Plan:
     """The plugin's own tensors, if it gave one for every input."""
     converted: Mapping[str, Input] = field(default_factory=dict)
     """For `--input-format`: the original description of each image that became uint8."""
+    arguments: Arguments = field(default_factory=Arguments)
+    """Where each input stands in the call of `forward`."""
+    guessed: tuple[int, ...] = ()
+    """The inputs whose batch axis was not declared, and is found by running the model."""
 
     @property
     def specs(self) -> list[Input]:

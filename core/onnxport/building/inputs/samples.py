@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import math
-import zipfile
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
 
 import numpy as np
-from numpy.lib import format as npy
 
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport._support.dtypes import numpy_dtype
-from onnxport._support.files.archives import open_archive
-from onnxport._support.files.lookalikes import require_real_file
-from onnxport.building.inputs import images
+from onnxport.building.inputs import array_files, images
 from onnxport.building.inputs.plan import Plan, name_of, nearest_allowed, size_of
 from onnxport.errors import InputError, OnnxportError, brief, listing
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
@@ -33,7 +26,14 @@ class Sample:
     feed: Feed
     sizes: Sizes
     count: int = 1
-    """The number of rows along a leading batch axis, without those that only fill the batch."""
+    """The number of rows along the batch axis, without those that only fill the batch."""
+    batch_axes: Sequence[int | None] = ()
+    """For each input, the axis that those rows lie along, if it has one."""
+
+    def rows(self) -> list[Feed]:
+        if self.count == 1:
+            return [self.feed]
+        return [_taken(self.feed, self.batch_axes, [row]) for row in range(self.count)]
 
 
 def read_samples(
@@ -78,45 +78,19 @@ def _walk(path: Path, plan: Plan, seen: set[Path]) -> Iterator[tuple[Path, Conte
 
 def _read(file: Path, plan: Plan) -> Contents | None:
     try:
-        if file.suffix.lower() not in (".npy", ".npz"):
+        if file.suffix.lower() not in array_files.SUFFIXES:
             reader = plan.described.read_sample
             contents = reader(file) if reader else None
             if contents is None and file.suffix.lower() in images.SUFFIXES:
                 return [{"arr_0": images.read(file, plan)}]
             return None if contents is None else list(contents)
-        return [_arrays(file)]
+        return [array_files.read(file)]
     except OnnxportError:
         raise
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except array_files.ERRORS as error:
         raise InputError(
             f"The sample {file} cannot be read: {brief(error)}", "Save it again, or remove it."
         ) from error
-
-
-def _arrays(file: Path) -> dict[str, Array]:
-    if not require_real_file(file, "an array").startswith(b"PK"):
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            if size <= _LARGEST_BATCH_BYTES:
-                return {"arr_0": _array(stream, size)}
-        # A large stack is mapped, and then read one batch at a time.
-        return {"arr_0": npy.open_memmap(file, "r")}
-    with open_archive(file) as archive:
-        return {
-            member.filename.removesuffix(".npy"): _array(archive.open(member), member.file_size)
-            for member in archive.infolist()
-        }
-
-
-def _array(stream: IO[bytes], size: int) -> Array:
-    """Checks the header first, because NumPy allocates whatever it claims before reading."""
-    is_first_version = npy.read_magic(stream) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, _, dtype = read_header(stream)
-    if math.prod(shape) * dtype.itemsize > size and not dtype.hasobject:
-        raise ValueError(f"it is cut short, with too few bytes for the shape {list(shape)}")
-    stream.seek(0)
-    return npy.read_array(stream, allow_pickle=False)
 
 
 def _in_order(file: Path, arrays: Mapping[str, Array], plan: Plan) -> list[Array]:
@@ -134,22 +108,49 @@ def _in_order(file: Path, arrays: Mapping[str, Array], plan: Plan) -> list[Array
 
 def as_samples(label: str, arrays: Feed, plan: Plan, singly: bool = False) -> Iterator[Sample]:
     """Add a missing batch axis, cut a stack into batches that the model takes, and cast them."""
+    axes = _batch_axes(plan)
     arrays = [
-        array[None] if array.ndim == len(spec.shape) - 1 else array
-        for array, spec in zip(arrays, plan.specs, strict=True)
+        np.expand_dims(array, axis or 0) if array.ndim == len(spec.shape) - 1 else array
+        for array, spec, axis in zip(arrays, plan.specs, axes, strict=True)
     ]
-    for batch, count in _batches(arrays, plan, singly):
+    # An input that is declared without a batch axis may still come as a stack.
+    for index, (array, spec) in enumerate(zip(arrays, plan.specs, strict=True)):
+        first = spec.shape[0] if spec.shape else None
+        if axes[index] is None and isinstance(first, int) and array.shape[:1] > (first,):
+            axes[index] = 0
+    for batch, count in _batches(arrays, axes, plan, singly):
         feed = [_cast(label, array, spec) for array, spec in zip(batch, plan.specs, strict=True)]
-        yield Sample(label, tuple(feed), _sizes(label, feed, plan), count)
+        yield Sample(label, tuple(feed), _sizes(label, feed, plan), count, axes)
 
 
-def _batches(arrays: Feed, plan: Plan, singly: bool) -> Iterator[tuple[Feed, int]]:
+def _batch_axes(plan: Plan) -> list[int | None]:
+    """Where each input has the batch. If no axis has that name, stacks lie along the first."""
+    names = [[name_of(dim) or "" for dim in spec.shape] for spec in plan.specs]
+    batch = next((name for shape in names for name in shape if name.startswith("batch")), None)
+    if batch is None:
+        return [0] * len(names)
+    return [shape.index(batch) if batch in shape else None for shape in names]
+
+
+def _taken(arrays: Feed, axes: Sequence[int | None], rows: Sequence[int]) -> Feed:
+    """These rows of each input. One that has no batch axis is shared by all rows."""
+    return [
+        array if axis is None else array[(slice(None),) * axis + (rows,)]
+        for array, axis in zip(arrays, axes, strict=True)
+    ]
+
+
+def _batches(
+    arrays: Feed, axes: Sequence[int | None], plan: Plan, singly: bool
+) -> Iterator[tuple[Feed, int]]:
     """Each batch, with the number of samples that it counts as."""
-    lengths = {len(array) if array.ndim else 0 for array in arrays}
+    batched = [(index, axis) for index, axis in enumerate(axes) if axis is not None]
+    lengths = {arrays[i].shape[axis] if axis < arrays[i].ndim else 0 for i, axis in batched}
     if len(lengths) > 1 or not (rows := lengths.pop()):
         yield arrays, 1
         return
-    first_axis = plan.specs[0].shape[0] if plan.specs[0].shape else 1
+    index, axis = batched[0]
+    first_axis = plan.specs[index].shape[axis] if plan.specs[index].shape else 1
     is_batch = (name_of(first_axis) or "").startswith("batch")
     if not (isinstance(first_axis, Axis) and first_axis.dynamic):
         step = size_of(first_axis)
@@ -162,8 +163,8 @@ def _batches(arrays: Feed, plan: Plan, singly: bool) -> Iterator[tuple[Feed, int
         step = rows
     for start in range(0, rows, step):
         # The last batch is filled up with rows from the start.
-        picks = np.arange(start, start + step) % rows
-        yield [array[picks] for array in arrays], min(step, rows - start) if is_batch else 1
+        picks = [row % rows for row in range(start, start + step)]
+        yield _taken(arrays, axes, picks), min(step, rows - start) if is_batch else 1
 
 
 def _cast(label: str, array: Array, spec: Input) -> Array:

@@ -32,7 +32,8 @@ _PIXEL_WORDS: dict[str, dict[str, Any]] = {
     **{word: {"interpolation": word} for word in ("bilinear", "bicubic")},
 }
 _DYNAMIC = re.compile(
-    r"(?:(?P<input>[^:=,]+):)?(?P<axis>-?\w{1,99})(?:=(?P<name>[A-Za-z_]\w*))?"
+    r"(?:(?P<input>[^:=,]+):)?(?P<axis>-?\w{1,99}(?:\.\w+)*)"
+    r"(?:=(?P<name>[A-Za-z_]\w*(?:\.\w+)*))?"
     r"(?:,(?P<min>\d{0,12})\.\.(?P<max>\d{0,12}))?(?:,multiple=(?P<multiple>[1-9]\d{0,11}))?",
     re.ASCII,
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from onnxport._torch import capture, tracer
+from onnxport.building.model.arguments import Arguments
 from onnxport.building.model.arrays import to_array, to_tensor
-from onnxport.building.model.outputs import flatten
+from onnxport.building.model.outputs import Leaf, flatten, tensors_among
 from onnxport.spec import Array, Feed, Input
 
 
@@ -21,10 +20,8 @@ from onnxport.spec import Array, Feed, Input
 class Signature:
     """How flat inputs reach `forward`, and which of its outputs are kept."""
 
-    keywords: Sequence[str | None]
-    """For each input, its parameter, or None to pass it by position."""
+    arguments: Arguments
     is_complex: Sequence[bool]
-    constants: Mapping[str, Any]
     from_bytes: Mapping[int, Input] = field(default_factory=dict)
     """For each image that the file takes as bytes, the input that the model takes instead."""
     outputs: Mapping[int, str] = field(default_factory=dict)
@@ -73,17 +70,15 @@ class Program(nn.Module):
         }
         return Program(self.model.double(), replace(self.signature, from_bytes=images), self.around)
 
-    def leaves(self, *tensors: torch.Tensor) -> list[tuple[str, Any]]:
-        """All that the model returns, flattened and named, whether it is a tensor or not."""
-        args, kwargs = [], dict(self.signature.constants)
+    def leaves(self, *tensors: torch.Tensor) -> list[Leaf]:
+        """All that the model returns, flattened, whether it is a tensor or not."""
+        values = []
         for index, tensor in enumerate(tensors):
             value = torch.view_as_complex(tensor) if self.signature.is_complex[index] else tensor
             if index in self.signature.from_bytes:
                 value = _from_bytes(value, self.signature.from_bytes[index])
-            if (keyword := self.signature.keywords[index]) is None:
-                args.append(value)
-            else:
-                kwargs[keyword] = value
+            values.append(value)
+        args, kwargs = self.signature.arguments.filled(values)
         return flatten(self.model(*args, **kwargs))
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -93,9 +88,12 @@ class Program(nn.Module):
             return self._kept(tensors)
 
     def _kept(self, tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        found = [leaf for _, leaf in self.leaves(*tensors) if isinstance(leaf, torch.Tensor)]
+        found = tensors_among(self.leaves(*tensors))
         if len(found) != self.signature.output_count:
-            raise OutputsChanged(f"{len(found)} outputs, not {self.signature.output_count}")
+            raise OutputsChanged(
+                f"the model returns {len(found)} tensors here and {self.signature.output_count} "
+                "for the example, but a file has a fixed number of outputs"
+            )
         kept: list[torch.Tensor] = []
         for position in self.signature.outputs:
             # Each output needs a name of its own, so it cannot be an input or another output.
@@ -124,28 +122,3 @@ def _from_bytes(images: torch.Tensor, spec: Input) -> torch.Tensor:
     shape = [-1] + [1] * (len(order) - 1 - pixels.channel_axis)
     mean, std = (torch.tensor(n, dtype=dtype).view(shape) for n in (pixels.mean, pixels.std))
     return (values - mean.to(values.device)) / std.to(values.device)
-
-
-def bind(model: nn.Module, names: Sequence[str], constants: Mapping[str, Any]) -> list[str | None]:
-    """Match inputs to parameters: by name where `forward` has it, and the rest in order."""
-    if (keywords := capture.keyword_names(model)) is not None:
-        # An exported program must be called exactly as it was when it was captured.
-        return [name if name in keywords else None for name in names]
-    if tracer.is_scripted(model):
-        parameters = tracer.scripted_parameter_names(model)
-        only_keywords = False
-    else:
-        found = inspect.signature(model.forward).parameters.values()
-        kinds = {parameter.kind for parameter in found}
-        parameters = [p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        only_keywords = kinds == {inspect.Parameter.VAR_KEYWORD}
-        has_extras = inspect.Parameter.VAR_KEYWORD in kinds
-        if has_extras and parameters and parameters[0] in names:
-            # With the first input named, a name that `forward` lacks is meant for **kwargs.
-            only_keywords = True
-    if only_keywords:
-        return list(names)
-    if not set(names) & set(parameters):
-        return [None] * len(names)
-    free = iter([name for name in parameters if name not in names and name not in constants])
-    return [name if name in parameters else next(free, name) for name in names]

@@ -11,6 +11,7 @@ from onnxport._support import context
 from onnxport.building.weights import activity, deferred, mapped
 from onnxport.building.weights.activity import UnloadedWeights
 from onnxport.building.weights.provenance import WeightsCheck
+from onnxport.errors import InputError, listing
 from onnxport.host.host import Host
 from onnxport.options import Options
 from onnxport.spec import Model
@@ -41,8 +42,22 @@ def build_model(host: Host, options: Options) -> BuiltModel:
     # the checkpoint's tensors.
     if log.bytes_read > _WORTH_COLLECTING_BYTES:
         gc.collect()
-    unloaded = [weights for weights in (*log.unloaded, *still_random) if weights.tensors]
-    return BuiltModel(model, unloaded)
+    unloaded = [*log.unloaded, *still_random, _untrained(model)]
+    return BuiltModel(model, [weights for weights in unloaded if weights.tensors])
+
+
+def _untrained(model: Model) -> UnloadedWeights:
+    def error_for(names: list[str]) -> InputError:
+        return InputError(
+            f"No weights were given for {len(names)} of the tensors that the model uses, so they "
+            f"are random: {listing(names, 4)}.",
+            "Pass --weights FILE, or --random-weights to try the model before it is trained.",
+        )
+
+    own = dict(model.module.named_parameters(remove_duplicate=False)) if model.untrained else {}
+    if unknown := [name for name in model.untrained if name not in own]:
+        raise InputError(f"`untrained` names no parameter of the model: {listing(unknown)}.")
+    return UnloadedWeights({name: own[name] for name in model.untrained}, error_for)
 
 
 def weights_record(options: Options) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import collections
 import pickle
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
@@ -82,14 +82,22 @@ def load(source: Path | IO[bytes], path: Path, trusted: bool, code: Sequence[Mod
     `path` names the checkpoint in errors. `code` holds the user's modules, whose model classes
     the file may use.
     """
-
-    def torch_load(**options: Any) -> Any:
-        if not isinstance(source, Path):
-            source.seek(0)
-        return torch.load(source, map_location="cpu", mmap=isinstance(source, Path), **options)
-
     if trusted:
-        return torch_load(weights_only=False, pickle_module=_pickle_module_for(code))
+        return _torch_load(source, weights_only=False, pickle_module=_pickle_module_for(code))
+    fix = f"Save its state_dict() with torch.save and default settings. {TRUST}"
+    return load_restricted(source, path, lambda name: _resolve(path, name, code), fix)
+
+
+def _torch_load(source: Path | IO[bytes], **options: Any) -> Any:
+    if not isinstance(source, Path):
+        source.seek(0)
+    return torch.load(source, map_location="cpu", mmap=isinstance(source, Path), **options)
+
+
+def load_restricted(
+    source: Path | IO[bytes], path: Path, resolve: Callable[[str], Any], fix: str
+) -> Any:
+    """`resolve` gives what stands for a name that torch does not allow, or raises."""
     if restricted_unpickler_is_flawed():
         context.notice(FLAWED_UNPICKLER)
     # torch stops at the first name that it does not allow, so each attempt resolves one more.
@@ -98,7 +106,7 @@ def load(source: Path | IO[bytes], path: Path, trusted: bool, code: Sequence[Mod
         stand_ins = [(value, name) for name, value in allowed.items()]
         try:
             with torch.serialization.safe_globals([*_NUMPY_TYPES, *stand_ins]):
-                return torch_load(weights_only=True)
+                return _torch_load(source, weights_only=True)
         except pickle.UnpicklingError as error:
             if "not in the zipfile format" in str(error):
                 raise InputError(
@@ -112,9 +120,9 @@ def load(source: Path | IO[bytes], path: Path, trusted: bool, code: Sequence[Mod
                 reason = re.search(r"error:\s*(.+)", str(error))
                 raise InputError(
                     f"{path} cannot be loaded safely: {reason[1] if reason else 'unknown format'}",
-                    f"Save its state_dict() with torch.save and default settings. {TRUST}",
+                    fix,
                 ) from error
-            allowed[name] = _resolve(path, name, code)
+            allowed[name] = resolve(name)
 
 
 def could_run_code(path: Path, name: str, advice: str = "") -> InputError:
@@ -123,14 +131,15 @@ def could_run_code(path: Path, name: str, advice: str = "") -> InputError:
     )
 
 
-def _resolve(path: Path, qualified_name: str, code: Sequence[ModuleType]) -> Any:
+def numpy_function(qualified_name: str) -> Any:
+    """One of the functions that rebuild NumPy's arrays and scalars, or None."""
     module_name, _, name = qualified_name.rpartition(".")
-    if (
-        module_name in ("numpy.core.multiarray", "numpy._core.multiarray")
-        and name in _NUMPY_FUNCTIONS
-    ):
-        return _NUMPY_FUNCTIONS[name]
-    if (found := _find_layer(module_name, name, code)) is not None:
+    is_numpy = module_name in ("numpy.core.multiarray", "numpy._core.multiarray")
+    return _NUMPY_FUNCTIONS.get(name) if is_numpy else None
+
+
+def _resolve(path: Path, qualified_name: str, code: Sequence[ModuleType]) -> Any:
+    if found := numpy_function(qualified_name) or _find_layer(qualified_name, code):
         return found
     for stand_in, patterns in _STAND_INS.items():
         if any(fnmatchcase(qualified_name, pattern) for pattern in patterns):
@@ -140,9 +149,10 @@ def _resolve(path: Path, qualified_name: str, code: Sequence[ModuleType]) -> Any
     )
 
 
-def _find_layer(module_name: str, name: str, code: Sequence[ModuleType]) -> Any:
+def _find_layer(qualified_name: str, code: Sequence[ModuleType]) -> Any:
     """A layer of torch or of the user's code. No module is imported, since that runs code."""
-    found = getattr(sys.modules.get(module_name), "__dict__", {}).get(name)
+    module_name, _, name = qualified_name.rpartition(".")
+    found = _already_imported(module_name, name)
     if (
         module_name in FUNCTIONAL_MODULES
         and name in vars(nn.functional)
@@ -151,11 +161,24 @@ def _find_layer(module_name: str, name: str, code: Sequence[ModuleType]) -> Any:
         return found if getattr(found, "__module__", None) in FUNCTIONAL_MODULES else None
     if _is_layer(found) and found.__module__.startswith("torch.nn.modules."):
         return found
+    return find_in_code(qualified_name, code, _is_layer)
+
+
+def _already_imported(module_name: str, name: str) -> Any:
+    return getattr(sys.modules.get(module_name), "__dict__", {}).get(name)
+
+
+def find_in_code(
+    qualified_name: str, code: Sequence[ModuleType], is_allowed: Callable[[Any], bool]
+) -> Any:
+    """A class that is defined in the folder of one of these modules, or None."""
+    module_name, _, name = qualified_name.rpartition(".")
+    found = _already_imported(module_name, name)
     for module in code:
         folder = Path(module.__file__ or "").parent
         for candidate in (found, vars(module).get(name)):
             source = getattr(sys.modules.get(getattr(candidate, "__module__", "")), "__file__", "")
-            if _is_layer(candidate) and source and Path(source).is_relative_to(folder):
+            if is_allowed(candidate) and source and Path(source).is_relative_to(folder):
                 return candidate
     return None
 

@@ -88,7 +88,8 @@ def analyse(
     if recording.error:
         raise VerificationError(
             f"The model fails while it is analysed for frozen values: {brief(recording.error)}",
-            "If a plugin patches the model, the patch may be at fault. -v shows the traceback.",
+            ("A plugin's patch may be at fault. " if model.patch else "")
+            + "-v shows the traceback.",
         ) from recording.error
 
     leaks, accepted = list[Escape](), list[Escape]()

@@ -34,7 +34,7 @@ def leak_error(leaks: Sequence[Escape], tracing: ExportStrategy | None = None) -
         # Nobody can vouch for a value in code that they did not write.
         fixes.append(
             "Where a library reads the value, replace that call or leave it out of the exported "
-            "model, in your code or in a plugin's patch_for_export."
+            "model."
         )
         return VerificationError("\n".join(lines), "\n".join(fixes))
     accept = Suggestion(

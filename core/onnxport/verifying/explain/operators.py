@@ -36,7 +36,7 @@ def unsupported_operator(
     return ExportError(
         f"The operator {error.operator} cannot be exported.{later}"
         + (f"\n{places[name]}" if name else ""),
-        "Compute it with other operators, in the model or in a plugin's patch_for_export.",
+        "Compute it with other operators.",
     )
 
 

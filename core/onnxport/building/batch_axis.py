@@ -1,0 +1,175 @@
+"""Finds the batch axis of each input by running the model.
+
+The shapes alone do not tell. An LSTM's state has the batch on axis 1, a shared mask has none, and
+either may have the batch's size elsewhere by chance. So each way to place the batch is tried:
+
+1. The model must take a larger size on all the chosen axes together.
+2. The entries along them must not affect each other. That tells the batch from a sequence, which
+   can grow too. The model runs on the middle entries alone, and must answer as it did for them.
+
+Each input starts with the first axis that has the right size. Placements are tried in the order of
+how many inputs depart from that.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from onnxport.building.inputs.describe import BATCH
+from onnxport.building.inputs.first_run import FirstRun, given_sizes
+from onnxport.building.inputs.plan import Plan, name_of, size_of
+from onnxport.building.model.outputs import tensors_among
+from onnxport.building.runner import Runner
+from onnxport.spec import Axis
+
+Places = Mapping[int, int]
+"""The batch axis of each input that has one, by the input's index."""
+
+_MAX_SIZES = 4
+_MAX_PLACEMENTS_PER_SIZE = 48
+_TOLERANCE = 1e-4
+_HALF_TOLERANCE = 2e-2
+"""Both are fractions of an output's largest value."""
+
+
+@dataclass(frozen=True)
+class Found:
+    places: Places = field(default_factory=dict)
+    """Empty if no batch was found."""
+    size: int = 1
+    is_one_for_each: bool = False
+    """The model returns separate outputs for each entry of the batch."""
+
+
+def search(example: FirstRun, runner: Runner) -> Found:
+    """`example` is a run at the sizes that were given."""
+    plan, count = example.plan, len(tensors_among(example.leaves))
+    # Some models mix the entries of a batch. Then the first axis is taken if it can grow at all.
+    fallback = Found()
+    for size in _likely_sizes(plan):
+        for places in itertools.islice(_placements(plan, size), _MAX_PLACEMENTS_PER_SIZE):
+            trial = placed(plan, places, size)
+            feed = runner.draw(trial, given_sizes(trial) | {BATCH: size + 2})
+            if (leaves := runner.try_run(trial, feed)) is None:
+                continue
+            whole, is_leading = tensors_among(leaves), places[min(places)] == 0
+            if len(whole) != count:
+                if is_leading and not fallback.places:
+                    fallback = Found(places, size, is_one_for_each=True)
+                continue
+            middle = [
+                array[tuple(slice(1, -1) if dim == BATCH else slice(None) for dim in shape)]
+                for array, shape in zip(feed, trial.declared_shapes(), strict=True)
+            ]
+            part = runner.try_run(trial, [np.asarray(array) for array in middle])
+            if part is not None and _are_independent(whole, tensors_among(part), size):
+                return Found(places, size)
+            if is_leading and not fallback.places:
+                fallback = Found(places, size)
+    return fallback
+
+
+def placed(plan: Plan, places: Places, size: int) -> Plan:
+    """The plan with the batch at these places, instead of those that were guessed."""
+
+    def change(index: int, position: int, dim: int | Axis) -> int | Axis:
+        if index not in plan.guessed:
+            return dim
+        return Axis(BATCH, size) if places.get(index) == position else size_of(dim)
+
+    return plan.map_dims(change)
+
+
+def _likely_sizes(plan: Plan) -> list[int]:
+    """At least one input has the batch on one of its first two axes."""
+    specs = plan.specs
+    declared = [
+        size_of(dim)
+        for index, spec in enumerate(specs)
+        for dim in spec.shape
+        if index not in plan.guessed and name_of(dim) == BATCH
+    ]
+    leading = [size_of(dim) for index in plan.guessed for dim in specs[index].shape[:2]]
+    return [size for size in dict.fromkeys([*declared, *leading]) if size][:_MAX_SIZES]
+
+
+def _placements(plan: Plan, size: int) -> Iterator[Places]:
+    shapes, names = plan.shapes({}), list(plan.described.inputs)
+    axes = {
+        index: [position for position, length in enumerate(shapes[index]) if length == size]
+        for index in plan.guessed
+        if size in shapes[index]
+    }
+    # The tensors of one argument, such as the layers of a cache, mostly have one layout. Moving
+    # them together keeps the number of placements small.
+    alike: dict[tuple[object, ...], list[int]] = {}
+    for index in axes:
+        layout = names[index].partition(".")[0], len(shapes[index]), *axes[index]
+        alike.setdefault(layout, []).append(index)
+    seen: list[Places] = [{}]
+    for groups in (list(alike.values()), [[index] for index in axes]):
+        for places in _departures(groups, axes):
+            if places not in seen:
+                seen.append(places)
+                yield places
+
+
+def _departures(groups: list[list[int]], axes: Mapping[int, list[int]]) -> Iterator[Places]:
+    for count in range(len(groups) + 1):
+        placements = (
+            _moved(axes, dict(zip(map(tuple, moving), targets, strict=True)))
+            for moving in itertools.combinations(groups, count)
+            for targets in itertools.product(*([*axes[group[0]][1:], None] for group in moving))
+        )
+        # An input of size 1 also fits without a batch, by broadcasting. So fuller ones come first.
+        some = itertools.islice(placements, _MAX_PLACEMENTS_PER_SIZE)
+        yield from sorted(some, key=len, reverse=True)
+
+
+def _moved(axes: Mapping[int, list[int]], targets: Mapping[tuple[int, ...], int | None]) -> Places:
+    places: dict[int, int | None] = {index: positions[0] for index, positions in axes.items()}
+    places |= {index: target for group, target in targets.items() for index in group}
+    return {index: position for index, position in places.items() if position is not None}
+
+
+def _are_independent(
+    whole: Sequence[torch.Tensor], part: Sequence[torch.Tensor], size: int
+) -> bool:
+    """Whether the outputs for `size` entries are the middle of those for two entries more."""
+    verdicts = [
+        any(_is_close(middle, small) for middle in middles)
+        for large, small in zip(whole, part, strict=False)
+        if (middles := _middles(large, small.shape, size))
+    ]
+    return bool(verdicts) and all(verdicts)
+
+
+def _middles(large: torch.Tensor, shape: Sequence[int], size: int) -> list[torch.Tensor]:
+    """The parts of an output that may belong to the middle entries. None if it did not grow."""
+    if large.ndim != len(shape) or large.shape == shape:
+        return []
+    middles = [large]
+    for axis, length in enumerate(shape):
+        if large.shape[axis] == length:
+            continue
+        if large.shape[axis] * size != length * (size + 2):
+            return []
+        # The model may have merged the batch with another axis, in either order.
+        rows = torch.arange(large.shape[axis])
+        if len(rows) % (size + 2):
+            return []
+        picks = rows.view(size + 2, -1)[1:-1].flatten(), rows.view(-1, size + 2)[:, 1:-1].flatten()
+        middles = [middle.index_select(axis, pick) for middle in middles for pick in picks]
+    return middles
+
+
+def _is_close(left: torch.Tensor, right: torch.Tensor) -> bool:
+    tolerance = _HALF_TOLERANCE if left.dtype in (torch.float16, torch.bfloat16) else _TOLERANCE
+    left, right = left.double(), right.double()
+    largest = float(right.nan_to_num(0, 0, 0).abs().max()) if right.numel() else 0
+    return torch.allclose(left, right, rtol=0, atol=tolerance * largest, equal_nan=True)

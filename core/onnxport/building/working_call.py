@@ -1,0 +1,189 @@
+"""Settles how the model is called: which reading of the example, and with which batch axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from onnxport._support import context
+from onnxport.building import batch_axis
+from onnxport.building.inputs import pixels
+from onnxport.building.inputs.describe import BATCH
+from onnxport.building.inputs.first_run import (
+    FirstRun,
+    InputsRejected,
+    given_sizes,
+    sizes_above_one,
+)
+from onnxport.building.inputs.plan import Plan, apply_options, name_of, nearest_allowed
+from onnxport.building.model.outputs import tensors_among
+from onnxport.building.runner import Runner
+from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
+from onnxport.options import Options
+
+
+def find_working_call(
+    plans: Sequence[Plan], runner: Runner, options: Options, adapt: Callable[[Plan], Plan]
+) -> FirstRun:
+    """The first plan that the model accepts, with the options and then `adapt` applied."""
+    search = _Search(runner, options, adapt)
+    errors: list[OnnxportError] = []
+    for plan in plans:
+        try:
+            return search.settle(plan)
+        except InputError as error:
+            # An option that names an input may fit only a later reading.
+            errors.append(error)
+    raise errors[0]
+
+
+class _Search:
+    def __init__(self, runner: Runner, options: Options, adapt: Callable[[Plan], Plan]) -> None:
+        self.runner, self.options, self.adapt = runner, options, adapt
+
+    def settle(self, plan: Plan) -> FirstRun:
+        if self._is_batch_open(plan):
+            if plan.arguments.is_flat and (run := self._with_first_guess(plan)):
+                return run
+            plan = self._with_batch_found(plan)
+        run = self.runner.first_run(self._finished(plan))
+        self._require_fixed_outputs(run)
+        return run
+
+    def _with_options(self, plan: Plan) -> Plan:
+        options = self.options
+        return apply_options(plan, options.input_names, options.static, options.dynamic)
+
+    def _finished(self, plan: Plan) -> Plan:
+        return self.adapt(pixels.apply_options(self._with_options(plan), self.options))
+
+    def _is_batch_open(self, plan: Plan) -> bool:
+        if not plan.guessed or (self.options.static and not self.options.dynamic):
+            return False
+        return not plan.arguments.is_flat or self._guessed_axis(plan) is not None
+
+    def _guessed_axis(self, plan: Plan) -> str | None:
+        """The name that the options give the guessed batch axis, if they leave it dynamic."""
+        chosen = self._with_options(plan)
+        for index in plan.guessed:
+            shape = plan.specs[index].shape
+            if shape and name_of(shape[0]) == BATCH:
+                name = name_of(chosen.specs[index].shape[0])
+                return name if name in chosen.axes else None
+        return None
+
+    def _with_first_guess(self, plan: Plan) -> FirstRun | None:
+        """For most models the first axis is the batch, and the one run that is needed shows that.
+
+        It only has to be at another batch size than the example's.
+        """
+        name = self._guessed_axis(plan)
+        assert name is not None
+        with suppress(OnnxportError):  # Whatever is wrong comes up again after the search.
+            finished = self._finished(plan)
+            traced = sizes_above_one(finished)
+            sizes = traced | {name: _other_sizes(finished, name)[0]}
+            if sizes == traced or not self.runner.needs_run_at_traced_size:
+                run = self.runner.first_run(finished, sizes)
+                if not self._count_change(run, name):
+                    return run._replace(sizes=traced)
+        return None
+
+    def _with_batch_found(self, plan: Plan) -> Plan:
+        try:
+            example = self.runner.first_run(plan, given_sizes(plan))
+        except InputsRejected:
+            return plan  # The options may still change the sizes. If not, the next run reports it.
+        if plan.arguments.is_flat and (name := self._guessed_axis(plan)):
+            # Plain tensors keep their first axis wherever it can change, whatever it stands for.
+            chosen = self._with_options(example.plan)
+            sizes = given_sizes(chosen)
+            counts = self._count_at_other_size(example._replace(plan=chosen, sizes=sizes), name)
+            if counts is not None:
+                is_steady = counts[1] == len(tensors_among(example.leaves))
+                return plan if is_steady else _with_fixed_batch(plan)
+        found = batch_axis.search(example, self.runner)
+        if found.is_one_for_each:
+            return _with_fixed_batch(batch_axis.placed(plan, found.places, found.size))
+        if not found.places and plan.arguments.is_flat:
+            return plan  # The probes show that its first axis is fixed, and say how to go on.
+        settled = batch_axis.placed(plan, found.places, found.size)
+        if not self.options.static:
+            _notice_unusual_batch(settled)
+        return settled
+
+    def _count_at_other_size(self, run: FirstRun, name: str) -> tuple[int, int] | None:
+        """Another size of an axis that the model takes, and how many tensors it then returns."""
+        for size in (given_sizes(run.plan)[name], *_other_sizes(run.plan, name)):
+            if size != run.sizes[name]:
+                feed = self.runner.draw(run.plan, run.sizes | {name: size})
+                if (leaves := self.runner.try_run(run.plan, feed)) is not None:
+                    return size, len(tensors_among(leaves))
+        return None
+
+    def _count_change(self, run: FirstRun, name: str) -> tuple[int, int] | None:
+        """Like `_count_at_other_size`, if the outputs are one for each entry along the axis."""
+        other = self._count_at_other_size(run, name) if _may_be_one_for_each(run, name) else None
+        return other if other and other[1] != len(tensors_among(run.leaves)) else None
+
+    def _require_fixed_outputs(self, run: FirstRun) -> None:
+        """A batch that was declared as dynamic must not decide the number of outputs."""
+        shapes, count = run.plan.declared_shapes(), len(tensors_among(run.leaves))
+        name = shapes[0][0] if shapes[0] else None
+        if isinstance(name, str) and (other := self._count_change(run, name)):
+            others = [axis for axis in run.plan.axes if axis != name]
+            raise VerificationError(
+                f"The model returns a result of its own for each entry along the axis {name}: "
+                f"{count} tensors at {name}={run.sizes[name]}, and {other[1]} at {other[0]}. "
+                "A file has a fixed number of outputs, so that axis cannot be dynamic.",
+                suggestions=[Suggestion("Fix it with", {"static": True, "dynamic": others})],
+            )
+
+
+def _other_sizes(plan: Plan, name: str) -> list[int]:
+    """Sizes for an axis beside its example's, the cheapest first, and lastly any that is allowed.
+
+    A size of 1 shows nothing, since broadcasting lets it through on any axis.
+    """
+    axis, size = plan.axes[name], given_sizes(plan)[name]
+    wanted = (size - axis.multiple, size + axis.multiple, size * 2, size // 2, size * 4)
+    allowed = dict.fromkeys(nearest_allowed(axis, target) for target in wanted)
+    return [other for other in allowed if other > 1 and other != size] or [size]
+
+
+def _may_be_one_for_each(run: FirstRun, name: str) -> bool:
+    """Whether the outputs could be separate results for the entries along an axis."""
+    size, tensors = run.sizes[name], tensors_among(run.leaves)
+    if len(tensors) < max(size, 2):
+        return False
+    if any(size not in tensor.shape for tensor in tensors):
+        return True
+    # An entry's own result can have the batch's size by chance, as the scores of two classes do.
+    containers = [step.container for leaf in run.leaves for step in leaf.path]
+    has_list = any(isinstance(found, list) and len(found) == size for found in containers)
+    return has_list and len({tensor.shape for tensor in tensors}) * size <= len(tensors)
+
+
+def _with_fixed_batch(plan: Plan) -> Plan:
+    axis = plan.axes[BATCH]
+    context.notice(
+        "The model returns a result of its own for each entry of the batch, and a file has a fixed "
+        f"number of outputs. So the file takes a batch of exactly {axis.size}."
+    )
+    return plan.with_axis(BATCH, replace(axis, dynamic=False))
+
+
+def _notice_unusual_batch(plan: Plan) -> None:
+    shapes = plan.declared_shapes()
+    if BATCH not in plan.axes:
+        context.notice(
+            "The model took no axis of its inputs as a batch, so the file has none. It takes as "
+            "many tensors as the example has, and --dynamic frees their axes."
+        )
+    elif inner := [
+        f"axis {shape.index(BATCH)} of {name}"
+        for name, shape in zip(plan.names, shapes, strict=True)
+        if BATCH in shape[1:]
+    ]:
+        context.notice(f"The batch is {listing(inner)}.")
