@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from onnxport.building.model.nesting import attributes_of, is_named_tuple, items_of, label_of
+from onnxport.building.model.nesting import Items, attributes_of, is_named_tuple, items_of, label_of
 from onnxport.spec import Input
 
 
@@ -45,6 +45,13 @@ class Arguments:
         """Whether the arguments are just the inputs of the file."""
         return not self.positional and all(isinstance(item, Slot) for item in self.named.values())
 
+    @property
+    def is_one_list(self) -> bool:
+        match self.positional:
+            case [Nest(original=list())]:
+                return not self.named
+        return False
+
     def filled(self, tensors: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
         args = [_filled(item, tensors) for item in self.positional]
         return args, {name: _filled(item, tensors) for name, item in self.named.items()}
@@ -76,6 +83,14 @@ class Unpacker:
         items = items_of(value)
         if items is None and has_inputs:
             items = attributes_of(value)
+        elif items is not None and is_dataclass(value) and not isinstance(value, Mapping):
+            # A tensor that `__post_init__` has added would otherwise be frozen into the file.
+            fields = dict(items)
+            items += [
+                (key, item)
+                for key, item in attributes_of(value)
+                if key not in fields and _holds_inputs(item, set())
+            ]
         known_constants = len(self.constant_names)
         if items is not None:
             inner = [
@@ -117,13 +132,26 @@ def _rebuilt(original: Any, keys: Sequence[Any], values: list[Any]) -> Any:
     if isinstance(original, list | tuple):
         return kind(values)
     pairs = list(zip(keys, values))  # noqa: B905 (dynamo cannot trace `strict`)
-    is_mapping = isinstance(original, Mapping)
-    if kind is dict or (is_mapping and not isinstance(original, MutableMapping)):
+    if isinstance(original, MutableMapping) and kind is not dict:
+        return _rebuilt_mapping(original, pairs)
+    if isinstance(original, Mapping):
         return dict(pairs)
     rebuilt = copy.copy(original)
     for key, value in pairs:
-        if is_mapping:
-            rebuilt[key] = value
-        else:
-            object.__setattr__(rebuilt, key, value)  # which a frozen dataclass allows too
+        object.__setattr__(rebuilt, key, value)  # which a frozen dataclass allows too
+    return rebuilt
+
+
+def _rebuilt_mapping(original: MutableMapping[Any, Any], pairs: Items) -> Any:
+    rebuilt = copy.copy(original)
+    attributes = getattr(rebuilt, "__dict__", {})
+    # A copy shares the dict that holds the items, and writing there would change the example.
+    for name, held in list(attributes.items()):
+        if isinstance(held, dict):
+            attributes[name] = copy.copy(held)
+    for key, value in pairs:
+        rebuilt[key] = value
+        # EasyDict and its like keep each item as an attribute too, which the model may read.
+        if key in attributes and vars(original).get(key) is original[key]:
+            attributes[key] = value
     return rebuilt
