@@ -2,6 +2,8 @@
 
 import pickle
 import subprocess
+from argparse import Namespace
+from collections import UserDict
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +103,9 @@ def test_each_kind_of_example_file(code):
     read = onnxport.read_example("call.pt", [code])
     assert type(read["state"]) is code.State and read["mask"] is None
     assert torch.equal(read["state"].c, c)
+    torch.save((UserDict(ids=h), Namespace(scale=2)), "wrapped.pt")
+    encoded, settings = onnxport.read_example("wrapped.pt")
+    assert torch.equal(encoded["ids"], h) and settings.scale == 2
     np.savez("named.npz", **{"state.0": h, "state.1": c})
     safetensors.torch.save_file({"state.0": h, "state.1": c}, "named.safetensors")
     for name in ("named.npz", "named.safetensors"):
@@ -124,8 +129,9 @@ def cut_short(path):
     [
         (lambda path: None, "Cannot read"),
         (lambda path: path.write_text('{"x": [1, 2]}'), "not an example call"),
-        (lambda path: path.write_bytes(pickle.dumps(RunsCode())), "not an example call"),
+        (lambda path: path.write_bytes(pickle.dumps(RunsCode())), "plain pickle"),
         (lambda path: torch.save((randn(1), RunsCode()), path), "could run code"),
+        (lambda path: torch.save((randn(1), subprocess.call), path), "could run code"),
         (lambda path: np.save(path, np.array([RunsCode()])), "could run code"),
         (lambda path: torch.save({"size": 3}, path), "holds no tensor"),
         (cut_short, "cut short"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,8 @@ from onnxport.building.inputs import array_files
 from onnxport.building.weights import unpickle
 from onnxport.errors import InputError, brief
 
-_SAVE = "Save the arguments of one call, as in torch.save((x, state), 'example.pt')."
+_SAVE = "Save the arguments of one call with default settings: torch.save((x, state), 'call.pt')."
+_NAMESPACES = {"types.SimpleNamespace": SimpleNamespace, "argparse.Namespace": Namespace}
 
 
 def read_example(path: str | Path, code: Sequence[ModuleType] = ()) -> Any:
@@ -32,6 +34,12 @@ def read_example(path: str | Path, code: Sequence[ModuleType] = ()) -> Any:
         return _contents(path, head, code)
     except InputError:
         raise
+    except _NeedsCode as error:
+        raise InputError(
+            f"{path} needs {error} to load, and that could run code.",
+            "Save only tensors and plain values, in dicts, lists, tuples, or dataclasses and named "
+            "tuples of the model's own files.",
+        ) from error
     except Exception as error:
         raise InputError(f"{path} is cut short or damaged: {brief(error, 160)}", AGAIN) from error
 
@@ -45,11 +53,15 @@ def _contents(path: Path, head: bytes, code: Sequence[ModuleType]) -> Any:
         import safetensors.torch
 
         return dict(sorted(safetensors.torch.load(path.read_bytes()).items()))
+    if head.startswith(b"\x80"):
+        raise InputError(
+            f"{path} is a plain pickle or has torch's old format, and that could run code.", _SAVE
+        )
     inner = {name.partition("/")[2] for name in members}
     if "data.pkl" not in inner or "constants.pkl" in inner:
         raise InputError(f"{path} is not an example call that torch.save or NumPy wrote.", _SAVE)
     with path.open("rb") as stream:
-        saved = unpickle.load_restricted(stream, path, lambda name: _class(path, name, code), _SAVE)
+        saved = unpickle.load_restricted(stream, path, lambda name: _class(name, code), _SAVE)
     return _with_records_built(saved)
 
 
@@ -71,10 +83,16 @@ def _arrays(path: Path) -> Any:
     return arrays
 
 
-class _SavedRecord:
-    """Stands in for a dataclass or a named tuple, so that the file calls none of their methods."""
+class _NeedsCode(Exception):
+    """Holds the name of a class or function that the example cannot do without."""
 
+
+class _SavedRecord:
+    """Stands in for each class and function of the file, so that it calls none of them."""
+
+    name: str
     kind: Any
+    """The dataclass or named tuple, or None for anything else."""
     values: tuple[Any, ...]
     state: Any = None
 
@@ -87,6 +105,12 @@ class _SavedRecord:
         self.state = state
 
     def built(self) -> Any:
+        if self.kind is None:
+            # A `UserDict`, such as the output of a tokenizer, keeps its items under this name.
+            items = self.state.get("data") if isinstance(self.state, dict) else None
+            if not isinstance(items, dict):
+                raise _NeedsCode(self.name)
+            return _with_records_built(items)
         if issubclass(self.kind, tuple):
             return tuple.__new__(self.kind, _with_records_built(self.values))
         # A class with slots saves a pair of dicts, or a list of its fields if it is frozen too.
@@ -96,7 +120,8 @@ class _SavedRecord:
         elif isinstance(state, list):
             names = [field.name for field in dataclasses.fields(self.kind)]
             state = dict(zip(names, state, strict=True))
-        record = SimpleNamespace() if self.kind is SimpleNamespace else object.__new__(self.kind)
+        is_namespace = self.kind in _NAMESPACES.values()
+        record = self.kind() if is_namespace else object.__new__(self.kind)
         for name, value in state.items():
             object.__setattr__(record, name, _with_records_built(value))
         return record
@@ -105,6 +130,8 @@ class _SavedRecord:
 def _with_records_built(value: Any) -> Any:
     if isinstance(value, _SavedRecord):
         return value.built()
+    if isinstance(value, type) and issubclass(value, _SavedRecord):
+        raise _NeedsCode(value.name)
     if type(value) in (dict, OrderedDict):
         return type(value)({key: _with_records_built(item) for key, item in value.items()})
     if type(value) in (list, tuple):
@@ -112,21 +139,14 @@ def _with_records_built(value: Any) -> Any:
     return value
 
 
-def _class(path: Path, qualified_name: str, code: Sequence[ModuleType]) -> Any:
+def _class(qualified_name: str, code: Sequence[ModuleType]) -> Any:
     """What the file gets for a name that torch does not allow. No module is imported for it."""
     if function := unpickle.numpy_function(qualified_name):
         return function
-    is_namespace = qualified_name == "types.SimpleNamespace"
-    kind = (
-        SimpleNamespace if is_namespace else unpickle.find_in_code(qualified_name, code, _is_record)
+    kind = _NAMESPACES.get(qualified_name) or unpickle.find_in_code(
+        qualified_name, code, _is_record
     )
-    if kind is None:
-        raise InputError(
-            f"{path} needs {qualified_name} to load, and that could run code.",
-            "Save only tensors and plain values, in dicts, lists, tuples, or dataclasses and named "
-            "tuples of the model's own files.",
-        )
-    return type("_SavedRecord", (_SavedRecord,), {"kind": kind})
+    return type("_SavedRecord", (_SavedRecord,), {"name": qualified_name, "kind": kind})
 
 
 def _is_record(value: Any) -> bool:
