@@ -58,9 +58,9 @@ def verify(path, model, inputs=IMAGES):
     return execute(host, onnxport.Options(), RunContext(), Path(path))
 
 
-def prepared(model, inputs=IMAGES):
+def prepared(model, inputs=IMAGES, **options):
     """The first stage alone, as a context manager."""
-    return prepare_model(Host(api._in_memory(model, inputs)), onnxport.Options())
+    return prepare_model(Host(api._in_memory(model, inputs)), onnxport.Options._parse(options))
 
 
 def notices(result):

@@ -8,7 +8,8 @@ either may have the batch's size elsewhere by chance. So each way to place the b
    can grow too. The model runs on the middle entries alone, and must answer as it did for them.
 
 Each input starts with the first axis that has the right size. Placements are tried in the order of
-how many inputs depart from that.
+how many inputs depart from that. Several may pass, as the features of an elementwise model do. Then
+the first that looks like a batch is taken, or else simply the first.
 """
 
 from __future__ import annotations
@@ -44,6 +45,8 @@ class Found:
     size: int = 1
     is_one_for_each: bool = False
     """The model returns separate outputs for each entry of the batch."""
+    is_independent: bool = False
+    """The entries were seen not to affect each other."""
 
 
 def search(example: FirstRun, runner: Runner) -> Found:
@@ -51,6 +54,7 @@ def search(example: FirstRun, runner: Runner) -> Found:
     plan, count = example.plan, len(tensors_among(example.leaves))
     # Some models mix the entries of a batch. Then the first axis is taken if it can grow at all.
     fallback = Found()
+    unusual = None
     for size in _likely_sizes(plan):
         for places in itertools.islice(_placements(plan, size), _MAX_PLACEMENTS_PER_SIZE):
             trial = placed(plan, places, size)
@@ -68,10 +72,13 @@ def search(example: FirstRun, runner: Runner) -> Found:
             ]
             part = runner.try_run(trial, [np.asarray(array) for array in middle])
             if part is not None and _are_independent(whole, tensors_among(part), size):
-                return Found(places, size)
-            if is_leading and not fallback.places:
+                found = Found(places, size, is_independent=True)
+                if _looks_like_a_batch(plan, places, whole[0], tensors_among(part)[0]):
+                    return found
+                unusual = unusual or found
+            elif is_leading and not fallback.places:
                 fallback = Found(places, size)
-    return fallback
+    return unusual or fallback
 
 
 def placed(plan: Plan, places: Places, size: int) -> Plan:
@@ -83,6 +90,15 @@ def placed(plan: Plan, places: Places, size: int) -> Plan:
         return Axis(BATCH, size) if places.get(index) == position else size_of(dim)
 
     return plan.map_dims(change)
+
+
+def _looks_like_a_batch(
+    plan: Plan, places: Places, large: torch.Tensor, small: torch.Tensor
+) -> bool:
+    """Whether it leads the input with the most axes, or both an input and the first output."""
+    widest = max(plan.guessed, key=lambda index: len(plan.specs[index].shape))
+    leads_output = large.shape[:1] != small.shape[:1]
+    return places.get(widest) == 0 or (places[min(places)] == 0 and leads_output)
 
 
 def _likely_sizes(plan: Plan) -> list[int]:

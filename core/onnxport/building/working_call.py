@@ -16,7 +16,7 @@ from onnxport.building.inputs.first_run import (
     given_sizes,
     sizes_above_one,
 )
-from onnxport.building.inputs.plan import Plan, apply_options, name_of, nearest_allowed
+from onnxport.building.inputs.plan import Plan, apply_options, name_of, nearest_allowed, size_of
 from onnxport.building.model.outputs import tensors_among
 from onnxport.building.runner import Runner
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
@@ -31,10 +31,13 @@ def find_working_call(
     errors: list[OnnxportError] = []
     for plan in plans:
         try:
-            return search.settle(plan)
+            run = search.settle(plan)
         except InputError as error:
             # An option that names an input may fit only a later reading.
             errors.append(error)
+        else:
+            _notice_ambiguous_list(run, plans, runner)
+            return run
     raise errors[0]
 
 
@@ -44,7 +47,8 @@ class _Search:
 
     def settle(self, plan: Plan) -> FirstRun:
         if self._is_batch_open(plan):
-            if plan.arguments.is_flat and (run := self._with_first_guess(plan)):
+            is_plain = plan.arguments.is_flat and not self._may_have_inner_batch(plan)
+            if is_plain and (run := self._with_first_guess(plan)):
                 return run
             plan = self._with_batch_found(plan)
         run = self.runner.first_run(self._finished(plan))
@@ -62,6 +66,18 @@ class _Search:
         if not plan.guessed or (self.options.static and not self.options.dynamic):
             return False
         return not plan.arguments.is_flat or self._guessed_axis(plan) is not None
+
+    def _may_have_inner_batch(self, plan: Plan) -> bool:
+        """Whether plain tensors could have a sequence or a shared matrix in front of the batch.
+
+        Options that speak of the batch mean the first axis, and so rule that out.
+        """
+        if self.options.static or any(BATCH in text for text in self.options.dynamic):
+            return False
+        shapes = [shape for index in plan.guessed if len(shape := plan.specs[index].shape) > 1]
+        if any(name_of(shape[0]) != BATCH for shape in shapes):
+            return True
+        return bool(shapes) and len(shapes[0]) == 3 and size_of(shapes[0][0]) > 1
 
     def _guessed_axis(self, plan: Plan) -> str | None:
         """The name that the options give the guessed batch axis, if they leave it dynamic."""
@@ -96,13 +112,14 @@ class _Search:
         except InputsRejected:
             return plan  # The options may still change the sizes. If not, the next run reports it.
         if plan.arguments.is_flat and (name := self._guessed_axis(plan)):
-            # Plain tensors keep their first axis wherever it can change, whatever it stands for.
+            # Plain tensors keep their first axis dynamic if it can change, whatever it stands for.
             chosen = self._with_options(example.plan)
             sizes = given_sizes(chosen)
             counts = self._count_at_other_size(example._replace(plan=chosen, sizes=sizes), name)
             if counts is not None:
-                is_steady = counts[1] == len(tensors_among(example.leaves))
-                return plan if is_steady else _with_fixed_batch(plan)
+                if counts[1] != len(tensors_among(example.leaves)):
+                    return _with_fixed_batch(plan)
+                return self._with_inner_batch(plan, example)
         found = batch_axis.search(example, self.runner)
         if found.is_one_for_each:
             return _with_fixed_batch(batch_axis.placed(plan, found.places, found.size))
@@ -110,7 +127,22 @@ class _Search:
             return plan  # The probes show that its first axis is fixed, and say how to go on.
         settled = batch_axis.placed(plan, found.places, found.size)
         if not self.options.static:
-            _notice_unusual_batch(settled)
+            _notice_unusual_batch(settled, self.options)
+        return settled
+
+    def _with_inner_batch(self, plan: Plan, example: FirstRun) -> Plan:
+        """If the first axis is no batch, it gets another name, and the true batch is freed too."""
+        if not self._may_have_inner_batch(plan):
+            return plan
+        found = batch_axis.search(example, self.runner)
+        leading = [index for index, shape in enumerate(plan.declared_shapes()) if BATCH in shape]
+        if not found.is_independent or any(found.places.get(index) == 0 for index in leading):
+            return plan
+        first = replace(plan.axes[BATCH], name=f"{plan.names[leading[0]]}_0")
+        settled = batch_axis.placed(plan, found.places, found.size).map_dims(
+            lambda index, position, dim: first if index in leading and position == 0 else dim
+        )
+        _notice_unusual_batch(settled, self.options)
         return settled
 
     def _count_at_other_size(self, run: FirstRun, name: str) -> tuple[int, int] | None:
@@ -157,12 +189,10 @@ def _may_be_one_for_each(run: FirstRun, name: str) -> bool:
     size, tensors = run.sizes[name], tensors_among(run.leaves)
     if len(tensors) < max(size, 2):
         return False
-    if any(size not in tensor.shape for tensor in tensors):
+    if any(tensor.shape[:1] != (size,) for tensor in tensors):
         return True
     # An entry's own result can have the batch's size by chance, as the scores of two classes do.
-    containers = [step.container for leaf in run.leaves for step in leaf.path]
-    has_list = any(isinstance(found, list) and len(found) == size for found in containers)
-    return has_list and len({tensor.shape for tensor in tensors}) * size <= len(tensors)
+    return len({tensor.shape for tensor in tensors}) * size <= len(tensors)
 
 
 def _with_fixed_batch(plan: Plan) -> Plan:
@@ -174,7 +204,22 @@ def _with_fixed_batch(plan: Plan) -> Plan:
     return plan.with_axis(BATCH, replace(axis, dynamic=False))
 
 
-def _notice_unusual_batch(plan: Plan) -> None:
+def _notice_ambiguous_list(run: FirstRun, plans: Sequence[Plan], runner: Runner) -> None:
+    """A list was taken for the arguments. Say so if the model also runs on the list itself."""
+    if not run.plan.arguments.is_flat:
+        return
+    for plan in plans:
+        if plan.arguments.is_one_list:
+            as_list = replace(run.plan, arguments=plan.arguments)
+            if runner.try_run(as_list, runner.draw(as_list, given_sizes(as_list))) is not None:
+                context.notice(
+                    "The list was taken as the arguments of forward, one by one. If it is one "
+                    "argument, put it in a tuple: ([...],)."
+                )
+
+
+def _notice_unusual_batch(plan: Plan, options: Options) -> None:
+    plan = apply_options(plan, options.input_names, static=False, dynamic=())
     shapes = plan.declared_shapes()
     if BATCH not in plan.axes:
         context.notice(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict
+from collections.abc import MutableMapping
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -22,8 +23,8 @@ def taking(function, **parts):
     return module
 
 
-def shapes_of(model, inputs):
-    with prepared(model, inputs) as found:
+def shapes_of(model, inputs, **options):
+    with prepared(model, inputs, **options) as found:
         return dict(zip(found.plan.names, found.plan.declared_shapes(), strict=True))
 
 
@@ -117,6 +118,12 @@ def test_how_an_example_is_read_and_named(forward, inputs, names):
     assert shapes_of(taking(forward), inputs) == {name: ["batch", 4] for name in names.split()}
 
 
+def test_numpy_s_float64_is_narrowed_if_the_model_rejects_it():
+    for model, dtype in [(nn.Linear(4, 2), "float32"), (nn.Tanh(), "float64")]:
+        with prepared(model, np.ones((2, 4))) as found:
+            assert found.plan.specs[0].dtype == dtype
+
+
 def test_a_false_keyword_argument_is_not_passed_as_a_dict():
     with prepared(taking(lambda x, flip=True: -x if flip else x), (X, {"flip": False})) as model:
         np.testing.assert_array_equal(model.run([X.numpy()])[0], X)
@@ -169,8 +176,75 @@ def test_one_input_whose_first_axis_cannot_change():
 
 
 def test_plain_tensors_keep_a_first_axis_that_can_change():
-    shapes = shapes_of(nn.GRU(8, 6), (randn(5, 3, 8), randn(1, 3, 6)))
-    assert shapes == {"input_0": ["batch", 3, 8], "input_1": [1, 3, 6]}
+    model, inputs = nn.GRU(8, 6), (randn(5, 3, 8), randn(1, 3, 6))
+    assert shapes_of(model, inputs) == {
+        "input_0": ["input_0_0", "batch", 8],
+        "input_1": [1, "batch", 6],
+    }
+    assert shapes_of(model, inputs[0]) == {"input": ["input_0", "batch", 8]}
+    assert shapes_of(model, inputs[0], dynamic="batch,1..9") == {"input": ["batch", 3, 8]}
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs", "shapes"),
+    [
+        (torch.mul, (randn(4, 4), randn(4)), [["batch", 4], [4]]),
+        (torch.mul, (randn(4), randn(4, 4)), [[4], ["batch", 4]]),
+        (torch.mul, (randn(()), randn(2, 4)), [[], ["batch", 4]]),
+        (torch.matmul, (randn(6, 6), randn(2, 6, 4)), [["input_0_0", 6], ["batch", 6, 4]]),
+    ],
+)
+def test_an_input_that_all_entries_share(forward, inputs, shapes):
+    assert list(shapes_of(taking(lambda a, b: forward(a, b)), inputs).values()) == shapes
+
+
+class OwnDict(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+class Store(MutableMapping):
+    def __init__(self, **items):
+        self.held = items
+
+    x = property(lambda self: self["x"])
+    y = property(lambda self: self["y"])
+
+    def __getitem__(self, key):
+        return self.held[key]
+
+    def __setitem__(self, key, value):
+        self.held[key] = value
+
+    def __delitem__(self, key):
+        del self.held[key]
+
+    def __iter__(self):
+        return iter(self.held)
+
+    def __len__(self):
+        return len(self.held)
+
+
+@dataclasses.dataclass
+class Derived:
+    x: torch.Tensor
+
+    def __post_init__(self):
+        self.y = -self.x
+
+
+@pytest.mark.parametrize("example", [OwnDict(x=X, y=-X), Store(x=X, y=-X), Derived(X)])
+def test_no_tensor_of_the_example_stays_behind_in_a_container(example):
+    with prepared(taking(lambda given: given.x - given.y), (example,)) as model:
+        feed = [np.full((1, 4), value, np.float32) for value in (10, 1)]
+        assert model.run(feed)[0].tolist() == [[9] * 4]
+    assert example.x is X
+
+
+def test_a_list_that_can_be_read_in_two_ways():
+    assert "put it in a tuple" in export(taking(lambda x: x[0] * 2), [X], static=True).notices[0]
 
 
 def test_a_cache_of_many_layers():
@@ -239,6 +313,12 @@ def test_a_result_for_each_image(inputs, shape, says):
     assert_gives([model(image.view(1, 3, 8, 8))[0]["scores"]], image)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_results_that_have_the_size_of_the_batch_by_chance(batch):
+    model = Lambda(lambda x: tuple(row * 2 for row in x))
+    assert shapes_of(model, randn(batch, 2, 4)) == {"input": [batch, 2, 4]}
+
+
 def test_a_declared_batch_cannot_decide_the_number_of_outputs():
     with pytest.raises(VerificationError, match=r"for each entry along(?s:.*)with --static$"):
         export(PerImage(), Input([Axis("batch"), 3, 8, 8]))
@@ -252,6 +332,7 @@ def test_a_declared_batch_cannot_decide_the_number_of_outputs():
         (Net(), None, {}, "holds no tensor"),
         (Net(), (1, 3, 8, 8), {}, "holds no tensor"),
         (Net(), np.array(["text"]), {}, "text or objects"),
+        (Net(), Input([2, "time"]), {}, "whole numbers"),
         (Net(), X.to_sparse(), {}, "no plain tensor"),
         (Net(), ({"images": [X]},), {}, "rejects its inputs"),
         (Net(), Inputs({"x": X}, sampler=lambda *_: 1 / 0), {}, "sampler"),

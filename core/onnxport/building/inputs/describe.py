@@ -30,7 +30,21 @@ def plans_for(returned: Any, model: Model) -> list[Plan]:
     """A plan for each call that `returned` may stand for, the likeliest first."""
     is_by_name = isinstance(returned, Inputs)
     readings = readings_of(returned.inputs if is_by_name else returned, model, is_by_name)
+    # NumPy makes float64 unless it is told otherwise, and few models take that.
+    readings += [
+        reading._replace(inputs={name: _narrowed(value) for name, value in reading.inputs.items()})
+        for reading in readings
+        if any(map(_is_numpy_double, reading.inputs.values()))
+    ]
     return [_described(*reading, _settings_of(returned)) for reading in readings]
+
+
+def _is_numpy_double(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.float64
+
+
+def _narrowed(value: Any) -> Any:
+    return value.astype(np.float32) if _is_numpy_double(value) else value
 
 
 def _settings_of(returned: Any) -> Inputs:
@@ -49,6 +63,11 @@ def _described(leaves: Mapping[str, Any], arguments: Arguments, settings: Inputs
             guessed.append(index)
         elif settings.find_batch and not any(isinstance(dim, Axis) for dim in value.shape):
             guessed.append(index)
+        if not all(isinstance(dim, int | np.integer | Axis) for dim in value.shape):
+            raise InputError(
+                f"The shape of {name} must hold whole numbers and onnxport.Axis objects.",
+                "Write a dynamic axis as Axis('time', 100).",
+            )
         if value.range and not -np.inf < value.range[0] <= value.range[1] < np.inf:
             raise InputError(f"The range of {name} must be two finite numbers, the lower first.")
         specs[name] = replace(value, dtype=parse_dtype(value.dtype))
@@ -64,10 +83,8 @@ def _described(leaves: Mapping[str, Any], arguments: Arguments, settings: Inputs
 
 def _with_leading_batch(plan: Plan) -> Plan:
     """Take the first axis for the batch, in each input that has the first one's size there."""
-    shapes = [plan.specs[index].shape for index in plan.guessed]
-    if plan.described.find_batch or not plan.arguments.is_flat:
-        shapes = [shape for shape in shapes if shape]
-    if not shapes or not shapes[0]:
+    shapes = [shape for index in plan.guessed if (shape := plan.specs[index].shape)]
+    if not shapes:
         return plan
     size = shapes[0][0]
     assert not isinstance(size, Axis)
