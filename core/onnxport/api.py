@@ -14,7 +14,7 @@ from onnxport.building.weights.loader import load_weights
 from onnxport.errors import InputError, OnnxportError, brief
 from onnxport.hookspec import hookimpl
 from onnxport.host import discovery
-from onnxport.host.host import Host
+from onnxport.host.host import CONSTANTS, Host
 from onnxport.options import Options
 from onnxport.pipeline import recipe
 from onnxport.pipeline.recipe import Recipe
@@ -116,7 +116,7 @@ def _in_memory(given: nn.Module | Model, inputs: Any) -> discovery.Plugin:
 
     @hookimpl
     def make_dummy_inputs() -> Any:
-        return inputs
+        return (inputs,) if isinstance(inputs, CONSTANTS) else inputs
 
     module = ModuleType("export")
     vars(module).update(build_model=build_model, make_dummy_inputs=make_dummy_inputs)

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from onnx import ModelProto
     from torch import nn
 
+CONSTANTS = (int, float, str, type(None))
+"""Values that can hold no input."""
+
 
 class Host:
     def __init__(self, adapter: Plugin, others: Sequence[Plugin] = ()) -> None:
@@ -71,7 +74,14 @@ class Host:
 
     def make_dummy_inputs(self, options: Options, model: Model) -> Any:
         arguments = {"options": options, "model": model.module, "context": model.context}
-        return HookCall("make_dummy_inputs", self._of("make_dummy_inputs"), arguments).run()
+        inputs = HookCall("make_dummy_inputs", self._of("make_dummy_inputs"), arguments).run()
+        if isinstance(inputs, CONSTANTS):
+            raise InputError(
+                f"make_dummy_inputs of the plugin {self.adapter.name} gave a "
+                f"{type(inputs).__name__} for the inputs.",
+                "Return tensors or onnxport.Input objects, alone or in tuples, lists and dicts.",
+            )
+        return inputs
 
     def import_framework(self, options: Options | None) -> str | None:
         called = [
