@@ -18,6 +18,7 @@ from onnxport import InputError
 
 SOURCE = """
 import dataclasses
+import types
 import typing
 
 import torch
@@ -43,6 +44,10 @@ class Stream(torch.nn.Module):
     def forward(self, features, state):
         features = features if isinstance(features, dict) else vars(features)
         return self.lstm(self.table(features["ids"]) * features["scale"], state)[0]
+
+class Cached(torch.nn.Module):
+    def forward(self, x):
+        return x.cumsum(0), types.SimpleNamespace(keys=x + 1)
 
 class Spare(torch.nn.Module):
     def __init__(self, use):
@@ -143,6 +148,13 @@ def test_a_bad_example_file(code, save, says):
     with pytest.raises(InputError, match=says):
         onnxport.run("generic", example="call.npy", **options)
     assert not Path("ran").exists()
+
+
+def test_a_file_without_the_cache_and_the_inner_batch_is_verified(code):
+    options = {"model": "stream.py:Cached", "input": "x:5x3x8"}
+    onnxport.run("generic", outputs="0", dynamic="0=batch", **options)
+    result = onnxport.verify("model.onnx", "generic", **options)
+    assert result.verified and "leaves out" in result.notices[0]
 
 
 def test_a_weight_that_inference_never_uses_may_be_random(code):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -54,6 +54,8 @@ class PreparedModel:
     """The plugins' `patch_for_export` hooks, if they have any."""
     post_process: Callable[[ModelProto], ModelProto] | None
     """The plugins' `post_process` hooks, if they have any."""
+    held_outputs: Collection[int] = ()
+    """The positions of the returned tensors that lie in a cache or another such object."""
 
     @property
     def output_names(self) -> list[str]:
@@ -146,6 +148,11 @@ def prepare_model(
             measure=options.measure or model.measure,
             metadata={**model.metadata, **pixels.metadata(plan, options)},
             built=model,
+            held_outputs=[
+                position
+                for position, leaf in enumerate(filter(_is_tensor, leaves))
+                if leaf.is_attribute
+            ],
             patch=patch if host.implements("patch_for_export") else None,
             post_process=post_process if host.implements("post_process") else None,
         )
@@ -162,14 +169,16 @@ def _notice_input_forms(plan: Plan) -> None:
         context.notice(f"These arguments are constants in the file: {listing(constants)}.")
 
 
+def _is_tensor(leaf: Leaf) -> bool:
+    return torch.is_tensor(leaf.value)
+
+
 def _with_outputs(
     signature: Signature, leaves: list[Leaf], model: Model, plan: Plan, options: Options
 ) -> Signature:
-    tensors = [leaf for leaf in leaves if torch.is_tensor(leaf.value)]
+    tensors = list(filter(_is_tensor, leaves))
     others = [
-        f"{leaf.name} ({type(leaf.value).__name__})"
-        for leaf in leaves
-        if not torch.is_tensor(leaf.value)
+        f"{leaf.name} ({type(leaf.value).__name__})" for leaf in leaves if not _is_tensor(leaf)
     ]
     if not tensors:
         raise InputError(

@@ -17,10 +17,12 @@ from onnxport.building.inputs.first_run import (
     sizes_above_one,
 )
 from onnxport.building.inputs.plan import Plan, apply_options, name_of, nearest_allowed, size_of
+from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.building.model.outputs import tensors_among
 from onnxport.building.runner import Runner
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.options import Options
+from onnxport.spec import Axis
 
 
 def find_working_call(
@@ -46,9 +48,10 @@ class _Search:
         self.runner, self.options, self.adapt = runner, options, adapt
 
     def settle(self, plan: Plan) -> FirstRun:
-        if self._is_batch_open(plan):
-            is_plain = plan.arguments.is_flat and not self._may_have_inner_batch(plan)
-            if is_plain and (run := self._with_first_guess(plan)):
+        if self._may_have_inner_batch(plan) and (settled := self._with_inner_batch(plan)):
+            plan = settled
+        elif self._is_batch_open(plan):
+            if plan.arguments.is_flat and (run := self._with_first_guess(plan)):
                 return run
             plan = self._with_batch_found(plan)
         run = self.runner.first_run(self._finished(plan))
@@ -68,11 +71,17 @@ class _Search:
         return not plan.arguments.is_flat or self._guessed_axis(plan) is not None
 
     def _may_have_inner_batch(self, plan: Plan) -> bool:
-        """Whether plain tensors could have a sequence or a shared matrix in front of the batch.
-
-        Options that speak of the batch mean the first axis, and so rule that out.
-        """
-        if self.options.static or any(BATCH in text for text in self.options.dynamic):
+        """Whether plain tensors could have a sequence or a shared matrix in front of the batch."""
+        options = self.options
+        is_placed_by_user = any(parse_dynamic(text).name == BATCH for text in options.dynamic)
+        is_declared = any(
+            isinstance(dim, Axis)
+            for index, spec in enumerate(plan.specs)
+            if index not in plan.guessed
+            for dim in spec.shape
+        )
+        is_static = options.static and not options.dynamic
+        if not plan.arguments.is_flat or is_placed_by_user or is_declared or is_static:
             return False
         shapes = [shape for index in plan.guessed if len(shape := plan.specs[index].shape) > 1]
         if any(name_of(shape[0]) != BATCH for shape in shapes):
@@ -117,31 +126,42 @@ class _Search:
             sizes = given_sizes(chosen)
             counts = self._count_at_other_size(example._replace(plan=chosen, sizes=sizes), name)
             if counts is not None:
-                if counts[1] != len(tensors_among(example.leaves)):
-                    return _with_fixed_batch(plan)
-                return self._with_inner_batch(plan, example)
+                is_steady = counts[1] == len(tensors_among(example.leaves))
+                return plan if is_steady else _with_fixed_batch(plan)
         found = batch_axis.search(example, self.runner)
         if found.is_one_for_each:
             return _with_fixed_batch(batch_axis.placed(plan, found.places, found.size))
         if not found.places and plan.arguments.is_flat:
             return plan  # The probes show that its first axis is fixed, and say how to go on.
         settled = batch_axis.placed(plan, found.places, found.size)
-        if not self.options.static:
-            _notice_unusual_batch(settled, self.options)
+        _notice_unusual_batch(settled, self.options)
         return settled
 
-    def _with_inner_batch(self, plan: Plan, example: FirstRun) -> Plan:
-        """If the first axis is no batch, it gets another name, and the true batch is freed too."""
-        if not self._may_have_inner_batch(plan):
-            return plan
+    def _with_inner_batch(self, plan: Plan) -> Plan | None:
+        """The plan with its true batch, if that is not the first axis of these plain tensors.
+
+        A first axis that can change stays dynamic, under another name.
+        """
+        try:
+            example = self.runner.first_run(plan, given_sizes(plan))
+        except InputsRejected:
+            return None
         found = batch_axis.search(example, self.runner)
         leading = [index for index, shape in enumerate(plan.declared_shapes()) if BATCH in shape]
         if not found.is_independent or any(found.places.get(index) == 0 for index in leading):
-            return plan
-        first = replace(plan.axes[BATCH], name=f"{plan.names[leading[0]]}_0")
-        settled = batch_axis.placed(plan, found.places, found.size).map_dims(
-            lambda index, position, dim: first if index in leading and position == 0 else dim
-        )
+            return None
+        settled = batch_axis.placed(plan, found.places, found.size)
+        if other := self._count_at_other_size(example, BATCH):
+            if other[1] != len(tensors_among(example.leaves)):
+                return None  # There is a result for each entry, which marks a batch as well.
+            first = replace(plan.axes[BATCH], name=f"{plan.names[leading[0]]}_0")
+            settled = settled.map_dims(
+                lambda index, position, dim: first if index in leading and position == 0 else dim
+            )
+        try:
+            self._finished(settled)
+        except VerificationError:
+            return None  # The file to verify fixes this batch, so it is held to the first axis.
         _notice_unusual_batch(settled, self.options)
         return settled
 
@@ -219,6 +239,8 @@ def _notice_ambiguous_list(run: FirstRun, plans: Sequence[Plan], runner: Runner)
 
 
 def _notice_unusual_batch(plan: Plan, options: Options) -> None:
+    if options.static:
+        return
     plan = apply_options(plan, options.input_names, static=False, dynamic=())
     shapes = plan.declared_shapes()
     if BATCH not in plan.axes:

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import onnx
 
+from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport._torch.guards import size_guards
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.building.inputs.samples import read_samples
+from onnxport.building.model.program import Program
 from onnxport.building.prepared import PreparedModel, prepare_model
-from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError
+from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.exporting.jobs import try_capture
 from onnxport.graph import interface, metadata, opening, store
 from onnxport.host.host import Host
@@ -46,7 +48,8 @@ def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Concl
     ranges = record.axes if record else []
     with prepare_model(
         host, options, lambda plan: _adapted(plan, inputs, ranges, options)
-    ) as model:
+    ) as whole:
+        model = whole if options.outputs else _without_absent_cache(whole, graph)
         samples = read_samples(options.samples, model.plan, arrays)
         preflight.require_no_input_overwritten(options, writes_model=False)
         _require_order(graph, model.output_names)
@@ -168,6 +171,18 @@ def _adapted(
             limits = {key: getattr(entry, key) for key in ("min", "max", "multiple")}
             plan = plan.with_axis(axis.name, replace(axis, **limits))
     return plan
+
+
+def _without_absent_cache(model: PreparedModel, graph: onnx.ModelProto) -> PreparedModel:
+    """Most exporters drop an output that is no tensor, and with it the tensors that it holds."""
+    signature = model.program.signature
+    held = [name for index, name in signature.outputs.items() if index in model.held_outputs]
+    kept = {index: name for index, name in signature.outputs.items() if name not in held}
+    names = [value.name for value in graph.graph.output]
+    if not held or len(names) != len(kept) or set(names) & set(held):
+        return model
+    context.notice(f"The file leaves out these outputs of the model: {listing(held)}.")
+    return replace(model, program=Program(model.program.model, replace(signature, outputs=kept)))
 
 
 def _require_order(model: onnx.ModelProto, wanted: list[str]) -> None:

@@ -182,7 +182,9 @@ def test_plain_tensors_keep_a_first_axis_that_can_change():
         "input_1": [1, "batch", 6],
     }
     assert shapes_of(model, inputs[0]) == {"input": ["input_0", "batch", 8]}
-    assert shapes_of(model, inputs[0], dynamic="batch,1..9") == {"input": ["batch", 3, 8]}
+    assert shapes_of(model, inputs[0], dynamic="0=batch") == {"input": ["batch", 3, 8]}
+    only_time = shapes_of(model, inputs[0], static=True, dynamic="input_0,1..9")
+    assert only_time == {"input": ["input_0", 3, 8]}
 
 
 @pytest.mark.parametrize(
