@@ -14,7 +14,7 @@ import yaml
 from PIL import Image
 
 import onnxport
-from helpers import NET_LINE
+from helpers import NET_LINE, interface
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -84,6 +84,11 @@ def test_every_link_leads_somewhere():
 def test_the_python_example_works(net):
     exec(blocks("usage.md", "python")[0], {"model": net, "example": torch.rand(1, 3, 32, 32)})
     assert Path("net.onnx").exists()
+
+
+def test_the_example_of_nested_inputs_works():
+    exec(blocks("inputs.md", "python")[0], {"__name__": "example"})
+    assert interface("stream.onnx")["state.1"] == [2, "batch", 16]
 
 
 def test_every_public_name_is_listed_and_importable():
