@@ -42,6 +42,24 @@ def for_onnx(has_dynamic_axes: bool) -> Iterator[None]:
 
 
 @contextmanager
+def surviving_errors() -> Iterator[None]:
+    """Inside, an operator that raises is taken out of the trace or the capture that is running.
+
+    A capture would otherwise keep its node and raise again when it replays the graph.
+    """
+    try:
+        with tracer.surviving_errors():
+            yield
+    except Exception:
+        current_mode = optional("torch.fx.experimental.proxy_tensor:get_proxy_mode")
+        if current_mode and (mode := current_mode()):
+            last = next(reversed(mode.tracer.graph.nodes))
+            if last.op == "call_function" and "val" not in last.meta:
+                mode.tracer.graph.erase_node(last)
+        raise
+
+
+@contextmanager
 def as_if_capturing() -> Iterator[None]:
     """Inside, the model runs eagerly, but is told that it is being exported if it asks."""
     with _flags_set(_ONNX_FLAGS + _COMPILER_FLAGS):

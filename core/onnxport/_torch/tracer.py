@@ -86,6 +86,22 @@ def untraced() -> Iterator[None]:
         _set_tracing_state(state)
 
 
+@contextmanager
+def surviving_errors() -> Iterator[None]:
+    """An operator that raises leaves a trace switched off and with half a node, and torch crashes
+    on that later. This repairs both, so that the caller may catch the error and go on."""
+    state = _C._get_tracing_state() if hasattr(_C, "_get_tracing_state") else None
+    try:
+        yield
+    except Exception:
+        if state and not _C._get_tracing_state():
+            _set_tracing_state(state)
+            *_, last = state.graph().insertPoint().owningBlock().nodes()
+            if not last.outputsSize():
+                last.destroy()
+        raise
+
+
 def _set_tracing_state(state: Any) -> None:
     # Inside an operator the tracer's dispatch key is excluded, and then its state may not change.
     with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
