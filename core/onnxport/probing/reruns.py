@@ -173,6 +173,11 @@ class _TieBreaking(_Noisy):
             dim = kwargs.get("dim", args[position] if len(args) > position else -1)
             full = indices if indices.ndim == values.ndim else indices.unsqueeze(dim)
             return values.gather(dim, full).reshape(indices.shape), indices
+        if name == "mode" and values.ndim:
+            # torch does not say which of the most frequent value's positions it returns.
+            modes, dim = func(*args, **kwargs)[0], args[1] if len(args) > 1 else -1
+            is_mode = values == (modes if modes.ndim == values.ndim else modes.unsqueeze(dim))
+            return modes, self._moved(is_mode.long()).argmax(dim).reshape(modes.shape)
         if name in _ORDERINGS:
             return func(self._moved(values), *args[1:], **kwargs)
         if name == "nms":
