@@ -45,6 +45,25 @@ def _attention(
     return result.masked_fill(is_visible.float().sum(-1, keepdim=True) < 1, 0.0)
 
 
+@rewrite("_scaled_dot_product_flash_attention_for_cpu", "fused attention")
+def _attention_with_log_sums(
+    target: Target,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    """dynamo returns something else in place of the second result."""
+    scores = _scores(query, _for_each_head(key, query), attn_mask, is_causal, scale)
+    log_sums = scores.logsumexp(-1, keepdim=True)
+    sees_nothing = log_sums == -torch.inf
+    result = scores.softmax(-1).masked_fill(sees_nothing, 0.0) @ _for_each_head(value, query)
+    return result, log_sums.masked_fill(sees_nothing, 0.0).select(-1, 0)
+
+
 def _spelt_out(
     query: Tensor,
     key: Tensor,
@@ -54,20 +73,33 @@ def _spelt_out(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
+    if enable_gqa:
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    return _scores(query, key, attn_mask, is_causal, scale).softmax(-1) @ value
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    """Repeats the keys or values that a group of heads has in common."""
     with untraced():
-        groups = query.shape[-3] // key.shape[-3] if enable_gqa else 1
-    if groups > 1:
-        heads = torch.arange(int(query.shape[-3])) // groups
-        key, value = (tensor.index_select(tensor.ndim - 3, heads) for tensor in (key, value))
+        groups = query.shape[-3] // shared.shape[-3]
+    if groups == 1:
+        return shared
+    return shared.index_select(shared.ndim - 3, torch.arange(int(query.shape[-3])) // groups)
+
+
+def _scores(
+    query: Tensor, key: Tensor, attn_mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
     scores = query @ key.transpose(-2, -1)
     if scale is None:
         scores = scores / as_tensor(query.shape[-1], query.dtype).sqrt()
     else:
         scores = scores * scale
     if is_causal:
-        attn_mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
+        is_past = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
+        scores = scores.masked_fill(~is_past, -torch.inf)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         scores = scores.masked_fill(~attn_mask, -torch.inf)
     elif attn_mask is not None:
         scores = scores + attn_mask
-    return scores.softmax(-1) @ value
+    return scores

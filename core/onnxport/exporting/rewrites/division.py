@@ -43,8 +43,12 @@ def _floor_divide(target: Target, input: Any, other: Any) -> Any:
 @rewrite("remainder")
 def _remainder(target: Target, input: Any, other: Any) -> Any:
     """The exporters compute `a - floor(a / b) * b` for floats, which rounds twice."""
-    if not common_dtype(input, other).is_floating_point:
-        return NotImplemented
+    dtype = common_dtype(input, other)
+    if not dtype.is_floating_point:
+        # dynamo's translation cannot take a size as the divisor.
+        return (
+            input % as_tensor(other, dtype) if isinstance(other, torch.SymInt) else NotImplemented
+        )
     input, other = as_floats(input, other)
     rest = torch.fmod(input, other)
     return torch.where(_signs_differ(rest, other), rest + other, rest)

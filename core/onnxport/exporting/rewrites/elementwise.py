@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxport.exporting.rewrites.operands import as_float, as_floats
-from onnxport.exporting.rewrites.table import Target, rewrite
-
-_ERFC_FIT = (
-    *(-1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806),
-    *(0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277),
+from onnxport.exporting.rewrites.operands import (
+    as_float,
+    as_floats,
+    common_dtype,
+    is_nan,
+    larger,
+    smaller,
 )
-"""The Chebyshev fit known from Numerical Recipes, from the constant term up."""
+from onnxport.exporting.rewrites.table import Target, rewrite
 
 
 @rewrite("log_sigmoid", "logsigmoid")
@@ -43,7 +44,10 @@ def _has_minus_sign(input: Tensor) -> Tensor:
 @rewrite("log1p")
 def _log1p(target: Target, input: Tensor) -> Any:
     """The exporters compute `log(1 + x)`, and that sum drops the digits of a small `x`."""
-    input = as_float(input)
+    return log1p(as_float(input))
+
+
+def log1p(input: Tensor) -> Tensor:
     total = 1 + input
     kept = total - 1
     # The logarithm is right for the part of `x` that the sum kept, and is scaled up to all of it.
@@ -63,14 +67,14 @@ def _expm1(target: Target, input: Tensor) -> Any:
 def _logaddexp(target: Target, input: Tensor, other: Tensor) -> Any:
     """dynamo takes the exponentials as they are, and they overflow from 89 up."""
     input, other = as_floats(input, other)
-    return torch.maximum(input, other) + _log1p(target, torch.exp(-_gap(input, other)))
+    return torch.maximum(input, other) + log1p(torch.exp(-_gap(input, other)))
 
 
 @rewrite("logaddexp2")
 def _logaddexp2(target: Target, input: Tensor, other: Tensor) -> Any:
     input, other = as_floats(input, other)
     smaller_part = torch.exp(_gap(input, other) * -math.log(2))
-    return torch.maximum(input, other) + _log1p(target, smaller_part) / math.log(2)
+    return torch.maximum(input, other) + log1p(smaller_part) / math.log(2)
 
 
 def _gap(input: Tensor, other: Tensor) -> Tensor:
@@ -86,15 +90,36 @@ def _softplus(target: Target, input: Tensor, beta: float = 1, threshold: float =
     return torch.where(input * beta > threshold, input, functional.softplus(input, beta))
 
 
-@rewrite("erfc")
-def _erfc(target: Target, input: Tensor) -> Any:
-    """dynamo computes `1 - erf(x)`, which is zero from 4 up. This fit is as exact as float32."""
-    input = as_float(input)
-    if input.dtype != torch.float32:
-        return NotImplemented
-    t = 1 / (1 + input.abs() / 2)
-    polynomial = torch.zeros_like(t)
-    for coefficient in reversed(_ERFC_FIT):
-        polynomial = polynomial * t + coefficient
-    tail = t * torch.exp(polynomial - input * input)
-    return torch.where(input < 0, 2 - tail, tail)
+@rewrite("hypot")
+def _hypot(target: Target, input: Tensor, other: Tensor) -> Any:
+    """Scaled by the longer side, since the squares would overflow or vanish."""
+    first, second = (side.abs() for side in as_floats(input, other))
+    longer, shorter = torch.maximum(first, second), torch.minimum(first, second)
+    ratio = (shorter / longer).masked_fill(shorter == longer, 1.0)
+    length = longer * (1 + ratio * ratio).sqrt()
+    return length.masked_fill((first == math.inf) | (second == math.inf), math.inf)
+
+
+@rewrite("fmax")
+def _fmax(target: Target, input: Tensor, other: Tensor) -> Any:
+    return _ignoring_nan(target, larger, input, other)
+
+
+@rewrite("fmin")
+def _fmin(target: Target, input: Tensor, other: Tensor) -> Any:
+    return _ignoring_nan(target, smaller, input, other)
+
+
+def _ignoring_nan(target: Target, pick: Any, input: Tensor, other: Tensor) -> Tensor:
+    dtype = common_dtype(input, other)
+    if not dtype.is_floating_point:
+        return pick(target, input.long(), other.long()).to(dtype)
+    input, other = as_floats(input, other)
+    extreme = torch.where(is_nan(input), other, pick(target, input, other))
+    return torch.where(is_nan(other), input, extreme)
+
+
+@rewrite("copysign")
+def _copysign(target: Target, input: Tensor, other: Any) -> Any:
+    input, other = as_floats(input, other)
+    return input.abs() * (1 - 2 * _has_minus_sign(other).to(input.dtype))

@@ -11,6 +11,7 @@ from onnxport.exporting.rewrites.operands import as_float, as_tensor, common_dty
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 _SIGN_BIT = 63
+_EXPONENT_BITS = 7
 
 
 @rewrite("bitwise_left_shift", "bit shifts")
@@ -46,12 +47,40 @@ def _looked_up(values: list[int], bits: Any) -> Tensor:
 @rewrite("pow", "powers of integers")
 def _pow(target: Target, input: Any, exponent: Any) -> Any:
     """Computed in floats, a square would lose its last digits from 4097 up."""
+    if isinstance(exponent, Tensor) and not common_dtype(input, exponent).is_floating_point:
+        return _power_by_tensor(input, exponent)
     if not isinstance(exponent, int) or exponent < 1 or input.is_floating_point():
         return NotImplemented
     result = input = as_tensor(input, common_dtype(input, exponent))
     for bit in f"{exponent:b}"[1:]:
         result = result * result * input if bit == "1" else result * result
     return result.clone()
+
+
+def _power_by_tensor(base: Any, exponent: Tensor) -> Tensor:
+    """Square and multiply, for each bit of the exponent.
+
+    A base other than 0, 1 and -1 overflows long before 2 ** `_EXPONENT_BITS`, so a larger exponent
+    is replaced by one with the same parity. A negative one gives 0 for those other bases.
+    """
+    dtype, exponent = common_dtype(base, exponent), as_tensor(exponent, torch.int64)
+    limit, is_negative = 2**_EXPONENT_BITS, exponent < 0
+    bits = torch.where(is_negative | (exponent > limit - 1), exponent % 2 + (limit - 2), exponent)
+    if isinstance(base, int):
+        powers = torch.tensor([_wrapped(base**number) for number in range(limit)])
+        result = powers.index_select(0, bits.reshape(-1)).reshape_as(bits)
+        return as_tensor(result.masked_fill(is_negative, 0) if abs(base) > 1 else result, dtype)
+    square = base = as_tensor(base, torch.int64)
+    result = (~is_negative | (base.abs() == 1)).long()
+    for _ in range(_EXPONENT_BITS):
+        result = torch.where((bits % 2).bool(), result * square, result)
+        bits, square = torch.floor_divide(bits, 2), square * square
+    return as_tensor(result, dtype)
+
+
+def _wrapped(number: int) -> int:
+    """What int64 makes of it."""
+    return (number + 2**_SIGN_BIT) % 2 ** (_SIGN_BIT + 1) - 2**_SIGN_BIT
 
 
 @rewrite("threshold", "threshold of integers")

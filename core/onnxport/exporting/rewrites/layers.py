@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnxport.exporting.rewrites.operands import for_each_axis
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 
@@ -33,19 +36,50 @@ def _conv3d(
     return functional.conv3d(input, weight, weight.new_zeros(weight.shape[0]), *args, **kwargs)
 
 
-@rewrite("kl_div", only="torchscript")
-def _kl_div(
-    _: Target,
-    input: Tensor,
-    target: Tensor,
-    reduction: str = "mean",
-    log_target: bool = False,
-    **deprecated: Any,
+@rewrite("native_batch_norm", "batch normalization with the batch's statistics")
+@rewrite("_native_batch_norm_legit", "batch normalization with the batch's statistics")
+def _native_batch_norm(
+    target: Target, input: Tensor, weight: Any, bias: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """The exporter skips a negative target, for which torch gives NaN."""
-    if log_target or any(value is not None for value in deprecated.values()):
+    """Where there are running statistics, dynamo uses those even if it is told not to."""
+    names = ("running_mean", "running_var", "training", "momentum", "eps")
+    options = dict(zip(names, args, strict=False)) | kwargs
+    if not isinstance(options.get("running_mean"), Tensor) or not options["training"]:
         return NotImplemented
-    terms = target * (target.masked_fill(target == 0, 1.0).log() - input)
-    if reduction == "batchmean":
-        return terms.sum() / input.shape[0]
-    return terms if reduction == "none" else getattr(terms, reduction)()
+    dims, shape = [0, *range(2, input.ndim)], [-1, *[1] * (input.ndim - 2)]
+    mean = input.mean(dims)
+    centred = input - mean.reshape(shape)
+    scale = ((centred * centred).mean(dims) + options["eps"]).rsqrt()
+    result = centred * (scale if weight is None else scale * weight).reshape(shape)
+    return result if bias is None else result + bias.reshape(shape), mean, scale
+
+
+def _conv_transpose(
+    rank: int,
+    target: Target,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    """ONNX Runtime refuses an output padding as large as the stride, which dilation allows."""
+    strides, cuts, extras = (for_each_axis(n, rank) for n in (stride, padding, output_padding))
+    is_constant = all(isinstance(n, int) for n in (*strides, *extras))
+    if not is_constant or all(a < b for a, b in zip(extras, strides, strict=True)):
+        return NotImplemented
+    convolve = getattr(torch, f"conv_transpose{rank}d")
+    whole = convolve(input, weight, None, stride, 0, 0, groups, dilation)
+    result = functional.pad(whole, [n for extra in reversed(extras) for n in (0, extra)])
+    result = result[
+        (slice(None),) * (input.ndim - rank) + tuple(slice(n, -n or None) for n in cuts)
+    ]
+    return result if bias is None else result + bias.reshape(-1, *[1] * rank)
+
+
+for _rank in (1, 2, 3):
+    _register = rewrite(f"conv_transpose{_rank}d", "an output padding as large as the stride")
+    _register(partial(_conv_transpose, _rank))

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnxport.exporting.rewrites.table import Target
+
+_FIRST_OPSET_WITH_INTEGER_MAX = 12
+
 
 def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
     """From a tensor, a number, or a size that `torch.export` keeps symbolic."""
@@ -37,3 +41,26 @@ def reduced_dims(tensor: Tensor, dim: Any) -> list[int]:
     """The axes that the `dim` of a reduction names. None and an empty list both mean all."""
     dims = [dim] if isinstance(dim, int) else list(dim or range(tensor.ndim))
     return [index % tensor.ndim for index in dims] if tensor.ndim else []
+
+
+def is_nan(tensor: Tensor) -> Tensor:
+    """Also for the dtypes that IsNaN does not take."""
+    return ~(tensor == tensor)
+
+
+def larger(target: Target, first: Tensor, second: Tensor) -> Tensor:
+    if first.is_floating_point() or target.opset >= _FIRST_OPSET_WITH_INTEGER_MAX:
+        return torch.maximum(first, second)
+    return torch.where(first > second, first, second)
+
+
+def smaller(target: Target, first: Tensor, second: Tensor) -> Tensor:
+    if first.is_floating_point() or target.opset >= _FIRST_OPSET_WITH_INTEGER_MAX:
+        return torch.minimum(first, second)
+    return torch.where(first < second, first, second)
+
+
+def for_each_axis(value: Any, rank: int) -> list[Any]:
+    """An option such as a stride, which may be given once for all axes."""
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    return values * rank if len(values) == 1 else values

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnxport.exporting.rewrites.operands import as_float, as_floats, as_tensor, reduced_dims
+from onnxport.exporting.rewrites.sorting import merged_places
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 
@@ -105,6 +106,18 @@ def _cdist(
     if p == 2:
         return NotImplemented
     return torch.linalg.vector_norm(input.unsqueeze(-2) - other.unsqueeze(-3), p, -1)
+
+
+@rewrite("pdist")
+def _pdist(target: Target, input: Tensor, p: float = 2.0) -> Any:
+    """The pairs are listed by arithmetic, since no exporter knows the length of a `nonzero`."""
+    size = input.size(0)
+    rows, pairs = torch.arange(size), torch.arange(size * (size - 1) // 2)
+    ends = (size - 1 - rows).cumsum(0)
+    first = merged_places(ends, pairs, right=True)
+    second = pairs - ends.index_select(0, first) + size
+    differences = input.index_select(0, first) - input.index_select(0, second)
+    return torch.linalg.vector_norm(differences, p, 1)
 
 
 @rewrite("cumsum", "cumsum of booleans")

@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxport.exporting.rewrites.operands import as_tensor
+from onnxport.exporting.rewrites import axes
+from onnxport.exporting.rewrites.operands import as_tensor, larger, smaller
+from onnxport.exporting.rewrites.scans import doubling_steps
+from onnxport.exporting.rewrites.sorting import stable_order
 from onnxport.exporting.rewrites.table import Target, rewrite
 
 _FIRST_OPSET_THAT_ADDS = 16
@@ -47,10 +50,21 @@ def _index_put(
 def _put(
     target: Target, input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
 ) -> Any:
-    if not accumulate:
+    places, index, source = (tensor.reshape(-1) for tensor in (input, index, source))
+    if accumulate:
+        return _index_put(target, places, [index], source, True).reshape(input.shape)
+    return places.scatter(0, _row_numbers(places, [index])[0], source).reshape(input.shape)
+
+
+@rewrite("bincount", _DESCRIPTION, only="dynamo")
+def _bincount(
+    target: Target, input: Tensor, weights: Tensor | None = None, minlength: int = 0
+) -> Any:
+    if weights is None:
         return NotImplemented
-    added = _index_put(target, input.reshape(-1), [index.reshape(-1)], source.reshape(-1), True)
-    return added.reshape(input.shape)
+    weights = weights if weights.dtype == torch.float32 else weights.double()
+    bins = torch.zeros_like(torch.bincount(input, minlength=minlength), dtype=weights.dtype)
+    return _added(target, bins, 0, input.long(), weights)
 
 
 @rewrite("scatter_add", _DESCRIPTION)
@@ -76,7 +90,7 @@ def _scatter(
     terms = as_tensor(value if src is None else src, input.dtype)
     terms = _cropped(terms, index) if terms.ndim else terms.expand_as(index)
     if reduce == "multiply":
-        return input.scatter_reduce(dim, index, terms, "prod")
+        return _combined(target, input, dim, index, terms, "prod")
     return _added(target, input, dim, index, terms)
 
 
@@ -100,7 +114,7 @@ def _scatter_reduce(
         start = terms if neutral is None else torch.full_like(terms, neutral)
         input = input.scatter(dim, index, start)
     if reduce not in ("sum", "mean"):
-        return input.scatter_reduce(dim, index, terms, reduce)
+        return _combined(target, input, dim, index, terms, reduce)
     sums = _added(target, input, dim, index, terms)
     if reduce == "sum":
         return sums
@@ -158,24 +172,77 @@ def _added(target: Target, input: Tensor, dim: int, index: Tensor, terms: Tensor
     return (input + _sums_by_sorting(input, index, terms)).transpose(0, dim)
 
 
+def _combined(
+    target: Target, input: Tensor, dim: int, index: Tensor, terms: Tensor, reduce: str
+) -> Tensor:
+    """`scatter_reduce` for a product or an extreme, with an index and terms of the same shape."""
+    if target.opset >= _FIRST_OPSET_THAT_ADDS or target.exporter == "dynamo":
+        result = input.scatter_reduce(dim, index, terms, reduce)
+        if reduce == "prod" or not input.is_floating_point():
+            return result
+        # ONNX Runtime's extremes skip NaN, so it is added afterwards.
+        return result.scatter_add(dim, index, terms.masked_fill(terms == terms, 0.0))
+    input, index, terms = (tensor.transpose(0, dim) for tensor in (input, index, terms))
+    if reduce == "prod":
+        result = input * _products_by_sorting(input, index, terms)
+    else:
+        pick = larger if reduce == "amax" else smaller
+        result = pick(target, input, _extremes_by_sorting(input, index, terms, reduce))
+    return result.transpose(0, dim)
+
+
 def _sums_by_sorting(input: Tensor, index: Tensor, terms: Tensor) -> Tensor:
     """The sum for each place along axis 0, at opsets that can only overwrite.
 
     Sorted by index, the terms of one place form a run. Their sum is the running total at the end
     of that run less the total before it. float64 keeps the digits that this would cancel in
-    float32, but a term that is not finite spoils the places after its own.
+    float32.
     """
     wide = torch.float64 if input.is_floating_point() else torch.int64
-    index, order = index.sort(0)
-    terms = terms.gather(0, order).to(wide)
-    totals = terms.cumsum(0)
-    edge = torch.full_like(index[:1], -1)
-    places = torch.zeros_like(torch.cat([input[:1], input]), dtype=wide)
+    zeros = torch.zeros_like(input, dtype=wide)
+    index, terms = _sorted_by_index(index, terms.to(wide))
+    finite = terms.masked_fill(~(terms.abs() < math.inf), 0) if wide.is_floating_point else terms
+    totals = finite.cumsum(0)
+    sums = _written(zeros, index, totals, _ends_run(index))
+    sums = sums - _written(zeros, index, totals - finite, _starts_run(index))
+    if wide.is_floating_point:
+        # These would spoil every later total, so they go straight to their place. NaN counts as
+        # both infinities, whose sum it is.
+        infinities = torch.full_like(terms, math.inf)
+        sums = sums + _written(zeros, index, infinities, ~(terms < math.inf))
+        sums = sums - _written(zeros, index, infinities, ~(terms > -math.inf))
+    return sums.to(input.dtype)
 
-    def written_where_differs(neighbour: Tensor, values: Tensor) -> Tensor:
-        # Every other term goes to an extra first place, which is dropped.
-        return places.scatter(0, (index + 1) * (index != neighbour).long(), values)[1:]
 
-    at_end = written_where_differs(torch.cat([index[1:], edge]), totals)
-    before = written_where_differs(torch.cat([edge, index[:-1]]), totals - terms)
-    return (at_end - before).to(input.dtype)
+def _extremes_by_sorting(input: Tensor, index: Tensor, terms: Tensor, reduce: str) -> Tensor:
+    """Sorted by value and then by index, each run ends in its extreme, or in NaN if it has one."""
+    order = stable_order(terms if reduce == "amax" else -terms, 0)
+    index, terms = _sorted_by_index(index.gather(0, order), terms.gather(0, order))
+    return _written(input, index, terms, _ends_run(index))
+
+
+def _products_by_sorting(input: Tensor, index: Tensor, terms: Tensor) -> Tensor:
+    """A running product that reaches back only to the start of its own run."""
+    index, products = _sorted_by_index(index, terms)
+    preceding = axes.positions(index, 0) - axes.last_marked(_starts_run(index), 0)
+    for step, earlier in enumerate(doubling_steps(index, 0, None)):
+        products = products * products.index_select(0, earlier).masked_fill(preceding < 2**step, 1)
+    return _written(torch.ones_like(input), index, products, _ends_run(index))
+
+
+def _sorted_by_index(index: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
+    order = stable_order(index, 0)
+    return index.gather(0, order), terms.gather(0, order)
+
+
+def _starts_run(index: Tensor) -> Tensor:
+    return index != torch.cat([torch.full_like(index[:1], -1), index[:-1]])
+
+
+def _ends_run(index: Tensor) -> Tensor:
+    return index != torch.cat([index[1:], torch.full_like(index[:1], -1)])
+
+
+def _written(places: Tensor, index: Tensor, values: Tensor, is_written: Tensor) -> Tensor:
+    """Every other value goes to an extra first place, which is dropped."""
+    return torch.cat([places[:1], places]).scatter(0, (index + 1) * is_written.long(), values)[1:]

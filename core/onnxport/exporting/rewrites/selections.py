@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
 
 from onnxport._torch.dispatch import tensors_in
+from onnxport._torch.tracer import untraced
 
 _SELECTING = {"masked_select", "nonzero", "argwhere", "nms", "repeat_interleave", "diff"}
 
@@ -21,16 +22,32 @@ class Selections:
         self._selected = WeakValueDictionary[int, Tensor]()
         self._sizes = WeakValueDictionary[int, Tensor]()
         """In a trace, the tensors that hold the length of an axis as it was read."""
+        self._sources: dict[int, tuple[ref[Tensor], int]] = {}
+        """For each of those, the tensor and the axis that it was read from."""
 
     def may_be_empty(self, tensor: Tensor) -> bool:
         return self._inputs_may_be_empty or id(tensor) in self._selected
+
+    def is_length_of(self, size: Any, tensor: Tensor, dim: int) -> bool:
+        """Whether the size is known to be that axis's length for every input."""
+        if isinstance(size, torch.SymInt):
+            return str(size) == str(tensor.shape[dim])
+        if id(size) not in self._sizes:
+            return False
+        source, axis = self._sources[id(size)]
+        with untraced():
+            # In a trace, `size *= 2` changes the tensor that was read.
+            return source() is tensor and axis == dim and int(size) == tensor.shape[dim]
 
     def note_call(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         is_derived = self._selected and any(map(self.may_be_empty, tensors_in((args, kwargs))))
         if is_derived or self._selects(name, args, kwargs):
             self._selected.update({id(tensor): tensor for tensor in tensors_in(result)})
         elif name in ("shape", "size"):
-            self._sizes.update({id(tensor): tensor for tensor in tensors_in(result)})
+            first = args[1] if len(args) > 1 else kwargs.get("dim") or 0
+            for axis, size in enumerate(tensors_in(result), first):
+                self._sizes[id(size)] = size
+                self._sources[id(size)] = ref(args[0]), axis % args[0].ndim
 
     def _selects(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         if name == "__getitem__":

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from onnxport._torch.capture import surviving_errors
 from onnxport._torch.dispatch import tensors_in
 from onnxport.building.inputs.plan import Plan
 from onnxport.errors import brief
@@ -20,15 +21,26 @@ from onnxport.exporting.rewrites.table import TABLE, Entry, Target
 
 _TOPICS = (
     "attention",
+    "covariance",
     "division",
     "elementwise",
+    "indexing",
     "integers",
     "layers",
+    "losses",
     "matrices",
+    "order_statistics",
     "pooling",
+    "pooling_windows",
+    "products",
     "ranges",
     "reductions",
+    "resizing",
+    "scans",
     "scattering",
+    "solving",
+    "sorting",
+    "special_functions",
     "tensors",
 )
 """The files whose rewrites make up the table."""
@@ -45,6 +57,7 @@ class StandardRewrites:
             opset,
             _only_batch_varies(plan),
             Selections(any(axis.min == 0 for axis in plan.axes.values())),
+            tuple(plan.axes.values()),
         )
         self._used: list[str] = []
         self._failures: dict[str, str] = {}
@@ -95,7 +108,8 @@ class StandardRewrites:
     def _rewritten(self, entry: Entry, spelling: Spelling, args: Any, kwargs: Any) -> Any:
         args, kwargs = spelling.arguments(args, kwargs)
         is_in_place = kwargs.pop("inplace", False) or spelling.is_in_place
-        result = entry.function(self._target, *args, **kwargs)
+        with surviving_errors():
+            result = entry.function(self._target, *args, **kwargs)
         if result is NotImplemented:
             return result
         if is_in_place:

@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 
 from onnxport.exporting.rewrites.calls import Rewrite
 from onnxport.exporting.rewrites.selections import Selections
+from onnxport.spec import Axis
 
 ExporterName = Literal["torchscript", "dynamo"]
 _Function = TypeVar("_Function", bound=Rewrite)
@@ -21,6 +22,7 @@ class Target:
     opset: int
     only_batch_varies: bool
     selections: Selections
+    free_axes: tuple[Axis, ...]
 
 
 @dataclass(frozen=True)

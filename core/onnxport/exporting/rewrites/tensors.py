@@ -32,11 +32,11 @@ def _squeeze(target: Target, input: Tensor, dim: Any = None, *more_dims: int) ->
     with untraced():
         shape = tuple(input.shape)
     positions = sorted({index % input.ndim for index in dims})
-    if any(shape[position] != 1 for position in positions):
-        # It may be a dynamic axis that is 1 for other inputs, and then the If is needed.
+    if isinstance(dim, int) and not more_dims and shape[dim] != 1:
         return NotImplemented
     for position in reversed(positions):
-        input = input.select(position, 0)
+        # A longer axis may be a dynamic one that is 1 for other inputs, and then the If is needed.
+        input = input.select(position, 0) if shape[position] == 1 else input.squeeze(position)
     return input
 
 
@@ -61,3 +61,15 @@ def _masked_select(target: Target, input: Tensor, mask: Tensor) -> Any:
 def _is_one(size: Any) -> bool:
     """A symbolic size is not compared, since `torch.export` would then assume the answer."""
     return isinstance(size, int) and size == 1
+
+
+@rewrite("_chunk_cat")
+def _chunk_cat(target: Target, tensors: list[Tensor], dim: int, num_chunks: int) -> Any:
+    """torch's own decomposition pads only those tensors that need it in the example."""
+    parts, dim = [], dim % tensors[0].ndim
+    for tensor in tensors:
+        length = (tensor.size(dim) + num_chunks - 1) // num_chunks * num_chunks
+        padding = (0, 0) * (tensor.ndim - 1 - dim) + (0, length - tensor.size(dim))
+        padded = torch.nn.functional.pad(tensor, padding)
+        parts.append(padded.reshape(*tensor.shape[:dim], num_chunks, -1))
+    return torch.cat(parts, dim + 1)

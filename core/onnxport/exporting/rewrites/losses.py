@@ -1,0 +1,119 @@
+"""Losses that an exporter lacks, or computes through a sigmoid that saturates."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from onnxport.exporting.rewrites.operands import as_tensor
+from onnxport.exporting.rewrites.table import Target, rewrite
+
+
+@rewrite("binary_cross_entropy_with_logits")
+def _binary_cross_entropy_with_logits(
+    _: Target,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    **reduction: Any,
+) -> Any:
+    log_loss = functional.softplus(-input)
+    if pos_weight is not None:
+        log_loss = log_loss * ((pos_weight - 1) * target + 1)
+    terms = (1 - target) * input + log_loss
+    return _reduced(terms if weight is None else terms * weight, **reduction)
+
+
+@rewrite("multilabel_soft_margin_loss")
+def _multilabel_soft_margin_loss(
+    _: Target, input: Tensor, target: Tensor, weight: Tensor | None = None, **reduction: Any
+) -> Any:
+    terms = target * functional.softplus(-input) + (1 - target) * functional.softplus(input)
+    return _reduced((terms if weight is None else terms * weight).mean(-1), **reduction)
+
+
+@rewrite("cross_entropy", "cross-entropy with soft labels")
+def _cross_entropy(
+    _: Target,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    **reduction: Any,
+) -> Any:
+    """SoftmaxCrossEntropyLoss takes only class numbers, and does not smooth them."""
+    if not target.is_floating_point() and not label_smoothing:
+        return NotImplemented
+    dim = min(input.ndim - 1, 1)
+    losses = -functional.log_softmax(input, dim)
+    if weight is not None:
+        losses = losses * weight.reshape(-1, *[1] * (input.ndim - dim - 1))
+    if target.is_floating_point():
+        terms = (losses * target).sum(dim)
+        return _reduced(_smoothed(terms, losses.mean(dim), label_smoothing), **reduction)
+
+    is_ignored = target == ignore_index
+    classes = target.long().masked_fill(is_ignored, 0)
+    terms = losses.gather(dim, classes.unsqueeze(dim)).select(dim, 0)
+    terms = _smoothed(terms, losses.mean(dim), label_smoothing).masked_fill(is_ignored, 0.0)
+    if _reduction_name(**reduction) != "mean":
+        return _reduced(terms, **reduction)
+    weights = torch.ones_like(terms) if weight is None else weight.take(classes)
+    return terms.sum() / weights.masked_fill(is_ignored, 0.0).sum()
+
+
+@rewrite("gaussian_nll_loss")
+def _gaussian_nll_loss(
+    _: Target,
+    input: Tensor,
+    target: Tensor,
+    var: Any,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Any:
+    """torch's own code branches on whether a variance is negative."""
+    var = as_tensor(var, input.dtype)
+    var = (var.unsqueeze(-1) if 0 < var.ndim < input.ndim else var).clamp(min=eps)
+    terms = (var.log() + (input - target) ** 2 / var) / 2
+    return _reduced(terms + math.log(2 * math.pi) / 2 if full else terms, reduction)
+
+
+@rewrite("kl_div", only="torchscript")
+def _kl_div(
+    _: Target,
+    input: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    log_target: bool = False,
+    **deprecated: Any,
+) -> Any:
+    """The exporter skips a negative target, for which torch gives NaN."""
+    if log_target or any(value is not None for value in deprecated.values()):
+        return NotImplemented
+    terms = target * (target.masked_fill(target == 0, 1.0).log() - input)
+    return terms.sum() / input.shape[0] if reduction == "batchmean" else _reduced(terms, reduction)
+
+
+def _smoothed(terms: Tensor, uniform: Tensor, smoothing: float) -> Tensor:
+    return terms * (1 - smoothing) + uniform * smoothing if smoothing else terms
+
+
+def _reduced(terms: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    name = _reduction_name(*args, **kwargs)
+    return terms if name == "none" else getattr(terms, name)()
+
+
+def _reduction_name(
+    reduction: str = "mean", size_average: bool | None = None, reduce: bool | None = None
+) -> str:
+    """The two deprecated flags take precedence."""
+    if size_average is None and reduce is None:
+        return reduction
+    return "none" if reduce is False else "sum" if size_average is False else "mean"

@@ -1,0 +1,83 @@
+"""Ways of resizing an image that ONNX's Resize does not have."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnxport.exporting.rewrites.operands import as_tensor, for_each_axis
+from onnxport.exporting.rewrites.pooling import adaptive_pool
+from onnxport.exporting.rewrites.table import Target, rewrite
+
+_DESCRIPTION = "resizing by area or with antialiasing"
+
+
+@rewrite("interpolate", _DESCRIPTION)
+def _interpolate(
+    target: Target,
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    antialias: bool = False,
+    **others: Any,
+) -> Any:
+    if mode == "area" and size is not None and target.exporter == "torchscript":
+        # It is adaptive average pooling, called where that rewrite does not see it.
+        return adaptive_pool(input, size, input.ndim - 2, target.only_batch_varies, "avg")
+    if not (antialias and align_corners and mode in _FILTERS):
+        return NotImplemented
+    if size is None:
+        size = list(map(_scaled, input.shape[2:], for_each_axis(scale_factor, 2)))
+    return _antialiased(input, size, mode)
+
+
+@rewrite("_upsample_bilinear2d_aa", _DESCRIPTION)
+def _bilinear_antialiased(
+    target: Target, input: Tensor, output_size: Any, align_corners: bool, *_: Any, **__: Any
+) -> Any:
+    if not align_corners or output_size is None:
+        return NotImplemented
+    return _antialiased(input, output_size, "bilinear")
+
+
+def _antialiased(input: Tensor, size: Any, mode: str) -> Tensor:
+    """With aligned corners, torch centres its filter elsewhere than Resize does."""
+    rows, columns = (
+        _weights(length, count, mode).to(input.dtype)
+        for length, count in zip(input.shape[2:], for_each_axis(size, 2), strict=True)
+    )
+    return rows @ input @ columns.transpose(0, 1)
+
+
+def _weights(length: Any, count: Any, mode: str) -> Tensor:
+    """For each new pixel, how much it takes of each old one."""
+    old_gaps, new_gaps = (as_tensor(n - 1, torch.float32).reshape(1) for n in (length, count))
+    scale = old_gaps / (1 + (new_gaps - 1).relu()) * new_gaps.sign()
+    centres = scale * (torch.arange(count).float() + 0.5)
+    distances = (torch.arange(length).float() - centres[:, None] + 0.5).abs()
+    weights = _FILTERS[mode](distances / (1 + (scale - 1).relu()))
+    total = weights.sum(1, keepdim=True)
+    return weights / total.masked_fill(total == 0, 1.0)
+
+
+def _triangle(x: Tensor) -> Tensor:
+    return (1 - x).relu()
+
+
+def _cubic(x: Tensor) -> Tensor:
+    near, far = (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5
+    return torch.where(x < 1, near, far).masked_fill(x > 2, 0.0)
+
+
+_FILTERS = {"bilinear": _triangle, "bicubic": _cubic}
+
+
+def _scaled(length: Any, factor: float) -> Any:
+    if not torch.is_tensor(length):
+        return math.floor(length * factor)
+    return (length.double().reshape(1) * torch.tensor([factor], dtype=torch.float64)).long()[0]
