@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
+
+from onnxport._torch.lookup import optional
 
 FUNCTIONAL_MODULES = ("torch.nn.functional", "torch._C._nn")
 """Where the functions of `torch.nn.functional` are defined. A pickle names them by these."""
@@ -28,6 +32,40 @@ def is_norm(module: nn.Module) -> bool:
 
 def is_convolution(module: nn.Module) -> bool:
     return isinstance(module, getattr(nn.modules.conv, "_ConvNd", _PUBLIC_CONVOLUTIONS))
+
+
+def causal_mask_detector() -> tuple[Any, str] | None:
+    """The module and the name of the function with which `nn.Transformer` inspects its masks."""
+    module, name = nn.modules.transformer, "_detect_is_causal_mask"
+    return (module, name) if hasattr(module, name) else None
+
+
+@dataclass(frozen=True)
+class QuantizationClasses:
+    """Of `torch.ao.quantization`, which is deprecated. Without it, each is empty."""
+
+    fake_quantizer: tuple[Any, ...]
+    fused: tuple[Any, ...]
+    """Fake quantizers that observe and round in one operator."""
+    fixed: tuple[Any, ...]
+    """Fake quantizers whose scale does not depend on what they observe."""
+    observer: tuple[Any, ...]
+
+
+@cache
+def quantization_classes() -> QuantizationClasses:
+    def classes(*names: str) -> tuple[Any, ...]:
+        return tuple(filter(None, (optional(f"torch.ao.quantization:{name}") for name in names)))
+
+    return QuantizationClasses(
+        classes("FakeQuantize", "FusedMovingAvgObsFakeQuantize"),
+        classes("FusedMovingAvgObsFakeQuantize"),
+        classes("FixedQParamsFakeQuantize"),
+        classes(
+            *("MinMaxObserver", "PerChannelMinMaxObserver", "HistogramObserver"),
+            *("MovingAverageMinMaxObserver", "MovingAveragePerChannelMinMaxObserver"),
+        ),
+    )
 
 
 def with_layer_versions(state: Mapping[str, Tensor], current: Mapping[str, Any]) -> dict[str, Any]:

@@ -69,6 +69,11 @@ def constant_int(value: Any) -> int:
     return parse(value, "i")
 
 
+def constant_text(value: Any) -> str:
+    """Inside a symbolic function, the string that a graph value holds."""
+    return value.node().s("value")
+
+
 def _utils() -> Any:
     # The exporter moved to its private package in torch 2.9.
     return optional("torch.onnx._internal.torchscript_exporter.utils:", "torch.onnx.utils:")

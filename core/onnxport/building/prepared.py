@@ -24,6 +24,7 @@ from onnxport.building.model.device import moved_to
 from onnxport.building.model.inference import for_inference, plain_execution
 from onnxport.building.model.outputs import Leaf
 from onnxport.building.model.program import Program, Signature
+from onnxport.building.model.quantizers import freeze_quantizers, require_observers_off
 from onnxport.building.model.randomness import seeded
 from onnxport.building.model.snapshot import Snapshot
 from onnxport.building.runner import Runner
@@ -92,6 +93,7 @@ class PreparedModel:
             if self.patch:
                 module = self.patch(copy_sharing_weights(module), stack)
                 module = for_inference(module, _input_dtypes(self.plan))
+            freeze_quantizers(module)
             arguments = bind(module, self.plan.arguments, self.built.constants)
             yield Program(module, replace(self.program.signature, arguments=arguments), rewrites)
 
@@ -119,6 +121,7 @@ def prepare_model(
         stack.callback(Snapshot(model.module).restore)
         stack.enter_context(plain_execution())
         module = for_inference(model.module, _input_dtypes(plans[0]))
+        require_observers_off(module)
 
         context.progress("Running the model")
         runner = Runner(module, model.constants, options.seed, loaded.unloaded)

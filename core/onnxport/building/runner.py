@@ -11,6 +11,7 @@ from torch import nn
 
 from onnxport.building.inputs.draw import draw
 from onnxport.building.inputs.first_run import FirstRun, find_accepted_inputs
+from onnxport.building.inputs.lengths import with_valid_lengths
 from onnxport.building.inputs.plan import Plan
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.binding import bind
@@ -53,7 +54,12 @@ class Runner:
     def first_run(self, plan: Plan, at: Sizes | None = None) -> FirstRun:
         """Raises `InputsRejected` if the model takes no values that the plan allows."""
         program = self.program(plan)
-        return find_accepted_inputs(plan, lambda *given: self._call(program, given), self._seed, at)
+
+        def call(*given: torch.Tensor) -> list[Leaf]:
+            return self._call(program, given)
+
+        plan = with_valid_lengths(plan, self._module, call)
+        return find_accepted_inputs(plan, call, self._seed, at)
 
     def draw(self, plan: Plan, sizes: Sizes) -> Feed:
         return draw(plan, sizes, (self._seed, 0))

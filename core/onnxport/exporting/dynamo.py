@@ -19,6 +19,7 @@ from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.location import model_frames
 from onnxport.building.model.program import Program
 from onnxport.errors import ExportError, brief
+from onnxport.exporting import primitives
 from onnxport.exporting.protocol import (
     ExportStrategy,
     Failure,
@@ -70,7 +71,7 @@ class DynamoExporter:
                     opset_version=strategy.opset,
                     input_names=list(request.plan.names),
                     output_names=request.program.output_names,
-                    custom_translation_table={operator.floordiv: _floor_divide_sizes},
+                    custom_translation_table={operator.floordiv: _floor_divide_sizes, **primitives.TRANSLATIONS},
                     optimize=False,
                     verbose=False,
                 )

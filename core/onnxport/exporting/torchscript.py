@@ -12,6 +12,7 @@ from onnx.numpy_helper import from_array
 from onnxport._torch import legacy_exporter
 from onnxport.building.model.arrays import to_array, to_tensor
 from onnxport.errors import ExportError, brief
+from onnxport.exporting import primitives
 from onnxport.exporting.protocol import ExportStrategy, Failure, Request, UnsupportedOperator
 from onnxport.exporting.symbolics import SYMBOLICS
 from onnxport.graph import store
@@ -71,7 +72,7 @@ def _export_without_weights(request: Request, opset: int, path: Path) -> dict[st
         name: {index: dim for index, dim in enumerate(shape) if isinstance(dim, str)}
         for name, shape in zip(plan.names, plan.declared_shapes(), strict=True)
     }
-    with torch.no_grad(), legacy_exporter.translating(SYMBOLICS, opset):
+    with torch.no_grad(), legacy_exporter.translating(SYMBOLICS | primitives.SYMBOLICS, opset):
         return legacy_exporter.export(
             program,
             tuple(map(to_tensor, request.example)),

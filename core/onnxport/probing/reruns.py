@@ -30,6 +30,12 @@ _THRESHOLDS = {
     *("gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "bucketize"),
     *("remainder", "fmod", "floor_divide", "frac"),
 }
+_QUANTIZING = {
+    "fake_quantize_per_tensor_affine_cachemask",
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+    "fake_quantize_per_channel_affine_cachemask",
+    "_fused_moving_avg_obs_fq_helper",
+}
 _INTEGERS = (torch.int32, torch.int64, torch.uint8)
 _TIE_WIDTHS = (1e-6, 1e-6, 5e-6, 5e-6, 3e-5, 3e-5)
 """Values this close, relative to their size, count as tied. Each gives two reruns."""
@@ -183,7 +189,9 @@ class _TieBreaking(_Noisy):
         if name == "nms":
             return func(self._moved(values), self._moved(args[1]), *args[2:], **kwargs)
         truncates = name == "_to_copy" and kwargs.get("dtype") in _INTEGERS
-        if (name in _THRESHOLDS or truncates) and values.is_floating_point():
+        # Weights are the same numbers in the file, and are rounded there as in torch.
+        quantizes = name in _QUANTIZING and not isinstance(values, torch.nn.Parameter)
+        if (name in _THRESHOLDS or truncates or quantizes) and values.is_floating_point():
             # Zeros and whole numbers are exact in every runtime.
             moved = torch.where(values == values.round(), values, self._moved(values))
             return func(moved, *args[1:], **kwargs)

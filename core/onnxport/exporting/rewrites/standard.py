@@ -10,14 +10,16 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from onnxport._torch.capture import surviving_errors
 from onnxport._torch.dispatch import tensors_in
 from onnxport.building.inputs.plan import Plan
-from onnxport.errors import brief
 from onnxport.exporting.rewrites.calls import Intercepting, call_name, replaced
+from onnxport.exporting.rewrites.complex_numbers.lowering import ComplexLowering
+from onnxport.exporting.rewrites.log import RewriteLog
+from onnxport.exporting.rewrites.packed_sequences import PackedSequences
 from onnxport.exporting.rewrites.selections import Selections
 from onnxport.exporting.rewrites.spellings import Spelling, spelling_of
 from onnxport.exporting.rewrites.table import TABLE, Entry, Target
+from onnxport.exporting.rewrites.transformers import masks_taken_as_given
 
 _TOPICS = (
     "attention",
@@ -33,6 +35,7 @@ _TOPICS = (
     "pooling",
     "pooling_windows",
     "products",
+    "quantization",
     "ranges",
     "reductions",
     "resizing",
@@ -42,6 +45,7 @@ _TOPICS = (
     "sorting",
     "special_functions",
     "tensors",
+    "windows",
 )
 """The files whose rewrites make up the table."""
 
@@ -59,41 +63,43 @@ class StandardRewrites:
             Selections(any(axis.min == 0 for axis in plan.axes.values())),
             tuple(plan.axes.values()),
         )
-        self._used: list[str] = []
-        self._failures: dict[str, str] = {}
+        self._log = RewriteLog()
 
     @property
     def used(self) -> list[str]:
         """What has been rewritten so far, and what could not be, in words that follow "rewrote"."""
         failures = [
             f"nothing for a call of {description} (the rewrite failed: {reason})"
-            for description, reason in self._failures.items()
+            for description, reason in self._log.failures.items()
         ]
-        return [*dict.fromkeys(self._used), *failures]
+        return [*dict.fromkeys(self._log.used), *failures]
 
     @contextmanager
     def active(self) -> Iterator[None]:
         checkpointing = torch.utils.checkpoint.CheckpointFunction
+        sequences = PackedSequences(self._log)
         with (
             replaced(checkpointing, "apply", self._call_without_checkpoint),
+            masks_taken_as_given(self._log),
+            sequences.active(),
+            # A call goes to the last of these first, and what one calls goes to those before it.
             Intercepting(self._call),
+            Intercepting(sequences.call),
+            Intercepting(ComplexLowering(self._target, self._log).call),
         ):
             yield
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         spelling = spelling_of(call_name(func))
         entry = TABLE.get(spelling.name)
-        result, failure = NotImplemented, None
         if entry and self._applies(entry, args, kwargs):
-            try:
-                result = self._rewritten(entry, spelling, args, kwargs)
-            except Exception as error:
-                failure = brief(error, 120)
-        if result is NotImplemented:
+            result = self._log.attempt(
+                entry.description,
+                lambda: self._rewritten(entry, spelling, args, kwargs),
+                lambda: func(*args, **kwargs),
+            )
+        else:
             result = func(*args, **kwargs)
-        # This is not reached if torch refuses the call too, which is no fault of the rewrite.
-        if entry and failure is not None:
-            self._failures.setdefault(entry.description, failure)
         self._target.selections.note_call(spelling.name, args, kwargs, result)
         return result
 
@@ -108,18 +114,16 @@ class StandardRewrites:
     def _rewritten(self, entry: Entry, spelling: Spelling, args: Any, kwargs: Any) -> Any:
         args, kwargs = spelling.arguments(args, kwargs)
         is_in_place = kwargs.pop("inplace", False) or spelling.is_in_place
-        with surviving_errors():
-            result = entry.function(self._target, *args, **kwargs)
+        result = entry.function(self._target, *args, **kwargs)
         if result is NotImplemented:
             return result
         if is_in_place:
             result = (args[0] if args else kwargs["input"]).copy_(result)
-        self._used.append(entry.description)
         return result
 
     def _call_without_checkpoint(self, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
         """Checkpointing matters only for the backward pass, and hides the function from a trace."""
-        self._used.append("activation checkpointing")
+        self._log.used.append("activation checkpointing")
         return function(*args)
 
 

@@ -1,0 +1,1 @@
+"""Computes with complex numbers as pairs of real tensors, since ONNX Runtime has no others."""

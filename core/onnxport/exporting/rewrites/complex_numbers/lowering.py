@@ -1,0 +1,143 @@
+"""Replaces each call on complex tensors with calls on their real and imaginary parts.
+
+The model still gets true complex tensors, so its checks of types and dtypes work as ever. But each
+is only a handle: a call that takes it is given the two parts that it was made from. Nothing in the
+graph reads the handles, so the exporters drop them.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from onnxport._torch.dispatch import leaves_of
+from onnxport._torch.tracer import untraced
+from onnxport.exporting.rewrites.calls import call_name
+from onnxport.exporting.rewrites.complex_numbers import creation, layout
+from onnxport.exporting.rewrites.complex_numbers.parts import TABLE, Parts
+from onnxport.exporting.rewrites.log import RewriteLog
+from onnxport.exporting.rewrites.spellings import Spelling, spelling_of
+from onnxport.exporting.rewrites.table import Target
+
+for _topic in ("arithmetic", "fourier", "products", "spectrograms"):
+    importlib.import_module(f"{__package__}.{_topic}")
+
+_OPERATORS = {"add", "sub", "mul", "div", "truediv", "matmul", "neg", "abs", "eq", "ne"}
+"""The `op` of the methods `__op__`, `__rop__` and `__iop__`."""
+_ASK_THE_HANDLE = {
+    *("dtype", "device", "layout", "requires_grad", "ndim", "dim", "ndimension"),
+    *("is_complex", "is_floating_point", "is_conj", "is_cuda", "is_contiguous", "is_nested"),
+}
+"""Their answers are constants of the graph."""
+
+
+class ComplexLowering:
+    def __init__(self, target: Target, log: RewriteLog) -> None:
+        self._target, self._log = target, log
+        self._parts = WeakIdKeyDictionary()
+        """Of each handle."""
+
+    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        name = call_name(func)
+        if name in _ASK_THE_HANDLE:
+            return func(*args, **kwargs)
+        spelling = _spelling_of(name)
+        entry = TABLE.get(spelling.name)
+        is_complex = any(map(_is_complex, leaves_of((args, kwargs))))
+        if not (is_complex or (entry and entry.takes_real)):
+            return func(*args, **kwargs)
+        description = entry.description if entry else "complex numbers"
+        return self._log.attempt(
+            description,
+            lambda: self._lowered(func, spelling, args, kwargs),
+            lambda: self._as_it_stands(func, args, kwargs),
+        )
+
+    def _lowered(self, func: Any, spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("out") is not None:
+            return NotImplemented
+        split_args = _mapped(self._split, args)
+        split_kwargs = {key: _mapped(self._split, value) for key, value in kwargs.items()}
+        if entry := TABLE.get(spelling.name):
+            split_args, split_kwargs = spelling.arguments(split_args, split_kwargs)
+            result = entry.function(self._target, *split_args, **split_kwargs)
+            if spelling.is_in_place and result is not NotImplemented:
+                split_args[0].real.copy_(result.real)
+                split_args[0].imag.copy_(result.imag)
+        elif spelling.name in creation.FACTORIES:
+            result = creation.made(func, spelling.name, split_args, split_kwargs)
+        else:
+            result = layout.on_each_part(func, spelling.name, split_args, split_kwargs)
+        if spelling.is_in_place and result is not NotImplemented:
+            return args[0]
+        return _mapped(self._handle, result)
+
+    def _as_it_stands(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Leave the call to the exporter. dynamo translates some complex operators itself."""
+        handles: dict[int, Tensor] = {}
+
+        def up_to_date(value: Any) -> Any:
+            # The parts may have been changed in place since the handle was made.
+            if not (isinstance(value, Tensor) and value in self._parts):
+                return value
+            fresh = torch.complex(self._parts[value].real, self._parts[value].imag)
+            handles[id(fresh)] = value
+            return fresh
+
+        def with_parts(value: Any) -> Any:
+            if not (isinstance(value, Tensor) and value.is_complex()):
+                return value
+            handle = handles.get(id(value), value)
+            self._parts[handle] = Parts(*torch.view_as_real(value.resolve_conj()).unbind(-1))
+            return handle
+
+        fresh_args = _mapped(up_to_date, args)
+        fresh_kwargs = {key: _mapped(up_to_date, value) for key, value in kwargs.items()}
+        return _mapped(with_parts, func(*fresh_args, **fresh_kwargs))
+
+    def _split(self, value: Any) -> Any:
+        if isinstance(value, complex):
+            return Parts(value.real, value.imag)
+        if not (isinstance(value, Tensor) and value.is_complex()):
+            return value
+        if value not in self._parts:
+            # No call made this tensor, so it is a weight or a constant. The TorchScript exporter
+            # cannot take one apart, and gets the parts as constants.
+            with untraced():
+                pairs = torch.view_as_real(value.detach().resolve_conj())
+                self._parts[value] = Parts(pairs[..., 0].clone(), pairs[..., 1].clone())
+        return self._parts[value]
+
+    def _handle(self, value: Any) -> Any:
+        if not isinstance(value, Parts):
+            return value
+        handle = torch.complex(value.real, value.imag)
+        self._parts[handle] = value
+        return handle
+
+
+def _is_complex(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype.is_complex
+    return isinstance(value, complex) or (isinstance(value, torch.dtype) and value.is_complex)
+
+
+def _spelling_of(name: str) -> Spelling:
+    operator = name.strip("_") if name.startswith("__") else ""
+    if operator in _OPERATORS:
+        return Spelling(operator)
+    if operator[1:] in _OPERATORS and operator[0] in "ri":
+        return Spelling(operator[1:], operator[0] == "i", operator[0] == "r")
+    return spelling_of(name)
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Only plain lists and tuples are entered, so a `torch.Size` stays one."""
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(function, item) for item in value)
+    return function(value)
