@@ -34,6 +34,17 @@ def is_convolution(module: nn.Module) -> bool:
     return isinstance(module, getattr(nn.modules.conv, "_ConvNd", _PUBLIC_CONVOLUTIONS))
 
 
+def is_quantized(module: nn.Module) -> bool:
+    """Whether it is one of the layers that `convert` and `quantize_dynamic` put into a model."""
+    packages = (kind.__module__.split(".") for kind in type(module).__mro__)
+    return any(
+        parts[:3] == ["torch", "ao", "nn"] and "quantized" in parts and "reference" not in parts
+        # A `FloatFunctional` lives there too, and is part of the float model.
+        for parts in packages
+        if "functional_modules" not in parts
+    )
+
+
 def causal_mask_detector() -> tuple[Any, str] | None:
     """The module and the name of the function with which `nn.Transformer` inspects its masks."""
     module, name = nn.modules.transformer, "_detect_is_causal_mask"

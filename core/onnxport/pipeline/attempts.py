@@ -26,6 +26,7 @@ from onnxport.probing.trace_analysis.leak_error import leak_error
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad
 from onnxport.spec import Sizes
+from onnxport.verifying.explain.low_precision import blame_low_precision
 from onnxport.verifying.explain.mismatch import Stage, mismatch_error, size_lines
 from onnxport.verifying.explain.operators import half_precision_fix, unsupported_operator
 
@@ -167,6 +168,8 @@ class ExportSearch:
             error.message += (
                 f"\nThe branches cannot become If nodes: {self._why_no_branches.message}."
             )
+        if not working_opset and not self.analysis.leaks:
+            blame_low_precision(error, self.model)
         if working_opset:
             if why := why_opset_is_out_of_reach(self.options.opset):
                 error = ExportError(

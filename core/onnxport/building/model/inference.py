@@ -48,7 +48,8 @@ def plain_execution() -> Iterator[None]:
     The fast path cannot be exported, and it alone returns zeros at padded positions.
     """
     with ExitStack() as stack:
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        # The model's own autocast regions inherit the second setting. Cached casts stop a trace.
+        stack.enter_context(torch.autocast("cpu", enabled=False, cache_enabled=False))
         stack.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
         )

@@ -61,7 +61,7 @@ def _frozen(quantizer: Any) -> Callable[[Tensor], Tensor]:
     if isinstance(quantizer, quantization_classes().fused):
         # It works its scale out anew on each call, so the stored one may be out of date.
         quantizer = copy.deepcopy(quantizer)
-        shape = [1] * max(quantizer.ch_axis, 0) + [observer.min_val.numel()]
+        shape = [1] * max(quantizer.ch_axis, 0) + [observer.min_val.numel(), 1]
         quantizer.forward(torch.zeros(shape))
     limits = {"quant_min": observer.quant_min, "quant_max": observer.quant_max}
     if quantizer.is_per_channel:

@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from torch.utils.weak import WeakIdKeyDictionary
 
 from onnxport._torch.dispatch import tensors_in
-from onnxport.exporting.rewrites.calls import call_name, replaced
+from onnxport.exporting.rewrites.calls import Intercepting, call_name, replaced
 from onnxport.exporting.rewrites.log import RewriteLog
 from onnxport.exporting.rewrites.recurrent import run_layers
 
@@ -46,13 +46,14 @@ class PackedSequences:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """The layers' own `forward` reads the size of the batch from a tensor's values."""
         with ExitStack() as stack:
+            # The layers' own `forward` reads the size of the batch from a tensor's values.
             for layer in (nn.LSTM, nn.GRU, nn.RNN):
                 stack.enter_context(replaced(layer, "forward", self._forward(layer.forward)))
-            yield
+            with Intercepting(self._call):
+                yield
 
-    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = call_name(func)
         if name == "_pack_padded_sequence":
             return self._log.attempt(

@@ -77,15 +77,13 @@ class StandardRewrites:
     @contextmanager
     def active(self) -> Iterator[None]:
         checkpointing = torch.utils.checkpoint.CheckpointFunction
-        sequences = PackedSequences(self._log)
         with (
             replaced(checkpointing, "apply", self._call_without_checkpoint),
             masks_taken_as_given(self._log),
-            sequences.active(),
             # A call goes to the last of these first, and what one calls goes to those before it.
             Intercepting(self._call),
-            Intercepting(sequences.call),
-            Intercepting(ComplexLowering(self._target, self._log).call),
+            PackedSequences(self._log).active(),
+            ComplexLowering(self._target, self._log).active(),
         ):
             yield
 

@@ -78,16 +78,6 @@ def _imag(target: Target, input: Parts) -> Any:
     return input.imag
 
 
-@lowers("set real")
-def _set_real(target: Target, input: Parts, value: Any) -> None:
-    input.real.copy_(torch.zeros_like(input.real) + value)
-
-
-@lowers("set imag")
-def _set_imag(target: Target, input: Parts, value: Any) -> None:
-    input.imag.copy_(torch.zeros_like(input.imag) + value)
-
-
 @lowers("to", "type", "type_as")
 def _to(target: Target, input: Any, *args: Any, **kwargs: Any) -> Any:
     for value in (*args, *kwargs.values()):

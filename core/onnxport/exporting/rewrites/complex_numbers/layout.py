@@ -11,7 +11,7 @@ from torch.nn import functional
 from onnxport.exporting.rewrites.complex_numbers.parts import Parts, as_parts, lowers
 from onnxport.exporting.rewrites.table import Target
 
-_READ_SIZES = {"shape", "size", "numel", "nelement", "__len__"}
+_READ_SIZES = {"shape", "size", "numel", "nelement", "__len__", "ndim", "dim", "ndimension"}
 _ONE_OPERAND = {
     *("__getitem__", "select", "narrow", "index_select", "gather", "take", "take_along_dim"),
     *("masked_select", "chunk", "split", "split_with_sizes", "tensor_split", "unbind"),

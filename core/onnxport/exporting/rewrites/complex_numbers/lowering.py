@@ -8,16 +8,17 @@ graph reads the handles, so the exporters drop them.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from onnxport._torch.dispatch import leaves_of
+from onnxport._torch.dispatch import dtype_of, leaves_of
 from onnxport._torch.tracer import untraced
-from onnxport.exporting.rewrites.calls import call_name
+from onnxport.exporting.rewrites.calls import Intercepting, call_name, replaced
 from onnxport.exporting.rewrites.complex_numbers import creation, layout
 from onnxport.exporting.rewrites.complex_numbers.parts import TABLE, Parts
 from onnxport.exporting.rewrites.log import RewriteLog
@@ -30,7 +31,7 @@ for _topic in ("arithmetic", "fourier", "products", "spectrograms"):
 _OPERATORS = {"add", "sub", "mul", "div", "truediv", "matmul", "neg", "abs", "eq", "ne"}
 """The `op` of the methods `__op__`, `__rop__` and `__iop__`."""
 _ASK_THE_HANDLE = {
-    *("dtype", "device", "layout", "requires_grad", "ndim", "dim", "ndimension"),
+    *("dtype", "device", "layout", "requires_grad"),
     *("is_complex", "is_floating_point", "is_conj", "is_cuda", "is_contiguous", "is_nested"),
 }
 """Their answers are constants of the graph."""
@@ -42,7 +43,16 @@ class ComplexLowering:
         self._parts = WeakIdKeyDictionary()
         """Of each handle."""
 
-    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with (
+            replaced(Tensor, "real", _AssignablePart("real")),
+            replaced(Tensor, "imag", _AssignablePart("imag")),
+            Intercepting(self._call),
+        ):
+            yield
+
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = call_name(func)
         if name in _ASK_THE_HANDLE:
             return func(*args, **kwargs)
@@ -109,7 +119,7 @@ class ComplexLowering:
             # No call made this tensor, so it is a weight or a constant. The TorchScript exporter
             # cannot take one apart, and gets the parts as constants.
             with untraced():
-                pairs = torch.view_as_real(value.detach().resolve_conj())
+                pairs = torch.view_as_real(value.resolve_conj()).detach()
                 self._parts[value] = Parts(pairs[..., 0].clone(), pairs[..., 1].clone())
         return self._parts[value]
 
@@ -121,9 +131,24 @@ class ComplexLowering:
         return handle
 
 
+class _AssignablePart:
+    """torch hides `z.real = x` from a function mode, so the handle would be changed instead."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+        self._original = getattr(Tensor, name)
+
+    def __get__(self, tensor: Tensor | None, owner: Any = None) -> Any:
+        return self if tensor is None else self._original.__get__(tensor)
+
+    def __set__(self, tensor: Tensor, value: Any) -> None:
+        part = self.__get__(tensor)
+        part.copy_(torch.zeros_like(part) + value)
+
+
 def _is_complex(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return value.dtype.is_complex
+        return dtype_of(value).is_complex
     return isinstance(value, complex) or (isinstance(value, torch.dtype) and value.is_complex)
 
 

@@ -52,10 +52,10 @@ def transform(
 def resized(values: Tensor, length: Any) -> Tensor:
     """Cut, or padded with zeros, to `length` along the last axis."""
     present = values.shape[-1]
-    if isinstance(present, int) and isinstance(length, int):
-        return values[..., :length] if present >= length else _padded(values, length - present)
-    # Comparing the two would freeze the answer.
-    return _padded(values, length)[..., :length]
+    if isinstance(present, torch.SymInt) or isinstance(length, torch.SymInt):
+        # `torch.export` would assume the sign of their difference.
+        return _padded(values, length)[..., :length]
+    return _padded(values, length - present)
 
 
 def _padded(values: Tensor, count: Any) -> Tensor:

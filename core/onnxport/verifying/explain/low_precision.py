@@ -1,0 +1,56 @@
+"""Explains the failure of a model that is already quantized, or that computes under autocast."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from onnxport._torch.layers import is_quantized
+from onnxport.building.model.location import Location, label, locate, model_frames, module_names
+from onnxport.building.prepared import PreparedModel
+from onnxport.errors import Mismatch, OnnxportError
+from onnxport.exporting.rewrites.calls import Intercepting
+from onnxport.runtimes.protocol import CannotLoad
+
+
+def blame_low_precision(error: OnnxportError, model: PreparedModel) -> None:
+    """If the model is of either kind, give the error that cause and its cure."""
+    modules = model.program.model.named_modules()
+    if quantized := next((label(name, m) for name, m in modules if is_quantized(m)), None):
+        cause = (
+            f"The model is already quantized, from {quantized} on, and most of torch's integer "
+            "kernels have no exact form in ONNX."
+        )
+        error.fix = (
+            "Export it as it was before convert() or quantize_dynamic(). Frozen fake quantization "
+            "becomes Q/DQ nodes, and a float model can be quantized with --precision int8."
+        )
+    elif isinstance(error, Mismatch | CannotLoad) and (found := _first_autocast(model)):
+        dtype, location = found
+        cause = (
+            f"The model computes in {str(dtype).removeprefix('torch.')} under torch.autocast, "
+            f"which ONNX Runtime lacks for many operators and rounds differently:\n{location}"
+        )
+        error.fix = "Remove that autocast region for the export, or give it enabled=False."
+    else:
+        return
+    error.message = f"{error.message.splitlines()[0]}\n{cause}"
+
+
+def _first_autocast(model: PreparedModel) -> tuple[torch.dtype, Location] | None:
+    """The first call whose result has the dtype of an autocast region."""
+    found: list[tuple[torch.dtype, Location]] = []
+
+    def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result, dtype = func(*args, **kwargs), torch.get_autocast_dtype("cpu")
+        is_cast = isinstance(result, torch.Tensor) and result.dtype == dtype
+        if is_cast and not found and torch.is_autocast_enabled("cpu"):
+            found.append((dtype, locate(model_frames(), module_names(model.program.model))))
+        return result
+
+    model.snapshot.restore()
+    with suppress(Exception), Intercepting(call):
+        model.program.run(model.example_inputs())
+    return found[0] if found else None
