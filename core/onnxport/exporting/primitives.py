@@ -22,14 +22,24 @@ _library.define(
     "recurrent(Tensor x, Tensor w, Tensor r, Tensor b, Tensor lengths, Tensor hidden, Tensor cell, "
     "str mode, int size, int directions) -> (Tensor, Tensor, Tensor)"
 )
+_library.define("quantized(Tensor x, Tensor scale, Tensor zero_point, int axis) -> Tensor")
 dft = torch.ops.onnxport.dft.default
 """The Fourier transform of [rows, length, 2]."""
 recurrent = torch.ops.onnxport.recurrent.default
 """One layer of an LSTM, GRU or RNN. `mode` is as in `nn.RNNBase`."""
+quantized = torch.ops.onnxport.quantized.default
+"""QuantizeLinear and then DequantizeLinear. A scale that is a vector lies along `axis`."""
 
 
 def _dft(pairs: Tensor) -> Tensor:
     return torch.view_as_real(torch.fft.fft(torch.view_as_complex(pairs.contiguous())))
+
+
+def _quantized(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int) -> Tensor:
+    limits = torch.iinfo(zero_point.dtype)
+    shape = [-1] + [1] * (x.ndim - 1 - axis) if scale.ndim else []
+    step, zero = scale.reshape(shape), zero_point.reshape(shape)
+    return (((x / step).round() + zero).clamp(limits.min, limits.max) - zero) * step
 
 
 def _recurrent(
@@ -82,6 +92,8 @@ def _recurrent_shapes(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 _library.impl("dft", _dft, "CPU")
 _library.impl("recurrent", _recurrent, "CPU")
+_library.impl("quantized", _quantized, "CPU")
+torch.library.register_fake(quantized, lambda x, *grid: x.new_empty(x.shape), lib=_library)
 torch.library.register_fake(dft, lambda pairs: pairs.new_empty(pairs.shape), lib=_library)
 torch.library.register_fake(recurrent, _recurrent_shapes, lib=_library)
 
@@ -136,14 +148,30 @@ def _dft_translation(pairs: Any) -> Any:
     return opset18.DFT(pairs, axis=1)
 
 
+def _quantized_symbolic(graph: Any, x: Any, scale: Any, zero_point: Any, axis: Any) -> Any:
+    # The attribute came with opset 13, and 1 is its default.
+    attributes = {} if constant_int(axis) == 1 else {"axis_i": constant_int(axis)}
+    integers = graph.op("QuantizeLinear", x, scale, zero_point, **attributes)
+    return graph.op("DequantizeLinear", integers, scale, zero_point, **attributes).setType(x.type())
+
+
+def _quantized_translation(x: Any, scale: Any, zero_point: Any, axis: int) -> Any:
+    from onnxscript import opset18
+
+    integers = opset18.QuantizeLinear(x, scale, zero_point, axis=axis)
+    return opset18.DequantizeLinear(integers, scale, zero_point, axis=axis)
+
+
 SYMBOLICS: dict[str, Callable[..., Any]] = {
     # The default axis is 1 up to opset 19 and -2 from then on, which is the same one here.
     "onnxport::dft": lambda graph, pairs: graph.op("DFT", pairs),
     "onnxport::recurrent": _recurrent_symbolic,
+    "onnxport::quantized": _quantized_symbolic,
 }
 """For the TorchScript exporter."""
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     dft: _dft_translation,
     recurrent: _recurrent_translation,
+    quantized: _quantized_translation,
 }
 """For dynamo."""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from onnxport.exporting.primitives import quantized
 from onnxport.exporting.rewrites.operands import as_tensor
 from onnxport.exporting.rewrites.table import Target, rewrite
 
-_BYTE_RANGES = ((0, 255), (-128, 127))
-"""Those of QuantizeLinear."""
 _PER_CHANNEL_OPSET = 13
 
 
@@ -22,13 +20,11 @@ def _per_tensor(
 ) -> Any:
     step, zero = as_tensor(scale, torch.float32), as_tensor(zero_point, torch.int32)
     step, zero = step.reshape(()), zero.reshape(())
-
-    def with_nodes(values: Tensor, low: int, high: int) -> Tensor:
-        return torch.fake_quantize_per_tensor_affine(values, step, zero, low, high)
-
-    if isinstance(input, torch.nn.Parameter):
-        input = _rounded(input, step)
-    return _with_nodes(input, step, zero, quant_min, quant_max, with_nodes)
+    values = _clipped(input, step, zero, quant_min, quant_max)
+    dtype = _byte_dtype(input, quant_min, quant_max)
+    if dtype is None or isinstance(input, torch.nn.Parameter):
+        values = _rounded(values, step)
+    return values.to(input.dtype) if dtype is None else quantized(values, step, zero.to(dtype), 1)
 
 
 @rewrite("fake_quantize_per_channel_affine", "fake quantization")
@@ -43,38 +39,29 @@ def _per_channel(
 ) -> Any:
     if zero_point.is_floating_point():
         return NotImplemented
-
-    def with_nodes(values: Tensor, low: int, high: int) -> Tensor:
-        return torch.fake_quantize_per_channel_affine(values, scale, zero_point, axis, low, high)
-
-    shape = [-1] + [1] * (input.ndim - 1 - axis % input.ndim)
+    shape = [-1] + [1] * (input.ndim - 1 - axis)
     step, zero = scale.reshape(shape), zero_point.reshape(shape)
-    if target.opset < _PER_CHANNEL_OPSET:
-        return _rounded(_clipped(input, step, zero, quant_min, quant_max), step)
-    return _with_nodes(_rounded(input, step), step, zero, quant_min, quant_max, with_nodes)
+    values = _rounded(_clipped(input, step, zero, quant_min, quant_max), step)
+    dtype = _byte_dtype(input, quant_min, quant_max)
+    if dtype is None or target.opset < _PER_CHANNEL_OPSET:
+        return values.to(input.dtype)
+    return quantized(values, scale, zero_point.to(dtype), axis)
 
 
-def _with_nodes(
-    input: Tensor,
-    step: Tensor,
-    zero: Tensor,
-    low: int,
-    high: int,
-    quantize: Callable[[Tensor, int, int], Tensor],
-) -> Tensor:
-    """A range that is wider than a byte has no nodes, and is plain arithmetic.
-
-    Even a whole byte is clipped first. Otherwise ONNX Runtime would fuse the layer before into an
-    integer kernel, which rounds the bias, and the weights too if the model leaves them as floats.
-    """
-    clipped = _clipped(input, step, zero, low, high)
-    for lowest, highest in _BYTE_RANGES:
-        if lowest <= low and high <= highest:
-            return quantize(clipped, lowest, highest)
-    return _rounded(clipped, step)
+def _byte_dtype(input: Tensor, low: int, high: int) -> torch.dtype | None:
+    """The nodes turn float32 into bytes. Any other rounding is left as plain arithmetic."""
+    for dtype in (torch.uint8, torch.int8) if input.dtype == torch.float32 else ():
+        if torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max:
+            return dtype
+    return None
 
 
 def _clipped(input: Tensor, step: Tensor, zero: Tensor, low: int, high: int) -> Tensor:
+    """Even a whole byte is clipped ahead of the nodes.
+
+    Otherwise ONNX Runtime would fuse the layer before into an integer kernel, which rounds the
+    bias, and the weights too if the model leaves them as floats.
+    """
     offset = zero.to(step.dtype)
     return input.maximum((low - offset) * step).minimum((high - offset) * step)
 

@@ -13,10 +13,13 @@ from onnxport.building.prepared import PreparedModel
 from onnxport.errors import Mismatch, OnnxportError
 from onnxport.exporting.rewrites.calls import Intercepting
 from onnxport.runtimes.protocol import CannotLoad
+from onnxport.verifying.explain.mismatch import Stage
 
 
 def blame_low_precision(error: OnnxportError, model: PreparedModel) -> None:
     """If the model is of either kind, give the error that cause and its cure."""
+    if isinstance(error, Mismatch) and error.stage in (Stage.PATCH, Stage.POST_PROCESSING):
+        return
     modules = model.program.model.named_modules()
     if quantized := next((label(name, m) for name, m in modules if is_quantized(m)), None):
         cause = (
@@ -24,10 +27,10 @@ def blame_low_precision(error: OnnxportError, model: PreparedModel) -> None:
             "kernels have no exact form in ONNX."
         )
         error.fix = (
-            "Export it as it was before convert() or quantize_dynamic(). Frozen fake quantization "
-            "becomes Q/DQ nodes, and a float model can be quantized with --precision int8."
+            "Export it as it was before convert() or quantize_dynamic(). "
+            "Fake quantization with its observers off becomes Q/DQ nodes."
         )
-    elif isinstance(error, Mismatch | CannotLoad) and (found := _first_autocast(model)):
+    elif _may_come_from_dtype(error) and (found := _first_autocast(model)):
         dtype, location = found
         cause = (
             f"The model computes in {str(dtype).removeprefix('torch.')} under torch.autocast, "
@@ -37,6 +40,12 @@ def blame_low_precision(error: OnnxportError, model: PreparedModel) -> None:
     else:
         return
     error.message = f"{error.message.splitlines()[0]}\n{cause}"
+
+
+def _may_come_from_dtype(error: OnnxportError) -> bool:
+    """A file that is right at some sizes and wrong at others has another fault."""
+    is_about_size = any({"static", "dynamic"} & set(s.options) for s in error.suggestions)
+    return isinstance(error, Mismatch | CannotLoad) and not is_about_size
 
 
 def _first_autocast(model: PreparedModel) -> tuple[torch.dtype, Location] | None:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from onnxport.exporting.rewrites.complex_numbers.parts import Parts, as_parts, lowers
-from onnxport.exporting.rewrites.complex_numbers.products import times
+from onnxport.exporting.rewrites.complex_numbers.products import product, times
 from onnxport.exporting.rewrites.operands import as_tensor
 from onnxport.exporting.rewrites.table import Target
 
 _MAX_REPEATED_PRODUCT = 8
 """A whole power up to this is multiplied out, which is more exact than going by the logarithm."""
-
-
-def _squared_abs(input: Parts) -> Any:
-    return input.real * input.real + input.imag * input.imag
 
 
 @lowers("add")
@@ -34,6 +31,30 @@ def _sub(target: Target, input: Any, other: Any, *, alpha: Any = 1) -> Any:
     return Parts(input.real - other.real, input.imag - other.imag)
 
 
+@lowers("rsub")
+def _rsub(target: Target, input: Any, other: Any, *, alpha: Any = 1) -> Any:
+    return _sub(target, other, input, alpha=alpha)
+
+
+@lowers("addcmul")
+def _addcmul(target: Target, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+    return _add(target, input, times(as_parts(tensor1), tensor2), alpha=value)
+
+
+@lowers("addmm", "addmv", "baddbmm")
+def _addmm(
+    target: Target, input: Parts, left: Parts, right: Parts, *, beta: Any = 1, alpha: Any = 1
+) -> Any:
+    # With a beta of zero the input may be uninitialized memory.
+    start = 0 if beta == 0 else times(input, beta)
+    return _add(target, start, product(torch.matmul, left, right), alpha=alpha)
+
+
+@lowers("lerp")
+def _lerp(target: Target, input: Parts, end: Parts, weight: Any) -> Any:
+    return _add(target, input, times(_sub(target, end, input), weight))
+
+
 @lowers("div", "truediv", "true_divide")
 def _div(target: Target, input: Any, other: Any, *, rounding_mode: None = None) -> Any:
     if not isinstance(other, Parts):
@@ -43,8 +64,8 @@ def _div(target: Target, input: Any, other: Any, *, rounding_mode: None = None) 
 
 @lowers("reciprocal")
 def _reciprocal(target: Target, input: Parts) -> Any:
-    size = _squared_abs(input)
-    return Parts(input.real / size, -input.imag / size)
+    size = _abs(target, input)
+    return Parts(input.real / size / size, -input.imag / size / size)
 
 
 @lowers("conj", "conj_physical", "_conj")
@@ -59,7 +80,13 @@ def _adjoint(target: Target, input: Parts) -> Any:
 
 @lowers("abs", "absolute")
 def _abs(target: Target, input: Parts) -> Any:
-    return _squared_abs(input).sqrt()
+    """The squares of the parts could overflow or vanish, in half precision already at 256."""
+    if not isinstance(input.real, Tensor):
+        return math.hypot(input.real, input.imag)
+    real, imag = input.real.abs(), input.imag.abs()
+    larger = real.maximum(imag)
+    ratio = real.minimum(imag) / larger.masked_fill(~(larger > 0), 1.0)
+    return larger * (1 + ratio * ratio).sqrt()
 
 
 @lowers("angle")
@@ -81,7 +108,25 @@ def _exp(target: Target, input: Parts) -> Any:
 
 @lowers("log")
 def _log(target: Target, input: Parts) -> Any:
-    return Parts(_squared_abs(input).log() / 2, _angle(target, input))
+    return Parts(_abs(target, input).log(), _angle(target, input))
+
+
+@lowers("log2")
+def _log2(target: Target, input: Parts) -> Any:
+    return _div(target, _log(target, input), math.log(2))
+
+
+@lowers("log10")
+def _log10(target: Target, input: Parts) -> Any:
+    return _div(target, _log(target, input), math.log(10))
+
+
+@lowers("expm1")
+def _expm1(target: Target, input: Parts) -> Any:
+    """In a form that does not cancel near zero."""
+    half_sin = (input.imag / 2).sin()
+    real = input.real.expm1() * input.imag.cos() - 2 * half_sin * half_sin
+    return Parts(real, _exp(target, input).imag)
 
 
 @lowers("sqrt")
@@ -94,6 +139,11 @@ def _sqrt(target: Target, input: Parts) -> Any:
         torch.where(is_left, smaller.abs(), larger),
         torch.where(is_left, torch.where(is_below, -larger, larger), smaller),
     )
+
+
+@lowers("rsqrt")
+def _rsqrt(target: Target, input: Parts) -> Any:
+    return _reciprocal(target, _sqrt(target, input))
 
 
 @lowers("square")
@@ -113,7 +163,7 @@ def _pow(target: Target, input: Any, exponent: Any) -> Any:
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
     base = base.map(lambda part: as_tensor(part, dtype))
     # Zero has no logarithm. Its powers are those of the real zero.
-    is_zero = _squared_abs(base) == 0
+    is_zero = _eq(target, base, 0)
     logarithm = _log(target, Parts(base.real.masked_fill(is_zero, 1.0), base.imag))
     power = _exp(target, times(logarithm, exponent))
     of_zero = torch.zeros_like(power.real) ** exponent.real
@@ -136,6 +186,24 @@ def _sin(target: Target, input: Parts) -> Any:
 def _cos(target: Target, input: Parts) -> Any:
     cosh, sinh = _cosh_and_sinh(input.imag)
     return Parts(input.real.cos() * cosh, -input.real.sin() * sinh)
+
+
+@lowers("sinh")
+def _sinh(target: Target, input: Parts) -> Any:
+    cosh, sinh = _cosh_and_sinh(input.real)
+    return Parts(sinh * input.imag.cos(), cosh * input.imag.sin())
+
+
+@lowers("cosh")
+def _cosh(target: Target, input: Parts) -> Any:
+    cosh, sinh = _cosh_and_sinh(input.real)
+    return Parts(cosh * input.imag.cos(), sinh * input.imag.sin())
+
+
+@lowers("tan")
+def _tan(target: Target, input: Parts) -> Any:
+    swapped = _tanh(target, Parts(input.imag, input.real))
+    return Parts(swapped.imag, swapped.real)
 
 
 @lowers("tanh")
@@ -167,6 +235,11 @@ def _isnan(target: Target, input: Parts) -> Any:
     return input.real.isnan() | input.imag.isnan()
 
 
+@lowers("isinf")
+def _isinf(target: Target, input: Parts) -> Any:
+    return input.real.isinf() | input.imag.isinf()
+
+
 @lowers("isfinite")
 def _isfinite(target: Target, input: Parts) -> Any:
     return input.real.isfinite() & input.imag.isfinite()
@@ -180,6 +253,13 @@ def _var(target: Target, input: Parts, *args: Any, **kwargs: Any) -> Any:
 @lowers("std")
 def _std(target: Target, input: Parts, *args: Any, **kwargs: Any) -> Any:
     return _var(target, input, *args, **kwargs).sqrt()
+
+
+@lowers("normalize")
+def _normalize(
+    target: Target, input: Parts, p: float = 2.0, dim: Any = 1, eps: float = 1e-12
+) -> Any:
+    return _div(target, input, _norm(target, input, p, dim, keepdim=True).clamp_min(eps))
 
 
 @lowers("linalg_vector_norm")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,24 +91,13 @@ def _to(target: Target, input: Any, *args: Any, **kwargs: Any) -> Any:
     return input if (args or kwargs) and not names_a_type else NotImplemented
 
 
-@lowers("cfloat", takes_real=True)
-def _cfloat(target: Target, input: Any) -> Any:
-    return _converted(input, torch.complex64)
+def _cast(dtype: torch.dtype, target: Target, input: Any, memory_format: Any = None) -> Any:
+    return _converted(input, dtype)
 
 
-@lowers("cdouble", takes_real=True)
-def _cdouble(target: Target, input: Any) -> Any:
-    return _converted(input, torch.complex128)
-
-
-@lowers("float")
-def _float(target: Target, input: Parts) -> Any:
-    return _converted(input, torch.float32)
-
-
-@lowers("double")
-def _double(target: Target, input: Parts) -> Any:
-    return _converted(input, torch.float64)
+for _name in ("chalf", "cfloat", "cdouble", "half", "float", "double"):
+    _dtype = getattr(torch, _name)
+    lowers(_name, takes_real=_dtype.is_complex)(partial(_cast, _dtype))
 
 
 def _converted(input: Any, dtype: torch.dtype) -> Any:

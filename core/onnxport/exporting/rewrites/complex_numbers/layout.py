@@ -21,6 +21,8 @@ _ONE_OPERAND = {
     *("flip", "fliplr", "flipud", "roll", "rot90", "tril", "triu"),
     *("diag", "diagonal", "diag_embed", "trace", "sum", "mean", "cumsum", "diff", "neg", "zero"),
     *("clone", "contiguous", "detach", "data", "cpu", "resolve_conj", "resolve_neg"),
+    *("hsplit", "vsplit", "dsplit", "linalg_diagonal", "pixel_shuffle", "pixel_unshuffle"),
+    *("negative", "positive", "nan_to_num"),
 }
 _SEVERAL_OPERANDS = {
     **dict.fromkeys(("cat", "concat", "concatenate", "stack"), ((0, "tensors"),)),
@@ -28,6 +30,8 @@ _SEVERAL_OPERANDS = {
     "copy": ((0, "input"), (1, "src")),
     "fill": ((0, "input"), (1, "value")),
     "masked_fill": ((0, "input"), (2, "value")),
+    "index_fill": ((0, "input"), (3, "value")),
+    "masked_scatter": ((0, "input"), (2, "source")),
     "__setitem__": ((0, "input"), (2, "value")),
     "index_put": ((0, "input"), (2, "values")),
     **dict.fromkeys(("index_add", "index_copy"), ((0, "input"), (3, "source"))),
@@ -89,6 +93,22 @@ def _pad(target: Target, input: Parts, pad: Any, mode: str = "constant", value: 
     return Parts(
         functional.pad(input.real, pad, mode, value), functional.pad(input.imag, pad, mode)
     )
+
+
+@lowers("broadcast_tensors")
+def _broadcast_tensors(target: Target, *tensors: Any) -> Any:
+    real, imag = (torch.broadcast_tensors(*_part(part, tensors)) for part in ("real", "imag"))
+    return tuple(
+        Parts(*parts) if isinstance(given, Parts) else parts[0]
+        for given, *parts in zip(tensors, real, imag, strict=True)
+    )
+
+
+@lowers("dropout", "dropout1d", "dropout2d", "dropout3d")
+def _dropout(
+    target: Target, input: Parts, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    return NotImplemented if training and p else input
 
 
 @lowers("where")

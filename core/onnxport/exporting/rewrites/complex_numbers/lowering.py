@@ -10,13 +10,14 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from onnxport._torch.dispatch import dtype_of, leaves_of
+from onnxport._torch.dispatch import dtype_of
 from onnxport._torch.tracer import untraced
 from onnxport.exporting.rewrites.calls import Intercepting, call_name, replaced
 from onnxport.exporting.rewrites.complex_numbers import creation, layout
@@ -58,9 +59,10 @@ class ComplexLowering:
             return func(*args, **kwargs)
         spelling = _spelling_of(name)
         entry = TABLE.get(spelling.name)
-        is_complex = any(map(_is_complex, leaves_of((args, kwargs))))
-        if not (is_complex or (entry and entry.takes_real)):
-            return func(*args, **kwargs)
+        if not (_holds_complex((*args, *kwargs.values())) or (entry and entry.takes_real)):
+            result = func(*args, **kwargs)
+            # A call such as `eigvals` makes a complex tensor, which must not pass for a constant.
+            return _mapped(self._adopted, result) if _holds_complex(result) else result
         description = entry.description if entry else "complex numbers"
         return self._log.attempt(
             description,
@@ -100,15 +102,19 @@ class ComplexLowering:
             return fresh
 
         def with_parts(value: Any) -> Any:
-            if not (isinstance(value, Tensor) and value.is_complex()):
-                return value
-            handle = handles.get(id(value), value)
-            self._parts[handle] = Parts(*torch.view_as_real(value.resolve_conj()).unbind(-1))
-            return handle
+            return self._adopted(value, handles.get(id(value)))
 
         fresh_args = _mapped(up_to_date, args)
         fresh_kwargs = {key: _mapped(up_to_date, value) for key, value in kwargs.items()}
         return _mapped(with_parts, func(*fresh_args, **fresh_kwargs))
+
+    def _adopted(self, value: Any, handle: Tensor | None = None) -> Any:
+        """Take apart a complex tensor that the exporter computes."""
+        if not (isinstance(value, Tensor) and value.is_complex()):
+            return value
+        handle = value if handle is None else handle
+        self._parts[handle] = Parts(*torch.view_as_real(value.resolve_conj()).unbind(-1))
+        return handle
 
     def _split(self, value: Any) -> Any:
         if isinstance(value, complex):
@@ -146,12 +152,15 @@ class _AssignablePart:
         part.copy_(torch.zeros_like(part) + value)
 
 
-def _is_complex(value: Any) -> bool:
+def _holds_complex(value: Any) -> bool:
     if isinstance(value, Tensor):
         return dtype_of(value).is_complex
+    if isinstance(value, list | tuple):
+        return any(map(_holds_complex, value))
     return isinstance(value, complex) or (isinstance(value, torch.dtype) and value.is_complex)
 
 
+@cache
 def _spelling_of(name: str) -> Spelling:
     operator = name.strip("_") if name.startswith("__") else ""
     if operator in _OPERATORS:
@@ -162,7 +171,7 @@ def _spelling_of(name: str) -> Spelling:
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Only plain lists and tuples are entered, so a `torch.Size` stays one."""
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(function, item) for item in value)
+    """A `torch.Size` is not entered, and stays one. The named results of torch are."""
+    if type(value) in (list, tuple) or type(value).__module__ == "torch.return_types":
+        return type(value)([_mapped(function, item) for item in value])
     return function(value)

@@ -41,11 +41,17 @@ def _of_two(func: Any, target: Target, input: Any, other: Any, *args: Any, **kwa
 
 for _name in ("matmul", "mm", "bmm", "mv", "dot", "inner", "outer", "kron", "tensordot"):
     lowers(_name)(partial(_of_two, getattr(torch, _name)))
+lowers("linalg_matmul")(partial(_of_two, torch.matmul))
 
 
 @lowers("vdot")
 def _vdot(target: Target, input: Parts, other: Parts) -> Any:
     return product(torch.dot, Parts(input.real, -input.imag), other)
+
+
+@lowers("linalg_vecdot")
+def _vecdot(target: Target, input: Parts, y: Parts, *, dim: int = -1) -> Any:
+    return times(Parts(input.real, -input.imag), y).map(lambda part: part.sum(dim))
 
 
 @lowers("einsum")
