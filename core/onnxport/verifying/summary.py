@@ -43,7 +43,8 @@ def describe_file(
     if (ties := sum(verdicts[probe].ties for probe in usual)) > _MANY_TIES * values:
         context.caveat(
             f"{ties / values:.0%} of the output values differ from the model's through the order "
-            "of tied values, which torch leaves open. If that order matters, break the ties."
+            "of tied values, which torch leaves open, or through values on the edge of a rounding "
+            "step. If that order matters, break the ties."
         )
     return Result(
         plugin,

@@ -33,19 +33,19 @@ def _per_channel(
     input: Tensor,
     scale: Tensor,
     zero_point: Tensor,
-    axis: int,
+    dim: int,
     quant_min: int,
     quant_max: int,
 ) -> Any:
     if zero_point.is_floating_point():
         return NotImplemented
-    shape = [-1] + [1] * (input.ndim - 1 - axis)
+    shape = [-1] + [1] * (input.ndim - 1 - dim)
     step, zero = scale.reshape(shape), zero_point.reshape(shape)
     values = _rounded(_clipped(input, step, zero, quant_min, quant_max), step)
     dtype = _byte_dtype(input, quant_min, quant_max)
     if dtype is None or target.opset < _PER_CHANNEL_OPSET:
         return values.to(input.dtype)
-    return quantized(values, scale, zero_point.to(dtype), axis)
+    return quantized(values, scale, zero_point.to(dtype), dim)
 
 
 def _byte_dtype(input: Tensor, low: int, high: int) -> torch.dtype | None:
