@@ -48,6 +48,11 @@ class Lambda(nn.Module):
         return self.function(*inputs)
 
 
+def needs_dynamo(x):
+    """The TorchScript exporter translates none of torch's primitives."""
+    return torch.ops.prims.erf(x)
+
+
 def export(model, inputs=IMAGES, **options):
     return onnxport.export(model, inputs, "model.onnx", **options)
 

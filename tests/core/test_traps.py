@@ -11,7 +11,7 @@ from traps import comparison, frozen_sizes, frozen_values, unverifiable
 from traps import operators as operator_traps
 from traps.judging import assert_exported_and_right, assert_right_or_refused, each, export_trap
 
-NEED_DYNAMO = (operator_traps.Spectrum, operator_traps.Unpool)
+NEED_DYNAMO = (operator_traps.Unpool,)
 
 
 @each(traps.MUST_EXPORT)

@@ -5,6 +5,7 @@ import logging
 import torch
 import torch.nn.functional as F
 
+from helpers import needs_dynamo
 from traps.base import Trap, must_export
 
 
@@ -54,7 +55,7 @@ class StepsAside(Trap):
 class AssertsAndNeedsDynamo(Trap):
     def forward(self, x):
         assert not x.isnan().any()
-        return torch.fft.rfft(self.conv(x)).abs()
+        return needs_dynamo(self.conv(x))
 
 
 @must_export

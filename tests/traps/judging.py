@@ -9,26 +9,13 @@ import pytest
 import torch
 
 import onnxport
-from helpers import Lambda, assert_matches, export
+from helpers import assert_matches, export
 from onnxport import Axis, Input
 from onnxport.pipeline import advice
-from traps import comparison, harmless_values, operators
+from traps import comparison, harmless_values
 
 # An exact comparison cannot judge these, since their results depend on ties.
 FULL_OF_TIES = (comparison.TiedTopK, comparison.RoundsToIntegers)
-USE_FFT = (operators.Spectrum, harmless_values.AssertsAndNeedsDynamo)
-
-
-def captures_fft_on_a_dynamic_axis():
-    """torch 2.6 does not, and the TorchScript exporter has no FFT at all."""
-    shapes = (({0: torch.export.Dim.AUTO},),)
-    model = Lambda(lambda x: torch.fft.rfft(x).abs())
-    try:
-        torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=shapes, strict=False)
-    except RuntimeError as error:
-        assert "_fft_r2c" in str(error)
-        return False
-    return True
 
 
 def each(traps):
@@ -41,12 +28,6 @@ def export_trap(model, **options):
 
 def assert_exported_and_right(trap):
     model = trap()
-    if trap in USE_FFT and not captures_fft_on_a_dynamic_axis():
-        with pytest.raises(onnxport.ExportError, match="fft"):
-            export_trap(model)
-        result = export(model, Input((2, *trap.shape[1:])))
-        assert_matches("model.onnx", model, torch.rand(2, *trap.shape[1:]), tolerance=1e-3)
-        return result
     result = export_trap(model)
     assert result.verified
     assert result.inputs[0].shape[0] == "batch"

@@ -71,12 +71,6 @@ def zero_unseen(tensor: torch.Tensor) -> None:
         tensor.zero_()
 
 
-def dtype_of(tensor: torch.Tensor) -> torch.dtype:
-    """Read past the function modes, each of which would cost a call in Python."""
-    with _without_function_modes():
-        return tensor.dtype
-
-
 def active_function_modes() -> list[Any]:
     stack = optional("torch.overrides:_get_current_function_mode_stack")
     return stack() if stack else []

@@ -71,7 +71,10 @@ class DynamoExporter:
                     opset_version=strategy.opset,
                     input_names=list(request.plan.names),
                     output_names=request.program.output_names,
-                    custom_translation_table={operator.floordiv: _floor_divide_sizes, **primitives.TRANSLATIONS},
+                    custom_translation_table={
+                        operator.floordiv: _floor_divide_sizes,
+                        **primitives.TRANSLATIONS,
+                    },
                     optimize=False,
                     verbose=False,
                 )

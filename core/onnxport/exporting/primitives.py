@@ -142,6 +142,11 @@ def _recurrent_translation(
     return output, hidden, opset18.Identity(cell)
 
 
+def _dft_symbolic(graph: Any, pairs: Any) -> Any:
+    # The default axis is 1 up to opset 19 and -2 from then on, which is the same one here.
+    return graph.op("DFT", pairs)
+
+
 def _dft_translation(pairs: Any) -> Any:
     from onnxscript import opset18
 
@@ -163,8 +168,7 @@ def _quantized_translation(x: Any, scale: Any, zero_point: Any, axis: int) -> An
 
 
 SYMBOLICS: dict[str, Callable[..., Any]] = {
-    # The default axis is 1 up to opset 19 and -2 from then on, which is the same one here.
-    "onnxport::dft": lambda graph, pairs: graph.op("DFT", pairs),
+    "onnxport::dft": _dft_symbolic,
     "onnxport::recurrent": _recurrent_symbolic,
     "onnxport::quantized": _quantized_symbolic,
 }

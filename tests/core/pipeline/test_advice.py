@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import onnxport
-from helpers import Lambda, assert_matches, export, interface
+from helpers import Lambda, assert_matches, export, interface, needs_dynamo
 from onnxport import Axis, Input, OnnxportError, Options
 from onnxport._support import context
 from onnxport.cli.display import displayed
@@ -203,7 +203,7 @@ def test_an_opset_from_before_a_forbidden_operator_is_advised():
 
 
 def test_the_other_exporter_is_advised_only_if_it_works():
-    model, inputs = Lambda(lambda x: torch.fft.rfft(x).abs()), Input((2, 8))
+    model, inputs = Lambda(needs_dynamo), Input((2, 8))
     error = refusal(model, inputs, **TRACED)
     export(model, inputs, **advised(error))
     assert_right_at(model, [(2, 8)])

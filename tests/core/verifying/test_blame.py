@@ -5,7 +5,7 @@ import torch
 import torchvision
 from torch import nn
 
-from helpers import Lambda, export
+from helpers import Lambda, export, needs_dynamo
 from onnxport import Input, OnnxportError
 
 IMAGE = Input((1, 3, 8, 8))
@@ -96,7 +96,7 @@ def needs_a_newer_opset_first(x):
 
 
 def needs_the_other_exporter_first(x):
-    y = torch.fft.rfft(x).abs()
+    y = needs_dynamo(x)
     return torch.linalg.eigvalsh(y @ y.mT)
 
 
@@ -108,4 +108,4 @@ def test_the_operator_that_no_attempt_has_is_named(function, options):
     text = message(Lambda(function), Input((4, 4)), **options)
     assert "eig" in text.splitlines()[0]
     assert "y @ y.mT" in text
-    assert "tril" not in text and "fft" not in text
+    assert "tril" not in text and "prims" not in text

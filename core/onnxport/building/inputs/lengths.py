@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,9 @@ class _Lengths:
         lengths = values.astype(np.int64).clip(1, longest).ravel()
         if self.is_tight:
             lengths[lengths.argmax()] = longest
-        return {self.name: (-np.sort(-lengths) if self.is_sorted else lengths).reshape(values.shape)}
+        return {
+            self.name: (-np.sort(-lengths) if self.is_sorted else lengths).reshape(values.shape)
+        }
 
 
 def with_valid_lengths(plan: Plan, model: nn.Module, call: Call) -> Plan:
@@ -62,8 +65,8 @@ def with_valid_lengths(plan: Plan, model: nn.Module, call: Call) -> Plan:
     while more := _find_lengths(_with_samplers(plan, found), sizes, call, found):
         found.append(more)
     for index in range(len(found)):
-        for freedom in ("is_sorted", "is_tight"):
-            looser = [*found[:index], replace(found[index], **{freedom: False}), *found[index + 1 :]]
+        for loosen in (partial(replace, is_sorted=False), partial(replace, is_tight=False)):
+            looser = [*found[:index], loosen(found[index]), *found[index + 1 :]]
             if _accepts(_with_samplers(plan, looser), sizes, call, looser[index]):
                 found = looser
     for lengths in found:
@@ -71,8 +74,8 @@ def with_valid_lengths(plan: Plan, model: nn.Module, call: Call) -> Plan:
         needs += ["padded only to its longest row"] * (lengths.is_tight and bool(lengths.time))
         if needs:
             context.notice(
-                f"By the lengths in {lengths.name}, the model needs its batch "
-                f"{' and '.join(needs)}, so the file was checked only on such batches."
+                f"The model needs its batch {' and '.join(needs)}, going by the input "
+                f"{lengths.name}. The file was checked only on such batches."
             )
     return _with_samplers(plan, found)
 

@@ -27,7 +27,7 @@ def require_observers_off(model: nn.Module) -> None:
         raise InputError(
             "The model's quantization observers are still on, so each call changes its scales: "
             f"{listing(observing)}.",
-            "After calibrating, freeze them with model.apply(torch.ao.quantization.disable_observer)",
+            "After calibrating, call model.apply(torch.ao.quantization.disable_observer)",
         )
 
 

@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from torch.utils.weak import WeakIdKeyDictionary
 
 from onnxport._torch.dispatch import tensors_in
-from onnxport.exporting.rewrites.calls import Intercepting, call_name, replaced
+from onnxport.exporting.rewrites.calls import call_name, replaced
 from onnxport.exporting.rewrites.log import RewriteLog
 from onnxport.exporting.rewrites.recurrent import run_layers
 
@@ -45,15 +45,19 @@ class PackedSequences:
         """Each list or array that was read from a vector of integers, a copy, and that vector."""
 
     @contextmanager
-    def active(self) -> Iterator[None]:
+    def layers_replaced(self) -> Iterator[None]:
+        """The layers' own `forward` reads the size of the batch from a tensor's values."""
         with ExitStack() as stack:
-            # The layers' own `forward` reads the size of the batch from a tensor's values.
             for layer in (nn.LSTM, nn.GRU, nn.RNN):
                 stack.enter_context(replaced(layer, "forward", self._forward(layer.forward)))
-            with Intercepting(self._call):
-                yield
+            yield
 
-    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def takes(self, func: Callable[..., Any]) -> bool:
+        """Once lengths have been seen, any call may concern them."""
+        has_begun = self._read or self._layouts
+        return bool(has_begun) or call_name(func) in ("_pack_padded_sequence", "tolist", "numpy")
+
+    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = call_name(func)
         if name == "_pack_padded_sequence":
             return self._log.attempt(

@@ -17,7 +17,9 @@ def run_layers(module: nn.RNNBase, padded: Tensor, lengths: Tensor, state: Any) 
     """`padded` and the output are [time, batch, features]. The state is as `module` has it."""
     directions, is_lstm = 2 if module.bidirectional else 1, module.mode == "LSTM"
     if state is None:
-        zeros = padded.new_zeros(module.num_layers * directions, padded.shape[1], module.hidden_size)
+        zeros = padded.new_zeros(
+            module.num_layers * directions, padded.shape[1], module.hidden_size
+        )
         state = (zeros, zeros) if is_lstm else zeros
     # Only an LSTM has a cell. The others pass a stand-in through.
     hidden, cell = state if is_lstm else (state, state)

@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 from onnxport._torch.dispatch import tensors_in
 from onnxport.building.inputs.plan import Plan
 from onnxport.exporting.rewrites.calls import Intercepting, call_name, replaced
-from onnxport.exporting.rewrites.complex_numbers.lowering import ComplexLowering
+from onnxport.exporting.rewrites.complex_numbers.lowering import ComplexLowering, parts_assignable
 from onnxport.exporting.rewrites.log import RewriteLog
 from onnxport.exporting.rewrites.packed_sequences import PackedSequences
 from onnxport.exporting.rewrites.selections import Selections
@@ -77,13 +77,28 @@ class StandardRewrites:
     @contextmanager
     def active(self) -> Iterator[None]:
         checkpointing = torch.utils.checkpoint.CheckpointFunction
+        packed, numbers = PackedSequences(self._log), ComplexLowering(self._target, self._log)
+
+        # Each step passes the calls that it makes on to the next. It enters a mode for that only
+        # when it has work, since a mode slows down every call.
+        def complex_first(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if not numbers.takes(func, args, kwargs):
+                return numbers.adopted(packed_first(func, args, kwargs))
+            with Intercepting(packed_first):
+                return numbers.call(func, args, kwargs)
+
+        def packed_first(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if not packed.takes(func):
+                return self._call(func, args, kwargs)
+            with Intercepting(self._call):
+                return packed.call(func, args, kwargs)
+
         with (
             replaced(checkpointing, "apply", self._call_without_checkpoint),
             masks_taken_as_given(self._log),
-            # A call goes to the last of these first, and what one calls goes to those before it.
-            Intercepting(self._call),
-            PackedSequences(self._log).active(),
-            ComplexLowering(self._target, self._log).active(),
+            packed.layers_replaced(),
+            parts_assignable(),
+            Intercepting(complex_first),
         ):
             yield
 

@@ -16,7 +16,7 @@ _ONE_OPERAND = {
     *("__getitem__", "select", "narrow", "index_select", "gather", "take", "take_along_dim"),
     *("masked_select", "chunk", "split", "split_with_sizes", "tensor_split", "unbind"),
     *("reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
-    *("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT"),
+    *("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T"),
     *("expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave", "tile", "unfold"),
     *("flip", "fliplr", "flipud", "roll", "rot90", "tril", "triu"),
     *("diag", "diagonal", "diag_embed", "trace", "sum", "mean", "cumsum", "diff", "neg", "zero"),
@@ -80,6 +80,11 @@ def _view(target: Target, input: Parts, *shape: Any, **keywords: Any) -> Any:
     if keywords or isinstance(shape[0], torch.dtype):
         return NotImplemented
     return input.map(lambda part: part.reshape(*shape))
+
+
+@lowers("mT")
+def _transposed(target: Target, input: Parts) -> Any:
+    return input.map(lambda part: part.transpose(-2, -1))
 
 
 @lowers("view_as")

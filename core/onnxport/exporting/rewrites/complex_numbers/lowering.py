@@ -17,9 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from onnxport._torch.dispatch import dtype_of
 from onnxport._torch.tracer import untraced
-from onnxport.exporting.rewrites.calls import Intercepting, call_name, replaced
+from onnxport.exporting.rewrites.calls import call_name, replaced
 from onnxport.exporting.rewrites.complex_numbers import creation, layout
 from onnxport.exporting.rewrites.complex_numbers.parts import TABLE, Parts
 from onnxport.exporting.rewrites.log import RewriteLog
@@ -44,25 +43,22 @@ class ComplexLowering:
         self._parts = WeakIdKeyDictionary()
         """Of each handle."""
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with (
-            replaced(Tensor, "real", _AssignablePart("real")),
-            replaced(Tensor, "imag", _AssignablePart("imag")),
-            Intercepting(self._call),
-        ):
-            yield
-
-    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def takes(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
         name = call_name(func)
         if name in _ASK_THE_HANDLE:
-            return func(*args, **kwargs)
-        spelling = _spelling_of(name)
+            return False
+        entry = TABLE.get(_spelling_of(name).name)
+        return bool(entry and entry.takes_real) or _holds_complex((*args, *kwargs.values()))
+
+    def adopted(self, result: Any) -> Any:
+        """Another call, such as `eigvals`, may make a complex tensor, which is no constant."""
+        if isinstance(result, Tensor | tuple) and _holds_complex(result):
+            return _mapped(self._taken_apart, result)
+        return result
+
+    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        spelling = _spelling_of(call_name(func))
         entry = TABLE.get(spelling.name)
-        if not (_holds_complex((*args, *kwargs.values())) or (entry and entry.takes_real)):
-            result = func(*args, **kwargs)
-            # A call such as `eigvals` makes a complex tensor, which must not pass for a constant.
-            return _mapped(self._adopted, result) if _holds_complex(result) else result
         description = entry.description if entry else "complex numbers"
         return self._log.attempt(
             description,
@@ -102,13 +98,13 @@ class ComplexLowering:
             return fresh
 
         def with_parts(value: Any) -> Any:
-            return self._adopted(value, handles.get(id(value)))
+            return self._taken_apart(value, handles.get(id(value)))
 
         fresh_args = _mapped(up_to_date, args)
         fresh_kwargs = {key: _mapped(up_to_date, value) for key, value in kwargs.items()}
         return _mapped(with_parts, func(*fresh_args, **fresh_kwargs))
 
-    def _adopted(self, value: Any, handle: Tensor | None = None) -> Any:
+    def _taken_apart(self, value: Any, handle: Tensor | None = None) -> Any:
         """Take apart a complex tensor that the exporter computes."""
         if not (isinstance(value, Tensor) and value.is_complex()):
             return value
@@ -137,6 +133,15 @@ class ComplexLowering:
         return handle
 
 
+@contextmanager
+def parts_assignable() -> Iterator[None]:
+    with (
+        replaced(Tensor, "real", _AssignablePart("real")),
+        replaced(Tensor, "imag", _AssignablePart("imag")),
+    ):
+        yield
+
+
 class _AssignablePart:
     """torch hides `z.real = x` from a function mode, so the handle would be changed instead."""
 
@@ -154,7 +159,7 @@ class _AssignablePart:
 
 def _holds_complex(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return dtype_of(value).is_complex
+        return value.dtype.is_complex
     if isinstance(value, list | tuple):
         return any(map(_holds_complex, value))
     return isinstance(value, complex) or (isinstance(value, torch.dtype) and value.is_complex)
