@@ -70,6 +70,15 @@ def test_the_real_form_gives_the_result_of_torch(name):
     assert_real_form_is_right(ARITHMETIC[name])
 
 
+def test_a_complex_system_is_solved_as_a_real_one():
+    def solved(z, w):
+        matrix = z[..., :6] + 8 * torch.eye(6)
+        vectors = torch.linalg.solve(matrix, w[..., 0])[..., None]
+        return torch.linalg.solve(matrix, w[0, :, :6]) + torch.linalg.inv(matrix) + vectors
+
+    assert_real_form_is_right(solved)
+
+
 @pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"])
 def test_each_transform_takes_its_options(name):
     def each(z, w):
@@ -102,7 +111,9 @@ class Spectral(nn.Module):
         spectrum = fft.rfft2(x)
         kept = torch.zeros(x.shape[0], 4, length // 2 + 1, dtype=torch.complex64)
         kept[..., :3] = (spectrum[:, None, :, :3] * self.modes).sum(2)
-        pairs = torch.view_as_complex(x.transpose(1, 2).reshape(x.shape[0], length, 2, 2).contiguous())
+        pairs = torch.view_as_complex(
+            x.transpose(1, 2).reshape(x.shape[0], length, 2, 2).contiguous()
+        )
         return enhanced, fft.irfft2(kept, x.shape[1:]), torch.view_as_real(pairs * self.turns)
 
 

@@ -62,6 +62,31 @@ def _einsum(target: Target, equation: Any, *operands: Any) -> Any:
     return product(partial(torch.einsum, equation), *factors)
 
 
+@lowers("linalg_solve")
+def _solve(target: Target, input: Parts, B: Parts) -> Any:
+    """As a real system of twice the size, with the imaginary parts below the real ones."""
+    is_vector = B.real.ndim == 1 or (
+        B.real.ndim == input.real.ndim - 1 and B.real.shape == input.real.shape[:-1]
+    )
+    right = B.map(lambda part: part.unsqueeze(-1)) if is_vector else B
+    right_side = torch.cat([right.real, right.imag], -2)
+    while right_side.ndim < input.real.ndim:
+        # With one axis fewer than the matrix, it could pass for a batch of vectors.
+        right_side = right_side.unsqueeze(0)
+    result = Parts(*torch.linalg.solve(_real_matrix(input), right_side).chunk(2, -2))
+    return result.map(lambda part: part.select(-1, 0)) if is_vector else result
+
+
+@lowers("linalg_inv", "inverse")
+def _inverse(target: Target, input: Parts) -> Any:
+    return Parts(*torch.linalg.inv(_real_matrix(input)).chunk(2, -1)[0].chunk(2, -2))
+
+
+def _real_matrix(matrix: Parts) -> Any:
+    top, bottom = [matrix.real, -matrix.imag], [matrix.imag, matrix.real]
+    return torch.cat([torch.cat(top, -1), torch.cat(bottom, -1)], -2)
+
+
 def _layer(
     func: Any, target: Target, input: Any, weight: Any, bias: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
