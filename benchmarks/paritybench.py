@@ -1,4 +1,4 @@
-"""Exports a sample of ParityBench's modules with torch's exporters and onnxport, and judges each file.
+"""Exports a sample of ParityBench's modules with torch and with onnxport, and judges each file.
 
 usage: paritybench.py CHECKOUT [--seed N] [--count N] [--case NAME...] [--exporters NAME...]
                       [--resume FILE] [-j N]

@@ -19,7 +19,7 @@ VALUES: dict[str, tuple[Callable[[Sequence[int]], Tensor], tuple[int, int] | Non
     "normal values": (torch.randn, (0, 1)),
     "wide values": (lambda shape: torch.randn(shape) * 5, (1, 3)),
 }
-"""How floats are drawn, and the range of integers. Without a range they keep the example's value."""
+"""How floats are drawn, and the range of integers, which otherwise keep the example's value."""
 
 Arrays = list[np.ndarray]
 Places = list[tuple[int, int]]

@@ -72,7 +72,15 @@ TESTCASES = [
      True),
 """
 ROW = "    ({}, lambda: ([], {{}}), lambda: ([torch.rand(4, 4, 4, 4)], {{}}), True),\n"
-OTHERS = "FrozenHeight FrozenBranch Noisy Untranslatable Random Crashes Downloads".split()
+OTHERS = [
+    "FrozenHeight",
+    "FrozenBranch",
+    "Noisy",
+    "Untranslatable",
+    "Random",
+    "Crashes",
+    "Downloads",
+]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The benchmark forks.")
