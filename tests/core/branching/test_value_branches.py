@@ -1,0 +1,129 @@
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import onnxport
+from helpers import Lambda, Net, assert_matches, export, operators, record, run_file
+from onnxport import Axis, Input
+from onnxport.branching import paths, tree
+
+ROWS = Input((Axis("batch", 2), 6))
+
+
+class RescalesBytes(Net):
+    def forward(self, images):
+        if images.max() > 5000:
+            images = images / 255
+        return super().forward(images)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.low, self.middle, self.high = (nn.Linear(6, 6) for _ in range(4))
+
+    def forward(self, x):
+        level, y = x.mean().item(), self.stem(x)
+        if level < -30:
+            return self.low(y)
+        elif level < 30:
+            return self.middle(y.tanh())
+        return self.high(y)[:, :3]
+
+
+def exits_early(x):
+    if not (x > 0).any():
+        return x.new_zeros(x.shape[0], 6)
+    return x / x[x > 0].mean()
+
+
+def mends_nan(x):
+    return x.nan_to_num() if torch.isnan(x).any() else x.tanh()
+
+
+def halves_until_small(x):
+    while x.abs().max() > 5000:
+        x = x / 2
+    return x
+
+
+def test_a_branch_keeps_the_network_outside_the_if():
+    model = RescalesBytes()
+    result = export(model)
+    assert operators("model.onnx").count("If") == operators("model.onnx").count("Conv") == 1
+    assert "joined 2 paths with If, for test_value_branches.py:" in result.repairs[-1]
+    for batch, scale in ((1, 1), (3, 4999), (5, 9000)):
+        assert_matches("model.onnx", model, torch.rand(batch, 3, 16, 16) * scale)
+
+
+def test_each_path_may_have_its_own_weights_and_shape():
+    model = Experts()
+    export(model, ROWS)
+    matrices = [t for t in onnx.load("model.onnx").graph.initializer if t.dims == [6, 6]]
+    assert len(matrices) == 4
+    for level in (-50, 0, 50):
+        assert_matches("model.onnx", model, torch.randn(5, 6) + level)
+
+
+def test_a_path_that_would_fail_on_the_others_inputs():
+    export(Lambda(exits_early), ROWS)
+    for x in (torch.randn(4, 6), -torch.rand(3, 6)):
+        assert_matches("model.onnx", Lambda(exits_early), x)
+
+
+def test_the_record_tells_a_forced_path_from_a_taken_one():
+    export(Lambda(mends_nan), ROWS)
+    by_outcome = {
+        path["decisions"][0].split()[-1]: path
+        for path in record("model.onnx")["verification"]["paths"]
+    }
+    assert by_outcome["false"]["taken_by"] > 0
+    assert by_outcome["true"]["taken_by"] == 0 < by_outcome["true"]["forced_on"]
+    assert_matches("model.onnx", Lambda(mends_nan), torch.tensor([[torch.nan, 1, 2, 3, 4, 5]]))
+
+
+def test_a_fault_on_a_path_that_no_probe_takes_is_found(monkeypatch):
+    joined = tree.PathTree.joined
+
+    def spoilt(self, graphs, names):
+        model = joined(self, graphs, names)
+        (branch,) = [node for node in model.graph.node if node.op_type == "If"]
+        for node in onnx.helper.get_node_attr_value(branch, "then_branch").node:
+            node.op_type = "Cos" if node.op_type == "Sin" else node.op_type
+        return model
+
+    monkeypatch.setattr(tree.PathTree, "joined", spoilt)
+    model = Lambda(lambda x: x.sin() if x[0, 0] == 0.123 else x.tanh())
+    with pytest.raises(onnxport.VerificationError, match="Forced down the path"):
+        export(model, ROWS, exporter="torchscript")
+
+
+def test_a_wrong_condition_is_found_though_no_probe_meets_it():
+    def rare(x):
+        # The offset reaches the file's condition alone.
+        offset = 100 if torch.onnx.is_in_onnx_export() else 0
+        return -x if x[0, 0] + offset == 0.123 else x
+
+    with pytest.raises(onnxport.VerificationError, match="a condition is wrong"):
+        export(Lambda(rare), ROWS, exporter="torchscript")
+
+
+def test_too_many_paths_are_refused(monkeypatch):
+    monkeypatch.setattr(paths, "MAX_PATHS", 2)
+    with pytest.raises(onnxport.VerificationError, match="more than 2 paths"):
+        export(Experts(), ROWS, exporter="torchscript")
+
+
+def test_a_loop_whose_length_depends_on_the_data_is_refused():
+    with pytest.raises(onnxport.VerificationError, match=r"while x\.abs\(\)"):
+        export(Lambda(halves_until_small), ROWS, exporter="torchscript")
+
+
+def test_fp16_keeps_every_path():
+    model = Experts()
+    export(model, ROWS, precision="fp16")
+    for level in (-50, 0, 50):
+        x = torch.randn(5, 6) + level
+        (got,) = run_file("model.onnx", x)
+        torch.testing.assert_close(torch.tensor(got), model(x).detach(), rtol=0.01, atol=0.1)
