@@ -345,3 +345,27 @@ def test_no_error_speaks_of_plugins(model, inputs, options, says):
     with pytest.raises(InputError, match=says) as caught:
         onnxport.export(model, inputs, "model.onnx", **options)
     assert not any(word in str(caught.value) for word in ("plugin", "hook", "make_dummy"))
+
+
+@dataclasses.dataclass(slots=True)
+class Memory:
+    layers: list
+    last: torch.Tensor | None = None
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_an_empty_cache_is_empty_on_every_call(exporter):
+    def function(x, cache):
+        if cache.last is None:
+            cache.last = x.sum(1, keepdim=True)
+        cache.layers[0].keys = getattr(cache.layers[0], "keys", x * 3)
+        cache.layers.append(x)
+        return x + cache.last * cache.layers[0].keys
+
+    def empty():
+        return Memory([SimpleNamespace()])
+
+    cache, x = empty(), randn(3, 4)
+    export(taking(function), (randn(2, 4), cache), exporter=exporter)
+    assert cache == empty()
+    assert_gives([function(x, empty())], x)

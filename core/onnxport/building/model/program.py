@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onnxport.building.model.argument_snapshot import ArgumentSnapshot
 from onnxport.building.model.arguments import Arguments
 from onnxport.building.model.arrays import to_array, to_tensor
 from onnxport.building.model.outputs import Leaf, flatten, tensors_among
@@ -79,7 +80,11 @@ class Program(nn.Module):
                 value = _from_bytes(value, self.signature.from_bytes[index])
             values.append(value)
         args, kwargs = self.signature.arguments.filled(values)
-        return flatten(self.model(*args, **kwargs))
+        given = ArgumentSnapshot([*args, *kwargs.values()])
+        try:
+            return flatten(self.model(*args, **kwargs))
+        finally:
+            given.restore()
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.around is None:

@@ -36,7 +36,7 @@ class Snapshot:
                 self._values.append((value, value.data, value.detach().clone()))
         elif depth and isinstance(value, dict | list | set | deque):
             self._seen.add(id(value))
-            contents = dict(value) if isinstance(value, dict) else list(value)
+            contents = contents_of(value)
             self._containers.append((value, contents))
             for item in contents.values() if isinstance(contents, dict) else contents:
                 self._remember(item, depth - 1)
@@ -56,15 +56,24 @@ class Snapshot:
 
     def restore(self) -> None:
         for container, contents in self._containers:
-            if not _same(container, contents):
-                container.clear()
-                fill = container.extend if isinstance(container, list | deque) else container.update
-                fill(contents)
+            put_back(container, contents)
         for tensor, data in self._data:
             tensor.data = data
         for _, data, values in self._values:
             if not _equal(data, values):
                 data.copy_(values)
+
+
+def contents_of(container: Any) -> Any:
+    """A shallow copy of a dict, list, set or deque, for `put_back`."""
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def put_back(container: Any, contents: Any) -> None:
+    if not _same(container, contents):
+        container.clear()
+        fill = container.extend if isinstance(container, list | deque) else container.update
+        fill(contents)
 
 
 def _equal(data: torch.Tensor, values: torch.Tensor) -> bool:
