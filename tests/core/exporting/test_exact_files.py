@@ -283,3 +283,12 @@ def test_elus_keep_the_digits_of_tiny_inputs(exporter, opset):
 def test_an_elu_behind_a_bias_stays_one_node():
     export(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ELU()))
     assert operators("model.onnx") == ["Conv", "Elu"]
+
+
+def test_any_and_all_of_numbers():
+    def truths(x):
+        # Only values far above the probes' make the first of these true.
+        return (x - 1e8).relu().div(1e9).any(), x.any(1), x.long().any(1), x.all(1, keepdim=True)
+
+    model = exported(truths, Input((ROWS, 2)), "torchscript", 17)
+    assert_identical(model, [torch.tensor([[2e8, 0], [0.5, 0.5], [1, -1], [0, 0], [-3, 0]])])

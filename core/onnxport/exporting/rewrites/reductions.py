@@ -128,6 +128,25 @@ def _cumsum(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return input.long().cumsum(*args, **kwargs)
 
 
+@rewrite("any", "any and all of numbers", only="torchscript")
+def _any(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The exporter asks whether the sum as integers is positive, and so misses 0.5 and -1."""
+    return _on_truth_values(torch.any, input, *args, **kwargs)
+
+
+@rewrite("all", "any and all of numbers", only="torchscript")
+def _all(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _on_truth_values(torch.all, input, *args, **kwargs)
+
+
+def _on_truth_values(reduce: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if input.dtype == torch.bool:
+        return NotImplemented
+    result = reduce(input.bool(), *args, **kwargs)
+    # torch answers in bytes if it is given bytes.
+    return result.byte() if input.dtype == torch.uint8 else result
+
+
 @rewrite("max", "max of booleans")
 def _max(target: Target, input: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
     """ArgMax takes no booleans, though models use it to find the first true value."""
