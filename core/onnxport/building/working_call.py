@@ -131,7 +131,8 @@ class _Search:
         found = batch_axis.search(example, self.runner)
         if found.is_one_for_each:
             return _with_fixed_batch(batch_axis.placed(plan, found.places, found.size))
-        if not found.places and plan.arguments.is_flat:
+        # Plain tensors promise a batch on the first one's first axis, unless that is a scalar.
+        if not found.places and plan.arguments.is_flat and plan.specs[0].shape:
             return plan  # The probes show that its first axis is fixed, and say how to go on.
         settled = batch_axis.placed(plan, found.places, found.size)
         _notice_unusual_batch(settled, self.options)

@@ -369,3 +369,8 @@ def test_an_empty_cache_is_empty_on_every_call(exporter):
     export(taking(function), (randn(2, 4), cache), exporter=exporter)
     assert cache == empty()
     assert_gives([function(x, empty())], x)
+
+
+def test_a_call_that_starts_with_a_scalar_needs_no_batch():
+    model = Lambda(lambda gain, x: x.view(1, 4) * gain)
+    assert shapes_of(model, (torch.tensor(0.5), randn(1, 4))) == {"input_0": [], "input_1": [1, 4]}
