@@ -45,7 +45,7 @@ def test_a_model_that_needs_sorted_lengths_is_checked_on_such():
         return rnn(pack_padded_sequence(x, lengths.tolist(), batch_first=True))[0].data
 
     model = Lambda(function, rnn=rnn)
-    assert "sorted with the longest first" in " ".join(export(model, PADDED).notices)
+    assert "sorted with the longest first" in " ".join(export(model, PADDED).verification.caveats)
     assert_matches("model.onnx", model, torch.randn(3, 8, 4), torch.tensor([6, 6, 2]))
 
 

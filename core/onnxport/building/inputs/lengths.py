@@ -73,7 +73,7 @@ def with_valid_lengths(plan: Plan, model: nn.Module, call: Call) -> Plan:
         needs = ["sorted with the longest first"] * lengths.is_sorted
         needs += ["padded only to its longest row"] * (lengths.is_tight and bool(lengths.time))
         if needs:
-            context.notice(
+            context.caveat(
                 f"The model needs its batch {' and '.join(needs)}, going by the input "
                 f"{lengths.name}. The file was checked only on such batches."
             )
