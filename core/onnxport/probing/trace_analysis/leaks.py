@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxport.probing.trace_analysis.biased_numbers import biased
 from onnxport.probing.trace_analysis.recorder import Escape, Overrides, Recording
 
 Override = Callable[[Any], Any]
@@ -116,6 +117,8 @@ def _overrides_for(escape: Escape) -> Iterator[Override]:
         yield operator.not_
         return
     yield partial(_changed, lambda numbers: numbers + 1)
+    if isinstance(escape.value, list):
+        yield from (partial(biased, answer) for answer in (True, False))
     # Then each constant that the code may compare the value with, and a point between each two.
     constants = sorted(escape.nearby_constants, key=abs)[-_MAX_CONSTANTS:]
     edges = sorted({0.0, *constants, *(-constant for constant in constants[-2:])})

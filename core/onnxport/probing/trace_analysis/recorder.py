@@ -264,7 +264,8 @@ class _Recorder(TorchFunctionMode):
             copied = joined(map(flow.origin, tensors_in(data)))
             if copied.from_values and not (name.startswith("as") and torch.is_tensor(data)):
                 self._frozen(name, result, copied)
-        elif scalars:
+        # With a given number of classes, `one_hot` reads its input only to check it.
+        elif scalars and not (name == "one_hot" and _has_class_count(args, kwargs)):
             self._used_as_number(name, args[0] if result is None else result, scalars)
         return result
 
@@ -303,6 +304,11 @@ class _Recorder(TorchFunctionMode):
         if key in self.overrides and self.visits[key] <= _MAX_OVERRIDES_PER_SITE:
             return self.overrides[key](value)
         return value
+
+
+def _has_class_count(args: Any, kwargs: Any) -> bool:
+    count = kwargs.get("num_classes", args[1] if len(args) > 1 else -1)
+    return isinstance(count, int) and count > 0
 
 
 def _is_python_value(result: Any) -> bool:

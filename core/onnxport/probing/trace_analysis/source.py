@@ -16,7 +16,7 @@ _REPORTING_CALLS = {
     *("print", "warn", "warning", "warning_once", "info", "debug", "error", "critical"),
     *("_assert", "_check", "_check_is_size"),
 }
-_COMPARING_CALLS = {"min", "max", "range", "log"}
+_COMPARING_CALLS = {"min", "max", "range", "log", "isclose", "allclose"}
 
 
 @lru_cache(maxsize=64)
@@ -107,6 +107,9 @@ def _operands(function: ast.AST) -> Iterator[ast.AST]:
     for node in ast.walk(function):
         if isinstance(node, ast.Compare):
             yield from (node.left, *node.comparators)
+        elif isinstance(node, ast.If | ast.IfExp) and isinstance(node.test, ast.Call):
+            # The comparison may be inside that function.
+            yield from node.test.args
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod | ast.FloorDiv | ast.Div):
             yield node.right
         elif isinstance(node, ast.Call) and _called(node) in _COMPARING_CALLS:
@@ -122,6 +125,8 @@ def _value(node: ast.AST, frame: FrameType) -> Any:
     """What a constant, a name or an attribute stands for. Nothing is called."""
     if isinstance(node, ast.Constant):
         return node.value
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return [-number for number in _numbers(_value(node.operand, frame))]
     if isinstance(node, ast.Name):
         return frame.f_locals.get(node.id, frame.f_globals.get(node.id))
     if isinstance(node, ast.Attribute):
