@@ -29,6 +29,19 @@ def ancestors(graph: onnx.GraphProto, wanted: Collection[str]) -> list[onnx.Node
     return found[::-1]
 
 
+def producers_near(
+    graph: onnx.GraphProto, names: Collection[str], through: Collection[str], steps: int
+) -> list[onnx.NodeProto]:
+    """The nodes that make these tensors, or lead to them by `steps` of the operators `through`."""
+    producers = {name: node for node in graph.node for name in node.output}
+    found: list[onnx.NodeProto] = []
+    for _ in range(steps + 1):
+        nodes = [producers[name] for name in names if name in producers]
+        found += nodes
+        names = {name for node in nodes if node.op_type in through for name in node.input}
+    return found
+
+
 def with_nodes_replaced(
     model: onnx.ModelProto, replacements: Mapping[str, Sequence[onnx.NodeProto]]
 ) -> onnx.ModelProto:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import onnx
 
 from onnxport.graph.elu import with_exact_elus
+from onnxport.graph.nan_extremes import with_nan_in_extremes
 from onnxport.graph.sigmoid import with_exact_sigmoids
 
 _PASSES = {
     "spelled out a sigmoid whose logarithm is taken": with_exact_sigmoids,
     "spelled out an ELU that tiny inputs reach": with_exact_elus,
+    "passed NaN through a maximum that is tested for it": with_nan_in_extremes,
 }
 
 

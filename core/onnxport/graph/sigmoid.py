@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import onnx
 
-from onnxport.graph.dataflow import with_nodes_replaced
+from onnxport.graph.dataflow import producers_near, with_nodes_replaced
 from onnxport.graph.node_writer import NodeWriter
 
 _KEEP_SMALL_VALUES = {
@@ -21,13 +21,9 @@ _MAX_STEPS = 4
 
 def with_exact_sigmoids(model: onnx.ModelProto) -> onnx.ModelProto | None:
     """None if the graph takes no logarithm of a Sigmoid."""
-    producers = {name: node for node in model.graph.node for name in node.output}
     sources = {node.input[0] for node in model.graph.node if node.op_type == "Log"}
-    replacements: dict[str, list[onnx.NodeProto]] = {}
-    for _ in range(_MAX_STEPS + 1):
-        nodes = [producers[name] for name in sources if name in producers]
-        replacements |= {n.output[0]: _spelled_out(n) for n in nodes if n.op_type == "Sigmoid"}
-        sources = {name for n in nodes if n.op_type in _KEEP_SMALL_VALUES for name in n.input}
+    nodes = producers_near(model.graph, sources, _KEEP_SMALL_VALUES, _MAX_STEPS)
+    replacements = {n.output[0]: _spelled_out(n) for n in nodes if n.op_type == "Sigmoid"}
     return with_nodes_replaced(model, replacements) if replacements else None
 
 
