@@ -23,7 +23,7 @@ from onnxport.pipeline import preflight
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.probing.baseline import Baseline, probe_model
 from onnxport.probing.size_guards import probe_past_guards
-from onnxport.probing.trace_analysis.leak_error import leak_error
+from onnxport.probing.trace_analysis.leak_error import leak_error, unforced_branch_error
 from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
@@ -107,7 +107,9 @@ def _fault(
     # shown on the probes. But a branch can hide from every probe, and a file does not say whether
     # its maker captured both sides.
     if analysis.leaks and program is None:
-        return leak_error(analysis.leaks)
+        has_if = any(node.op_type == "If" for node in store.nodes(check.onnx_model))
+        is_branch = has_if and analysis.may_branch_on_values
+        return unforced_branch_error(analysis.leaks) if is_branch else leak_error(analysis.leaks)
     return forbidden_operator(check.onnx_model, options.forbid_op, {})
 
 

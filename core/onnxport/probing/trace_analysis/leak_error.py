@@ -16,11 +16,7 @@ _MAX_LINES_SHOWN = 5
 
 def leak_error(leaks: Sequence[Escape], tracing: ExportStrategy | None = None) -> VerificationError:
     """`tracing` is the strategy that would export the model if the lines were accepted."""
-    places: dict[tuple[str, int], Location] = {}
-    for leak in leaks:
-        places.setdefault((leak.location.file, leak.location.line), leak.location)
-    # The user's own lines come first, since those are the ones that they can change.
-    ordered = sorted(places.values(), key=lambda location: not is_own_code(location.file))
+    ordered = _places(leaks)
     lines = [
         "A value of the input leaves the graph, so the file would hold the example's value as a "
         "constant:",
@@ -43,6 +39,34 @@ def leak_error(leaks: Sequence[Escape], tracing: ExportStrategy | None = None) -
         tracing,
     )
     return VerificationError("\n".join(lines), "\n".join(fixes), suggestions=[accept])
+
+
+def unforced_branch_error(leaks: Sequence[Escape]) -> VerificationError:
+    """For a finished file with If nodes, which may well hold each path."""
+    places = _places(leaks)
+    return VerificationError(
+        "\n".join(
+            [
+                "The model branches on values, and the file cannot be forced down each path:",
+                *map(str, places[:_MAX_LINES_SHOWN]),
+            ]
+        ),
+        "onnxport run checks each path as it exports.",
+        suggestions=[
+            Suggestion(
+                "To check only the paths that the probes take, pass",
+                {"accept": [place.short for place in places]},
+            )
+        ],
+    )
+
+
+def _places(leaks: Sequence[Escape]) -> list[Location]:
+    places: dict[tuple[str, int], Location] = {}
+    for leak in leaks:
+        places.setdefault((leak.location.file, leak.location.line), leak.location)
+    # The user's own lines come first, since those are the ones that they can change.
+    return sorted(places.values(), key=lambda location: not is_own_code(location.file))
 
 
 def _suggested_rewrite(leak: Escape) -> str:
