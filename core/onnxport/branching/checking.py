@@ -36,10 +36,11 @@ from onnxport.probing.soundness import measure_scales
 from onnxport.result import PathInfo, ProbeKind, TensorInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.spec import Sizes
-from onnxport.verifying.check import FileCheck
+from onnxport.verifying.check import CheckedPath, FileCheck
 
 _MAX_SAMPLES = 32
 """Of more samples, the rest are compared with the file but not traced to their paths."""
+_TESTS_FOR_NON_FINITE = frozenset({"isnan", "isinf", "isfinite"})
 
 
 class PathChecks:
@@ -94,7 +95,7 @@ class PathChecks:
             if problem := self._problem(path, graph, folder / "conditions.onnx", probes):
                 raise CannotBranch(f"on the path {self._label(path)}, a condition {problem}")
 
-    def check_paths(self, file: ModelFile) -> list[PathInfo]:
+    def check_paths(self, file: ModelFile) -> list[CheckedPath]:
         """Raises if the file is wrong on a forced path."""
         for number, (path, probes) in enumerate(self._forced.items(), 1):
             if not probes.probes:
@@ -108,14 +109,12 @@ class PathChecks:
                 raise VerificationError(
                     f"Forced down the path {self._label(path)}, the file {problem}."
                 )
-        return [
-            PathInfo(
-                list(map(_in_words, self._tree.forks[path])),
-                len(self._taking[path]),
-                len(self._forced[path].probes) if path in self._forced else 0,
-            )
-            for path in self._tree.paths
-        ]
+        return [CheckedPath(self._info(path), self._taking[path]) for path in self._tree.paths]
+
+    def _info(self, path: Path) -> PathInfo:
+        decisions = list(map(_in_words, self._tree.forks[path]))
+        forced_on = len(self._forced[path].probes) if path in self._forced else 0
+        return PathInfo(decisions, len(self._taking[path]), forced_on)
 
     def _label(self, path: Path) -> str:
         return f"where {' and '.join(map(_in_words, self._tree.forks[path] or path.on_values))}"
@@ -139,7 +138,30 @@ class PathChecks:
                 if taking == []:
                     new = survey.probes.add(ProbeKind.EXTREME, label, sizes, feed)
                     taking += [new] if new else []
+        for path in paths:
+            if not by_decisions[path.decisions]:
+                by_decisions[path.decisions] += self._non_finite_probes(path)
         return {path: by_decisions[path.decisions] for path in paths}
+
+    def _non_finite_probes(self, path: Path) -> list[Probe]:
+        """For a path that mends NaN or infinity. Its condition is false on all other inputs."""
+        if _TESTS_FOR_NON_FINITE.isdisjoint(path.recording.operators):
+            return []
+        probes, found = self._baseline.probes, []
+        for value in (np.nan, np.inf, -np.inf):
+            feed = tuple(np.array(array) for array in path.example)
+            for array in feed:
+                if array.dtype.kind == "f" and array.size:
+                    array.flat[array.size // 2] = value
+            if self._finder.observe(feed, {}) != path.decisions:
+                continue
+            if probe := probes.add(ProbeKind.SPECIAL, f"one value of {value}", path.sizes, feed):
+                # Runtimes differ in how a NaN spreads, if the model lets it through.
+                if _is_finite(probe):
+                    found.append(probe)
+                else:
+                    probes.remove(probe)
+        return found
 
     def _others_for(self, path: Path, at_every_size: bool = False) -> list[Probe]:
         """The probes to force down the path, with noise only at sizes where none takes it."""

@@ -18,11 +18,10 @@ from onnxport.optimizing import passes
 from onnxport.options import Options
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
-from onnxport.result import PathInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.size_analysis.rounding import Repair
 from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
-from onnxport.verifying.check import FileCheck
+from onnxport.verifying.check import CheckedPath, FileCheck
 from onnxport.verifying.explain.mismatch import Stage, patch_is_wrong
 from onnxport.verifying.explain.operators import forbidden_operator
 
@@ -56,7 +55,7 @@ class CandidateMaker:
     model: PreparedModel
     baseline: Baseline
     options: Options
-    check_paths: Callable[[ModelFile], Sequence[PathInfo]] | None = None
+    check_paths: Callable[[ModelFile], Sequence[CheckedPath]] | None = None
     """For a graph that was joined from several paths. It raises if one is wrong in the file."""
 
     def make(self, raw: Path) -> Candidate:

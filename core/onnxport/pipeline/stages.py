@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from onnxport.pipeline.writing import write_outputs
 from onnxport.probing.baseline import Baseline, probe_model, probe_shapes_only
 from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import Result
+from onnxport.verifying.check import CheckedPath
 from onnxport.verifying.explain.pictures import draw_outputs
 from onnxport.verifying.summary import describe_file
 
@@ -43,7 +45,10 @@ def export_model(
         conclusion = _describe(host.adapter.name, candidate, model, baseline, options)
         try:
             if options.precision != "fp32" and not conclusion.error:
-                conclusion = _approximate(conclusion, model, baseline, samples, held_out, options)
+                paths = candidate.check.paths if candidate.check else ()
+                conclusion = _approximate(
+                    conclusion, model, baseline, paths, samples, held_out, options
+                )
             conclusion = _with_pictures(conclusion, candidate, options)
             return write_outputs(conclusion, host, options)
         except OnnxportError as error:
@@ -97,6 +102,7 @@ def _approximate(
     exact: Conclusion,
     model: PreparedModel,
     baseline: Baseline,
+    paths: Sequence[CheckedPath],
     samples: list[Sample],
     held_out: list[Sample],
     options: Options,
@@ -106,7 +112,9 @@ def _approximate(
     from onnxport.precision.search import approximate
 
     assert exact.file is not None and exact.result.verification is not None
-    approximation, file = approximate(exact.file, model, baseline, samples, held_out, options)
+    approximation, file = approximate(
+        exact.file, model, baseline, paths, samples, held_out, options
+    )
     verification = replace(exact.result.verification, caveats=context.caveats())
     result = replace(
         exact.result, verified=False, verification=verification, approximation=approximation

@@ -15,9 +15,9 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxport.graph import store
 from onnxport.precision.positions import MAX_CONSTANT_ELEMENTS, MOVING_OPS
 from onnxport.precision.ranges import Range
-from onnxport.precision.source import Setting, Source
+from onnxport.precision.source import WEIGHTED_OPS, Setting, Source
 
-_LARGEST = 65504 / 4
+LARGEST = 65504 / 4
 """A quarter of fp16's maximum, to leave room for inputs with larger values than the samples."""
 _SMALLEST = 1e-6
 """Here fp16 has only four bits left. A smaller epsilon in a division could round to zero."""
@@ -33,7 +33,7 @@ def out_of_range(source: Source, ranges: Mapping[str, Range]) -> frozenset[str]:
             magnitudes[tensor.name] = values.max(initial=0, where=np.isfinite(values))
     tiny = {name for name, top in magnitudes.items() if 0 < top < _SMALLEST}
     unfit = tiny | _kept_from_zero(model.graph, tiny)
-    unfit |= {name for name, top in magnitudes.items() if top > _LARGEST}
+    unfit |= {name for name, top in magnitudes.items() if top > LARGEST}
     return frozenset(node.name for node in model.graph.node if unfit & {*node.input, *node.output})
 
 
@@ -53,8 +53,24 @@ def _kept_from_zero(graph: onnx.GraphProto, epsilons: set[str]) -> set[str]:
 
 
 def settings(source: Source, in_float32: frozenset[str]) -> list[Setting]:
-    always = in_float32 | _transposes_before_matmuls(source.model.graph)
+    graph = source.model.graph
+    always = in_float32 | _transposes_before_matmuls(graph) | _branches_without_weights(graph)
     return [Setting("fp16", lambda kept: _converted(source.copy(), kept | always))]
+
+
+def _branches_without_weights(graph: onnx.GraphProto) -> set[str]:
+    """The ranges of the tensors inside an If are not measured, and fp16 would save little here."""
+    return {
+        node.name
+        for node in graph.node
+        if node.op_type == "If"
+        and WEIGHTED_OPS.isdisjoint(
+            inner.op_type
+            for a in node.attribute
+            for body in store.graphs(a.g)
+            for inner in body.node
+        )
+    }
 
 
 def _transposes_before_matmuls(graph: onnx.GraphProto) -> set[str]:
@@ -76,6 +92,7 @@ def _converted(model: onnx.ModelProto, kept: frozenset[str]) -> onnx.ModelProto:
             model, keep_io_types=True, disable_shape_infer=True, node_block_list=sorted(kept)
         )
     graph = onnx_ir.from_proto(model)
+    _widen_what_kept_bodies_read(graph.graph, kept)
     _skip_round_trips(graph.graph, original_nodes)
     onnx_ir.passes.common.RemoveUnusedNodesPass()(graph)
     graph.graph.sort()
@@ -105,6 +122,29 @@ def _separate_constants(graph: onnx.GraphProto, kept: frozenset[str]) -> None:
         copy = graph.initializer.add()
         copy.CopyFrom(shared[name])
         copy.name = f"{name}/float32"
+
+
+def _widen_what_kept_bodies_read(graph: onnx_ir.Graph, kept: frozenset[str]) -> None:
+    """The converter leaves the bodies of a float32 If alone, though they read tensors in fp16."""
+    widened: dict[onnx_ir.Value, onnx_ir.Value] = {}
+    for outer in [node for node in graph if node.name in kept]:
+        bodies = [
+            a.as_graph() for a in outer.attributes.values() if a.type == onnx_ir.AttributeType.GRAPH
+        ]
+        for node in [node for body in bodies for node in body.all_nodes()]:
+            for index, value in enumerate(node.inputs):
+                if (
+                    value is None
+                    or value.graph is not graph
+                    or value.dtype != onnx_ir.DataType.FLOAT16
+                ):
+                    continue
+                if value not in widened:
+                    cast = onnx_ir.node("Cast", [value], {"to": TensorProto.FLOAT})
+                    cast.outputs[0].name = f"{value.name}/widened"
+                    graph.append(cast)
+                    widened[value] = cast.outputs[0]
+                node.replace_input_with(index, widened[value])
 
 
 def _skip_round_trips(graph: onnx_ir.Graph, original_nodes: set[str]) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import onnx
+import onnx_ir
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantType
 from onnxruntime.quantization.calibrate import TensorsData
@@ -125,8 +126,7 @@ def _static(
         },
     )
     quantizer.quantize_model()
-    quantizer.model.topological_sort()
-    return quantizer.model.model
+    return _sorted(quantizer.model.model)
 
 
 def _dynamic(source: Source, weights: str, kept: frozenset[str]) -> onnx.ModelProto:
@@ -143,4 +143,11 @@ def _dynamic(source: Source, weights: str, kept: frozenset[str]) -> onnx.ModelPr
         weight_type=weight_type,
         nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],  # what a Gemm becomes
     )
-    return store.load(path)
+    return _sorted(store.load(path))
+
+
+def _sorted(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The quantizer's own sort overlooks the tensors that the bodies of an If read."""
+    editable = onnx_ir.from_proto(model)
+    editable.graph.sort()
+    return onnx_ir.to_proto(editable)

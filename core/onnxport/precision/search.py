@@ -21,6 +21,7 @@ from onnxport.precision import half, integer, ranges
 from onnxport.precision.cost import counting_elements
 from onnxport.precision.gate import build_gate, layouts_of
 from onnxport.precision.missed import passing_agreement
+from onnxport.precision.paths import with_each_path
 from onnxport.precision.positions import position_nodes
 from onnxport.precision.size_probes import probe_sizes
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
@@ -30,6 +31,7 @@ from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
 from onnxport.result import Approximation
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.verifying.check import CheckedPath
 
 _RANKING_PROBES = 8
 _MAX_SHARE_IN_FLOAT = 0.75
@@ -51,6 +53,7 @@ def approximate(
     exact: ModelFile,
     model: PreparedModel,
     baseline: Baseline,
+    paths: Sequence[CheckedPath],
     samples: list[Sample],
     held_out: list[Sample],
     options: Options,
@@ -61,7 +64,7 @@ def approximate(
     split = split_samples(model, baseline.probes, samples, held_out)
     with _library_errors(), counting_elements(source, options) as cost_of:
         real = [] if split.is_generated else split.calibration
-        sized = probe_sizes(baseline, real, cost_of)
+        sized = with_each_path(probe_sizes(baseline, real, cost_of), paths, method == "fp16")
     gate_for = partial(build_gate, baseline, split.held_out, sized, model.measure)
     gate = gate_for(options.min_agreement)
     layouts = layouts_of(split.calibration, baseline.outputs)

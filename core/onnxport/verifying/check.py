@@ -33,6 +33,13 @@ Answer = Sequence[Array] | Verdict
 """The file's outputs, or the verdict on a file that failed to run."""
 
 
+@dataclass(frozen=True)
+class CheckedPath:
+    info: PathInfo
+    probes: Sequence[Probe]
+    """Those that take the path without being forced."""
+
+
 @dataclass
 class FileCheck:
     """Keeps the verdict on each probe that the file was tried on."""
@@ -47,7 +54,7 @@ class FileCheck:
     """For each input of the file, the position of the model's input that it takes."""
     coverage: Coverage = field(default_factory=Coverage)
     """What was checked of the file without running it."""
-    paths: Sequence[PathInfo] = ()
+    paths: Sequence[CheckedPath] = ()
     """How each path was checked, if the file was joined from several."""
     verdicts: dict[Probe, Verdict] = field(default_factory=dict)
     undecided: list[Probe] = field(default_factory=list)

@@ -96,5 +96,5 @@ def _verification(check: FileCheck, baseline: Baseline, measure: Measure | None)
         accepted_lines=baseline.analysis.accepted_lines,
         set_aside=sum(verdict.set_aside for verdict in verdicts.values()),
         caveats=context.caveats(),
-        paths=list(check.paths) if len(check.paths) > 1 else [],
+        paths=[path.info for path in check.paths] if len(check.paths) > 1 else [],
     )
