@@ -254,3 +254,26 @@ class AssertsInsideBranch(Trap):
 class MendsInfinity(Trap):
     def forward(self, x):
         return self.conv(x.nan_to_num() if math.isinf(x.sum().item()) else x)  # blamed
+
+
+@right_or_refused
+class CloseToANumber(Trap):
+    def forward(self, x):
+        is_known = math.isclose(x.max().item(), 6500.0, rel_tol=0.01)  # blamed
+        return self.conv(x / 255 if is_known else x)
+
+
+@right_or_refused
+class ListMeetsTwoConditions(Trap):
+    def forward(self, x):
+        low, high = torch.stack([x.min(), x.max()]).tolist()  # blamed
+        return self.conv(x / 255 if low < 4000 and high > 5000 else x)
+
+
+@must_export
+class OneHotOnARarePath(Small):
+    def forward(self, x):
+        y = self.conv(x)
+        if x.max() > 100:
+            return torch.nn.functional.one_hot(y.argmax(1), 4).permute(0, 3, 1, 2).float()
+        return y

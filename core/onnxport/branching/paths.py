@@ -11,7 +11,9 @@ import numpy as np
 
 from onnxport._torch import tracer
 from onnxport.building.inputs.draw import made_consistent, takes_gain
+from onnxport.building.model.outputs import Keys
 from onnxport.building.prepared import PreparedModel
+from onnxport.building.weights.usage import Usage
 from onnxport.errors import ExportError, brief, listing
 from onnxport.exporting.rewrites.standard import StandardRewrites
 from onnxport.exporting.steering.decisions import STEERABLE_CALLS, Decision, DecisionKey, Route
@@ -69,6 +71,7 @@ class PathFinder:
         value_sites = frozenset(leak.key for leak in analysis.leaks if leak.call in STEERABLE_CALLS)
         self._route = Route(value_sites, analysis.recording.size_branches)
         self._starts: list[tuple[Sizes, Feed, Forced]] = []
+        self._output_keys = set[frozenset[Keys]]()
 
     def route_of(self, path: Path) -> Route:
         return replace(
@@ -83,6 +86,18 @@ class PathFinder:
         while any(map(self._reveals_branches, new)) or self._is_outdated():
             self.paths.clear()
             new = [path for start in self._starts for path in self._explore(*start)]
+        if len(self._output_keys) > 1:
+            raise CannotBranch("the paths return their outputs under different keys")
+
+    def require_weights_loaded(self) -> None:
+        """Another path may read weights that the checkpoint could lack for the example's."""
+        model, usage = self._model, Usage()
+        for path in self.paths if model.unloaded else ():
+            course = Course(self.route_of(path), parts=["outputs"], in_tracer=self.is_traced)
+            model.snapshot.restore()
+            SteeredProgram(model.program, course).inside(lambda: usage).run(path.example)
+        for weights in model.unloaded:
+            weights.require_unused(usage.unused(model.program.model))
 
     def observe(self, feed: Feed, forced: Forced) -> Decisions | None:
         """The decisions that the model takes on these inputs, or None if it raises."""
@@ -148,6 +163,8 @@ class PathFinder:
         with self._model.patched(rewrites.active) as program:
             steered = SteeredProgram(program, course)
             recording = record(steered, feed, self.is_traced, overrides or {})
+        if not (overrides or recording.error):
+            self._output_keys.add(frozenset(course.output_keys))
         route = self._route
         if course.missing_shadows or not recording.size_branches <= route.size_sites:
             self._route = replace(
@@ -160,11 +177,10 @@ class PathFinder:
 
     def _reveals_branches(self, path: Path) -> bool:
         """Analyse the path as a model of its own. Raises if it has a leak that is no branch."""
-        leaks = [
-            leak
-            for leak in find_leaks(path.recording, partial(self.record, path, path.example))
-            if not any(map(leak.location.is_named_by, self._options.accept))
-        ]
+        leaks = list[Escape]()
+        for leak in find_leaks(path.recording, partial(self.record, path, path.example)):
+            is_accepted = any(map(leak.location.is_named_by, self._options.accept))
+            (self._baseline.analysis.accepted if is_accepted else leaks).append(leak)
         known = self._route.value_sites
         branches = {leak.key for leak in leaks if leak.call in STEERABLE_CALLS} - known
         if leaks and not branches:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +29,7 @@ from onnxport.building.model.randomness import seeded
 from onnxport.building.model.snapshot import Snapshot
 from onnxport.building.runner import Runner
 from onnxport.building.weights import tracking
+from onnxport.building.weights.activity import UnloadedWeights
 from onnxport.building.weights.untrained import rescale_random_weights
 from onnxport.building.working_call import find_working_call
 from onnxport.errors import InputError, listing
@@ -57,6 +58,8 @@ class PreparedModel:
     """The plugins' `post_process` hooks, if they have any."""
     held_outputs: Collection[int] = ()
     """The positions of the returned tensors that lie in a cache or another such object."""
+    unloaded: Sequence[UnloadedWeights] = ()
+    """Weights without trained values, which the example's path through the model does not read."""
 
     @property
     def output_names(self) -> list[str]:
@@ -151,6 +154,7 @@ def prepare_model(
             measure=options.measure or model.measure,
             metadata={**model.metadata, **pixels.metadata(plan, options)},
             built=model,
+            unloaded=loaded.unloaded,
             held_outputs=[
                 position
                 for position, leaf in enumerate(filter(_is_tensor, leaves))
@@ -193,4 +197,8 @@ def _with_outputs(
     kept = outputs.choose(
         tensors, list(model.outputs), options.outputs, options.output_names, plan.names
     )
-    return replace(signature, outputs=kept, output_count=len(tensors))
+    if not options.outputs:
+        # No comparison could check an empty tensor, such as a buffer that an object has not filled.
+        unfilled = [i for i in kept if tensors[i].is_attribute and not tensors[i].value.numel()]
+        kept = {i: name for i, name in kept.items() if i not in unfilled} or kept
+    return replace(signature, outputs=kept, output_keys=outputs.keys_of(tensors))

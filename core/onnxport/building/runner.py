@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onnxport._torch.dispatch import OperatorMode
 from onnxport.building.inputs.draw import draw
 from onnxport.building.inputs.first_run import FirstRun, find_accepted_inputs
 from onnxport.building.inputs.lengths import with_valid_lengths
@@ -21,6 +22,14 @@ from onnxport.building.model.snapshot import Snapshot
 from onnxport.building.weights.activity import UnloadedWeights
 from onnxport.building.weights.usage import Usage
 from onnxport.spec import Feed, Sizes
+
+
+class _OperatorCounter(OperatorMode):
+    count = 0
+
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.count += 1
+        return func(*args, **kwargs)
 
 
 class Runner:
@@ -71,10 +80,17 @@ class Runner:
         except Exception:
             return None
 
+    def operator_count(self, plan: Plan, sizes: Sizes) -> int:
+        feed = self.draw(plan, sizes)
+        with _OperatorCounter() as counter:
+            self.try_run(plan, feed)
+        return counter.count
+
     def require_unloaded_weights_unused(self) -> None:
         """A weight that got no trained value is an error only if a run has read it."""
         for weights in self._unloaded:
             weights.require_unused(self._usage.unused(self._module))
+            weights.give_notice()
 
     @torch.no_grad()
     def _call(self, program: Program, tensors: Sequence[torch.Tensor]) -> list[Leaf]:

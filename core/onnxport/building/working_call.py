@@ -159,12 +159,22 @@ class _Search:
             settled = settled.map_dims(
                 lambda index, position, dim: first if index in leading and position == 0 else dim
             )
+            if self._loops_over_batch(settled):
+                return None  # No file could follow that, and one with a free first axis can be had.
         try:
             self._finished(settled)
         except VerificationError:
             return None  # The file to verify fixes this batch, so it is held to the first axis.
         _notice_unusual_batch(settled, self.options)
         return settled
+
+    def _loops_over_batch(self, plan: Plan) -> bool:
+        sizes = given_sizes(plan)
+        fewer, more = (
+            self.runner.operator_count(plan, sizes | {BATCH: sizes[BATCH] + extra})
+            for extra in (1, 2)
+        )
+        return more > fewer
 
     def _count_at_other_size(self, run: FirstRun, name: str) -> tuple[int, int] | None:
         """Another size of an axis that the model takes, and how many tensors it then returns."""

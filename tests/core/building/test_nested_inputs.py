@@ -374,3 +374,15 @@ def test_an_empty_cache_is_empty_on_every_call(exporter):
 def test_a_call_that_starts_with_a_scalar_needs_no_batch():
     model = Lambda(lambda gain, x: x.view(1, 4) * gain)
     assert shapes_of(model, (torch.tensor(0.5), randn(1, 4))) == {"input_0": [], "input_1": [1, 4]}
+
+
+def test_a_batch_that_python_loops_over_stays_fixed():
+    model = Lambda(lambda x: torch.stack([x.cumsum(0)[:, b].sum(0) for b in range(x.size(1))]))
+    assert export(model, torch.randn(5, 3, 8)).inputs[0].shape == ["batch", 3, 8]
+
+
+def test_an_object_may_hold_empty_and_sparse_tensors():
+    def forward(x):
+        return x.tanh(), SimpleNamespace(unused=torch.empty(0), table=torch.eye(2).to_sparse())
+
+    assert len(export(Lambda(forward), torch.randn(2, 4)).outputs) == 1

@@ -12,6 +12,8 @@ import torch
 from onnxport.building.model.nesting import attributes_of, is_named_tuple, items_of, label_of
 from onnxport.errors import InputError, did_you_mean
 
+Keys = tuple[str | int, ...]
+
 
 class Step(NamedTuple):
     """The way from a container to one of its items."""
@@ -26,6 +28,11 @@ class Leaf(NamedTuple):
     path: tuple[Step, ...]
     is_attribute: bool = False
     """It is held by an object that is no dict, dataclass, tuple or list."""
+
+    @property
+    def keys(self) -> Keys:
+        """The way to it. Inside a trace a key may be a tensor, for which its position stands."""
+        return tuple(key if type(key) in (str, int) else position for _, key, position in self.path)
 
     @property
     def name(self) -> str:
@@ -77,7 +84,8 @@ def _tensors_held(value: Any, path: tuple[Step, ...], seen: set[int]) -> list[Le
         return []
     seen.add(id(value))
     if is_tensor:
-        return [Leaf(_as_output(value), path, is_attribute=True)]
+        is_dense = value.layout == torch.strided
+        return [Leaf(_as_output(value), path, is_attribute=True)] if is_dense else []
     return [
         leaf
         for position, (key, item) in enumerate(items_of(value) or attributes_of(value))
@@ -95,6 +103,10 @@ def _as_output(value: torch.Tensor) -> torch.Tensor:
 
 def tensors_among(leaves: Sequence[Leaf]) -> list[torch.Tensor]:
     return [leaf.value for leaf in leaves if isinstance(leaf.value, torch.Tensor)]
+
+
+def keys_of(leaves: Sequence[Leaf]) -> list[Keys]:
+    return [leaf.keys for leaf in leaves if isinstance(leaf.value, torch.Tensor)]
 
 
 def choose(

@@ -13,7 +13,7 @@ from torch import nn
 from onnxport.building.model.argument_snapshot import ArgumentSnapshot
 from onnxport.building.model.arguments import Arguments
 from onnxport.building.model.arrays import to_array, to_tensor
-from onnxport.building.model.outputs import Leaf, flatten, tensors_among
+from onnxport.building.model.outputs import Keys, Leaf, flatten, keys_of, tensors_among
 from onnxport.spec import Array, Feed, Input
 
 
@@ -27,7 +27,8 @@ class Signature:
     """For each image that the file takes as bytes, the input that the model takes instead."""
     outputs: Mapping[int, str] = field(default_factory=dict)
     """The name of each output that is kept, by its position among the tensors returned."""
-    output_count: int | None = None
+    output_keys: Sequence[Keys] = ()
+    """Where each of those tensors, kept or not, is in what the example returns."""
 
 
 class OutputsChanged(Exception):
@@ -88,21 +89,27 @@ class Program(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.around is None:
-            return self._kept(tensors)
+            return self.kept(self.leaves(*tensors), tensors)
         with self.around():
-            return self._kept(tensors)
+            return self.kept(self.leaves(*tensors), tensors)
 
-    def _kept(self, tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        found = tensors_among(self.leaves(*tensors))
-        if len(found) != self.signature.output_count:
+    def kept(
+        self, leaves: Sequence[Leaf], inputs: Sequence[torch.Tensor]
+    ) -> tuple[torch.Tensor, ...]:
+        """The file's outputs, among the `leaves` that the model returned for these `inputs`."""
+        found, keys, wanted = tensors_among(leaves), keys_of(leaves), self.signature.output_keys
+        if len(found) != len(wanted):
             raise OutputsChanged(
-                f"the model returns {len(found)} tensors here and {self.signature.output_count} "
+                f"the model returns {len(found)} tensors here and {len(wanted)} "
                 "for the example, but a file has a fixed number of outputs"
             )
+        # Each path through the model may fill a dict in an order of its own.
+        if set(keys) == set(wanted) and len(set(keys)) == len(keys):
+            found = [found[keys.index(key)] for key in wanted]
         kept: list[torch.Tensor] = []
         for position in self.signature.outputs:
             # Each output needs a name of its own, so it cannot be an input or another output.
-            is_shared = any(found[position] is other for other in (*tensors, *kept))
+            is_shared = any(found[position] is other for other in (*inputs, *kept))
             kept.append(found[position].clone() if is_shared else found[position])
         return tuple(kept)
 

@@ -31,6 +31,8 @@ class UnloadedWeights:
         """`unused` holds the ids of the tensors that inference does not read."""
         if needed := [name for name, tensor in self.tensors.items() if id(tensor) not in unused]:
             raise self.error_for(needed)
+
+    def give_notice(self) -> None:
         if spare := [name for name in self.tensors if name not in self.ignored]:
             context.notice(f"Not loaded, and not used by inference: {listing(spare)}.")
 

@@ -6,6 +6,7 @@ Anything else, such as `math.log`, gets the plain number, and the trace analysis
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -47,11 +48,25 @@ def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Any:
             return NotImplemented
         operands = [*others, self] if reflected else [self, *others]
         number = function(*map(as_plain, operands))
+        # A path may be forced with a value that it never sees, such as a negative one for a root.
+        number = math.nan if isinstance(number, complex) else number
         tensors = list(map(as_tensor, operands))
         if isinstance(number, float):
             # Python computes in float64, and its last digits may decide how a size is rounded.
             tensors = [t.to(torch.float64) if isinstance(t, Tensor) else t for t in tensors]
         return carried(number, function(*tensors), _are_sizes(*operands), self.decide)
+
+    return method
+
+
+def _rounding(of_number: Callable[..., Any], of_tensor: Callable[[Tensor], Tensor]) -> Any:
+    def method(self: Carried, *digits: Any) -> Any:
+        if digits:
+            return of_number(self.plain, *digits)
+        # The trace analysis tries NaN and infinity, and would take an error for a use of the value.
+        number = of_number(self.plain) if math.isfinite(self.plain) else 0
+        whole = of_tensor(self.tensor.to(torch.float64)).to(torch.int64)
+        return carried(number, whole, self.is_size, self.decide)
 
     return method
 
@@ -78,6 +93,9 @@ class Carried:
     __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, True)
     __floordiv__, __mod__ = _arithmetic(operator.floordiv), _arithmetic(operator.mod)
+    __pow__, __rpow__ = _arithmetic(operator.pow), _arithmetic(operator.pow, True)
+    __floor__, __ceil__ = _rounding(math.floor, torch.floor), _rounding(math.ceil, torch.ceil)
+    __round__ = _rounding(round, torch.round)
     __neg__, __abs__ = _arithmetic(operator.neg), _arithmetic(abs)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)

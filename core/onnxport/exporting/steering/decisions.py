@@ -26,11 +26,25 @@ Site = Hashable
 DecisionKey = tuple[Site, int]
 """A site, and how often the run had been there before."""
 
+
+def _equal(input: Tensor, other: Tensor) -> Tensor:
+    """Tensors of different shapes are unequal, where `==` would broadcast them or fail."""
+    one, two = input.reshape(-1), other.reshape(-1)
+    # These two always have one length. If the tensors have one shape, they compare the tensors.
+    is_equal = (torch.cat([one, two]) == torch.cat([two, one])).all()
+    if input.dim() != other.dim():
+        return is_equal & ~is_equal
+    for axis in range(input.dim()):
+        left, right = (torch.ones(t.size(axis), dtype=torch.int64).sum() for t in (input, other))
+        is_equal = is_equal & (left == right)
+    return is_equal
+
+
 _CONDITIONS: dict[str, Callable[..., Tensor]] = {
     "__bool__": lambda tensor: tensor,
     "is_nonzero": lambda tensor: tensor,
     "item": lambda tensor: tensor,
-    "equal": lambda input, other: (input == other).all(),
+    "equal": _equal,
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
     "__contains__": lambda tensor, element: (tensor == element).any(),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 
 from onnxport._torch import tracer
 from onnxport.building.model.location import module_names
+from onnxport.building.model.outputs import Keys, keys_of
 from onnxport.building.model.program import Program
 from onnxport.exporting.steering.conversions import Shadow, shadowed
 from onnxport.exporting.steering.decisions import Decision, Route, Steering
@@ -36,7 +38,8 @@ class Course:
     taken: list[Decision] = field(default_factory=list)
     """Filled with the decisions of the last run."""
     missing_shadows: list[Shadow] = field(default_factory=list)
-    """Filled by the last run, too."""
+    output_keys: list[Keys] = field(default_factory=list)
+    """These two are filled by the last run as well."""
 
     def names(self, part: Part) -> list[str]:
         """Of the conditions or the operands."""
@@ -69,7 +72,10 @@ class SteeredProgram(Program):
         if not self.course.in_tracer:
             return self._steered(tensors)
         results: list[torch.Tensor] = []
-        tracer.trace(lambda *t: results.extend(self._steered(t)), tensors, list(self.parameters()))
+        with warnings.catch_warnings(action="ignore"):
+            tracer.trace(
+                lambda *t: results.extend(self._steered(t)), tensors, list(self.parameters())
+            )
         return tuple(results)
 
     def _steered(self, tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
@@ -77,7 +83,9 @@ class SteeredProgram(Program):
         steering = Steering(course.route, module_names(self.model))
         # The steering sees each call first, so that the rewrites apply to the calls that it makes.
         with (self.around or nullcontext)(), shadowed(course.route.shadows), steering:
-            outputs = Program(self.model, self.signature).forward(*tensors)
+            leaves = self.leaves(*tensors)
+            outputs = self.kept(leaves, tensors)
+        course.output_keys[:] = keys_of(leaves)
         course.taken[:] = steering.decisions
         course.missing_shadows[:] = dict.fromkeys(steering.missing_shadows)
         if course.expected is not None and _outline(course.taken) != _outline(course.expected):
