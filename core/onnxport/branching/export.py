@@ -78,6 +78,7 @@ class BranchExport:
         space = self._analysed(first).space
         size_paths = SizePaths(finder, self._graph_of, baseline.survey, space)
         size_paths.search()
+        finder.require_every_leak_met()
         finder.require_weights_loaded()
 
         analyses = {path: self._analysed(path) for path in finder.paths}

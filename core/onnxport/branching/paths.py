@@ -72,6 +72,8 @@ class PathFinder:
         self._route = Route(value_sites, analysis.recording.size_branches)
         self._starts: list[tuple[Sizes, Feed, Forced]] = []
         self._output_keys = set[frozenset[Keys]]()
+        self._lines_of_last_run = set[tuple[str, int]]()
+        self._lines_on_paths = set[tuple[str, int]]()
 
     def route_of(self, path: Path) -> Route:
         return replace(
@@ -88,6 +90,14 @@ class PathFinder:
             new = [path for start in self._starts for path in self._explore(*start)]
         if len(self._output_keys) > 1:
             raise CannotBranch("the paths return their outputs under different keys")
+
+    def require_every_leak_met(self) -> None:
+        """A branch on a value may lie behind a condition on a size that could not be followed."""
+        for leak in self._baseline.analysis.leaks:
+            if (leak.location.file, leak.location.line) not in self._lines_on_paths:
+                raise CannotBranch(
+                    f"the sizes that lead to {leak.location.short} cannot be worked out"
+                )
 
     def require_weights_loaded(self) -> None:
         """Another path may read weights that the checkpoint could lack for the example's."""
@@ -145,6 +155,7 @@ class PathFinder:
             recording, decisions = self._run(example, forced, selects_nothing)
             if not recording.error:
                 shadow_count = len(self._route.shadows)
+                self._lines_on_paths |= self._lines_of_last_run
                 return Path(decisions, sizes, example, recording, shadow_count, selects_nothing)
             errors.append(recording.error)
         raise CannotBranch(
@@ -165,6 +176,10 @@ class PathFinder:
             recording = record(steered, feed, self.is_traced, overrides or {})
         if not (overrides or recording.error):
             self._output_keys.add(frozenset(course.output_keys))
+        escapes = recording.escapes.values()
+        self._lines_of_last_run = course.lines | {
+            (e.location.file, e.location.line) for e in escapes
+        }
         route = self._route
         if course.missing_shadows or not recording.size_branches <= route.size_sites:
             self._route = replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -39,7 +40,8 @@ def freeze_quantizers(model: nn.Module) -> None:
     """
     classes = quantization_classes()
     for module in model.modules():
-        forward = type(module).forward
+        # A scripted module raises if its class is asked for this in the usual way.
+        forward = inspect.getattr_static(type(module), "forward")
         if any(forward is known.forward for known in classes.fake_quantizer):
             module.forward = _frozen(module)
         elif any(forward is known.forward for known in classes.observer):

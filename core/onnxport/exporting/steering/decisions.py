@@ -87,6 +87,8 @@ class Steering(TorchFunctionMode):
         """What the conditions on values compare, each as a row of floats."""
         self.missing_shadows: list[Shadow] = []
         """For the built-ins that were applied to a tensor, and that the route does not shadow."""
+        self.lines: set[tuple[str, int]] = set()
+        """Those at which a value was steered."""
         self._route, self._module_names = route, module_names
         self._visits = Counter[Site]()
         self._comparisons = Comparisons()
@@ -99,6 +101,9 @@ class Steering(TorchFunctionMode):
         if name in _CONDITIONS:
             site = name, call_site()
             is_value = site in self._route.value_sites
+            if is_value:
+                location = locate(model_frames(), self._module_names)
+                self.lines.add((location.file, location.line))
             if is_value or site in self._route.size_sites:
                 if name == "item" and args[0].dtype != torch.bool:
                     return self._carried(func(*args), args[0], not is_value)

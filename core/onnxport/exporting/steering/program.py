@@ -39,7 +39,8 @@ class Course:
     """Filled with the decisions of the last run."""
     missing_shadows: list[Shadow] = field(default_factory=list)
     output_keys: list[Keys] = field(default_factory=list)
-    """These two are filled by the last run as well."""
+    lines: set[tuple[str, int]] = field(default_factory=set)
+    """These three are filled by a run as well."""
 
     def names(self, part: Part) -> list[str]:
         """Of the conditions or the operands."""
@@ -86,6 +87,7 @@ class SteeredProgram(Program):
             leaves = self.leaves(*tensors)
             outputs = self.kept(leaves, tensors)
         course.output_keys[:] = keys_of(leaves)
+        course.lines.update(steering.lines)
         course.taken[:] = steering.decisions
         course.missing_shadows[:] = dict.fromkeys(steering.missing_shadows)
         if course.expected is not None and _outline(course.taken) != _outline(course.expected):
