@@ -40,7 +40,7 @@ class FrozenBranch(nn.Module):
 
 class Noisy(nn.Module):
     def forward(self, x):
-        return (x + 1000).mean((2, 3)) - (x + 1000).mean(2).mean(2) + x.mean((2, 3)) / 100
+        return (x + 1000).mean((2, 3)) - 1000
 
 
 class Untranslatable(nn.Module):

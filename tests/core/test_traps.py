@@ -65,26 +65,26 @@ def test_uneven_pooling_follows_free_sizes():
 
 def test_the_safe_range_in_the_error_works_and_is_recorded():
     with pytest.raises(onnxport.VerificationError, match=r"--dynamic batch,1\.\.16$") as caught:
-        export_trap(frozen_sizes.BatchThreshold())
+        export_trap(frozen_sizes.ThresholdInNumpy())
     assert caught.value.result.failure.safe_dynamic == ["batch,1..16"]
-    export_trap(frozen_sizes.BatchThreshold(), dynamic="batch,1..16")
+    export_trap(frozen_sizes.ThresholdInNumpy(), dynamic="batch,1..16")
     axis = record("model.onnx")["axes"][0]
     assert (axis["min"], axis["max"], axis["verified"][-1]) == (1, 16, 16)
 
 
 def test_an_accepted_line_is_in_the_result_and_the_file():
-    with pytest.raises(onnxport.VerificationError, match=r"torch\.where") as caught:
-        export_trap(frozen_values.RareValueBranch())
+    with pytest.raises(onnxport.VerificationError, match="instead of NumPy") as caught:
+        export_trap(frozen_values.NumpyBranch())
     line = re.search(r"--accept (\S+)", caught.value.fix)[1]
-    assert export_trap(
-        frozen_values.RareValueBranch(), accept=line
-    ).verification.accepted_lines == [line]
+    assert export_trap(frozen_values.NumpyBranch(), accept=line).verification.accepted_lines == [
+        line
+    ]
     assert record("model.onnx")["verification"]["accepted_lines"] == [line]
 
 
 def test_accepting_another_line_does_not_help():
     with pytest.raises(onnxport.VerificationError, match="leaves the graph"):
-        export_trap(frozen_values.RareValueBranch(), accept="frozen_values.py:1")
+        export_trap(frozen_values.NumpyBranch(), accept="frozen_values.py:1")
 
 
 def test_constant_outputs_are_named_and_the_rest_verified():

@@ -75,7 +75,7 @@ def test_the_readme_s_own_line_works(cli, net):
 def test_every_link_leads_somewhere():
     for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
         for target, _, anchor in (
-            link.partition("#") for link in re.findall(r"\]\((\S+?)\)", page.read_text())
+            link.partition("#") for link in re.findall(r"\]\((?!https:)(\S+?)\)", page.read_text())
         ):
             text = (page.parent / (target or page.name)).read_text()
             assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (page, anchor)

@@ -1,5 +1,6 @@
 """A size leaves the graph as a Python number, or decides a branch."""
 
+import numpy as np
 import torch
 
 from traps.base import Small, Trap, must_export, right_or_refused
@@ -28,6 +29,13 @@ class BatchThreshold(Trap):
     def forward(self, x):
         y = self.conv(x)
         return y / 2 if x.shape[0] > 16 else y
+
+
+@right_or_refused
+class ThresholdInNumpy(Trap):
+    def forward(self, x):
+        y = self.conv(x)
+        return y / 2 if np.array(x.shape)[0] > 16 else y
 
 
 @right_or_refused

@@ -101,6 +101,6 @@ def test_asking_for_the_missing_exporter_is_bad_input():
 
 def test_a_refused_model_with_keep_failed_is_still_a_clear_error():
     with pytest.raises(onnxport.VerificationError, match="leaves the graph") as caught:
-        export_trap(traps.frozen_values.RareValueBranch(), keep_failed="kept.onnx")
+        export_trap(traps.frozen_values.NumpyBranch(), keep_failed="kept.onnx")
     assert "has none to keep" in caught.value.result.notices[0]
     assert not Path("kept.onnx").exists()

@@ -1,6 +1,7 @@
 """Each piece of advice is followed, and the file is then judged without onnxport's verifier."""
 
 import importlib
+import math
 import os
 import re
 import sys
@@ -14,12 +15,19 @@ import onnxport
 from helpers import Lambda, assert_matches, export, interface, needs_dynamo
 from onnxport import Axis, Input, OnnxportError, Options
 from onnxport._support import context
+from onnxport.branching import paths
 from onnxport.cli.display import displayed
 from onnxport.errors import Mismatch, Suggestion
 from onnxport.pipeline.advice import add_tested_advice
 
 TRACED = {"exporter": "torchscript", "optimize": False}
 """The slower exporter and the optimizers would only repeat these failures."""
+
+
+@pytest.fixture
+def too_many_paths(monkeypatch):
+    """A model with one branch then stands for one with more than can be joined."""
+    monkeypatch.setattr(paths, "MAX_PATHS", 1)
 
 
 def refusal(model, inputs, **options):
@@ -78,6 +86,7 @@ def assert_right_at(model, shapes):
         (Lambda(lambda x: -x if x.shape[1] == 77 else x * 2), sequence(8), "n,1..76", range(1, 77)),
     ],
 )
+@pytest.mark.usefixtures("too_many_paths")
 def test_an_explained_range_is_advised_and_right_at_every_size(model, inputs, expected, sizes):
     error = refusal(model, inputs, **TRACED)
     assert advised(error) == {"dynamic": [expected]}
@@ -116,6 +125,7 @@ def test_static_comes_with_the_flags_to_drop_and_the_axes_to_keep():
 
 
 @pytest.mark.parametrize("is_wrong", [lambda h, w: h * w > 600, lambda h, w: min(h, w) > 12])
+@pytest.mark.usefixtures("too_many_paths")
 def test_a_range_on_two_axes_holds_no_wrong_pair(is_wrong):
     model = Lambda(lambda x: x + 1 if is_wrong(x.shape[0], x.shape[1]) else x * 2)
     inputs, free = Input((8, 8)), ["0=h", "1=w"]
@@ -155,11 +165,12 @@ def test_a_rare_value_is_not_taken_for_a_size():
 
 
 def test_a_line_is_not_offered_for_acceptance_if_its_value_changes():
-    error = refusal(Lambda(lambda x: x / x.max().item()), sequence(8), **TRACED)
+    error = refusal(Lambda(lambda x: x / math.exp(x.max().item())), sequence(8), **TRACED)
     assert "leaves the graph" in error.message
     assert "--accept" not in error.fix
 
 
+@pytest.mark.usefixtures("too_many_paths")
 def test_two_cures_are_tried_and_given_together():
     def function(x):
         if x.max() > 1e4:
@@ -173,6 +184,7 @@ def test_two_cures_are_tried_and_given_together():
     assert_right_at(Lambda(function), [(2, 1), (2, 16)])
 
 
+@pytest.mark.usefixtures("too_many_paths")
 def test_a_line_of_a_library_is_shown_behind_the_user_s_and_not_offered(write, monkeypatch):
     source = """
     def normalized(x):

@@ -54,8 +54,9 @@ def test_a_crop_far_past_the_example_is_seen_behind_a_numpy_spelling():
             x = x[..., : 16000 * 30]
         return x.squeeze(axis=1) * 2
 
-    with pytest.raises(onnxport.VerificationError, match="time="):
-        export(Lambda(crop), Input((1, 1, Axis("time", 16000))))
+    export(Lambda(crop), Input((1, 1, Axis("time", 16000))))
+    for length in (100, 480_000, 480_001):
+        assert_matches("model.onnx", Lambda(crop), torch.randn(1, 1, length))
 
 
 def in_pieces(x):
@@ -68,14 +69,27 @@ LIMIT = 9001
 
 
 @pytest.mark.parametrize(
-    ("function", "shape"),
+    ("function", "shape", "sizes"),
     [
-        (lambda x: x * 2 if LIMIT / x.shape[1] < 1 else x + 1, (1, Axis("n", 64))),
-        (lambda x: x * 2 if x.shape[0] / x.shape[1] < 0.1 else x + 1, SIDES),
-        (in_pieces, (1, 1, Axis("time", 1600))),
+        (
+            lambda x: x * 2 if LIMIT / x.shape[1] < 1 else x + 1,
+            (1, Axis("n", 64)),
+            [(1, LIMIT), (1, LIMIT + 1)],
+        ),
+        (
+            lambda x: x * 2 if x.shape[0] / x.shape[1] < 0.1 else x + 1,
+            SIDES,
+            [(32, 399), (40, 399)],
+        ),
     ],
-    ids=["a reciprocal", "a corner", "a last piece that is too short"],
+    ids=["a reciprocal", "a corner"],
 )
-def test_a_branch_that_no_linear_fit_reaches_is_found(function, shape):
+def test_a_branch_that_no_linear_fit_reaches_is_found(function, shape, sizes):
+    export(Lambda(function), Input(shape))
+    for size in sizes:
+        assert_matches("model.onnx", Lambda(function), torch.randn(size))
+
+
+def test_a_last_piece_that_is_too_short_is_found():
     with pytest.raises(onnxport.VerificationError, match="is wrong at"):
-        export(Lambda(function), Input(shape))
+        export(Lambda(in_pieces), Input((1, 1, Axis("time", 1600))))
