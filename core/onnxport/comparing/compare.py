@@ -29,7 +29,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxport._support.dtypes import epsilon
-from onnxport.comparing.rows import count_tied_rows, leading_axes
+from onnxport.comparing.rows import count_tied_rows, leading_axes, row_noise
 from onnxport.comparing.scale import Scale, distance, finite_abs, magnitude
 from onnxport.result import ProbeKind
 from onnxport.spec import Array
@@ -96,6 +96,7 @@ class _Instability:
     tie_change: Array | float = 0.0
     """For each element, the largest change from breaking ties differently."""
     tie_results: list[Array] = field(default_factory=list)
+    rounding_results: list[Array] = field(default_factory=list)
     element_change: Array | float = 0.0
     """For each element, the largest change from rounding."""
     changes_shape: bool = False
@@ -106,6 +107,7 @@ class _Instability:
         self.changes_shape |= rerun.shape != expected.shape
 
     def add_rounding(self, expected: Array, rerun: Array, scale: Scale) -> None:
+        self.rounding_results.append(rerun)
         self.add_element_changes(expected, rerun)
         if rerun.shape != expected.shape:
             return
@@ -207,12 +209,18 @@ class Comparison:
         columns = {
             i: o for i, o in enumerate(outputs) if o.expected.shape[:lead] == first.shape[:lead]
         }
-        tie_results = (output.instability.tie_results for output in columns.values())
+        expected = [output.expected for output in columns.values()]
+        instabilities = [output.instability for output in columns.values()]
+        tie_results = list(zip(*(known.tie_results for known in instabilities), strict=True))
+        if not tie_results:
+            return verdicts
+        roundings = list(zip(*(known.rounding_results for known in instabilities), strict=True))
+        noise = row_noise(expected, roundings, _NOISE_CAP / _NOISE_FACTOR)
         tied_rows = count_tied_rows(
-            [output.expected for output in columns.values()],
+            expected,
             [output.actual for output in columns.values()],
-            list(zip(*tie_results, strict=True)),
-            self.tolerance,
+            tie_results,
+            list(self.tolerance + _NOISE_FACTOR * noise),
         )
         if tied_rows is None:
             return verdicts

@@ -23,28 +23,27 @@ def count_tied_rows(
     expected: Sequence[Array],
     actual: Sequence[Array],
     tie_results: Sequence[Sequence[Array]],
-    tolerance: float,
+    tolerances: Sequence[float],
 ) -> int | None:
     """The number of rows that ties moved, added or removed, or None if the outputs really differ.
 
     `tie_results` are the model's own outputs with its ties broken in other ways. No difference is
-    excused unless they show that rounding can cause it.
+    excused unless they show that rounding can cause it. Each output has its own tolerance, as a
+    share of the largest value in a column.
     """
-    if not tie_results or sum(array.size for array in expected) > _MAX_CELLS:
+    if _is_too_large(expected):
         return None
     wanted, got = _table(expected, expected), _table(actual, expected)
     reruns = [table for run in tie_results if (table := _table(run, expected)) is not None]
     if wanted is None or got is None or not reruns or not wanted.shape[1]:
         return None
-    is_float_column = np.concatenate(
-        [[is_float(array.dtype)] * _width(array, expected[0]) for array in expected]
-    )
+    is_float_column = _by_column([is_float(array.dtype) for array in expected], expected)
     score = _score_column(wanted, is_float_column)
     if score is None and all(len(rerun) == len(wanted) for rerun in reruns):
         # With no sorted column and a fixed length, the rows may well be the items of a batch.
         return None
     largest = finite_abs(np.concatenate([wanted, *reruns])).max(0, initial=0)
-    limits = is_float_column * tolerance * largest
+    limits = is_float_column * _by_column(tolerances, expected) * largest
 
     # What ties do to the model's own rows: which ones come and go, and whether they swap places.
     rerun_partners = [_match(wanted, rerun, limits) for rerun in reruns]
@@ -70,6 +69,25 @@ def count_tied_rows(
     return int((partner != np.arange(len(wanted))).sum()) + len(extra) if agrees else None
 
 
+def row_noise(expected: Sequence[Array], reruns: Sequence[Sequence[Array]], cap: float) -> Array:
+    """For each output, how far rounding moves the model's own rows, wherever it puts them.
+
+    That is a share of the largest value in a column. A row that moves beyond `cap` is another row.
+    """
+    noise = np.zeros(len(expected))
+    if not reruns or _is_too_large(expected) or (wanted := _table(expected, expected)) is None:
+        return noise
+    largest = finite_abs(wanted).max(0, initial=0)
+    limits = _by_column([is_float(array.dtype) for array in expected], expected) * cap * largest
+    owners = _by_column(range(len(expected)), expected)
+    for rerun in reruns:
+        if (table := _table(rerun, expected)) is not None and wanted.shape[1]:
+            partner = _match(wanted, table, limits)
+            gaps = np.abs(wanted[partner >= 0] - table[partner[partner >= 0]]).max(0, initial=0)
+            np.maximum.at(noise, owners, gaps / np.where(largest > 0, largest, 1))
+    return noise
+
+
 def leading_axes(output: Array) -> int:
     """How many axes count rows: one, or two where a batch of one stands before them."""
     return 2 if output.ndim > 1 and len(output) == 1 else 1
@@ -77,6 +95,15 @@ def leading_axes(output: Array) -> int:
 
 def _width(array: Array, like: Array) -> int:
     return math.prod(array.shape[leading_axes(like) :])
+
+
+def _is_too_large(outputs: Sequence[Array]) -> bool:
+    return sum(array.size for array in outputs) > _MAX_CELLS
+
+
+def _by_column(values: Sequence[float], outputs: Sequence[Array]) -> Array:
+    """One value for each output, repeated for each of its columns."""
+    return np.repeat(values, [_width(array, outputs[0]) for array in outputs])
 
 
 def _table(arrays: Sequence[Array], like: Sequence[Array]) -> Array | None:

@@ -97,3 +97,15 @@ TIES_BROKEN_OTHERWISE = ROWS[[0, 1, 3, 2, 4]]
 def test_detections_are_sets_of_rows_with_a_soft_cut_off(rows, is_right):
     rerun = Reruns(other_tie_breaks=[[TIES_BROKEN_OTHERWISE]])
     assert passes([ROWS, ROWS[:2]], rows, rerun) == is_right
+
+
+@pytest.mark.parametrize(
+    ("noise", "error", "is_right"),
+    [(0, 2e-4, False), (5e-5, 2e-4, True), (5e-5, 2e-3, False), (0.05, 0.05, False)],
+)
+def test_reordered_detections_may_be_off_by_the_models_own_rounding(noise, error, is_right):
+    def off_by(share):
+        return ROWS[[0, 1, 3, 2, 4, 5]] * np.float32([1 + share, 1])
+
+    reruns = Reruns([[off_by(-noise)]], [[TIES_BROKEN_OTHERWISE]])
+    assert passes([ROWS, ROWS[:2]], off_by(error), reruns) == is_right
