@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -25,6 +25,10 @@ _MAX_NODES_PER_CALL = 12
 """How many graph nodes deep one Python call can be."""
 
 
+class _Finished(Exception):
+    """Ends a trace before torch's passes over the graph, which crash on some and take time."""
+
+
 def is_available() -> bool:
     """Tried for real, since a removed function may live on as a stub that raises."""
     if not all(hasattr(_C, name) for name in _NEEDED):
@@ -42,14 +46,14 @@ def trace(
 ) -> None:
     """Call `function(*inputs)` as the TorchScript exporter would, and discard the graph."""
 
-    def call(*tensors: torch.Tensor) -> torch.Tensor:
+    def call(*tensors: torch.Tensor) -> None:
         function(*tensors[: len(inputs)])
-        return tensors[0]
+        raise _Finished
 
     exporter_state = optional(
         "torch.onnx._internal.torchscript_exporter._globals:GLOBALS", "torch.onnx._globals:GLOBALS"
     )
-    with ExitStack() as stack:
+    with suppress(_Finished), ExitStack() as stack:
         if exporter_state is not None:
             # This is what `torch.onnx.is_in_onnx_export()` reads.
             stack.callback(setattr, exporter_state, "in_onnx_export", exporter_state.in_onnx_export)
