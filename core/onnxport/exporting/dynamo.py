@@ -81,9 +81,11 @@ class DynamoExporter:
             assert converted is not None
             model = converted.model
             _inline(model)
+            store.save_ir(model, path)
+        except OSError:
+            raise
         except Exception as error:
             raise _translated(error) from error
-        store.save_ir(model, path)
         return guards
 
 

@@ -213,3 +213,40 @@ def test_a_rewrite_in_which_torch_raises_costs_only_itself(exporter, monkeypatch
     result = export(model, Input([BATCH, 5]), exporter=exporter)
     assert "nothing for a call of tanh" in " ".join(result.repairs)
     assert_matches("model.onnx", model, torch.randn(3, 5))
+
+
+def with_byte_masks(x):
+    mask, result = (x > 0).byte(), x.clone()
+    result[mask] = x.cos()[mask]
+    return result, x[:, mask[0]]
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_masks_of_bytes_are_no_positions(exporter):
+    model = Lambda(with_byte_masks)
+    export(model, Input([BATCH, TIME]), exporter=exporter)
+    assert_matches("model.onnx", model, torch.randn(5, 30))
+
+
+def test_diagonal_matrices():
+    calls = {"diag": lambda x: (x[0].diag(), torch.diag(x[0], -2), x[0].diag(1), x.diag())}
+    check(calls, Input([BATCH, TIME]), "torchscript", 17, [torch.randn(1, 1), torch.randn(5, 30)])
+
+
+def with_a_kernel_for_each_image(x, kernels):
+    batch = x.size(0)
+    images, weight = x.flatten(0, 1)[None], kernels.flatten(0, 1)
+    return (
+        F.conv2d(images, weight, weight.mean((1, 2, 3)), (2, 1), (1, 2), (1, 2), groups=batch),
+        F.conv_transpose2d(images, weight, None, (2, 3), 1, (1, 0), batch, (1, 2)),
+    )
+
+
+def test_the_batch_may_be_folded_into_the_groups_of_a_convolution():
+    model = Lambda(with_a_kernel_for_each_image)
+    pictures = Input([BATCH, 4, Axis("height", 8), Axis("width", 10)])
+    export(model, (pictures, Input([BATCH, 4, 4, 3, 2])), exporter="dynamo")
+    for batch, *size in ((1, 5, 4), (5, 33, 20)):
+        feed = torch.randn(batch, 4, *size), torch.randn(batch, 4, 4, 3, 2)
+        assert_matches("model.onnx", model, *feed)

@@ -1,4 +1,4 @@
-"""Gathers whose translations hold only at the sizes of the example."""
+"""Gathers that the exporters lack, or translate only for the sizes of the example."""
 
 from __future__ import annotations
 
@@ -10,6 +10,27 @@ from torch import Tensor
 from onnxport.exporting.rewrites.operands import as_tensor
 from onnxport.exporting.rewrites.sorting import merged_places
 from onnxport.exporting.rewrites.table import Target, rewrite
+
+
+def with_boolean_masks(call: str, args: Any) -> Any:
+    """Older code indexes with masks of bytes, which the exporters take for positions."""
+    if call not in ("__getitem__", "__setitem__", "index_put") or len(args) < 2:
+        return args
+
+    def converted(index: Any) -> Any:
+        return index.bool() if isinstance(index, Tensor) and index.dtype == torch.uint8 else index
+
+    index = args[1]
+    index = tuple(map(converted, index)) if type(index) is tuple else converted(index)
+    return (args[0], index, *args[2:])
+
+
+@rewrite("diag", only="torchscript")
+def _diag(target: Target, input: Tensor, diagonal: int = 0) -> Any:
+    if input.ndim == 2:
+        return input.diagonal(diagonal)
+    length = input.size(0) + abs(diagonal)
+    return _diagonal_scatter(target, input.new_zeros(length, length), input, diagonal)
 
 
 @rewrite("take_along_dim")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnxport.exporting.rewrites.grouped_convolutions import convolved_transposed, has_free_groups
 from onnxport.exporting.rewrites.operands import for_each_axis
 from onnxport.exporting.rewrites.table import Target, rewrite
 
@@ -67,6 +68,9 @@ def _conv_transpose(
     dilation: Any = 1,
 ) -> Any:
     """ONNX Runtime refuses an output padding as large as the stride, which dilation allows."""
+    if has_free_groups(groups):
+        options = stride, padding, output_padding, groups, dilation
+        return convolved_transposed(rank, target, input, weight, bias, *options)
     strides, cuts, extras = (for_each_axis(n, rank) for n in (stride, padding, output_padding))
     is_constant = all(isinstance(n, int) for n in (*strides, *extras))
     if not is_constant or all(a < b for a, b in zip(extras, strides, strict=True)):
@@ -81,5 +85,5 @@ def _conv_transpose(
 
 
 for _rank in (1, 2, 3):
-    _register = rewrite(f"conv_transpose{_rank}d", "an output padding as large as the stride")
+    _register = rewrite(f"conv_transpose{_rank}d", "a transposed convolution that ONNX lacks")
     _register(partial(_conv_transpose, _rank))

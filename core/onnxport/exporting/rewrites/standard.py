@@ -14,6 +14,7 @@ from onnxport._torch.dispatch import tensors_in
 from onnxport.building.inputs.plan import Plan
 from onnxport.exporting.rewrites.calls import Intercepting, call_name, replaced
 from onnxport.exporting.rewrites.complex_numbers.lowering import ComplexLowering, parts_assignable
+from onnxport.exporting.rewrites.indexing import with_boolean_masks
 from onnxport.exporting.rewrites.log import RewriteLog
 from onnxport.exporting.rewrites.packed_sequences import PackedSequences
 from onnxport.exporting.rewrites.selections import Selections
@@ -26,6 +27,7 @@ _TOPICS = (
     "covariance",
     "division",
     "elementwise",
+    "grouped_convolutions",
     "indexing",
     "integers",
     "layers",
@@ -104,6 +106,7 @@ class StandardRewrites:
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         spelling = spelling_of(call_name(func))
+        args = with_boolean_masks(spelling.name, args)
         entry = TABLE.get(spelling.name)
         if entry and self._applies(entry, args, kwargs):
             result = self._log.attempt(
