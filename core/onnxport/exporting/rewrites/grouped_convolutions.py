@@ -38,7 +38,7 @@ def convolved(
         return NotImplemented
     strides, margins, gaps = (for_each_axis(n, rank) for n in (stride, padding, dilation))
     windows = functional.pad(input, [n for margin in reversed(margins) for n in (margin, margin)])
-    lengths = []
+    lengths: list[Any] = []
     # From the last axis on, each becomes two: the place in the kernel, and the place in the result.
     for axis in reversed(range(rank)):
         taps = weight.size(2 + axis)
