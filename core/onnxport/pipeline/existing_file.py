@@ -22,7 +22,9 @@ from onnxport.options import Options, is_html
 from onnxport.pipeline import preflight
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.probing.baseline import Baseline, probe_model
+from onnxport.probing.faint_signals import with_larger_inputs
 from onnxport.probing.size_guards import probe_past_guards
+from onnxport.probing.soundness import IgnoresInput
 from onnxport.probing.trace_analysis.leak_error import leak_error, unforced_branch_error
 from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import AxisInfo, TensorInfo
@@ -53,7 +55,12 @@ def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Concl
         samples = read_samples(options.samples, model.plan, arrays)
         preflight.require_no_input_overwritten(options, writes_model=False)
         _require_order(graph, model.output_names)
-        baseline = probe_model(model, samples, options, arrays)
+        try:
+            baseline = probe_model(model, samples, options, arrays)
+        except IgnoresInput:
+            if not (larger := with_larger_inputs(model)):
+                raise
+            model, baseline = larger, probe_model(larger, samples, options, arrays)
         check, error = _check_file(path, graph, model, baseline, options)
         if check.is_model_too_noisy and (stable := with_stable_ranges(model, samples)):
             baseline = probe_model(stable, samples, options, arrays)

@@ -21,6 +21,8 @@ from onnxport.pipeline.candidates import Candidate
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.pipeline.writing import write_outputs
 from onnxport.probing.baseline import Baseline, probe_model, probe_shapes_only
+from onnxport.probing.faint_signals import with_larger_inputs
+from onnxport.probing.soundness import IgnoresInput
 from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import Result
 from onnxport.verifying.check import CheckedPath
@@ -36,7 +38,13 @@ def export_model(
     with prepare_model(host, options) as model:  # build_model, make_dummy_inputs
         samples, held_out = _read_samples(model, options, arrays)
         real = [*samples, *held_out]
-        baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)
+        try:
+            baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)
+        except IgnoresInput:
+            if not (larger := with_larger_inputs(model)):
+                raise
+            model, folder = larger, folder / "larger"
+            baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)
         if candidate.is_model_too_noisy and (stable := with_stable_ranges(model, real)):
             model, folder = stable, folder / "stable"
             baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)

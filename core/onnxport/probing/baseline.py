@@ -82,7 +82,10 @@ def probe_model(
             probe_unsteady_sizes(runner, survey, name)
     if not analysis.accepted:
         add_compared_values(model, probes, analysis.recording.compared_integers)
-    scales = soundness.output_scales(model, probes)
+    reads_values = any(output.from_values for output in analysis.recording.outputs)
+    scales = soundness.output_scales(
+        model, probes, reads_values or bool(analysis.recording.escapes)
+    )
     _add_hard_values(model, probes, analysis)
     return Baseline(
         probes,

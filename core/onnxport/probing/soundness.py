@@ -31,6 +31,10 @@ _REPEAT_SECONDS = 2
 _SAMPLES_HELP = "Give real inputs with --samples, or the range of their values."
 
 
+class IgnoresInput(VerificationError):
+    """No probe moved any output."""
+
+
 def add_first_probes(model: PreparedModel, probes: ProbeSet) -> tuple[Probe, Probe]:
     """Two probes with random values at the example's size."""
     accepted = []
@@ -134,8 +138,11 @@ def _identical(left: Array, right: Array) -> bool:
     return left.shape == right.shape and not distance(left, right).any()
 
 
-def output_scales(model: PreparedModel, probes: ProbeSet) -> list[Scale]:
-    """How much each output varies. Refuses a model on whose outputs any file would pass."""
+def output_scales(model: PreparedModel, probes: ProbeSet, reads_values: bool = True) -> list[Scale]:
+    """How much each output varies. Refuses a model on whose outputs any file would pass.
+
+    Without `reads_values`, no value of an input reaches an output.
+    """
     scales = measure_scales(probes)
     for _ in range(_MAX_DRAWS):
         if not any(scale.constant for scale in scales):
@@ -157,7 +164,10 @@ def output_scales(model: PreparedModel, probes: ProbeSet) -> list[Scale]:
             raise VerificationError(
                 "The model returns only NaN.", f"Check its weights. {_SAMPLES_HELP}"
             )
-        raise VerificationError(
+        if not reads_values and _follows_sizes(model, probes):
+            context.notice("The outputs depend on the sizes of the inputs alone.")
+            return scales
+        raise IgnoresInput(
             "The model ignores its input: every probe gave the same outputs, so no comparison "
             "could fail.",
             f"Check the model and its weights. {_SAMPLES_HELP}",
@@ -165,6 +175,17 @@ def output_scales(model: PreparedModel, probes: ProbeSet) -> list[Scale]:
     if constant := [name for name, scale in zip(names, scales, strict=True) if scale.constant]:
         context.notice(f"The output {listing(constant)} was the same on every probe.")
     return scales
+
+
+def _follows_sizes(model: PreparedModel, probes: ProbeSet) -> bool:
+    """Whether more than the batch decides the outputs, as it does a grid of anchors."""
+    shapes, first = model.plan.declared_shapes(), probes.first
+    batch = [name for name in model.sizes if not any(name in shape[1:] for shape in shapes)]
+    return any(
+        probe.output_shapes != first.output_shapes
+        for probe in probes
+        if all(probe.sizes[name] == first.sizes[name] for name in batch)
+    )
 
 
 def measure_scales(probes: ProbeSet) -> list[Scale]:
