@@ -40,6 +40,8 @@ from onnxport.verifying.check import CheckedPath, FileCheck
 
 _MAX_SAMPLES = 32
 """Of more samples, the rest are compared with the file but not traced to their paths."""
+_MIN_OTHER_SIZES = 12
+"""A path is checked on so many probes at other sizes than the example's, whatever they cost."""
 _TESTS_FOR_NON_FINITE = frozenset({"isnan", "isinf", "isfinite"})
 
 
@@ -57,7 +59,8 @@ class PathChecks:
         self._model, self._baseline, self._options = model, baseline, options
         self._finder, self._tree, self._fits = finder, tree, fits
         samples = [probe for probe in baseline.probes if probe.sample][:_MAX_SAMPLES]
-        self._probes = [probe for probe in baseline.probes if not probe.sample] + samples
+        self.caveats: list[str] = []
+        self._probes = self._affordable([p for p in baseline.probes if not p.sample]) + samples
         self._taking = self._probes_by_path()
         """For each path, the probes that take it without being forced."""
         self._forced = {
@@ -65,7 +68,6 @@ class PathChecks:
             for path in tree.paths
             if path.on_values
         }
-        self.caveats: list[str] = []
         for path, taking in self._taking.items():
             others = [*taking, *self._forced.get(path, ())]
             if all(probe.feed is path.example for probe in others):
@@ -118,6 +120,34 @@ class PathChecks:
 
     def _label(self, path: Path) -> str:
         return f"where {' and '.join(map(_in_words, self._tree.forks[path] or path.on_values))}"
+
+    def _affordable(self, probes: list[Probe]) -> list[Probe]:
+        """Checking a path on values takes several traced runs for each probe.
+
+        The standard sizes come first among the probes, and those that the paths asked for last. So
+        what a budget cannot cover is taken out of the middle, though never an axis's largest size.
+        """
+        paths, survey = self._tree.paths, self._baseline.survey
+        if not any(path.on_values for path in paths):
+            return probes
+        chosen = {probe for probe in probes if probe.kind is not ProbeKind.SIZE}
+        for path in paths:
+            fitting = [p for p in probes if p.kind is ProbeKind.SIZE and self._fits(path, p.sizes)]
+            chosen.update(fitting[:_MIN_OTHER_SIZES])
+            for axis in survey.axes if fitting else ():
+                sizes = [probe.sizes[axis] for probe in fitting]
+                chosen.add(fitting[sizes.index(max(sizes))])
+            budget = OPTIONAL_PROBE_BUDGET
+            for probe in reversed(fitting[_MIN_OTHER_SIZES:]):
+                if (cost := survey.estimate(probe.sizes)) <= budget:
+                    budget -= cost
+                    chosen.add(probe)
+        if len(chosen) < len(probes):
+            self.caveats.append(
+                f"The file was compared on all probes, but only {len(chosen)} of {len(probes)} "
+                "were used to check its conditions and to force its paths."
+            )
+        return [probe for probe in probes if probe in chosen]
 
     def _probes_by_path(self) -> dict[Path, list[Probe]]:
         paths, finder = self._tree.paths, self._finder

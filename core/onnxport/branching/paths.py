@@ -85,7 +85,7 @@ class PathFinder:
         self._starts.append((sizes, feed, forced))
         new = self._explore(sizes, feed, forced)
         # A further branch changes the decisions on every path that passes it, so all start anew.
-        while any(map(self._reveals_branches, new)) or self._is_outdated():
+        while self._is_outdated() or self._reveal_branches(new):
             self.paths.clear()
             new = [path for start in self._starts for path in self._explore(*start)]
         if len(self._output_keys) > 1:
@@ -190,16 +190,41 @@ class PathFinder:
             return self._run(feed, forced, selects_nothing, overrides)
         return recording, tuple(course.taken)
 
-    def _reveals_branches(self, path: Path) -> bool:
-        """Analyse the path as a model of its own. Raises if it has a leak that is no branch."""
+    def _reveal_branches(self, paths: list[Path]) -> bool:
+        """Analyse each path as a model of its own. Raises if one has a leak that is no branch.
+
+        A truth value is tested in one run and a number in dozens. Each new branch starts the search
+        anew, so the numbers wait until the truth values reveal no more.
+        """
+        for path in paths:
+            if self._steer(self._leaks_on(path, with_numbers=False)):
+                return True
+        for path in paths:
+            leaks = self._leaks_on(path, with_numbers=True)
+            if self._steer(leaks):
+                return True
+            if leaks:
+                raise self._leak_error(leaks)
+        return False
+
+    def _leaks_on(self, path: Path, with_numbers: bool) -> list[Escape]:
+        def is_suspect(escape: Escape) -> bool:
+            if isinstance(escape.value, bool):
+                # A steered condition is forced on the path, so no override could change it.
+                return escape.key not in self._route.value_sites
+            return with_numbers
+
         leaks = list[Escape]()
-        for leak in find_leaks(path.recording, partial(self.record, path, path.example)):
+        rerun = partial(self.record, path, path.example)
+        for leak in find_leaks(path.recording, rerun, is_suspect):
             is_accepted = any(map(leak.location.is_named_by, self._options.accept))
             (self._baseline.analysis.accepted if is_accepted else leaks).append(leak)
+        return leaks
+
+    def _steer(self, leaks: list[Escape]) -> bool:
+        """Steer those that may be branches from now on. Returns whether any is new."""
         known = self._route.value_sites
         branches = {leak.key for leak in leaks if leak.call in STEERABLE_CALLS} - known
-        if leaks and not branches:
-            raise self._leak_error(leaks)
         self._route = replace(self._route, value_sites=known | branches)
         return bool(branches)
 

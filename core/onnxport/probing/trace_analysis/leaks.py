@@ -29,8 +29,13 @@ _MAX_ESCAPES_PAIRED = 6
 _MAX_JOINT_OVERRIDES = 8
 
 
-def find_leaks(base: Recording, rerun: Callable[[Overrides], Recording]) -> list[Escape]:
-    return _LeakSearch(base, rerun).leaks()
+def find_leaks(
+    base: Recording,
+    rerun: Callable[[Overrides], Recording],
+    is_suspect: Callable[[Escape], bool] = lambda escape: True,
+) -> list[Escape]:
+    escapes = filter(is_suspect, base.escapes.values())
+    return _LeakSearch(base, rerun).leaks([escape for escape in escapes if not escape.only_reports])
 
 
 class _LeakSearch:
@@ -40,8 +45,7 @@ class _LeakSearch:
         self.checks: set[Hashable] = set()
         """The escapes whose override made the model raise on purpose."""
 
-    def leaks(self) -> list[Escape]:
-        suspects = [escape for escape in self.base.escapes.values() if not escape.only_reports]
+    def leaks(self, suspects: list[Escape]) -> list[Escape]:
         leaks: list[Escape] = []
         for escape in suspects:
             if any(leak.location == escape.location for leak in leaks) or self._matters(escape, {}):
