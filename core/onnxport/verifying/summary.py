@@ -38,6 +38,12 @@ def describe_file(
     if check and check.undecided:
         labels = listing(f"({probe.label})" for probe in check.undecided)
         context.caveat(f"The model's own rounding is too large to check the file on {labels}.")
+    if check and check.as_second_call:
+        labels = listing(f"({probe.label})" for probe in check.as_second_call)
+        context.caveat(
+            f"The model keeps what it works out on its first call, so on {labels} its answer "
+            "depends on that call. The file gives the answer that follows a call on the example."
+        )
     usual = [probe for probe in passed if probe.is_usual]
     values = sum(math.prod(shape) for probe in usual for shape in probe.output_shapes)
     if (ties := sum(verdicts[probe].ties for probe in usual)) > _MANY_TIES * values:

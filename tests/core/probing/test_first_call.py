@@ -1,0 +1,41 @@
+"""Models that keep a number which they work out from the size of their first input."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from helpers import assert_matches, export, record
+from onnxport import Axis, Input, OnnxportError
+
+SEQUENCES = Input([1, 2, Axis("time", 64)])
+
+
+class KeepsFirstScale(nn.Module):
+    scale = None
+
+    def __init__(self, scale_for):
+        super().__init__()
+        self.scale_for = scale_for
+
+    def forward(self, x):
+        if self.scale is None:
+            self.scale = self.scale_for(x.shape[2:].numel())
+        return x.tanh() * self.scale
+
+
+def test_a_guess_that_fails_only_on_a_tiny_first_input_is_taken_from_the_example():
+    model = KeepsFirstScale(lambda length: 2 ** round(math.log2((length + 7) // 8 * 8 / length)))
+    export(model, SEQUENCES)
+    assert "first call" in " ".join(record("model.onnx")["verification"]["caveats"])
+    model(torch.randn(1, 2, 64))
+    for length in (1, 3, 500):
+        assert_matches("model.onnx", model, torch.randn(1, 2, length))
+
+
+def test_a_number_that_differs_between_ordinary_sizes_is_refused():
+    with pytest.raises(OnnxportError, match="time"):
+        export(
+            KeepsFirstScale(lambda length: 1 / math.sqrt(length)), SEQUENCES, exporter="torchscript"
+        )
