@@ -29,7 +29,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxport._support.dtypes import epsilon
-from onnxport.comparing.rows import count_tied_rows, leading_axes, row_noise
+from onnxport.comparing.rows import count_tied_rows, differ_like_reruns, leading_axes, row_noise
 from onnxport.comparing.scale import Scale, distance, finite_abs, magnitude
 from onnxport.result import ProbeKind
 from onnxport.spec import Array
@@ -99,9 +99,11 @@ class _Instability:
     rounding_results: list[Array] = field(default_factory=list)
     element_change: Array | float = 0.0
     """For each element, the largest change from rounding."""
+    element_results: list[Array] = field(default_factory=list)
     changes_shape: bool = False
 
     def add_element_changes(self, expected: Array, rerun: Array) -> None:
+        self.element_results.append(rerun)
         if rerun.shape == expected.shape:
             self.element_change = np.maximum(self.element_change, distance(expected, rerun))
         self.changes_shape |= rerun.shape != expected.shape
@@ -216,16 +218,15 @@ class Comparison:
             return verdicts
         roundings = list(zip(*(known.rounding_results for known in instabilities), strict=True))
         noise = row_noise(expected, roundings, _NOISE_CAP / _NOISE_FACTOR)
-        tied_rows = count_tied_rows(
-            expected,
-            [output.actual for output in columns.values()],
-            tie_results,
-            list(self.tolerance + _NOISE_FACTOR * noise),
-        )
-        if tied_rows is None:
-            return verdicts
+        actual = [output.actual for output in columns.values()]
+        tolerances = list(self.tolerance + _NOISE_FACTOR * noise)
         others = [verdict for index, verdict in enumerate(verdicts) if index not in columns]
-        return [*others, Verdict(True, ties=tied_rows)]
+        if (tied_rows := count_tied_rows(expected, actual, tie_results, tolerances)) is not None:
+            return [*others, Verdict(True, ties=tied_rows)]
+        moved = list(zip(*(known.element_results for known in instabilities), strict=True))
+        if differ_like_reruns(expected, actual, moved, _NOISE_CAP):
+            return [*others, *(replace(verdicts[index], too_noisy=True) for index in columns)]
+        return verdicts
 
     def _judge_one(self, output: _Output, kind: ProbeKind) -> Verdict:
         expected, actual, instability = output.expected, output.actual, output.instability

@@ -17,6 +17,8 @@ from onnxport.comparing.scale import finite_abs
 from onnxport.spec import Array
 
 _MAX_CELLS = 20_000_000
+_CHANCE_FACTOR = 2
+"""A few reruns do not show the worst that rounding can do."""
 
 
 def count_tied_rows(
@@ -86,6 +88,34 @@ def row_noise(expected: Sequence[Array], reruns: Sequence[Sequence[Array]], cap:
             gaps = np.abs(wanted[partner >= 0] - table[partner[partner >= 0]]).max(0, initial=0)
             np.maximum.at(noise, owners, gaps / np.where(largest > 0, largest, 1))
     return noise
+
+
+def differ_like_reruns(
+    expected: Sequence[Array],
+    actual: Sequence[Array],
+    reruns: Sequence[Sequence[Array]],
+    cap: float,
+) -> bool:
+    """Whether rounding alone makes about as many detections come and go as the file does.
+
+    Rows within `cap` of each other, as a share of the largest value in a column, count as one.
+    """
+    if _is_too_large(expected):
+        return False
+    wanted, got = _table(expected, expected), _table(actual, expected)
+    tables = [table for run in reruns if (table := _table(run, expected)) is not None]
+    if wanted is None or got is None or not tables or not wanted.shape[1]:
+        return False
+    is_float_column = _by_column([is_float(array.dtype) for array in expected], expected)
+    if _score_column(wanted, is_float_column) is None:
+        return False
+    limits = is_float_column * cap * finite_abs(wanted).max(0, initial=0)
+
+    def unmatched(table: Array) -> int:
+        return len(wanted) + len(table) - 2 * int((_match(wanted, table, limits) >= 0).sum())
+
+    own = max(map(unmatched, tables))
+    return own > 0 and unmatched(got) <= _CHANCE_FACTOR * own
 
 
 def leading_axes(output: Array) -> int:

@@ -109,3 +109,13 @@ def test_reordered_detections_may_be_off_by_the_models_own_rounding(noise, error
 
     reruns = Reruns([[off_by(-noise)]], [[TIES_BROKEN_OTHERWISE]])
     assert passes([ROWS, ROWS[:2]], off_by(error), reruns) == is_right
+
+
+@pytest.mark.parametrize(
+    ("rerun", "actual", "is_noise"),
+    [(ROWS[1:], ROWS[:5], True), (ROWS, ROWS[:5], False), (ROWS[1:], ROWS * 2, False)],
+)
+def test_detections_that_rounding_itself_changes_say_nothing(rerun, actual, is_noise):
+    comparison = Comparison(["y"], [measure_scale([ROWS, ROWS[:2]])])
+    verdict = comparison.judge([ROWS], [actual], Reruns([[rerun]], [[ROWS]]))
+    assert (verdict.passed, verdict.too_noisy) == (False, is_noise)
