@@ -154,7 +154,10 @@ def _match(rows: Array, others: Array, limits: Array) -> Array:
     if not len(rows) or not len(others):
         return partner
     # Sorting by the most varied column leaves only a few candidates to compare for each row.
-    key = max(range(min(rows.shape[1], 16)), key=lambda column: len(np.unique(rows[:, column])))
+    # The first columns of wide rows can all be tied, so others are tried too.
+    width = rows.shape[1]
+    columns = sorted({*range(min(width, 16)), *range(0, width, width // 16 + 1)})
+    key = max(columns, key=lambda column: len(np.unique(rows[:, column])))
     order = np.argsort(others[:, key], kind="stable")
     starts = np.searchsorted(others[order, key], rows[:, key] - limits[key])
     ends = np.searchsorted(others[order, key], rows[:, key] + limits[key], side="right")
