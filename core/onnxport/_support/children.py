@@ -240,6 +240,8 @@ def _call(work: Work) -> _Answer:
     except Exception as error:
         # A traceback does not pickle, so it travels as text.
         error.add_note(traceback.format_exc()[-20_000:])
+        # Dask makes errors pickle with their causes, and a library's error often cannot be rebuilt.
+        error.__cause__ = error.__context__ = None
         try:
             return _Answer(error=pickle.loads(pickle.dumps(error)))
         except Exception:

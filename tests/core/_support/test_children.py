@@ -130,3 +130,17 @@ def test_the_display_s_thread_never_runs_during_a_fork():
         child.result(60)
         ticks.clear()
         wait_until(lambda: ticks)
+
+
+def test_an_error_keeps_its_type_when_dask_would_pickle_its_cause():
+    class LibraryError(Exception):
+        """A local class does not pickle."""
+
+    def work():
+        from tblib import pickling_support
+
+        pickling_support.install()
+        raise InputError("bad") from LibraryError()
+
+    with Child(work, fork=True) as child, pytest.raises(InputError, match="bad"):
+        child.result(60)
