@@ -1,3 +1,4 @@
+import gc
 import textwrap
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from onnxport.optimizing.process import shared_process
 pytest.register_assert_rewrite("helpers", "traps.judging")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# As on the command line: scanning the objects of every framework for garbage takes long.
+gc.set_threshold(100_000, 50, 100)
 
 # The folders and files under tests/core that `scripts/test --quick` runs.
 QUICK = (
