@@ -33,12 +33,9 @@ def count_tied_rows(
     excused unless they show that rounding can cause it. Each output has its own tolerance, as a
     share of the largest value in a column.
     """
-    if _is_too_large(expected):
+    if (found := _comparable_tables(expected, actual, tie_results)) is None:
         return None
-    wanted, got = _table(expected, expected), _table(actual, expected)
-    reruns = [table for run in tie_results if (table := _table(run, expected)) is not None]
-    if wanted is None or got is None or not reruns or not wanted.shape[1]:
-        return None
+    wanted, got, reruns = found
     is_float_column = _by_column([is_float(array.dtype) for array in expected], expected)
     score = _score_column(wanted, is_float_column)
     if score is None and all(len(rerun) == len(wanted) for rerun in reruns):
@@ -100,12 +97,9 @@ def differ_like_reruns(
 
     Rows within `cap` of each other, as a share of the largest value in a column, count as one.
     """
-    if _is_too_large(expected):
+    if (found := _comparable_tables(expected, actual, reruns)) is None:
         return False
-    wanted, got = _table(expected, expected), _table(actual, expected)
-    tables = [table for run in reruns if (table := _table(run, expected)) is not None]
-    if wanted is None or got is None or not tables or not wanted.shape[1]:
-        return False
+    wanted, got, tables = found
     is_float_column = _by_column([is_float(array.dtype) for array in expected], expected)
     if _score_column(wanted, is_float_column) is None:
         return False
@@ -134,6 +128,19 @@ def _is_too_large(outputs: Sequence[Array]) -> bool:
 def _by_column(values: Sequence[float], outputs: Sequence[Array]) -> Array:
     """One value for each output, repeated for each of its columns."""
     return np.repeat(values, [_width(array, outputs[0]) for array in outputs])
+
+
+def _comparable_tables(
+    expected: Sequence[Array], actual: Sequence[Array], reruns: Sequence[Sequence[Array]]
+) -> tuple[Array, Array, list[Array]] | None:
+    """The tables of the model, the file and the reruns, or None if they cannot be compared."""
+    if _is_too_large(expected):
+        return None
+    wanted, got = _table(expected, expected), _table(actual, expected)
+    tables = [table for run in reruns if (table := _table(run, expected)) is not None]
+    if wanted is None or got is None or not tables or not wanted.shape[1]:
+        return None
+    return wanted, got, tables
 
 
 def _table(arrays: Sequence[Array], like: Sequence[Array]) -> Array | None:
