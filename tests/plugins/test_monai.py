@@ -1,5 +1,6 @@
 """Against the real MONAI, with bundles of our own."""
 
+import gc
 import json
 import re
 import runpy
@@ -351,6 +352,8 @@ def test_a_zip_cannot_write_outside_its_folder(tmp_path, monkeypatch):
         archive.writestr("../../escaped.txt", "out")
         archive.writestr(str(tmp_path / "absolute.txt"), "out")
     assert run(bundle="packed.zip").verified
+    # The bundle's folder goes when the last reference to it does, and takes what it holds along.
+    gc.collect()
     assert not list(tmp_path.rglob("*.txt"))
 
 
