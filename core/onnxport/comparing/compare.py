@@ -66,6 +66,8 @@ class Reruns:
     other_tie_breaks: Iterable[Sequence[Array]] = ()
     every_result_moved: Iterable[Sequence[Array]] = ()
     """These only show which elements are ill-conditioned. They never widen the tolerance."""
+    wider_tie_breaks: Iterable[Sequence[Array]] = ()
+    """With ties as wide as the model's own noise at each decision. They are the last resort."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ class Comparison:
                 )
         reruns = reruns or Reruns()
         roundings, tie_breaks = iter(reruns.other_rounding), iter(reruns.other_tie_breaks)
-        moved = iter(reruns.every_result_moved)
+        moved, wider = iter(reruns.every_result_moved), iter(reruns.wider_tie_breaks)
 
         def learn(source: Iterator[Sequence[Array]]) -> bool:
             """Make the next rerun of one kind, if there is one left."""
@@ -172,7 +174,7 @@ class Comparison:
             for output, array in zip(outputs, rerun, strict=True):
                 if source is roundings:
                     output.instability.add_rounding(output.expected, array, output.scale)
-                elif source is tie_breaks:
+                elif source is tie_breaks or source is wider:
                     output.instability.add_tie_break(output.expected, array)
                 else:
                     output.instability.add_element_changes(output.expected, array)
@@ -182,7 +184,7 @@ class Comparison:
             is_small = verdict.error is not None and verdict.error < _BEYOND_NOISE
             rounding_first = is_small or kind is ProbeKind.EXTREME
             order = (roundings, tie_breaks) if rounding_first else (tie_breaks, roundings)
-            if not any(map(learn, (*order, moved))):
+            if not any(map(learn, (*order, moved, wider))):
                 break
         return verdict
 

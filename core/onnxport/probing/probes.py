@@ -13,11 +13,8 @@ from onnxport.building.model.randomness import seeded
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import Reruns
 from onnxport.errors import InputError, brief
-from onnxport.probing.reruns import (
-    with_every_result_moved,
-    with_other_rounding,
-    with_other_tie_breaks,
-)
+from onnxport.probing.reruns import with_every_result_moved, with_other_rounding
+from onnxport.probing.tie_breaks import with_other_tie_breaks, with_ties_as_wide_as_noise
 from onnxport.result import ProbeKind
 from onnxport.spec import Array, Feed, Sizes
 
@@ -117,7 +114,12 @@ class ProbeSet:
 
         Those of samples are not kept, since there may be thousands.
         """
-        kinds = with_other_rounding, with_other_tie_breaks, with_every_result_moved
+        kinds = (
+            with_other_rounding,
+            with_other_tie_breaks,
+            with_every_result_moved,
+            with_ties_as_wide_as_noise,
+        )
         runs = [kind(self.model, probe.feed) for kind in kinds]
         if probe.sample:
             return Reruns(*runs)

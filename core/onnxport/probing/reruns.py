@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from onnxport._support.dtypes import epsilon, is_float
-from onnxport._torch.dispatch import OperatorMode, address, result_count, tensors_in
+from onnxport._torch.dispatch import OperatorMode, address, tensors_in
 from onnxport.building.prepared import PreparedModel
 from onnxport.spec import Array, Feed
 
@@ -23,47 +22,20 @@ _NORMS = {"native_batch_norm", "native_group_norm", "native_layer_norm"}
 """They return their output, each group's mean and its scale. The first is also InstanceNorm."""
 _SUM_LANES = 32
 """About how many terms a runtime adds for each unit in the last place that a long sum loses."""
-_ORDERINGS = {"argmax", "argmin", "argsort"}
-_SELECTIONS = {"topk": 2, "sort": 1, "max": 1, "min": 1, "kthvalue": 2, "median": 1}
-"""Operators that return values and their indices, with the position of the `dim` argument."""
-_THRESHOLDS = {
-    *("gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "bucketize"),
-    *("remainder", "fmod", "floor_divide", "frac"),
-}
-_QUANTIZING = {
-    "fake_quantize_per_tensor_affine_cachemask",
-    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
-    "fake_quantize_per_channel_affine_cachemask",
-    "_fused_moving_avg_obs_fq_helper",
-}
-_INTEGERS = (torch.int32, torch.int64, torch.uint8)
-_TIE_WIDTHS = (1e-6, 1e-6, 5e-6, 5e-6, 3e-5, 3e-5)
-"""Values this close, relative to their size, count as tied. Each gives two reruns."""
 _RUNS_WITH_RESULTS_MOVED = 3
 
 
 def with_other_rounding(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
-    yield from _run_in(_RuntimeRounding(), model, _with_last_bits_changed(feed))
-    yield from _run_in_float64(model, feed)
-
-
-def with_other_tie_breaks(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
-    for seed, width in enumerate(_TIE_WIDTHS):
-        # A tie that a nudge leaves as it was is flipped by the opposite nudge.
-        for sign in (1, -1):
-            mode = _TieBreaking(seed, sign * width)
-            results = _run_in(mode, model, feed)
-            if not mode.has_decided:
-                return
-            yield from results
+    yield from run_with_last_bits_changed(model, feed)
+    yield from run_in_float64(model, feed)
 
 
 def with_every_result_moved(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
     for seed in range(_RUNS_WITH_RESULTS_MOVED):
-        yield from _run_in(_LastBitsMoved(seed), model, feed)
+        yield from run_in(_LastBitsMoved(seed), model, feed)
 
 
-def _run_in(mode: OperatorMode, model: PreparedModel, feed: Feed) -> list[list[Array]]:
+def run_in(mode: OperatorMode, model: PreparedModel, feed: Feed) -> list[list[Array]]:
     """A list of one result, or of none if the model raises."""
     model.snapshot.restore()
     with suppress(Exception), mode:
@@ -71,7 +43,11 @@ def _run_in(mode: OperatorMode, model: PreparedModel, feed: Feed) -> list[list[A
     return []
 
 
-def _run_in_float64(model: PreparedModel, feed: Feed) -> list[list[Array]]:
+def run_with_last_bits_changed(model: PreparedModel, feed: Feed) -> list[list[Array]]:
+    return run_in(_RuntimeRounding(), model, _with_last_bits_changed(feed))
+
+
+def run_in_float64(model: PreparedModel, feed: Feed) -> list[list[Array]]:
     wide = tuple(array.astype(np.float64) if is_float(array.dtype) else array for array in feed)
     model.snapshot.restore()
     try:
@@ -93,7 +69,7 @@ def _with_last_bits_changed(feed: Feed) -> Feed:
     return tuple(changed)
 
 
-class _Noisy(OperatorMode):
+class NoisyMode(OperatorMode):
     def __init__(self, seed: int = 0) -> None:
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
@@ -102,11 +78,11 @@ class _Noisy(OperatorMode):
         return (torch.rand(like.shape, generator=self._generator) * 2 - 1).to(like.dtype)
 
 
-class _RuntimeRounding(_Noisy):
+class _RuntimeRounding(NoisyMode):
     """Adds the error that runtimes have in the operators which they compute less exactly."""
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = _name(func)
+        name = operator_name(func)
         gate = args[0].abs() if name in _GATED else 1
         result = func(*args, **kwargs)
         if not isinstance(result, torch.Tensor) or not result.is_floating_point():
@@ -141,7 +117,7 @@ class _LastBitsMoved(_RuntimeRounding):
                 # Whole numbers stay, since they are exact in every runtime.
                 step = 2 * torch.finfo(tensor.dtype).eps * (tensor != tensor.round())
                 tensor.mul_(1 + self._noise(tensor) * step)
-        if _name(func) in _NORMS and result[1].numel() and result[0].numel():
+        if operator_name(func) in _NORMS and result[1].numel() and result[0].numel():
             self._shift_flat_groups(args[0], *result)
         return result
 
@@ -160,57 +136,5 @@ class _LastBitsMoved(_RuntimeRounding):
         output.add_(shift[:, None].expand_as(groups).reshape(output.shape))
 
 
-class _TieBreaking(_Noisy):
-    """Makes each decision on slightly moved values. All else is computed as before."""
-
-    def __init__(self, seed: int, width: float) -> None:
-        super().__init__(seed)
-        self.width, self._is_first = width, seed == 0
-        self.has_decided = False
-        """Whether the model ran any operator that has ties to break."""
-
-    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, values = _name(func), args[0] if args else None
-        if not isinstance(values, torch.Tensor) or not values.numel() or func.name().endswith("_"):
-            return func(*args, **kwargs)
-        if name in _SELECTIONS and result_count(func) == 2:
-            indices = func(self._moved(values), *args[1:], **kwargs)[1]
-            position = _SELECTIONS[name]
-            dim = kwargs.get("dim", args[position] if len(args) > position else -1)
-            full = indices if indices.ndim == values.ndim else indices.unsqueeze(dim)
-            return values.gather(dim, full).reshape(indices.shape), indices
-        if name == "mode" and values.ndim:
-            # torch does not say which of the most frequent value's positions it returns.
-            modes, dim = func(*args, **kwargs)[0], args[1] if len(args) > 1 else -1
-            is_mode = values == (modes if modes.ndim == values.ndim else modes.unsqueeze(dim))
-            return modes, self._moved(is_mode.long()).argmax(dim).reshape(modes.shape)
-        if name in _ORDERINGS:
-            return func(self._moved(values), *args[1:], **kwargs)
-        if name == "nms":
-            return func(self._moved(values), self._moved(args[1]), *args[2:], **kwargs)
-        truncates = name == "_to_copy" and kwargs.get("dtype") in _INTEGERS
-        # Weights are the same numbers in the file, and are rounded there as in torch.
-        quantizes = name in _QUANTIZING and not isinstance(values, torch.nn.Parameter)
-        if (name in _THRESHOLDS or truncates or quantizes) and values.is_floating_point():
-            # Zeros and whole numbers are exact in every runtime.
-            moved = torch.where(values == values.round(), values, self._moved(values))
-            return func(moved, *args[1:], **kwargs)
-        return func(*args, **kwargs)
-
-    def _moved(self, values: torch.Tensor) -> torch.Tensor:
-        self.has_decided = True
-        if not values.is_floating_point():
-            # The first two reruns order equal integers by their position, as runtimes do.
-            by_position = torch.linspace(0, 1, values.numel(), dtype=torch.float64)
-            steps = (
-                by_position.view(values.shape) if self._is_first else self._noise(values.double())
-            )
-            return values + steps * math.copysign(0.25, self.width)
-        size = values.abs().nan_to_num(0, 0, 0)
-        typical = size[size > 0].median() if size.any() else 1.0
-        width = self.width * torch.finfo(values.dtype).eps / torch.finfo(torch.float32).eps
-        return values + self._noise(values) * (size + typical) * min(max(width, -0.01), 0.01)
-
-
-def _name(func: Any) -> str:
+def operator_name(func: Any) -> str:
     return func.name().rpartition("::")[2].partition(".")[0].rstrip("_")

@@ -1,0 +1,103 @@
+"""Exports torchvision's detectors from the command line, and judges each file on photographs.
+
+usage: detectors.py [NAME...]
+
+It exits with 1 if a detector is refused or its file is wrong. docs/branches.md has the method.
+"""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import detector_models
+import numpy as np
+import onnxruntime
+import torch
+from PIL import Image
+from skimage import data
+
+COMMAND = (
+    "-m onnxport run --plugin generic --weights weights.pt --input 1x3x200x240 --static "
+    "--dynamic 2=height --dynamic 3=width --samples photos --pixels 0..1"
+)
+SAMPLES = ("astronaut", "coffee", "chelsea")
+HELD_OUT = ("rocket", "immunohistochemistry", "hubble_deep_field", "retina")
+PHOTOGRAPHS = 20
+PIXELS, SCORE, MASK = 0.1, 1e-3, 1e-2
+"""How far a box's corner, its score and an element of its mask may be off."""
+TIED_SHARE = 0.05
+"""The share of the detections that may differ, since near ties change the selection."""
+
+
+def as_batch(photograph: np.ndarray, height: int, width: int) -> torch.Tensor:
+    resized = np.array(Image.fromarray(photograph).resize((width, height)))
+    return torch.from_numpy(resized).permute(2, 0, 1)[None].float().div(255).contiguous()
+
+
+def count_matches(model: torch.nn.Module, path: Path) -> Counter[str]:
+    """Compares the file with the model at sizes and on photographs that the export never saw."""
+    session, rng, counts = onnxruntime.InferenceSession(path), np.random.default_rng(0), Counter()
+    for number in range(PHOTOGRAPHS):
+        photograph = getattr(data, HELD_OUT[number % len(HELD_OUT)])()
+        images = as_batch(photograph, *map(int, rng.integers(60, 700, 2)))
+        wanted = {key: tensor.numpy() for key, tensor in model(images)[0].items()}
+        outputs = session.run(None, {session.get_inputs()[0].name: images.numpy()})
+        got = dict(zip(wanted, outputs, strict=True))
+        counts["detections"] += max(len(wanted["boxes"]), len(got["boxes"]))
+        for row in range(len(wanted["boxes"])):
+            same = got["labels"] == wanted["labels"][row]
+            same &= np.abs(got["boxes"] - wanted["boxes"][row]).max(1, initial=0) <= PIXELS
+            same &= np.abs(got["scores"] - wanted["scores"][row]) <= SCORE
+            if "masks" in wanted:
+                same &= np.abs(got["masks"] - wanted["masks"][row]).max((1, 2, 3)) <= MASK
+            counts["matched"] += bool(same.any())
+    return counts
+
+
+def measure(name: str, folder: Path) -> tuple[bool, str]:
+    """Whether the file is right, and the rest of the table's row."""
+    photographs = {sample: getattr(data, sample)() for sample in SAMPLES}
+    batch = torch.cat([as_batch(photograph, 200, 240) for photograph in photographs.values()])
+    model = detector_models.made_to_detect(getattr(detector_models, name), batch)
+    torch.save(model.state_dict(), folder / "weights.pt")
+    (folder / "photos").mkdir()
+    for sample, photograph in photographs.items():
+        Image.fromarray(photograph).save(folder / "photos" / f"{sample}.png")
+
+    command = [sys.executable, *COMMAND.split(), "--model", f"{detector_models.__file__}:{name}"]
+    started = time.perf_counter()
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    seconds = time.perf_counter() - started
+    if done.returncode:
+        print(done.stderr[-3000:], file=sys.stderr)
+        return False, f"refused | {seconds:.0f} s |"
+    counts = count_matches(model, folder / "model.onnx")
+    is_right = counts["matched"] > (1 - TIED_SHARE) * counts["detections"]
+    return is_right, f"verified | {seconds:.0f} s | {counts['matched']} of {counts['detections']}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(detector_models.NAMES)}")
+    names = parser.parse_args().names or detector_models.NAMES
+    if unknown := set(names) - set(detector_models.NAMES):
+        parser.error(f"There is no detector {unknown.pop()}.")
+    torch.set_grad_enabled(False)
+    print("| Detector | Verdict | Time | Detections that match |\n|---|---|---|---|")
+    verdicts = []
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            is_right, row = measure(name, Path(folder))
+        print(f"| {name} | {row} |", flush=True)
+        verdicts.append(is_right)
+    return not all(verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
