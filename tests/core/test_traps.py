@@ -6,7 +6,7 @@ import torch
 
 import onnxport
 import traps
-from helpers import assert_matches, operators, record
+from helpers import Lambda, assert_matches, export, operators, record
 from traps import comparison, frozen_sizes, frozen_values, unverifiable
 from traps import operators as operator_traps
 from traps.judging import assert_exported_and_right, assert_right_or_refused, each, export_trap
@@ -89,3 +89,9 @@ def test_accepting_another_line_does_not_help():
 
 def test_constant_outputs_are_named_and_the_rest_verified():
     assert export_trap(comparison.PartlyConstant()).verification.constant_outputs == ["output_1"]
+
+
+def test_an_output_that_no_values_could_fill_is_exported_empty():
+    model = Lambda(lambda x: (x[:, :3] * 2, x[:, 3:]))
+    assert export(model).verification.constant_outputs == ["output_1"]
+    assert_matches("model.onnx", model, torch.randn(5, 3, 16, 16))

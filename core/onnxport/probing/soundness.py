@@ -20,6 +20,8 @@ from onnxport.comparing.compare import Comparison
 from onnxport.comparing.scale import Scale, distance, measure_scale
 from onnxport.errors import InputError, Suggestion, VerificationError, listing
 from onnxport.probing.probes import Probe, ProbeSet
+from onnxport.probing.trace_analysis.dataflow import Origin
+from onnxport.probing.trace_analysis.recorder import Recording
 from onnxport.result import ProbeKind
 from onnxport.spec import Array
 
@@ -138,11 +140,16 @@ def _identical(left: Array, right: Array) -> bool:
     return left.shape == right.shape and not distance(left, right).any()
 
 
-def output_scales(model: PreparedModel, probes: ProbeSet, reads_values: bool = True) -> list[Scale]:
+def output_scales(
+    model: PreparedModel, probes: ProbeSet, recording: Recording | None = None
+) -> list[Scale]:
     """How much each output varies. Refuses a model on whose outputs any file would pass.
 
-    Without `reads_values`, no value of an input reaches an output.
+    Without a `recording` of the model, values may decide anything about each output.
     """
+    origins = [Origin(from_values=True, data_dependent_shape=True)] * len(model.output_names)
+    if recording and not recording.escapes:
+        origins = recording.outputs
     scales = measure_scales(probes)
     for _ in range(_MAX_DRAWS):
         if not any(scale.constant for scale in scales):
@@ -150,9 +157,7 @@ def output_scales(model: PreparedModel, probes: ProbeSet, reads_values: bool = T
         probes.add_random(model.sizes)
         scales = measure_scales(probes)
     names = model.output_names
-    shapes = zip(*(probe.output_shapes for probe in probes), strict=True)
-    empty = [n for n, seen in zip(names, shapes, strict=True) if all(0 in shape for shape in seen)]
-    if empty:
+    if empty := _never_filled(names, probes, origins):
         others = [name for name in names if name not in empty]
         raise VerificationError(
             f"The model's output {listing(empty)} is empty on every probe, which proves nothing.",
@@ -164,6 +169,7 @@ def output_scales(model: PreparedModel, probes: ProbeSet, reads_values: bool = T
             raise VerificationError(
                 "The model returns only NaN.", f"Check its weights. {_SAMPLES_HELP}"
             )
+        reads_values = any(origin.from_values for origin in origins)
         if not reads_values and _follows_sizes(model, probes):
             context.notice("The outputs depend on the sizes of the inputs alone.")
             return scales
@@ -175,6 +181,19 @@ def output_scales(model: PreparedModel, probes: ProbeSet, reads_values: bool = T
     if constant := [name for name, scale in zip(names, scales, strict=True) if scale.constant]:
         context.notice(f"The output {listing(constant)} was the same on every probe.")
     return scales
+
+
+def _never_filled(names: list[str], probes: ProbeSet, origins: list[Origin]) -> list[str]:
+    """The outputs that are empty on every probe, though other values might fill them.
+
+    No values fill the rest of a split that takes every channel, so that is compared as it is.
+    """
+    shapes = zip(*(probe.output_shapes for probe in probes), strict=True)
+    return [
+        name
+        for name, seen, origin in zip(names, shapes, origins, strict=True)
+        if all(0 in shape for shape in seen) and origin.data_dependent_shape
+    ]
 
 
 def _follows_sizes(model: PreparedModel, probes: ProbeSet) -> bool:
