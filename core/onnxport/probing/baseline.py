@@ -18,6 +18,7 @@ from onnxport.errors import InputError
 from onnxport.options import Options
 from onnxport.probing import shapes, soundness
 from onnxport.probing.compared_values import add_compared_values
+from onnxport.probing.first_call import require_no_size_kept
 from onnxport.probing.probes import ProbeSet
 from onnxport.probing.range_ends import RangeEnds, probe_range_ends
 from onnxport.probing.shape_runs import ShapeRunner
@@ -60,6 +61,7 @@ def probe_model(
     context.progress("Probing the model")
     probes = ProbeSet(model, store)
     first, second = soundness.add_first_probes(model, probes)
+    kept = model.snapshot.changed()
     soundness.require_repeatable(model, probes, first, second)
     unused = soundness.unused_inputs(model, probes, first)
     for sample in (*_example_as_samples(model), *samples):
@@ -82,10 +84,9 @@ def probe_model(
             probe_unsteady_sizes(runner, survey, name)
     if not analysis.accepted:
         add_compared_values(model, probes, analysis.recording.compared_integers)
-    reads_values = any(output.from_values for output in analysis.recording.outputs)
-    scales = soundness.output_scales(
-        model, probes, reads_values or bool(analysis.recording.escapes)
-    )
+    scales = soundness.output_scales(model, probes, analysis.recording)
+    comparison = Comparison(model.output_names, scales, options.tolerance or TOLERANCE)
+    require_no_size_kept(probes, comparison, kept)
     _add_hard_values(model, probes, analysis)
     return Baseline(
         probes,
@@ -93,7 +94,7 @@ def probe_model(
         example,
         shapes.input_infos(model.plan, example),
         shapes.output_infos(model, probes, analysis.has_data_dependent_shape),
-        Comparison(model.output_names, scales, options.tolerance or TOLERANCE),
+        comparison,
         analysis,
         conditions,
         unused,

@@ -10,7 +10,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from onnxport.building.inputs.syntax import format_sizes
 from onnxport.building.model.snapshot import Snapshot
+from onnxport.comparing.compare import Comparison
+from onnxport.errors import Suggestion, VerificationError, listing
 from onnxport.probing.probes import Probe, ProbeSet
 
 _NEAR = 2
@@ -19,9 +22,39 @@ _NEAR = 2
 
 def after_the_example(probes: ProbeSet, probe: Probe) -> ProbeSet | None:
     """A set of one probe: the same inputs, as the model's second call. None if that is moot."""
+    return None if _is_ordinary(probes, probe) else _as_second_call(probes, probe)
+
+
+def require_no_size_kept(probes: ProbeSet, comparison: Comparison, kept: list[str]) -> None:
+    """Refuse a model whose answer at an ordinary size depends on the size of its first input.
+
+    `kept` are the attributes that a call changes.
+    """
     model = probes.model
-    if all(size // _NEAR <= probe.sizes[n] <= size * _NEAR for n, size in model.sizes.items()):
-        return None
+    ordinary = [probe for probe in probes if _is_ordinary(probes, probe)]
+    for name in model.sizes if kept else ():
+        moved = [probe for probe in ordinary if probe.sizes[name] != model.sizes[name]]
+        probe = max(moved, key=lambda probe: probe.sizes[name], default=None)
+        if probe is None or not (used := _as_second_call(probes, probe)):
+            continue
+        if not comparison.judge(probe.expected, used.first.expected).passed:
+            others = [other for other in model.sizes if other != name]
+            raise VerificationError(
+                f"The model keeps state between calls: at "
+                f"{format_sizes(probe.sizes, unlike=model.sizes)} its outputs depend on the size "
+                f"of its first input. A call changes: {listing(kept)}.",
+                "A file has no memory. Work that out anew on each call.",
+                suggestions=[Suggestion("Or pass", {"static": True, "dynamic": others})],
+            )
+
+
+def _is_ordinary(probes: ProbeSet, probe: Probe) -> bool:
+    example = probes.model.sizes
+    return all(size // _NEAR <= probe.sizes[n] <= size * _NEAR for n, size in example.items())
+
+
+def _as_second_call(probes: ProbeSet, probe: Probe) -> ProbeSet | None:
+    model = probes.model
     try:
         probes.run(probes.first.feed)
         if not model.snapshot.changed():

@@ -35,7 +35,6 @@ def test_a_guess_that_fails_only_on_a_tiny_first_input_is_taken_from_the_example
 
 
 def test_a_number_that_differs_between_ordinary_sizes_is_refused():
-    with pytest.raises(OnnxportError, match="time"):
-        export(
-            KeepsFirstScale(lambda length: 1 / math.sqrt(length)), SEQUENCES, exporter="torchscript"
-        )
+    with pytest.raises(OnnxportError, match=r"at time=128 .* first input.*scale") as caught:
+        export(KeepsFirstScale(lambda length: 1 / math.sqrt(length)), SEQUENCES)
+    assert caught.value.fix.endswith("--static")
