@@ -73,7 +73,8 @@ class BranchExport:
             finder.add(suspect, baseline.probes.draw(suspect), {})
         first, *others = finder.paths
         # A frozen `len(x)` may have spoilt the file before any probe reached the branch.
-        if not (others or baseline.analysis.leaks or (first.shadow_count and first.decisions)):
+        may_help = (first.shadow_count and first.decisions) or finder.carries_functions
+        if not (others or baseline.analysis.leaks or may_help):
             raise NothingToJoin("it takes one path at every size that was tried")
         space = self._analysed(first).space
         size_paths = SizePaths(finder, self._graph_of, baseline.survey, space)

@@ -75,6 +75,11 @@ class PathFinder:
         self._lines_of_last_run = set[tuple[str, int]]()
         self._lines_on_paths = set[tuple[str, int]]()
 
+    @property
+    def carries_functions(self) -> bool:
+        """Whether `math` or NumPy was shadowed. No exporter follows those by itself."""
+        return not all(shadow.is_built_in for shadow in self._route.shadows)
+
     def route_of(self, path: Path) -> Route:
         return replace(
             self._route, forced=forcing(path.decisions), selects_nothing=path.selects_nothing

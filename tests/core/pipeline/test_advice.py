@@ -165,7 +165,7 @@ def test_a_rare_value_is_not_taken_for_a_size():
 
 
 def test_a_line_is_not_offered_for_acceptance_if_its_value_changes():
-    error = refusal(Lambda(lambda x: x / math.exp(x.max().item())), sequence(8), **TRACED)
+    error = refusal(Lambda(lambda x: x / math.cosh(x.max().item())), sequence(8), **TRACED)
     assert "leaves the graph" in error.message
     assert "--accept" not in error.fix
 

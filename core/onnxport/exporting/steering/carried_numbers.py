@@ -1,14 +1,15 @@
 """What `.item()` returns while a model is steered: a number that still knows its tensor.
 
 Comparisons, simple arithmetic and torch functions use the tensor, so the value stays in the graph.
-Anything else, such as `math.log`, gets the plain number, and the trace analysis finds that.
+So do the common functions of `math` and NumPy (see `functions`). Anything else gets the plain
+number, and the trace analysis finds that.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,12 @@ def carried(number: float, tensor: Tensor, is_size: bool, decide: Decide) -> Any
     result: Carried = _CarriedInt(number) if isinstance(number, int) else _CarriedFloat(number)
     result.plain, result.tensor, result.is_size, result.decide = number, tensor, is_size, decide
     return result
+
+
+def derived(number: float, tensor: Tensor, operands: Sequence[Any]) -> Any:
+    """The result of a computation on `operands`, of which at least one is carried."""
+    decide = next(operand.decide for operand in operands if isinstance(operand, Carried))
+    return carried(number, tensor, _are_sizes(*operands), decide)
 
 
 def as_tensor(value: Any) -> Any:
@@ -54,7 +61,7 @@ def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Any:
         if isinstance(number, float):
             # Python computes in float64, and its last digits may decide how a size is rounded.
             tensors = [t.to(torch.float64) if isinstance(t, Tensor) else t for t in tensors]
-        return carried(number, function(*tensors), _are_sizes(*operands), self.decide)
+        return derived(number, function(*tensors), operands)
 
     return method
 

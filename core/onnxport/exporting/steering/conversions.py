@@ -2,6 +2,7 @@
 
 Python makes a plain number of whatever a tensor gives these three, so no torch hook can carry it.
 While the model is steered, they are shadowed in the source files that apply them to tensors.
+So are `math` and NumPy, under whichever names such a file has imported them.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import ast
 import linecache
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import FrameType
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from onnxport.exporting.steering.carried_numbers import as_tensor
+from onnxport.exporting.steering.functions import stand_in_for
 
 CONVERSIONS = {"__len__": "len", "__int__": "int", "__float__": "float"}
 """The built-in behind each method of a tensor."""
@@ -29,6 +31,11 @@ class Shadow:
     name: str
     file: str
     namespace: dict[str, Any] = field(compare=False)
+    stand_in: Any = field(compare=False)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.stand_in is _STAND_INS.get(self.name)
 
 
 def shadow_for(name: str, frame: FrameType) -> Shadow | None:
@@ -36,18 +43,35 @@ def shadow_for(name: str, frame: FrameType) -> Shadow | None:
     file = frame.f_code.co_filename
     is_free = name in frame.f_code.co_names and name not in frame.f_globals
     is_safe = is_free and _is_only_called(name, "".join(linecache.getlines(file)))
-    return Shadow(name, file, frame.f_globals) if is_safe else None
+    return Shadow(name, file, frame.f_globals, _STAND_INS[name]) if is_safe else None
+
+
+def library_shadows_for(frame: FrameType) -> list[Shadow]:
+    """For the names of `math`, NumPy and their functions that the frame uses.
+
+    Their results are no tensors, so no hook would tell that `int` or `float` is applied to one.
+    """
+    code, namespace = frame.f_code, frame.f_globals
+    found = [
+        Shadow(name, code.co_filename, namespace, stand_in)
+        for name in code.co_names
+        if (stand_in := stand_in_for(namespace.get(name)))
+    ]
+    built_ins = (shadow_for(name, frame) for name in ("int", "float") if found)
+    return [*found, *filter(None, built_ins)]
 
 
 @contextmanager
 def shadowed(shadows: Sequence[Shadow]) -> Iterator[None]:
-    for shadow in shadows:
-        shadow.namespace[shadow.name] = _STAND_INS[shadow.name]
-    try:
-        yield
-    finally:
+    with ExitStack() as undo:
         for shadow in shadows:
-            del shadow.namespace[shadow.name]
+            namespace, name = shadow.namespace, shadow.name
+            if name in namespace:
+                undo.callback(namespace.__setitem__, name, namespace[name])
+            else:
+                undo.callback(namespace.pop, name)
+            namespace[name] = shadow.stand_in
+        yield
 
 
 @lru_cache(maxsize=32)

@@ -17,7 +17,12 @@ from onnxport.building.model.location import Location, call_site, locate, model_
 from onnxport.exporting.rewrites.calls import call_name
 from onnxport.exporting.steering.carried_numbers import Carried, as_operand, carried
 from onnxport.exporting.steering.comparisons import Comparisons
-from onnxport.exporting.steering.conversions import CONVERSIONS, Shadow, shadow_for
+from onnxport.exporting.steering.conversions import (
+    CONVERSIONS,
+    Shadow,
+    library_shadows_for,
+    shadow_for,
+)
 from onnxport.exporting.steering.empty_selections import selecting_nothing
 from onnxport.exporting.steering.whole_shapes import as_whole_shape
 
@@ -52,6 +57,7 @@ _CONDITIONS: dict[str, Callable[..., Tensor]] = {
 STEERABLE_CALLS = frozenset(_CONDITIONS)
 MAY_BE_STEERED = STEERABLE_CALLS | {*CONVERSIONS, "__index__"}
 """The others become `item` once their built-ins are shadowed. `len` ends in `__index__`."""
+_NUMBER_READS = frozenset({*CONVERSIONS, "__index__", "__array__", "item"})
 
 
 @dataclass(frozen=True)
@@ -98,6 +104,8 @@ class Steering(TorchFunctionMode):
         kwargs, name = kwargs or {}, call_name(func)
         if name in CONVERSIONS and (frames := model_frames()):
             self.missing_shadows += filter(None, [shadow_for(CONVERSIONS[name], frames[0])])
+        if name in _NUMBER_READS and (frames := model_frames()):
+            self.missing_shadows += library_shadows_for(frames[0])
         if name in _CONDITIONS:
             site = name, call_site()
             is_value = site in self._route.value_sites

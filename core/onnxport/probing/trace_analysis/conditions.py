@@ -27,7 +27,7 @@ from onnxport.probing.trace_analysis.source import nearby_constants, only_report
 
 SPLITS = {"unbind", "split", "chunk"}
 """Calls whose number of pieces goes to Python, as the length of a tuple."""
-_CONVERSIONS = {"__index__", "__int__", "__float__", "item", "tolist"}
+_CONVERSIONS = {"__index__", "__int__", "__float__", "item", "tolist", "__array__"}
 _REMAINDER = "remainder of a size"
 _MAX_NUMBERS_PER_CALL = 8
 _OTHER_POWERS = (-2, -1, -0.5, 0.5)
@@ -102,7 +102,7 @@ class ConditionLog:
             if is_float and math.isclose(numbers[0], round(numbers[0], 0), rel_tol=1e-6):
                 self._note("number", numbers[0], None, is_nearly_whole=True)
             else:
-                self.note_plain_numbers(result)
+                self.note_plain_numbers(numbers[0] if name == "__array__" else result)
         elif _REMAINDER in origin.marks:
             # A remainder rises and falls with the size, so a linear fit says nothing.
             return
