@@ -87,9 +87,19 @@ def assert_matches(path, model, *tensors, tolerance=1e-4):
     expected = [leaf for leaf in torch.utils._pytree.tree_leaves(returned) if leaf is not None]
     assert len(actual) == len(expected)
     for got, tensor in zip(actual, expected, strict=True):
+        if _is_plainly_close(got, tensor.numpy(), tolerance):
+            continue
         wanted = tensor.numpy().astype(np.float64)
         size = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         np.testing.assert_allclose(got.astype(np.float64), wanted, rtol=0, atol=tolerance * size)
+
+
+def _is_plainly_close(got, wanted, tolerance):
+    """The same test for finite float32 values, many times faster on large outputs."""
+    if got.shape != wanted.shape or not (got.dtype == wanted.dtype == np.float32 and got.size):
+        return False
+    with np.errstate(all="ignore"):
+        return np.abs(got - wanted).max() < tolerance * np.abs(wanted).max() < np.inf
 
 
 def operators(path):
