@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from onnxport._torch.lookup import optional, required
 _DispatchMode: Any = required("torch.utils._python_dispatch:TorchDispatchMode")
 _without_function_modes = required("torch._C:DisableTorchFunction")
 _StorageWeakRef = required("torch.multiprocessing.reductions:StorageWeakRef")
+_NESTING = (tuple, list, dict, slice)
 
 
 class OperatorMode(_DispatchMode):
@@ -88,13 +89,20 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 def leaves_of(value: Any) -> list[Any]:
     """The items of nested arguments, including the bounds of slices."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    elif isinstance(value, slice):
-        value = [value.start, value.stop, value.step]
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in leaves_of(item)]
-    return [value]
+    leaves: list[Any] = []
+    _add_leaves((value,), leaves)
+    return leaves
+
+
+def _add_leaves(items: Iterable[Any], leaves: list[Any]) -> None:
+    """Each call that a model makes comes here several times, so this builds only one list."""
+    for item in items:
+        if not isinstance(item, _NESTING):
+            leaves.append(item)
+        elif isinstance(item, slice):
+            _add_leaves((item.start, item.stop, item.step), leaves)
+        else:
+            _add_leaves(item.values() if isinstance(item, dict) else item, leaves)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -108,8 +109,13 @@ def surviving_errors() -> Iterator[None]:
 
 def _set_tracing_state(state: Any) -> None:
     # Inside an operator the tracer's dispatch key is excluded, and then its state may not change.
-    with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
+    with _C._SetExcludeDispatchKeyGuard(_tracer_key(), False):
         _C._set_tracing_state(state)
+
+
+@cache
+def _tracer_key() -> Any:
+    return _C._dispatch_key_parse("Tracer")
 
 
 def is_scripted(module: nn.Module) -> bool:

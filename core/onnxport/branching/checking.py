@@ -218,6 +218,9 @@ class PathChecks:
         else:
             return probes
         for source in sources:
+            if in_tracer and part == "operands" and source.kind is ProbeKind.EXTREME:
+                # Saturated scores tie, so like a selection itself, its length proves nothing here.
+                continue
             is_natural = source in self._taking[path]
             # Code behind a branch may rely on its condition, which other values may then meet.
             others = self._finder.unusual_feeds(source.sizes) if source.is_usual else ()

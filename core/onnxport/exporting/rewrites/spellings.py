@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 _ALIASES = {
@@ -52,6 +53,7 @@ class Spelling:
         return (args[::-1] if self.is_reflected else args), keywords
 
 
+@cache
 def spelling_of(call: str) -> Spelling:
     """`call` is the `__name__` of a function, a method or an operator of `torch.ops`."""
     for operator, function in _OPERATORS.items():

@@ -42,13 +42,14 @@ class Origin:
 
 
 def joined(origins: Iterable[Origin]) -> Origin:
-    origins = list(origins)
-    return Origin(
-        from_values=any(origin.from_values for origin in origins),
-        data_dependent_shape=any(origin.data_dependent_shape for origin in origins),
-        from_sizes=any(origin.from_sizes for origin in origins),
-        marks=frozenset().union(*(origin.marks for origin in origins)),
-    )
+    from_values = data_dependent_shape = from_sizes = False
+    marks: frozenset[Hashable] = frozenset()
+    for origin in origins:
+        from_values |= origin.from_values
+        data_dependent_shape |= origin.data_dependent_shape
+        from_sizes |= origin.from_sizes
+        marks |= origin.marks
+    return Origin(0, from_values, data_dependent_shape, from_sizes, marks)
 
 
 class Dataflow(OperatorMode):
@@ -78,9 +79,9 @@ class Dataflow(OperatorMode):
         self.set(tensor, replace(joined([before, origin]), digest=before.digest))
 
     def origin(self, tensor: torch.Tensor) -> Origin:
-        if address(tensor) not in self._origins:
+        if (key := address(tensor)) not in self._origins:
             self.set(tensor, Origin(_checksum(tensor)))
-        return self._origins[address(tensor)][1]
+        return self._origins[key][1]
 
     def digest(self, leaf: Any) -> int:
         if not isinstance(leaf, torch.Tensor):

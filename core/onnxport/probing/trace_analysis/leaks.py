@@ -66,6 +66,9 @@ class _LeakSearch:
         if not escape.can_override:
             return True
         overrides = list(_overrides_for(escape))
+        if type(escape.value) is int:
+            # Fractions and NaN become whole numbers that are tried anyway.
+            overrides = list({override(escape.value): override for override in overrides}.values())
         visits = self.base.visits.get(escape.key, 0)
         if isinstance(escape.value, bool) and visits > 1:
             overrides += map(_flip_only_pass, range(min(visits, _MAX_LOOP_PASSES)))
