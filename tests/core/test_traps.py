@@ -95,3 +95,5 @@ def test_an_output_that_no_values_could_fill_is_exported_empty():
     model = Lambda(lambda x: (x[:, :3] * 2, x[:, 3:]))
     assert export(model).verification.constant_outputs == ["output_1"]
     assert_matches("model.onnx", model, torch.randn(5, 3, 16, 16))
+    with pytest.raises(onnxport.VerificationError, match="empty on every probe"):
+        export(Lambda(lambda x: x[:, 3:] * 2))

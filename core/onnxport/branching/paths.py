@@ -48,7 +48,7 @@ class Path:
     """Inputs at those sizes on which the model runs when it is sent down this path."""
     recording: Recording
     shadow_count: int
-    """How many built-ins were shadowed in that run."""
+    """How many names were shadowed in that run."""
     selects_nothing: bool
     """The model runs on it only if its selections are made empty."""
 
@@ -186,11 +186,13 @@ class PathFinder:
             (e.location.file, e.location.line) for e in escapes
         }
         route = self._route
-        if course.missing_shadows or not recording.size_branches <= route.size_sites:
+        # A model that imports a name on each call replaces its shadow, and would miss it for ever.
+        missing = [shadow for shadow in course.missing_shadows if shadow not in route.shadows]
+        if missing or not recording.size_branches <= route.size_sites:
             self._route = replace(
                 route,
                 size_sites=route.size_sites | recording.size_branches,
-                shadows=(*route.shadows, *course.missing_shadows),
+                shadows=(*route.shadows, *missing),
             )
             return self._run(feed, forced, selects_nothing, overrides)
         return recording, tuple(course.taken)
@@ -234,7 +236,7 @@ class PathFinder:
         return bool(branches)
 
     def _is_outdated(self) -> bool:
-        """Whether a path was followed before a built-in that it may call was shadowed."""
+        """Whether a path was followed before a name that it may call was shadowed."""
         return any(path.shadow_count < len(self._route.shadows) for path in self.paths)
 
     def _leak_error(self, leaks: Sequence[Escape]) -> CannotBranch:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxport.building.inputs.syntax import format_sizes
 from onnxport.building.model.snapshot import Snapshot
 from onnxport.comparing.compare import Comparison
 from onnxport.errors import Suggestion, VerificationError, listing
@@ -33,19 +32,20 @@ def require_no_size_kept(probes: ProbeSet, comparison: Comparison, kept: list[st
     model = probes.model
     ordinary = [probe for probe in probes if _is_ordinary(probes, probe)]
     for name in model.sizes if kept else ():
-        moved = [probe for probe in ordinary if probe.sizes[name] != model.sizes[name]]
-        probe = max(moved, key=lambda probe: probe.sizes[name], default=None)
-        if probe is None or not (used := _as_second_call(probes, probe)):
-            continue
-        if not comparison.judge(probe.expected, used.first.expected).passed:
-            others = [other for other in model.sizes if other != name]
-            raise VerificationError(
-                f"The model keeps state between calls: at "
-                f"{format_sizes(probe.sizes, unlike=model.sizes)} its outputs depend on the size "
-                f"of its first input. A call changes: {listing(kept)}.",
-                "A file has no memory. Work that out anew on each call.",
-                suggestions=[Suggestion("Or pass", {"static": True, "dynamic": others})],
-            )
+        along = [p for p in ordinary if p.sizes | {name: model.sizes[name]} == model.sizes]
+        along.sort(key=lambda probe: probe.sizes[name])
+        # A cache that only grows is made anew for a larger size, and kept for a smaller one.
+        for probe in (along[-1], along[0]):
+            used = _as_second_call(probes, probe)
+            if used and not comparison.judge(probe.expected, used.first.expected).passed:
+                others = [other for other in model.sizes if other != name]
+                raise VerificationError(
+                    f"The model keeps state between calls: at {name}={probe.sizes[name]} its "
+                    "outputs depend on the size of its first input. "
+                    f"A call changes: {listing(kept)}.",
+                    "A file has no memory. Work that out anew on each call.",
+                    suggestions=[Suggestion("Or pass", {"static": True, "dynamic": others})],
+                )
 
 
 def _is_ordinary(probes: ProbeSet, probe: Probe) -> bool:

@@ -186,14 +186,17 @@ def output_scales(
 def _never_filled(names: list[str], probes: ProbeSet, origins: list[Origin]) -> list[str]:
     """The outputs that are empty on every probe, though other values might fill them.
 
-    No values fill the rest of a split that takes every channel, so that is compared as it is.
+    No values fill the rest of a split that takes every channel, so that is compared as it is,
+    unless the model returns nothing else.
     """
     shapes = zip(*(probe.output_shapes for probe in probes), strict=True)
-    return [
-        name
+    empty = {
+        name: origin
         for name, seen, origin in zip(names, shapes, origins, strict=True)
-        if all(0 in shape for shape in seen) and origin.data_dependent_shape
-    ]
+        if all(0 in shape for shape in seen)
+    }
+    are_all = len(empty) == len(names)
+    return [name for name, origin in empty.items() if are_all or origin.data_dependent_shape]
 
 
 def _follows_sizes(model: PreparedModel, probes: ProbeSet) -> bool:

@@ -66,7 +66,7 @@ def with_ties_as_wide_as_noise(model: PreparedModel, feed: Feed) -> Iterator[lis
     widths = _measure_widths(model, feed)
     for seed in _NOISY_SEEDS if max(widths.values(), default=0) > _TIE_WIDTHS[-1] else ():
         for sign in (1, -1):
-            yield from run_in(NoisyModeTieBreaking(seed, sign, widths), model, feed)
+            yield from run_in(_NoiseWideTieBreaking(seed, sign, widths), model, feed)
 
 
 def _measure_widths(model: PreparedModel, feed: Feed) -> dict[Place, float]:
@@ -160,7 +160,7 @@ class _TieBreaking(_Deciding):
         return values + self._noise(values) * _sizes(values) * min(max(width, -0.01), 0.01)
 
 
-class NoisyModeTieBreaking(_Deciding):
+class _NoiseWideTieBreaking(_Deciding):
     def __init__(self, seed: int, sign: int, widths: Mapping[Place, float]) -> None:
         super().__init__(seed)
         self._sign, self._widths = sign, widths

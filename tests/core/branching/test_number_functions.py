@@ -62,3 +62,25 @@ def test_a_function_without_a_stand_in_is_still_refused():
     model = Lambda(lambda x: x * math.atan(math.sqrt(x.size(2))))
     with pytest.raises(onnxport.VerificationError, match="is wrong at time="):
         export(model, sequences(120), exporter="torchscript")
+
+
+def test_results_of_numpy_keep_their_methods_beside_a_branch():
+    def scaled(x):
+        y = x * np.sqrt(x.size(2)).item() + np.prod(x.shape[:2]).tolist()
+        return y * 2 if x.sum() > 0 else y - 1
+
+    model = Lambda(scaled)
+    export(model, sequences(40))
+    for sign, length in ((1, 5), (-1, 33)):
+        assert_matches("model.onnx", model, sign * torch.rand(2, 3, length))
+
+
+def test_a_model_that_imports_over_its_shadow_is_refused_and_does_not_hang():
+    def imports_on_each_call(x):
+        global library
+        import math as library
+
+        return x / library.sqrt(x.size(2))
+
+    with pytest.raises(onnxport.VerificationError, match="is wrong at time="):
+        export(Lambda(imports_on_each_call), sequences(40), exporter="torchscript")

@@ -38,3 +38,17 @@ def test_a_number_that_differs_between_ordinary_sizes_is_refused():
     with pytest.raises(OnnxportError, match=r"at time=128 .* first input.*scale") as caught:
         export(KeepsFirstScale(lambda length: 1 / math.sqrt(length)), SEQUENCES)
     assert caught.value.fix.endswith("--static")
+
+
+class KeepsLongestScale(nn.Module):
+    longest = 0
+
+    def forward(self, x):
+        if x.size(2) > self.longest:
+            self.longest, self.scale = x.size(2), 1 / math.sqrt(x.size(2))
+        return x * self.scale
+
+
+def test_a_number_that_only_a_longer_input_renews_is_refused():
+    with pytest.raises(OnnxportError, match=r"at time=32 .* first input"):
+        export(KeepsLongestScale(), SEQUENCES)

@@ -12,6 +12,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,13 @@ def derived(number: float, tensor: Tensor, operands: Sequence[Any]) -> Any:
     """The result of a computation on `operands`, of which at least one is carried."""
     decide = next(operand.decide for operand in operands if isinstance(operand, Carried))
     return carried(number, tensor, _are_sizes(*operands), decide)
+
+
+def from_numpy(number: Any) -> Any:
+    """The same number, with the methods of a NumPy scalar."""
+    result: Any = _NumpyInt(number.plain) if isinstance(number, int) else _NumpyFloat(number.plain)
+    vars(result).update(vars(number))
+    return result
 
 
 def as_tensor(value: Any) -> Any:
@@ -124,4 +132,22 @@ class _CarriedInt(Carried, int):
 
 
 class _CarriedFloat(Carried, float):
+    pass
+
+
+class _NumpyScalar(Carried):
+    def item(self) -> Any:
+        return carried(self.plain, self.tensor, self.is_size, self.decide)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # The protocols of arrays would make it pass for one.
+            raise AttributeError(name)
+        return getattr(np.asarray(self.plain)[()], name)
+
+
+class _NumpyInt(_NumpyScalar, int):
+    pass
+
+
+class _NumpyFloat(_NumpyScalar, float):
     pass

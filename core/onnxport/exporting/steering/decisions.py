@@ -92,7 +92,7 @@ class Steering(TorchFunctionMode):
         self.operands: list[Tensor] = []
         """What the conditions on values compare, each as a row of floats."""
         self.missing_shadows: list[Shadow] = []
-        """For the built-ins that were applied to a tensor, and that the route does not shadow."""
+        """For the built-ins and libraries that met a tensor, and that the route does not shadow."""
         self.lines: set[tuple[str, int]] = set()
         """Those at which a value was steered."""
         self._route, self._module_names = route, module_names

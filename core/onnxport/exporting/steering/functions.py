@@ -15,7 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnxport.exporting.steering.carried_numbers import Carried, as_plain, as_tensor, derived
+from onnxport.exporting.steering.carried_numbers import (
+    Carried,
+    as_plain,
+    as_tensor,
+    derived,
+    from_numpy,
+)
 
 
 def _log(value: Tensor, base: Any = None) -> Tensor:
@@ -68,7 +74,9 @@ def _call(function: Callable[..., Any], name: str, *args: Any, **kwargs: Any) ->
         n.to(torch.float64) if isinstance(n, Tensor) else n for n in map(as_tensor, numbers)
     ]
     tensor = _ON_TENSORS[name](*operands)
-    return derived(result, tensor.to(torch.int64) if isinstance(result, int) else tensor, numbers)
+    tensor = tensor.to(torch.int64) if isinstance(result, int) else tensor
+    number = derived(result, tensor, numbers)
+    return from_numpy(number) if isinstance(function, np.ufunc) else number
 
 
 def _prod(values: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +84,7 @@ def _prod(values: Any, *args: Any, **kwargs: Any) -> Any:
         numbers = list(map(_as_number, values))
         are_numbers = all(isinstance(number, int | float) for number in numbers)
         if are_numbers and any(isinstance(number, Carried) for number in numbers):
-            return math.prod(numbers)
+            return from_numpy(math.prod(numbers))
     return np.prod(values, *args, **kwargs)
 
 
