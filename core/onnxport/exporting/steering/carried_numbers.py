@@ -34,7 +34,7 @@ def derived(number: float, tensor: Tensor, operands: Sequence[Any]) -> Any:
 
 def from_numpy(number: Any) -> Any:
     """The same number, with the methods of a NumPy scalar."""
-    result: Any = _NumpyInt(number.plain) if isinstance(number, int) else _NumpyFloat(number.plain)
+    result = (_NumpyInt if isinstance(number.plain, int) else _NumpyFloat)(number.plain)
     vars(result).update(vars(number))
     return result
 
