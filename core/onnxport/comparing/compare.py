@@ -146,6 +146,8 @@ class Comparison:
     names: Sequence[str]
     scales: Sequence[Scale]
     tolerance: float = TOLERANCE
+    selects_rows: bool = False
+    """The model is known to choose its rows by their values, even if it always finds as many."""
 
     def judge(
         self,
@@ -223,10 +225,11 @@ class Comparison:
         actual = [output.actual for output in columns.values()]
         tolerances = list(self.tolerance + _NOISE_FACTOR * noise)
         others = [verdict for index, verdict in enumerate(verdicts) if index not in columns]
-        if (tied_rows := count_tied_rows(expected, actual, tie_results, tolerances)) is not None:
+        tied_rows = count_tied_rows(expected, actual, tie_results, tolerances, self.selects_rows)
+        if tied_rows is not None:
             return [*others, Verdict(True, ties=tied_rows)]
         moved = list(zip(*(known.element_results for known in instabilities), strict=True))
-        if differ_like_reruns(expected, actual, moved, _NOISE_CAP):
+        if differ_like_reruns(expected, actual, moved, _NOISE_CAP, self.selects_rows):
             return [*others, *(replace(verdicts[index], too_noisy=True) for index in columns)]
         return verdicts
 
@@ -254,6 +257,8 @@ class Comparison:
         tied = wrong & (instability.tie_change > allowed)
         if is_float:
             tied &= gap <= 2 * np.max(instability.tie_change, initial=0)
+            # A small jump and the usual error may exceed the limit only together.
+            tied |= wrong & (gap <= allowed + instability.tie_change) & np.isfinite(gap)
         wrong &= ~tied
 
         aside = wrong & _ill_conditioned(output, gap, allowed, is_special)

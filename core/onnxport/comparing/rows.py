@@ -26,6 +26,7 @@ def count_tied_rows(
     actual: Sequence[Array],
     tie_results: Sequence[Sequence[Array]],
     tolerances: Sequence[float],
+    are_selected: bool,
 ) -> int | None:
     """The number of rows that ties moved, added or removed, or None if the outputs really differ.
 
@@ -38,6 +39,11 @@ def count_tied_rows(
     wanted, got, reruns = found
     is_float_column = _by_column([is_float(array.dtype) for array in expected], expected)
     score = _score_column(wanted, is_float_column)
+    if score is None and are_selected:
+        # The many columns of a mask need not hide that an output of one column is sorted.
+        is_single = _by_column([_width(array, expected[0]) == 1 for array in expected], expected)
+        single = _score_column(wanted[:, is_single], is_float_column[is_single])
+        score = None if single is None else int(np.flatnonzero(is_single)[single])
     if score is None and all(len(rerun) == len(wanted) for rerun in reruns):
         # With no sorted column and a fixed length, the rows may well be the items of a batch.
         return None
@@ -92,16 +98,18 @@ def differ_like_reruns(
     actual: Sequence[Array],
     reruns: Sequence[Sequence[Array]],
     cap: float,
+    are_selected: bool,
 ) -> bool:
     """Whether rounding alone makes about as many detections come and go as the file does.
 
     Rows within `cap` of each other, as a share of the largest value in a column, count as one.
+    Unless the rows `are_selected` for certain, only a column of scores tells them from a batch.
     """
     if (found := _comparable_tables(expected, actual, reruns)) is None:
         return False
     wanted, got, tables = found
     is_float_column = _by_column([is_float(array.dtype) for array in expected], expected)
-    if _score_column(wanted, is_float_column) is None:
+    if not are_selected and _score_column(wanted, is_float_column) is None:
         return False
     limits = is_float_column * cap * finite_abs(wanted).max(0, initial=0)
 

@@ -21,6 +21,7 @@ from onnxport.probing.compared_values import add_compared_values
 from onnxport.probing.first_call import require_no_size_kept
 from onnxport.probing.probes import ProbeSet
 from onnxport.probing.range_ends import RangeEnds, probe_range_ends
+from onnxport.probing.resized_samples import can_be_resized
 from onnxport.probing.shape_runs import ShapeRunner
 from onnxport.probing.size_conditions import ConditionSearch, SizeConditions
 from onnxport.probing.sizes import SizeSurvey
@@ -68,8 +69,14 @@ def probe_model(
         probes.add_sample(sample)
 
     context.progress("Looking for values and sizes that leave the graph")
+    templates = [sample.feed for sample in samples] if can_be_resized(model.plan) else []
+    if templates and any(0 in shape for shape in first.output_shapes):
+        probes.templates = templates
+        probes.add_random(model.sizes)
     example = _example_for_export(model, probes)
     analysis, record = analyse(model, example, options.opset, options.accept)
+    if any(analysis.has_data_dependent_shape):
+        probes.templates = templates
 
     context.progress("Probing the model at other sizes")
     survey = SizeSurvey(probes, model.plan, model.sizes, analysis.recording.cost)
@@ -85,7 +92,12 @@ def probe_model(
     if not analysis.accepted:
         add_compared_values(model, probes, analysis.recording.compared_integers)
     scales = soundness.output_scales(model, probes, analysis.recording)
-    comparison = Comparison(model.output_names, scales, options.tolerance or TOLERANCE)
+    comparison = Comparison(
+        model.output_names,
+        scales,
+        options.tolerance or TOLERANCE,
+        any(analysis.has_data_dependent_shape),
+    )
     require_no_size_kept(probes, comparison, kept)
     _add_hard_values(model, probes, analysis)
     return Baseline(

@@ -14,6 +14,7 @@ from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import Reruns
 from onnxport.errors import InputError, brief
 from onnxport.probing.reruns import with_every_result_moved, with_other_rounding
+from onnxport.probing.resized_samples import resized_like
 from onnxport.probing.tie_breaks import with_other_tie_breaks, with_ties_as_wide_as_noise
 from onnxport.result import ProbeKind
 from onnxport.spec import Array, Feed, Sizes
@@ -48,6 +49,8 @@ class ProbeSet:
     probes: list[Probe] = field(default_factory=list)
     rejected: list[tuple[Sizes, str]] = field(default_factory=list)
     """The sizes at which the model raised, with its error."""
+    templates: Sequence[Feed] = ()
+    """Samples that take the place of ordinary noise, once they are set."""
     _draws: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     _reruns: dict[Probe, list[Iterator[list[Array]]]] = field(default_factory=dict)
 
@@ -67,7 +70,8 @@ class ProbeSet:
     def draw(self, sizes: Sizes, gain: float | None = None) -> Feed:
         """Random inputs that no earlier call returned."""
         index = next(self._draws)
-        return self.model.draw(sizes, index, gain or _GAINS[index % len(_GAINS)])
+        noise = self.model.draw(sizes, index, gain or _GAINS[index % len(_GAINS)])
+        return resized_like(noise, self.templates, index) if self.templates and not gain else noise
 
     def add(
         self, kind: ProbeKind, label: str, sizes: Sizes, feed: Feed, sample: Sample | None = None
