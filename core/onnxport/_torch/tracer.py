@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -116,6 +117,16 @@ def _set_tracing_state(state: Any) -> None:
 @cache
 def _tracer_key() -> Any:
     return _C._dispatch_key_parse("Tracer")
+
+
+def script_available() -> AbstractContextManager[Any]:
+    """Some libraries call `torch.jit.script` only while they are traced, and torch 2.16 lacks it.
+
+    Inside, such a call returns the function, which is then traced like the rest of the model.
+    """
+    if hasattr(torch.jit, "script"):
+        return nullcontext()
+    return patch.object(torch.jit, "script", lambda function: function, create=True)
 
 
 def is_scripted(module: nn.Module) -> bool:

@@ -250,3 +250,23 @@ def test_the_batch_may_be_folded_into_the_groups_of_a_convolution():
     for batch, *size in ((1, 5, 4), (5, 33, 20)):
         feed = torch.randn(batch, 4, *size), torch.randn(batch, 4, 4, 3, 2)
         assert_matches("model.onnx", model, *feed)
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_a_time_first_convolution_may_have_no_steps_left(exporter):
+    weight, bias = torch.randn(4, 3, 5), torch.randn(5)
+    model = Lambda(lambda x: torch.conv_tbc(x, weight, bias))
+    export(model, Input((Axis("time", 9), 2, 3)), exporter=exporter)
+    for length in (3, 4, 50):
+        assert_matches("model.onnx", model, torch.randn(length, 2, 3))
+
+
+def test_a_function_that_is_scripted_only_while_it_is_traced(monkeypatch):
+    def centred(x):
+        return x - x.mean(1, keepdim=True)
+
+    monkeypatch.delattr(torch.jit, "script", raising=False)
+    model = Lambda(lambda x: (torch.jit.script(centred) if torch.jit.is_tracing() else centred)(x))
+    export(model, exporter="torchscript")
+    assert_matches("model.onnx", model, torch.randn(3, 3, 16, 16))
+    assert not hasattr(torch.jit, "script")

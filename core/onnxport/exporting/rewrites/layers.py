@@ -87,3 +87,10 @@ def _conv_transpose(
 for _rank in (1, 2, 3):
     _register = rewrite(f"conv_transpose{_rank}d", "a transposed convolution that ONNX lacks")
     _register(partial(_conv_transpose, _rank))
+
+
+@rewrite("conv_tbc")
+def _conv_tbc(target: Target, input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Any:
+    """torch allows a result without any step, and ONNX's Conv does not. So one more is made."""
+    padded = functional.pad(input.permute(1, 2, 0), (pad, pad + 1))
+    return functional.conv1d(padded, weight.permute(2, 1, 0), bias)[..., :-1].permute(2, 0, 1)
