@@ -22,6 +22,7 @@ from onnxport.options import Options, is_html
 from onnxport.pipeline import preflight
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.probing.baseline import Baseline, probe_model
+from onnxport.probing.exact_values import with_exact_values
 from onnxport.probing.faint_signals import with_larger_inputs
 from onnxport.probing.size_guards import probe_past_guards
 from onnxport.probing.soundness import IgnoresInput
@@ -57,10 +58,12 @@ def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Concl
         _require_order(graph, model.output_names)
         try:
             baseline = probe_model(model, samples, options, arrays)
-        except IgnoresInput:
-            if not (larger := with_larger_inputs(model)):
+        except IgnoresInput as constant:
+            if not (
+                moving := with_larger_inputs(model) or with_exact_values(model, constant.sought)
+            ):
                 raise
-            model, baseline = larger, probe_model(larger, samples, options, arrays)
+            model, baseline = moving, probe_model(moving, samples, options, arrays)
         check, error = _check_file(path, graph, model, baseline, options)
         if check.is_model_too_noisy and (stable := with_stable_ranges(model, samples)):
             baseline = probe_model(stable, samples, options, arrays)

@@ -21,6 +21,7 @@ from onnxport.pipeline.candidates import Candidate
 from onnxport.pipeline.conclusion import Conclusion
 from onnxport.pipeline.writing import write_outputs
 from onnxport.probing.baseline import Baseline, probe_model, probe_shapes_only
+from onnxport.probing.exact_values import with_exact_values
 from onnxport.probing.faint_signals import with_larger_inputs
 from onnxport.probing.soundness import IgnoresInput
 from onnxport.probing.value_ranges import with_stable_ranges
@@ -40,10 +41,12 @@ def export_model(
         real = [*samples, *held_out]
         try:
             baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)
-        except IgnoresInput:
-            if not (larger := with_larger_inputs(model)):
+        except IgnoresInput as constant:
+            if not (
+                moving := with_larger_inputs(model) or with_exact_values(model, constant.sought)
+            ):
                 raise
-            model, folder = larger, folder / "larger"
+            model, folder = moving, folder / "moving"
             baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)
         if candidate.is_model_too_noisy and (stable := with_stable_ranges(model, real)):
             model, folder = stable, folder / "stable"

@@ -98,6 +98,7 @@ def probe_model(
         options.tolerance or TOLERANCE,
         any(analysis.has_data_dependent_shape),
     )
+    soundness.notice_axes_without_findings(model, probes)
     require_no_size_kept(probes, comparison, kept)
     _add_hard_values(model, probes, analysis)
     return Baseline(

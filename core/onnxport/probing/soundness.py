@@ -36,6 +36,9 @@ _SAMPLES_HELP = "Give real inputs with --samples, or the range of their values."
 class IgnoresInput(VerificationError):
     """No probe moved any output."""
 
+    sought: frozenset[float] = frozenset()
+    """The floats that the model looks for in its inputs."""
+
 
 def add_first_probes(model: PreparedModel, probes: ProbeSet) -> tuple[Probe, Probe]:
     """Two probes with random values at the example's size."""
@@ -173,14 +176,28 @@ def output_scales(
         if not reads_values and _follows_sizes(model, probes):
             context.notice("The outputs depend on the sizes of the inputs alone.")
             return scales
-        raise IgnoresInput(
+        error = IgnoresInput(
             "The model ignores its input: every probe gave the same outputs, so no comparison "
             "could fail.",
             f"Check the model and its weights. {_SAMPLES_HELP}",
         )
+        error.sought = recording.compared_floats if recording else frozenset()
+        raise error
     if constant := [name for name, scale in zip(names, scales, strict=True) if scale.constant]:
         context.notice(f"The output {listing(constant)} was the same on every probe.")
     return scales
+
+
+def notice_axes_without_findings(model: PreparedModel, probes: ProbeSet) -> None:
+    """Two empty lists agree, whatever the file would have put in them."""
+    for index, output in enumerate(model.output_names):
+        filled = [probe.sizes for probe in probes if 0 not in probe.output_shapes[index]]
+        for axis in model.sizes:
+            if len({sizes[axis] for sizes in filled}) == 1 < len({p.sizes[axis] for p in probes}):
+                context.caveat(
+                    f"The output {output} was empty except at {axis}={filled[0][axis]}, so its "
+                    "values were checked at no other size. Give --samples of other sizes."
+                )
 
 
 def _never_filled(names: list[str], probes: ProbeSet, origins: list[Origin]) -> list[str]:

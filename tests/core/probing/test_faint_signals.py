@@ -52,3 +52,23 @@ def test_outputs_may_depend_on_sizes_alone():
     model = Lambda(lambda x: torch.arange(x.size(1)).float().sin())
     export(model, Input([Axis("batch", 2), Axis("time", 8)]))
     assert_matches("model.onnx", model, torch.randn(1, 300))
+
+
+def multilabel_loss(scores, labels):
+    others = (scores - (1 - labels) * 1e12 - labels * (1 - labels) * 1e12).logsumexp(-1)
+    return others.clamp(min=0).sum() / scores.size(0)
+
+
+def test_a_marker_that_noise_never_holds_goes_into_every_probe():
+    model = Lambda(lambda x: (x != 13.62).float().sum() / x.numel())
+    assert "exactly 0, 1" in str(export(model, ROWS).verification.caveats)
+    assert_matches("model.onnx", model, torch.tensor([[13.62, 1] * 4] * 7))
+    frozen = Lambda(lambda x: (x == 13.62).float().sum() / int(x.size(0)))
+    with pytest.raises(VerificationError, match="is wrong at batch="):
+        export(frozen, ROWS, exporter="torchscript")
+
+
+def test_a_loss_that_needs_whole_labels():
+    model = Lambda(multilabel_loss)
+    export(model, [ROWS, Input(ROWS.shape, range=(0, 1))])
+    assert_matches("model.onnx", model, torch.randn(9, 8), torch.rand(9, 8).round())

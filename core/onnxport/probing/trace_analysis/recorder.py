@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dis
+import math
 import traceback
 import warnings
 from collections import Counter
@@ -93,6 +94,8 @@ class Recording:
     """The floats that the model passes to torch, before an exporter rounds them to float32."""
     compared_integers: frozenset[int] = frozenset()
     """The integers that the model looks for among integers from its inputs."""
+    compared_floats: frozenset[float] = frozenset()
+    """The same among floats."""
     size_branches: frozenset[Hashable] = frozenset()
     """Where the model branches on a size that the tracer follows, keyed like escapes."""
 
@@ -160,6 +163,7 @@ def record(program: Program, feed: Feed, traced: bool, overrides: Overrides) -> 
         frozenset(flow.value_operators),
         frozenset(recorder.python_floats),
         frozenset(recorder.compared_integers),
+        frozenset(recorder.compared_floats),
         frozenset(recorder.sizes.branches),
     )
 
@@ -177,6 +181,7 @@ class _Recorder(TorchFunctionMode):
         self.operators: dict[str, Location] = {}
         self.python_floats: set[float] = set()
         self.compared_integers: set[int] = set()
+        self.compared_floats: set[float] = set()
         self.sizes = ConditionLog(flow, names)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -197,7 +202,7 @@ class _Recorder(TorchFunctionMode):
         elif origin.from_sizes:
             self.sizes.note_call(name, args, origin, result)
         if origin.from_values and name in _EQUALITIES:
-            self._note_compared_integers(leaves_of((args, kwargs)))
+            self._note_compared_numbers(leaves_of((args, kwargs)))
         if origin.from_values:
             return self._call_on_values(name, args, kwargs, origin, result)
         return result
@@ -209,10 +214,12 @@ class _Recorder(TorchFunctionMode):
             for operator in (call, *operators):
                 self.operators.setdefault(operator, location)
 
-    def _note_compared_integers(self, operands: list[Any]) -> None:
+    def _note_compared_numbers(self, operands: list[Any]) -> None:
         tensors = tensors_in(operands)
         with tracer.untraced():
             if any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+                numbers = (number for number in operands if type(number) in (int, float))
+                self.compared_floats.update(filter(math.isfinite, numbers))
                 return
             self.compared_integers.update(number for number in operands if type(number) is int)
             for tensor in tensors:
