@@ -154,26 +154,15 @@ def test_hovernet_s_outputs_keep_their_names():
     assert sums == [True, False, True]
 
 
-def test_swin_unetr_is_right_at_one_size_and_never_silently_wrong_at_others():
-    settings = SMALL | {"feature_size": 12, "depths": (2, 1, 1, 1)}
+def test_swin_unetr_pads_its_windows_and_its_mask_at_a_free_height():
+    settings = SMALL | {"feature_size": 12, "depths": (2, 1, 1, 1), "downsample": "mergingv2"}
     model = nets.SwinUNETR(**settings).eval()
     torch.save(model.state_dict(), "w.pt")
-    options = {
-        "network": "SwinUNETR",
-        "arg": arguments(settings),
-        "size": "96x64",
-        "weights": "w.pt",
-    }
-    run(**options)
-    assert_matches("model.onnx", model, torch.randn(3, 1, 96, 64))
-    try:
-        run(**options, dynamic_spatial=True, exporter="torchscript")
-    except onnxport.VerificationError as error:
-        # The first half of this test shows that the advice works.
-        assert error.fix.endswith("--static --dynamic batch")
-    else:
-        for size in ((64, 96), (128, 160), (224, 224), (256, 32)):
-            assert_matches("model.onnx", model, torch.randn(1, 1, *size))
+    # One axis and a short range, since each further path through its stages takes as long again.
+    sizes = {"size": "64x32", "static": True, "dynamic": "height,64..128"}
+    run(network="SwinUNETR", arg=arguments(settings), weights="w.pt", **sizes)
+    for height in (64, 96, 128):
+        assert_matches("model.onnx", model, torch.randn(1, 1, height, 32))
 
 
 CONFIG = {

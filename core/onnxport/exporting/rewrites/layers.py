@@ -27,6 +27,26 @@ def _instance_norm(
     return functional.batch_norm(input, *args, **kwargs)
 
 
+@rewrite("layer_norm", "layer normalization over sizes of the input", only="torchscript")
+def _layer_norm(
+    target: Target,
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    """The exporter needs the sizes as constants, though only their number matters."""
+    if not any(isinstance(size, Tensor) for size in normalized_shape):
+        return NotImplemented
+    dims = list(range(-len(normalized_shape), 0))
+    centred = input - input.mean(dims, keepdim=True)
+    result = centred / ((centred * centred).mean(dims, keepdim=True) + eps).sqrt()
+    result = result if weight is None else result * weight
+    return result if bias is None else result + bias
+
+
 @rewrite("conv3d", "a 3D convolution without a bias", only="dynamo")
 def _conv3d(
     target: Target, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
