@@ -1,0 +1,155 @@
+"""`onnxport-predict`. Exit 0: all answered. Exit 1: some file was not. Exit 2: none could be."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from .data import Answer, Data
+from .drawing import draw_answer
+from .errors import BadFile, RunnerError, brief
+from .files import InputFile, find_files, places_for, require_apart
+from .lines import json_line, printable, summary
+from .network import DEFAULT_BATCH
+from .pipeline import Pipeline
+from .predictor import load
+from .progress import Progress
+from .writing import mask_suffix, write_mask
+
+
+def console() -> None:
+    # OpenCV would print its own complaints about a damaged file, beside ours.
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os._exit(141)  # A normal exit would flush into the closed pipe again.
+
+
+def main(words: Sequence[str]) -> int:
+    arguments = _parser().parse_intermixed_args(words)
+    try:
+        return _predict(arguments)
+    except RunnerError as error:
+        _tell(f"Error: {error}")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        _tell(f"Error: {brief(error)}")
+    return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "onnxport-predict", description="Run a file made by onnxport on images, videos or volumes."
+    )
+    add = parser.add_argument
+    add("model", type=Path, help="the ONNX file")
+    add("paths", type=Path, nargs="+", metavar="path", help="a file, or a folder of them")
+    add("--json", action="store_true", help="print a line of JSON for each file")
+    add("--out", type=Path, help="write each mask into this folder, or the one mask to this file")
+    add("--draw", type=Path, help="likewise, a picture of each input with its answer")
+    add("--stack", action="store_true", help="the files are the channels of one volume, in order")
+    add("--batch", type=_positive, default=DEFAULT_BATCH, help="the most rows in one call")
+    add("--threads", type=_positive, default=0, help="default: one for each core")
+    add("--provider", action="append", default=[], help="such as CUDAExecutionProvider")
+    add("-q", "--quiet", action="store_true", help="show no progress")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 4096):
+        raise argparse.ArgumentTypeError(f"{text} is no whole number from 1 to 4096")
+    return int(text)
+
+
+def _predict(arguments: argparse.Namespace) -> int:
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UserWarning)
+        predictor = load(
+            arguments.model,
+            providers=arguments.provider,
+            threads=arguments.threads,
+            batch=arguments.batch,
+        )
+    for note in notes:
+        _tell(f"Note: {note.message}")
+    pipeline = predictor._pipeline
+    files = _files(arguments, pipeline)
+    masks, pictures = _places(arguments, pipeline, files)
+
+    progress, has_failed = Progress(len(files), arguments.quiet), False
+    outcomes = predictor._finished(file.source for file in files)
+    for index, (file, outcome) in enumerate(zip(files, outcomes, strict=True)):
+        answer = _written(outcome, pipeline, masks.get(index), pictures.get(index))
+        progress.clear()
+        if "error" in answer:
+            has_failed = True
+            _tell(f"Error: {file.path}: {answer['error']}")
+        if arguments.json:
+            print(json_line(str(file.path), answer), flush=True)
+        elif "error" not in answer:
+            print(printable(f"{file.path}: {summary(answer)}"), flush=True)
+        progress.show(index + 1)
+    return int(has_failed)
+
+
+def _files(arguments: argparse.Namespace, pipeline: Pipeline) -> list[InputFile]:
+    files, others = find_files(arguments.paths, pipeline.takes)
+    if not files:
+        raise RunnerError(f"No file was found. The model takes {', '.join(pipeline.suffixes)}.")
+    if others:
+        _tell(f"Note: Left out {len(others)} of another kind, such as {others[0]}.")
+    if arguments.stack:
+        if pipeline.steps[0].kind != "decode_grid":
+            raise RunnerError("--stack is for models that take volumes. Drop it.")
+        return [InputFile(files[0].path, files[0].name, [file.path for file in files])]
+    return files
+
+
+def _places(
+    arguments: argparse.Namespace, pipeline: Pipeline, files: Sequence[InputFile]
+) -> tuple[dict[int, Path], dict[int, Path]]:
+    """Where the mask and the picture of each file go, by its position."""
+    gives_masks = pipeline.steps[-1].kind == "mask" and not pipeline.missing
+    if arguments.out and not gives_masks:
+        raise RunnerError("--out writes masks, and this model gives none. Use --json or --draw.")
+    if gives_masks and not arguments.out:
+        _tell("Note: No mask is written without --out.")
+    masks = places_for(files, arguments.out, mask_suffix) if arguments.out else []
+    pictures = places_for(files, arguments.draw, lambda _: ".png") if arguments.draw else []
+    if pictures and pictures[0].suffix.lower() not in (".png", ".jpg"):
+        raise RunnerError("--draw takes a folder, or a name that ends in .png or .jpg.")
+    read = [path for file in files for path in (file.path, *file.channels)]
+    require_apart([arguments.model, *read], [*masks, *pictures])
+    return dict(enumerate(masks)), dict(enumerate(pictures))
+
+
+def _written(
+    outcome: Data | BadFile, pipeline: Pipeline, mask: Path | None, picture: Path | None
+) -> Answer:
+    """The answer with the paths that were written for it, or else its error."""
+    if isinstance(outcome, BadFile):
+        return {"error": str(outcome)}
+    answer = dict(outcome.answer or {})
+    try:
+        if mask:
+            write_mask(answer["mask"], outcome.volume, mask)
+            answer["out"] = str(mask)
+        if picture:
+            draw_answer(pipeline, outcome, picture)
+            answer["picture"] = str(picture)
+    except (BadFile, ValueError) as error:
+        return {"error": str(error)}
+    return answer
+
+
+def _tell(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

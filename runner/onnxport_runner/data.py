@@ -1,0 +1,54 @@
+"""What is known about one raw file on its way through the steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .errors import BadFile
+
+Array: TypeAlias = "np.ndarray[Any, Any]"
+Answer: TypeAlias = dict[str, Any]
+
+MAX_ELEMENTS = 2**32
+
+
+@dataclass
+class Data:
+    """A step replaces `values` and never writes into them, since they may be the caller's."""
+
+    source: Any
+    """A path, an array, or a list of paths that are the channels of one volume."""
+    values: Array = field(default_factory=lambda: np.empty(0))
+    """The first axis counts the rows that go to the network, such as the crops of one image."""
+    frame_rate: float = 0.0
+    frame_count: int = 0
+    scale: tuple[float, float] = (1.0, 1.0)
+    """By how much the width and the height of an image have been resized."""
+    width: int = 0
+    """The width of an image as the network gets it."""
+    padded_columns: int = 0
+    """How much of that width is padding."""
+    affine: Array | None = None
+    """From the indices of a volume's grid to millimetres."""
+    volume: Any = None
+    """The nibabel image that was read, whose header a mask inherits."""
+    is_width_first: bool = False
+    undo: list[Callable[[Data, str | None], Array]] = field(default_factory=list)
+    """For each change of the grid, what takes `values` back, given a filter in place of its own."""
+    tie_shift: float = 0.0
+    """Added to each position before it is rounded to its nearest neighbour, to find exact ties."""
+    outputs: dict[str, Array] = field(default_factory=dict)
+    answer: Answer | None = None
+
+
+def require_room(shape: Iterable[float]) -> None:
+    """Call it before making an array whose size follows from a file."""
+    sizes = [float(size) for size in shape]
+    if not math.prod(sizes) <= MAX_ELEMENTS:
+        text = " x ".join(f"{size:.0f}" for size in sizes)
+        raise BadFile(f"it would make {text} values, and the limit is {MAX_ELEMENTS:,}")

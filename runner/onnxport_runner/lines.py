@@ -1,0 +1,55 @@
+"""An answer as one line, for people or as JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from .data import Answer, Array
+
+
+def json_line(file: str, answer: Answer) -> str:
+    """A mask is too large for a line, so its shape and the size of each label stand for it."""
+    if "mask" in answer:
+        mask = answer["mask"]
+        answer = answer | {"mask": {"shape": mask.shape, "counts": _counts(mask)}}
+    return json.dumps(_plain({"file": file, **answer}))
+
+
+def summary(answer: Answer) -> str:
+    if "label" in answer or "text" in answer:
+        return f"{answer.get('label', answer.get('text'))} ({answer.get('score', 1):.3f})"
+    if "polygons" in answer:
+        return f"{len(answer['polygons'])} regions"
+    if "mask" in answer:
+        counts = [f"{n} of label {label}" for label, n in _counts(answer["mask"]).items()]
+        return ", ".join([f"mask {list(answer['mask'].shape)}", *counts])
+    return ", ".join(
+        f"{name} {list(value.shape) if isinstance(value, np.ndarray) else value}"
+        for name, value in answer.get("outputs", answer).items()
+    )
+
+
+def printable(text: str) -> str:
+    """Names and labels come from files, and must not move the cursor or fake a line."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _counts(mask: Array) -> dict[str, int]:
+    counts = np.bincount(mask.ravel(order="K")) if mask.dtype == np.uint8 else ()
+    return {str(label): int(count) for label, count in enumerate(counts) if count}
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so those become null."""
+    if isinstance(value, np.ndarray | np.generic):
+        is_finite = value.dtype.kind != "f" or np.isfinite(value).all()
+        return value.tolist() if is_finite else _plain(value.tolist())
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,115 @@
+"""Calls an ONNX file on any number of rows, in batches that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .data import Array
+from .errors import BadFile, DoesNotFit
+
+DEFAULT_BATCH = 8
+_BYTES_PER_CALL = 2**23
+"""Larger calls are no faster on a CPU, and need far more memory."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: Sequence[int | str | None]
+
+
+@dataclass(frozen=True)
+class AxisRange:
+    """The sizes of a dynamic axis for which the file was verified."""
+
+    min: int = 1
+    max: int | None = None
+    multiple: int = 1
+
+    def allows(self, size: int) -> bool:
+        return self.min <= size <= (self.max or size) and size % self.multiple == 0
+
+    def __str__(self) -> str:
+        limits = f"from {self.min} to {self.max}" if self.max else f"from {self.min}"
+        return f"{limits} in multiples of {self.multiple}" if self.multiple > 1 else limits
+
+
+@dataclass(frozen=True)
+class Network:
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    infer: Callable[[Sequence[Array]], Sequence[Array]]
+    ranges: Mapping[str, AxisRange] = field(default_factory=dict)
+    batch: int = DEFAULT_BATCH
+    """The most rows in one call, where the file leaves that open."""
+
+    @property
+    def has_a_row_for_each_row(self) -> bool:
+        """Only then can the results of a call on several files be told apart."""
+        first = list(self.inputs[0].shape[:1])
+        return first != [None] and all(list(out.shape[:1]) == first for out in self.outputs)
+
+    def rows_per_call(self, row_bytes: int) -> int:
+        allowed = self._range_of(self.inputs[0].shape[0])
+        wanted = min(self.batch, _BYTES_PER_CALL // max(row_bytes, 1), allowed.max or self.batch)
+        return self._filled(max(wanted // allowed.multiple * allowed.multiple, 1))
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        results = []
+        for feed, count in self.batches(arrays):
+            # An output may have several rows for each row of the input.
+            results.append(
+                [
+                    output[: len(output) * count // len(feed[0])] if output.ndim else output
+                    for output in self.infer(feed)
+                ]
+            )
+        if len(results) == 1:
+            return results[0]
+        return [
+            np.concatenate(list(map(np.atleast_1d, parts))) for parts in zip(*results, strict=True)
+        ]
+
+    def batches(self, arrays: Sequence[Array]) -> Iterator[tuple[list[Array], int]]:
+        """Each feed, with the number of its rows that do not just repeat others to fill it."""
+        self.require_fit(arrays)
+        step = self.rows_per_call(arrays[0][:1].nbytes)
+        for start in range(0, len(arrays[0]), step):
+            parts = [array[start : start + step] for array in arrays]
+            count = len(parts[0])
+            if (size := self._filled(count)) > count:
+                parts = [part[np.arange(size) % count] for part in parts]
+            yield [cast(*pair) for pair in zip(parts, self.inputs, strict=True)], count
+
+    def require_fit(self, arrays: Sequence[Array]) -> None:
+        if len(arrays) != len(self.inputs):
+            raise BadFile(f"the steps give {len(arrays)} of the {len(self.inputs)} inputs")
+        for array, tensor in zip(arrays, self.inputs, strict=True):
+            sizes = zip(tensor.shape[1:], array.shape[1:], strict=False)
+            unmet = [dim for dim, size in sizes if not self._range_of(dim).allows(size)]
+            if unmet or array.ndim != len(tensor.shape):
+                limits = [f"{d} {self._range_of(d)}" for d in unmet if not isinstance(d, int)]
+                raise DoesNotFit(
+                    f"the steps give the shape {list(array.shape)}, and the model takes "
+                    + ", with ".join([f"[{', '.join(map(str, tensor.shape))}]", *limits])
+                )
+
+    def _filled(self, count: int) -> int:
+        """The smallest batch that holds so many rows."""
+        allowed = self._range_of(self.inputs[0].shape[0])
+        return -(-max(count, allowed.min) // allowed.multiple) * allowed.multiple
+
+    def _range_of(self, dim: int | str | None) -> AxisRange:
+        return (
+            AxisRange(dim, dim) if isinstance(dim, int) else self.ranges.get(dim or "", AxisRange())
+        )
+
+
+def cast(array: Array, tensor: Tensor) -> Array:
+    if np.dtype(tensor.dtype).kind in "iu" and array.dtype.kind == "f":
+        array = np.rint(array)
+    return np.ascontiguousarray(array, tensor.dtype)

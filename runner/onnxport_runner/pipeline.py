@@ -1,0 +1,101 @@
+"""A list of steps as a whole: those before the network, the call of it, and those after."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from .data import Answer, Data
+from .errors import BadFile, BadModel, RunnerError, brief
+from .network import Network
+from .step import Step
+from .steps.answers import Missing
+from .steps.inference import Inference
+
+Watcher = Callable[[int, Data], None]
+"""Called after each step, with the step's position."""
+
+
+class Pipeline:
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = list(steps)
+        roles = [step.role for step in self.steps]
+        if roles.count("infer") != 1:
+            raise BadModel("The steps must call the network once, by run or sliding_window.")
+        self.call = roles.index("infer")
+        self.inference = cast(Inference, self.steps[self.call])
+        if self.can_prepare and (roles[0] != "decode" or roles.count("decode") > 1):
+            raise BadModel("The first step, and no other, must decode the file.")
+        if "answer" in roles[:-1]:
+            raise BadModel("Only the last step may give the answer.")
+
+    @property
+    def missing(self) -> list[Missing]:
+        """The framework's steps that the consumer must supply."""
+        return [step for step in self.steps if isinstance(step, Missing)]
+
+    @property
+    def can_prepare(self) -> bool:
+        return not any(isinstance(step, Missing) for step in self.steps[: self.call])
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return getattr(self.steps[0], "suffixes", ())
+
+    def takes(self, path: Path) -> bool:
+        return path.name.lower().endswith(self.suffixes)
+
+    def name_of(self, position: int) -> str:
+        step = self.steps[position]
+        stands_for = f", for {step.source}" if step.source else ""
+        return f"step {position + 1} ({step.kind}{stands_for})"
+
+    def __call__(self, source: Any, network: Network, watcher: Watcher | None = None) -> Answer:
+        data = self.prepare(source, watcher)
+        self.infer(data, network)
+        if watcher:
+            watcher(self.call, data)
+        return self.finish(data, watcher)
+
+    def prepare(self, source: Any, watcher: Watcher | None = None) -> Data:
+        data = Data(source)
+        for position in range(self.call):
+            self._apply(position, data, watcher)
+        return data
+
+    def infer(self, data: Data, network: Network) -> None:
+        with self.blaming(self.call):
+            self.inference.infer(data, network)
+
+    def finish(self, data: Data, watcher: Watcher | None = None) -> Answer:
+        """Without a step that gives an answer, it is the network's outputs."""
+        for position in range(self.call + 1, len(self.steps)):
+            self._apply(position, data, watcher)
+            if data.answer is not None:
+                return data.answer
+        return {"outputs": data.outputs}
+
+    def _apply(self, position: int, data: Data, watcher: Watcher | None) -> None:
+        with self.blaming(position), np.errstate(all="ignore"):
+            self.steps[position].apply(data)
+        if watcher:
+            watcher(position, data)
+
+    @contextmanager
+    def blaming(self, position: int) -> Iterator[None]:
+        """Codecs raise errors of every type on a damaged file."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, RunnerError) and not isinstance(error, BadFile):
+                raise
+            reason = (
+                error.strerror if isinstance(error, OSError) and error.strerror else brief(error)
+            )
+            if self.steps[position].role == "decode":
+                raise BadFile(f"It cannot be read: {reason}") from error
+            raise BadFile(f"It fails in {self.name_of(position)}: {reason}") from error

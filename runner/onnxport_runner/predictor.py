@@ -1,0 +1,102 @@
+"""`load`, and the object that it returns."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from . import vocabulary
+from .batching import Batcher
+from .data import Answer, Data
+from .errors import BadFile, BadModel
+from .network import DEFAULT_BATCH, Network
+from .pipeline import Pipeline
+from .session import open_file
+
+
+class Predictor:
+    def __init__(self, pipeline: Pipeline, network: Network) -> None:
+        self._pipeline, self._network = pipeline, network
+        self._batcher = Batcher(pipeline.inference, network)
+
+    def __call__(self, source: Any) -> Answer:
+        """The answer for a path or an array. Raises `BadFile` if there is none.
+
+        An image is an array of bytes as [height, width, RGB], and a video as [frames, height,
+        width, RGB]. A volume is a nibabel image, or a list of paths with one for each channel.
+        """
+        return self._pipeline(source, self._network)
+
+    def many(self, sources: Iterable[Any]) -> Iterator[Answer | BadFile]:
+        """For each source in order, its answer or its error. They are run in batches."""
+        for outcome in self._finished(sources):
+            yield outcome if isinstance(outcome, BadFile) else outcome.answer or {}
+
+    def _finished(self, sources: Iterable[Any]) -> Iterator[Data | BadFile]:
+        group: list[Data] = []
+        for source in sources:
+            try:
+                data = self._pipeline.prepare(source)
+            except BadFile as error:
+                yield from self._answer(group)
+                group = []
+                yield error
+                continue
+            if not self._batcher.can_join(group, data):
+                yield from self._answer(group)
+                group = []
+            group.append(data)
+            if self._batcher.is_full(group):
+                yield from self._answer(group)
+                group = []
+        yield from self._answer(group)
+
+    def _answer(self, group: Sequence[Data]) -> Iterator[Data | BadFile]:
+        has_run = self._batcher.infer_together(group)
+        for data in group:
+            try:
+                if not has_run:
+                    self._pipeline.infer(data, self._network)
+                data.answer = self._pipeline.finish(data)
+            except BadFile as error:
+                yield error
+            else:
+                yield data
+
+
+def load(
+    path: str | PathLike[str],
+    *,
+    providers: Sequence[str] = (),
+    threads: int = 0,
+    batch: int = DEFAULT_BATCH,
+) -> Predictor:
+    """Open a file that onnxport made. Raises `BadModel` if its steps cannot be run.
+
+    `providers` are those of ONNX Runtime, and the default is the CPU. `threads` of 0 means one for
+    each core. `batch` is the most rows in one call.
+    """
+    opened = open_file(Path(path), providers, threads, batch)
+    if vocabulary.METADATA_KEY not in opened.metadata:
+        raise BadModel(
+            f"{path} records no steps. Export it with a current onnxport, and give --pixels if "
+            "its plugin does not know how images are prepared."
+        )
+    entries = vocabulary.entries_of(opened.metadata[vocabulary.METADATA_KEY])
+    pipeline = Pipeline(vocabulary.parse(entries))
+    if not pipeline.can_prepare:
+        raise BadModel(
+            f"The input of {path} needs {pipeline.missing[0].name}, which no step can express. "
+            "Prepare the input yourself: onnxport inspect lists the other steps."
+        )
+    for step in pipeline.missing[:1]:
+        warnings.warn(
+            f"No step can express {step.name}, so the answers are the network's outputs.",
+            stacklevel=2,
+        )
+    if opened.status in ("rejected", "unverified"):
+        warnings.warn(f"By its own record, {path} is {opened.status}.", stacklevel=2)
+    return Predictor(pipeline, opened.network)

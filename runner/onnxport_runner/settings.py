@@ -1,0 +1,62 @@
+"""Holds the settings of a step to the annotations of its class. Anyone can edit a file."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+_WORDS = {
+    int: "a whole number",
+    float: "a finite number",
+    bool: "true or false",
+    str: "text",
+    list: "a list",
+    type(None): "null",
+}
+
+
+@dataclass(frozen=True)
+class Between:
+    low: float
+    high: float
+
+
+def build(kind: Any, settings: Mapping[str, Any]) -> Any:
+    """Raises ValueError with the end of a sentence about the step."""
+    annotations, declared = get_type_hints(kind, include_extras=True), fields(kind)
+    for name in sorted(settings.keys() - {field.name for field in declared}):
+        raise ValueError(f"has the unknown setting {name!a}")
+    for field in declared:
+        if field.name in settings:
+            if wanted := _unmet(settings[field.name], annotations[field.name]):
+                given = ascii(settings[field.name])[:60]
+                raise ValueError(f"has {field.name} {given}, where it takes {wanted}")
+        elif field.default is MISSING and field.default_factory is MISSING:
+            raise ValueError(f"lacks the setting {field.name}")
+    return kind(**settings)
+
+
+def _unmet(value: Any, annotation: Any) -> str | None:
+    """What the value should have been, or None if it is that."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        inner, limits = arguments
+        if wanted := _unmet(value, inner):
+            return wanted
+        return None if limits.low <= value <= limits.high else f"{limits.low:g} to {limits.high:g}"
+    if origin is Literal:
+        return None if value in arguments else f"one of {', '.join(map(str, arguments))}"
+    if origin in (Union, UnionType):
+        each = [_unmet(value, argument) for argument in arguments]
+        return " or ".join(map(str, each)) if all(each) else None
+    if origin is list and isinstance(value, list):
+        return next(filter(None, (_unmet(item, arguments[0]) for item in value)), None)
+    expected = origin or annotation
+    if expected is float:
+        fits = type(value) in (int, float) and abs(value) <= sys.float_info.max
+    else:
+        fits = expected not in _WORDS or type(value) is expected
+    return None if fits else _WORDS[expected]

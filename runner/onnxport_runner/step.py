@@ -1,0 +1,61 @@
+"""What all kinds of step have in common."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from .data import Data
+from .settings import Between
+
+Role = Literal["decode", "change", "infer", "answer"]
+
+Side = Annotated[int, Between(1, 2**14)]
+SideOrNone = Annotated[int, Between(0, 2**14)]
+"""0 leaves the side free."""
+Count = Annotated[int, Between(1, 2**12)]
+Index = Annotated[int, Between(0, 2**24)]
+AxisIndex = Annotated[int, Between(-8, 7)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """Subclass it as a frozen dataclass whose fields are the settings.
+
+    Their annotations are checked as a file is loaded. The first line of the docstring is what
+    `onnxport inspect` says about the step.
+    """
+
+    kind: ClassVar[str]
+    role: ClassVar[Role] = "change"
+
+    source: str = ""
+    """The part of the framework that this step stands for. It changes nothing."""
+
+    def apply(self, data: Data) -> None:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = asdict(self)
+        source = settings.pop("source")
+        return {"kind": self.kind, **settings, **({"source": source} if source else {})}
+
+    def describe(self) -> str:
+        settings = [
+            f"{name} {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+            for name, value in self.to_dict().items()
+            if name not in ("kind", "source")
+        ]
+        summary = (inspect.getdoc(self) or "").partition("\n")[0].rstrip(".")
+        return f"{summary}: {', '.join(settings)}." if settings else f"{summary}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder(Step):
+    """The first step, which reads `data.source`."""
+
+    role: ClassVar[Role] = "decode"
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    """Of the files that are taken from a folder. The first is the most usual."""

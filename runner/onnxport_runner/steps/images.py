@@ -1,0 +1,197 @@
+"""The geometry of images, which are [rows, height, width, channels]."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from ..data import Array, Data, require_room
+from ..errors import BadFile
+from ..extras import library
+from ..interpolation import resized_grid
+from ..step import Side, SideOrNone, Step
+
+_OPENCV_FILTERS = {
+    "nearest": "INTER_NEAREST",
+    "bilinear": "INTER_LINEAR",
+    "bicubic": "INTER_CUBIC",
+    "area": "INTER_AREA",
+    "lanczos": "INTER_LANCZOS4",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Resizing(Step):
+    library: Literal["pillow", "opencv"] = "pillow"
+    filter: Literal["nearest", "bilinear", "bicubic", "area", "lanczos"] = "bilinear"
+
+    def size_for(self, height: int, width: int) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def apply(self, data: Data) -> None:
+        count, old_height, old_width, channels = data.values.shape
+        height, width = (max(side, 1) for side in self.size_for(old_height, old_width))
+        require_room((count, height, width, channels))
+        resized = np.empty((count, height, width, channels), data.values.dtype)
+        for row, image in enumerate(data.values):
+            resized[row] = self._resized(image, (width, height)).reshape(resized.shape[1:])
+        data.values, data.width = resized, width
+        data.scale = (data.scale[0] * (width / old_width), data.scale[1] * (height / old_height))
+        data.undo.append(
+            lambda later, filter: resized_grid(
+                later.values, (old_height, old_width), filter or "linear"
+            )
+        )
+
+    def _resized(self, image: Array, size: tuple[int, int]) -> Array:
+        image = image[..., 0] if image.shape[2] == 1 else image
+        if self.library == "opencv":
+            cv2 = library("cv2")
+            return cv2.resize(image, size, interpolation=getattr(cv2, _OPENCV_FILTERS[self.filter]))
+        pillow = library("PIL.Image")
+        method = pillow.Resampling["BOX" if self.filter == "area" else self.filter.upper()]
+        return np.asarray(pillow.fromarray(image).resize(size, method))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resize(_Resizing):
+    """Resizes each image."""
+
+    kind: ClassVar[str] = "resize"
+
+    height: Side
+    width: Side
+    fit: Literal["stretch", "cover", "inside", "inside_either_way"] = "stretch"
+    rounding: Literal["down", "half_up", "half_even"] = "half_up"
+
+    def size_for(self, height: int, width: int) -> tuple[int, int]:
+        box = (self.height, self.width)
+        if self.fit == "stretch":
+            return box
+        if self.fit == "inside_either_way" and (height > width) != (self.height > self.width):
+            box = (self.width, self.height)
+        choose = max if self.fit == "cover" else min
+        ratio = choose(Fraction(box[0], height), Fraction(box[1], width))
+        return self._rounded(height, ratio), self._rounded(width, ratio)
+
+    def _rounded(self, side: int, ratio: Fraction) -> int:
+        if self.rounding == "down":
+            return math.floor(side * ratio)
+        # The frameworks that round to the nearest do so in floats, which decides the exact halves.
+        scaled = side * float(ratio)
+        return int(scaled + 0.5) if self.rounding == "half_up" else round(scaled)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizeToHeight(_Resizing):
+    """Resizes a line of text to a height, with a width that follows its aspect."""
+
+    kind: ClassVar[str] = "resize_to_height"
+
+    height: Side
+    min_width: SideOrNone = 0
+    max_width: SideOrNone = 0
+    multiple: Side = 1
+
+    def size_for(self, height: int, width: int) -> tuple[int, int]:
+        wanted = max(math.ceil(self.height / height * width), self.min_width)
+        wanted = min(wanted, self.max_width or wanted)
+        return self.height, round(wanted / self.multiple) * self.multiple
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crop(Step):
+    """Cuts the centre out of each image, or three or ten views."""
+
+    kind: ClassVar[str] = "crop"
+
+    height: Side
+    width: Side
+    views: Literal[1, 3, 10] = 1
+    rounding: Literal["down", "half_even"] = "down"
+    """Of the centre's offset."""
+
+    def apply(self, data: Data) -> None:
+        images = data.values
+        require_room((self.views, len(images), self.height, self.width, images.shape[3]))
+        lacks = [max(self.height - images.shape[1], 0), max(self.width - images.shape[2], 0)]
+        if any(lacks):
+            borders = [(lack // 2, lack - lack // 2) for lack in lacks]
+            images = np.pad(images, [(0, 0), *borders, (0, 0)])
+        corners = self._corners(images.shape[1] - self.height, images.shape[2] - self.width)
+        views = []
+        for top, left in corners:
+            view = images[:, top : top + self.height, left : left + self.width]
+            views += [view, view[:, :, ::-1]] if self.views == 10 else [view]
+
+        top, left = corners[0][0] - lacks[0] // 2, corners[0][1] - lacks[1] // 2
+        size = data.values.shape[1:3]
+        data.undo.append(lambda later, filter: placed(later.values, (top, left), size))
+        data.values, data.width = np.concatenate(views), self.width
+
+    def _corners(self, spare_rows: int, spare_columns: int) -> list[tuple[int, int]]:
+        if self.views == 10:
+            y, x = spare_rows // 4, spare_columns // 4
+            return [(0, 0), (0, 4 * x), (4 * y, 0), (4 * y, 4 * x), (2 * y, 2 * x)]
+        y, x = spare_rows // 2, spare_columns // 2
+        if self.views == 3:
+            if spare_rows and spare_columns:
+                raise BadFile("three views need an image whose short side is the crop's")
+            return [(0, 0), (2 * y, 2 * x), (y, x)]
+        if self.rounding == "half_even":
+            return [(round(spare_rows / 2), round(spare_columns / 2))]
+        return [(y, x)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pad(Step):
+    """Fills the right and the bottom of each image."""
+
+    kind: ClassVar[str] = "pad"
+
+    height: SideOrNone = 0
+    width: SideOrNone = 0
+    multiple: Side = 1
+    value: list[float] = field(default_factory=lambda: [0.0])
+
+    def apply(self, data: Data) -> None:
+        count, old_height, old_width, channels = data.values.shape
+        height, width = (
+            math.ceil(max(sides) / self.multiple) * self.multiple
+            for sides in ((old_height, self.height), (old_width, self.width))
+        )
+        require_room((count, height, width, channels))
+        is_byte = all(value in range(256) for value in self.value)
+        padded = np.empty((count, height, width, channels), data.values.dtype if is_byte else "f4")
+        padded[:, :old_height, :old_width] = data.values
+        padded[:, old_height:] = padded[:, :, old_width:] = self.value
+        data.values, data.width = padded, width
+        data.padded_columns += width - old_width
+        data.undo.append(lambda later, filter: later.values[..., :old_height, :old_width])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mirror(Step):
+    """Adds a copy of each image with left and right swapped."""
+
+    kind: ClassVar[str] = "mirror"
+
+    def apply(self, data: Data) -> None:
+        require_room((2, *data.values.shape))
+        data.values = np.concatenate([data.values, data.values[:, :, ::-1]])
+
+
+def placed(result: Array, corner: tuple[int, ...], size: tuple[int, ...]) -> Array:
+    """A result of [rows, channels, ...] in a grid of zeros, with what sticks out cut off."""
+    inside, outside = [slice(None)] * 2, [slice(None)] * 2
+    for start, length, room in zip(corner, result.shape[2:], size, strict=True):
+        low, high = max(start, 0), min(start + length, room)
+        inside.append(slice(low - start, high - start))
+        outside.append(slice(low, high))
+    whole = np.zeros((*result.shape[:2], *size), result.dtype)
+    whole[tuple(outside)] = result[tuple(inside)]
+    return whole

@@ -1,0 +1,150 @@
+"""The steps that call the network."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+
+from ..data import Array, Data, require_room
+from ..errors import BadFile
+from ..network import Network
+from ..settings import Between
+from ..step import Index, Role, Side, SideOrNone, Step
+from .masks import one_hot
+
+_MAX_WINDOWS = 2**20
+_LOWEST_WEIGHT = 1e-3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inference(Step):
+    role: ClassVar[Role] = "infer"
+
+    output: Index = 0
+    """The position of the output that the next step gets."""
+
+    def infer(self, data: Data, network: Network) -> None:
+        raise NotImplementedError
+
+    def some_rows(self, data: Data, count: int) -> list[Array]:
+        """The network's inputs with up to `count` of the rows that `infer` would send."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Inference):
+    """Runs the network on all rows."""
+
+    kind: ClassVar[str] = "run"
+
+    inputs: list[Literal["values", "valid_width"]] = field(default_factory=lambda: ["values"])
+
+    def infer(self, data: Data, network: Network) -> None:
+        self.accept(data, network(self.feed(data)), network)
+
+    def feed(self, data: Data) -> list[Array]:
+        widths = np.full(len(data.values), data.width - data.padded_columns)
+        return [data.values if name == "values" else widths for name in self.inputs]
+
+    def accept(self, data: Data, results: Sequence[Array], network: Network) -> None:
+        data.outputs = {out.name: r for out, r in zip(network.outputs, results, strict=True)}
+        data.values = results[self.output]
+
+    def some_rows(self, data: Data, count: int) -> list[Array]:
+        return [array[_spread(len(array), count)] for array in self.feed(data)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlidingWindow(Inference):
+    """Runs the network on overlapping windows of the grid, and blends its results."""
+
+    kind: ClassVar[str] = "sliding_window"
+
+    size: list[SideOrNone]
+    overlap: list[Annotated[float, Between(0, 0.99)]] = field(default_factory=lambda: [0.25])
+    blend: Literal["constant", "gaussian"] = "constant"
+    sigma: list[Annotated[float, Between(1e-3, 1e3)]] = field(default_factory=lambda: [0.125])
+    padding: Literal["constant", "edge", "reflect", "wrap"] = "constant"
+    pad_value: float = 0.0
+    slice_axis: Literal[0, 1, 2] | None = None
+    """For a 2D network on a volume: the spatial axis along which a window is one slice thick."""
+    classes: Side | None = None
+    """For a network that returns labels: their number. The windows then vote."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.size) <= 3 or math.prod(self.size) > 2**30:
+            raise ValueError(f"has the absurd size {self.size[:8]}")
+
+    def infer(self, data: Data, network: Network) -> None:
+        grid, inner, windows = self._windows(data.values[0])
+        weights = self._weights(grid[windows[0]].shape[1:])
+        total, weight_sum = np.empty(0, np.float32), np.zeros(grid.shape[1:], np.float32)
+        step = network.rows_per_call(grid[windows[0]].nbytes)
+        for start in range(0, len(windows), step):
+            batch = windows[start : start + step]
+            results = self._results(network([self._rows(grid, batch)])[self.output], weights.shape)
+            if not total.size:
+                require_room((results.shape[1], *weight_sum.shape))
+                total = np.zeros((results.shape[1], *weight_sum.shape), np.float32)
+            for window, result in zip(batch, results, strict=True):
+                total[window] += result * weights if self.blend == "gaussian" else result
+                weight_sum[window] += weights
+        total /= weight_sum
+        data.values = total[inner][None]
+        data.outputs = {network.outputs[self.output].name: data.values}
+
+    def some_rows(self, data: Data, count: int) -> list[Array]:
+        grid, _, windows = self._windows(data.values[0])
+        return [self._rows(grid, [windows[index] for index in _spread(len(windows), count)])]
+
+    def _windows(self, grid: Array) -> tuple[Array, Any, list[Any]]:
+        """The grid padded to hold a window, the index of its old part, and that of each window."""
+        old = grid.shape[1:]
+        size = [wanted or own for wanted, own in zip(self.size, old, strict=True)]
+        lacks = [max(wanted - own, 0) for wanted, own in zip(size, old, strict=True)]
+        if any(lacks):
+            require_room((len(grid), *np.add(old, lacks)))
+            fill: Any = {"constant_values": self.pad_value} if self.padding == "constant" else {}
+            borders = [(lack // 2, lack - lack // 2) for lack in (0, *lacks)]
+            grid = np.pad(grid, borders, self.padding, **fill)
+        inner = [slice(lack // 2, lack // 2 + own) for lack, own in zip(lacks, old, strict=True)]
+
+        along_axes = []
+        overlaps = np.broadcast_to(self.overlap, len(size))
+        for length, window, overlap in zip(grid.shape[1:], size, overlaps, strict=True):
+            stride, last = max(int(window * (1 - overlap)), 1), length - window
+            along_axes.append([slice(n, n + window) for n in (*range(0, last, stride), last)])
+        if (count := math.prod(map(len, along_axes))) > _MAX_WINDOWS:
+            raise BadFile(f"it would take {count:,} windows, and the limit is {_MAX_WINDOWS:,}")
+        return grid, (..., *inner), list(itertools.product([...], *along_axes))
+
+    def _rows(self, grid: Array, windows: Sequence[Any]) -> Array:
+        rows = np.stack([grid[window] for window in windows])
+        return rows if self.slice_axis is None else rows.squeeze(self.slice_axis + 2)
+
+    def _results(self, output: Array, size: tuple[int, ...]) -> Array:
+        if self.slice_axis is not None:
+            output = np.expand_dims(output, self.slice_axis + 2)
+        if output.shape[2:] != size:
+            raise BadFile(f"a window of {list(size)} gives a result of {list(output.shape[2:])}")
+        return one_hot(output, self.classes) if self.classes else output
+
+    def _weights(self, size: tuple[int, ...]) -> Array:
+        if self.blend == "constant":
+            return np.ones(size, np.float32)
+        bells = [
+            np.exp(-((np.arange(length) - (length - 1) / 2) ** 2) / (2 * (sigma * length) ** 2))
+            for length, sigma in zip(size, np.broadcast_to(self.sigma, len(size)), strict=True)
+        ]
+        return reduce(np.multiply.outer, bells).clip(_LOWEST_WEIGHT).astype(np.float32)
+
+
+def _spread(length: int, count: int) -> Array:
+    """The middle of each of `count` equal parts."""
+    return np.unique((2 * np.arange(count) + 1) * length // (2 * count))

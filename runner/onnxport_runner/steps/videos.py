@@ -1,0 +1,146 @@
+"""Reads chosen frames of a video as [frames, height, width, RGB]."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+
+from ..data import Array, Data, require_room
+from ..errors import BadFile
+from ..extras import library
+from ..settings import Between
+from ..step import Count, Decoder, Step
+from .decoding import is_path
+
+_MAX_FRAMES = 2**14
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeVideo(Decoder):
+    """Opens a video and counts its frames."""
+
+    kind: ClassVar[str] = "decode_video"
+    suffixes: ClassVar[tuple[str, ...]] = (
+        *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"),
+        *(".mpg", ".mpeg", ".wmv", ".flv", ".gif"),
+    )
+
+    def apply(self, data: Data) -> None:
+        if not is_path(data.source):
+            frames = data.source = np.asarray(data.source)
+            if frames.dtype != np.uint8 or frames.shape[3:] != (3,) or not frames.size:
+                raise BadFile("a video is an array of uint8 as [frames, height, width, RGB]")
+            data.frame_count = len(frames)
+            return
+        cv2 = library("cv2")
+        with _opened(data.source) as video:
+            data.frame_rate = video.get(cv2.CAP_PROP_FPS)
+            # The count in a header is an estimate. This goes through the packets, undecoded.
+            video.set(cv2.CAP_PROP_FORMAT, -1)
+            data.frame_count = sum(iter(video.grab, False))
+        if not data.frame_count:
+            raise BadFile("it has no frames")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleFrames(Step):
+    """Takes clips of frames from the video."""
+
+    kind: ClassVar[str] = "sample_frames"
+    decoder_noise: ClassVar[float] = 1.5
+    """The mean difference between versions of FFmpeg, for 10 bits or an odd size, out of 255."""
+
+    method: Literal["spread", "uniform", "dense"] = "spread"
+    clips: Count = 1
+    length: Count = 1
+    interval: Count = 1
+    twice: bool = False
+    past_the_end: Literal["loop", "repeat_last"] = "loop"
+    frame_rate: Annotated[float, Between(0, 1000)] = 0.0
+    dense_range: Count = 64
+    dense_starts: Count = 1
+
+    def __post_init__(self) -> None:
+        count = self.clips * self.length * self.dense_starts
+        if count > _MAX_FRAMES:
+            raise ValueError(f"takes {count} frames, and the limit is {_MAX_FRAMES}")
+
+    def apply(self, data: Data) -> None:
+        numbers = self.frame_numbers(data.frame_count, data.frame_rate)
+        is_file = is_path(data.source)
+        data.values = _read_frames(data.source, numbers) if is_file else data.source[numbers]
+        data.width = data.values.shape[2]
+
+    def frame_numbers(self, count: int, rate: float) -> Array:
+        if self.method == "uniform":
+            segment = (count - 1) / self.length
+            starts = (segment / (self.clips + 1) * np.arange(1, self.clips + 1)).astype(int)
+            return (starts[:, None] + np.rint(segment * np.arange(self.length)).astype(int)).ravel()
+        span: float = (self.length - 1) * self.interval + 1
+        within = np.arange(self.length) * self.interval
+        if self.frame_rate:
+            span = max(self.length * self.interval * (rate / self.frame_rate if rate else 1), 1)
+            within = np.linspace(0, span - 1, self.length).astype(int)
+        starts = self._dense(count) if self.method == "dense" else self._spread(count, span)
+        clips = starts[:, None] + within
+        if self.past_the_end == "loop":
+            return (clips % count).astype(int).ravel()
+        last = np.where(clips < count, clips, 0).max(1, keepdims=True)
+        return np.where(clips < count, clips, last).astype(int).ravel()
+
+    def _spread(self, count: int, span: float) -> Array:
+        """Where each clip starts. The fractions are dropped last."""
+        if self.length == 1:
+            segment = count / self.clips
+            starts = np.arange(self.clips) * segment
+            return np.concatenate([starts + segment / 2, starts[: self.clips * self.twice]])
+        last = max(count - span, 0)
+        if self.clips == 1:
+            return np.array([last // 2])
+        gap = last / (self.clips - 1)
+        numbers = np.arange(self.clips * (1 + self.twice))
+        return numbers * np.floor(gap) if self.frame_rate else np.rint(numbers * gap)
+
+    def _dense(self, count: int) -> Array:
+        firsts = np.linspace(0, max(count - self.dense_range, 0), self.dense_starts, dtype=int)
+        offsets = np.arange(self.clips) * (self.dense_range // self.clips)
+        return (firsts[:, None] + offsets).ravel() % count
+
+
+@contextmanager
+def _opened(source: Any) -> Iterator[Any]:
+    # FFmpeg would print its own complaints about a damaged file, beside ours.
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    cv2, path = library("cv2"), Path(source)
+    path.open("rb").close()  # This names the cause for a file that is absent or locked.
+    # An absolute path is never taken for a URL.
+    video = cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
+    try:
+        if not video.isOpened():
+            raise BadFile("it is no video, or is damaged")
+        video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+        yield video
+    finally:
+        video.release()
+
+
+def _read_frames(source: Any, numbers: Array) -> Array:
+    """It decodes from the start, since a seek may land on another frame."""
+    cv2, frames, wanted = library("cv2"), np.empty(0, np.uint8), set(numbers.tolist())
+    with _opened(source) as video:
+        for number in range(max(wanted) + 1):
+            if not video.grab():
+                raise BadFile(f"the video is damaged at frame {number}")
+            if number in wanted:
+                frame = cv2.cvtColor(video.retrieve()[1], cv2.COLOR_BGR2RGB)
+                if not frames.size:
+                    require_room((len(numbers), *frame.shape))
+                    frames = np.empty((len(numbers), *frame.shape), np.uint8)
+                frames[numbers == number] = frame
+    return frames
