@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onnxport._support.context import notice
     from onnxport._support.files.archives import open_archive
     from onnxport._support.files.documents import read_settings
+    from onnxport._support.files.labels import read_labels
     from onnxport.api import export, run, verify
     from onnxport.building.inputs.example_file import read_example
     from onnxport.building.inputs.syntax import parse_shape
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from onnxport.host.usercode import import_code
     from onnxport.options import Flag, Options
     from onnxport.result import Result
-    from onnxport.spec import Axis, Input, Inputs, Model, Pixels
+    from onnxport.spec import Axis, Input, Inputs, Model, Pixels, Reference
 
 __all__ = [
     "Axis",
@@ -38,6 +39,7 @@ __all__ = [
     "OnnxportError",
     "Options",
     "Pixels",
+    "Reference",
     "Result",
     "VerificationError",
     "__version__",
@@ -51,6 +53,7 @@ __all__ = [
     "parse_shape",
     "read_checkpoint",
     "read_example",
+    "read_labels",
     "read_settings",
     "rewrite_calls",
     "run",
@@ -75,7 +78,8 @@ _HOMES = {
     "exporting.rewrites.calls": ("rewrite_calls",),
     "_support.arguments": ("parse_assignments", "unquote_numbers"),
     "_support.files.documents": ("read_settings",),
-    "spec": ("Axis", "Input", "Inputs", "Model", "Pixels"),
+    "_support.files.labels": ("read_labels",),
+    "spec": ("Axis", "Input", "Inputs", "Model", "Pixels", "Reference"),
     "building.weights.checkpoint": ("read_checkpoint",),
     "building.weights.loader": ("load_weights",),
 }

@@ -24,11 +24,13 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from onnx import ModelProto
     from torch import nn
 
     from onnxport.options import Options
-    from onnxport.spec import Model
+    from onnxport.spec import Model, Reference
 
 hookspec = pluggy.HookspecMarker("onnxport")
 hookimpl = pluggy.HookimplMarker("onnxport")
@@ -92,6 +94,21 @@ def post_process(options: Options, onnx_model: ModelProto, context: Any) -> Mode
     Called in the process of the run, once for each candidate file, so several times if a candidate
     fails and another is tried. It comes before any conversion to fp16 or int8. `verify` does not
     call it.
+    """
+
+
+@hookspec
+def infer_with_framework(
+    options: Options, model: nn.Module, context: Any, path: Path
+) -> Reference | None:
+    """Run the framework's own inference on a raw file, from its decoding to its answer. Optional.
+
+    The file's steps are compared with it, so use the framework's code and none of `Model.steps`.
+    `model` is the unpatched one from `build_model`, in eval mode and with gradients off.
+
+    Called in the process of the run, after the file is verified, once for each raw file among the
+    samples that is checked. If it returns None or raises, that file's answer counts as not checked,
+    and the run says so. Of several implementations all are called, and the first result is used.
     """
 
 

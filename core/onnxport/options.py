@@ -76,7 +76,7 @@ class Options(BaseModel):
     output_names: Words = Field([], description="New names for the outputs that are kept.")
     outputs: Words = Field([], description="Keep only these outputs, by name or index.")
     samples: Path | None = Field(
-        None, description="Real inputs: .npy, .npz, or a folder of them or of images."
+        None, description="Real inputs: raw files such as images, .npy, .npz, or a folder of them."
     )
     pixels: Words = Field(
         [],

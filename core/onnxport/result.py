@@ -93,6 +93,19 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class AnswerCheck:
+    """How the answers of a file's steps were held to the framework's own inference."""
+
+    checked: int = 0
+    """On how many raw files the tensors and the answers agreed."""
+    raw_files: int = 0
+    tied: int = 0
+    """On how many of those the answers differ by no more than rounding explains."""
+    not_checked: str = ""
+    """The reason, if none was checked."""
+
+
+@dataclass(frozen=True)
 class Score:
     output: str
     measure: str
@@ -105,6 +118,8 @@ class Score:
     worst_sample: str = ""
     same_neighbour: float | None = None
     """For embeddings, the share of samples whose nearest neighbour among the others stays."""
+    raw_files: int | None = None
+    """How many there were, if the figure is about the answers to whole raw files."""
 
     def __str__(self) -> str:
         part = f" ({self.part})" if self.part else ""
@@ -188,6 +203,8 @@ class Result:
     notices: list[str] = field(default_factory=list)
     failure: Failure | None = None
     seconds: float = 0.0
+    answers: AnswerCheck | None = None
+    """None for a file that records no steps."""
 
     @property
     def status(self) -> str:

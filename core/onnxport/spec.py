@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Array: TypeAlias = "np.ndarray[Any, Any]"
 Feed: TypeAlias = "Sequence[Array]"
 Sizes: TypeAlias = dict[str, int]
-Measure: TypeAlias = Literal["top1", "cosine", "dice", "r2"]
+Measure: TypeAlias = Literal["top1", "cosine", "dice", "channel_dice", "r2"]
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,11 @@ class Model:
     stored in the file for its consumers. `measure` is the task's accuracy metric: it compares the
     first output on samples, also for `--precision`. `context` is passed to the later hooks.
     `untrained` names parameters that are still random, which is an error if inference uses one.
+
+    `steps` lead from a raw file to the answer, each as a dict with a `kind` and its settings; see
+    docs/steps.md. For an input that has `pixels`, those before `run` end in RGB from 0 to 255 with
+    the channels last, and the core adds the rest. It also adds them all, if `run` comes first.
+    `labels` name the classes of the first output, and make them the answer if there are no steps.
     """
 
     module: nn.Module
@@ -108,3 +113,20 @@ class Model:
     measure: Measure | None = None
     context: Any = None
     untrained: Sequence[str] = ()
+    steps: Sequence[Mapping[str, Any]] = ()
+    labels: Sequence[str] | Mapping[int, str] = ()
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What the framework's own inference made of one raw file.
+
+    `inputs` is what the model got as its first input: all views of the file, or the whole volume
+    if a window slides over it. `answer` has the keys of the runner's answer to compare.
+    `stages` are the values after some steps, keyed by those steps' `source` and in the runner's
+    layout. They are compared too, and tell which step is the first to differ.
+    """
+
+    inputs: Array
+    answer: Mapping[str, Any]
+    stages: Mapping[str, Array] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from onnxport import api
 from onnxport._support import children, context
 from onnxport._support.array_store import ArrayStore
 from onnxport._torch.dispatch import active_function_modes
+from onnxport.answers.generated import write_raw_files
 from onnxport.building.inputs.describe import plan_for
 from onnxport.building.inputs.draw import draw
 from onnxport.building.inputs.plan import Plan, nearest_allowed
@@ -60,8 +61,17 @@ def check_plugin(
                 _require_inputs_follow(model, host, parsed)
                 if model.patch:
                     _require_harmless_patch(model, parsed, ArrayStore(Path(folder)))
+                checks_answers = _can_check_answers(model)
+                if checks_answers and not parsed.samples:
+                    options["samples"] = _generated_files(model, Path(folder, "raw"))
             options["output"] = Path(folder) / "model.onnx"
-            return api.run(plugin, with_plugins=with_plugins, **options)
+            result = api.run(plugin, with_plugins=with_plugins, **options)
+            if checks_answers and (answers := result.answers) and not answers.checked:
+                is_excused = not answers.raw_files or "a step is missing" in answers.not_checked
+                _require(
+                    is_excused, f"infer_with_framework checked no answer: {answers.not_checked}."
+                )
+            return result
     except OnnxportError as error:
         raise AssertionError(str(error)) from error
 
@@ -69,6 +79,17 @@ def check_plugin(
 def _require(holds: object, complaint: str) -> None:
     if not holds:
         raise AssertionError(complaint)
+
+
+def _can_check_answers(model: PreparedModel) -> bool:
+    steps = model.steps
+    has_hook = model.infer_with_framework is not None
+    return bool(has_hook and steps and steps.pipeline.can_prepare and not steps.unlike_framework)
+
+
+def _generated_files(model: PreparedModel, folder: Path) -> Path | None:
+    assert model.steps is not None
+    return folder if write_raw_files(model.steps.pipeline.steps[0].to_dict(), folder) else None
 
 
 def _require_quick_import(name: str) -> None:

@@ -1,5 +1,6 @@
 """Builds every distribution from its source archive, and runs the wheels outside the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,8 +11,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
-from helpers import NET_LINE
+import onnxport
+from helpers import IMAGES, NET_LINE
 
 ROOT = Path(__file__).parents[2]
 PROJECTS = [ROOT, *sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))]
@@ -72,13 +75,37 @@ def test_the_wheels_are_typed_licensed_and_work(net, tmp_path):
     listed = call("env/bin/onnxport", "plugins")
     assert [row.split()[0] for row in listed.splitlines()] == [p.name for p in PROJECTS[1:]]
     assert "broken" not in listed
-    assert call("env/bin/onnxport", *NET_LINE.split()).startswith("Verified")
+    assert call("env/bin/onnxport", *NET_LINE.split(), "--pixels", "0..1").startswith("Verified")
+    assert "decode_image" in call("env/bin/onnxport", "inspect", "model.onnx")
     # A model of each plugin, all in one batch.
     Path("reid.yml").write_text(
         "MODEL: {BACKBONE: {DEPTH: 18x, FEAT_DIM: 512}}\nINPUT: {SIZE_TEST: [64, 32]}"
     )
     Path("zoo.yaml").write_text(ZOO)
     assert call("env/bin/onnxport", "batch", "zoo.yaml").endswith("4 verified\n")
+
+
+def test_the_runner_installs_alone_and_answers_without_torch(net):
+    onnxport.export(onnxport.Model(net, labels=list("abcde")), IMAGES, "net.onnx", pixels="0..1")
+    Image.new("RGB", (40, 30), "teal").save("photo.jpg")
+    # The git URL has the files as they are now, which may not have been committed yet.
+    shutil.copytree(ROOT / "runner", "clone/runner", ignore=shutil.ignore_patterns("__pycache__"))
+    git = ["git", "-C", "clone", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "Add the runner"]):
+        call(*git, *command)
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT / "runner")
+    (wheel,) = Path("dist").absolute().glob("*.whl")
+    url = f"git+{Path('clone').absolute().as_uri()}#subdirectory=runner"
+    for number, source in enumerate((wheel.as_uri(), url)):
+        folder = Path(f"alone{number}").absolute()
+        venv.create(folder, with_pip=True)
+        (folder / "bin/uv").symlink_to(Path(sys.executable).with_name("uv"))
+        call("env", f"VENV={folder}", ROOT / "scripts/setup", f"onnxport-runner[image] @ {source}")
+        assert not [
+            path for name in ("torch", "onnxport") for path in folder.glob(f"lib/*/*/{name}")
+        ]
+        answer = call(folder / "bin/onnxport-predict", "net.onnx", "photo.jpg", "--json")
+        assert json.loads(answer)["label"] in "abcde"
 
 
 def shared_code_of(python, plugin):

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from onnx import ModelProto
 from torch import nn
 
+from onnxport._runner import vocabulary
 from onnxport._support import context
 from onnxport.building.inputs import pixels
 from onnxport.building.inputs.describe import plans_for
@@ -28,6 +31,8 @@ from onnxport.building.model.quantizers import freeze_quantizers, require_observ
 from onnxport.building.model.randomness import seeded
 from onnxport.building.model.snapshot import Snapshot
 from onnxport.building.runner import Runner
+from onnxport.building.steps.assembly import FileSteps, assemble
+from onnxport.building.steps.classes import classifying_steps, labels_of
 from onnxport.building.weights import tracking
 from onnxport.building.weights.activity import UnloadedWeights
 from onnxport.building.weights.untrained import rescale_random_weights
@@ -35,7 +40,7 @@ from onnxport.building.working_call import find_working_call
 from onnxport.errors import InputError, listing
 from onnxport.host.host import Host
 from onnxport.options import Options
-from onnxport.spec import Array, Feed, Measure, Model, Sizes
+from onnxport.spec import Array, Feed, Measure, Model, Reference, Sizes
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,9 @@ class PreparedModel:
     """The positions of the returned tensors that lie in a cache or another such object."""
     unloaded: Sequence[UnloadedWeights] = ()
     """Weights without trained values, which the example's path through the model does not read."""
+    steps: FileSteps | None = None
+    infer_with_framework: Callable[[Path], Reference | None] | None = None
+    """The plugins' hooks of that name, if they have any."""
 
     @property
     def output_names(self) -> list[str]:
@@ -144,7 +152,7 @@ def prepare_model(
         def post_process(onnx_model: ModelProto) -> ModelProto:
             return host.post_process(options, onnx_model, model.context)
 
-        yield PreparedModel(
+        prepared = PreparedModel(
             Program(module, signature),
             plan,
             sizes,
@@ -162,7 +170,33 @@ def prepare_model(
             ],
             patch=patch if host.implements("patch_for_export") else None,
             post_process=post_process if host.implements("post_process") else None,
+            infer_with_framework=partial(host.infer_with_framework, options, model)
+            if host.implements("infer_with_framework")
+            else None,
         )
+        yield _with_steps(prepared, has_own_pixels=bool(options.pixels))
+
+
+def _with_steps(model: PreparedModel, has_own_pixels: bool) -> PreparedModel:
+    @cache
+    def scores_at(gain: float) -> Array:
+        try:
+            return model.run(model.draw(model.sizes, 0, gain))[0]
+        finally:
+            model.snapshot.restore()
+
+    given, kept = model.built.steps, list(model.program.signature.outputs)
+    metadata, labels = dict(model.metadata), list[str]()
+    if model.built.labels:
+        labels = labels_of(model.built.labels, scores_at(1.0), model.output_names[0])
+        metadata["labels"] = labels
+        given = given or [{"kind": "run", "output": kept[0]}, *classifying_steps(scores_at)]
+    given = given or [{"kind": "run", "output": kept[0]}]
+    if steps := assemble(given, model.plan, kept, labels, has_own_pixels):
+        metadata[vocabulary.METADATA_KEY] = steps.text
+    elif labels and not model.built.steps:
+        context.notice("The file has labels but no steps. For a model of images, add --pixels.")
+    return replace(model, steps=steps, metadata=metadata)
 
 
 def _input_dtypes(plan: Plan) -> list[str]:

@@ -7,6 +7,7 @@ import textwrap
 from dataclasses import asdict
 from pathlib import Path
 
+from onnxport._runner import vocabulary
 from onnxport._support import context
 from onnxport.graph.metadata import Record
 from onnxport.report import text
@@ -24,6 +25,9 @@ def show_file(path: Path, as_json: bool) -> None:
     print(text.one_line(str(path)))
     for label, words in [*_rows(found), *(("note", notice) for notice in run.notices)]:
         print(f"  {text.one_line(label):10}{text.one_line(words)}")
+    if found.runner_code:
+        code = textwrap.indent(found.runner_code, "    ")
+        print(f"\nTo answer raw files, as onnxport-predict does:\n\n{code}")
     print(f"\nTo run it:\n\n{textwrap.indent(found.code, '    ')}")
 
 
@@ -34,7 +38,10 @@ def _rows(found: Inspection) -> list[tuple[str, str]]:
     rows.append(("opset", f"{opsets.removeprefix('ai.onnx ')}; IR version {found.ir_version}"))
     rows.append(("size", ", with ".join([text.size_text(found.size_bytes), *found.data_files[:3]])))
     rows.append(("operators", ", ".join(f"{n} {name}" for name, n in found.operators.items())))
+    rows += [(f"step {number}", words) for number, words in enumerate(found.steps, 1)]
     for key, value in found.metadata.items():
+        if key == vocabulary.METADATA_KEY and found.steps:
+            continue
         shown = value if len(value) <= _LONGEST else f"{value[:_LONGEST]}... (--json has it all)"
         rows.append(("metadata", f"{key}: {shown}"))
     if found.record:
@@ -53,6 +60,8 @@ def _record_rows(record: Record) -> list[tuple[str, str]]:
     ]
     if record.verification:
         rows += text.verification_rows(record.verification, record.axes, record.approximation)
+    if record.answers:
+        rows.append(("answers", text.answers_text(record.answers)))
     return rows
 
 

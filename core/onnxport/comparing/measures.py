@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -140,14 +140,31 @@ def dice(expected: Array, actual: Array) -> list[float]:
     """The mean over the labels that either mask has, without the background unless it is alone."""
     if expected.ndim < 4 or expected.shape != actual.shape:
         return []
-    # A single channel holds either probabilities or logits.
-    cut = 0.5 if 0 <= expected.min() <= expected.max() <= 1 else 0.0
-    scores = []
+    cut, scores = _cut(expected), []
     for left, right in zip(_masks(expected, cut), _masks(actual, cut), strict=True):
-        labels = np.setdiff1d(np.union1d(left, right), [0]).tolist() or [0]
-        pairs = [(left == label, right == label) for label in labels]
-        scores.append(float(np.mean([2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in pairs])))
+        labels = np.setdiff1d(np.union1d(left, right), [0]).tolist()
+        scores.append(mean_dice((left == label, right == label) for label in labels))
     return scores
+
+
+def channel_dice(expected: Array, actual: Array) -> list[float]:
+    """For masks that may overlap: each channel is one, cut off at a probability of a half."""
+    if expected.ndim < 4 or expected.shape != actual.shape:
+        return []
+    cut = _cut(expected)
+    rows = zip(expected > cut, actual > cut, strict=True)
+    return [mean_dice(zip(left, right, strict=True)) for left, right in rows]
+
+
+def mean_dice(masks: Iterable[tuple[Array, Array]]) -> float:
+    """Pairs that are both empty do not count, unless all are."""
+    counts = [(2 * (left & right).sum(), left.sum() + right.sum()) for left, right in masks]
+    return float(np.mean([common / total for common, total in counts if total] or 1))
+
+
+def _cut(output: Array) -> float:
+    """A channel of its own holds either probabilities or logits."""
+    return 0.5 if 0 <= output.min() <= output.max() <= 1 else 0.0
 
 
 def _masks(output: Array, cut: float) -> Array:
@@ -160,4 +177,5 @@ _PER_ROW: dict[str, Callable[[Array, Array], list[float]]] = {
     "top1": top1,
     "cosine": cosine,
     "dice": dice,
+    "channel_dice": channel_dice,
 }

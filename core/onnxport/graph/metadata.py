@@ -16,13 +16,21 @@ from pydantic import TypeAdapter
 from onnxport._support import context
 from onnxport.graph import interface
 from onnxport.options import Options
-from onnxport.result import Approximation, AxisInfo, ProbeKind, Result, TensorInfo, Verification
+from onnxport.result import (
+    AnswerCheck,
+    Approximation,
+    AxisInfo,
+    ProbeKind,
+    Result,
+    TensorInfo,
+    Verification,
+)
 from onnxport.version import __version__
 
 KEY = "onnxport"
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxsim", "onnxoptimizer")
-_FROM_RESULT = ("inputs", "outputs", "axes", "exporter", "verification", "approximation")
+_FROM_RESULT = ("inputs", "outputs", "axes", "exporter", "verification", "approximation", "answers")
 _DESTINATIONS = {"output", "report", "keep_failed", "triton", "clobber", "save_recipe"}
 _FOLDERS = re.compile(
     r"""(?:^|(?<=[\s=,:'"(\[]))"""
@@ -81,6 +89,7 @@ class Record:
     exporter: str | None
     verification: Verification | None
     approximation: Approximation | None = None
+    answers: AnswerCheck | None = None
 
     @property
     def traced_sizes(self) -> dict[str, int]:

@@ -15,7 +15,7 @@ from onnxport.host.discovery import Plugin
 from onnxport.host.implementations import ADAPTER_HOOKS, Implementation, find_implementations
 from onnxport.host.merging import merged_options
 from onnxport.options import Options
-from onnxport.spec import Model
+from onnxport.spec import Model, Reference
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -102,6 +102,11 @@ class Host:
     def post_process(self, options: Options, proto: ModelProto, context: Any) -> ModelProto:
         arguments = {"options": options, "context": context}
         return self._chain("post_process", "onnx_model", proto, type(proto), arguments)
+
+    def infer_with_framework(self, options: Options, model: Model, path: Path) -> Reference | None:
+        hook = "infer_with_framework"
+        arguments = {"options": options, "model": model.module, "context": model.context}
+        return HookCall(hook, self._of(hook), {**arguments, "path": path}, Reference).run()
 
     def _chain(self, hook: str, name: str, value: Any, kind: type, rest: dict[str, Any]) -> Any:
         """Pass `value` through each implementation, as the argument `name`."""

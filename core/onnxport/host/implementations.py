@@ -14,7 +14,13 @@ from onnxport.errors import InputError, did_you_mean
 from onnxport.host.discovery import Plugin
 
 ADAPTER_HOOKS = ("build_model", "make_dummy_inputs")
-HOOKS = (*ADAPTER_HOOKS, "patch_for_export", "post_process", "import_framework")
+HOOKS = (
+    *ADAPTER_HOOKS,
+    "patch_for_export",
+    "post_process",
+    "infer_with_framework",
+    "import_framework",
+)
 
 
 @dataclass(frozen=True)

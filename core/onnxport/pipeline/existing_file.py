@@ -7,13 +7,16 @@ from pathlib import Path
 
 import onnx
 
+from onnxport._runner import errors, pipeline, vocabulary
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport._torch.guards import size_guards
+from onnxport.answers.stage import with_answers
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.building.inputs.samples import read_samples
 from onnxport.building.model.program import Program
 from onnxport.building.prepared import PreparedModel, prepare_model
+from onnxport.building.steps.assembly import FileSteps
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.exporting.jobs import try_capture
 from onnxport.graph import interface, metadata, opening, store
@@ -53,7 +56,8 @@ def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Concl
         host, options, lambda plan: _adapted(plan, inputs, ranges, options)
     ) as whole:
         model = whole if options.outputs else _without_absent_cache(whole, graph)
-        samples = read_samples(options.samples, model.plan, arrays)
+        own_steps = model.steps.pipeline if model.steps else None
+        samples = read_samples(options.samples, model.plan, arrays, steps=own_steps)
         preflight.require_no_input_overwritten(options, writes_model=False)
         _require_order(graph, model.output_names)
         try:
@@ -69,11 +73,25 @@ def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Concl
             baseline = probe_model(stable, samples, options, arrays)
             check, error = _check_file(path, graph, stable, baseline, options)
         result = describe_file(host.adapter.name, graph, baseline, check, model.measure)
+        if error is None:
+            runtime, steps = OnnxRuntime.from_options(options), _recorded_steps(graph, model)
+            result, error = with_answers(result, path, steps, model, samples, runtime)
         pictures = draw_outputs(check, path) if options.report and is_html(options.report) else []
     result = replace(result, size_bytes=store.size_of(path, graph))
     if error is None:
         result = replace(result, path=path, verified=True)
     return Conclusion(result, error=error, pictures=pictures)
+
+
+def _recorded_steps(graph: onnx.ModelProto, model: PreparedModel) -> FileSteps | None:
+    """The file's own steps are checked, and not those that the plugin would write today."""
+    if (text := metadata.facts(graph).get(vocabulary.METADATA_KEY)) is None:
+        return None
+    try:
+        steps = pipeline.Pipeline(vocabulary.parse(vocabulary.entries_of(text)))
+    except errors.BadModel as error:
+        raise InputError(str(error)) from error
+    return FileSteps(steps, model.steps.unlike_framework if model.steps else "")
 
 
 def _check_file(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
+from onnxport.answers.stage import with_answers
 from onnxport.building.inputs.samples import Sample, read_samples
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.errors import OnnxportError, Suggestion
@@ -26,6 +27,7 @@ from onnxport.probing.faint_signals import with_larger_inputs
 from onnxport.probing.soundness import IgnoresInput
 from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import Result
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.verifying.check import CheckedPath
 from onnxport.verifying.explain.pictures import draw_outputs
 from onnxport.verifying.summary import describe_file
@@ -55,6 +57,8 @@ def export_model(
             return Conclusion(Result(host.adapter.name), error=candidate.error)
         conclusion = _describe(host.adapter.name, candidate, model, baseline, options)
         try:
+            if not conclusion.error:
+                conclusion = _with_answers_checked(conclusion, model, real, options)
             if options.precision != "fp32" and not conclusion.error:
                 paths = candidate.check.paths if candidate.check else ()
                 conclusion = _approximate(
@@ -71,8 +75,9 @@ def _read_samples(
 ) -> tuple[list[Sample], list[Sample]]:
     # Calibration and the gate choose among single samples.
     singly = options.precision != "fp32"
-    samples = read_samples(options.samples, model.plan, arrays, singly)
-    held_out = read_samples(options.held_out, model.plan, arrays, singly)
+    steps = model.steps.pipeline if model.steps else None
+    samples = read_samples(options.samples, model.plan, arrays, singly, steps)
+    held_out = read_samples(options.held_out, model.plan, arrays, singly, steps)
     preflight.require_no_input_overwritten(options, writes_model=True)
     return samples, held_out
 
@@ -107,6 +112,17 @@ def _describe(
         nodes_before=candidate.nodes_before,
     )
     return Conclusion(result, candidate.file, candidate.error)
+
+
+def _with_answers_checked(
+    exact: Conclusion, model: PreparedModel, samples: list[Sample], options: Options
+) -> Conclusion:
+    assert exact.file is not None
+    runtime = OnnxRuntime.from_options(options)
+    result, error = with_answers(
+        exact.result, exact.file.path, model.steps, model, samples, runtime
+    )
+    return replace(exact, result=result, error=error)
 
 
 def _approximate(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from onnxport._support.array_store import LazyList
 from onnxport.comparing import measures
 from onnxport.comparing.measures import Pair
 from onnxport.errors import listing
+from onnxport.precision.answer_gate import AnswerGate, on_answers
 from onnxport.precision.channels import OutputErrors, OutputLayout, Part
 from onnxport.precision.comparable import comparable
 from onnxport.precision.other_sizes import Problem, SizeCheck
@@ -21,6 +23,7 @@ from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
 from onnxport.result import Score, TensorInfo
 from onnxport.runtimes.isolated import Answers
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.spec import Measure
 
 _NARROWEST_EMBEDDING = 32
@@ -32,19 +35,23 @@ class Gate:
     requirements: list[Requirement]
     layouts: list[OutputLayout]
     other_sizes: SizeCheck
+    answer_gate: AnswerGate | None = None
 
     @property
     def probes(self) -> list[Probe]:
         """What a file must be run on, in the order in which the methods below take its answers."""
         return [*self.held_out, *self.other_sizes.probes]
 
-    def scores(self, answers: Answers) -> list[Score]:
-        """One for each requirement, in their order."""
+    def scores(self, answers: Answers, runtime: OnnxRuntime, path: Path) -> list[Score]:
+        """One for each requirement, in their order. `answers` are from that file and runtime."""
         scores: dict[Requirement, Score] = {}
         for index, layout in enumerate(self.layouts):
             probes, pairs = comparable(self.held_out, answers[: len(self.held_out)], index)
             errors = layout.errors(pairs)
             for wanted in (wanted for wanted in self.requirements if wanted.output == index):
+                if wanted.is_on_answers and self.answer_gate:
+                    scores[wanted] = self.answer_gate.score(wanted, runtime, path)
+                    continue
                 if wanted.part:
                     score = _score_of_part(wanted, wanted.part, errors)
                 else:
@@ -104,6 +111,7 @@ def build_gate(
     held_out: list[Probe],
     sized: SizeProbes,
     measure: Measure | None,
+    answer_gate: AnswerGate | None,
     min_agreement: float | None,
 ) -> Gate:
     layouts = layouts_of(held_out, baseline.outputs)
@@ -124,7 +132,9 @@ def build_gate(
             "it only at the sizes of the samples."
         )
     other_sizes = SizeCheck(sized, layouts, fixed)
-    return Gate(held_out, requirements, layouts, other_sizes)
+    if answer_gate:
+        requirements = on_answers(requirements, min_agreement)
+    return Gate(held_out, requirements, layouts, other_sizes, answer_gate)
 
 
 def loss(probes: Sequence[Probe], answers: Answers, layouts: Sequence[OutputLayout]) -> float:

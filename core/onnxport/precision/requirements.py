@@ -19,7 +19,13 @@ from onnxport.probing.probes import Probe
 from onnxport.result import TensorInfo
 from onnxport.spec import Array, Measure
 
-REQUIRED: dict[Measure, float] = {"top1": 0.97, "cosine": 0.99, "dice": 0.97, "r2": 0.99}
+REQUIRED: dict[Measure, float] = {
+    "top1": 0.97,
+    "cosine": 0.99,
+    "dice": 0.97,
+    "channel_dice": 0.97,
+    "r2": 0.99,
+}
 _BESIDE_A_TASK_MEASURE = 0.97
 """For what a task's measure does not see. A file that meets that measure is about this good."""
 SINGLE_CHANNEL_SLACK = 10
@@ -35,6 +41,8 @@ class Requirement:
     required: float
     part: Part | None = None
     """None for the output as a whole."""
+    is_on_answers: bool = False
+    """It is measured on what the steps make of the output, from whole raw files."""
 
     def agreement_needed(self, value: float) -> float:
         """The highest `--min-agreement` under which this value would pass, if it applies."""

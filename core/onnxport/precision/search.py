@@ -18,6 +18,7 @@ from onnxport.graph import store
 from onnxport.graph.model_file import ModelFile
 from onnxport.options import Options
 from onnxport.precision import half, integer, ranges
+from onnxport.precision.answer_gate import answer_gate
 from onnxport.precision.cost import counting_elements
 from onnxport.precision.gate import build_gate, layouts_of
 from onnxport.precision.missed import passing_agreement
@@ -65,7 +66,10 @@ def approximate(
     with _library_errors(), counting_elements(source, options) as cost_of:
         real = [] if split.is_generated else split.calibration
         sized = with_each_path(probe_sizes(baseline, real, cost_of), paths, method == "fp16")
-    gate_for = partial(build_gate, baseline, split.held_out, sized, model.measure)
+    runtime, answers = OnnxRuntime.from_options(options), None
+    if not options.measure:
+        answers = answer_gate(model, split.held_out, exact.path, runtime, baseline.probes.store)
+    gate_for = partial(build_gate, baseline, split.held_out, sized, model.measure, answers)
     gate = gate_for(options.min_agreement)
     layouts = layouts_of(split.calibration, baseline.outputs)
     runner = TrialRunner(source, gate, split.calibration, layouts, options)
@@ -79,7 +83,7 @@ def approximate(
         precision=options.precision,
         quantization=None if method == "fp16" else method,
         symmetric=options.symmetric,
-        runtime=OnnxRuntime.from_options(options).description,
+        runtime=runtime.description,
         calibration_samples=count_samples(split.calibration),
         held_out_samples=count_samples(split.held_out),
         generated_samples=split.is_generated,

@@ -60,7 +60,9 @@ class TrialRunner:
         probes = [self.calibration[index] for index in picks]
         self._convert(setting, kept)
         extra = [failed_size] if failed_size else []
-        with self._answers(self._graph_path, probes + extra, self._is_fp16) as answers:
+        with self._answers(
+            *self._runnable(self._graph_path, self._is_fp16), probes + extra
+        ) as answers:
             loss = gate.loss(probes, answers[: len(probes)], self.layouts)
             if failed_size:
                 loss += gate.loss_at_a_size(failed_size, answers[-1:], self.layouts)
@@ -83,8 +85,9 @@ class TrialRunner:
         # An fp16 file must pass both as this runtime computes it and as fp16 hardware would.
         all_scores, problem = [], None
         for as_hardware in (False, True) if self._is_fp16 else (False,):
-            with self._answers(file.path, self.gate.probes, as_hardware) as answers:
-                all_scores.append(self.gate.scores(answers))
+            runtime, path = self._runnable(file.path, as_hardware)
+            with self._answers(runtime, path, self.gate.probes) as answers:
+                all_scores.append(self.gate.scores(answers, runtime, path))
                 problem = problem or self.gate.problem_at_other_sizes(answers)
         scores = [
             min(same, key=lambda score: score.value) for same in zip(*all_scores, strict=True)
@@ -109,12 +112,16 @@ class TrialRunner:
         store.save(model, self._graph_path)
         return model
 
-    @contextmanager
-    def _answers(self, path: Path, probes: Sequence[Probe], as_hardware: bool) -> Iterator[Answers]:
+    def _runnable(self, path: Path, as_hardware: bool) -> tuple[OnnxRuntime, Path]:
         if as_hardware:
             model = half.rounding_each_tensor(store.load(self._graph_path, weights=False))
             path = store.save(model, self.source.folder / "rounded.onnx")
-        runtime = OnnxRuntime.from_options(self.options, optimizes=not as_hardware)
+        return OnnxRuntime.from_options(self.options, optimizes=not as_hardware), path
+
+    @contextmanager
+    def _answers(
+        self, runtime: OnnxRuntime, path: Path, probes: Sequence[Probe]
+    ) -> Iterator[Answers]:
         feeds, output_count = [probe.feed for probe in probes], len(probes[0].expected)
         with tempfile.TemporaryDirectory(dir=self.source.folder) as folder:
             arrays = ArrayStore(Path(folder))

@@ -6,6 +6,7 @@ import itertools
 
 from onnxport.errors import listing
 from onnxport.result import (
+    AnswerCheck,
     Approximation,
     AxisInfo,
     PathInfo,
@@ -44,6 +45,8 @@ def rows_of(result: Result) -> list[tuple[str, str]]:
         rows.append(("file", f"opset {result.opset}, {size}{nodes}"))
     if result.verification:
         rows += verification_rows(result.verification, result.axes, result.approximation)
+    if result.answers:
+        rows.append(("answers", answers_text(result.answers)))
     if result.repairs:
         rows.append(("repairs", "; ".join(result.repairs)))
     rows += [("note", notice) for notice in result.notices]
@@ -72,6 +75,15 @@ def verification_rows(
     return rows + [(name, f"{x:.4f} on the samples") for name, x in checked.agreement.items()]
 
 
+def answers_text(check: AnswerCheck) -> str:
+    if not check.checked:
+        return one_line(f"not checked: {check.not_checked}")
+    among = f" of {check.raw_files}" if check.checked < check.raw_files else ""
+    files = "raw file" if check.raw_files == 1 else "raw files"
+    ties = f"; on {check.tied}, up to ties" if check.tied else ""
+    return f"checked against the framework's own on {check.checked}{among} {files}{ties}"
+
+
 def _paths_text(paths: list[PathInfo]) -> str:
     only_forced = [" and ".join(path.decisions) for path in paths if not path.taken_by]
     if not only_forced:
@@ -90,6 +102,7 @@ def _approximation_rows(found: Approximation) -> list[tuple[str, str]]:
     rows = [(found.precision, ", ".join(filter(None, parts)))]
     for score in last.scores:
         over = "" if score.part else f", over {found.held_out_samples} {kind}"
+        over = f", over {score.raw_files} held-out files" if score.raw_files else over
         rows.append(("gate", one_line(f"{score}{over}; {score.required:g} required")))
         if score.worst is not None:
             sample = f" ({score.worst_sample})" if score.worst_sample else ""

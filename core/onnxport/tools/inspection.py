@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from onnxport._runner import errors, pipeline, vocabulary
+from onnxport._support import context
 from onnxport.graph import interface, metadata, opening, store
 from onnxport.graph.metadata import Record
 from onnxport.result import TensorInfo
@@ -28,6 +31,10 @@ class Inspection:
     record: Record | None
     code: str
     format: int = FORMAT_VERSION
+    steps: list[str] = field(default_factory=list)
+    """In words. The metadata has them as data."""
+    runner_code: str | None = None
+    """Python that runs a raw file, if the steps allow that."""
 
 
 def inspect(path: Path) -> Inspection:
@@ -35,6 +42,7 @@ def inspect(path: Path) -> Inspection:
     record = metadata.recorded(model)
     inputs = metadata.inputs_of(model, record)
     operators = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in store.nodes(model))
+    entries = _step_entries(metadata.facts(model).get(vocabulary.METADATA_KEY))
     return Inspection(
         path,
         store.size_of(path, model),
@@ -48,7 +56,46 @@ def inspect(path: Path) -> Inspection:
         metadata.facts(model),
         record,
         _code(path, inputs, record.traced_sizes if record else {}),
+        steps=[_in_words(entry, number) for number, entry in enumerate(entries, 1)],
+        runner_code=_runner_code(path, entries),
     )
+
+
+def _step_entries(text: str | None) -> list[object]:
+    try:
+        return vocabulary.entries_of(text) if text else []
+    except errors.BadModel as error:
+        context.notice(str(error))
+        return []
+
+
+def _in_words(entry: object, number: int) -> str:
+    try:
+        step = vocabulary.parse_step(entry, number)
+    except errors.BadModel as error:
+        return f"{error} It reads {json.dumps(entry)}"
+    stands_for = f" (for {step.source})" if step.source else ""
+    return f"{step.kind}{stands_for}. {step.describe()}"
+
+
+def _runner_code(path: Path, entries: list[object]) -> str | None:
+    try:
+        steps = pipeline.Pipeline(vocabulary.parse(entries))
+    except errors.BadModel:
+        return None
+    if not steps.can_prepare:
+        return None
+    example = f"example{next(iter(steps.suffixes), '')}"
+    lines = [
+        "import sys",
+        "",
+        "import onnxport_runner",
+        "",
+        f"predict = onnxport_runner.load({str(path)!a})",
+        f"for file in sys.argv[1:]:  # such as {example}",
+        "    print(predict(file))",
+    ]
+    return "\n".join(lines)
 
 
 def _code(path: Path, inputs: list[TensorInfo], sizes: dict[str, int]) -> str:

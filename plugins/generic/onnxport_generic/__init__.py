@@ -21,6 +21,7 @@ def build_model(options: Options) -> onnxport.Model:
     from onnxport_generic.loading import load_model
 
     inputs = described_inputs(options)  # first, so that a typo is reported before the loading
+    labels = onnxport.read_labels(options.labels) if options.labels else ()
     loaded = load_model(options)
     constants = onnxport.parse_assignments(options.call_arg)
     example: Any
@@ -43,6 +44,7 @@ def build_model(options: Options) -> onnxport.Model:
         constants=constants,
         context=example,
         untrained=loaded.untrained,
+        labels=labels,
     )
 
 

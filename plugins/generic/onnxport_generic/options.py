@@ -52,6 +52,9 @@ class Options(onnxport.Options):
         None, description="Instead of --input: the arguments of one call, from torch.save or .npz."
     )
     call_arg: list[str] = Field([], description="KEY=VALUE passed to forward. Repeatable.")
+    labels: Path | None = Field(
+        None, description="Class names for the answer: one on each line, `id: name`, or JSON."
+    )
 
     model_def_file: Path | None = Field(None, description="Old form of --model: the file.")
     model_class_name: str | None = Field(None, description="Old form of --model: the class.")

@@ -98,28 +98,36 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def read_mapping(path: Path, strict: bool) -> dict[str, Any]:
     """With `strict`, mappings are `Located`, and a repeated key is an error."""
+    settings = parse_document(read_text(path), path, strict)
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} does not hold names and their values.")
+    return settings
+
+
+def read_text(path: Path) -> str:
     context.file_read(path)
     try:
         with path.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError(f"{path} is larger than {MAX_BYTES // 2**20} MB.", "Check the path.")
-        text = data.decode(json.detect_encoding(data))
-        is_json = path.suffix.lower() == ".json" and not strict
-        settings = _from_json(text, path) if is_json else _from_yaml(text, path, strict)
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
     except UnicodeError as error:
         raise InputError(f"{path} is not text in UTF-8 or UTF-16.", "Save it as UTF-8.") from error
+
+
+def parse_document(text: str, path: Path, strict: bool = False) -> Any:
+    try:
+        is_json = path.suffix.lower() == ".json" and not strict
+        return _from_json(text, path) if is_json else _from_yaml(text, path, strict)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise InputError(f"{path}{line} is not valid YAML: {error.problem}.", fix) from error
     except (ValueError, KeyError, AttributeError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be parsed: {brief(error)}") from error
-    if not isinstance(settings, dict):
-        raise InputError(f"{path} does not hold names and their values.")
-    return settings
 
 
 def _from_json(text: str, path: Path) -> Any:

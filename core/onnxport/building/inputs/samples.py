@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from onnxport._runner import pipeline
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport._support.dtypes import numpy_dtype
-from onnxport.building.inputs import array_files, images
+from onnxport.building.inputs import array_files, raw_files
 from onnxport.building.inputs.plan import Plan, name_of, nearest_allowed, size_of
 from onnxport.errors import InputError, OnnxportError, brief, listing
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
@@ -29,6 +31,7 @@ class Sample:
     """The number of rows along the batch axis, without those that only fill the batch."""
     batch_axes: Sequence[int | None] = ()
     """For each input, the axis that those rows lie along, if it has one."""
+    file: Path | None = None
 
     def rows(self) -> list[Feed]:
         if self.count == 1:
@@ -37,7 +40,11 @@ class Sample:
 
 
 def read_samples(
-    path: Path | None, plan: Plan, store: ArrayStore, singly: bool = False
+    path: Path | None,
+    plan: Plan,
+    store: ArrayStore,
+    singly: bool = False,
+    steps: pipeline.Pipeline | None = None,
 ) -> list[Sample]:
     """Read the files one at a time into `store`. `singly` makes the smallest possible batches."""
     if path is None:
@@ -45,7 +52,7 @@ def read_samples(
     if not path.exists():
         raise InputError(f"The samples at {path} do not exist.", "Check the path.")
     samples, skipped = [], []
-    for file, contents in _walk(path, plan, set()):
+    for file, contents in _walk(path, partial(_read, plan=plan, steps=steps), set()):
         label = file.relative_to(path).as_posix() if file != path else file.name
         if contents is None:
             skipped.append(label)
@@ -53,36 +60,39 @@ def read_samples(
         context.file_read(file)
         for arrays in contents:
             for sample in as_samples(label, _in_order(file, arrays, plan), plan, singly):
-                samples.append(replace(sample, feed=store.keep(sample.feed)))
+                samples.append(replace(sample, feed=store.keep(sample.feed), file=file))
     if not samples:
         raise InputError(
             f"{path} holds no samples.",
-            "Give images, .npy files, or .npz files with one array for each input.",
+            "Give the raw files that the model takes, .npy files, or .npz files with one array for "
+            "each input.",
         )
     if skipped:
         context.notice(f"Files that are not samples were left out: {listing(skipped)}.")
     return samples
 
 
-def _walk(path: Path, plan: Plan, seen: set[Path]) -> Iterator[tuple[Path, Contents | None]]:
+def _walk(
+    path: Path, read: Callable[[Path], Contents | None], seen: set[Path]
+) -> Iterator[tuple[Path, Contents | None]]:
     """A folder inside the given one is entered unless the plugin reads it as a whole."""
-    contents = None if path.is_dir() and not seen else _read(path, plan)
+    contents = None if path.is_dir() and not seen else read(path)
     if contents is not None or not path.is_dir():
         yield path, contents
     elif path.resolve() not in seen:
         seen.add(path.resolve())
         for entry in sorted(path.iterdir()):
             if not entry.name.startswith((".", "__MACOSX", "Thumbs.db")):
-                yield from _walk(entry, plan, seen)
+                yield from _walk(entry, read, seen)
 
 
-def _read(file: Path, plan: Plan) -> Contents | None:
+def _read(file: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Contents | None:
     try:
         if file.suffix.lower() not in array_files.SUFFIXES:
             reader = plan.described.read_sample
             contents = reader(file) if reader else None
-            if contents is None and file.suffix.lower() in images.SUFFIXES:
-                return [{"arr_0": images.read(file, plan)}]
+            if contents is None and file.is_file() and (feed := raw_files.read(file, plan, steps)):
+                return [{f"arr_{index}": array for index, array in enumerate(feed)}]
             return None if contents is None else list(contents)
         return [array_files.read(file)]
     except OnnxportError:

@@ -1,0 +1,146 @@
+"""Follows one raw file through the steps, beside the framework's own inference on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from onnxport._runner import data, network, pipeline
+from onnxport.answers.distance import Answer, Difference, differences
+from onnxport.building.inputs.pixels import prepared
+from onnxport.spec import Array, Input, Reference
+
+_BEFORE_THE_NETWORK = 1e-4
+"""Of the largest value. One level of an image's 255 is forty times that."""
+_AFTER_THE_NETWORK = 1e-3
+_TIE_MARGIN = 4
+"""Rounding explains a difference of up to so many times what it is seen to change by itself."""
+_MOSTLY = 0.5
+_TIE_SHIFT = 1e-6
+
+
+class Differs(Exception):
+    """The message says where and how."""
+
+
+@dataclass
+class FileComparison:
+    steps: pipeline.Pipeline
+    reference: Reference
+    noise: float
+    """How far the file's outputs were seen to be from the model's."""
+    from_bytes: Input | None = None
+    """The model's own input, if the file takes bytes in its place."""
+    is_tied: bool = False
+    """The answers differ, and no more than rounding explains."""
+    is_undecided: bool = False
+    """Rounding alone changes most of the answer, so nothing was learnt."""
+    decodes_otherwise: bool = False
+    _agreed: int = field(default=-1, init=False)
+    """The position of the last step after which the values were seen to agree."""
+    _suspicion: tuple[int, int] | None = field(default=None, init=False)
+
+    def run(self, path: Path, calls: network.Network) -> None:
+        """Raises `Differs` if the steps do not give the framework's tensors and answer."""
+        state = self.steps.prepare(path, self._watch)
+        self._require_same_input(state.values)
+        self.steps.infer(state, calls)
+        self._watch(self.steps.call, state)
+        raw = state.values
+        answer = self.steps.finish(state, self._watch)
+        if found := differences(answer, self.reference.answer):
+            self._require_ties(found, answer, replace(state, values=raw, answer=None))
+
+    def _watch(self, position: int, state: data.Data) -> None:
+        step, following = self.steps.steps[position], self.steps.steps[position + 1 : position + 2]
+        wanted = self.reference.stages.get(step.source)
+        if wanted is None or any(other.source == step.source for other in following):
+            return
+        if position < self.steps.call:
+            problem = _problem(state.values, wanted, _BEFORE_THE_NETWORK)
+        else:
+            problem = _problem(state.values, wanted, _AFTER_THE_NETWORK, _TIE_MARGIN * self.noise)
+        if problem and _is_decoder_noise(step, state.values, wanted):
+            self.decodes_otherwise, state.values, problem = True, wanted, None
+        if not problem:
+            self._agreed = position
+        elif position <= self.steps.call and not getattr(step, "classes", None):
+            raise Differs(f"{self._blamed(position)}: {problem}")
+        else:
+            # Labels may differ through ties, which only the whole answer can show.
+            self._suspicion = self._suspicion or (self._agreed, position)
+
+    def _require_same_input(self, values: Array) -> None:
+        own = prepared(np.rint(values), self.from_bytes) if self.from_bytes else values
+        if problem := _problem(own, self.reference.inputs, _BEFORE_THE_NETWORK):
+            for axis in np.flatnonzero(np.equal(own.shape, 3)):
+                if _follows_reversed_channels(own, self.reference.inputs, int(axis)):
+                    problem += ". The colour order is swapped"
+            raise Differs(f"{self._blamed(self.steps.call - 1)}: {problem}")
+        self._agreed = self.steps.call - 1
+
+    def _require_ties(self, found: list[Difference], answer: Answer, state: data.Data) -> None:
+        moved = [
+            d for other in self._with_other_rounding(state) for d in differences(other, answer)
+        ]
+        for difference in found:
+            by_rounding = max((d.share for d in moved if d.key == difference.key), default=0.0)
+            if difference.share > _TIE_MARGIN * by_rounding:
+                self._agreed, last = self._suspicion or (self._agreed, len(self.steps.steps) - 1)
+                raise Differs(f"{self._blamed(last)}: {difference.text}")
+        self.is_tied = True
+        self.is_undecided = min(difference.share for difference in found) > _MOSTLY
+
+    def _with_other_rounding(self, state: data.Data) -> Iterator[Answer]:
+        raw, rng = state.values, np.random.default_rng(0)
+        for _ in range(2 if raw.size > 2**22 else 8):
+            moves = np.zeros((), raw.dtype)
+            if raw.dtype.kind == "f":
+                reach = 2 * self.noise + 4 * np.spacing(np.abs(raw))
+                moves = reach * (2 * rng.random(raw.shape, np.float32) - 1)
+            for sign in (1, -1):
+                values = raw + moves if sign > 0 else raw - moves
+                yield self.steps.finish(replace(state, values=values, tie_shift=sign * _TIE_SHIFT))
+
+    def _blamed(self, last: int) -> str:
+        first = min(self._agreed + 1, last)
+        if first == last:
+            return f"The first to differ is {self.steps.name_of(last)}"
+        names = ", ".join(self.steps.name_of(position) for position in range(first, last + 1))
+        return f"The first to differ is one of {names}"
+
+
+def _problem(own: Array, wanted: Array, share: float, noise: float = 0.0) -> str | None:
+    """Axes of length 1 do not count, and neither does how the leading ones are grouped."""
+    own, wanted = np.squeeze(own), np.squeeze(wanted)
+    if own.size != wanted.size or own.shape[-2:] != wanted.shape[-2:]:
+        return f"it gives the shape {list(own.shape)}, and the framework {list(wanted.shape)}"
+    left, right = own.astype(np.float32, copy=False).ravel(), wanted.astype(np.float32).ravel()
+    is_finite = np.isfinite(right)
+    largest = float(np.abs(right[is_finite]).max(initial=0))
+    with np.errstate(invalid="ignore"):
+        error = float(np.abs(left - right)[is_finite].max(initial=0))
+    if error <= share * largest + noise:
+        return None
+    return f"its values are up to {error:.3g} from the framework's, which reach {largest:.3g}"
+
+
+def _is_decoder_noise(step: object, own: Array, wanted: Array) -> bool:
+    allowed = getattr(step, "decoder_noise", 0)
+    if not allowed or own.shape != wanted.shape:
+        return False
+    return bool(np.abs(own.astype(np.int16) - wanted).mean() <= allowed)
+
+
+def _follows_reversed_channels(own: Array, wanted: Array, axis: int) -> bool:
+    """Each channel may be scaled in its own way, so they are compared in standard units."""
+    if own.size != wanted.size:
+        return False
+    rows = [
+        np.moveaxis(a.reshape(own.shape), axis, 0).reshape(3, -1)[:, : 2**20] for a in (own, wanted)
+    ]
+    left, right = ((r - r.mean(1, keepdims=True)) / (r.std(1, keepdims=True) + 1e-12) for r in rows)
+    return bool(np.abs(left[::-1] - right).max() < 1e-2 < np.abs(left - right).max())

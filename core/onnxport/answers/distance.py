@@ -1,0 +1,146 @@
+"""How far two answers are apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Any
+
+import numpy as np
+
+from onnxport.comparing import measures
+from onnxport.spec import Array
+
+Answer = Mapping[str, Any]
+
+_NUMBERS = 1e-4
+"""Of the largest of them. More is allowed where rounding is seen to move the answer further."""
+_PIXELS = 0.01
+_SAME_REGION = 0.5
+"""The overlap from which two regions count as one, as in the benchmarks of text detection."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    share: float
+    """How much of the answer differs, from 0 to 1."""
+    text: str
+
+
+def differences(own: Answer, reference: Answer) -> list[Difference]:
+    """One for each key of the reference under which the runner's own answer is another."""
+    found = []
+    for key, wanted in reference.items():
+        if key not in own:
+            found.append(Difference(key, 1.0, f"the answer has no {key}"))
+        elif share := _SHARES.get(key, _share_unlike)(own[key], wanted):
+            found.append(Difference(key, share, _words(key, share, own[key], wanted)))
+    return found
+
+
+def is_empty(answer: Answer) -> bool:
+    """Two empty answers agree, whatever the last step would have made of a finding."""
+    has_empty_mask = "mask" in answer and not np.any(answer["mask"])
+    return has_empty_mask or any(not len(answer[key]) for key in _SHARES if key in answer)
+
+
+def _words(key: str, share: float, got: Any, wanted: Any) -> str:
+    if isinstance(wanted, str | int | float):
+        return f"{key} is {got!r}, and the framework's is {wanted!r}"
+    if key == "mask" and np.shape(got) != np.shape(wanted):
+        return f"mask has the shape {list(np.shape(got))}, not {list(np.shape(wanted))}"
+    return f"{share * 100:.3g}% of the {key} differs"
+
+
+def _share_unlike(got: Any, wanted: Any) -> float:
+    if isinstance(wanted, Mapping):
+        is_mapping = isinstance(got, Mapping)
+        return max((d.share for d in differences(got, wanted)), default=0.0) if is_mapping else 1.0
+    if isinstance(wanted, str) or isinstance(got, str):
+        return float(got != wanted)
+    if isinstance(wanted, list | tuple) and not all(isinstance(n, int | float) for n in wanted):
+        pairs = zip(got, wanted, strict=False)
+        return (
+            float(np.mean([_share_unlike(*pair) for pair in pairs]))
+            if len(got) == len(wanted)
+            else 1.0
+        )
+    left, right = np.asarray(got), np.asarray(wanted)
+    if left.shape != right.shape or not right.size:
+        return float(left.shape != right.shape)
+    if "f" not in (left.dtype.kind, right.dtype.kind):
+        return float(np.mean(left != right))
+    limit = _NUMBERS * float(np.abs(right[np.isfinite(right)]).max(initial=0))
+    return 1 - float(np.mean(np.isclose(left, right, rtol=0, atol=limit, equal_nan=True)))
+
+
+def _share_of_text(got: str, wanted: str) -> float:
+    return 1 - SequenceMatcher(None, got, wanted, autojunk=False).ratio()
+
+
+def _share_of_polygons(got: Sequence[Any], wanted: Sequence[Any]) -> float:
+    """They may come in any order, and start at any corner."""
+    if not (got and wanted):
+        return float(bool(got or wanted))
+    boxes, matched = _boxes(got), 0
+    for polygon, box in zip(wanted, _boxes(wanted), strict=True):
+        near = np.flatnonzero(np.abs(boxes - box).max(1) <= _PIXELS).tolist()
+        matched += any(_has_the_same_corners(got[index], polygon) for index in near)
+    return 1 - matched / max(len(got), len(wanted))
+
+
+def _has_the_same_corners(one: Any, other: Any) -> bool:
+    gaps = np.abs(np.reshape(one, (-1, 1, 2)) - np.reshape(other, (1, -1, 2))).max(2)
+    return bool(max(gaps.min(0).max(), gaps.min(1).max()) <= _PIXELS)
+
+
+def _boxes(polygons: Sequence[Any]) -> Array:
+    corners = (np.reshape(polygon, (-1, 2)) for polygon in polygons)
+    return np.array([[*points.min(0), *points.max(0)] for points in corners], float)
+
+
+_SHARES: dict[str, Callable[[Any, Any], float]] = {
+    "text": _share_of_text,
+    "polygons": _share_of_polygons,
+}
+
+
+def task_measure(answer: Answer) -> tuple[str, Callable[[Answer, Answer], float]] | None:
+    """The name of the measure for such answers, and what works it out. 1 is the best."""
+    return next((_MEASURES[key] for key in _MEASURES if key in answer), None)
+
+
+def _dice(expected: Answer, actual: Answer) -> float:
+    """Masks of 0 and 1 may have channels, and then each counts as a label of its own."""
+    left, right = expected["mask"], actual["mask"]
+    if left.dtype.kind == "f":
+        rows = [measures.Pair(left.reshape(-1, 1), right.reshape(-1, 1))]
+        return measures.agreement("r2", rows) or 0.0
+    if expected.get("has_channels"):
+        planes = zip(np.moveaxis(left, -1, 0), np.moveaxis(right, -1, 0), strict=True)
+        return measures.mean_dice((one > 0, other > 0) for one, other in planes)
+    labels = np.setdiff1d(np.union1d(left, right), [0])
+    return measures.mean_dice((left == label, right == label) for label in labels)
+
+
+def _found_again(expected: Answer, actual: Answer) -> float:
+    """The F1 of the regions, matched by their bounding boxes."""
+    if not (expected["polygons"] and actual["polygons"]):
+        return float(expected["polygons"] == actual["polygons"])
+    left, right = _boxes(expected["polygons"])[:, None], _boxes(actual["polygons"])[None]
+    sides = np.minimum(left[..., 2:], right[..., 2:]) - np.maximum(left[..., :2], right[..., :2])
+    common = sides.clip(0).prod(-1)
+    areas = sum((boxes[..., 2:] - boxes[..., :2]).prod(-1) for boxes in (left, right))
+    is_same = common >= _SAME_REGION * (areas - common)
+    return float((is_same.any(0).sum() + is_same.any(1).sum()) / sum(is_same.shape))
+
+
+_MEASURES: dict[str, tuple[str, Callable[[Answer, Answer], float]]] = {
+    "index": ("top1", lambda one, other: float(one["index"] == other["index"])),
+    "embedding": ("cosine", lambda a, b: measures.cosine(a["embedding"], b["embedding"])[0]),
+    "text": ("characters", lambda one, other: 1 - _share_of_text(one["text"], other["text"])),
+    "polygons": ("regions", _found_again),
+    "mask": ("dice", _dice),
+}

@@ -1,0 +1,64 @@
+"""Writes raw files for a check of the answers, where no real ones are at hand.
+
+They have colour, fine detail, motion and uneven sizes, so that a wrong order, filter, frame or
+axis shows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from onnxport.spec import Array
+
+_FRAMES = 45
+
+
+def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
+    """`decoder` is the first step. Returns False for a kind of file that cannot be made."""
+    folder.mkdir(parents=True, exist_ok=True)
+    kind, channels = decoder["kind"], decoder.get("channels", 3)
+    if kind == "decode_video":
+        write_video(folder / "clip.avi")
+    elif kind == "decode_grid" and (decoder["rank"] == 3 or channels not in (1, 3)):
+        write_volume(folder / "scan.nii.gz", (37, 30, 21)[: decoder["rank"]], channels)
+    elif kind in ("decode_image", "decode_grid"):
+        for name, size in (("wide.png", (61, 203)), ("tall.jpg", (150, 97))):
+            Image.fromarray(picture(*size)).convert("L" if channels == 1 else "RGB").save(
+                folder / name
+            )
+    return any(folder.iterdir())
+
+
+def picture(height: int, width: int, seed: int = 0) -> Array:
+    rng = np.random.default_rng(seed)
+    patches = Image.fromarray(
+        rng.integers(0, 216, (height // 12 + 1, width // 12 + 1, 3), np.uint8)
+    )
+    smooth = np.asarray(patches.resize((width, height), Image.Resampling.BILINEAR))
+    return smooth + rng.integers(0, 40, smooth.shape, np.uint8)
+
+
+def write_video(path: Path, height: int = 72, width: int = 98, frames: int = _FRAMES) -> None:
+    cv2, scene = import_module("cv2"), picture(height, width + 3 * frames)
+    video = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 25, (width, height))
+    for frame in range(frames):
+        video.write(np.ascontiguousarray(scene[:, 3 * frame : 3 * frame + width]))
+    video.release()
+
+
+def write_volume(path: Path, size: tuple[int, ...], channels: int = 1) -> None:
+    """Its axes are swapped, reversed and unevenly spaced, and it has a border of zeros."""
+    rng = np.random.default_rng(0)
+    coarse = rng.uniform(-200, 400, (*(length // 5 + 1 for length in size), channels))
+    values = coarse[np.ix_(*(np.arange(length) // 5 for length in size))]
+    values = (values + rng.normal(0, 30, values.shape)).astype(np.int16)
+    values[:2] = 0
+    affine = np.array([[0, -1.13, 0, 9], [0.87, 0, 0, -4], [0, 0, 2.31, 1], [0, 0, 0, 1]])
+    nibabel = import_module("nibabel")
+    nibabel.save(nibabel.Nifti1Image(values.squeeze(), affine), path)

@@ -1,0 +1,68 @@
+"""Reads an image, a video or a volume as samples, by the steps that the file will record."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from onnxport._runner import errors, network, pipeline, vocabulary
+from onnxport._support import context
+from onnxport.building.inputs.pixels import PIXELS_ADVICE
+from onnxport.building.inputs.plan import Plan
+from onnxport.building.steps.assembly import network_for
+from onnxport.building.steps.pixel_steps import geometry_steps, scaling_steps, takes_one_image
+from onnxport.errors import InputError
+from onnxport.spec import Feed
+
+_ROWS_PER_FILE = 3
+"""A video has dozens of views and a volume hundreds of windows, and they resemble each other."""
+
+
+def read(path: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Feed | None:
+    """None for a kind of file that is no sample."""
+    is_image = pipeline.Pipeline(_steps([{"kind": "decode_image"}])).takes(path)
+    if steps and steps.can_prepare and steps.takes(path):
+        feed = _rows(path, steps)
+        try:
+            takes = network_for(plan)
+            takes.require_fit(feed)
+            return [network.cast(*pair) for pair in zip(feed, takes.inputs, strict=True)]
+        except errors.BadFile as error:
+            if not (is_image and plan.specs[0].pixels and len(plan.specs) == 1):
+                raise InputError(
+                    f"The sample {path} does not fit: {error}.",
+                    "Remove it, or allow its size with --dynamic.",
+                ) from error
+            context.notice(
+                f"Some samples were resized to fit, and the runner refuses them: {error}."
+            )
+    return _at_the_typical_size(path, plan) if is_image else None
+
+
+def _at_the_typical_size(path: Path, plan: Plan) -> Feed:
+    spec = plan.specs[0]
+    if len(plan.specs) > 1 or not takes_one_image(plan):
+        raise InputError(
+            f"The sample {path} is an image, and the model takes more than one image.",
+            "Give --samples as .npy files, or .npz files with an array for each input.",
+        )
+    if spec.pixels is None:
+        raise InputError(f"The sample {path} is an image, which must be prepared.", PIXELS_ADVICE)
+    steps = pipeline.Pipeline(_steps([*geometry_steps(spec), *scaling_steps(spec)]))
+    return [network.cast(_rows(path, steps)[0], network_for(plan).inputs[0])]
+
+
+def _steps(entries: list[dict[str, object]]) -> list[pipeline.Step]:
+    return vocabulary.parse([*entries, {"kind": "run"}])
+
+
+def _rows(path: Path, steps: pipeline.Pipeline) -> Feed:
+    try:
+        data = steps.prepare(path)
+        with steps.blaming(steps.call):
+            return steps.inference.some_rows(data, _ROWS_PER_FILE)
+    except errors.BadFile as error:
+        raise InputError(
+            f"The sample {path} {str(error).removeprefix('It ')}", "Save it again, or remove it."
+        ) from error
+    except errors.BadModel as error:
+        raise InputError(str(error)) from error

@@ -1,0 +1,1 @@
+"""The steps that a file records, from a raw file to its answer."""

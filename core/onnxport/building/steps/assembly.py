@@ -1,0 +1,134 @@
+"""Joins a plugin's steps with those that follow from the options, and holds them to the file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxport._runner import errors, network, pipeline, vocabulary
+from onnxport._support import context
+from onnxport._support.dtypes import numpy_dtype
+from onnxport.building.inputs.plan import Plan
+from onnxport.building.steps.pixel_steps import (
+    Entry,
+    geometry_steps,
+    scaling_steps,
+    takes_one_image,
+)
+from onnxport.errors import InputError, listing
+
+_CALLS = ("run", "sliding_window")
+_TRIAL_IMAGES = ((90, 200, 3), (200, 90, 3))
+
+
+@dataclass(frozen=True)
+class FileSteps:
+    pipeline: pipeline.Pipeline
+    unlike_framework: str = ""
+    """Why they are not meant to give the framework's own answer, if they are not."""
+
+    @property
+    def text(self) -> str:
+        return vocabulary.to_text(self.pipeline.steps)
+
+
+def assemble(
+    given: Sequence[Mapping[str, Any]],
+    plan: Plan,
+    kept_outputs: Sequence[int],
+    labels: Sequence[str],
+    has_own_pixels: bool,
+) -> FileSteps | None:
+    """`has_own_pixels` tells that the user has said with `--pixels` how an image is prepared."""
+    entries = [dict(entry) for entry in given]
+    call = next((i for i, entry in enumerate(entries) if entry.get("kind") in _CALLS), None)
+    if call is None:
+        raise InputError("The plugin's steps never call the network.", "Add a step of kind run.")
+    before, rest = entries[:call], _fitted(entries[call:], kept_outputs, labels)
+    spec = plan.specs[0]
+    if spec.pixels is None:
+        return _noticed(FileSteps(_parsed([*before, *rest]))) if before else None
+
+    steps = FileSteps(_parsed([*before, *scaling_steps(spec), *rest])) if before else None
+    if steps and not (takes_one_image(plan) and (has_own_pixels or _has_other_size(steps, plan))):
+        return _noticed(steps)
+    inputs = rest[0].get("inputs", ["values"])
+    if not takes_one_image(plan) or len(inputs) != len(plan.specs):
+        return None
+    reason = "--pixels replaces the framework's way to prepare an image" if has_own_pixels else ""
+    if steps and not reason:
+        reason = "the file has a fixed size, and the framework's preparation gives others"
+        context.notice("The file's steps resize to its fixed size, where the config has others.")
+    run = {"kind": "run", "inputs": inputs, "output": rest[0]["output"]}
+    entries = [*geometry_steps(spec), *scaling_steps(spec), run, *rest[1:]]
+    return _noticed(FileSteps(_parsed(entries), reason))
+
+
+def _fitted(rest: list[Entry], kept_outputs: Sequence[int], labels: Sequence[str]) -> list[Entry]:
+    """`rest` starts with the call. A plugin counts all outputs, and the file may keep fewer."""
+    output = rest[0].get("output", 0)
+    if output not in kept_outputs:
+        context.notice("--outputs leaves out the output that the answer is made from.")
+        return [rest[0] | {"output": 0}]
+    after = [
+        {"labels": list(labels)} | entry if entry.get("kind") == "classify" else entry
+        for entry in rest[1:]
+    ]
+    return [rest[0] | {"output": kept_outputs.index(output)}, *after]
+
+
+def _parsed(entries: Sequence[Entry]) -> pipeline.Pipeline:
+    try:
+        return pipeline.Pipeline(vocabulary.parse([_as_json(entry) for entry in entries]))
+    except errors.BadModel as error:
+        raise InputError(f"The plugin's steps cannot be used. {error}") from error
+
+
+def _as_json(value: Any) -> Any:
+    """A plugin may give tuples, and NumPy's numbers."""
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _has_other_size(steps: FileSteps, plan: Plan) -> bool:
+    """Whether some images come out of the steps at a size that a fixed axis rules out."""
+    if not steps.pipeline.can_prepare or steps.pipeline.steps[0].kind != "decode_image":
+        return False
+    declared = plan.declared_shapes()[0][1:]
+    return any(
+        isinstance(dim, int) and dim != size
+        for shape in _trial_shapes(steps.pipeline)
+        for dim, size in zip(declared, shape[1:], strict=False)
+    )
+
+
+def _trial_shapes(steps: pipeline.Pipeline) -> Iterator[tuple[int, ...]]:
+    for shape in _TRIAL_IMAGES:
+        try:
+            yield steps.prepare(np.zeros(shape, np.uint8)).values.shape
+        except errors.RunnerError:
+            continue  # The export itself needs no codec, so a missing one must not stop it.
+
+
+def _noticed(steps: FileSteps) -> FileSteps:
+    if missing := steps.pipeline.missing:
+        names = listing(dict.fromkeys(step.name for step in missing))
+        context.notice(f"No step can express {names}, so the file's consumer must supply that.")
+    return steps
+
+
+def network_for(plan: Plan, output_names: Sequence[str] = ()) -> network.Network:
+    """What the file takes. Replace its `infer` to run it."""
+    inputs = [
+        network.Tensor(name, numpy_dtype(spec.dtype).name, shape)
+        for name, spec, shape in zip(plan.names, plan.specs, plan.declared_shapes(), strict=True)
+    ]
+    ranges = {n: network.AxisRange(a.min, a.max, a.multiple) for n, a in plan.axes.items()}
+    outputs = [network.Tensor(name, "", ()) for name in output_names]
+    return network.Network(inputs, outputs, lambda feed: [], ranges)

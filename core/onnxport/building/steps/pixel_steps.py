@@ -1,0 +1,56 @@
+"""The steps that follow from an input's `Pixels`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from onnxport.building.inputs.plan import Plan, size_of
+from onnxport.spec import Input
+
+Entry = dict[str, Any]
+
+
+def takes_one_image(plan: Plan) -> bool:
+    shape = plan.specs[0].shape
+    is_in_list = len(shape) == 3 and next(iter(plan.described.inputs)).endswith(".0")
+    return len(shape) == 4 or is_in_list
+
+
+def geometry_steps(spec: Input) -> list[Entry]:
+    """From an image file to RGB at the input's typical size."""
+    pixels = spec.pixels
+    assert pixels is not None
+    sizes = list(map(size_of, spec.shape))
+    channels = sizes.pop(pixels.channel_axis)
+    size = {"height": sizes[-2], "width": sizes[-1]}
+    steps: list[Entry] = [{"kind": "decode_image", "color": "grey" if channels == 1 else "rgb"}]
+    resize = {"kind": "resize", "filter": pixels.interpolation, **size}
+    if pixels.resize == "crop":
+        # This is how torchvision and timm do it. 224 / 0.875 must not come out below 256.
+        larger = {name: math.floor(side / pixels.crop_share + 1e-6) for name, side in size.items()}
+        steps.append(resize | larger | {"fit": "cover", "rounding": "down"})
+        steps.append({"kind": "crop", "rounding": "half_even", **size})
+    elif pixels.resize == "pad":
+        mean = list(map(float, pixels.mean))
+        steps.append(resize | {"fit": "inside"})
+        steps.append({"kind": "pad", "value": mean[::-1] if pixels.bgr else mean, **size})
+    else:
+        steps.append(resize)
+    if len(spec.shape) == 3:
+        steps.append({"kind": "group_rows", "sizes": []})
+    return steps
+
+
+def scaling_steps(spec: Input) -> list[Entry]:
+    """From RGB with the channels last to the input itself."""
+    pixels = spec.pixels
+    assert pixels is not None
+    axis = pixels.channel_axis % len(spec.shape)
+    steps: list[Entry] = [{"kind": "reverse", "axis": -1}] if pixels.bgr else []
+    if axis != len(spec.shape) - 1:
+        steps.append({"kind": "move_axis", "axis": -1, "to": axis})
+    if set(pixels.mean) != {0} or set(pixels.std) != {1}:
+        mean, std = list(map(float, pixels.mean)), list(map(float, pixels.std))
+        steps.append({"kind": "normalize", "mean": mean, "std": std, "axis": axis})
+    return steps

@@ -1,0 +1,131 @@
+"""Scores an approximation by the answers that its steps give on the held-out raw files.
+
+A Dice of single patches says little about the mask of a whole volume, and the best class of one
+view little about that of a video.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxport._runner import errors, network, pipeline
+from onnxport._support import children, context
+from onnxport._support.array_store import ArrayStore
+from onnxport.answers.distance import task_measure
+from onnxport.answers.stage import raw_files, running
+from onnxport.building.prepared import PreparedModel
+from onnxport.building.steps.assembly import network_for
+from onnxport.precision.requirements import Requirement
+from onnxport.probing.probes import Probe
+from onnxport.result import Score
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
+
+_SECONDS_PER_FILE = 3600
+_LIKE_THE_OUTPUT = {"run", "softmax", "classify", "embedding"}
+"""With these alone, the task's measure of the output is already that of the answers."""
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """An answer whose mask, if it has one, is on disk."""
+
+    small: dict[str, Any]
+    masks: Sequence[Any]
+
+    def whole(self) -> dict[str, Any]:
+        return self.small | {"mask": self.masks[0]} if self.masks else self.small
+
+
+@dataclass(frozen=True)
+class AnswerGate:
+    steps: pipeline.Pipeline
+    calls: network.Network
+    labels: dict[Path, str]
+    expected: dict[Path, _Kept]
+    """The float32 file's answers."""
+
+    def score(self, wanted: Requirement, runtime: OnnxRuntime, path: Path) -> Score:
+        """The runtime crashes on some approximations, and then every answer counts as wrong."""
+        work = partial(self._agreements, runtime, path)
+        with children.Child(work, fork=runtime.is_on_cpu and children.can_fork()) as child:
+            try:
+                each = child.result(_SECONDS_PER_FILE * len(self.expected))
+            except (children.Crashed, children.TimedOut):
+                each = dict.fromkeys(self.expected, 0.0)
+        worst = min(each, key=each.__getitem__)
+        name, _ = self._measure
+        mean = float(np.mean(list(each.values())))
+        return Score(
+            wanted.name,
+            name,
+            mean,
+            wanted.required,
+            worst=each[worst],
+            worst_sample=self.labels[worst],
+            raw_files=len(each),
+        )
+
+    @property
+    def _measure(self) -> Any:
+        return task_measure(next(iter(self.expected.values())).whole())
+
+    def _agreements(self, runtime: OnnxRuntime, path: Path) -> dict[Path, float]:
+        each, (_, measure) = dict.fromkeys(self.expected, 0.0), self._measure
+        with running(runtime, path, self.calls) as calls:
+            for file, kept in self.expected.items():
+                try:
+                    each[file] = float(
+                        np.nan_to_num(measure(kept.whole(), self.steps(file, calls)))
+                    )
+                except errors.BadFile:
+                    continue
+        return each
+
+
+def answer_gate(
+    model: PreparedModel,
+    held_out: Sequence[Probe],
+    exact: Path,
+    runtime: OnnxRuntime,
+    store: ArrayStore,
+) -> AnswerGate | None:
+    """None unless all that is held out are raw files, of which the steps make an answer."""
+    if model.steps is None or model.steps.pipeline.missing:
+        return None
+    steps, samples = model.steps.pipeline, [probe.sample for probe in held_out if probe.sample]
+    labels = raw_files(samples, steps)
+    has_only_raw_files = bool(labels) and all(sample.file in labels for sample in samples)
+    if not has_only_raw_files or {s.kind for s in steps.steps[steps.call :]} <= _LIKE_THE_OUTPUT:
+        return None
+    context.progress("Working out the answers of the float32 file")
+    takes, expected = network_for(model.plan, model.output_names), {}
+    with running(runtime, exact, takes) as calls:
+        for file in labels:
+            try:
+                state = steps.prepare(file)
+                steps.infer(state, calls)
+                answer = steps.finish(state)
+            except errors.RunnerError as error:
+                context.caveat(
+                    f"The gate compared outputs and not answers. {labels[file]}: {error}"
+                )
+                return None
+            masks = [answer.pop("mask")] if "mask" in answer else []
+            has_channels = bool(masks) and state.values.shape[1] > 1
+            expected[file] = _Kept(answer | {"has_channels": has_channels}, store.keep(masks))
+    gate = AnswerGate(steps, takes, labels, expected)
+    return gate if gate._measure else None
+
+
+def on_answers(requirements: list[Requirement], asked: float | None) -> list[Requirement]:
+    """The answers take the place of the task's measure of the first output, if there is one."""
+    first = replace(requirements[0], name="the answers", is_on_answers=True)
+    if first.measure == "r2":
+        return [*requirements, replace(first, required=asked or 0.97)]
+    return [first, *requirements[1:]]
