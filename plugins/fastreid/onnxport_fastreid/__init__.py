@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 import onnxport
 from onnxport import Axis, Flag, Input, Pixels
+from onnxport_fastreid import steps
 
 if TYPE_CHECKING:
     from torch import nn
@@ -65,19 +66,14 @@ def build_model(options: Options) -> onnxport.Model:
         },
         measure="cosine" if gives_features else None,
         context=cfg,
+        steps=steps.steps_of(cfg, options.normalize),
     )
 
 
 @onnxport.hookimpl
 def make_dummy_inputs(options: Options, context: Any) -> dict[str, Input]:
-    size = context.INPUT.SIZE_TEST
-    height, width = size[0], size[-1]
-    shape = (
-        Axis("batch", options.batch_size or 1, dynamic=options.batch_size is None),
-        3,
-        Axis("height", height, dynamic=False),
-        Axis("width", width, dynamic=False),
-    )
+    batch = Axis("batch", options.batch_size or 1, dynamic=options.batch_size is None)
+    shape: list[int | Axis] = [batch, 3, *steps.spatial_axes(context)]
     return {"images": Input(shape, range=(0, 255), pixels=Pixels(interpolation="bicubic"))}
 
 
@@ -87,6 +83,15 @@ def patch_for_export(options: Options, model: nn.Module) -> None:
     backbone = getattr(model.model if options.normalize else model, "backbone", None)
     if deploy := getattr(backbone, "deploy", None):
         deploy(True)
+
+
+@onnxport.hookimpl
+def infer_with_framework(
+    options: Options, model: nn.Module, context: Any, path: Path
+) -> onnxport.Reference | None:
+    from onnxport_fastreid import reference
+
+    return reference.infer(model, context, path, options.normalize)
 
 
 @onnxport.hookimpl
