@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import onnxport
 from onnxport_mmaction._openmmlab import logs
@@ -16,6 +17,7 @@ __all__ = [
     "Options",
     "build_model",
     "import_framework",
+    "infer_with_framework",
     "make_dummy_inputs",
     "patch_for_export",
     "post_process",
@@ -35,8 +37,8 @@ def build_model(options: Options) -> onnxport.Model:
 
 
 @onnxport.hookimpl
-def make_dummy_inputs(context: onnxport.Inputs) -> onnxport.Inputs:
-    return context
+def make_dummy_inputs(context: Any) -> onnxport.Inputs:
+    return context.inputs
 
 
 @onnxport.hookimpl
@@ -55,6 +57,16 @@ def post_process(options: Options, onnx_model: ModelProto) -> None:
         nodes = onnx_model.graph.node
         lines = (f"{', '.join(n.output)} = {n.op_type}({', '.join(n.input)})" for n in nodes)
         onnxport.notice("\n    ".join(["The graph:", *lines]))
+
+
+@onnxport.hookimpl
+def infer_with_framework(
+    options: Options, model: Any, context: Any, path: Path
+) -> onnxport.Reference | None:
+    from onnxport_mmaction import reference
+
+    with logs.redirected():
+        return reference.infer(model.model, context.video_pipeline, path, options)
 
 
 @onnxport.hookimpl

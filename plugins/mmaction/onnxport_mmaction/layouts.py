@@ -19,6 +19,11 @@ class Layout:
     names: list[str]
     shape: list[int | Axis]
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        dims = zip(self.names, self.shape, strict=True)
+        return {name: dim.size if isinstance(dim, Axis) else dim for name, dim in dims}
+
     def __str__(self) -> str:
         return f"[{', '.join(self.names)}]"
 

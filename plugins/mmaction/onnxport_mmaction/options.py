@@ -33,7 +33,9 @@ class Options(onnxport.Options):
     with_preprocessing: bool = Field(
         False, description="Take pixels from 0 to 255, and normalize in the graph."
     )
-    labels: Path | None = Field(None, description="Class names for the metadata, one on each line.")
+    labels: Path | None = Field(
+        None, description="Class names: one on each line, `id: name`, or JSON."
+    )
     is_localizer: bool = Field(False, description="Not needed: the config says so.")
     show: bool = Field(False, description="List the graph's nodes in the summary.")
 

@@ -32,8 +32,8 @@ def test_pipeline(config: Any) -> list[dict[str, Any]]:
     return list((dataset or {}).get("pipeline") or named)
 
 
-def clips_of(config: Any) -> Clips:
-    steps = {str(step["type"]).rpartition(".")[2]: dict(step) for step in test_pipeline(config)}
+def clips_of(pipeline: list[dict[str, Any]]) -> Clips:
+    steps = {str(step["type"]).rpartition(".")[2]: dict(step) for step in pipeline}
     sampling = next((step for name, step in steps.items() if "Sample" in name), {})
     crop = next((name for name in steps if name in _CROPS), None)
     if crop:

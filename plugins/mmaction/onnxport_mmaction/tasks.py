@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from torch import Tensor, nn
 
 import onnxport
 from onnxport import Axis, Input, InputError, Inputs, Pixels
-from onnxport_mmaction import layouts
+from onnxport_mmaction import layouts, legacy, steps, videos
 from onnxport_mmaction._openmmlab import models
 from onnxport_mmaction.options import Options
-from onnxport_mmaction.pipeline import Clips, clips_of
+from onnxport_mmaction.pipeline import Clips, clips_of, test_pipeline
 
 _KINDS = {
     "Recognizer2D": "2d",
@@ -23,6 +24,13 @@ _KINDS = {
     "FastRCNN": "detector",
     **dict.fromkeys(("BMN", "TEM", "PEM"), "localizer"),
 }
+
+
+@dataclass(frozen=True)
+class Context:
+    inputs: Inputs
+    video_pipeline: list[dict[str, Any]]
+    """Empty unless the model takes the frames of a video."""
 
 
 class _Task(nn.Module):
@@ -72,8 +80,11 @@ class Detector(_Task):
 
 
 def wrap(model: Any, config: Any, options: Options) -> onnxport.Model:
-    kind, clips = _kind(model, options), clips_of(config)
-    layout = layouts.input_layout(model, kind, clips, options)
+    kind, pipeline = _kind(model, options), test_pipeline(config)
+    layout = layouts.input_layout(model, kind, clips_of(pipeline), options)
+    if options.shape and kind != "detector":
+        pipeline = videos.fitted(pipeline, layout)
+    clips = clips_of(pipeline)
     if options.with_preprocessing:
         models.require_normalization(model)
     values = (0, 255) if options.with_preprocessing else None
@@ -91,12 +102,21 @@ def wrap(model: Any, config: Any, options: Options) -> onnxport.Model:
         inputs = Inputs({**inputs.inputs, "boxes": boxes}, sampler=_boxes_inside_the_clips)
     else:
         task = Recognizer(model, options, adds_view=not {"views", "segments"} & set(layout.names))
+    labels = onnxport.read_labels(options.labels) if options.labels else ()
+    if kind == "localizer" and labels:  # Its outputs have no classes.
+        metadata["labels"], labels = labels, ()
+    takes_frames = kind in ("2d", "3d") and "color_order" in metadata and bool(clips.sampling)
+    video_pipeline = videos.for_video_files(pipeline) if takes_frames else []
+    if takes_frames and clips.length > 1 and legacy.is_legacy(config):
+        onnxport.notice("The file's steps place the clips as 1.x does, a few frames from 0.x.")
     return onnxport.Model(
         task,
         outputs=outputs,
         metadata={"layout": str(layout), **metadata},
         measure="top1" if isinstance(task, Recognizer) else None,
-        context=inputs,
+        context=Context(inputs, video_pipeline),
+        steps=steps.steps_of(model, video_pipeline, layout, options) if takes_frames else (),
+        labels=labels,
     )
 
 
@@ -158,9 +178,5 @@ def _metadata(model: Any, kind: str, clips: Clips, options: Options) -> dict[str
         averaged = options.average_clips and model.cls_head.average_clips
         metadata["softmax_inside"] = options.softmax or averaged == "prob"
         metadata["average_clips"] = averaged or "none"
-    if options.labels:
-        try:
-            metadata["labels"] = options.labels.read_text("utf-8-sig").strip().splitlines()
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"--labels {options.labels} cannot be read: {error}") from error
+        metadata["config_average_clips"] = model.cls_head.average_clips or "none"
     return metadata

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import onnxport
 from onnxport_mmocr._openmmlab import logs
@@ -12,7 +15,14 @@ from onnxport_mmocr.options import Options
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["Options", "build_model", "import_framework", "make_dummy_inputs", "patch_for_export"]
+__all__ = [
+    "Options",
+    "build_model",
+    "import_framework",
+    "infer_with_framework",
+    "make_dummy_inputs",
+    "patch_for_export",
+]
 
 
 @onnxport.hookimpl
@@ -25,17 +35,19 @@ def build_model(options: Options) -> onnxport.Model:
     with logs.redirected():
         built = building.build(options)
     if hasattr(built.model, "kie_head"):
-        return key_information.wrap(built, options)
-    if options.prep_dir:
+        model = key_information.wrap(built, options)
+    elif options.prep_dir:
         raise onnxport.InputError("--prep-dir is for SDMGR.", "Give other inputs with --samples.")
-    if hasattr(built.model, "decoder"):
-        return recognition.wrap(built, options)
-    return detection.wrap(built, options)
+    elif hasattr(built.model, "decoder"):
+        model = recognition.wrap(built, options)
+    else:
+        model = detection.wrap(built, options)
+    return replace(model, context=SimpleNamespace(inputs=model.context, built=built))
 
 
 @onnxport.hookimpl
-def make_dummy_inputs(context: onnxport.Inputs) -> onnxport.Inputs:
-    return context
+def make_dummy_inputs(context: Any) -> onnxport.Inputs:
+    return context.inputs
 
 
 @onnxport.hookimpl
@@ -46,6 +58,16 @@ def patch_for_export(model: nn.Module, stack: ExitStack) -> None:
     stack.enter_context(workarounds.exportable_operators())
     if isinstance(model, recognition.Recognizer):
         valid_widths.vectorize(model, stack)
+
+
+@onnxport.hookimpl
+def infer_with_framework(
+    options: Options, model: Any, context: Any, path: Path
+) -> onnxport.Reference | None:
+    from onnxport_mmocr import reference
+
+    with logs.redirected():
+        return reference.infer(context.built, path, options)
 
 
 @onnxport.hookimpl

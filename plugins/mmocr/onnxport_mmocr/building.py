@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 import onnxport
-from onnxport_mmocr import legacy
-from onnxport_mmocr._openmmlab import configs, models
+from onnxport_mmocr import legacy, legacy_pipeline
+from onnxport_mmocr._openmmlab import configs, models, pipelines
 from onnxport_mmocr.options import Options
 from onnxport_mmocr.workarounds import MMOCR
 
@@ -20,19 +20,22 @@ from onnxport_mmocr.workarounds import MMOCR
 class Built:
     model: Any
     pipeline: list[dict[str, Any]]
+    """As the config has it."""
+    inference_pipeline: list[dict[str, Any]]
+    """In the terms of 1.x, and without the loading of annotations."""
     is_legacy: bool
     """Whether the weights are from 0.x."""
 
 
 def build(options: Options) -> Built:
     config = configs.read(MMOCR, options.config, options.cfg_options)
-    dataset = config.get("data", {}).get("test", {})
-    pipeline = _flatten(config.get("test_pipeline") or dataset.get("pipeline") or [])
-    is_old_config = legacy.is_legacy(config)
+    pipeline, is_old_config = _test_pipeline(config), legacy.is_legacy(config)
+    current = legacy_pipeline.translate(pipeline, config.model) if is_old_config else pipeline
+    current = [step for step in current if "Annot" not in pipelines.name_of(step)]
     with tempfile.TemporaryDirectory() as folder:
         if is_old_config:
             legacy.translate(config, pipeline, Path(folder))
-        built = Built(models.build(MMOCR, config.model), pipeline, is_old_config)
+        built = Built(models.build(MMOCR, config.model), pipeline, current, is_old_config)
 
     if options.random_weights:
         return built
@@ -41,13 +44,23 @@ def build(options: Options) -> Built:
     def convert(state: dict[str, Tensor]) -> dict[str, Tensor]:
         # Weights from 0.x load without error under a 1.x config, but number the characters
         # differently. So the checkpoint decides whether they are translated, not the config.
-        built.is_legacy = legacy.has_old_weights(checkpoint, state, is_old_config)
+        built.is_legacy = legacy.has_old_weights(
+            checkpoint, state, built.model, is_old_config, options.weights_version
+        )
         return legacy.translate_weights(state, built.model) if built.is_legacy else state
 
     onnxport.load_weights(
         built.model, options, checkpoint, ignore=[models.EMA_KEYS], convert=convert
     )
     return built
+
+
+def _test_pipeline(config: Any) -> list[dict[str, Any]]:
+    """The data set's comes first. Some configs change it and leave `test_pipeline` behind."""
+    loader = config.get("test_dataloader") or {}
+    dataset = loader.get("dataset") or config.get("data", {}).get("test")
+    dataset = next(iter(dataset), {}) if isinstance(dataset, list) else dataset or {}
+    return _flatten(dataset.get("pipeline") or config.get("test_pipeline") or [])
 
 
 def _flatten(steps: list[Any]) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import onnxport
 from onnxport import Axis, InputError, Inputs
-from onnxport_mmocr import images
+from onnxport_mmocr import images, steps
 from onnxport_mmocr.building import Built
 from onnxport_mmocr.options import Options
 
@@ -35,4 +35,9 @@ def wrap(built: Built, options: Options) -> onnxport.Model:
         Detector(built, options),
         metadata={**images.metadata(built, options), "postprocessor": postprocessor},
         context=Inputs({"images": image}),
+        steps=[
+            *steps.before_the_network(built, images.pixels_of(built, options)),
+            {"kind": "run", "source": "network"},
+            steps.text_regions(head.postprocessor),
+        ],
     )

@@ -39,10 +39,10 @@ def image_input(
 ) -> Input:
     values = (0, 255) if options.with_preprocessing else None
     shape = (batch, channels_of(built.model), height, width)
-    return Input(shape, range=values, pixels=_pixels(built, options))
+    return Input(shape, range=values, pixels=pixels_of(built, options))
 
 
-def _pixels(built: Built, options: Options) -> Pixels:
+def pixels_of(built: Built, options: Options) -> Pixels:
     normalization = {} if options.with_preprocessing else models.normalization(built.model)
     keeps_aspect = any(step.get("keep_ratio") or "Pad" in step["type"] for step in built.pipeline)
     return Pixels(

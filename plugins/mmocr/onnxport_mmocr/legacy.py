@@ -11,6 +11,7 @@ from torch import Tensor
 
 import onnxport
 from onnxport import InputError
+from onnxport_mmocr import legacy_pipeline
 from onnxport_mmocr.workarounds import MMOCR
 
 UNKNOWN_CHARACTERS = 0xF0000
@@ -20,6 +21,14 @@ _CHARACTERS = {
     "DICT37": string.digits + string.ascii_lowercase + " ",
 }
 _MOVED_TO_POSTPROCESSOR = ("text_repr_type", "alpha", "beta", "score_thr", "num_reconstr_points")
+_KEPT_IN_HEAD = ("type", "in_channels", "with_bias", "out_channels")
+_ONLY_FOR_TRAINING = {"loss", "init_cfg", "train_cfg", "test_cfg", "decoding_type"}
+_DEFAULT_POSTPROCESSORS: dict[str, dict[str, Any]] = {
+    "DB": {"text_repr_type": "quad"},
+    "FCE": {"num_reconstr_points": 50, "alpha": 1.0, "beta": 2.0, "score_thr": 0.3},
+    "TextSnake": {},
+}
+_NEW_IN_1_X = ("ASTER", "SVTR")
 _DETECTORS = {"DBNet": "DB", "FCENet": "FCE", "TextSnake": "TextSnake"}
 
 
@@ -44,13 +53,7 @@ def translate(config: Any, pipeline: list[dict[str, Any]], folder: Path) -> None
             "Use a 1.x config with its own checkpoint. From 0.x, the plugin takes SDMGR, CRNNNet, "
             f"{', '.join(_DETECTORS)}.",
         )
-    if normalize := next((step for step in pipeline if step["type"] == "Normalize"), None):
-        model.data_preprocessor = {
-            "type": "mmengine.ImgDataPreprocessor",
-            "mean": normalize["mean"],
-            "std": normalize["std"],
-            "bgr_to_rgb": normalize.get("to_rgb", True) and len(normalize["mean"]) == 3,
-        }
+    model.data_preprocessor = legacy_pipeline.preprocessor(pipeline)
 
 
 def _key_information(model: Any, dataset: dict[str, Any], folder: Path) -> None:
@@ -81,14 +84,20 @@ def _key_information(model: Any, dataset: dict[str, Any], folder: Path) -> None:
 def _detector(model: Any) -> None:
     prefix = _DETECTORS[model.type]
     head = dict(model.pop("bbox_head"))
-    postprocessor = {"type": f"{prefix}Postprocessor", **head.get("postprocessor", {})}
-    postprocessor |= {key: head[key] for key in _MOVED_TO_POSTPROCESSOR if key in head}
-    kept = {
-        k: v for k, v in head.items() if k in ("type", "in_channels", "with_bias", "out_channels")
-    }
+    postprocessor = dict(head.pop("postprocessor", None) or _DEFAULT_POSTPROCESSORS[prefix])
+    postprocessor.setdefault("type", f"{prefix}Postprocessor")
+    postprocessor |= {key: head.pop(key) for key in _MOVED_TO_POSTPROCESSOR if key in head}
+    kept = {key: head.pop(key) for key in _KEPT_IN_HEAD if key in head}
     if prefix == "FCE":
-        kept["fourier_degree"] = head.get("fourier_degree", 5)
-        postprocessor["scales"] = head["scales"]
+        kept["fourier_degree"] = postprocessor["fourier_degree"] = head.pop("fourier_degree", 5)
+        postprocessor |= {"scales": head.pop("scales"), "nms_thr": head.pop("nms_thr", 0.1)}
+    if head.get("downsample_ratio") == 1:
+        del head["downsample_ratio"]
+    if others := sorted(head.keys() - _ONLY_FOR_TRAINING):
+        raise InputError(
+            f"The 0.x setting model.bbox_head.{others[0]} has no place in 1.x.",
+            "If inference does not need it, remove it from the config.",
+        )
     model.det_head = {**kept, "postprocessor": postprocessor}
 
 
@@ -121,19 +130,38 @@ def _write_dictionary(characters: Any, folder: Path) -> Path:
     return path
 
 
-def has_old_weights(checkpoint: Any, state: dict[str, Tensor], is_old_config: bool) -> bool:
-    """Whether MMOCR 0.x wrote the checkpoint, by the name of its head or else by its `meta`."""
+def has_old_weights(
+    checkpoint: Any, state: dict[str, Tensor], model: Any, is_old_config: bool, told: str | None
+) -> bool:
+    """Whether MMOCR 0.x wrote the checkpoint. `told` is the user's `--weights-version`."""
+    found = _version_of(checkpoint, state)
+    if found and told and found != told:
+        raise InputError(
+            f"The checkpoint shows that MMOCR {found} wrote it.", "Drop --weights-version."
+        )
+    if version := found or told:
+        return version == "0.x"
+    if is_old_config:
+        onnxport.notice("The checkpoint names no version, and only 0.x can train this config.")
+    elif type(model).__name__ not in _NEW_IN_1_X:
+        raise InputError(
+            "The checkpoint does not say which MMOCR wrote it. 0.x and 1.x have the same keys "
+            "here, and number the characters differently.",
+            "Pass --weights-version 0.x or --weights-version 1.x",
+        )
+    return is_old_config
+
+
+def _version_of(checkpoint: Any, state: dict[str, Tensor]) -> str | None:
     prefixes = {name.partition(".")[0] for name in state}
     if prefixes & {"bbox_head", "det_head", "kie_head"}:
-        return "bbox_head" in prefixes
+        return "0.x" if "bbox_head" in prefixes else "1.x"
     meta = checkpoint.get("meta") if isinstance(checkpoint, dict) else None
-    if meta and meta.keys() & {"mmcv_version", "mmocr_version", "mmengine_version"}:
-        return "mmengine_version" not in meta
-    onnxport.notice(
-        f"The checkpoint does not say which MMOCR wrote it. Like the config, it is taken as "
-        f"{'0.x' if is_old_config else '1.x'}."
-    )
-    return is_old_config
+    keys = set(meta) if isinstance(meta, dict) else set()
+    if "mmengine_version" in keys:
+        return "1.x"
+    # The script with which 0.x publishes a model leaves only CLASSES in its meta.
+    return "0.x" if keys & {"mmcv_version", "mmocr_version", "CLASSES"} else None
 
 
 def translate_weights(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
@@ -147,6 +175,10 @@ def translate_weights(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]
     head = "kie_head." if hasattr(model, "kie_head") else "det_head."
     # 0.x built SDMGR's backbone even where it had no use for it.
     unused = () if hasattr(model, "backbone") else ("backbone.", "neck.")
+    if count := sum(name.startswith(unused) for name in state):
+        onnxport.notice(
+            f"The checkpoint's {count} keys of a backbone that is never run were left out."
+        )
     return {
         name.replace("bbox_head.", head): tensor
         for name, tensor in state.items()

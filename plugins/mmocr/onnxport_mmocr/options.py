@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -30,6 +30,9 @@ class Options(onnxport.Options):
     )
     with_preprocessing: bool = Field(
         False, description="Take pixels from 0 to 255, and normalize in the graph."
+    )
+    weights_version: Literal["0.x", "1.x"] | None = Field(
+        None, description="The MMOCR that trained a recognizer, if its checkpoint does not say."
     )
     prep_dir: Path | None = Field(
         None, description="SDMGR: documents in relations/, texts/ and mask/, for the old interface."

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import onnxport
 from onnxport import Axis, Input, InputError, Inputs
-from onnxport_mmocr import images
+from onnxport_mmocr import images, steps
 from onnxport_mmocr.building import Built
 from onnxport_mmocr.options import Options
 
@@ -37,7 +37,7 @@ class Recognizer(images.ImageTask):
 
 
 def wrap(built: Built, options: Options) -> onnxport.Model:
-    height, width, is_free = _size(built.pipeline, options)
+    height, width, is_free = _size(built.inference_pipeline, options)
     axes = Axis("height", height, dynamic=False), Axis("width", width, min=height, dynamic=is_free)
     inputs = {"images": images.image_input(built, options, Axis("batch"), *axes)}
     parts = [type(part).__name__ for part in built.model.children()]
@@ -49,6 +49,15 @@ def wrap(built: Built, options: Options) -> onnxport.Model:
         metadata={**images.metadata(built, options), **_decoding(built.model.decoder)},
         measure="top1",
         context=Inputs(inputs, sampler=_widths_inside_the_images if len(inputs) > 1 else None),
+        steps=[
+            *steps.before_the_network(built, images.pixels_of(built, options)),
+            {
+                "kind": "run",
+                "source": "network",
+                "inputs": ["values", "valid_width"][: len(inputs)],
+            },
+            steps.text_decoding(built.model.decoder),
+        ],
     )
 
 

@@ -1,0 +1,97 @@
+"""From a video file to the label that `inference_recognizer` gives."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import onnxport
+import onnxport_runner
+from helpers import metadata
+from onnxport import VerificationError
+from onnxport.answers.generated import write_video
+
+CROPS = {"TSNHead": "TenCrop", "TSMHead": "ThreeCrop", "I3DHead": "ThreeCrop"}
+BACKBONES = {
+    "TSNHead": {"type": "ResNet"},
+    "TSMHead": {"type": "ResNetTSM", "num_segments": 2, "is_shift": False},
+    "I3DHead": {"type": "ResNet3dSlowOnly", "base_channels": 4},
+}
+
+
+def run(head, average="prob", **options):
+    is_3d, layout = head == "I3DHead", "NCTHW" if head == "I3DHead" else "NCHW"
+    segments = {"num_segments": 2} if head == "TSMHead" else {}
+    model = {
+        "type": "Recognizer3D" if is_3d else "Recognizer2D",
+        "backbone": {"depth": 18, "pretrained": None, "num_stages": 1, **BACKBONES[head]},
+        "cls_head": {"type": head, "num_classes": 7, "average_clips": average, **segments},
+        "data_preprocessor": {"type": "ActionDataPreprocessor", "format_shape": layout},
+    }
+    model["backbone"] |= {"out_indices": (0,), "dilations": (1,)}
+    for name in ("spatial_strides", "temporal_strides", "inflate") if is_3d else ("strides",):
+        model["backbone"][name] = (1,)
+    model["cls_head"]["in_channels"] = 4 if is_3d else 64
+    model["data_preprocessor"] |= {"mean": [120, 110, 100], "std": [50, 60, 70]}
+    pipeline = [
+        {"type": "DecordInit"},
+        {"type": "SampleFrames", "clip_len": 4 if is_3d else 1, "num_clips": 2, "test_mode": True},
+        {"type": "DecordDecode"},
+        {"type": "Resize", "scale": (-1, 32)},
+        {"type": CROPS[head], "crop_size": 32},
+        {"type": "FormatShape", "input_format": layout},
+        {"type": "PackActionInputs"},
+    ]
+    Path("config.py").write_text(f"model = {model!r}\ntest_pipeline = {pipeline!r}")
+    Path("videos").mkdir(exist_ok=True)
+    write_video(Path("videos/wide.mp4"))
+    write_video(Path("videos/tall.avi"), 90, 50, 3)
+    return onnxport.run(
+        "mmaction",
+        config="config.py",
+        random_weights=True,
+        samples="videos",
+        static=not options.get("average_clips"),
+        **options,
+    )
+
+
+@pytest.mark.parametrize(
+    ("head", "average", "options"),
+    [
+        ("TSNHead", "prob", {"softmax": True}),
+        ("TSMHead", "prob", {"input_format": "uint8-nhwc"}),
+        ("TSMHead", "score", {"average_clips": True, "with_preprocessing": True}),
+        ("I3DHead", "prob", {}),
+        ("I3DHead", "score", {"shape": [2, 3, 6, 24, 24]}),
+    ],
+    ids=str,
+)
+def test_the_label_is_the_framework_s(head, average, options):
+    assert run(head, average, **options).answers.checked == 2
+    assert len(onnxport_runner.load("tmp.onnx")("videos/wide.mp4")["top"]) == 5
+    facts = metadata("tmp.onnx")
+    assert facts["config_average_clips"] == average
+    if "shape" in options:
+        assert json.loads(facts["sampling"])["clip_len"] == 6
+
+
+def test_a_wrong_way_to_average_is_caught(monkeypatch):
+    from onnxport_mmaction.workarounds import import_framework
+
+    import_framework()
+    from onnxport_mmaction import steps
+
+    monkeypatch.setattr(steps, "_averaging", lambda *_: ["softmax", "average_rows"])
+    with pytest.raises(VerificationError, match="average_rows"):
+        run("TSNHead")
+
+
+def test_labels_with_ids_go_to_those_columns_and_videos_serve_the_gate(write):
+    Path("videos").mkdir()
+    for number in range(2):
+        write_video(Path(f"videos/{number}.mp4"), 40, 60 + 8 * number, 9)
+    result = run("I3DHead", labels=write("map.txt", "1: bend\n3: crouch\n"), precision="fp16")
+    assert json.loads(metadata("tmp.onnx")["labels"]) == ["0", "bend", "2", "crouch", "4", "5", "6"]
+    score = result.approximation.trials[-1].scores[0]
+    assert (score.output, score.measure, score.raw_files) == ("the answers", "top1", 3)
