@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnxport
@@ -12,25 +13,36 @@ from onnxport_monai.options import Options
 if TYPE_CHECKING:
     from onnxport_monai.source import Source
 
-__all__ = ["Options", "build_model", "import_framework", "make_dummy_inputs", "patch_for_export"]
+__all__ = [
+    "Options",
+    "build_model",
+    "import_framework",
+    "infer_with_framework",
+    "make_dummy_inputs",
+    "patch_for_export",
+]
 
 
 @onnxport.hookimpl
 def build_model(options: Options) -> onnxport.Model:
     import_monai()
-    from onnxport_monai import bundle, flexible_unet, networks
+    from onnxport_monai import bundle, flexible_unet, networks, steps, workflow
     from onnxport_monai.head import Head
 
     load = (
         bundle.load if options.bundle else networks.load if options.network else flexible_unet.load
     )
     source = load(options)
+    has_overlaps = source.workflow.has_overlapping_masks
+    workflow.require_fitting_head(source.workflow, options)
+    measure: Any = "channel_dice" if has_overlaps else "dice"
     facts = {"layout": "channels first", "activation": options.activation or "none"}
     return onnxport.Model(
         Head(source.network, source.output, options.activation, options.argmax).eval(),
         metadata={**facts, "argmax": options.argmax, **source.metadata},
-        measure="dice" if source.is_segmentation else None,
+        measure=measure if source.is_segmentation else None,
         context=source,
+        steps=steps.steps_of(source, options),
     )
 
 
@@ -55,6 +67,15 @@ def patch_for_export(stack: ExitStack) -> None:
         return stacked(self, field[:1], *args, **kwargs)
 
     stack.enter_context(patch.object(Warp, "get_reference_grid", shared))
+
+
+@onnxport.hookimpl
+def infer_with_framework(
+    options: Options, model: Any, context: Source, path: Path
+) -> onnxport.Reference | None:
+    from onnxport_monai import reference
+
+    return reference.infer(model, context, path, options) if context.workflow.before else None
 
 
 @onnxport.hookimpl

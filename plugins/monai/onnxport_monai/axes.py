@@ -12,7 +12,7 @@ from torch import nn
 from onnxport import Axis, Input, InputError
 from onnxport_monai.layers import convolutions
 from onnxport_monai.options import Options
-from onnxport_monai.source import Signal, Source
+from onnxport_monai.source import Signal, Source, zeros_for
 
 
 def described(source: Source, options: Options) -> dict[str, Input]:
@@ -29,16 +29,12 @@ def described(source: Source, options: Options) -> dict[str, Input]:
     ]
     return {
         name: Input(
-            [batch, *_channels(signal), *(spatial if signal.size == first.size else signal.size)],
+            [batch, *signal.channel_axes, *(spatial if signal.size == first.size else signal.size)],
             signal.dtype,
             range=signal.range,
         )
         for name, signal in source.inputs.items()
     }
-
-
-def _channels(signal: Signal) -> list[int]:
-    return [] if signal.channels is None else [signal.channels]
 
 
 def _multiples(source: Source, signal: Signal) -> list[int]:
@@ -73,15 +69,11 @@ def _feature_maps(source: Source) -> tuple[list[list[int]], Exception | None]:
         if len(shape) == rank and max(shape) > 1:  # not the pooled map of an attention block
             maps.append(shape)
 
-    inputs = [
-        torch.zeros(1, *_channels(signal), *signal.size, dtype=getattr(torch, signal.dtype))
-        for signal in source.inputs.values()
-    ]
     with ExitStack() as stack:
         for module in convolutions(source.network):
             stack.enter_context(module.register_forward_hook(note))
         try:
-            source.network(*inputs)
+            source.network(*zeros_for(source.inputs))
         except Exception as error:
             return maps, error
     return maps, None

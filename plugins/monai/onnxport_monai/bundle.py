@@ -12,11 +12,11 @@ from typing import Any
 
 from monai.bundle import ConfigParser
 from monai.networks import nets
-from torch import Tensor, nn
+from torch import nn
 
 import onnxport
 from onnxport import InputError
-from onnxport_monai import bundle_files, bundle_metadata, compatibility
+from onnxport_monai import bundle_files, bundle_metadata, compatibility, workflow
 from onnxport_monai.options import Options
 from onnxport_monai.source import Source
 from onnxport_monai.weights import load_weights
@@ -51,13 +51,18 @@ def load(options: Options) -> Source:
         )
     outputs: dict[str, Any] = data_format.get("outputs") or {"pred": {}}
     output, described = next(iter(outputs.items()))
+    parts = workflow.build(parser, options)
+    if is_fixed and (options.size or hasattr(parts.inferer, "roi_size")):
+        workflow.fit_to_size(parts, next(iter(inputs.values())).size)
     return Source(
         network,
         inputs,
         output,
         is_segmentation="segmentation" in str(described.get("format", "segmentation")),
         metadata=bundle_metadata.for_consumers(data_format, inputs, steps, read, is_fixed),
-        preprocess=_preprocessing(parser, files, options),
+        workflow=parts,
+        described_output=described,
+        files=files,
     )
 
 
@@ -164,20 +169,3 @@ def _weights(parser: Any, root: Path, network_id: str) -> Path:
             "Download them, pass --weights FILE, or try the network with --random-weights.",
         )
     return path
-
-
-def _preprocessing(
-    parser: Any, files: bundle_files.Files, options: Options
-) -> Callable[[Path], Tensor] | None:
-    if "preprocessing" not in parser.config:
-        return None
-    keys = [_reader(parser)(step["keys"]) for step in _steps(parser) if "keys" in step]
-    key = next((k[0] if isinstance(k, list | tuple) else k for k in keys if k), "image")
-
-    def preprocess(path: Path) -> Tensor:
-        assert files.root.exists()  # holding `files` keeps an unpacked zip in place
-        with compatibility.building("The bundle's preprocessing", options):
-            transform = parser.get_parsed_content("preprocessing")
-        return transform({key: str(path)})[key] if keys else transform(str(path))
-
-    return preprocess

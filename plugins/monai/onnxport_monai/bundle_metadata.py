@@ -86,10 +86,15 @@ def scaled(
     last: dict[str, Any] = next(
         (step for step in reversed(steps) if "Intensity" in step["_target_"]), {}
     )
+    name, first = next(iter(signals.items()))
+    kind = last.get("_target_", "").rpartition(".")[2]
+    if kind.startswith("NormalizeIntensity"):  # Its values have no bounds.
+        return signals | {name: replace(first, range=None)}
+    if re.fullmatch("ScaleIntensity[dD]?", kind):
+        last = {"minv": 0, "maxv": 1, **last}
     low, high = (read(last.get(a, last.get(b))) for a, b in (("b_min", "minv"), ("b_max", "maxv")))
     if low is None or high is None:
         return signals
-    name, first = next(iter(signals.items()))
     return signals | {name: replace(first, range=(float(low), float(high)))}
 
 

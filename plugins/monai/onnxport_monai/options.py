@@ -39,6 +39,9 @@ class Options(onnxport.Options):
         None, description="Apply it to the output."
     )
     argmax: bool = Field(False, description="Return labels instead of a channel per class.")
+    proj_attn: Literal["unused", "used"] | None = Field(
+        None, description="For a checkpoint from MONAI Generative: whether its model ran proj_attn."
+    )
 
     outpath: Path | None = Field(
         None, description="Like --output, but an existing file is refused."

@@ -10,6 +10,7 @@ import numpy as np
 from monai.transforms import LoadImage
 
 from onnxport import InputError
+from onnxport_monai.reference import preprocessed
 from onnxport_monai.source import Source
 
 _SUFFIXES = (
@@ -31,7 +32,16 @@ _POSITIONS = (0.5, 0.25, 0.75)
 
 def reader(source: Source) -> Callable[[Path], list[dict[str, Any]] | None]:
     name, signal = next(iter(source.inputs.items()))
-    load = source.preprocess or LoadImage(ensure_channel_first=True)
+    workflow = source.workflow
+
+    def load(path: Path) -> Any:
+        if reason := workflow.unbuilt.get("preprocessing"):
+            raise InputError(reason, "Mend that, or give prepared arrays as .npy.")
+        if not workflow.before:
+            return LoadImage(ensure_channel_first=True)(path)
+        if not hasattr(workflow.before[0], "keys"):
+            return workflow.preprocessing(str(path))
+        return preprocessed(source, path, {})[workflow.image_key]
 
     def read(path: Path) -> list[dict[str, Any]] | None:
         if not path.name.lower().endswith(_SUFFIXES):
@@ -56,6 +66,8 @@ def reader(source: Source) -> Callable[[Path], list[dict[str, Any]] | None]:
                 f"The sample {path} has {len(image)} channels, not {signal.channels}.",
                 "Convert it, or have onnxport do that: --pixels 0..1",
             )
+        if (axis := getattr(workflow.inferer, "spatial_dim", None)) is not None:
+            image = np.moveaxis(image, axis + 1, -1)
         cut = [_patch(image, signal.size, position) for position in _POSITIONS]
         patches = {patch.tobytes(): patch for patch in cut}  # a small image gives only one
         return [{name: patch[None]} for patch in patches.values()]

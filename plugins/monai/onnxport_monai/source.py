@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from onnxport_monai.workflow import Workflow
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,10 @@ class Signal:
     size: Sequence[int]
     dtype: str = "float32"
     range: tuple[float, float] | None = None
+
+    @property
+    def channel_axes(self) -> list[int]:
+        return [] if self.channels is None else [self.channels]
 
 
 @dataclass(frozen=True)
@@ -30,4 +37,41 @@ class Source:
     """The names of the spatial axes, in MONAI's order."""
     is_segmentation: bool = True
     metadata: dict[str, Any] = field(default_factory=dict)
-    preprocess: Callable[[Path], Tensor] | None = None
+    workflow: Workflow = field(default_factory=Workflow)
+    described_output: dict[str, Any] = field(default_factory=dict)
+    """What a bundle's metadata says about the first output."""
+    files: Any = None
+    """Holding them keeps an unpacked zip in place."""
+
+    @property
+    def signal(self) -> Signal:
+        return next(iter(self.inputs.values()))
+
+    @cached_property
+    def output_shape(self) -> tuple[int, ...]:
+        """Of the first output, without the batch. It costs a run, so few options ask for it."""
+        with torch.no_grad():
+            output = self.network.eval()(*zeros_for(self.inputs))
+        while not isinstance(output, Tensor):
+            output = next(iter(output.values() if isinstance(output, dict) else output))
+        return tuple(output.shape[1:])
+
+    @property
+    def gives_masks(self) -> bool:
+        """Metadata gives the scores of a classifier a shape such as [1, 4]."""
+        if shape := self.described_output.get("spatial_shape"):
+            return len(shape) == len(self.signal.size) and str(shape[0]) != "1"
+        return len(self.output_shape) > 1
+
+    @property
+    def labels(self) -> list[str]:
+        names = self.described_output.get("channel_def") or {}
+        count = self.output_shape[0]
+        return [str(names.get(str(index), index)) for index in range(count)] if names else []
+
+
+def zeros_for(inputs: dict[str, Signal]) -> list[Tensor]:
+    return [
+        torch.zeros(1, *signal.channel_axes, *signal.size, dtype=getattr(torch, signal.dtype))
+        for signal in inputs.values()
+    ]

@@ -1,0 +1,134 @@
+"""A bundle's own preprocessing, inferer and post-processing on a raw file."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import nibabel
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.networks import one_hot
+from monai.transforms import AsDiscreted, Compose, Invertd
+
+import onnxport
+from onnxport_monai import steps
+from onnxport_monai.options import Options
+from onnxport_monai.source import Source
+from onnxport_monai.transforms import AFTER, name_of
+
+
+def infer(head: Any, source: Source, path: Path, options: Options) -> onnxport.Reference:
+    workflow, stages = source.workflow, dict[str, Any]()
+    key = workflow.prediction_key
+
+    def network(batch: torch.Tensor) -> torch.Tensor:
+        output = next(iter(head(batch).values()))
+        output = output[0] if isinstance(output, list) else output
+        return one_hot(output, source.output_shape[0]) if options.argmax else output
+
+    with _intensities_not_inverted(source):
+        data = preprocessed(source, path, stages)
+        image = data[workflow.image_key]
+        prediction = workflow.inferer(image.as_tensor()[None].clone(), network)[0]
+        if not options.argmax:
+            stages[name_of(workflow.inferer)] = prediction.numpy().copy()
+        data[key] = MetaTensor(prediction, meta=image.meta)
+        names = workflow.sources(workflow.after)
+        for transform, name in zip(workflow.after, names, strict=True):
+            if name_of(transform) == "AsDiscreted" and not source.gives_masks:
+                break
+            if name_of(transform) not in _KNOWN:
+                return onnxport.Reference(np.asarray(image), {}, stages)
+            if not steps.is_done_in_the_file(transform, options):
+                data = transform(data)
+                stages[name] = np.array(data[key])
+        for step in steps.to_mask(source, options) if source.gives_masks else ():
+            data = _as_transform(step, source)(data)
+    return onnxport.Reference(
+        np.asarray(image), _answer(np.asarray(data[key]), source, path), stages
+    )
+
+
+_KNOWN = {*AFTER, "Lambdad"}
+
+
+def preprocessed(source: Source, path: Path, stages: dict[str, Any]) -> dict[str, Any]:
+    workflow = source.workflow
+    with _as_the_bundle_takes_it(source, path) as given:
+        data = {workflow.image_key: given}
+        waiting = None
+        for transform, name in zip(workflow.before, workflow.sources(workflow.before), strict=True):
+            data = transform(data)
+            values = np.array(data[workflow.image_key])
+            if name_of(transform) == "LoadImaged":
+                waiting = name  # The runner's first step also puts the channels first.
+            if (
+                waiting
+                and len(values) == source.signal.channels
+                and values.ndim > steps.grid_rank(source)
+            ):
+                stages[waiting], waiting = values, None
+            if name_of(transform) != "LoadImaged":
+                stages[name] = values
+    return data
+
+
+@contextmanager
+def _as_the_bundle_takes_it(source: Source, path: Path) -> Iterator[str | list[str]]:
+    """Some bundles, such as BraTS, stack a file for each channel. A sample has all in one."""
+    names = list(map(name_of, source.workflow.before))
+    moves_channels = (
+        "EnsureChannelFirstd" in names or source.workflow.before[0]._loader.ensure_channel_first
+    )
+    channels = source.signal.channels or 1
+    if moves_channels or channels == 1 or not path.name.lower().endswith((".nii", ".nii.gz")):
+        yield str(path)
+        return
+    volume: Any = nibabel.load(path)
+    if volume.shape[-1] != channels:
+        yield str(path)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        files = [str(Path(folder, f"{channel}.nii")) for channel in range(channels)]
+        for file, plane in zip(files, nibabel.four_to_three(volume), strict=True):
+            plane.set_data_dtype(np.float32)
+            nibabel.save(plane, file)
+        yield files
+
+
+@contextmanager
+def _intensities_not_inverted(source: Source) -> Iterator[None]:
+    """In MONAI 1.6.2, Invertd also undoes NormalizeIntensityd, on the prediction.
+
+    That scales probabilities by the scan's own statistics, which no bundle was written for.
+    """
+    with ExitStack() as stack:
+        for transform in source.workflow.before:
+            if name_of(transform) == "NormalizeIntensityd" and hasattr(transform, "inverse"):
+                stack.enter_context(transform.normalizer.trace_transform(False))
+                stack.enter_context(patch.object(transform, "inverse", dict))
+        yield
+
+
+def _as_transform(step: dict[str, Any], source: Source) -> Any:
+    workflow = source.workflow
+    key = workflow.prediction_key
+    if step["kind"] == "restore":
+        is_nearest = step["filter"] == "nearest"
+        return Invertd(key, Compose(workflow.before), workflow.image_key, nearest_interp=is_nearest)
+    return AsDiscreted(key, argmax=step["kind"] == "argmax", threshold=step.get("value"))
+
+
+def _answer(values: Any, source: Source, path: Path) -> dict[str, Any]:
+    if not source.gives_masks:
+        return {"index": int(values.argmax()), "score": float(values.max())}
+    mask = values[0] if len(values) == 1 else np.moveaxis(values, 0, -1)
+    is_image = not path.name.lower().endswith((".nii", ".nii.gz"))
+    mask = mask.swapaxes(0, 1) if is_image else mask
+    return {"mask": mask.astype(int) if np.array_equal(mask, np.rint(mask)) else mask}
