@@ -16,10 +16,17 @@ import census_cases
 
 def row(model: dict) -> str:
     if model["status"] != "verified":
-        return f"{model['status']} | | | {' '.join(model['message'].split())}"
+        return f"{model['status']} | | | | {' '.join(model['message'].split())}"
     result = model["result"]
     error = result["verification"]["largest_error"]
-    return f"verified | {error:.0e} | {result['seconds']:.0f} | {'; '.join(result['repairs'])}"
+    figures = f"{error:.0e} | {result['seconds']:.0f} | {answers_of(result)}"
+    return f"verified | {figures} | {'; '.join(result['repairs'])}"
+
+
+def answers_of(result: dict) -> str:
+    if (answers := result.get("answers")) is None:
+        return "no steps"
+    return f"{answers['checked']} checked" if answers["checked"] else answers["not_checked"]
 
 
 def main() -> None:
@@ -42,10 +49,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         zoo = Path(arguments.keep or folder) / "census.yaml"
         zoo.parent.mkdir(parents=True, exist_ok=True)
+        for model in models:
+            model["options"] |= census_cases.raw_samples(model, zoo.parent.absolute() / "raw")
         zoo.write_text(json.dumps({"format": 1, "models": models}, default=str))
         command = [sys.executable, "-m", "onnxport", "batch", zoo, "--json", *flags]
         told = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
-    print("| Model | Outcome | Error | Seconds | Repairs or reason |\n|---|---|---|---|---|")
+    print(
+        "| Model | Outcome | Error | Seconds | Answers | Repairs or reason |\n" + "|---" * 6 + "|"
+    )
     for model in told["models"]:
         print(f"| {model['name']} | {row(model)} |")
 

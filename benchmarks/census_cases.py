@@ -1,9 +1,12 @@
 """The models of the census. Each case is a name, a plugin and that plugin's options."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from onnxport.answers.generated import write_raw_files
 
 Case = tuple[str, str, dict[str, Any]]
 
@@ -74,6 +77,23 @@ abinet_20e_st-an_mj
 robustscanner_resnet31_5e_st-sub_mj-sub_sa_real max_seq_len=4 hybrid_decoder.max_seq_len=4 \
 position_decoder.max_seq_len=4
 """
+# The rank and the channels of the raw files of each bundle whose preprocessing is all steps.
+BUNDLES_WITH_STEPS = {
+    "brats_mri_segmentation": (3, 4),
+    "breast_density_classification": (2, 3),
+    "classification_template": (2, 1),
+    "endoscopic_inbody_classification": (2, 3),
+    "endoscopic_tool_segmentation": (2, 3),
+    "pediatric_abdominal_ct_segmentation": (3, 1),
+    "prostate_mri_anatomy": (3, 1),
+    "renalStructures_UNEST_segmentation": (3, 1),
+    "segmentation_template": (3, 1),
+    "spleen_ct_segmentation": (3, 1),
+    "swin_unetr_btcv_segmentation": (3, 1),
+    "ventricular_short_axis_3label": (3, 1),
+    "wholeBody_ct_segmentation": (3, 1),
+    "wholeBrainSeg_Large_UNEST_segmentation": (3, 1),
+}
 TOKENS = ["input_ids:1x32:int64", "attention_mask:1x32:int64"]
 
 
@@ -141,6 +161,7 @@ def mmaction() -> Iterator[Case]:
                 f"{steps}.{cut[0]}.clip_len={cut[1]}",
                 f"{steps}.{crop}.crop_size={cut[2]}",
             ]
+            overrides += [] if "keypoint" in config else [f"{steps}.{crop - 1}.scale=(-1,{cut[2]})"]
         if "ava21" in config:
             overrides = ["test_dataloader.dataset.pipeline.2.scale=(-1,64)"]
         yield (
@@ -153,6 +174,9 @@ def mmaction() -> Iterator[Case]:
 def mmocr() -> Iterator[Case]:
     for config, *cut in map(str.split, MMOCR.strip().splitlines()):
         overrides = [f"model.decoder.{setting}" for setting in cut]
+        if name := re.match("dbnet|psenet|fcenet|textsnake|panet", config):
+            size = "short_size=128" if name[0] == "panet" else "scale=(320,160)"
+            overrides.append(f"test_dataloader.dataset.pipeline.1.{size}")
         yield config, "mmocr", {"config": config, "random_weights": True, "cfg_options": overrides}
 
 
@@ -160,3 +184,22 @@ def fastreid(checkout: Path) -> Iterator[Case]:
     for config in sorted((checkout / "configs").glob("*/*.yml")):
         name = f"{config.parent.name}/{config.stem}"
         yield name, "fastreid", {"config_file": config, "random_weights": True}
+
+
+def raw_samples(model: dict[str, Any], folder: Path) -> dict[str, Path]:
+    """Generated files for each case whose steps can read some, so that its answers are checked."""
+    name = model["name"].partition("/")[2]
+    decoder: dict[str, Any] | None = None
+    if model["plugin"] == "fastreid" or (model["plugin"] == "mmocr" and "sdmgr" not in name):
+        decoder = {"kind": "decode_image"}
+    elif model["plugin"] == "mmaction" and re.search("kinetics|sthv|ucf", name):
+        decoder = None if re.search("audio|ava21", name) else {"kind": "decode_video"}
+    elif name in BUNDLES_WITH_STEPS:
+        rank, channels = BUNDLES_WITH_STEPS[name]
+        decoder = {"kind": "decode_grid", "rank": rank, "channels": channels}
+    if decoder is None:
+        return {}
+    files = folder / "-".join(map(str, decoder.values()))
+    if not files.exists():
+        write_raw_files(decoder, files)
+    return {"samples": files}
