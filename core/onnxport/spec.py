@@ -124,9 +124,11 @@ class Reference:
     `inputs` is what the model got as its first input: all views of the file, or the whole volume
     if a window slides over it. `answer` has the keys of the runner's answer to compare.
     `stages` are the values after some steps, keyed by those steps' `source` and in the runner's
-    layout. They are compared too, and tell which step is the first to differ.
+    layout. They are compared too, and tell which step is the first to differ. `caveat` is a
+    sentence for the record, if this inference is not quite the one that the user's config asks for.
     """
 
     inputs: Array
     answer: Mapping[str, Any]
     stages: Mapping[str, Array] = field(default_factory=dict)
+    caveat: str = ""

@@ -22,8 +22,8 @@ class Batcher:
     """
 
     def __init__(self, inference: Inference, network: Network) -> None:
-        self._inference, self._network = inference, network
-        self._is_allowed = isinstance(inference, Run) and network.has_a_row_for_each_row
+        self._inference, self._network = inference, inference.adapted(network)
+        self._is_allowed = isinstance(inference, Run) and self._network.has_a_row_for_each_row
         self._is_tested = False
 
     def can_join(self, group: Sequence[Data], data: Data) -> bool:

@@ -40,8 +40,8 @@ class Data:
     is_width_first: bool = False
     undo: list[Callable[[Data, str | None], Array]] = field(default_factory=list)
     """For each change of the grid, what takes `values` back, given a filter in place of its own."""
-    tie_shift: float = 0.0
-    """Added to each position before it is rounded to its nearest neighbour, to find exact ties."""
+    tie_shift: float | tuple[float, ...] = 0.0
+    """Added to a position before it is rounded to its nearest neighbour, to find exact ties."""
     outputs: dict[str, Array] = field(default_factory=dict)
     answer: Answer | None = None
 

@@ -36,11 +36,15 @@ def resized_grid(values: Array, size: Sequence[int], filter: str, corners: bool 
 
 
 def transformed_grid(
-    values: Array, matrix: Array, size: Sequence[int], filter: str, tie_shift: float = 0.0
+    values: Array,
+    matrix: Array,
+    size: Sequence[int],
+    filter: str,
+    tie_shift: float | Sequence[float] = 0.0,
 ) -> Array:
     """`matrix` is affine, from the indices of the new grid to those of the old."""
     require_room((*values.shape[:2], *size))
-    linear, offset = matrix[:-1, :-1], matrix[:-1, -1] + (filter == "nearest") * tie_shift
+    linear, offset = matrix[:-1, :-1], matrix[:-1, -1] + (filter == "nearest") * np.array(tie_shift)
     if np.abs(linear - np.diag(np.diag(linear))).max() * max(size) > _NO_SHEAR:
         transform, order = library("scipy.ndimage").affine_transform, int(filter == "linear")
         planes = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -52,6 +52,11 @@ class Network:
         """Only then can the results of a call on several files be told apart."""
         first = list(self.inputs[0].shape[:1])
         return first != [None] and all(list(out.shape[:1]) == first for out in self.outputs)
+
+    def with_batch_axis(self) -> Network:
+        """For a file that has none: the same file, as one that takes a batch of exactly 1."""
+        inputs = [replace(tensor, shape=[1, *tensor.shape]) for tensor in self.inputs]
+        return replace(self, inputs=inputs, infer=lambda feed: self.infer([a[0] for a in feed]))
 
     def rows_per_call(self, row_bytes: int) -> int:
         allowed = self._range_of(self.inputs[0].shape[0])

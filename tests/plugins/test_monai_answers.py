@@ -1,6 +1,7 @@
 """From a NIfTI file or an image to the bundle's own mask or label."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import nibabel
@@ -108,7 +109,34 @@ def test_the_mask_is_the_bundle_s_and_lies_on_the_original_grid():
 )
 def test_the_steps_follow_the_options(options):
     make_bundle(SPLEEN)
-    assert run(**options).answers.checked == 1
+    result = run(**options)
+    assert result.answers.checked == 1
+    assert any("answers were made with" in caveat for caveat in result.verification.caveats)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_ties_between_nearest_neighbours_excuse_no_shifted_mask(monkeypatch, shift):
+    from onnxport_monai import reference
+
+    nearest = (INVERT[0], INVERT[1] | {"nearest_interp": True})
+    before = on(
+        "image", *LOAD, ("Spacingd", {"pixdim": [1.74, 2.26, 4.62]}), ("ScaleIntensityd", {})
+    )
+    after = on("pred", ("AsDiscreted", {"argmax": True}), nearest)
+    make_bundle({"preprocessing": before, "inferer": WINDOW, "postprocessing": after})
+    right = reference._answer
+    monkeypatch.setattr(
+        reference, "_answer", lambda mask, *rest: right(np.roll(mask, shift, 1), *rest)
+    )
+    with pytest.raises(VerificationError, match="mask differs") if shift else nullcontext():
+        assert run().answers.checked == 1
+
+
+def test_a_missing_step_after_the_network_leaves_the_outputs():
+    make_bundle(SPLEEN | {"postprocessing": on("pred", ("Lambdad", {"func": "$lambda x: x * x"}))})
+    assert "a step is missing" in run().answers.not_checked
+    with pytest.warns(UserWarning, match="Lambdad"):
+        assert onnxport_runner.load("model.onnx")("scans/a.nii.gz")["missing_step"] == "Lambdad"
 
 
 def test_a_bundle_without_postprocessing_still_gives_a_mask():
@@ -202,7 +230,7 @@ def test_a_misread_transform_is_caught(monkeypatch):
     monkeypatch.setitem(
         transforms.AFTER, "Invertd", lambda *_: [{"kind": "restore", "filter": "nearest"}]
     )
-    with pytest.raises(VerificationError, match=r"restore, for Invertd.*of the mask differs"):
+    with pytest.raises(VerificationError, match=r"restore, for Invertd"):
         run()
 
 

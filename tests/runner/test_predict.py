@@ -16,10 +16,11 @@ from torchvision import transforms
 
 import onnxport
 import onnxport_runner
-from helpers import IMAGES, Lambda, Net, export, metadata
+from helpers import Lambda, Net, export, metadata
 from onnxport import Axis, Input, InputError, Model
 from onnxport_runner.cli import main
 
+PHOTOS = Input((Axis("batch", max=8), 3, 32, 32))
 LABELS = ["cat", "café", "猫", "=1+1", "two\twords"]
 TORCHVISION = transforms.Compose(
     [
@@ -35,8 +36,7 @@ TORCHVISION = transforms.Compose(
 def exported(tmp_path_factory):
     torch.manual_seed(0)
     model, path = Net().eval(), tmp_path_factory.mktemp("runner") / "net.onnx"
-    images = Input((Axis("batch"), 3, 32, 32))
-    onnxport.export(Model(model, labels=LABELS), images, path, pixels="imagenet crop=0.875")
+    onnxport.export(Model(model, labels=LABELS), PHOTOS, path, pixels="imagenet crop=0.875")
     return model, path
 
 
@@ -162,11 +162,11 @@ def test_a_package_can_add_a_kind_of_step(model, write, monkeypatch):
     wanted = onnxport_runner.load("net.onnx")(255 - skimage.data.chelsea())
     steps = json.loads(metadata("net.onnx")["onnxport_steps"])["steps"]
     steps.insert(1, {"kind": "negative"})
-    export(Model(model, steps=steps), Input((Axis("batch"), 3, 32, 32)))
+    export(Model(model, steps=steps), PHOTOS)
     assert onnxport_runner.load("model.onnx")("photos/cat.png") == wanted
 
 
-@pytest.mark.parametrize("batch", [Axis("batch"), 2], ids=["free", "fixed"])
+@pytest.mark.parametrize("batch", [Axis("batch", max=4), 2], ids=["free", "fixed"])
 @pytest.mark.parametrize("mixes", [False, True])
 def test_an_answer_does_not_depend_on_the_files_beside_it(model, batch, mixes):
     net = Lambda(lambda x: model(x - mixes * x.mean()), net=model)
@@ -178,17 +178,26 @@ def test_an_answer_does_not_depend_on_the_files_beside_it(model, batch, mixes):
 
 
 def test_bytes_in_the_file_give_the_same_answer(model):
-    labelled, images = Model(model, labels=LABELS), Input((Axis("batch"), 3, 32, 32))
-    export(labelled, images, pixels="imagenet crop=0.875", input_format="uint8-nhwc")
+    labelled = Model(model, labels=LABELS)
+    export(labelled, PHOTOS, pixels="imagenet crop=0.875", input_format="uint8-nhwc")
     one, other = (
         onnxport_runner.load(name)("photos/cat.png") for name in ("net.onnx", "model.onnx")
     )
     assert one["score"] == pytest.approx(other["score"], abs=1e-6)
 
 
+def test_an_image_in_a_list_goes_to_the_model_whole(model):
+    net = Lambda(lambda images: model(images[0][None]), net=model)
+    given = ([Input((3, Axis("height", 24, max=32), 16))],)
+    export(net, given, pixels="0..1", input_format="uint8-nhwc", samples="photos")
+    image = transforms.ToTensor()(Image.open("photos/cat.png").resize((16, 24), Image.BILINEAR))
+    (got,) = onnxport_runner.load("model.onnx")("photos/cat.png")["outputs"].values()
+    np.testing.assert_allclose(got, net([image]).detach(), atol=1e-5)
+
+
 def test_probabilities_get_no_second_softmax(model):
     net = Lambda(lambda x: model(x).softmax(1), net=model)
-    export(Model(net, labels=LABELS), IMAGES, pixels="0..1")
+    export(Model(net, labels=LABELS), Input((1, 3, 16, 16)), pixels="0..1")
     top = onnxport_runner.load("model.onnx")("photos/cat.png")["top"]
     image = transforms.ToTensor()(Image.open("photos/cat.png").resize((16, 16), Image.BILINEAR))
     assert top[0]["score"] == pytest.approx(float(net(image[None]).max()), abs=1e-6)

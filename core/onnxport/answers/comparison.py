@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from onnxport._runner import data, network, pipeline
-from onnxport.answers.distance import Answer, Difference, differences
+from onnxport.answers.distance import differences
+from onnxport.answers.ties import MARGIN, Ties
 from onnxport.building.inputs.pixels import prepared
 from onnxport.spec import Array, Input, Reference
 
 _BEFORE_THE_NETWORK = 1e-4
 """Of the largest value. One level of an image's 255 is forty times that."""
 _AFTER_THE_NETWORK = 1e-3
-_TIE_MARGIN = 4
-"""Rounding explains a difference of up to so many times what it is seen to change by itself."""
 _MOSTLY = 0.5
-_TIE_SHIFT = 1e-6
 
 
 class Differs(Exception):
@@ -49,10 +46,16 @@ class FileComparison:
         self._require_same_input(state.values)
         self.steps.infer(state, calls)
         self._watch(self.steps.call, state)
-        raw = state.values
+        ties = Ties(self.steps, replace(state), self.noise)
         answer = self.steps.finish(state, self._watch)
-        if found := differences(answer, self.reference.answer):
-            self._require_ties(found, answer, replace(state, values=raw, answer=None))
+        # Where a step is missing, the steps end before the framework's answer.
+        if self.steps.missing or not (found := differences(answer, self.reference.answer)):
+            return
+        for difference in ties.unexplained(answer, self.reference.answer):
+            self._agreed, last = self._suspicion or (self._agreed, len(self.steps.steps) - 1)
+            raise Differs(f"{self._blamed(last)}: {difference.text}")
+        self.is_tied = True
+        self.is_undecided = min(difference.share for difference in found) > _MOSTLY
 
     def _watch(self, position: int, state: data.Data) -> None:
         step, following = self.steps.steps[position], self.steps.steps[position + 1 : position + 2]
@@ -62,16 +65,16 @@ class FileComparison:
         if position < self.steps.call:
             problem = _problem(state.values, wanted, _BEFORE_THE_NETWORK)
         else:
-            problem = _problem(state.values, wanted, _AFTER_THE_NETWORK, _TIE_MARGIN * self.noise)
+            problem = _problem(state.values, wanted, _AFTER_THE_NETWORK, MARGIN * self.noise)
         if problem and _is_decoder_noise(step, state.values, wanted):
             self.decodes_otherwise, state.values, problem = True, wanted, None
         if not problem:
             self._agreed = position
-        elif position <= self.steps.call and not getattr(step, "classes", None):
-            raise Differs(f"{self._blamed(position)}: {problem}")
-        else:
-            # Labels may differ through ties, which only the whole answer can show.
+        elif any(map(_can_tie, self.steps.steps[self.steps.call : position + 1])):
+            # Whether that is only a tie shows in the whole answer.
             self._suspicion = self._suspicion or (self._agreed, position)
+        else:
+            raise Differs(f"{self._blamed(position)}: {problem}")
 
     def _require_same_input(self, values: Array) -> None:
         own = prepared(np.rint(values), self.from_bytes) if self.from_bytes else values
@@ -81,29 +84,6 @@ class FileComparison:
                     problem += ". The colour order is swapped"
             raise Differs(f"{self._blamed(self.steps.call - 1)}: {problem}")
         self._agreed = self.steps.call - 1
-
-    def _require_ties(self, found: list[Difference], answer: Answer, state: data.Data) -> None:
-        moved = [
-            d for other in self._with_other_rounding(state) for d in differences(other, answer)
-        ]
-        for difference in found:
-            by_rounding = max((d.share for d in moved if d.key == difference.key), default=0.0)
-            if difference.share > _TIE_MARGIN * by_rounding:
-                self._agreed, last = self._suspicion or (self._agreed, len(self.steps.steps) - 1)
-                raise Differs(f"{self._blamed(last)}: {difference.text}")
-        self.is_tied = True
-        self.is_undecided = min(difference.share for difference in found) > _MOSTLY
-
-    def _with_other_rounding(self, state: data.Data) -> Iterator[Answer]:
-        raw, rng = state.values, np.random.default_rng(0)
-        for _ in range(2 if raw.size > 2**22 else 8):
-            moves = np.zeros((), raw.dtype)
-            if raw.dtype.kind == "f":
-                reach = 2 * self.noise + 4 * np.spacing(np.abs(raw))
-                moves = reach * (2 * rng.random(raw.shape, np.float32) - 1)
-            for sign in (1, -1):
-                values = raw + moves if sign > 0 else raw - moves
-                yield self.steps.finish(replace(state, values=values, tie_shift=sign * _TIE_SHIFT))
 
     def _blamed(self, last: int) -> str:
         first = min(self._agreed + 1, last)
@@ -126,6 +106,12 @@ def _problem(own: Array, wanted: Array, share: float, noise: float = 0.0) -> str
     if error <= share * largest + noise:
         return None
     return f"its values are up to {error:.3g} from the framework's, which reach {largest:.3g}"
+
+
+def _can_tie(step: pipeline.Step) -> bool:
+    settings = step.to_dict()
+    picks = step.kind in ("argmax", "threshold") or settings.get("classes")
+    return bool(picks or settings.get("filter") == "nearest")
 
 
 def _is_decoder_noise(step: object, own: Array, wanted: Array) -> bool:

@@ -146,6 +146,8 @@ def _compare(comparison: FileComparison, file: Path, label: str, calls: network.
             f"On {label}, the file's steps do not give the framework's own answer. {error}.",
             "The graph itself is right. The steps are the plugin's, so report this to its author.",
         ) from error
+    if comparison.reference.caveat:
+        context.caveat(comparison.reference.caveat)
     if comparison.decodes_otherwise:
         context.caveat(
             "The runner's decoder and the framework's give slightly other pixels for some "

@@ -33,6 +33,7 @@ from onnxport.building.model.snapshot import Snapshot
 from onnxport.building.runner import Runner
 from onnxport.building.steps.assembly import FileSteps, assemble
 from onnxport.building.steps.classes import classifying_steps, labels_of
+from onnxport.building.steps.pixel_steps import takes_one_image
 from onnxport.building.weights import tracking
 from onnxport.building.weights.activity import UnloadedWeights
 from onnxport.building.weights.untrained import rescale_random_weights
@@ -190,12 +191,14 @@ def _with_steps(model: PreparedModel, has_own_pixels: bool) -> PreparedModel:
     if model.built.labels:
         labels = labels_of(model.built.labels, scores_at(1.0), model.output_names[0])
         metadata["labels"] = labels
-        given = given or [{"kind": "run", "output": kept[0]}, *classifying_steps(scores_at)]
-    given = given or [{"kind": "run", "output": kept[0]}]
-    if steps := assemble(given, model.plan, kept, labels, has_own_pixels):
+    run = {"kind": "run", "output": kept[0]}
+    if labels and not given and takes_one_image(model.plan):
+        if model.plan.specs[0].pixels:
+            given = [run, *classifying_steps(scores_at)]
+        else:
+            context.notice("The file has labels, and needs --pixels to answer images with them.")
+    if steps := assemble(given or [run], model.plan, kept, labels, has_own_pixels):
         metadata[vocabulary.METADATA_KEY] = steps.text
-    elif labels and not model.built.steps:
-        context.notice("The file has labels but no steps. For a model of images, add --pixels.")
     return replace(model, steps=steps, metadata=metadata)
 
 

@@ -61,7 +61,7 @@ def _record_rows(record: Record) -> list[tuple[str, str]]:
     if record.verification:
         rows += text.verification_rows(record.verification, record.axes, record.approximation)
     if record.answers:
-        rows.append(("answers", text.answers_text(record.answers)))
+        rows.append(("answers", text.answers_text(record.answers, record.approximation)))
     return rows
 
 

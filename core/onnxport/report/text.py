@@ -46,7 +46,7 @@ def rows_of(result: Result) -> list[tuple[str, str]]:
     if result.verification:
         rows += verification_rows(result.verification, result.axes, result.approximation)
     if result.answers:
-        rows.append(("answers", answers_text(result.answers)))
+        rows.append(("answers", answers_text(result.answers, result.approximation)))
     if result.repairs:
         rows.append(("repairs", "; ".join(result.repairs)))
     rows += [("note", notice) for notice in result.notices]
@@ -75,13 +75,14 @@ def verification_rows(
     return rows + [(name, f"{x:.4f} on the samples") for name, x in checked.agreement.items()]
 
 
-def answers_text(check: AnswerCheck) -> str:
+def answers_text(check: AnswerCheck, approximation: Approximation | None) -> str:
     if not check.checked:
         return one_line(f"not checked: {check.not_checked}")
     among = f" of {check.raw_files}" if check.checked < check.raw_files else ""
     files = "raw file" if check.raw_files == 1 else "raw files"
     ties = f"; on {check.tied}, up to ties" if check.tied else ""
-    return f"checked against the framework's own on {check.checked}{among} {files}{ties}"
+    exact = "the float32 graph's, " if approximation else ""
+    return f"{exact}checked against the framework's own on {check.checked}{among} {files}{ties}"
 
 
 def _paths_text(paths: list[PathInfo]) -> str:

@@ -37,8 +37,8 @@ def build_model(options: Options) -> onnxport.Model:
 
 
 @onnxport.hookimpl
-def make_dummy_inputs(context: Any) -> onnxport.Inputs:
-    return context.inputs
+def make_dummy_inputs(context: onnxport.Inputs) -> onnxport.Inputs:
+    return context
 
 
 @onnxport.hookimpl
@@ -66,7 +66,7 @@ def infer_with_framework(
     from onnxport_mmaction import reference
 
     with logs.redirected():
-        return reference.infer(model.model, context.video_pipeline, path, options)
+        return reference.infer(model.model, context, path, options)
 
 
 @onnxport.hookimpl

@@ -14,11 +14,11 @@ from mmengine.dataset import Compose
 import onnxport
 from onnxport_mmaction._openmmlab import pipelines
 from onnxport_mmaction.options import Options
+from onnxport_mmaction.tasks import Context
 
 
-def infer(
-    model: Any, pipeline: list[dict[str, Any]], path: Path, options: Options
-) -> onnxport.Reference:
+def infer(model: Any, context: Context, path: Path, options: Options) -> onnxport.Reference:
+    pipeline = context.video_pipeline
     stages: dict[str, Any] = {}
     inputs: list[Any] = []
     sampler = next(name for name in map(pipelines.name_of, pipeline) if "Sample" in name)
@@ -45,4 +45,4 @@ def infer(
         clips = clips.flip(-preprocessor.mean.ndim) if preprocessor.to_rgb else clips
     best = scores.topk(min(len(scores), 5)).values
     answer = {"index": int(sample.pred_label), "top": [{"score": s} for s in best.tolist()]}
-    return onnxport.Reference(clips.numpy(), answer, stages)
+    return onnxport.Reference(clips.numpy(), answer, stages, context.caveat)

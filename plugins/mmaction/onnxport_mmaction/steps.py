@@ -17,7 +17,7 @@ def steps_of(model: Any, pipeline: Steps, layout: Layout, options: Options) -> S
     """The file takes a few frames or one view in a row, so a video fills several rows."""
     sizes = layout.sizes
     groups = [sizes[name] for name in ("views", "segments", "frames") if name in sizes]
-    takes_all_views = options.average_clips and not options.shape
+    takes_all_views = options.average_clips and not (options.shape or options.static)
     rows = [1, -1, *groups[1:]] if takes_all_views else [-1, *groups]
     return [
         *pipelines.translated(pipeline, _TRANSLATORS),

@@ -26,11 +26,12 @@ _KINDS = {
 }
 
 
-@dataclass(frozen=True)
-class Context:
-    inputs: Inputs
+@dataclass(frozen=True, kw_only=True)
+class Context(Inputs):
     video_pipeline: list[dict[str, Any]]
     """Empty unless the model takes the frames of a video."""
+    caveat: str
+    """How that pipeline is not the config's own."""
 
 
 class _Task(nn.Module):
@@ -107,14 +108,18 @@ def wrap(model: Any, config: Any, options: Options) -> onnxport.Model:
         metadata["labels"], labels = labels, ()
     takes_frames = kind in ("2d", "3d") and "color_order" in metadata and bool(clips.sampling)
     video_pipeline = videos.for_video_files(pipeline) if takes_frames else []
+    caveat = ""
     if takes_frames and clips.length > 1 and legacy.is_legacy(config):
-        onnxport.notice("The file's steps place the clips as 1.x does, a few frames from 0.x.")
+        caveat = "The file's steps place the clips as 1.x does, a few frames from 0.x."
+        onnxport.notice(caveat)
+    elif pipeline != test_pipeline(config):
+        caveat = "MMAction2's answers were made with the frames and the crop of --shape."
     return onnxport.Model(
         task,
         outputs=outputs,
         metadata={"layout": str(layout), **metadata},
         measure="top1" if isinstance(task, Recognizer) else None,
-        context=Context(inputs, video_pipeline),
+        context=Context(**vars(inputs), video_pipeline=video_pipeline, caveat=caveat),
         steps=steps.steps_of(model, video_pipeline, layout, options) if takes_frames else (),
         labels=labels,
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import onnxport
@@ -42,12 +41,12 @@ def build_model(options: Options) -> onnxport.Model:
         model = recognition.wrap(built, options)
     else:
         model = detection.wrap(built, options)
-    return replace(model, context=SimpleNamespace(inputs=model.context, built=built))
+    return replace(model, context=building.Context(**vars(model.context), built=built))
 
 
 @onnxport.hookimpl
-def make_dummy_inputs(context: Any) -> onnxport.Inputs:
-    return context.inputs
+def make_dummy_inputs(context: onnxport.Inputs) -> onnxport.Inputs:
+    return context
 
 
 @onnxport.hookimpl

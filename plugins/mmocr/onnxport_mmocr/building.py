@@ -25,6 +25,12 @@ class Built:
     """In the terms of 1.x, and without the loading of annotations."""
     is_legacy: bool
     """Whether the weights are from 0.x."""
+    config: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context(onnxport.Inputs):
+    built: Built
 
 
 def build(options: Options) -> Built:
@@ -35,7 +41,7 @@ def build(options: Options) -> Built:
     with tempfile.TemporaryDirectory() as folder:
         if is_old_config:
             legacy.translate(config, pipeline, Path(folder))
-        built = Built(models.build(MMOCR, config.model), pipeline, current, is_old_config)
+        built = Built(models.build(MMOCR, config.model), pipeline, current, is_old_config, config)
 
     if options.random_weights:
         return built

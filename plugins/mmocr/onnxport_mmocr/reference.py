@@ -67,7 +67,9 @@ def infer(built: Built, path: Path, options: Options) -> onnxport.Reference | No
         images = images * preprocessor.std + preprocessor.mean
     if is_recognizer and answer:
         answer = {"text": answer["text"], "score": float(np.nan_to_num(answer["scores"]))}
-    return onnxport.Reference(images.numpy(), answer, stages)
+    is_translated = built.pipeline[-1:] != built.inference_pipeline[-1:]
+    caveat = "The answers are those of MMOCR 1.x on the translated config." if is_translated else ""
+    return onnxport.Reference(images.numpy(), answer, stages, caveat)
 
 
 _EXPRESSED = ("CTCPostProcessor", "AttentionPostprocessor", "DBPostprocessor")
@@ -75,6 +77,11 @@ _EXPRESSED = ("CTCPostProcessor", "AttentionPostprocessor", "DBPostprocessor")
 
 class _NoAnswer(Exception):
     pass
+
+
+def _own_dataset(built: Built) -> Any:
+    dataset = (built.config.get("test_dataloader") or {}).get("dataset") or {}
+    return dataset if dataset.get("pipeline") else None
 
 
 def _inferencer(built: Built, is_recognizer: bool) -> Any:
@@ -85,8 +92,8 @@ def _inferencer(built: Built, is_recognizer: bool) -> Any:
     kind = TextRecInferencer if is_recognizer else TextDetInferencer
     # Its constructor would build a second model and change mmengine's scope for good.
     inferencer = object.__new__(kind)
-    dataset = {"pipeline": copy.deepcopy(built.inference_pipeline)}
-    config = Config({"test_dataloader": {"dataset": dataset}})
+    dataset = _own_dataset(built) or {"pipeline": built.inference_pipeline}
+    config = Config({"test_dataloader": {"dataset": copy.deepcopy(dataset)}})
     inferencer.model, inferencer.visualizer, inferencer.num_unnamed_imgs = built.model, None, 0
     inferencer.pipeline = inferencer._init_pipeline(config)
     inferencer.collate_fn = inferencer._init_collate(config)

@@ -34,7 +34,8 @@ def build_model(options: Options) -> onnxport.Model:
     )
     source = load(options)
     has_overlaps = source.workflow.has_overlapping_masks
-    workflow.require_fitting_head(source.workflow, options)
+    if (options.argmax or options.activation) and source.gives_masks:
+        workflow.require_fitting_head(source.workflow, options)
     measure: Any = "channel_dice" if has_overlaps else "dice"
     facts = {"layout": "channels first", "activation": options.activation or "none"}
     return onnxport.Model(

@@ -43,19 +43,26 @@ def infer(head: Any, source: Source, path: Path, options: Options) -> onnxport.R
         for transform, name in zip(workflow.after, names, strict=True):
             if name_of(transform) == "AsDiscreted" and not source.gives_masks:
                 break
-            if name_of(transform) not in _KNOWN:
-                return onnxport.Reference(np.asarray(image), {}, stages)
+            if name_of(transform) not in (*AFTER, "Lambdad"):
+                return onnxport.Reference(np.asarray(image), {}, stages, _caveat(source, options))
             if not steps.is_done_in_the_file(transform, options):
                 data = transform(data)
                 stages[name] = np.array(data[key])
         for step in steps.to_mask(source, options) if source.gives_masks else ():
             data = _as_transform(step, source)(data)
     return onnxport.Reference(
-        np.asarray(image), _answer(np.asarray(data[key]), source, path), stages
+        np.asarray(image),
+        _answer(np.asarray(data[key]), source, path),
+        stages,
+        _caveat(source, options),
     )
 
 
-_KNOWN = {*AFTER, "Lambdad"}
+def _caveat(source: Source, options: Options) -> str:
+    changes = ["the file's size in place of its own"] if source.workflow.is_refitted else []
+    if hasattr(source.workflow.inferer, "roi_size") and (options.activation or options.argmax):
+        changes.append("its windows blended after --activation or --argmax")
+    return f"The bundle's answers were made with {' and '.join(changes)}." if changes else ""
 
 
 def preprocessed(source: Source, path: Path, stages: dict[str, Any]) -> dict[str, Any]:
@@ -83,11 +90,10 @@ def preprocessed(source: Source, path: Path, stages: dict[str, Any]) -> dict[str
 def _as_the_bundle_takes_it(source: Source, path: Path) -> Iterator[str | list[str]]:
     """Some bundles, such as BraTS, stack a file for each channel. A sample has all in one."""
     names = list(map(name_of, source.workflow.before))
-    moves_channels = (
-        "EnsureChannelFirstd" in names or source.workflow.before[0]._loader.ensure_channel_first
-    )
+    stacks_files = names[0] == "LoadImaged" and "EnsureChannelFirstd" not in names
+    stacks_files = stacks_files and not source.workflow.before[0]._loader.ensure_channel_first
     channels = source.signal.channels or 1
-    if moves_channels or channels == 1 or not path.name.lower().endswith((".nii", ".nii.gz")):
+    if not stacks_files or channels == 1 or not path.name.lower().endswith((".nii", ".nii.gz")):
         yield str(path)
         return
     volume: Any = nibabel.load(path)

@@ -106,6 +106,8 @@ def _after(source: Source, options: Options, call: str) -> Steps:
         steps.append({"kind": "one_hot", "classes": source.output_shape[0]})
     if options.activation and workflow.activation not in (None, options.activation):
         return [_missing(f"the bundle's {workflow.activation}, in place of {options.activation}")]
+    if options.activation and not workflow.activation and workflow.has_overlapping_masks:
+        return [_missing("the bundle's threshold, which is on logits")]
     for transform, name in zip(workflow.after, workflow.sources(workflow.after), strict=True):
         found: Steps | None = None
         if is_done_in_the_file(transform, options):

@@ -29,6 +29,8 @@ class Workflow:
     prediction_key: str = _PREDICTION
     unbuilt: dict[str, str] = field(default_factory=dict)
     """The reason for each part that could not be built."""
+    is_refitted: bool = False
+    """Its windows or its resizing were changed to the file's size."""
 
     def sources(self, transforms: Sequence[Any]) -> list[str]:
         """A name for each transform that no other has."""
@@ -82,11 +84,17 @@ def build(parser: Any, options: Options) -> Workflow:
 def fit_to_size(workflow: Workflow, size: Sequence[int]) -> None:
     """A file with fixed axes takes only its own size, whatever the bundle infers on."""
     if hasattr(workflow.inferer, "roi_size"):
+        workflow.is_refitted = not _is_same(workflow.inferer.roi_size, size)
         workflow.inferer.roi_size = workflow.inferer.orig_roi_size = tuple(size)
         workflow.inferer.roi_weight_map = None
         return
     for transform in [t for t in workflow.before if name_of(t) == "Resized"][-1:]:
+        workflow.is_refitted = not _is_same(transform.resizer.spatial_size, size)
         transform.resizer.spatial_size = tuple(size)
+
+
+def _is_same(own: Any, size: Sequence[int]) -> bool:
+    return list(size) == ([own] * len(size) if isinstance(own, int) else list(own))
 
 
 def require_fitting_head(workflow: Workflow, options: Options) -> None:
@@ -104,7 +112,8 @@ def require_fitting_head(workflow: Workflow, options: Options) -> None:
 
 
 def _flattened(transform: Any) -> list[Any]:
-    if type(transform) is Compose:
+    """A lazy Compose resamples once for all its parts, so it is not the same as they are."""
+    if type(transform) is Compose and not transform.lazy:
         return [inner for part in transform.transforms for inner in _flattened(part)]
     return [] if transform is None else [transform]
 

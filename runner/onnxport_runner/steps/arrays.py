@@ -44,7 +44,7 @@ class GroupRows(Step):
     kind: ClassVar[str] = "group_rows"
 
     sizes: list[Annotated[int, Between(-1, 2**14)]]
-    """One may be -1, for what is left. An empty list removes an axis of length 1."""
+    """One may be -1, for what is left."""
 
     def apply(self, data: Data) -> None:
         data.values = data.values.reshape(*self.sizes, *data.values.shape[1:])

@@ -32,6 +32,10 @@ class Inference(Step):
     def infer(self, data: Data, network: Network) -> None:
         raise NotImplementedError
 
+    def adapted(self, network: Network) -> Network:
+        """The network as one whose first axis counts this step's rows."""
+        return network
+
     def some_rows(self, data: Data, count: int) -> list[Array]:
         """The network's inputs with up to `count` of the rows that `infer` would send."""
         raise NotImplementedError
@@ -44,9 +48,13 @@ class Run(Inference):
     kind: ClassVar[str] = "run"
 
     inputs: list[Literal["values", "valid_width"]] = field(default_factory=lambda: ["values"])
+    has_batch_axis: bool = True
+
+    def adapted(self, network: Network) -> Network:
+        return network if self.has_batch_axis else network.with_batch_axis()
 
     def infer(self, data: Data, network: Network) -> None:
-        self.accept(data, network(self.feed(data)), network)
+        self.accept(data, self.adapted(network)(self.feed(data)), network)
 
     def feed(self, data: Data) -> list[Array]:
         widths = np.full(len(data.values), data.width - data.padded_columns)

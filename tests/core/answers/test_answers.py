@@ -34,7 +34,7 @@ def build_model(options):
 @onnxport.hookimpl
 def make_dummy_inputs(options):
     pixels = onnxport.Pixels(mean=(100, 110, 120), std=(50,), bgr=options.fault == "colour")
-    return onnxport.Input((onnxport.Axis("batch"), 3, 16, 16), pixels=pixels)
+    return onnxport.Input((onnxport.Axis("batch", max=2), 3, 16, 16), pixels=pixels)
 
 @onnxport.hookimpl
 def infer_with_framework(options, model, path):

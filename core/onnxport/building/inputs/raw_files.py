@@ -9,7 +9,13 @@ from onnxport._support import context
 from onnxport.building.inputs.pixels import PIXELS_ADVICE
 from onnxport.building.inputs.plan import Plan
 from onnxport.building.steps.assembly import network_for
-from onnxport.building.steps.pixel_steps import geometry_steps, scaling_steps, takes_one_image
+from onnxport.building.steps.pixel_steps import (
+    Entry,
+    call_of,
+    geometry_steps,
+    scaling_steps,
+    takes_one_image,
+)
 from onnxport.errors import InputError
 from onnxport.spec import Feed
 
@@ -19,13 +25,10 @@ _ROWS_PER_FILE = 3
 
 def read(path: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Feed | None:
     """None for a kind of file that is no sample."""
-    is_image = pipeline.Pipeline(_steps([{"kind": "decode_image"}])).takes(path)
+    is_image = _pipeline([{"kind": "decode_image"}, {"kind": "run"}]).takes(path)
     if steps and steps.can_prepare and steps.takes(path):
-        feed = _rows(path, steps)
         try:
-            takes = network_for(plan)
-            takes.require_fit(feed)
-            return [network.cast(*pair) for pair in zip(feed, takes.inputs, strict=True)]
+            return _fitted(_rows(path, steps), steps, plan)
         except errors.BadFile as error:
             if not (is_image and plan.specs[0].pixels and len(plan.specs) == 1):
                 raise InputError(
@@ -47,12 +50,22 @@ def _at_the_typical_size(path: Path, plan: Plan) -> Feed:
         )
     if spec.pixels is None:
         raise InputError(f"The sample {path} is an image, which must be prepared.", PIXELS_ADVICE)
-    steps = pipeline.Pipeline(_steps([*geometry_steps(spec), *scaling_steps(spec)]))
-    return [network.cast(_rows(path, steps)[0], network_for(plan).inputs[0])]
+    steps = _pipeline([*geometry_steps(spec), *scaling_steps(spec), call_of(spec)])
+    return _fitted(_rows(path, steps), steps, plan)
 
 
-def _steps(entries: list[dict[str, object]]) -> list[pipeline.Step]:
-    return vocabulary.parse([*entries, {"kind": "run"}])
+def _pipeline(entries: list[Entry]) -> pipeline.Pipeline:
+    return pipeline.Pipeline(vocabulary.parse(entries))
+
+
+def _fitted(rows: Feed, steps: pipeline.Pipeline, plan: Plan) -> Feed:
+    """With the types and the rank of the inputs. Raises `BadFile` if a size is out of range."""
+    takes = network_for(plan)
+    steps.inference.adapted(takes).require_fit(rows)
+    return [
+        network.cast(array if array.ndim == len(tensor.shape) else array[0], tensor)
+        for array, tensor in zip(rows, takes.inputs, strict=True)
+    ]
 
 
 def _rows(path: Path, steps: pipeline.Pipeline) -> Feed:

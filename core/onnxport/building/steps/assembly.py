@@ -14,11 +14,13 @@ from onnxport._support.dtypes import numpy_dtype
 from onnxport.building.inputs.plan import Plan
 from onnxport.building.steps.pixel_steps import (
     Entry,
+    call_of,
     geometry_steps,
     scaling_steps,
     takes_one_image,
 )
 from onnxport.errors import InputError, listing
+from onnxport.spec import Feed
 
 _CALLS = ("run", "sliding_window")
 _TRIAL_IMAGES = ((90, 200, 3), (200, 90, 3))
@@ -48,23 +50,39 @@ def assemble(
     if call is None:
         raise InputError("The plugin's steps never call the network.", "Add a step of kind run.")
     before, rest = entries[:call], _fitted(entries[call:], kept_outputs, labels)
-    spec = plan.specs[0]
-    if spec.pixels is None:
-        return _noticed(FileSteps(_parsed([*before, *rest]))) if before else None
+    spec, reason = plan.specs[0], ""
+    if has_own_pixels:
+        reason = "--pixels replaces the framework's way to prepare an image"
+    elif entries[call].get("output", 0) not in kept_outputs:
+        reason = "--outputs leaves out the output that the answer is made from"
 
-    steps = FileSteps(_parsed([*before, *scaling_steps(spec), *rest])) if before else None
-    if steps and not (takes_one_image(plan) and (has_own_pixels or _has_other_size(steps, plan))):
-        return _noticed(steps)
-    inputs = rest[0].get("inputs", ["values"])
-    if not takes_one_image(plan) or len(inputs) != len(plan.specs):
-        return None
-    reason = "--pixels replaces the framework's way to prepare an image" if has_own_pixels else ""
-    if steps and not reason:
-        reason = "the file has a fixed size, and the framework's preparation gives others"
+    steps = None
+    if before:
+        scaling = scaling_steps(spec) if spec.pixels else []
+        steps = FileSteps(_parsed([*before, *scaling, *rest]), reason)
+    is_image = spec.pixels is not None and takes_one_image(plan)
+    if is_image and (steps is None or has_own_pixels):
+        steps = _from_pixels(plan, rest, reason)
+    elif is_image and steps and _has_other_size(steps, plan):
         context.notice("The file's steps resize to its fixed size, where the config has others.")
-    run = {"kind": "run", "inputs": inputs, "output": rest[0]["output"]}
-    entries = [*geometry_steps(spec), *scaling_steps(spec), run, *rest[1:]]
-    return _noticed(FileSteps(_parsed(entries), reason))
+        reason = "the file has a fixed size, and the framework's preparation gives others"
+        steps = _from_pixels(plan, rest, reason)
+    if steps and (missing := steps.pipeline.missing):
+        names = listing(dict.fromkeys(step.name for step in missing))
+        context.notice(f"No step can express {names}, so the file's consumer must supply that.")
+    return steps
+
+
+def _from_pixels(plan: Plan, rest: list[Entry], reason: str) -> FileSteps | None:
+    """The image is brought to the input's typical size, and so needs no sliding window."""
+    spec, (call, *after) = plan.specs[0], rest
+    inputs = call.get("inputs", ["values"])
+    if len(inputs) != len(plan.specs):
+        return None
+    run = call_of(spec) | {"inputs": inputs, "output": call["output"]}
+    votes = [{"kind": "one_hot", "classes": call["classes"]}] if call.get("classes") else []
+    entries = [*geometry_steps(spec), *scaling_steps(spec), run, *votes, *after]
+    return FileSteps(_parsed(entries), reason)
 
 
 def _fitted(rest: list[Entry], kept_outputs: Sequence[int], labels: Sequence[str]) -> list[Entry]:
@@ -116,13 +134,6 @@ def _trial_shapes(steps: pipeline.Pipeline) -> Iterator[tuple[int, ...]]:
             continue  # The export itself needs no codec, so a missing one must not stop it.
 
 
-def _noticed(steps: FileSteps) -> FileSteps:
-    if missing := steps.pipeline.missing:
-        names = listing(dict.fromkeys(step.name for step in missing))
-        context.notice(f"No step can express {names}, so the file's consumer must supply that.")
-    return steps
-
-
 def network_for(plan: Plan, output_names: Sequence[str] = ()) -> network.Network:
     """What the file takes. Replace its `infer` to run it."""
     inputs = [
@@ -131,4 +142,9 @@ def network_for(plan: Plan, output_names: Sequence[str] = ()) -> network.Network
     ]
     ranges = {n: network.AxisRange(a.min, a.max, a.multiple) for n, a in plan.axes.items()}
     outputs = [network.Tensor(name, "", ()) for name in output_names]
-    return network.Network(inputs, outputs, lambda feed: [], ranges)
+    return network.Network(inputs, outputs, _nothing, ranges)
+
+
+def _nothing(feed: Feed) -> Feed:
+    """A lambda could not be sent to a child process."""
+    return []

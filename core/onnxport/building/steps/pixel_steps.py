@@ -17,6 +17,10 @@ def takes_one_image(plan: Plan) -> bool:
     return len(shape) == 4 or is_in_list
 
 
+def call_of(spec: Input) -> Entry:
+    return {"kind": "run", "has_batch_axis": len(spec.shape) > 3}
+
+
 def geometry_steps(spec: Input) -> list[Entry]:
     """From an image file to RGB at the input's typical size."""
     pixels = spec.pixels
@@ -37,8 +41,6 @@ def geometry_steps(spec: Input) -> list[Entry]:
         steps.append({"kind": "pad", "value": mean[::-1] if pixels.bgr else mean, **size})
     else:
         steps.append(resize)
-    if len(spec.shape) == 3:
-        steps.append({"kind": "group_rows", "sizes": []})
     return steps
 
 
@@ -46,9 +48,11 @@ def scaling_steps(spec: Input) -> list[Entry]:
     """From RGB with the channels last to the input itself."""
     pixels = spec.pixels
     assert pixels is not None
-    axis = pixels.channel_axis % len(spec.shape)
+    # The steps keep an axis of rows, also for an image in a list, which has none.
+    rank = max(len(spec.shape), 4)
+    axis = pixels.channel_axis % len(spec.shape) + rank - len(spec.shape)
     steps: list[Entry] = [{"kind": "reverse", "axis": -1}] if pixels.bgr else []
-    if axis != len(spec.shape) - 1:
+    if axis != rank - 1:
         steps.append({"kind": "move_axis", "axis": -1, "to": axis})
     if set(pixels.mean) != {0} or set(pixels.std) != {1}:
         mean, std = list(map(float, pixels.mean)), list(map(float, pixels.std))
