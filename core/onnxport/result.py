@@ -101,6 +101,10 @@ class AnswerCheck:
     raw_files: int = 0
     tied: int = 0
     """On how many of those the answers differ by no more than rounding explains."""
+    tied_share: float = 0.0
+    """The most of one answer that so differs, as of the elements of a mask."""
+    caveats: list[str] = field(default_factory=list)
+    """Each way in which the check says less than it seems to."""
     not_checked: str = ""
     """The reason, if none was checked."""
 

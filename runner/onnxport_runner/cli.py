@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .data import Answer, Data
 from .drawing import draw_answer
-from .errors import BadFile, RunnerError, brief
+from .errors import BadFile, BadModel, RunnerError, brief
 from .files import InputFile, find_files, places_for, require_apart
 from .lines import json_line, printable, summary
 from .network import DEFAULT_BATCH
@@ -102,7 +102,8 @@ def _predict(arguments: argparse.Namespace) -> int:
 
 
 def _files(arguments: argparse.Namespace, pipeline: Pipeline) -> list[InputFile]:
-    files, others = find_files(arguments.paths, pipeline.takes)
+    results = [path for path in (arguments.out, arguments.draw) if path]
+    files, others = find_files(arguments.paths, pipeline.takes, results)
     if not files:
         raise RunnerError(f"No file was found. The model takes {', '.join(pipeline.suffixes)}.")
     if others:
@@ -110,6 +111,8 @@ def _files(arguments: argparse.Namespace, pipeline: Pipeline) -> list[InputFile]
     if arguments.stack:
         if pipeline.steps[0].kind != "decode_grid":
             raise RunnerError("--stack is for models that take volumes. Drop it.")
+        if any(path.is_dir() for path in arguments.paths):
+            raise RunnerError("--stack needs the channels in their order. Name each file.")
         return [InputFile(files[0].path, files[0].name, [file.path for file in files])]
     return files
 
@@ -125,10 +128,12 @@ def _places(
         _tell("Note: No mask is written without --out.")
     masks = places_for(files, arguments.out, mask_suffix) if arguments.out else []
     pictures = places_for(files, arguments.draw, lambda _: ".png") if arguments.draw else []
-    if pictures and pictures[0].suffix.lower() not in (".png", ".jpg"):
+    if pictures and pictures[0].suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise RunnerError("--draw takes a folder, or a name that ends in .png or .jpg.")
     read = [path for file in files for path in (file.path, *file.channels)]
-    require_apart([arguments.model, *read], [*masks, *pictures])
+    # A file that is named outright may replace an earlier one, wherever it lies.
+    named = [path for path in (arguments.out, arguments.draw) if path]
+    require_apart(read, [*masks, *pictures], named)
     return dict(enumerate(masks)), dict(enumerate(pictures))
 
 
@@ -146,8 +151,10 @@ def _written(
         if picture:
             draw_answer(pipeline, outcome, picture)
             answer["picture"] = str(picture)
-    except (BadFile, ValueError) as error:
-        return {"error": str(error)}
+    except Exception as error:
+        if isinstance(error, BadModel):
+            raise
+        return {"error": brief(error)}
     return answer
 
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import RunnerError
+from .steps.decoding import IMAGE_SUFFIXES
+from .steps.volumes import NIFTI_SUFFIXES
 
+_FILE_SUFFIXES = (*IMAGE_SUFFIXES, *NIFTI_SUFFIXES, ".npy", ".nrrd", ".mha", ".dcm")
 _CLUTTER = (".", "__MACOSX", "Thumbs.db")
 
 
@@ -25,14 +29,17 @@ class InputFile:
 
 
 def find_files(
-    paths: Sequence[Path], takes: Callable[[Path], bool]
+    paths: Sequence[Path], takes: Callable[[Path], bool], results: Sequence[Path]
 ) -> tuple[list[InputFile], list[Path]]:
-    """The files to run, and the others in their folders. A file that is named is always run."""
+    """The files to run, and the others in their folders. A file that is named is always run.
+
+    The folders of `results` are not entered, since they may hold those of an earlier run.
+    """
     found, others = [], []
     for given in paths:
         if not given.is_dir():
             found.append(InputFile(given, Path(given.name)))
-        for path in _walk(given, set()) if given.is_dir() else ():
+        for path in _walk(given, {path.resolve() for path in results}) if given.is_dir() else ():
             if takes(path):
                 found.append(InputFile(path, path.relative_to(given)))
             else:
@@ -54,25 +61,28 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 def places_for(
     files: Sequence[InputFile], target: Path, suffix_of: Callable[[Path], str]
 ) -> list[Path]:
-    """`target` is a folder, unless it has a suffix that can be written."""
-    if target.name.lower().endswith((".png", ".jpg", ".nii", ".nii.gz", ".npy")):
+    """`target` is a folder, unless its suffix is that of an image or a volume."""
+    if target.name.lower().endswith(_FILE_SUFFIXES):
         if len(files) > 1:
             raise RunnerError(f"{target} is one file for {len(files)} inputs. Give a folder.")
         return [target]
     places: dict[Path, None] = {}
     for file in files:
-        stem = Path(file.name.name.removesuffix(".gz")).stem
+        stem = Path(re.sub(r"(?i)\.gz$", "", file.name.name)).stem
         names = (f"{stem}{f'-{n}' if n > 1 else ''}{suffix_of(file.path)}" for n in range(1, 10**9))
         candidates = (target / file.name.parent / name for name in names)
         places[next(place for place in candidates if place not in places)] = None
     return list(places)
 
 
-def require_apart(kept: Sequence[Path], written: Sequence[Path]) -> None:
+def require_apart(kept: Sequence[Path], written: Sequence[Path], named: Sequence[Path]) -> None:
+    """A file beside an input is the user's too, and no earlier result."""
     taken = {path.resolve() for path in kept}
+    folders = {path.parent for path in taken}
     for path in written:
-        if path.resolve() in taken:
+        is_neighbour = path not in named and path.resolve().parent in folders and path.exists()
+        if path.resolve() in taken or is_neighbour:
             raise RunnerError(
-                f"Writing {path} would replace a file of this run. Name another folder."
+                f"Writing {path} would replace one of your files. Name another folder."
             )
         taken.add(path.resolve())

@@ -21,7 +21,8 @@ def json_line(file: str, answer: Answer) -> str:
 
 def summary(answer: Answer) -> str:
     if "label" in answer or "text" in answer:
-        return f"{answer.get('label', answer.get('text'))} ({answer.get('score', 1):.3f})"
+        words = answer.get("label", answer.get("text"))
+        return f"{'no label' if words is None else words} ({answer.get('score', 1):.3f})"
     if "polygons" in answer:
         return f"{len(answer['polygons'])} regions"
     if "mask" in answer:

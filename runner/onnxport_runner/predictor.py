@@ -92,6 +92,8 @@ def load(
             f"The input of {path} needs {pipeline.missing[0].name}, which no step can express. "
             "Prepare the input yourself: onnxport inspect lists the other steps."
         )
+    if pipeline.inference.output >= len(opened.network.outputs):
+        raise BadModel(f"The {pipeline.name_of(pipeline.call)} names an output that {path} lacks.")
     for step in pipeline.missing[:1]:
         warnings.warn(
             f"No step can express {step.name}, so the answers are the network's outputs.",

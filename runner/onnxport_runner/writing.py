@@ -42,12 +42,12 @@ def _as_volume(mask: Array, volume: Any) -> Any:
     image = type(volume)(mask, volume.affine, dtype=mask.dtype)
     image.set_qform(*volume.get_qform(coded=True))
     image.set_sform(*volume.get_sform(coded=True))
-    image.header.set_xyzt_units(volume.header.get_xyzt_units()[0])
+    image.header["xyzt_units"] = volume.header["xyzt_units"] % 8  # The higher bits are for time.
     return image
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    draft = path.with_name(f".{os.getpid()}-{path.name}")
+    draft = path.with_name(f".{os.getpid()}-{path.name[-20:]}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -111,7 +111,7 @@ def test_the_steps_follow_the_options(options):
     make_bundle(SPLEEN)
     result = run(**options)
     assert result.answers.checked == 1
-    assert any("answers were made with" in caveat for caveat in result.verification.caveats)
+    assert "answers were made with" in result.answers.caveats[0]
 
 
 @pytest.mark.parametrize("shift", [0, 1])
@@ -212,6 +212,24 @@ def test_a_classifier_answers_with_a_label():
     Image.fromarray(picture(40, 70)).save("scans/a.png")
     assert run().answers.checked == 1
     assert onnxport_runner.load("model.onnx")("scans/a.png")["label"] in ("in", "out")
+
+
+def test_a_score_below_the_threshold_that_the_evaluator_is_given_has_no_label():
+    after = on("pred", ("Activationsd", {"sigmoid": True}), ("AsDiscreted", {"threshold": 0.99}))
+    config = {"preprocessing": on("image", *LOAD, ("ScaleIntensityd", {})), "after": after}
+    network = {
+        "_target_": "Classifier",
+        "in_shape": [3, 16, 16],
+        "classes": 1,
+        "channels": [4],
+        "strides": [2],
+    }
+    output = {"spatial_shape": [1, 1], "channel_def": {"0": "tumour"}}
+    make_bundle(config | {"evaluator": {"postprocessing": "@after"}}, 3, (16, 16), network, output)
+    Image.fromarray(picture(16, 16)).save("scans/a.png")
+    assert run().answers.checked == 1
+    answer = onnxport_runner.load("model.onnx")("scans/a.png")
+    assert answer["label"] is None and answer["top"][0]["label"] == "tumour"
 
 
 def test_a_transform_that_no_step_expresses_is_named():

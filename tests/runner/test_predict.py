@@ -209,6 +209,9 @@ def test_pictures_are_drawn_and_never_over_an_input(model, predict):
     before = Path("photos/cat.png").read_bytes()
     code, _, err = predict("net.onnx photos --draw photos")
     assert code == 2 and "would replace" in err and Path("photos/cat.png").read_bytes() == before
+    Path("photos/rocket.png").write_text("no result of a run")
+    assert predict("net.onnx photos/rocket.bmp --draw photos")[0] == 2
+    assert [predict("net.onnx photos/more --draw photos/more/out")[0] for _ in range(2)] == [0, 0]
     assert "gives none" in predict("net.onnx photos --out masks")[2]
 
 
@@ -228,6 +231,8 @@ def test_inspect_lists_the_steps_and_its_snippet_runs_a_file_without_torch(model
         ("labels.txt", "\ufeffa\r\n1\r\nc: d \r\n3\r\n4\r\n\r\n"),
         ("labels.txt", "2: c: d\n\n0:a\n"),
         ("labels.txt", "{0: 'a',\n 2: 'c: d'}"),
+        ("labels.csv", 'id;name\n2;"c: d"\n0;a\n;\n'),
+        ("labels.txt", "0 a\n1 1\n2 c: d\n3 3\n4 4"),
         ("labels.json", '["a", 1, "c: d", 3, 4]'),
         ("labels.json", '{"0": ["n01", "a"], "2": ["n02", "c: d"]}'),
     ],

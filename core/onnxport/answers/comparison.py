@@ -16,7 +16,6 @@ from onnxport.spec import Array, Input, Reference
 _BEFORE_THE_NETWORK = 1e-4
 """Of the largest value. One level of an image's 255 is forty times that."""
 _AFTER_THE_NETWORK = 1e-3
-_MOSTLY = 0.5
 
 
 class Differs(Exception):
@@ -31,11 +30,8 @@ class FileComparison:
     """How far the file's outputs were seen to be from the model's."""
     from_bytes: Input | None = None
     """The model's own input, if the file takes bytes in its place."""
-    is_tied: bool = False
-    """The answers differ, and no more than rounding explains."""
-    is_undecided: bool = False
-    """Rounding alone changes most of the answer, so nothing was learnt."""
-    decodes_otherwise: bool = False
+    tied_share: float = 0.0
+    """How much of the answer differs, if that is no more than rounding explains."""
     _agreed: int = field(default=-1, init=False)
     """The position of the last step after which the values were seen to agree."""
     _suspicion: tuple[int, int] | None = field(default=None, init=False)
@@ -54,8 +50,7 @@ class FileComparison:
         for difference in ties.unexplained(answer, self.reference.answer):
             self._agreed, last = self._suspicion or (self._agreed, len(self.steps.steps) - 1)
             raise Differs(f"{self._blamed(last)}: {difference.text}")
-        self.is_tied = True
-        self.is_undecided = min(difference.share for difference in found) > _MOSTLY
+        self.tied_share = min(difference.share for difference in found)
 
     def _watch(self, position: int, state: data.Data) -> None:
         step, following = self.steps.steps[position], self.steps.steps[position + 1 : position + 2]
@@ -66,8 +61,6 @@ class FileComparison:
             problem = _problem(state.values, wanted, _BEFORE_THE_NETWORK)
         else:
             problem = _problem(state.values, wanted, _AFTER_THE_NETWORK, MARGIN * self.noise)
-        if problem and _is_decoder_noise(step, state.values, wanted):
-            self.decodes_otherwise, state.values, problem = True, wanted, None
         if not problem:
             self._agreed = position
         elif any(map(_can_tie, self.steps.steps[self.steps.call : position + 1])):
@@ -112,13 +105,6 @@ def _can_tie(step: pipeline.Step) -> bool:
     settings = step.to_dict()
     picks = step.kind in ("argmax", "threshold") or settings.get("classes")
     return bool(picks or settings.get("filter") == "nearest")
-
-
-def _is_decoder_noise(step: object, own: Array, wanted: Array) -> bool:
-    allowed = getattr(step, "decoder_noise", 0)
-    if not allowed or own.shape != wanted.shape:
-        return False
-    return bool(np.abs(own.astype(np.int16) - wanted).mean() <= allowed)
 
 
 def _follows_reversed_channels(own: Array, wanted: Array, axis: int) -> bool:

@@ -47,7 +47,7 @@ def is_empty(answer: Answer) -> bool:
 
 
 def _words(key: str, share: float, got: Any, wanted: Any) -> str:
-    if isinstance(wanted, str | int | float):
+    if isinstance(wanted, str | int | float | None):
         return f"{key} is {got!r}, and the framework's is {wanted!r}"
     if key == "mask" and np.shape(got) != np.shape(wanted):
         return f"mask has the shape {list(np.shape(got))}, not {list(np.shape(wanted))}"
@@ -58,7 +58,7 @@ def _share_unlike(got: Any, wanted: Any) -> float:
     if isinstance(wanted, Mapping):
         is_mapping = isinstance(got, Mapping)
         return max((d.share for d in differences(got, wanted)), default=0.0) if is_mapping else 1.0
-    if isinstance(wanted, str) or isinstance(got, str):
+    if isinstance(wanted, str | None) or isinstance(got, str | None):
         return float(got != wanted)
     if isinstance(wanted, list | tuple) and not all(isinstance(n, int | float) for n in wanted):
         pairs = zip(got, wanted, strict=False)

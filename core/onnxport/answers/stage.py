@@ -25,6 +25,8 @@ from onnxport.spec import Reference
 
 _MAX_FILES = 32
 """A fault in a step shows on almost any file, and calibration may bring hundreds."""
+_MOSTLY = 0.5
+_BLANK = 1e-5
 
 
 def raw_files(samples: Sequence[Sample], steps: pipeline.Pipeline) -> dict[Path, str]:
@@ -74,32 +76,37 @@ def _check(
     noise = result.verification.largest_absolute_error
     from_bytes = model.plan.converted.get(next(iter(model.plan.described.inputs)))
     picks = np.unique(np.linspace(0, len(files) - 1, _MAX_FILES).astype(int))
-    checked, tied, empty, reasons = 0, 0, 0, list[str]()
+    # Only small facts are kept of each file, since a reference may hold a whole volume.
+    tied_shares, caveats, reasons, has_findings = list[float](), list[str](), list[str](), False
     with running(runtime, path, network_for(model.plan, model.output_names)) as calls:
         for number, (file, label) in enumerate((list(files.items())[i] for i in picks), 1):
             context.progress(f"Comparing answers with the framework ({number} of {len(picks)})")
             try:
-                comparison = FileComparison(
-                    steps.pipeline, _reference(model, file), noise, from_bytes
-                )
+                reference = _reference(model, file)
+                comparison = FileComparison(steps.pipeline, reference, noise, from_bytes)
                 _compare(comparison, file, label, calls)
-            except _NotChecked as reason:
-                reasons.append(f"for {label}, {reason}")
+            except _NotChecked as why:
+                reasons.append(f"for {label}, {why}")
                 continue
-            checked, tied = checked + 1, tied + comparison.is_tied
-            empty += is_empty(comparison.reference.answer)
-    if checked and empty == checked:
-        context.caveat("The framework found nothing in any sample, so the last step is unproven.")
+            tied_shares.append(comparison.tied_share)
+            caveats += filter(None, [reference.caveat])
+            has_findings |= not is_empty(reference.answer)
+
     if reasons:
         context.caveat(f"The answers to {len(reasons)} files were not checked: {reasons[0]}.")
-    only = (
-        "only the inputs were compared, since a step is missing" if steps.pipeline.missing else ""
-    )
+    if not tied_shares:
+        return AnswerCheck(raw_files=len(files), not_checked=reasons[0])
+    if steps.pipeline.missing:
+        reason = "only the inputs were compared, since a step is missing"
+        return AnswerCheck(raw_files=len(files), not_checked=reason)
+    if not has_findings:
+        caveats.append("The framework found nothing in any sample, so the last step is unproven.")
     return AnswerCheck(
-        checked=0 if only else checked,
+        checked=len(tied_shares),
         raw_files=len(files),
-        tied=tied,
-        not_checked=(only if checked else reasons[0]),
+        tied=sum(map(bool, tied_shares)),
+        tied_share=max(tied_shares),
+        caveats=list(dict.fromkeys(caveats)),
     )
 
 
@@ -135,6 +142,8 @@ def _reference(model: PreparedModel, file: Path) -> Reference:
 def _compare(comparison: FileComparison, file: Path, label: str, calls: network.Network) -> None:
     if not (comparison.reference.answer or comparison.steps.missing):
         raise _NotChecked("the plugin gives an empty answer")
+    if np.ptp(comparison.reference.inputs) < _BLANK:
+        raise _NotChecked("the input is blank")
     try:
         comparison.run(file, calls)
     except errors.BadModel as error:
@@ -146,12 +155,5 @@ def _compare(comparison: FileComparison, file: Path, label: str, calls: network.
             f"On {label}, the file's steps do not give the framework's own answer. {error}.",
             "The graph itself is right. The steps are the plugin's, so report this to its author.",
         ) from error
-    if comparison.reference.caveat:
-        context.caveat(comparison.reference.caveat)
-    if comparison.decodes_otherwise:
-        context.caveat(
-            "The runner's decoder and the framework's give slightly other pixels for some "
-            "videos. Those were compared from the framework's frames on."
-        )
-    if comparison.is_undecided:
+    if comparison.tied_share > _MOSTLY:
         raise _NotChecked("rounding alone changes the answer")

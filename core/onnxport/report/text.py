@@ -80,9 +80,10 @@ def answers_text(check: AnswerCheck, approximation: Approximation | None) -> str
         return one_line(f"not checked: {check.not_checked}")
     among = f" of {check.raw_files}" if check.checked < check.raw_files else ""
     files = "raw file" if check.raw_files == 1 else "raw files"
-    ties = f"; on {check.tied}, up to ties" if check.tied else ""
+    ties = f"; on {check.tied}, up to {check.tied_share:.2%} differs by ties" if check.tied else ""
     exact = "the float32 graph's, " if approximation else ""
-    return f"{exact}checked against the framework's own on {check.checked}{among} {files}{ties}"
+    claim = f"{exact}checked against the framework's own on {check.checked}{among} {files}{ties}"
+    return one_line(". ".join([claim, *(text.removesuffix(".") for text in check.caveats)]))
 
 
 def _paths_text(paths: list[PathInfo]) -> str:

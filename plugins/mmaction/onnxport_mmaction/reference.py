@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from mmaction.apis import inference_recognizer
 from mmengine import DefaultScope
@@ -23,7 +24,11 @@ def infer(model: Any, context: Context, path: Path, options: Options) -> onnxpor
     inputs: list[Any] = []
     sampler = next(name for name in map(pipelines.name_of, pipeline) if "Sample" in name)
 
+    caveats = [context.caveat]
+
     def keep_frames(source: str, result: dict[str, Any]) -> None:
+        if source in ("DecordInit", "DecordDecode") and _corrected(result, path):
+            caveats.append("decord misreads some of the videos, so OpenCV decoded those for it.")
         if isinstance(result.get("imgs"), list):
             stages[sampler if source == "DecordDecode" else source] = np.stack(result["imgs"])
 
@@ -45,4 +50,26 @@ def infer(model: Any, context: Context, path: Path, options: Options) -> onnxpor
         clips = clips.flip(-preprocessor.mean.ndim) if preprocessor.to_rgb else clips
     best = scores.topk(min(len(scores), 5)).values
     answer = {"index": int(sample.pred_label), "top": [{"score": s} for s in best.tolist()]}
-    return onnxport.Reference(clips.numpy(), answer, stages, context.caveat)
+    return onnxport.Reference(
+        clips.numpy(), answer, stages, " ".join(dict.fromkeys(caveats)).strip()
+    )
+
+
+def _corrected(result: dict[str, Any], path: Path) -> bool:
+    """Replace decord's count or frames, if a plain decoding from the start gives others.
+
+    decord seeks to wrong frames in MPEG-2 and in H.264 inside AVI, counts the packets that a cut
+    video never shows, and rounds 10 bits otherwise.
+    """
+    numbers, frames, count = list(result.get("frame_inds", ())), {}, 0
+    video = cv2.VideoCapture(str(path.absolute()))
+    video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+    while video.grab():
+        if count in numbers:
+            frames[count] = cv2.cvtColor(video.retrieve()[1], cv2.COLOR_BGR2RGB)
+        count += 1
+    video.release()
+    key, right = ("imgs", [frames[n] for n in numbers]) if numbers else ("total_frames", count)
+    is_wrong = not np.array_equal(result[key], right)
+    result[key] = right
+    return is_wrong

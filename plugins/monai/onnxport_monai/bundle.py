@@ -52,7 +52,7 @@ def load(options: Options) -> Source:
     outputs: dict[str, Any] = data_format.get("outputs") or {"pred": {}}
     output, described = next(iter(outputs.items()))
     parts = workflow.build(parser, options)
-    if is_fixed and (options.size or hasattr(parts.inferer, "roi_size")):
+    if is_fixed:
         workflow.fit_to_size(parts, next(iter(inputs.values())).size)
     return Source(
         network,

@@ -15,15 +15,24 @@ import torch
 from monai.data import MetaTensor
 from monai.networks import one_hot
 from monai.transforms import AsDiscreted, Compose, Invertd
+from PIL import Image
 
 import onnxport
 from onnxport_monai import steps
 from onnxport_monai.options import Options
 from onnxport_monai.source import Source
-from onnxport_monai.transforms import AFTER, name_of
+from onnxport_monai.transforms import AFTER, name_of, setting
+
+_NIFTI = (".nii", ".nii.gz")
 
 
-def infer(head: Any, source: Source, path: Path, options: Options) -> onnxport.Reference:
+def infer(head: Any, source: Source, path: Path, options: Options) -> onnxport.Reference | None:
+    if not path.name.lower().endswith(_NIFTI):
+        with Image.open(path) as opened:
+            if opened.mode in ("P", "1"):
+                return (
+                    None  # MONAI reads the indices of a palette, where the steps read its colours.
+                )
     workflow, stages = source.workflow, dict[str, Any]()
     key = workflow.prediction_key
 
@@ -42,7 +51,12 @@ def infer(head: Any, source: Source, path: Path, options: Options) -> onnxport.R
         names = workflow.sources(workflow.after)
         for transform, name in zip(workflow.after, names, strict=True):
             if name_of(transform) == "AsDiscreted" and not source.gives_masks:
-                break
+                scores, chosen = np.array(data[key]), np.asarray(transform(data)[key])
+                is_none = not chosen.any() and not setting(transform, "argmax", key)
+                answer = _answer(scores, source, path) | ({"index": None} if is_none else {})
+                return onnxport.Reference(
+                    np.asarray(image), answer, stages, _caveat(source, options)
+                )
             if name_of(transform) not in (*AFTER, "Lambdad"):
                 return onnxport.Reference(np.asarray(image), {}, stages, _caveat(source, options))
             if not steps.is_done_in_the_file(transform, options):
@@ -60,8 +74,9 @@ def infer(head: Any, source: Source, path: Path, options: Options) -> onnxport.R
 
 def _caveat(source: Source, options: Options) -> str:
     changes = ["the file's size in place of its own"] if source.workflow.is_refitted else []
-    if hasattr(source.workflow.inferer, "roi_size") and (options.activation or options.argmax):
-        changes.append("its windows blended after --activation or --argmax")
+    is_blended = hasattr(source.workflow.inferer, "roi_size")
+    if source.gives_masks and (options.argmax or (options.activation and is_blended)):
+        changes.append(f"--{'argmax' if options.argmax else 'activation'} before all its own steps")
     return f"The bundle's answers were made with {' and '.join(changes)}." if changes else ""
 
 
@@ -93,7 +108,7 @@ def _as_the_bundle_takes_it(source: Source, path: Path) -> Iterator[str | list[s
     stacks_files = names[0] == "LoadImaged" and "EnsureChannelFirstd" not in names
     stacks_files = stacks_files and not source.workflow.before[0]._loader.ensure_channel_first
     channels = source.signal.channels or 1
-    if not stacks_files or channels == 1 or not path.name.lower().endswith((".nii", ".nii.gz")):
+    if not stacks_files or channels == 1 or not path.name.lower().endswith(_NIFTI):
         yield str(path)
         return
     volume: Any = nibabel.load(path)
@@ -135,6 +150,6 @@ def _answer(values: Any, source: Source, path: Path) -> dict[str, Any]:
     if not source.gives_masks:
         return {"index": int(values.argmax()), "score": float(values.max())}
     mask = values[0] if len(values) == 1 else np.moveaxis(values, 0, -1)
-    is_image = not path.name.lower().endswith((".nii", ".nii.gz"))
+    is_image = not path.name.lower().endswith(_NIFTI)
     mask = mask.swapaxes(0, 1) if is_image else mask
     return {"mask": mask.astype(int) if np.array_equal(mask, np.rint(mask)) else mask}

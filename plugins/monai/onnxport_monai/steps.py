@@ -101,7 +101,7 @@ def _call(source: Source, options: Options) -> Steps:
 
 def _after(source: Source, options: Options, call: str) -> Steps:
     workflow, rank = source.workflow, grid_rank(source)
-    steps = _unbuilt(source, "postprocessing")
+    steps, threshold = _unbuilt(source, "postprocessing"), None
     if options.argmax and call == "run":
         steps.append({"kind": "one_hot", "classes": source.output_shape[0]})
     if options.activation and workflow.activation not in (None, options.activation):
@@ -113,6 +113,8 @@ def _after(source: Source, options: Options, call: str) -> Steps:
         if is_done_in_the_file(transform, options):
             found = []
         elif name_of(transform) == "AsDiscreted" and not source.gives_masks:
+            if not transforms.setting(transform, "argmax", workflow.prediction_key):
+                threshold = transforms.setting(transform, "threshold", workflow.prediction_key)
             break  # The answer holds the label.
         elif name_of(transform) == "Lambdad" and _is_binary(steps):
             function = transforms.setting(transform, "func", workflow.prediction_key)
@@ -121,7 +123,7 @@ def _after(source: Source, options: Options, call: str) -> Steps:
             found = translate(transform, workflow.prediction_key, rank)
         steps += [_missing(name)] if found is None else [s | {"source": name} for s in found]
     if not source.gives_masks:
-        return [*steps, {"kind": "classify", "labels": source.labels}]
+        return [*steps, {"kind": "classify", "threshold": threshold, "labels": source.labels}]
     return [
         *steps,
         *({"source": "onnxport", **step} for step in to_mask(source, options)),

@@ -66,7 +66,8 @@ def build(parser: Any, options: Options) -> Workflow:
     for name in ("preprocessing", "inferer", "postprocessing"):
         try:
             with compatibility.building(f"The bundle's {name}", options):
-                parts[name] = parser.get_parsed_content(name) if name in parser.config else None
+                found = _id_of(name, parser.config)
+                parts[name] = parser.get_parsed_content(found) if found else None
         except InputError as error:
             workflow.unbuilt[name] = error.message
     workflow.preprocessing = parts.get("preprocessing")
@@ -81,6 +82,15 @@ def build(parser: Any, options: Options) -> Workflow:
     return workflow
 
 
+def _id_of(name: str, config: dict[str, Any]) -> str | None:
+    """What the evaluator is given counts, under whichever id it stands."""
+    evaluator = config.get("evaluator")
+    given = evaluator.get(name) if isinstance(evaluator, dict) else None
+    if isinstance(given, str) and given.startswith("@"):
+        return given[1:]
+    return f"evaluator#{name}" if given else name if name in config else None
+
+
 def fit_to_size(workflow: Workflow, size: Sequence[int]) -> None:
     """A file with fixed axes takes only its own size, whatever the bundle infers on."""
     if hasattr(workflow.inferer, "roi_size"):
@@ -88,7 +98,8 @@ def fit_to_size(workflow: Workflow, size: Sequence[int]) -> None:
         workflow.inferer.roi_size = workflow.inferer.orig_roi_size = tuple(size)
         workflow.inferer.roi_weight_map = None
         return
-    for transform in [t for t in workflow.before if name_of(t) == "Resized"][-1:]:
+    resizes = [t for t in workflow.before if name_of(t) == "Resized"]
+    for transform in (t for t in resizes[-1:] if t.resizer.size_mode == "all"):
         workflow.is_refitted = not _is_same(transform.resizer.spatial_size, size)
         transform.resizer.spatial_size = tuple(size)
 
@@ -104,10 +115,10 @@ def require_fitting_head(workflow: Workflow, options: Options) -> None:
             "--argmax would keep one.",
             "Drop --argmax. With --activation sigmoid the file returns a probability for each.",
         )
-    if hasattr(workflow.inferer, "roi_size") and (options.activation or options.argmax):
+    if workflow.before and (options.argmax or hasattr(workflow.inferer, "roi_size")):
         onnxport.notice(
-            "The file's steps blend its windows after --activation or --argmax, and the bundle "
-            "blends logits. Where windows overlap, the masks may differ."
+            "The file's steps blend and resample after --activation or --argmax, and the bundle "
+            "before. Their masks may differ at the outlines."
         )
 
 

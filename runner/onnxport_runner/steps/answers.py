@@ -24,6 +24,8 @@ class Classify(Answering):
     kind: ClassVar[str] = "classify"
 
     top: Count = 5
+    threshold: float | None = None
+    """If no score reaches it, the answer has no label."""
     labels: list[str] = field(default_factory=list)
     """Without them, a class's label is its index."""
 
@@ -42,6 +44,8 @@ class Classify(Answering):
             for index in np.argsort(-scores, kind="stable")[: self.top].tolist()
         ]
         data.answer = {**top[0], "top": top}
+        if self.threshold is not None and data.values.max() < self.threshold:
+            data.answer |= {"label": None, "index": None}
 
 
 @dataclass(frozen=True, kw_only=True)

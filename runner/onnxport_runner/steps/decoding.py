@@ -34,8 +34,11 @@ class DecodeImage(Decoder):
     """Whether to turn it as its EXIF tag says."""
 
     def apply(self, data: Data) -> None:
+        source = data.source
+        if self.upright and hasattr(source, "getexif"):
+            source = library("PIL.ImageOps").exif_transpose(source)
         decode = self._with_pillow if self.library == "pillow" else self._with_opencv
-        image = decode(data.source)
+        image = decode(source)
         data.values = image.reshape(1, *image.shape[:2], -1)
         data.width = image.shape[1]
 

@@ -27,6 +27,7 @@ class Argmax(Step):
             scores = data.values[:, index : index + 1]
             labels[scores > best] = index
             np.maximum(best, scores, out=best)
+        _require_numbers(best)
         data.values = labels
 
 
@@ -39,6 +40,7 @@ class Threshold(Step):
     value: float = 0.5
 
     def apply(self, data: Data) -> None:
+        _require_numbers(data.values)
         data.values = (data.values >= self.value).astype(np.uint8)
 
 
@@ -106,3 +108,9 @@ class KeepLargest(Step):
         sizes = np.bincount(numbered.ravel())
         sizes[0] = 0
         return mask & ~np.isin(numbered, np.argsort(sizes, kind="stable")[-self.parts :])
+
+
+def _require_numbers(scores: Array) -> None:
+    """NaN would become background, and one in a scan can spread to all of it."""
+    if np.isnan(scores).any():
+        raise BadFile("the scores hold NaN, perhaps because the file does")

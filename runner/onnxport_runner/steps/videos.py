@@ -53,8 +53,6 @@ class SampleFrames(Step):
     """Takes clips of frames from the video."""
 
     kind: ClassVar[str] = "sample_frames"
-    decoder_noise: ClassVar[float] = 1.5
-    """The mean difference between versions of FFmpeg, for 10 bits or an odd size, out of 255."""
 
     method: Literal["spread", "uniform", "dense"] = "spread"
     clips: Count = 1
@@ -73,8 +71,15 @@ class SampleFrames(Step):
 
     def apply(self, data: Data) -> None:
         numbers = self.frame_numbers(data.frame_count, data.frame_rate)
-        is_file = is_path(data.source)
-        data.values = _read_frames(data.source, numbers) if is_file else data.source[numbers]
+        if not is_path(data.source):
+            data.values = data.source[numbers]
+        else:
+            data.values, count = _read_frames(data.source, numbers)
+            # A video that was cut without encoding it again has packets that are never shown.
+            if count != data.frame_count:
+                data.values, _ = _read_frames(
+                    data.source, self.frame_numbers(count, data.frame_rate)
+                )
         data.width = data.values.shape[2]
 
     def frame_numbers(self, count: int, rate: float) -> Array:
@@ -130,17 +135,18 @@ def _opened(source: Any) -> Iterator[Any]:
         video.release()
 
 
-def _read_frames(source: Any, numbers: Array) -> Array:
-    """It decodes from the start, since a seek may land on another frame."""
-    cv2, frames, wanted = library("cv2"), np.empty(0, np.uint8), set(numbers.tolist())
+def _read_frames(source: Any, numbers: Array) -> tuple[Array, int]:
+    """Those frames, and the number of all. It never seeks, which may land on another frame."""
+    cv2, frames, count = library("cv2"), np.empty(0, np.uint8), 0
     with _opened(source) as video:
-        for number in range(max(wanted) + 1):
-            if not video.grab():
-                raise BadFile(f"the video is damaged at frame {number}")
-            if number in wanted:
+        while video.grab():
+            if (is_wanted := numbers == count).any():
                 frame = cv2.cvtColor(video.retrieve()[1], cv2.COLOR_BGR2RGB)
                 if not frames.size:
                     require_room((len(numbers), *frame.shape))
-                    frames = np.empty((len(numbers), *frame.shape), np.uint8)
-                frames[numbers == number] = frame
-    return frames
+                    frames = np.zeros((len(numbers), *frame.shape), np.uint8)
+                frames[is_wanted] = frame
+            count += 1
+    if not count:
+        raise BadFile("no frame of the video can be decoded")
+    return frames, count

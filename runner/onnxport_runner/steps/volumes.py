@@ -43,7 +43,8 @@ class DecodeGrid(Decoder):
             ):
                 raise BadFile(f"{source} is on another grid than the first channel")
         if (count := sum(map(len, grids))) != self.channels:
-            raise BadFile(f"it has {count} channels, and the model takes {self.channels}")
+            hint = ". Give a file for each with --stack" if count == 1 else ""
+            raise BadFile(f"it has {count} channels, and the model takes {self.channels}{hint}")
         data.values = np.ascontiguousarray(np.concatenate(grids)[None], np.float32)
 
     def _read(self, source: Any, data: Data, channels: int) -> Array:
@@ -88,7 +89,7 @@ def _affine_of(volume: Any) -> Array:
     zooms = header.get_zooms()[:3]
     candidates = [volume.affine]
     if hasattr(header, "get_qform") and header["sform_code"]:
-        candidates.append(header.get_qform())
+        candidates.append(header.get_qform().astype(np.float32))
     fitting = (
         a for a in candidates if np.allclose(np.linalg.norm(a[:3, : len(zooms)], axis=0), zooms)
     )

@@ -10,7 +10,8 @@ from typing import Any
 from onnxport._support.files.documents import parse_document, read_text
 from onnxport.errors import InputError
 
-_NUMBERED = re.compile(r"(\d{1,9})\s*[:\t]\s*(.+)")
+_NUMBERED = re.compile(r'"?(\d{1,9})"?( *[:,;\t]| )\s*(.+)')
+_HEADER = re.compile(r'"?(id|index|(class|label)[ _]?(id|index))"? *[,;\t]', re.IGNORECASE)
 _FORMS = "Write a name on each line, or lines of `id: name`, or a JSON list or mapping of ids."
 
 
@@ -30,10 +31,20 @@ def read_labels(path: Path) -> list[str] | dict[int, str]:
 
 
 def _from_lines(lines: list[str], path: Path) -> list[str] | dict[int, str]:
-    matches = [_NUMBERED.fullmatch(line) for line in lines if line]
-    if not all(matches):
-        return lines
-    return _by_id([(match[1], match[2]) for match in matches if match], path)
+    filled = [line for line in lines if line.strip(",;")]
+    filled = filled[1:] if filled and _HEADER.match(filled[0]) else filled
+    matches = [match for line in filled if (match := _NUMBERED.fullmatch(line))]
+    # A name may start with a number too, so a space marks an id only if they count the lines.
+    has_spaces = any(match[2] == " " for match in matches)
+    is_counting = sorted(int(match[1]) for match in matches) == list(range(len(matches)))
+    if len(matches) < len(filled) or (has_spaces and not is_counting):
+        return list(map(_unquoted, lines))
+    return _by_id([(match[1], _unquoted(match[3])) for match in matches], path)
+
+
+def _unquoted(name: str) -> str:
+    """A spreadsheet quotes a name that holds a comma."""
+    return name[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', name) else name
 
 
 def _from_document(document: Any, path: Path) -> list[str] | dict[int, str]:

@@ -23,9 +23,11 @@ def labels_of(labels: Sequence[str] | Mapping[int, str], scores: Array, name: st
 
 def classifying_steps(scores_at: Callable[[float], Array]) -> list[Entry]:
     """`scores_at` runs the model on noise of some gain. Logits would not stay within 0 and 1."""
+    # A single score says yes or no.
+    is_single = scores_at(1.0).shape[1] == 1
+    classify = {"kind": "classify", "threshold": 0.5 if is_single else None}
     runs = (scores_at(gain) for gain in (1.0, 100.0))
     if all(0 <= scores.min() <= scores.max() <= 1 for scores in runs):
         context.notice("The model's scores lie within 0 and 1, so its steps apply no softmax.")
-        return [{"kind": "classify"}]
-    is_single = scores_at(1.0).shape[1] == 1
-    return [{"kind": "sigmoid" if is_single else "softmax"}, {"kind": "classify"}]
+        return [classify]
+    return [{"kind": "sigmoid" if is_single else "softmax"}, classify]
