@@ -13,6 +13,7 @@ from onnxport.building.prepared import PreparedModel
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.graph import interface, metadata, store
 from onnxport.graph.exact_forms import with_exact_forms
+from onnxport.graph.instance_norm import with_exact_statistics
 from onnxport.graph.model_file import ModelFile
 from onnxport.optimizing import passes
 from onnxport.options import Options
@@ -24,6 +25,8 @@ from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
 from onnxport.verifying.check import CheckedPath, FileCheck
 from onnxport.verifying.explain.mismatch import Stage, patch_is_wrong
 from onnxport.verifying.explain.operators import forbidden_operator
+
+_SLIGHT_ERROR = 1e-2
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,10 @@ class CandidateMaker:
             candidates.append(self._from(repair, folder / f"export{number}.onnx", sources, sizes))
             if candidates[-1].is_good or candidates[-1].is_model_too_noisy:
                 break
+        if _is_slightly_off(candidates[-1]) and (exact := with_exact_statistics(repair.model)):
+            # This is slower to run, so only a file that needs it gets it.
+            summed = Repair(exact, [*repair.descriptions, "summed a norm's statistics in float64"])
+            candidates.append(self._from(summed, folder / "summed.onnx", sources, sizes))
         best = candidates[-1] if candidates[-1].is_good else candidates[0]
         return replace(best, nodes_before=len(sources))
 
@@ -156,3 +163,11 @@ class CandidateMaker:
 
     def _pack(self, path: Path) -> ModelFile:
         return ModelFile.pack(path, self.options.output_path())
+
+
+def _is_slightly_off(candidate: Candidate) -> bool:
+    check, failed = candidate.check, candidate.failed
+    if not (check and failed) or candidate.is_model_too_noisy:
+        return False
+    error = check.verdicts[failed].error
+    return candidate.at_fault is Stage.EXPORT and error is not None and error < _SLIGHT_ERROR

@@ -1,5 +1,6 @@
 """The exported file is right on the values where the exporters' own translation is not."""
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -292,3 +293,14 @@ def test_any_and_all_of_numbers():
 
     model = exported(truths, Input((ROWS, 2)), "torchscript", 17)
     assert_identical(model, [torch.tensor([[2e8, 0], [0.5, 0.5], [1, -1], [0, 0], [-3, 0]])])
+
+
+@pytest.mark.parametrize("opset", [15, 18])
+def test_group_norm_of_a_scan_with_an_even_background(opset):
+    model = torch.nn.Sequential(torch.nn.Conv3d(1, 4, 1), torch.nn.GroupNorm(1, 4))
+    scan = torch.full((1, 1, 48, 48, 48), 0.7)
+    scan[..., :9, :9, :9] = torch.randn(9, 9, 9)
+    np.save("scan.npy", scan)
+    result = export(model, Input(scan.shape), samples="scan.npy", opset=opset)
+    assert "summed a norm's statistics in float64" in result.repairs
+    assert_matches("model.onnx", model, scan, tolerance=2e-6)
