@@ -45,6 +45,8 @@ def made_to_detect(build: Callable[[], nn.Module], images: torch.Tensor) -> nn.M
         if isinstance(layer, nn.Conv2d | nn.Linear) and not name.startswith("backbone"):
             nn.init.kaiming_normal_(layer.weight)
             layer.weight.data *= 0.2 if "bbox" in name else 0.5 if "cls" in name else 1
+            if isinstance(model, detection.FCOS) and name.endswith("cls_logits"):
+                nn.init.constant_(layer.bias, -3)
         elif isinstance(layer, nn.BatchNorm2d):
             layer.train().momentum = 1.0
     model(images)

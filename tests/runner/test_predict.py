@@ -231,7 +231,7 @@ def test_inspect_lists_the_steps_and_its_snippet_runs_a_file_without_torch(model
         ("labels.txt", "\ufeffa\r\n1\r\nc: d \r\n3\r\n4\r\n\r\n"),
         ("labels.txt", "2: c: d\n\n0:a\n"),
         ("labels.txt", "{0: 'a',\n 2: 'c: d'}"),
-        ("labels.csv", 'id;name\n2;"c: d"\n0;a\n;\n'),
+        ("labels.csv", 'Classes;\nname;id;seen\n"c: d";2.0;1\na;0;\n;;\n'),
         ("labels.txt", "0 a\n1 1\n2 c: d\n3 3\n4 4"),
         ("labels.json", '["a", 1, "c: d", 3, 4]'),
         ("labels.json", '{"0": ["n01", "a"], "2": ["n02", "c: d"]}'),

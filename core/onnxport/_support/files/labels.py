@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +13,8 @@ from onnxport._support.files.documents import parse_document, read_text
 from onnxport.errors import InputError
 
 _NUMBERED = re.compile(r'"?(\d{1,9})"?( *[:,;\t]| )\s*(.+)')
-_HEADER = re.compile(r'"?(id|index|(class|label)[ _]?(id|index))"? *[,;\t]', re.IGNORECASE)
+_ID_COLUMN = re.compile(r"((class|label)[ _]?)?(id|index)")
+_NAME_COLUMN = re.compile(r"(\w+[ _])?(name|label|class)")
 _FORMS = "Write a name on each line, or lines of `id: name`, or a JSON list or mapping of ids."
 
 
@@ -24,15 +27,36 @@ def read_labels(path: Path) -> list[str] | dict[int, str]:
     if path.suffix.lower() == ".json" or (text[:1], text[-1:]) == ("{", "}"):
         labels = _from_document(parse_document(text, path), path)
     else:
-        labels = _from_lines([line.strip() for line in re.split(r"\r\n?|\n", text)], path)
+        labels = _from_table(text, path) or _from_lines(
+            [line.strip() for line in re.split(r"\r\n?|\n", text)], path
+        )
     if not any(labels.values() if isinstance(labels, dict) else labels):
         raise InputError(f"{path} holds no labels.", _FORMS)
     return labels
 
 
+def _from_table(text: str, path: Path) -> dict[int, str]:
+    """Empty unless some row is a header, with a column of ids and one of names."""
+    for delimiter in ",;\t":
+        try:
+            rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter))
+        except csv.Error:
+            continue
+        for number, row in enumerate(rows):
+            titles = [cell.strip().lower() for cell in row]
+            ids, names = (
+                [column for column, title in enumerate(titles) if pattern.fullmatch(title)]
+                for pattern in (_ID_COLUMN, _NAME_COLUMN)
+            )
+            if ids and names:
+                body = (cells + [""] * len(row) for cells in rows[number + 1 :] if any(cells))
+                pairs = [(cells[ids[0]].strip(), cells[names[-1]].strip()) for cells in body]
+                return _by_id([(key.removesuffix(".0"), name) for key, name in pairs], path)
+    return {}
+
+
 def _from_lines(lines: list[str], path: Path) -> list[str] | dict[int, str]:
     filled = [line for line in lines if line.strip(",;")]
-    filled = filled[1:] if filled and _HEADER.match(filled[0]) else filled
     matches = [match for line in filled if (match := _NUMBERED.fullmatch(line))]
     # A name may start with a number too, so a space marks an id only if they count the lines.
     has_spaces = any(match[2] == " " for match in matches)
