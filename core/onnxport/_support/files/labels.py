@@ -49,7 +49,11 @@ def _from_table(text: str, path: Path) -> dict[int, str]:
                 for pattern in (_ID_COLUMN, _NAME_COLUMN)
             )
             if ids and names:
-                body = (cells + [""] * len(row) for cells in rows[number + 1 :] if any(cells))
+                body = (
+                    cells + [""] * len(row)
+                    for cells in rows[number + 1 :]
+                    if "".join(cells).strip()
+                )
                 pairs = [(cells[ids[0]].strip(), cells[names[-1]].strip()) for cells in body]
                 return _by_id([(key.removesuffix(".0"), name) for key, name in pairs], path)
     return {}
