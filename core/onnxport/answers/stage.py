@@ -27,6 +27,7 @@ _MAX_FILES = 32
 """A fault in a step shows on almost any file, and calibration may bring hundreds."""
 _MOSTLY = 0.5
 _BLANK = 1e-5
+"""Scaling an even image by its own statistics leaves only rounding, which no two programs share."""
 
 
 def raw_files(samples: Sequence[Sample], steps: pipeline.Pipeline) -> dict[Path, str]:

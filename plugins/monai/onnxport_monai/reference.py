@@ -27,14 +27,9 @@ _NIFTI = (".nii", ".nii.gz")
 
 
 def infer(head: Any, source: Source, path: Path, options: Options) -> onnxport.Reference | None:
-    if not path.name.lower().endswith(_NIFTI):
-        with Image.open(path) as opened:
-            if opened.mode in ("P", "1"):
-                return (
-                    None  # MONAI reads the indices of a palette, where the steps read its colours.
-                )
+    if _has_a_palette(path):
+        return None  # MONAI reads its indices, where the steps read its colours.
     workflow, stages = source.workflow, dict[str, Any]()
-    key = workflow.prediction_key
 
     def network(batch: torch.Tensor) -> torch.Tensor:
         output = next(iter(head(batch).values()))
@@ -47,29 +42,37 @@ def infer(head: Any, source: Source, path: Path, options: Options) -> onnxport.R
         prediction = workflow.inferer(image.as_tensor()[None].clone(), network)[0]
         if not options.argmax:
             stages[name_of(workflow.inferer)] = prediction.numpy().copy()
-        data[key] = MetaTensor(prediction, meta=image.meta)
-        names = workflow.sources(workflow.after)
-        for transform, name in zip(workflow.after, names, strict=True):
-            if name_of(transform) == "AsDiscreted" and not source.gives_masks:
-                scores, chosen = np.array(data[key]), np.asarray(transform(data)[key])
-                is_none = not chosen.any() and not setting(transform, "argmax", key)
-                answer = _answer(scores, source, path) | ({"index": None} if is_none else {})
-                return onnxport.Reference(
-                    np.asarray(image), answer, stages, _caveat(source, options)
-                )
-            if name_of(transform) not in (*AFTER, "Lambdad"):
-                return onnxport.Reference(np.asarray(image), {}, stages, _caveat(source, options))
-            if not steps.is_done_in_the_file(transform, options):
-                data = transform(data)
-                stages[name] = np.array(data[key])
-        for step in steps.to_mask(source, options) if source.gives_masks else ():
-            data = _as_transform(step, source)(data)
-    return onnxport.Reference(
-        np.asarray(image),
-        _answer(np.asarray(data[key]), source, path),
-        stages,
-        _caveat(source, options),
-    )
+        data[workflow.prediction_key] = MetaTensor(prediction, meta=image.meta)
+        answer = _postprocessed(data, source, path, options, stages)
+    return onnxport.Reference(np.asarray(image), answer, stages, _caveat(source, options))
+
+
+def _has_a_palette(path: Path) -> bool:
+    if path.name.lower().endswith(_NIFTI):
+        return False
+    with Image.open(path) as image:
+        return image.mode in ("P", "1")
+
+
+def _postprocessed(
+    data: dict[str, Any], source: Source, path: Path, options: Options, stages: dict[str, Any]
+) -> dict[str, Any]:
+    """The answer. It is empty past a transform that has no step, which might write files."""
+    workflow = source.workflow
+    key = workflow.prediction_key
+    for transform, name in zip(workflow.after, workflow.sources(workflow.after), strict=True):
+        if name_of(transform) not in (*AFTER, "Lambdad"):
+            return {}
+        if name_of(transform) == "AsDiscreted" and not source.gives_masks:
+            answer = _answer(np.array(data[key]), source, path)
+            is_chosen = setting(transform, "argmax", key) or transform(data)[key].any()
+            return answer if is_chosen else answer | {"index": None}
+        if not steps.is_done_in_the_file(transform, options):
+            data = transform(data)
+            stages[name] = np.array(data[key])
+    for step in steps.to_mask(source, options) if source.gives_masks else ():
+        data = _as_transform(step, source)(data)
+    return _answer(np.asarray(data[key]), source, path)
 
 
 def _caveat(source: Source, options: Options) -> str:
