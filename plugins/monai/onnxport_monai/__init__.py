@@ -28,14 +28,21 @@ def build_model(options: Options) -> onnxport.Model:
     import_monai()
     from onnxport_monai import bundle, flexible_unet, networks, steps, workflow
     from onnxport_monai.head import Head
+    from onnxport_monai.source import CannotRun
 
     load = (
         bundle.load if options.bundle else networks.load if options.network else flexible_unet.load
     )
     source = load(options)
     has_overlaps = source.workflow.has_overlapping_masks
-    if (options.argmax or options.activation) and source.gives_masks:
-        workflow.require_fitting_head(source.workflow, options)
+    try:
+        if (options.argmax or options.activation) and source.gives_masks:
+            workflow.require_fitting_head(source.workflow, options)
+        file_steps = steps.steps_of(source, options)
+    except CannotRun:
+        # Most likely the size is wrong, which the later stages explain with its cure.
+        file_steps = []
+        onnxport.notice("The network rejects an input of zeros, so the file has no steps.")
     measure: Any = "channel_dice" if has_overlaps else "dice"
     facts = {"layout": "channels first", "activation": options.activation or "none"}
     return onnxport.Model(
@@ -43,7 +50,7 @@ def build_model(options: Options) -> onnxport.Model:
         metadata={**facts, "argmax": options.argmax, **source.metadata},
         measure=measure if source.is_segmentation else None,
         context=source,
-        steps=steps.steps_of(source, options),
+        steps=file_steps,
     )
 
 

@@ -13,6 +13,10 @@ from torch import Tensor, nn
 from onnxport_monai.workflow import Workflow
 
 
+class CannotRun(Exception):
+    """The network rejects zeros of the input's size."""
+
+
 @dataclass(frozen=True)
 class Signal:
     """One input. `channels` is None where the tensor has no channel axis."""
@@ -50,8 +54,11 @@ class Source:
     @cached_property
     def output_shape(self) -> tuple[int, ...]:
         """Of the first output, without the batch. It costs a run, so few options ask for it."""
-        with torch.no_grad():
-            output = self.network.eval()(*zeros_for(self.inputs))
+        try:
+            with torch.no_grad():
+                output = self.network.eval()(*zeros_for(self.inputs))
+        except Exception as error:
+            raise CannotRun from error
         while not isinstance(output, Tensor):
             output = next(iter(output.values() if isinstance(output, dict) else output))
         return tuple(output.shape[1:])
