@@ -52,6 +52,10 @@ def swin_t(folder: Path) -> None:
 def spleen_bundle(folder: Path) -> None:
     """The network of MONAI's spleen_ct_segmentation bundle, untrained."""
     import torch
+
+    from onnxport_monai.framework import import_monai
+
+    import_monai()
     from monai.networks.nets import UNet
 
     def signal(channels: int) -> dict[str, object]:

@@ -47,7 +47,7 @@ SPLEEN = {
 MERGE = "$lambda x: torch.where(x[[2]] > 0, 4, torch.where(x[[0]] > 0, 1, 2 * (x[[1]] > 0)))"
 BRATS = {
     "preprocessing": on(
-        "image", LOAD[0], ("NormalizeIntensityd", {"nonzero": True, "channel_wise": True})
+        "image", LOAD[0], ("NormalizeIntensityd", {"nonzero": "True", "channel_wise": True})
     ),
     "inferer": WINDOW,
     "postprocessing": on(

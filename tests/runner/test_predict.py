@@ -131,6 +131,12 @@ def test_steps_that_cannot_be_run_are_refused_by_name(model, predict, cli, chang
     assert cli("inspect net.onnx")[0] == 0
 
 
+def test_a_plugin_s_step_with_a_wrong_setting_counts_as_missing():
+    steps = [{"kind": "decode_image"}, {"kind": "mirror", "twice": True}, {"kind": "run"}]
+    result = export(Model(Net(), steps=steps), verify=False)
+    assert any("unknown setting 'twice'" in notice for notice in result.notices)
+
+
 def test_a_file_without_steps_is_refused(predict):
     export(Net())
     assert "onnxport_steps" not in metadata("model.onnx")

@@ -77,7 +77,7 @@ def _crop_foreground(transform: Any, key: str, rank: int) -> Steps | None:
         return None
     if pads and not pads_zeros:
         return None
-    settings = {"margin": inner.margin, "stay_inside": inner.allow_smaller}
+    settings = {"margin": inner.margin, "stay_inside": bool(inner.allow_smaller)}
     return [{"kind": "crop_foreground", "multiple": np.atleast_1d(inner.k_divisible), **settings}]
 
 
@@ -98,7 +98,7 @@ def _scale_percentiles(transform: Any, key: str, rank: int) -> Steps | None:
     inner = transform.scaler
     if (target := _target(inner)) is None or inner.relative:
         return None
-    settings = {"lower": inner.lower, "upper": inner.upper, "per_channel": inner.channel_wise}
+    settings = {"lower": inner.lower, "upper": inner.upper, "per_channel": bool(inner.channel_wise)}
     return [{"kind": "scale_percentiles", **settings, **target}]
 
 
@@ -106,7 +106,11 @@ def _scale_extremes(transform: Any, key: str, rank: int) -> Steps | None:
     inner = transform.scaler
     if inner.minv is None or inner.maxv is None:
         return None
-    settings = {"to_low": inner.minv, "to_high": inner.maxv, "per_channel": inner.channel_wise}
+    settings = {
+        "to_low": inner.minv,
+        "to_high": inner.maxv,
+        "per_channel": bool(inner.channel_wise),
+    }
     return [{"kind": "scale_extremes", **settings}]
 
 
@@ -114,7 +118,11 @@ def _normalize(transform: Any, key: str, rank: int) -> Steps | None:
     inner = transform.normalizer
     if inner.subtrahend is None and inner.divisor is None:
         return [
-            {"kind": "standardize", "nonzero": inner.nonzero, "per_channel": inner.channel_wise}
+            {
+                "kind": "standardize",
+                "nonzero": bool(inner.nonzero),
+                "per_channel": bool(inner.channel_wise),
+            }
         ]
     if inner.subtrahend is None or inner.divisor is None or inner.nonzero:
         return None

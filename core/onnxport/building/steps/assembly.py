@@ -99,8 +99,17 @@ def _fitted(rest: list[Entry], kept_outputs: Sequence[int], labels: Sequence[str
 
 
 def _parsed(entries: Sequence[Entry]) -> pipeline.Pipeline:
+    """A step with settings that the runner refuses counts as missing, and stops no export."""
+    steps = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            steps.append(vocabulary.parse_step(_as_json(entry), number))
+        except errors.BadModel as error:
+            name = f"{entry.get('source') or entry.get('kind')} ({str(error).removesuffix('.')})"
+            steps += vocabulary.parse([{"kind": "missing", "name": name}])
+            steps += vocabulary.parse([{"kind": "run"}] if entry.get("kind") in _CALLS else [])
     try:
-        return pipeline.Pipeline(vocabulary.parse([_as_json(entry) for entry in entries]))
+        return pipeline.Pipeline(steps)
     except errors.BadModel as error:
         raise InputError(f"The plugin's steps cannot be used. {error}") from error
 
