@@ -10,7 +10,6 @@ from onnxport.building.inputs.pixels import PIXELS_ADVICE
 from onnxport.building.inputs.plan import Plan
 from onnxport.building.steps.assembly import network_for
 from onnxport.building.steps.pixel_steps import (
-    Entry,
     call_of,
     geometry_steps,
     scaling_steps,
@@ -21,11 +20,12 @@ from onnxport.spec import Feed
 
 _ROWS_PER_FILE = 3
 """A video has dozens of views and a volume hundreds of windows, and they resemble each other."""
+_ANY_IMAGE = pipeline.Pipeline(vocabulary.parse([{"kind": "decode_image"}, {"kind": "run"}]))
 
 
 def read(path: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Feed | None:
     """None for a kind of file that is no sample."""
-    is_image = _pipeline([{"kind": "decode_image"}, {"kind": "run"}]).takes(path)
+    is_image = _ANY_IMAGE.takes(path)
     if steps and steps.can_prepare and steps.takes(path):
         try:
             return _fitted(_rows(path, steps), steps, plan)
@@ -50,12 +50,9 @@ def _at_the_typical_size(path: Path, plan: Plan) -> Feed:
         )
     if spec.pixels is None:
         raise InputError(f"The sample {path} is an image, which must be prepared.", PIXELS_ADVICE)
-    steps = _pipeline([*geometry_steps(spec), *scaling_steps(spec), call_of(spec)])
+    entries = [*geometry_steps(spec), *scaling_steps(spec), call_of(spec)]
+    steps = pipeline.Pipeline(vocabulary.parse(entries))
     return _fitted(_rows(path, steps), steps, plan)
-
-
-def _pipeline(entries: list[Entry]) -> pipeline.Pipeline:
-    return pipeline.Pipeline(vocabulary.parse(entries))
 
 
 def _fitted(rows: Feed, steps: pipeline.Pipeline, plan: Plan) -> Feed:
