@@ -3,6 +3,7 @@
 The names in `__all__` are the whole public API. Importing this package does not import torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,11 @@ if TYPE_CHECKING:
     from onnxport.host.usercode import import_code
     from onnxport.options import Flag, Options
     from onnxport.result import Result
+    from onnxport.runtimes.targets.base import TargetRuntime
     from onnxport.spec import Axis, Input, Inputs, Model, Pixels, Reference
+
+# ONNX Runtime reports its use to Microsoft, unless this is set before it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "Axis",
@@ -41,6 +46,7 @@ __all__ = [
     "Pixels",
     "Reference",
     "Result",
+    "TargetRuntime",
     "VerificationError",
     "__version__",
     "export",
@@ -75,6 +81,7 @@ _HOMES = {
     "_support.context": ("notice",),
     "options": ("Flag", "Options"),
     "result": ("Result",),
+    "runtimes.targets.base": ("TargetRuntime",),
     "exporting.rewrites.calls": ("rewrite_calls",),
     "_support.arguments": ("parse_assignments", "unquote_numbers"),
     "_support.files.documents": ("read_settings",),

@@ -127,6 +127,12 @@ class Options(BaseModel):
         "file.",
     )
     custom_ops: list[Path] = Field([], description="A library of ONNX Runtime operators.")
+    # `aliases_of` adds the flag --target.
+    target_runtimes: list[str] = Field(
+        [],
+        description="Also check the file on this runtime, and repair it for that: openvino, "
+        "opencv, web, onnxruntime==1.17 or tensorrt. Repeatable.",
+    )
     forbid_op: Words = Field([], description="ONNX operators that your runtime lacks.")
     keep_failed: Path | None = Field(None, description="Keep a rejected file here, marked as such.")
     triton: Path | None = Field(None, description="Also write into this Triton model repository.")
@@ -138,10 +144,15 @@ class Options(BaseModel):
     def output_path(self) -> Path:
         return self.output
 
-    @field_validator("input_names", "output_names", "outputs", "forbid_op")
+    @field_validator("input_names", "output_names", "outputs", "forbid_op", "target_runtimes")
     @classmethod
     def _split_commas(cls, words: list[str]) -> list[str]:
         return [part.strip() for word in words for part in word.split(",") if part.strip()]
+
+    @field_validator("target_runtimes")
+    @classmethod
+    def _each_once(cls, names: list[str]) -> list[str]:
+        return list(dict.fromkeys(name.lower().replace(" ", "") for name in names))
 
     @classmethod
     def _parse(cls, values: dict[str, Any]) -> Self:
@@ -171,16 +182,23 @@ class Options(BaseModel):
         return f"{flag} {problem['input']}: {reason}"
 
 
+def aliases_of(options: type[Options]) -> dict[str, str]:
+    """Plugin API 1 lets a plugin have a --target of its own, and then it keeps that flag."""
+    is_taken = "target" in options.model_fields
+    return ({} if is_taken else {"--target": "target_runtimes"}) | options.aliases
+
+
 def field_named(options: type[Options], key: object) -> str | None:
     """The field that a flag's name or an alias stands for, with `-` or `_`."""
     name = str(key).replace("-", "_")
-    renamed = {flag.lstrip("-").replace("-", "_"): field for flag, field in options.aliases.items()}
+    aliases = aliases_of(options).items()
+    renamed = {flag.lstrip("-").replace("-", "_"): field for flag, field in aliases}
     name = renamed.get(name, name)
     return name if name in options.model_fields else None
 
 
 def nearest_option(options: type[Options], key: object) -> str:
-    return did_you_mean(str(key), options.model_fields).strip()
+    return did_you_mean(str(key), [*options.model_fields, "target"]).strip()
 
 
 def as_typed(options: type[Options], name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 FORMAT_VERSION = 1
 
@@ -131,6 +131,29 @@ class Score:
 
 
 @dataclass(frozen=True)
+class TargetCheck:
+    """How the file did on one `--target`. With fp16 or int8, only `gate` is about that file."""
+
+    target: str
+    runtime: str
+    """Its name, version and device."""
+    verdict: Literal["verified", "not run", "failed"]
+    """"not run" means that only the graph's operators and types were checked."""
+    reason: str = ""
+    """Why it failed, or was not run."""
+    probes: int = 0
+    undecided: int = 0
+    """On how many further probes the model's own rounding was too large to tell."""
+    largest_error: float | None = None
+    default_precision: str = ""
+    """What the runtime computes in unless it is told otherwise, if that is not float32."""
+    default_precision_error: float | None = None
+    """The largest relative error at that precision. None if it fails there."""
+    gate: list[Score] = field(default_factory=list)
+    """The figures of the fp16 or int8 file on this target."""
+
+
+@dataclass(frozen=True)
 class Trial:
     setting: str
     float_layers: list[str]
@@ -209,6 +232,7 @@ class Result:
     seconds: float = 0.0
     answers: AnswerCheck | None = None
     """None for a file that records no steps."""
+    targets: list[TargetCheck] = field(default_factory=list)
 
     @property
     def status(self) -> str:

@@ -4,9 +4,14 @@ The names in `__all__` are the whole public API. All imports inside this package
 because onnxport carries a copy of it under another name.
 """
 
+import os
+
 from .data import Data
 from .errors import BadFile, BadModel, RunnerError
 from .predictor import Predictor, load
 from .step import Step
+
+# ONNX Runtime reports its use to Microsoft, unless this is set before it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = ["BadFile", "BadModel", "Data", "Predictor", "RunnerError", "Step", "load"]

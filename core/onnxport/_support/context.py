@@ -6,6 +6,7 @@ later one.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,6 +28,12 @@ class Checkpoint:
 
 class Setback(str):
     """A progress message about something that failed. A display lets it stay on the screen."""
+
+    __slots__ = ()
+
+
+class Announcement(Setback):
+    """A progress message that is shown even with --quiet."""
 
     __slots__ = ()
 
@@ -87,6 +94,15 @@ def setback(text: str) -> None:
     line = text.partition("\n")[0].rstrip(":")
     is_short = len(line) <= _SETBACK_LENGTH
     progress(Setback(line if is_short else line[: _SETBACK_LENGTH - 3] + "..."))
+
+
+def announce(text: str) -> None:
+    """Say at once that the run changes the user's machine. Nothing turns this off."""
+    notice(text)
+    if (run := current()) and run.on_progress:
+        run.on_progress(Announcement(text))
+    else:
+        print(text, file=sys.stderr)
 
 
 def refusal(error: OnnxportError) -> None:

@@ -35,6 +35,7 @@ from onnxport.probing.sizes import OPTIONAL_PROBE_BUDGET
 from onnxport.probing.soundness import measure_scales
 from onnxport.result import PathInfo, ProbeKind, TensorInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Sizes
 from onnxport.verifying.check import CheckedPath, FileCheck
 
@@ -94,10 +95,11 @@ class PathChecks:
             sources = [*self._taking[path], *self._others_for(path, at_every_size=True)]
             probes = self._steered_probes(path, "operands", sources)
             graph = with_only_outputs(graphs[path], probes.model.output_names)
-            if problem := self._problem(path, graph, folder / "conditions.onnx", probes):
+            runtime = OnnxRuntime.from_options(self._options)
+            if problem := self._problem(path, graph, folder / "conditions.onnx", probes, runtime):
                 raise CannotBranch(f"on the path {self._label(path)}, a condition {problem}")
 
-    def check_paths(self, file: ModelFile) -> list[CheckedPath]:
+    def check_paths(self, file: ModelFile, runtime: Runtime) -> list[CheckedPath]:
         """Raises if the file is wrong on a forced path."""
         for number, (path, probes) in enumerate(self._forced.items(), 1):
             if not probes.probes:
@@ -107,7 +109,8 @@ class PathChecks:
             force(
                 graph, {branches[k]: v for k, v in forcing(path.decisions).items() if k in branches}
             )
-            if problem := self._problem(path, graph, file.graph_path.with_stem("forced"), probes):
+            forced = file.graph_path.with_stem("forced")
+            if problem := self._problem(path, graph, forced, probes, runtime):
                 raise VerificationError(
                     f"Forced down the path {self._label(path)}, the file {problem}."
                 )
@@ -232,7 +235,12 @@ class PathChecks:
         return probes
 
     def _problem(
-        self, path: Path, graph: onnx.ModelProto, target: FilePath, probes: ProbeSet
+        self,
+        path: Path,
+        graph: onnx.ModelProto,
+        target: FilePath,
+        probes: ProbeSet,
+        runtime: Runtime,
     ) -> str:
         """Empty if the graph gives the answers of the probes."""
         if not probes.probes:
@@ -242,7 +250,7 @@ class PathChecks:
         if path.selects_nothing:
             select_nothing(graph)
         file = ModelFile.pack(store.save(graph, target), target)
-        runtime, order = OnnxRuntime.from_options(self._options), range(len(graph.graph.input))
+        order = range(len(graph.graph.input))
         check = FileCheck(file.path, graph, runtime, probes, comparison, order)
         if failed := check.first_failure():
             return f"is wrong ({failed.label}): {check.verdicts[failed].problem.rstrip('.')}"

@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from onnxport._support.context import Setback
+from onnxport._support.context import Announcement, Setback
 from onnxport._support.quiet import output_sent_to
 from onnxport._support.ticker import repeating
 from onnxport.cli.streams import open_output
@@ -38,12 +38,12 @@ def _console(stream: IO[str]) -> Console:
 
 
 @contextmanager
-def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None] | None]:
+def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None]]:
     """Yields the function that shows each step of one run."""
     with ExitStack() as stack:
         stream = stack.enter_context(_own_stderr(verbose))
         if quiet:
-            yield None
+            yield partial(_log_announcement, stream)
         elif verbose or not stream.isatty():
             yield partial(_log_step, stream)
         else:
@@ -65,6 +65,11 @@ def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None] | No
 def _log_step(stream: IO[str], step: str) -> None:
     ending = "" if isinstance(step, Setback) else "..."
     print(printable(step) + ending, file=stream, flush=True)
+
+
+def _log_announcement(stream: IO[str], step: str) -> None:
+    if isinstance(step, Announcement):
+        _log_step(stream, step)
 
 
 def _show_step(live: Progress, task: TaskID, step: str) -> None:

@@ -62,7 +62,7 @@ def _record_rows(record: Record) -> list[tuple[str, str]]:
         rows += text.verification_rows(record.verification, record.axes, record.approximation)
     if record.answers:
         rows.append(("answers", text.answers_text(record.answers, record.approximation)))
-    return rows
+    return rows + text.target_rows(record.targets, record.approximation)
 
 
 def _checkpoint_texts(checkpoints: object) -> list[str]:

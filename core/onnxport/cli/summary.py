@@ -10,7 +10,7 @@ from rich.text import Text
 
 from onnxport.errors import OnnxportError
 from onnxport.report.saving import failure_of
-from onnxport.report.text import VERDICTS, printable, rows_of
+from onnxport.report.text import VERDICTS, printable, rows_of, target_rows
 from onnxport.result import Result
 
 
@@ -31,6 +31,9 @@ def show_error(error: OnnxportError, as_json: bool, verbose: bool) -> None:
     console = Console(stderr=True, soft_wrap=True)
     console.print(Text.assemble(("Error: ", "bold red"), printable(str(error))))
     result = error.result or Result("", failure=failure_of(error))
+    unharmed = [check for check in result.targets if check.verdict != "failed"]
+    for _, text in target_rows(unharmed, result.approximation):
+        console.print(Text.assemble(("Target ", "dim"), text))
     for notice in result.notices:
         console.print(Text.assemble(("Note: ", "dim"), printable(notice)))
     if as_json:

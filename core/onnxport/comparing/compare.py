@@ -190,6 +190,13 @@ class Comparison:
                 break
         return verdict
 
+    def largest_error(self, expected: Sequence[Array], actual: Sequence[Array]) -> float | None:
+        """The relative error of the worst output of floats. None if one cannot be compared."""
+        outputs = zip(self.names, self.scales, expected, actual, strict=True)
+        floats = [_Output(*parts) for parts in outputs if epsilon(parts[2].dtype)]
+        errors = [self._judge_one(output, ProbeKind.VALUES).error for output in floats]
+        return None if None in errors else max((error or 0.0 for error in errors), default=0.0)
+
     def _judge_all(self, outputs: list[_Output], kind: ProbeKind) -> Verdict:
         verdicts = [self._judge_one(output, kind) for output in outputs]
         verdicts = self._with_rows_as_sets(outputs, verdicts)

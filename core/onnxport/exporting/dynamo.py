@@ -21,6 +21,7 @@ from onnxport.building.model.program import Program
 from onnxport.errors import ExportError, brief
 from onnxport.exporting import primitives
 from onnxport.exporting.protocol import (
+    MODULE_LINE,
     ExportStrategy,
     Failure,
     HarmlessValues,
@@ -147,7 +148,11 @@ def _inline(model: Any) -> None:
     optimizer.inline(model)
     optimizer.remove_unused_nodes(model)
     for node in model.graph.all_nodes():
-        node.doc_string = node.metadata_props.get("pkg.torch.onnx.stack_trace")
+        stack = node.metadata_props.get("pkg.torch.onnx.stack_trace", "")
+        # The scopes are the program, the model, each module in it, and last the node itself.
+        scopes = re.findall(r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
+        module = scopes[-2].partition(".")[2] if len(scopes) > 2 else ""
+        node.doc_string = f"{stack}\n{MODULE_LINE}{module}"
 
 
 def _translated(error: BaseException) -> ExportError:

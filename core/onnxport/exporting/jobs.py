@@ -100,8 +100,8 @@ class ExportJobs:
         course: Course | None = None,
     ) -> Callable[[], ExportedGraph]:
         path = self.new_folder() / "raw.onnx"
-        # The error for a forbidden operator names the line that brought it in.
-        with_sources = bool(self._options.forbid_op)
+        # The error for an operator that is forbidden, or that a target lacks, names its line.
+        with_sources = bool(self._options.forbid_op or self._options.target_runtimes)
         return partial(
             _export, self._model, strategy, example, harmless_values, course, with_sources, path
         )

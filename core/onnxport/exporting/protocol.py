@@ -16,6 +16,8 @@ from onnxport.spec import Feed
 
 HarmlessValues = Mapping[tuple[str, int, str], Any]
 """Values that the model reads only to check or log them, by file, line and call."""
+MODULE_LINE = "module: "
+"""Starts a line of a node's stack trace that names its module, if the node's name does not."""
 
 
 @dataclass(frozen=True)

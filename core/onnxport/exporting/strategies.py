@@ -31,9 +31,18 @@ def exporters_for(options: Options) -> list[Exporter]:
 class StrategyQueue:
     """The strategies that are left to try. A failure may add further ones."""
 
-    def __init__(self, options: Options, allow_tracing: bool, allow_capture: bool) -> None:
-        """The analysis of the model says which kinds of exporter would freeze one of its values."""
-        self._options = options
+    def __init__(
+        self,
+        options: Options,
+        allow_tracing: bool,
+        allow_capture: bool,
+        newest_opset: int | None = None,
+    ) -> None:
+        """The analysis of the model says which kinds of exporter would freeze one of its values.
+
+        `newest_opset` is the newest that every target loads.
+        """
+        self._options, self._newest_opset = options, newest_opset
         self._opset_is_required = "opset" in options.model_fields_set
         self._taken: list[ExportStrategy] = []
         self._waiting = [
@@ -64,11 +73,18 @@ class StrategyQueue:
     def take(self) -> ExportStrategy | None:
         """Going without rewrites is a last resort. Another opset than the required one comes after
         even that, since it can only serve as advice."""
-        if not self._waiting:
-            return None
         self._waiting.sort(key=lambda s: (not self.meets_request(s), not s.rewrites))
-        self._taken.append(self._waiting.pop(0))
-        return self._taken[-1]
+        while self._waiting:
+            wanted = self._waiting.pop(0)
+            allowed = replace(wanted, opset=min(wanted.opset, self._newest_opset or wanted.opset))
+            is_new = allowed not in self._taken
+            self._taken += [wanted, allowed]
+            if is_new:
+                return allowed
+        return None
+
+    def drop_exporter(self, exporter: Exporter) -> None:
+        self._waiting = [strategy for strategy in self._waiting if strategy.exporter != exporter]
 
     def add_retries(self, failure: Failure) -> None:
         retries = failure.strategy.exporter.retries(failure, self._options)

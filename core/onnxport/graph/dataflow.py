@@ -29,6 +29,17 @@ def ancestors(graph: onnx.GraphProto, wanted: Collection[str]) -> list[onnx.Node
     return found[::-1]
 
 
+def remove_unused_nodes(graph: onnx.GraphProto) -> None:
+    """In its bodies too."""
+    for inner in list(graphs(graph))[::-1]:
+        needed = {value.name for value in inner.output}
+        for position in reversed(range(len(inner.node))):
+            if needed.isdisjoint(inner.node[position].output):
+                del inner.node[position]
+            else:
+                needed.update(inputs_read(inner.node[position]))
+
+
 def producers_near(
     graph: onnx.GraphProto, names: Collection[str], through: Collection[str], steps: int
 ) -> list[onnx.NodeProto]:

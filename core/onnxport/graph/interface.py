@@ -49,10 +49,10 @@ def declare(
         values.extend(map(_value_info, infos))
     for inner in graphs(graph):
         del inner.value_info[:]
-    _lower_requirements(model)
+    lower_requirements(model)
 
 
-def _lower_requirements(model: onnx.ModelProto) -> None:
+def lower_requirements(model: onnx.ModelProto) -> None:
     """Drop unused domains and use the oldest IR version possible, so old runtimes load the file."""
     domains = {"", *(node.domain for node in nodes(model))}
     used = [entry for entry in model.opset_import if entry.domain in domains or model.functions]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from onnxport.result import (
     AxisInfo,
     ProbeKind,
     Result,
+    TargetCheck,
     TensorInfo,
     Verification,
 )
@@ -30,7 +31,10 @@ from onnxport.version import __version__
 KEY = "onnxport"
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxsim", "onnxoptimizer")
-_FROM_RESULT = ("inputs", "outputs", "axes", "exporter", "verification", "approximation", "answers")
+_FROM_RESULT = (
+    *("inputs", "outputs", "axes", "exporter"),
+    *("verification", "approximation", "answers", "targets"),
+)
 _DESTINATIONS = {"output", "report", "keep_failed", "triton", "clobber", "save_recipe"}
 _FOLDERS = re.compile(
     r"""(?:^|(?<=[\s=,:'"(\[]))"""
@@ -90,6 +94,7 @@ class Record:
     verification: Verification | None
     approximation: Approximation | None = None
     answers: AnswerCheck | None = None
+    targets: list[TargetCheck] = field(default_factory=list)
 
     @property
     def traced_sizes(self) -> dict[str, int]:

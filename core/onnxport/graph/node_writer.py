@@ -25,7 +25,7 @@ class NodeWriter:
     def constant(self, value: Any, dtype: DTypeLike = np.int64) -> str:
         return self.add("Constant", value=onnx.numpy_helper.from_array(np.array(value, dtype)))
 
-    def cast(self, name: str, dtype: type) -> str:
+    def cast(self, name: str, dtype: DTypeLike) -> str:
         return self.add("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def ending_in(self, output: str) -> list[onnx.NodeProto]:

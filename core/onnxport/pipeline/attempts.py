@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onnxport._support import context
@@ -19,13 +20,15 @@ from onnxport.exporting.strategies import (
 )
 from onnxport.graph.interface import FrozenAxis
 from onnxport.options import Options, first_opset
-from onnxport.pipeline.candidates import Candidate, CandidateMaker
+from onnxport.pipeline.candidates import Candidate, CandidateMaker, PathCheck
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.size_guards import probe_past_guards
 from onnxport.probing.trace_analysis.leak_error import leak_error
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad
+from onnxport.runtimes.targets.process import TargetProcess
 from onnxport.spec import Sizes
+from onnxport.targeting.failure import TargetFailed
 from onnxport.verifying.explain.low_precision import blame_low_precision
 from onnxport.verifying.explain.mismatch import Stage, mismatch_error, size_lines
 from onnxport.verifying.explain.operators import half_precision_fix, unsupported_operator
@@ -45,19 +48,22 @@ class ExportSearch:
         baseline: Baseline,
         jobs: ExportJobs,
         options: Options,
+        targets: Sequence[TargetProcess] = (),
         trial: Suggestion | None = None,
     ) -> None:
         """In the `trial` of a suggestion, the strategies that are unlikely to work are skipped."""
         self.model, self.baseline, self.jobs, self.options = model, baseline, jobs, options
         self.analysis = baseline.analysis
-        self.trial = trial
+        self.targets, self.trial = targets, trial
         self._wrong_sizes: list[Sizes] = []
         """Where a file without branches was wrong."""
         self._why_no_branches: CannotBranch | None = None
 
     def run(self) -> Candidate:
         """The first good candidate, or else one with the error that best explains the failure."""
-        queue = StrategyQueue(self.options, not self.analysis.leaks, self.analysis.can_be_captured)
+        newest = min((target.info.newest_opset for target in self.targets), default=None)
+        may_trace, may_capture = not self.analysis.leaks, self.analysis.can_be_captured
+        queue = StrategyQueue(self.options, may_trace, may_capture, newest)
         if self.analysis.may_branch_on_values:
             # torch.export can follow a number into arithmetic, but never a truth value.
             is_truth = any(isinstance(leak.value, bool) for leak in self.analysis.leaks)
@@ -86,6 +92,10 @@ class ExportSearch:
             if candidate.at_fault is not Stage.EXPORT:
                 # A plugin is at fault, and would be with any other strategy.
                 break
+            if isinstance(candidate.error, TargetFailed):
+                # The graph is right. Only another exporter may write it with other operators.
+                queue.drop_exporter(strategy.exporter)
+                continue
             queue.add_retries(Failure(strategy, candidate.error, bool(attempt.rewrites)))
             if self._may_be_about_a_size_branch(attempt):
                 assert candidate.failed is not None
@@ -120,7 +130,7 @@ class ExportSearch:
             rewrites = graph.rewrites
             if self.analysis.is_eager and self.model.sizes:
                 probe_past_guards(self.baseline.survey, graph.guards)
-            candidate = CandidateMaker(self.model, self.baseline, self.options).make(graph.path)
+            candidate = self._maker(self.baseline).make(graph.path)
         except ExportError as error:
             candidate = Candidate(error=error)
         return Attempt(strategy, replace(candidate, exporter=strategy.exporter.name), rewrites)
@@ -129,14 +139,16 @@ class ExportSearch:
         export = BranchExport(self.model, self.baseline, self.jobs, self.options, strategy)
         try:
             joined = export.run(self._wrong_sizes)
-            checks = joined.checks.check_paths
-            maker = CandidateMaker(self.model, joined.sizes.baseline, self.options, checks)
+            maker = self._maker(joined.sizes.baseline, joined.checks.check_paths)
             candidate = maker.best_repair(joined.sizes, joined.folder, joined.sources)
         except (ExportError, VerificationError) as error:
             candidate = Candidate(error=error)
         return Attempt(
             strategy, replace(candidate, exporter=strategy.exporter.name), export.rewrites
         )
+
+    def _maker(self, baseline: Baseline, check_paths: PathCheck | None = None) -> CandidateMaker:
+        return CandidateMaker(self.model, baseline, self.options, self.targets, check_paths)
 
     def _repairs(self, attempt: Attempt) -> list[str]:
         """What it took, beyond a plain export."""
@@ -160,6 +172,9 @@ class ExportSearch:
         working_opset: int | None = None,
     ) -> Candidate:
         """`working_opset` is an opset that was not asked for, at which the export succeeded."""
+        right = [a.candidate for a in failures if isinstance(a.candidate.error, TargetFailed)]
+        if right and not working_opset:
+            return right[0]
         furthest = max(failures, key=self._progress_made, default=None)
         best = furthest.candidate if furthest else Candidate()
         mismatch = self._wrong_file(furthest) if furthest else None

@@ -17,9 +17,13 @@ from onnxport.graph.instance_norm import with_exact_statistics
 from onnxport.graph.model_file import ModelFile
 from onnxport.optimizing import passes
 from onnxport.options import Options
+from onnxport.pipeline.target_repairs import TargetRepairs
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
+from onnxport.result import TargetCheck
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.protocol import Runtime
+from onnxport.runtimes.targets.process import TargetProcess
 from onnxport.size_analysis.rounding import Repair
 from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
 from onnxport.verifying.check import CheckedPath, FileCheck
@@ -27,6 +31,9 @@ from onnxport.verifying.explain.mismatch import Stage, patch_is_wrong
 from onnxport.verifying.explain.operators import forbidden_operator
 
 _SLIGHT_ERROR = 1e-2
+
+PathCheck = Callable[[ModelFile, Runtime], Sequence[CheckedPath]]
+"""For a graph that was joined from several paths. It raises if one is wrong in the file."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,9 @@ class Candidate:
     nodes_before: int | None = None
     exporter: str | None = None
     repairs: Sequence[str] = ()
+    optimized: Path | None = None
+    """The graph before a plugin's `post_process`."""
+    targets: Sequence[TargetCheck] = ()
 
     @property
     def is_good(self) -> bool:
@@ -58,8 +68,8 @@ class CandidateMaker:
     model: PreparedModel
     baseline: Baseline
     options: Options
-    check_paths: Callable[[ModelFile], Sequence[CheckedPath]] | None = None
-    """For a graph that was joined from several paths. It raises if one is wrong in the file."""
+    targets: Sequence[TargetProcess] = ()
+    check_paths: PathCheck | None = None
 
     def make(self, raw: Path) -> Candidate:
         """`raw` is the exporter's file. The further files are made in its folder."""
@@ -87,6 +97,12 @@ class CandidateMaker:
             summed = Repair(exact, [*repair.descriptions, "summed a norm's statistics in float64"])
             candidates.append(self._from(summed, folder / "summed.onnx", sources, sizes))
         best = candidates[-1] if candidates[-1].is_good else candidates[0]
+
+        def remake(repair: Repair, name: str) -> Candidate:
+            return self._from(repair, folder / f"{name}.onnx", sources, sizes)
+
+        if best.is_good and self.targets:
+            best = TargetRepairs(self.targets, remake, self.check_paths, sources).fit(best)
         return replace(best, nodes_before=len(sources))
 
     def _from(
@@ -107,12 +123,13 @@ class CandidateMaker:
 
     def _finish(self, exported: Path, sources: dict[str, str], skipped: set[str]) -> Candidate:
         optimized = passes.optimize(exported, skipped, self.options.forbid_op)
-        file = self._post_process([exported, *optimized.values()][-1])
+        last = [exported, *optimized.values()][-1]
+        file = self._post_process(last)
         if error := forbidden_operator(file.graph(), self.options.forbid_op, sources):
             return Candidate(file, error=error)
         candidate = self._verify(file)
         if candidate.is_good or candidate.is_model_too_noisy:
-            return candidate
+            return replace(candidate, optimized=last)
 
         # Go back through the stages, to find the first one after which the file is wrong.
         context.progress("Looking for the stage at fault")
@@ -146,7 +163,7 @@ class CandidateMaker:
                 return Candidate(file, check, failed=None if check.passes(only) else only)
             failed = check.first_failure()
             if self.check_paths and not failed:
-                check.paths = self.check_paths(file)
+                check.paths = self.check_paths(file, runtime)
             return Candidate(file, check, failed=failed)
         except VerificationError as error:
             return Candidate(file, check, error)

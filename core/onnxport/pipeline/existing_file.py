@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,8 +34,12 @@ from onnxport.probing.trace_analysis.leak_error import leak_error, unforced_bran
 from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.targets.process import TargetProcess
 from onnxport.size_analysis.stage import analyse_sizes
 from onnxport.spec import Axis
+from onnxport.targeting.check import Finding, check_target
+from onnxport.targeting.culprit import find_culprit
+from onnxport.targeting.failure import TargetFailed, target_error
 from onnxport.verifying.check import FileCheck, require_valid
 from onnxport.verifying.explain.mismatch import mismatch_error
 from onnxport.verifying.explain.operators import forbidden_operator
@@ -42,7 +47,9 @@ from onnxport.verifying.explain.pictures import draw_outputs
 from onnxport.verifying.summary import describe_file
 
 
-def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Conclusion:
+def verify_file(
+    path: Path, host: Host, options: Options, targets: Sequence[TargetProcess], folder: Path
+) -> Conclusion:
     """`folder` is for temporary files."""
     graph, arrays = opening.open_file(path), ArrayStore(folder)
     inputs, record = interface.inputs_of(graph), metadata.recorded(graph)
@@ -76,11 +83,24 @@ def verify_file(path: Path, host: Host, options: Options, folder: Path) -> Concl
         if error is None:
             runtime, steps = OnnxRuntime.from_options(options), _recorded_steps(graph, model)
             result, error = with_answers(result, path, steps, model, samples, runtime)
+        if error is None:
+            findings = [check_target(target, check) for target in targets]
+            result = replace(result, targets=[finding.result for finding in findings])
+            error = _target_error(findings, check, folder)
         pictures = draw_outputs(check, path) if options.report and is_html(options.report) else []
     result = replace(result, size_bytes=store.size_of(path, graph))
     if error is None:
         result = replace(result, path=path, verified=True)
     return Conclusion(result, error=error, pictures=pictures)
+
+
+def _target_error(findings: list[Finding], check: FileCheck, folder: Path) -> TargetFailed | None:
+    if not (failed := [finding for finding in findings if finding.has_failed]):
+        return None
+    copy = store.save(store.load(check.path), folder / "targets" / "file.onnx")
+    failures = [(finding, find_culprit(finding, check, copy)) for finding in failed]
+    fix = "onnxport run with the same --target rewrites an operator that has another exact form."
+    return target_error(failures, {}, fix)
 
 
 def _recorded_steps(graph: onnx.ModelProto, model: PreparedModel) -> FileSteps | None:

@@ -26,6 +26,7 @@ from onnxport.pipeline.recipe import Recipe
 from onnxport.pipeline.recipe import save as save_recipe
 from onnxport.report.saving import failure_of, save_report
 from onnxport.result import Result
+from onnxport.runtimes.targets.process import starting
 
 Progress = Callable[[str], None]
 
@@ -88,6 +89,7 @@ def _run_stages(
         with (
             tempfile.TemporaryDirectory(prefix="onnxport-") as folder,
             shared_process() as optimizer,
+            starting(options.target_runtimes) as targets,
         ):
             if options.optimize and not existing:
                 optimizer.start()
@@ -95,9 +97,12 @@ def _run_stages(
             preflight.check_libraries(options, writes_model=not existing)
             from onnxport.pipeline import existing_file, stages
 
+            for target in targets:
+                context.progress(f"Starting the target {target.name}")
+                target.wait_until_started()
             if existing:
-                return existing_file.verify_file(existing, host, options, Path(folder))
-            return stages.export_model(host, options, Path(folder), trial)
+                return existing_file.verify_file(existing, host, options, targets, Path(folder))
+            return stages.export_model(host, options, targets, Path(folder), trial)
     except MemoryError as error:
         raise ExportError(
             "Memory ran out.", "Give a smaller typical size, or free some."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from onnxport._support import context
@@ -28,31 +29,38 @@ from onnxport.probing.soundness import IgnoresInput
 from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import Result
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.targeting.settings import fitted_to
 from onnxport.verifying.check import CheckedPath
 from onnxport.verifying.explain.pictures import draw_outputs
 from onnxport.verifying.summary import describe_file
 
 
 def export_model(
-    host: Host, options: Options, folder: Path, trial: Suggestion | None = None
+    host: Host,
+    options: Options,
+    targets: Sequence[TargetProcess],
+    folder: Path,
+    trial: Suggestion | None = None,
 ) -> Conclusion:
     """`folder` is for temporary files. The `trial` of a suggestion ends at the float32 file."""
-    arrays = ArrayStore(folder)
+    arrays, options = ArrayStore(folder), fitted_to(targets, options)
     with prepare_model(host, options) as model:  # build_model, make_dummy_inputs
         samples, held_out = _read_samples(model, options, arrays)
         real = [*samples, *held_out]
+        export = partial(_probe_and_export, real, options, targets, arrays, trial)
         try:
-            baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)
+            baseline, candidate = export(model, folder)
         except IgnoresInput as constant:
             if not (
                 moving := with_larger_inputs(model) or with_exact_values(model, constant.sought)
             ):
                 raise
             model, folder = moving, folder / "moving"
-            baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)
+            baseline, candidate = export(model, folder)
         if candidate.is_model_too_noisy and (stable := with_stable_ranges(model, real)):
             model, folder = stable, folder / "stable"
-            baseline, candidate = _probe_and_export(model, real, options, arrays, folder, trial)
+            baseline, candidate = export(model, folder)
         if trial:
             return Conclusion(Result(host.adapter.name), error=candidate.error)
         conclusion = _describe(host.adapter.name, candidate, model, baseline, options)
@@ -83,20 +91,22 @@ def _read_samples(
 
 
 def _probe_and_export(
-    model: PreparedModel,
     samples: list[Sample],
     options: Options,
+    targets: Sequence[TargetProcess],
     arrays: ArrayStore,
-    folder: Path,
     trial: Suggestion | None,
+    model: PreparedModel,
+    folder: Path,
 ) -> tuple[Baseline, Candidate]:
     with ExportJobs(model, options, folder) as jobs:
         if options.verify:
             baseline = probe_model(model, samples, options, arrays)
         else:
             baseline = probe_shapes_only(model, arrays)
-        # For each strategy: patch_for_export, export, optimize, post_process, verify.
-        return baseline, ExportSearch(model, baseline, jobs, options, trial).run()
+        # For each strategy: patch_for_export, export, optimize, post_process, verify,
+        # check targets.
+        return baseline, ExportSearch(model, baseline, jobs, options, targets, trial).run()
 
 
 def _describe(
@@ -106,6 +116,7 @@ def _describe(
         return Conclusion.failed(plugin, candidate.error)
     result = replace(
         describe_file(plugin, candidate.file.graph(), baseline, candidate.check, model.measure),
+        targets=list(candidate.targets),
         verified=options.verify and candidate.error is None,
         exporter=candidate.exporter,
         repairs=list(candidate.repairs),

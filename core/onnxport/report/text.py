@@ -12,6 +12,7 @@ from onnxport.result import (
     PathInfo,
     ProbeKind,
     Result,
+    TargetCheck,
     TensorInfo,
     Verification,
 )
@@ -47,6 +48,7 @@ def rows_of(result: Result) -> list[tuple[str, str]]:
         rows += verification_rows(result.verification, result.axes, result.approximation)
     if result.answers:
         rows.append(("answers", answers_text(result.answers, result.approximation)))
+    rows += target_rows(result.targets, result.approximation)
     if result.repairs:
         rows.append(("repairs", "; ".join(result.repairs)))
     rows += [("note", notice) for notice in result.notices]
@@ -84,6 +86,32 @@ def answers_text(check: AnswerCheck, approximation: Approximation | None) -> str
     exact = "the float32 graph's, " if approximation else ""
     claim = f"{exact}checked against the framework's own on {check.checked}{among} {files}{ties}"
     return one_line(". ".join([claim, *(text.removesuffix(".") for text in check.caveats)]))
+
+
+def target_rows(
+    checks: list[TargetCheck], approximation: Approximation | None
+) -> list[tuple[str, str]]:
+    return [("target", one_line(_target_text(check, approximation))) for check in checks]
+
+
+def _target_text(check: TargetCheck, approximation: Approximation | None) -> str:
+    if check.verdict == "failed":
+        return f"{check.target}: failed in {check.runtime}: {check.reason}"
+    if check.verdict == "not run":
+        return f"{check.target}: not run, as {check.reason}; the graph meets {check.runtime}"
+    exact = "the float32 graph " if approximation else ""
+    text = f"{check.target}: {exact}verified in {check.runtime}, on {check.probes} probes"
+    text += f" (relative error {check.largest_error or 0:.1e})"
+    if check.undecided:
+        text += f"; on {check.undecided} more, the model's own rounding is too large to tell"
+    if check.default_precision:
+        error = check.default_precision_error
+        outcome = "it fails" if error is None else f"that error is {error:.1e}"
+        text += f"; at its default of {check.default_precision}, {outcome}"
+    if check.gate:
+        weakest = min(check.gate, key=lambda score: score.value - score.required)
+        text += f"; the gate gave {weakest}"
+    return text
 
 
 def _paths_text(paths: list[PathInfo]) -> str:

@@ -65,6 +65,12 @@ class FileCheck:
     _sample_answers: list[tuple[Probe, Sequence[Array]]] = field(default_factory=list)
     _is_loaded: bool = False
 
+    def on(self, runtime: Runtime) -> FileCheck:
+        """A new check of the same file on the same probes."""
+        return FileCheck(
+            self.path, self.onnx_model, runtime, self.probes, self.comparison, self.input_order
+        )
+
     def first_failure(self) -> Probe | None:
         """Try every probe, and return the first on which the file is wrong."""
         require_valid(self.path)

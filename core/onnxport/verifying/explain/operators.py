@@ -10,8 +10,9 @@ import onnx
 
 from onnxport.building.model.location import Location, is_own_code, is_user_code
 from onnxport.errors import ExportError, InputError, Suggestion, did_you_mean
-from onnxport.exporting.protocol import UnsupportedOperator
+from onnxport.exporting.protocol import MODULE_LINE, UnsupportedOperator
 from onnxport.graph import store
+from onnxport.graph.portable.builder import REPLACES
 
 _OLDEST_USEFUL_OPSET = 11
 
@@ -76,7 +77,7 @@ def forbidden_operator(
     """`sources` maps the name of a node to the stack that made it."""
     for node in store.nodes(model):
         if node.op_type in forbidden:
-            location = _location(sources.get(node.name, ""), node.name)
+            location = place_of(node, sources)
             return ExportError(
                 f"The graph needs the operator {node.op_type}, which is forbidden "
                 f"(node {node.name or 'without a name'})." + (f"\n{location}" if location else ""),
@@ -94,11 +95,18 @@ def _opset_without(operator: str) -> list[Suggestion]:
     return [Suggestion("Or pass", {"opset": added - 1})] if is_recent else []
 
 
+def place_of(node: onnx.NodeProto, sources: Mapping[str, str]) -> str:
+    """The user's line and module that made a node, as far as they are known."""
+    name = node.name.partition(REPLACES)[0]
+    return str(_location(sources.get(name, ""), name) or "")
+
+
 def _location(stack: str, node_name: str) -> Location | None:
     # TorchScript lists the innermost frame first, and dynamo lists it last.
     frames = re.findall(r"^(.+?)\((\d+)\): ", stack, re.MULTILINE)
     frames = frames or re.findall(r'File "(.+?)", line (\d+)', stack)[::-1]
-    module = ".".join(node_name.split("/")[2:-1])
+    named = re.search(rf"^{MODULE_LINE}(.*)", stack, re.MULTILINE)
+    module = named[1] if named else ".".join(node_name.split("/")[2:-1])
     places = [Location(file, int(line)) for file, line in frames if is_user_code(file)]
     if not places:
         return None

@@ -1,0 +1,1 @@
+"""Exact forms, in common operators, of the operators that some runtimes lack or get wrong."""

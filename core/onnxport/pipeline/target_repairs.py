@@ -1,0 +1,85 @@
+"""Checks a good candidate on the targets, and rewrites what they lack or compute otherwise.
+
+No table says what each release of each runtime gets wrong. The file is tried, the node at fault is
+looked for, and its kind is written in another exact form. Then all is verified again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import onnx
+
+from onnxport._support import context
+from onnxport.graph import store
+from onnxport.graph.model_file import ModelFile
+from onnxport.graph.portable.catalogue import FORMS
+from onnxport.graph.portable.form import Form, operators_in
+from onnxport.runtimes.protocol import Runtime
+from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.size_analysis.rounding import Repair
+from onnxport.targeting.check import Finding, check_target
+from onnxport.targeting.culprit import find_culprit
+from onnxport.targeting.failure import possible_cures, target_error
+
+if TYPE_CHECKING:
+    from onnxport.pipeline.candidates import Candidate
+
+
+@dataclass(frozen=True)
+class TargetRepairs:
+    targets: Sequence[TargetProcess]
+    remake: Callable[[Repair, str], Candidate]
+    """Optimizes, post-processes and verifies a graph, under a new name."""
+    check_paths: Callable[[ModelFile, Runtime], object] | None
+    sources: Mapping[str, str]
+
+    def fit(self, candidate: Candidate) -> Candidate:
+        """The candidate with each target's verdict, or another with rewrites, or with an error."""
+        untried = list(FORMS)
+        while True:
+            findings = self._check(candidate)
+            candidate = replace(candidate, targets=[finding.result for finding in findings])
+            if not (failed := [finding for finding in findings if finding.has_failed]):
+                return candidate
+            check, file = candidate.check, candidate.file
+            assert check and file
+            failures = [(found, find_culprit(found, check, file.graph_path)) for found in failed]
+            if repaired := self._with_next_rewrite(candidate, failures, untried):
+                candidate = repaired
+                continue
+            error = target_error(failures, self.sources, "Compute that with other operators.")
+            error.suggestions = possible_cures(failed, bool(check.probes.model.sizes))
+            return replace(candidate, error=error)
+
+    def _check(self, candidate: Candidate) -> list[Finding]:
+        assert candidate.check and candidate.file
+        paths = partial(self.check_paths, candidate.file) if self.check_paths else None
+        return [check_target(target, candidate.check, paths) for target in self.targets]
+
+    def _with_next_rewrite(
+        self,
+        candidate: Candidate,
+        failures: Sequence[tuple[Finding, onnx.NodeProto | None]],
+        untried: list[Form],
+    ) -> Candidate | None:
+        """Takes each form that it tries out of `untried`. None if none gives a verified file."""
+        assert candidate.optimized is not None
+        model, folder = store.load(candidate.optimized, weights=False), candidate.optimized.parent
+        for finding, culprit in failures:
+            for form in list(untried):
+                # Without a culprit, any form that applies is worth a try.
+                if culprit and form.writers.keys().isdisjoint(operators_in(culprit)):
+                    continue
+                if (rewritten := form.applied_to(model, folder)) is None:
+                    continue
+                untried.remove(form)
+                description = f"{form.description} for {finding.target.name}"
+                context.setback(f"{finding.result.runtime}: {finding.result.reason}")
+                repair = Repair(rewritten, [*candidate.repairs, description])
+                if (remade := self.remake(repair, f"portable{len(untried)}")).is_good:
+                    return remade
+        return None

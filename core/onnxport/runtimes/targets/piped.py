@@ -1,0 +1,100 @@
+"""A target that runs in another program, such as Node or another environment's Python.
+
+Each message, in both directions, is a line of JSON followed by the bytes of the `tensors` that it
+lists. The programs that answer are in `servers/`, and end when their input does.
+"""
+
+from __future__ import annotations
+
+import json
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxport.graph import store
+from onnxport.runtimes.targets.base import TargetRuntime
+from onnxport.spec import Array
+
+SERVERS = Path(__file__).parent / "servers"
+
+
+class PipedTarget(TargetRuntime):
+    command: Sequence[str | Path] = ()
+    """Set this before the first request."""
+    _server: subprocess.Popen[bytes] | None = None
+    _loaded: dict[str, Any] | None = None
+
+    def activate(self, path: Path) -> None:
+        data_files = store.locations(store.load(path, weights=False))
+        self._loaded = None
+        message = {"call": "load", "path": str(path), "data_files": data_files}
+        self.request(message | {"threads": self.threads})
+        self._loaded = message | {"threads": self.threads}
+
+    def infer(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> Sequence[Array]:
+        return self._run(inputs, outputs)[1]
+
+    def time_call(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> float:
+        return self._run(inputs, outputs)[0]["seconds"]
+
+    def deactivate(self) -> None:
+        self._loaded = None
+        if self._server:
+            self.request({"call": "unload"})
+
+    def _run(
+        self, inputs: Mapping[str, Array], outputs: Sequence[str]
+    ) -> tuple[dict[str, Any], list[Array]]:
+        if self._server is None and self._loaded:
+            self.request(self._loaded)
+        return self.request({"call": "run", "outputs": list(outputs)}, inputs)
+
+    def request(
+        self, message: Mapping[str, Any], tensors: Mapping[str, Array] | None = None
+    ) -> tuple[dict[str, Any], list[Array]]:
+        server, tensors = self._server or self._start_server(), tensors or {}
+        assert server.stdin and server.stdout
+        listed = [
+            {"name": name, "dtype": array.dtype.name, "shape": array.shape, "bytes": array.nbytes}
+            for name, array in tensors.items()
+        ]
+        with suppress(OSError):  # If the server is dead, its missing answer shows it.
+            server.stdin.write(json.dumps({**message, "tensors": listed}).encode() + b"\n")
+            server.stdin.writelines(array.tobytes() for array in tensors.values())
+            server.stdin.flush()
+        if not (line := server.stdout.readline()):
+            raise RuntimeError(self._cause_of_death(server))
+        reply = json.loads(line)
+        if "error" in reply:
+            if reply.get("is_fatal"):
+                server.kill()
+                server.wait()
+                self._server = None
+            raise RuntimeError(reply["error"])
+        arrays = [
+            np.frombuffer(server.stdout.read(part["bytes"]), part["dtype"]).reshape(part["shape"])
+            for part in reply["tensors"]
+        ]
+        return reply, arrays
+
+    def _start_server(self) -> subprocess.Popen[bytes]:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the server)
+        self._server = subprocess.Popen(
+            self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log
+        )
+        return self._server
+
+    def _cause_of_death(self, server: subprocess.Popen[bytes]) -> str:
+        self._server, code = None, server.wait()
+        if code < 0:
+            return f"it crashed ({signal.strsignal(-code)})"
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
+        errors = [line.strip() for line in lines if "Error" in line and len(line) < 500]
+        return f"it crashed (exit {code})" + (f": {errors[-1]}" if errors else "")

@@ -1,0 +1,103 @@
+"""Builds and runs TensorRT engines. torch holds their memory on the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorrt as trt
+import torch
+
+from onnxport.spec import Array
+
+Shape = tuple[int, ...]
+
+
+class _Output(trt.IOutputAllocator):
+    """TensorRT asks for the memory while it runs, so the shape may depend on values."""
+
+    def __init__(self) -> None:
+        trt.IOutputAllocator.__init__(self)
+        self.memory = torch.empty(0, dtype=torch.uint8)
+        self.shape: Shape = ()
+
+    def reallocate_output_async(
+        self, name: str, memory: int, size: int, alignment: int, stream: int
+    ) -> int:
+        self.memory = torch.empty(max(size, 1), dtype=torch.uint8, device="cuda")
+        return self.memory.data_ptr()
+
+    def notify_shape(self, name: str, shape: Sequence[int]) -> None:
+        self.shape = tuple(shape)
+
+
+class Engine:
+    """An engine holds for a range of sizes. It is built again when inputs fall outside that."""
+
+    def __init__(self, path: Path, allows_tf32: bool) -> None:
+        self._logger = trt.Logger(trt.Logger.ERROR)
+        self._builder, self._allows_tf32 = trt.Builder(self._logger), allows_tf32
+        # Such a network computes in the types of the file, as every network does in TensorRT 11.
+        strong = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        self._network = self._builder.create_network(0 if strong is None else 1 << int(strong))
+        # The parser owns the weights, so it must live as long as the network.
+        self._parser = trt.OnnxParser(self._network, self._logger)
+        if not self._parser.parse_from_file(str(path)):
+            raise RuntimeError(self._parser.get_error(0).desc())
+        self._runtime = trt.Runtime(self._logger)
+        self._ranges: dict[str, tuple[Shape, Shape]] = {}
+        self._engine: Any = None
+        self._context: Any = None
+        self._timings: Any = None
+
+    def run(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+        ranges = {name: self._widened(name, array.shape) for name, array in inputs.items()}
+        if ranges != self._ranges or self._context is None:
+            self._build(ranges)
+        context = self._context
+        # Each is given at least one byte, since TensorRT refuses a null address.
+        held = {
+            name: torch.frombuffer(bytearray(array.tobytes() or b"\0"), dtype=torch.uint8).cuda()
+            for name, array in inputs.items()
+        }
+        for name, array in inputs.items():
+            context.set_input_shape(name, array.shape)
+            context.set_tensor_address(name, held[name].data_ptr())
+        results = {name: _Output() for name in outputs}
+        for name, result in results.items():
+            context.set_output_allocator(name, result)
+        stream = torch.cuda.current_stream()
+        if not context.execute_async_v3(stream.cuda_stream):
+            raise RuntimeError("The engine fails to run.")
+        stream.synchronize()
+        return [self._on_host(name, result) for name, result in results.items()]
+
+    def _widened(self, name: str, shape: Shape) -> tuple[Shape, Shape]:
+        low, high = self._ranges.get(name, (shape, shape))
+        return tuple(map(min, low, shape)), tuple(map(max, high, shape))
+
+    def _build(self, ranges: dict[str, tuple[Shape, Shape]]) -> None:
+        config, profile = self._builder.create_builder_config(), None
+        if not self._allows_tf32:
+            config.clear_flag(trt.BuilderFlag.TF32)
+        # With the timings of the last build, the next takes a fraction of the time.
+        self._timings = self._timings or config.create_timing_cache(b"")
+        config.set_timing_cache(self._timings, False)
+        for tensor in map(self._network.get_input, range(self._network.num_inputs)):
+            if -1 in tuple(tensor.shape):
+                low, high = ranges[tensor.name]
+                profile = profile or self._builder.create_optimization_profile()
+                profile.set_shape(tensor.name, low, high, high)
+        if profile:
+            config.add_optimization_profile(profile)
+        if (plan := self._builder.build_serialized_network(self._network, config)) is None:
+            raise RuntimeError(f"No engine can be built for the sizes {ranges}.")
+        self._engine = self._runtime.deserialize_cuda_engine(plan)
+        self._context, self._ranges = self._engine.create_execution_context(), ranges
+
+    def _on_host(self, name: str, result: _Output) -> Array:
+        dtype = np.dtype(trt.nptype(self._engine.get_tensor_dtype(name)))
+        size = int(np.prod(result.shape)) * dtype.itemsize
+        return result.memory[:size].cpu().numpy().view(dtype).reshape(result.shape)

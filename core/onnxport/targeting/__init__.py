@@ -1,0 +1,1 @@
+"""Checks a verified file on the runtimes that the user ships."""
