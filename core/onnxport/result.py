@@ -151,6 +151,8 @@ class TargetCheck:
     """The largest relative error at that precision. None if it fails there."""
     gate: list[Score] = field(default_factory=list)
     """The figures of the fp16 or int8 file on this target."""
+    speed: float | None = None
+    """As for a `Trial`."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,8 @@ class Trial:
     scores: list[Score]
     passed: bool
     problem: str = ""
+    speed: float | None = None
+    """The time of the float32 file over this one's. It varies, so a file's record leaves it out."""
 
     @property
     def weakest(self) -> Score:

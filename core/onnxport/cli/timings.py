@@ -49,7 +49,8 @@ def bench(
         ["", "batch", "threads", "median ms", "p95 ms", "per second", "size"],
         [
             [
-                *(row.name, str(row.batch), str(row.threads)),
+                f"{row.name} on {row.target}" if row.target else row.name,
+                *(str(row.batch), str(row.threads)),
                 *(f"{figure:.2f}" for figure in (row.median_ms, row.p95_ms)),
                 *(f"{row.per_second:.1f}", size_text(row.size_bytes)),
             ]

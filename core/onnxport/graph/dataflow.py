@@ -40,6 +40,14 @@ def remove_unused_nodes(graph: onnx.GraphProto) -> None:
                 needed.update(inputs_read(inner.node[position]))
 
 
+def remove_unused_weights(graph: onnx.GraphProto) -> None:
+    read = {name for node in graph.node for name in inputs_read(node)}
+    read |= {value.name for value in graph.output}
+    for position in reversed(range(len(graph.initializer))):
+        if graph.initializer[position].name not in read:
+            del graph.initializer[position]
+
+
 def producers_near(
     graph: onnx.GraphProto, names: Collection[str], through: Collection[str], steps: int
 ) -> list[onnx.NodeProto]:

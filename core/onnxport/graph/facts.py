@@ -36,7 +36,7 @@ class GraphFacts:
         self.outputs |= {value.name for value in graph.output}
         for node in graph.node:
             self.producers |= dict.fromkeys(node.output, node)
-            for name in dict.fromkeys(node.input):
+            for name in dict.fromkeys(inputs_read(node)):
                 self.readers.setdefault(name, []).append(node)
             if node.op_type == "Constant":
                 value = helper.get_attribute_value(node.attribute[0])

@@ -58,6 +58,8 @@ def record(
 ) -> bytes:
     """Bytes to append to a serialized model. Protobuf merges them in, so the rest is untouched."""
     reported = result.to_dict()
+    for timed in (*reported["targets"], *(reported["approximation"] or {}).get("trials", ())):
+        del timed["speed"]
     given = options.model_dump(include=options.model_fields_set - _DESTINATIONS)
     entry = {
         "format": FORMAT_VERSION,

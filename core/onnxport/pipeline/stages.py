@@ -70,7 +70,7 @@ def export_model(
             if options.precision != "fp32" and not conclusion.error:
                 paths = candidate.check.paths if candidate.check else ()
                 conclusion = _approximate(
-                    conclusion, model, baseline, paths, samples, held_out, options
+                    conclusion, model, baseline, paths, samples, held_out, options, targets
                 )
             conclusion = _with_pictures(conclusion, candidate, options)
             return write_outputs(conclusion, host, options)
@@ -144,22 +144,25 @@ def _approximate(
     samples: list[Sample],
     held_out: list[Sample],
     options: Options,
+    targets: Sequence[TargetProcess],
 ) -> Conclusion:
     # These import ONNX Runtime's quantizers, which a run at float32 should not pay for.
     from onnxport.precision.missed import missed_gate
     from onnxport.precision.search import approximate
 
     assert exact.file is not None and exact.result.verification is not None
-    approximation, file = approximate(
-        exact.file, model, baseline, paths, samples, held_out, options
-    )
-    verification = replace(exact.result.verification, caveats=context.caveats())
+    checks = dict(zip(targets, exact.result.targets, strict=True))
+    found = approximate(exact.file, model, baseline, paths, samples, held_out, options, checks)
     result = replace(
-        exact.result, verified=False, verification=verification, approximation=approximation
+        exact.result,
+        verified=False,
+        verification=replace(exact.result.verification, caveats=context.caveats()),
+        approximation=found.approximation,
+        targets=found.targets,
     )
-    if file is None:
-        return Conclusion(result, error=missed_gate(approximation))
-    return Conclusion(replace(result, nodes_after=len(store.nodes(file.graph()))), file)
+    if found.file is None:
+        return Conclusion(result, error=missed_gate(found.approximation))
+    return Conclusion(replace(result, nodes_after=len(store.nodes(found.file.graph()))), found.file)
 
 
 def _with_pictures(conclusion: Conclusion, candidate: Candidate, options: Options) -> Conclusion:

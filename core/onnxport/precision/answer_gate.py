@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from onnxport._runner import errors, network, pipeline
-from onnxport._support import children, context
+from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport.answers.distance import task_measure
 from onnxport.answers.stage import raw_files, running
@@ -24,7 +24,8 @@ from onnxport.building.steps.assembly import network_for
 from onnxport.precision.requirements import Requirement
 from onnxport.probing.probes import Probe
 from onnxport.result import Score
-from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.isolated import call_isolated
+from onnxport.runtimes.protocol import Runtime
 
 _SECONDS_PER_FILE = 3600
 _LIKE_THE_OUTPUT = {"run", "softmax", "classify", "embedding"}
@@ -50,14 +51,11 @@ class AnswerGate:
     expected: dict[Path, _Kept]
     """The float32 file's answers."""
 
-    def score(self, wanted: Requirement, runtime: OnnxRuntime, path: Path) -> Score:
+    def score(self, wanted: Requirement, runtime: Runtime, path: Path) -> Score:
         """The runtime crashes on some approximations, and then every answer counts as wrong."""
         work = partial(self._agreements, runtime, path)
-        with children.Child(work, fork=runtime.is_on_cpu and children.can_fork()) as child:
-            try:
-                each = child.result(_SECONDS_PER_FILE * len(self.expected))
-            except (children.Crashed, children.TimedOut):
-                each = dict.fromkeys(self.expected, 0.0)
+        each = call_isolated(runtime, work, _SECONDS_PER_FILE * len(self.expected))
+        each = each or dict.fromkeys(self.expected, 0.0)
         worst = min(each, key=each.__getitem__)
         name, _ = self._measure
         mean = float(np.mean(list(each.values())))
@@ -75,7 +73,7 @@ class AnswerGate:
     def _measure(self) -> Any:
         return task_measure(next(iter(self.expected.values())).whole())
 
-    def _agreements(self, runtime: OnnxRuntime, path: Path) -> dict[Path, float]:
+    def _agreements(self, runtime: Runtime, path: Path) -> dict[Path, float]:
         each, (_, measure) = dict.fromkeys(self.expected, 0.0), self._measure
         with running(runtime, path, self.calls) as calls:
             for file, kept in self.expected.items():
@@ -92,7 +90,7 @@ def answer_gate(
     model: PreparedModel,
     held_out: Sequence[Probe],
     exact: Path,
-    runtime: OnnxRuntime,
+    runtime: Runtime,
     store: ArrayStore,
 ) -> AnswerGate | None:
     """None unless all that is held out are raw files, of which the steps make an answer."""

@@ -23,7 +23,7 @@ from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
 from onnxport.result import Score, TensorInfo
 from onnxport.runtimes.isolated import Answers
-from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Measure
 
 _NARROWEST_EMBEDDING = 32
@@ -42,7 +42,7 @@ class Gate:
         """What a file must be run on, in the order in which the methods below take its answers."""
         return [*self.held_out, *self.other_sizes.probes]
 
-    def scores(self, answers: Answers, runtime: OnnxRuntime, path: Path) -> list[Score]:
+    def scores(self, answers: Answers, runtime: Runtime, path: Path) -> list[Score]:
         """One for each requirement, in their order. `answers` are from that file and runtime."""
         scores: dict[Requirement, Score] = {}
         for index, layout in enumerate(self.layouts):

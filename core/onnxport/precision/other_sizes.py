@@ -44,7 +44,7 @@ class SizeCheck:
         answer_to = dict(zip(self.probes, answers, strict=True))
         for probe, answer in answer_to.items():
             if answer is None:
-                return Problem(f"ONNX Runtime fails on {probe.label}", probe)
+                return Problem(f"the runtime fails on {probe.label}", probe)
             for wanted in self.outputs:
                 if not can_be_compared(probe.expected[wanted.output], answer[wanted.output]):
                     text = f"{wanted.name} has NaN or another shape on {probe.label}"

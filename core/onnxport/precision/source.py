@@ -74,12 +74,12 @@ class Source:
         """Whether the conversion turned any weights into fp16 or 8 bits."""
         return _narrow_values(model) > _narrow_values(self.model)
 
-    def layers(self, among: Sequence[onnx.NodeProto]) -> list[Layer]:
-        """Split the nodes into at most `_MAX_LAYERS` runs, each named after a node with weights."""
+    def layers(self, among: Sequence[onnx.NodeProto], at_most: int = _MAX_LAYERS) -> list[Layer]:
+        """Split the nodes into runs, each named after a node with weights."""
         if not among:
             return []
         heavy = [index for index, node in enumerate(among) if node.op_type in WEIGHTED_OPS] or [0]
-        starts = heavy[:: math.ceil(len(heavy) / _MAX_LAYERS)]
+        starts = heavy[:: math.ceil(len(heavy) / at_most)]
         bounds = itertools.pairwise([0, *starts[1:], len(among)])
         return [
             Layer(among[start].name, frozenset(node.name for node in among[low:high]))

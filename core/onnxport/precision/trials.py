@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +22,11 @@ from onnxport.precision.channels import OutputLayout
 from onnxport.precision.gate import Gate
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
 from onnxport.probing.probes import Probe
-from onnxport.result import Trial
+from onnxport.result import Score, Trial
 from onnxport.runtimes.isolated import Answers, infer_isolated
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.protocol import CannotLoad, Runtime, active
+from onnxport.runtimes.targets.process import TargetProcess
 from onnxport.verifying.check import require_valid
 from onnxport.verifying.explain.operators import forbidden_operator
 
@@ -36,6 +38,22 @@ class TrialRun:
     setting: Setting
     kept: list[Layer]
     failed_size: Probe | None
+    on_targets: dict[str, list[Score]]
+    """By each target that ran the file."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """Of one file in one runtime."""
+
+    scores: list[Score] = field(default_factory=list)
+    problem: str = ""
+    probe: Probe | None = None
+    """The one of another size that shows the problem."""
+
+    @property
+    def has_passed(self) -> bool:
+        return not self.problem and all(score.value >= score.required for score in self.scores)
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,7 @@ class TrialRunner:
     layouts: Sequence[OutputLayout]
     """Those of the calibration samples, since nothing is ranked on the held-out ones."""
     options: Options
+    targets: Sequence[TargetProcess] = ()
 
     def loss(
         self, setting: Setting, kept: frozenset[str], count: int, failed_size: Probe | None = None
@@ -83,20 +102,40 @@ class TrialRunner:
         require_valid(file.path)
 
         # An fp16 file must pass both as this runtime computes it and as fp16 hardware would.
-        all_scores, problem = [], None
-        for as_hardware in (False, True) if self._is_fp16 else (False,):
-            runtime, path = self._runnable(file.path, as_hardware)
-            with self._answers(runtime, path, self.gate.probes) as answers:
-                all_scores.append(self.gate.scores(answers, runtime, path))
-                problem = problem or self.gate.problem_at_other_sizes(answers)
-        scores = [
-            min(same, key=lambda score: score.value) for same in zip(*all_scores, strict=True)
-        ]
-        passed = not problem and all(score.value >= score.required for score in scores)
-        names = [layer.name for layer in kept]
-        text = problem.text if problem else ""
-        trial = Trial(setting.label, names, store.size_of(file.path), scores, passed, text)
-        return TrialRun(trial, file, setting, kept, problem.probe if problem else None)
+        modes = (False, True) if self._is_fp16 else (False,)
+        outcomes = [self._put_to_gate(*self._runnable(file.path, mode)) for mode in modes]
+        on_targets = {}
+        for target in self.targets:
+            # A target is only asked about a file that is good so far.
+            if all(outcome.has_passed for outcome in outcomes):
+                outcomes.append(self._on_target(target, file.path))
+                on_targets[target.name] = outcomes[-1].scores
+        all_scores = zip(*(outcome.scores for outcome in outcomes if outcome.scores), strict=True)
+        scores = [min(same, key=lambda score: score.value) for same in all_scores]
+        failure = next((outcome for outcome in outcomes if outcome.problem), _Outcome())
+        passed = all(outcome.has_passed for outcome in outcomes)
+        names, size = [layer.name for layer in kept], store.size_of(file.path)
+        trial = Trial(setting.label, names, size, scores, passed, failure.problem)
+        return TrialRun(trial, file, setting, kept, failure.probe, on_targets)
+
+    def _put_to_gate(self, runtime: Runtime, path: Path) -> _Outcome:
+        with self._answers(runtime, path, self.gate.probes) as answers:
+            scores = self.gate.scores(answers, runtime, path)
+            problem = self.gate.problem_at_other_sizes(answers)
+        return _Outcome(scores, problem.text, problem.probe) if problem else _Outcome(scores)
+
+    def _on_target(self, target: TargetProcess, path: Path) -> _Outcome:
+        where = f"on --target {target.name}"
+        try:
+            if target.info.why_not_run:
+                with active(target, path):
+                    return _Outcome()
+            outcome = self._put_to_gate(target, path)
+        except CannotLoad as error:
+            return _Outcome(problem=f"{where}, it does not load: {error.message}")
+        if outcome.has_passed:
+            return outcome
+        return replace(outcome, problem=f"{where}, {outcome.problem or 'it misses the gate'}")
 
     @property
     def _is_fp16(self) -> bool:
@@ -119,11 +158,9 @@ class TrialRunner:
         return OnnxRuntime.from_options(self.options, optimizes=not as_hardware), path
 
     @contextmanager
-    def _answers(
-        self, runtime: OnnxRuntime, path: Path, probes: Sequence[Probe]
-    ) -> Iterator[Answers]:
+    def _answers(self, runtime: Runtime, path: Path, probes: Sequence[Probe]) -> Iterator[Answers]:
         feeds, output_count = [probe.feed for probe in probes], len(probes[0].expected)
         with tempfile.TemporaryDirectory(dir=self.source.folder) as folder:
             arrays = ArrayStore(Path(folder))
-            # The runtime crashes on some such graphs. A GPU cannot be used after a fork.
-            yield infer_isolated(runtime, path, feeds, output_count, arrays, runtime.is_on_cpu)
+            # A runtime crashes on some such graphs.
+            yield infer_isolated(runtime, path, feeds, output_count, arrays)

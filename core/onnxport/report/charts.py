@@ -86,8 +86,25 @@ def _shortened(name: str) -> str:
     return f"{set_cell_size(name, half)}…{set_cell_size(name[::-1], half - 1)[::-1]}"
 
 
-def trade_off(found: Approximation) -> Chart:
-    """Each trial's size against its score, for the score on which the last trial did worst."""
+def by_size(found: Approximation) -> Chart:
+    places = [min(trial.size_bytes / found.float32_bytes, 1) for trial in found.trials]
+    ticks = [(quarter / 4, f"{quarter / 4:.0%}") for quarter in range(5)]
+    return _trade_off(found, places, "size, relative to the float32 file", ticks)
+
+
+def by_speed(found: Approximation) -> Chart:
+    """A trial on which the runtime failed is drawn at 0."""
+    speeds = [trial.speed or 0 for trial in found.trials]
+    step = math.ceil(max(*speeds, 1) / 2) / 2
+    ticks = [(quarter / 4, f"{quarter * step:g}") for quarter in range(5)]
+    places = [speed / (4 * step) for speed in speeds]
+    return _trade_off(found, places, "speed, relative to the float32 file", ticks)
+
+
+def _trade_off(
+    found: Approximation, places: list[float], x_title: str, x_ticks: list[tuple[float, str]]
+) -> Chart:
+    """Each trial at its place, against the score on which the last trial did worst."""
     last = found.trials[-1]
     score = last.weakest
     values = [trial.scores[last.scores.index(score)].value for trial in found.trials]
@@ -101,18 +118,18 @@ def trade_off(found: Approximation) -> Chart:
 
     marks = [
         Mark(
-            min(trial.size_bytes / found.float32_bytes, 1),
+            place,
             y_of(value),
             f"{value:.4f} with {len(trial.float_layers)} layers in float32",
             not trial.passed,
         )
-        for trial, value in zip(found.trials, values, strict=True)
+        for trial, place, value in zip(found.trials, places, values, strict=True)
     ]
     return Chart(
         marks,
-        "size, relative to the float32 file",
+        x_title,
         score.measure,
-        [(quarter / 4, f"{quarter / 4:.0%}") for quarter in range(5)],
+        x_ticks,
         [(quarter / 4, f"{low + (1 - low) * quarter / 4:.3f}") for quarter in range(5)],
         Callout(marks[-1], marks[-1].label) if last.passed else None,
         (y_of(score.required), f"gate {score.required:g}"),

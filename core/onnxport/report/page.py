@@ -33,7 +33,8 @@ def render(result: Result, pictures: Sequence[Picture]) -> str:
         verdict=text.VERDICTS[result.status],
         rows=[row for row in rows if row[0] not in ("input", "output")],
         by_layer=charts.by_layer(layers) if layers else None,
-        trade_off=charts.trade_off(found) if found and found.trials else None,
+        by_size=charts.by_size(found) if found and found.trials else None,
+        by_speed=charts.by_speed(found) if found and found.trials else None,
         pictures=pictures,
         version=__version__,
     )

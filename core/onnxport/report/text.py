@@ -23,6 +23,8 @@ VERDICTS = {
     "approximation": "Approximation",
     "rejected": "Rejected",
 }
+_FASTER = 1.1
+"""A smaller gain is within the noise of a short timing."""
 
 
 def printable(text: str) -> str:
@@ -111,6 +113,8 @@ def _target_text(check: TargetCheck, approximation: Approximation | None) -> str
     if check.gate:
         weakest = min(check.gate, key=lambda score: score.value - score.required)
         text += f"; the gate gave {weakest}"
+    if check.speed:
+        text += f"; {_speed_text(check.speed)}"
     return text
 
 
@@ -130,6 +134,9 @@ def _approximation_rows(found: Approximation) -> list[tuple[str, str]]:
     parts += [f"{len(found.positions)} nodes that compute positions" if found.positions else None]
     kind = "generated inputs" if found.generated_samples else "held-out samples"
     rows = [(found.precision, ", ".join(filter(None, parts)))]
+    size = f"{last.size_bytes / found.float32_bytes:.2f} of float32's size"
+    size += f" ({size_text(found.float32_bytes)})"
+    rows.append(("gain", f"{size}; {_speed_text(last.speed)}" if last.speed else size))
     for score in last.scores:
         over = "" if score.part else f", over {found.held_out_samples} {kind}"
         over = f", over {score.raw_files} held-out files" if score.raw_files else over
@@ -145,6 +152,12 @@ def _approximation_rows(found: Approximation) -> list[tuple[str, str]]:
     if spans:
         rows.append(("sizes", one_line(f"the gate compared values at {', '.join(spans)}")))
     return rows
+
+
+def _speed_text(speed: float) -> str:
+    if speed < _FASTER:
+        return f"no faster here ({speed:.2f} times float32's speed)"
+    return f"{speed:.1f} times as fast as float32 here"
 
 
 def tensor_text(info: TensorInfo) -> str:

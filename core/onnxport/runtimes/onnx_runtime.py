@@ -39,8 +39,10 @@ class OnnxRuntime:
     """0 means one for each core."""
     optimizes: bool = True
     """Without its graph optimizations, the runtime computes every tensor as the file states it."""
-    for_timing: bool = False
-    """Spin while idle and keep memory. That is a little faster, and starves all other work."""
+    keeps_memory: bool = False
+    """Between calls, as by default. That is faster, but a large probe's memory is never freed."""
+    spins: bool = False
+    """While idle, as by default. That is a little faster, and starves all other work."""
     _session: Any = field(default=None, init=False, repr=False)
     _profile_folder: TemporaryDirectory[str] | None = field(default=None, init=False, repr=False)
 
@@ -122,9 +124,9 @@ class OnnxRuntime:
     def session_options(self) -> Any:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
-        options.enable_cpu_mem_arena = self.for_timing
+        options.enable_cpu_mem_arena = self.keeps_memory
         options.intra_op_num_threads = self.threads
-        spins = str(int(self.for_timing))
+        spins = str(int(self.spins))
         options.add_session_config_entry("session.intra_op.allow_spinning", spins)
         if not self.optimizes:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +22,8 @@ from onnxport.graph import metadata, opening, store
 from onnxport.host.host import Host
 from onnxport.options import Options
 from onnxport.runtimes.onnx_runtime import OnnxRuntime, provider_named
-from onnxport.runtimes.protocol import InferenceFailed
+from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, active
+from onnxport.runtimes.targets.process import starting
 from onnxport.spec import Axis, Input, Inputs
 
 if TYPE_CHECKING:
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
 _WARM_UPS = 2
 _FEWEST_CALLS = 10
 _ROUNDS = 4
+
+Timer = Callable[[float, int], list[float]]
+"""Calls a model for some seconds, and at least so many times. Returns the time of each call."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class Row:
     per_second: float
     size_bytes: int
     calls: int
+    target: str = ""
+    """Empty for the installed ONNX Runtime, and for PyTorch."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,9 @@ class _Runner:
     name: str
     size_bytes: int
     plan: Plan
-    prepare: Callable[[dict[str, int], int], Callable[[], object]]
-    """From sizes and a number of threads to the call that is timed."""
+    prepare: Callable[[dict[str, int], int, ExitStack], Timer]
+    """From sizes and a number of threads. What it starts lasts until the stack is closed."""
+    target: str = ""
 
 
 def measure(
@@ -67,7 +75,7 @@ def measure(
 ) -> list[Row]:
     """The model is built in `folder`."""
     provider = provider_named(options.provider)
-    runners = [_file(path, provider, options) for path in files]
+    runners = [runner for path in files for runner in _file(path, provider, options)]
     for name in settings.axes.keys() - {name for runner in runners for name in runner.plan.axes}:
         raise InputError(f"--axes {name}: no file has a free axis of that name.")
     with ExitStack() as stack:
@@ -91,7 +99,7 @@ def measure(
             for threads in settings.threads
             for row in _rows(runners, batch, threads, usual | dict(settings.axes), settings.seconds)
         ]
-    return list({(row.name, row.batch, row.threads): row for row in rows}.values())
+    return list({(row.name, row.target, row.batch, row.threads): row for row in rows}.values())
 
 
 def _rows(
@@ -100,21 +108,19 @@ def _rows(
     """The runners take turns, so that a busy moment does not fall on one of them."""
     context.progress(f"Timing a batch of {batch} on {threads} threads")
     sizes = [_sizes(runner, batch, axes) for runner in runners]
-    calls = [_warm(runner, at, threads) for runner, at in zip(runners, sizes, strict=True)]
     times: list[list[float]] = [[] for _ in runners]
-    for _ in range(_ROUNDS):
-        for call, taken in zip(calls, times, strict=True):
-            time.sleep(0.05)  # The last runner's threads keep spinning for a moment.
-            end = time.perf_counter() + seconds / _ROUNDS
-            least = len(taken) + _FEWEST_CALLS / _ROUNDS
-            while (started := time.perf_counter()) < end or len(taken) < least:
-                call()
-                taken.append(time.perf_counter() - started)
+    with ExitStack() as stack:
+        timers = [_warm(r, at, threads, stack) for r, at in zip(runners, sizes, strict=True)]
+        for _ in range(_ROUNDS):
+            for timer, taken in zip(timers, times, strict=True):
+                time.sleep(0.05)  # The last runner's threads keep spinning for a moment.
+                taken += timer(seconds / _ROUNDS, math.ceil(_FEWEST_CALLS / _ROUNDS))
     for runner, at, taken in zip(runners, sizes, times, strict=True):
         rows = next(iter(runner.plan.shapes(at)[0]), 1)
         median, p95 = np.percentile(taken, [50, 95]) * 1000
         rate = rows * len(taken) / sum(taken)
-        yield Row(runner.name, rows, threads, median, p95, rate, runner.size_bytes, len(taken))
+        figures = median, p95, rate, runner.size_bytes, len(taken)
+        yield Row(runner.name, rows, threads, *figures, runner.target)
 
 
 def _sizes(runner: _Runner, batch: int, axes: dict[str, int]) -> dict[str, int]:
@@ -130,21 +136,30 @@ def _sizes(runner: _Runner, batch: int, axes: dict[str, int]) -> dict[str, int]:
     return sizes
 
 
-def _warm(runner: _Runner, sizes: dict[str, int], threads: int) -> Callable[[], object]:
-    call = runner.prepare(sizes, threads)
+def _warm(runner: _Runner, sizes: dict[str, int], threads: int, stack: ExitStack) -> Timer:
+    timer = runner.prepare(sizes, threads, stack)
     try:
-        for _ in range(_WARM_UPS):
-            call()
+        timer(0, _WARM_UPS)
     except Exception as error:
+        where = f" on --target {runner.target}" if runner.target else ""
         raise InputError(
-            f"{runner.name} fails on generated inputs of {runner.plan.shapes(sizes)}: "
+            f"{runner.name} fails{where} on generated inputs of {runner.plan.shapes(sizes)}: "
             f"{error if isinstance(error, InferenceFailed) else brief(error)}",
             "Choose other --batches or --axes.",
         ) from error
-    return call
+    return timer
 
 
-def _file(path: Path, provider: str, options: Options) -> _Runner:
+def _time_calls(call: Callable[[], object], seconds: float, fewest: int) -> list[float]:
+    end, times = time.perf_counter() + seconds, list[float]()
+    while (started := time.perf_counter()) < end or len(times) < fewest:
+        call()
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def _file(path: Path, provider: str, options: Options) -> list[_Runner]:
+    """In the installed ONNX Runtime, and on each target."""
     model = opening.open_file(path)
     record = metadata.recorded(model)
     inputs, usual = {}, record.traced_sizes if record else {}
@@ -161,12 +176,27 @@ def _file(path: Path, provider: str, options: Options) -> _Runner:
         raise InputError(f"{path} has no inputs.")
     plan = Plan(Inputs(inputs), tuple(inputs))
 
-    def prepare(sizes: dict[str, int], threads: int) -> Callable[[], object]:
-        runtime = OnnxRuntime(provider, options.custom_ops, threads, for_timing=True)
-        runtime.activate(path)
-        return partial(runtime.infer, draw(plan, sizes, (options.seed,)))
+    def in_onnx_runtime(sizes: dict[str, int], threads: int, stack: ExitStack) -> Timer:
+        runtime = OnnxRuntime(provider, options.custom_ops, threads, keeps_memory=True, spins=True)
+        stack.enter_context(active(runtime, path))
+        return partial(_time_calls, partial(runtime.infer, draw(plan, sizes, (options.seed,))))
 
-    return _Runner(str(path), store.size_of(path, model), plan, prepare)
+    def on_target(name: str, sizes: dict[str, int], threads: int, stack: ExitStack) -> Timer:
+        (target,) = stack.enter_context(starting([name], threads))
+        if reason := target.info.why_not_run:
+            raise InputError(f"--target {name} cannot be timed, as {reason}.", "Drop it.")
+        try:
+            target.activate(path)
+        except CannotLoad as error:
+            raise CannotLoad(
+                f"{path} does not load on --target {name}: {error.message}",
+                f"Export it with --target {name}, or drop that flag here.",
+            ) from error
+        return partial(target.time_calls, draw(plan, sizes, (options.seed,)))
+
+    plain = _Runner(str(path), store.size_of(path, model), plan, in_onnx_runtime)
+    targets = options.target_runtimes
+    return [plain, *(replace(plain, prepare=partial(on_target, n), target=n) for n in targets)]
 
 
 def _model(model: PreparedModel, stack: ExitStack) -> _Runner:
@@ -174,10 +204,10 @@ def _model(model: PreparedModel, stack: ExitStack) -> _Runner:
 
     stack.callback(torch.set_num_threads, torch.get_num_threads())
 
-    def prepare(sizes: dict[str, int], threads: int) -> Callable[[], object]:
+    def prepare(sizes: dict[str, int], threads: int, _: ExitStack) -> Timer:
         torch.set_num_threads(threads)
         model.program.to(model.device)
-        return partial(model.program.run, model.draw(sizes, 0), model.device)
+        return partial(_time_calls, partial(model.program.run, model.draw(sizes, 0), model.device))
 
     size = sum(tensor.nbytes for tensor in (*model.program.parameters(), *model.program.buffers()))
     return _Runner("PyTorch", size, model.plan, prepare)

@@ -223,7 +223,7 @@ def test_a_model_with_nothing_to_convert_is_not_called_fp16():
 
 def test_a_candidate_that_crashes_the_runtime_misses_the_gate(monkeypatch):
     monkeypatch.setattr(isolated, "_infer_all", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-    with pytest.raises(VerificationError, match="ONNX Runtime fails"):
+    with pytest.raises(VerificationError, match="the runtime fails"):
         export(dense(), VECTORS, precision="fp16", trials=1)
 
 

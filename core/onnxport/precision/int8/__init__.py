@@ -1,0 +1,1 @@
+"""int8: equalizing channels, rounding weights, and writing the graph that holds them."""

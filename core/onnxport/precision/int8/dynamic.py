@@ -1,0 +1,62 @@
+"""Dynamic int8, with ONNX Runtime's quantizer: int8 weights, and ranges found on each call."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import onnx
+import onnx_ir
+from onnxruntime import quantization
+from onnxruntime.quantization import QuantType
+
+from onnxport.graph import store
+from onnxport.precision.int8.weight_kinds import SEVEN_BITS, WeightKind, kinds_to_try
+from onnxport.precision.source import Setting, Source
+
+_PORTABLE = ("Gemm", "MatMul", "Gather")
+
+
+def dynamic_nodes(source: Source, is_portable: bool) -> list[onnx.NodeProto]:
+    """An int8 LSTM is an operator of ONNX Runtime's own, which a portable file does without."""
+    graph, kinds = source.model.graph, _PORTABLE if is_portable else (*_PORTABLE, "LSTM")
+    floats = {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
+    return [node for node in graph.node if node.op_type in kinds and weight_of(node) in floats]
+
+
+def weight_of(node: onnx.NodeProto) -> str:
+    return node.input[0] if node.op_type == "Gather" else node.input[1]
+
+
+def dynamic_settings(source: Source, nodes: list[onnx.NodeProto]) -> list[Setting]:
+    # The quantizer turns each Gemm into a MatMul first.
+    operators = sorted({"MatMul", *(node.op_type for node in nodes)})
+    return [
+        Setting(kind.label, partial(_convert, source, operators, kind))
+        for kind in kinds_to_try(symmetric=False)
+    ]
+
+
+def _convert(
+    source: Source, operators: list[str], kind: WeightKind, kept: frozenset[str]
+) -> onnx.ModelProto:
+    path = source.folder / "dynamic.onnx"
+    model = source.copy()
+    model.graph.ClearField("value_info")  # stale once the weights of a Gemm are transposed
+    quantization.quantize_dynamic(
+        model,
+        path,
+        operators,
+        per_channel=True,
+        reduce_range=kind is SEVEN_BITS,
+        weight_type=QuantType.QInt8 if kind.dtype is np.int8 else QuantType.QUInt8,
+        nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],  # what a Gemm becomes
+    )
+    return _sorted(store.load(path))
+
+
+def _sorted(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The quantizer's own sort overlooks the tensors that the bodies of an If read."""
+    editable = onnx_ir.from_proto(model)
+    editable.graph.sort()
+    return onnx_ir.to_proto(editable)

@@ -1,0 +1,95 @@
+"""Rewrites the graph so that it computes on scaled channels, and gives the same results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxport.graph.facts import GraphFacts
+from onnxport.precision.int8.bounds import Bounds
+from onnxport.precision.int8.channel_flow import ChannelFlow, Channels
+from onnxport.precision.int8.weighted import Weighted
+from onnxport.spec import Array
+
+
+@dataclass(frozen=True)
+class ScaledLayer:
+    """Its weights take the inputs' scales out, and put those of the outputs in."""
+
+    layer: Weighted
+    input_scales: Array
+    output_scales: Array
+
+    def matrices(self, facts: GraphFacts) -> Array:
+        rows = self.output_scales.reshape(self.layer.groups, -1, 1)
+        return self.layer.matrices(facts) * self.layer.per_column(self.input_scales) / rows
+
+    def bias(self, facts: GraphFacts) -> Array:
+        stored = facts.constant(self.layer.bias)
+        return np.zeros_like(self.output_scales) if stored is None else stored / self.output_scales
+
+
+@dataclass
+class Equalized:
+    """A scaled tensor has a name of its own. The layers' nodes still name their old weights."""
+
+    scales: Array
+    nodes: list[onnx.NodeProto] = field(default_factory=list)
+    factors: list[onnx.TensorProto] = field(default_factory=list)
+    """The constants of the multiplications that were added."""
+    layers: dict[str, ScaledLayer] = field(default_factory=dict)
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        graph: onnx.GraphProto,
+        layers: Mapping[str, Weighted],
+        flow: ChannelFlow,
+        scales: Array,
+        bounds: Bounds,
+    ) -> Equalized:
+        result = cls(scales)
+        for (name, _), ends in bounds.items():
+            result.ranges[name] = float(ends.min()), float(ends.max())
+        for name, channels in flow.scaled_tensors():
+            ends = bounds[name, channels.axis] / scales[channels.ids]
+            result.ranges[result._name(name, channels)] = float(ends.min()), float(ends.max())
+        for node in graph.node:
+            result._add(node, layers.get(node.name), flow)
+        return result
+
+    def _add(self, original: onnx.NodeProto, layer: Weighted | None, flow: ChannelFlow) -> None:
+        node = onnx.NodeProto()
+        node.CopyFrom(original)
+        output = "".join(node.output[:1])
+        made = flow.carried.get(output)
+        if layer:
+            plain, read = node.input[0], flow.read_by(layer)
+            node.input[0] = self._name(plain, read)
+            if (plain, read.axis) in flow.entering:
+                self._multiply(plain, 1 / self.scales[read.ids], read.axis, node.input[0])
+            rows = self.scales[made.ids] if made else np.ones(layer.outputs, np.float32)
+            self.layers[node.name] = ScaledLayer(layer, self.scales[read.ids], rows)
+        elif node.name in flow.passing:
+            node.input[:] = [self._name(name, flow.carried.get(name)) for name in original.input]
+        self.nodes.append(node)
+        if made:
+            node.output[0] = self._name(output, made)
+            if output in flow.read_plainly:
+                self._multiply(node.output[0], self.scales[made.ids], made.axis, output)
+
+    def _name(self, plain: str, channels: Channels | None) -> str:
+        if channels is None or (self.scales[channels.ids] == 1).all():
+            return plain
+        return f"{plain}/scaled{channels.axis}"
+
+    def _multiply(self, source: str, factors: Array, axis: int, result: str) -> None:
+        name = f"{result}/factors"
+        if source != result and all(tensor.name != name for tensor in self.factors):
+            self.factors.append(numpy_helper.from_array(factors.reshape(-1, *[1] * ~axis), name))
+            self.nodes.append(helper.make_node("Mul", [source, name], [result], f"{result}/Mul"))

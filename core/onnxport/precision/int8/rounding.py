@@ -1,0 +1,82 @@
+"""Rounds weights so that a layer's outputs change least, and not each weight.
+
+The columns are rounded one after another. Inputs are correlated, so the error of one column can be
+made up for in those that are still to come. This is the method of GPTQ (Frantar et al., 2022). What
+then remains of the error's mean is taken out of the bias.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from onnxport.precision.int8.moments import Moments
+from onnxport.spec import Array
+
+_DAMPING = 0.05
+"""Added to each variance, as a share of their mean, since the samples show only some inputs."""
+_COLUMNS_PER_UPDATE = 64
+
+
+@dataclass(frozen=True)
+class Rounded:
+    integers: Array
+    """[groups, outputs of a group, columns]."""
+    mean_error: Array
+    """For each output, by how much its mean falls through the rounding."""
+
+
+def rounded(
+    matrices: Array, steps: Array, largest: int, moments: Moments | None, input_scales: Array
+) -> Rounded:
+    """Each row becomes multiples of its step, of at most `largest`.
+
+    The `moments` are those of inputs that have since been divided by `input_scales`.
+    """
+    units = matrices / steps.reshape(*matrices.shape[:2], 1)
+    if moments is None or not moments.count:
+        return Rounded(np.rint(units).astype(np.int8), np.zeros(steps.shape, np.float32))
+    factors = moments.in_blocks(1 / input_scales)
+    mean, covariance = moments.mean_and_covariance()
+    blocks = moments.in_blocks(units)
+    integers = _compensating(blocks, covariance * factors * factors.mT, largest)
+    error = moments.from_blocks((blocks - integers) * mean[:, None] * factors).sum(2)
+    return Rounded(moments.from_blocks(integers).astype(np.int8), error.ravel() * steps)
+
+
+def _compensating(weights: torch.Tensor, covariance: torch.Tensor, largest: int) -> torch.Tensor:
+    """`weights` are [blocks, rows, columns], and `covariance` is [blocks, columns, columns]."""
+    variances = covariance.diagonal(dim1=1, dim2=2)
+    # The columns that matter most go first, while many are left to make up for them.
+    order = variances.argsort(dim=1, descending=True, stable=True)
+    blocks = torch.arange(len(order))[:, None]
+    shares = _shares(covariance[blocks[..., None], order[..., None], order[:, None]]).numpy()
+    exact = weights.mT[blocks, order].numpy()
+    wanted, integers = exact.copy(), np.empty_like(exact)
+    for start in range(0, exact.shape[1], _COLUMNS_PER_UPDATE):
+        end = min(start + _COLUMNS_PER_UPDATE, exact.shape[1])
+        errors = np.zeros_like(exact[:, start:end])
+        for column in range(start, end):
+            owed = shares[:, column, None, start:end] @ errors
+            integers[:, column] = np.rint(wanted[:, column] + owed[:, 0]).clip(-largest, largest)
+            errors[:, column - start] = exact[:, column] - integers[:, column]
+        wanted[:, end:] += shares[:, end:, start:end] @ errors
+    return torch.from_numpy(integers)[blocks, order.argsort(dim=1)].mT
+
+
+def _shares(covariance: torch.Tensor) -> torch.Tensor:
+    """For each column, how much it takes over of the error of each earlier one.
+
+    These are the coefficients of the covariance's Cholesky factor, taken from the last column on.
+    """
+    level = covariance.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    identity = torch.eye(covariance.shape[1])
+    damped = covariance / level.clamp(min=1e-30) + _DAMPING * identity
+    factor, failures = torch.linalg.cholesky_ex(damped.flip(1, 2))
+    factor = factor.flip(1, 2)
+    shares = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT
+    # Where float32 cannot resolve the variances, each weight goes to its nearest integer.
+    is_sound = (failures == 0) & shares.isfinite().all(2).all(1)
+    return torch.where(is_sound[:, None, None], shares, identity).contiguous()

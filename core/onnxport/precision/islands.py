@@ -1,0 +1,74 @@
+"""Chooses the layers that stay in float32, by the accuracy that they gain for the time they cost.
+
+A float layer among int8 ones costs its own time, and that of converting and transposing the tensors
+on both sides. So neighbours are cheaper together than apart. The costs are counted and not timed,
+so that the same command gives the same file.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxport.precision.source import Layer
+
+_PRICES = 200
+"""So many exchange rates between loss and time are tried."""
+_LARGEST_LOSS = 1e6
+
+
+@dataclass(frozen=True)
+class Block:
+    """Neighbouring layers, which are ranked and kept together."""
+
+    layers: tuple[Layer, ...]
+    cost: float = 1.0
+    """The time that it takes longer in float32."""
+    border: float = 0.0
+    """The time of the conversions, if it and the block before it differ in precision."""
+
+
+def each_alone(layers: Sequence[Layer]) -> list[Block]:
+    return [Block((layer,)) for layer in layers]
+
+
+def growing_choices(
+    blocks: Sequence[Block], losses: Sequence[float], most_layers: int
+) -> list[list[Layer]]:
+    """Choices of float layers, each slower and more exact than the last, and the best for its time.
+
+    `losses` has that of each block when it alone is converted. Such losses roughly add up.
+    """
+    gains = np.clip(losses, 0, _LARGEST_LOSS) + 1e-12
+    rates = gains / [block.cost for block in blocks]
+    lowest = gains.min() / sum(block.cost + block.border for block in blocks)
+    # Just below each block's own rate it is worth keeping, unless its borders cost too much.
+    prices = {*np.geomspace(lowest, rates.max(), _PRICES), *(rates * (1 - 1e-9))}
+    choices = dict.fromkeys(_cheapest(blocks, gains / price) for price in sorted(prices)[::-1])
+    kept = [[layer for n in choice for layer in blocks[n].layers] for choice in choices]
+    return [layers for layers in kept if 0 < len(layers) <= most_layers]
+
+
+def _cheapest(blocks: Sequence[Block], penalties: Sequence[float]) -> tuple[int, ...]:
+    """The float blocks for which their time, plus the penalties of the others, is lowest."""
+    # For the blocks so far: the best total if the last one is converted, and if it is not.
+    converted: tuple[float, tuple[int, ...]] = (0.0, ())
+    in_float = converted
+    for number, (block, penalty) in enumerate(zip(blocks, penalties, strict=True)):
+        into_converted = min(converted, (in_float[0] + block.border, in_float[1]))
+        into_float = min(in_float, (converted[0] + block.border, converted[1]))
+        converted = into_converted[0] + penalty, into_converted[1]
+        in_float = into_float[0] + block.cost, (*into_float[1], number)
+    return min(converted, in_float)[1]
+
+
+def spread(choices: list[list[Layer]], count: int) -> list[list[Layer]]:
+    """At most `count` of them, and more of the small ones, as a few layers cause most error."""
+    if len(choices) <= count:
+        return choices
+    picks = (math.ceil(len(choices) * (step / count) ** 2) for step in range(1, count + 1))
+    return [choices[pick - 1] for pick, _ in itertools.groupby(picks)]

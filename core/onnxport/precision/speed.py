@@ -1,0 +1,60 @@
+"""How much faster a file runs than its float32 graph, on this machine and at this moment."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from onnxport.runtimes.isolated import call_isolated
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, active
+from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.spec import Feed
+
+_SECONDS = 0.4
+_FEWEST_CALLS, _MOST_CALLS = 4, 30
+_TIME_LIMIT_SECONDS = 3600
+
+
+def speed_in(runtime: OnnxRuntime, exact: Path, smaller: Path, feed: Feed) -> float | None:
+    """The time of `exact` over that of `smaller`. None if the runtime fails on that."""
+    work = partial(_in_turns, runtime, (exact, smaller), list(feed))
+    try:
+        return call_isolated(runtime, work, _TIME_LIMIT_SECONDS)
+    except (CannotLoad, InferenceFailed):
+        return None
+
+
+def speed_on(target: TargetProcess, exact: Path, smaller: Path, feed: Feed) -> float | None:
+    """The same on a target, which holds one file at a time."""
+    medians = []
+    try:
+        for path in (exact, smaller):
+            with active(target, path):
+                target.infer(feed)
+                medians.append(statistics.median(target.time_calls(feed, _SECONDS, _FEWEST_CALLS)))
+    except (CannotLoad, InferenceFailed):
+        return None
+    return medians[0] / medians[1]
+
+
+def _in_turns(runtime: OnnxRuntime, paths: tuple[Path, Path], feed: Feed) -> float:
+    """The files take turns, so that a busy moment does not fall on one of them."""
+    with ExitStack() as stack:
+        sessions = [
+            stack.enter_context(active(replace(runtime, keeps_memory=True), p)) for p in paths
+        ]
+        times: list[list[float]] = [[], []]
+        for call in range(_MOST_CALLS):
+            if call >= _FEWEST_CALLS and sum(map(sum, times)) > 2 * _SECONDS:
+                break
+            for session, taken in zip(sessions, times, strict=True):
+                started = time.perf_counter()
+                session.infer(feed)
+                taken.append(time.perf_counter() - started)
+    # The first call of each is slow.
+    return statistics.median(times[0][1:]) / statistics.median(times[1][1:])
