@@ -93,6 +93,22 @@ BUNDLES_WITH_STEPS = {
     "wholeBody_ct_segmentation": (3, 1),
     "wholeBrainSeg_Large_UNEST_segmentation": (3, 1),
 }
+# The cases that also run on the targets.
+ONE_OF_EACH_FAMILY = """
+densenet121 efficientnet_b0 googlenet mobilenet_v3_large resnet50 shufflenet_v2_x1_0 swin_t
+deeplabv3_mobilenet_v3_large r2plus1d_18 ssdlite320_mobilenet_v3_large
+coat_lite_tiny convnextv2_atto deit_tiny_distilled_patch16_224 eva02_tiny_patch14_224
+hrnet_w18_small levit_128s mixer_s32_224 mobilevit_xxs nf_regnet_b0 xcit_nano_12_p16_224
+google-bert/bert-base-uncased openai-community/gpt2 openai/whisper-tiny
+Market1501/bagtricks_R50-ibn Market1501/sbs_S50
+spleen_ct_segmentation brats_mri_segmentation endoscopic_tool_segmentation
+tsm_imagenet-pretrained-r50_8xb16-1x1x8-50e_kinetics400-rgb
+slowfast_r50_8xb8-4x16x1-256e_kinetics400-rgb timesformer_divST_8xb8-8x32x1-15e_kinetics400-rgb
+stgcn_8xb16-joint-u100-80e_ntu60-xsub-keypoint-2d bsn_tem_1xb16-400x100-20e_activitynet-feature
+sdmgr_novisual_60e_wildreceipt dbnet_resnet18_fpnc_1200e_icdar2015 crnn_mini-vgg_5e_mj
+dbnetpp_resnet50-dcnv2_fpnc_1200e_icdar2015 svtr-tiny_20e_st_mj satrn_shallow-small_5e_st_mj
+aster_resnet45_6e_st_mj
+""".split()  # noqa: SIM905
 TOKENS = ["input_ids:1x32:int64", "attention_mask:1x32:int64"]
 
 

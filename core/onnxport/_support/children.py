@@ -145,6 +145,12 @@ class Child:
             return sum(getattr(usage, "pss", usage.rss) for usage in usages)
         return 0
 
+    def resident_bytes(self) -> int:
+        """Of the child alone, which is quick to tell. 0 once it has ended."""
+        with suppress(psutil.Error):
+            return self._process.memory_info().rss
+        return 0
+
     def stop(self) -> None:
         with self._resources:
             if self._is_job and self._answer is None:

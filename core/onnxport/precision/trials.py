@@ -155,7 +155,9 @@ class TrialRunner:
         if as_hardware:
             model = half.rounding_each_tensor(store.load(self._graph_path, weights=False))
             path = store.save(model, self.source.folder / "rounded.onnx")
-        return OnnxRuntime.from_options(self.options, optimizes=not as_hardware), path
+        runtime = OnnxRuntime.from_options(self.options, optimizes=not as_hardware)
+        # It runs in a child process that ends soon, while this one waits.
+        return replace(runtime, keeps_memory=True, spins=True), path
 
     @contextmanager
     def _answers(self, runtime: Runtime, path: Path, probes: Sequence[Probe]) -> Iterator[Answers]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,11 +30,18 @@ def _interpolate(
     if mode == "area" and size is not None and target.exporter == "torchscript":
         # It is adaptive average pooling, called where that rewrite does not see it.
         return adaptive_pool(input, size, input.ndim - 2, target.only_batch_varies, "avg")
-    if not (antialias and align_corners and mode in _FILTERS):
+    if not (antialias and mode in _FILTERS):
         return NotImplemented
-    if size is None:
-        size = list(map(_scaled, input.shape[2:], for_each_axis(scale_factor, 2)))
-    return _antialiased(input, size, mode)
+    if size is not None:
+        return _antialiased(input, size, mode) if align_corners else NotImplemented
+    factors = for_each_axis(scale_factor, 2)
+    size = list(map(_scaled, input.shape[2:], factors))
+    if align_corners:
+        return _antialiased(input, size, mode)
+    if others.get("recompute_scale_factor"):
+        return NotImplemented
+    # torch steps by the factor, and the exporter by the ratio of the rounded sizes.
+    return _antialiased(input, size, mode, factors)
 
 
 @rewrite("_upsample_bilinear2d_aa", _DESCRIPTION)
@@ -45,19 +53,22 @@ def _bilinear_antialiased(
     return _antialiased(input, output_size, "bilinear")
 
 
-def _antialiased(input: Tensor, size: Any, mode: str) -> Tensor:
-    """With aligned corners, torch centres its filter elsewhere than Resize does."""
-    rows, columns = (
-        _weights(length, count, mode).to(input.dtype)
-        for length, count in zip(input.shape[2:], for_each_axis(size, 2), strict=True)
-    )
+def _antialiased(
+    input: Tensor, size: Any, mode: str, factors: Sequence[float | None] = (None, None)
+) -> Tensor:
+    """Without `factors` the corners are aligned, and torch's filter is then not that of Resize."""
+    axes = zip(input.shape[2:], for_each_axis(size, 2), factors, strict=True)
+    rows, columns = (_weights(*axis, mode).to(input.dtype) for axis in axes)
     return rows @ input @ columns.transpose(0, 1)
 
 
-def _weights(length: Any, count: Any, mode: str) -> Tensor:
+def _weights(length: Any, count: Any, factor: float | None, mode: str) -> Tensor:
     """For each new pixel, how much it takes of each old one."""
-    old_gaps, new_gaps = (as_tensor(n - 1, torch.float32).reshape(1) for n in (length, count))
-    scale = old_gaps / (1 + (new_gaps - 1).relu()) * new_gaps.sign()
+    if factor is None:
+        old_gaps, new_gaps = (as_tensor(n - 1, torch.float32).reshape(1) for n in (length, count))
+        scale = old_gaps / (1 + (new_gaps - 1).relu()) * new_gaps.sign()
+    else:
+        scale = torch.tensor([1 / factor], dtype=torch.float32)
     centres = scale * (torch.arange(count).float() + 0.5)
     distances = (torch.arange(length).float() - centres[:, None] + 0.5).abs()
     weights = _FILTERS[mode](distances / (1 + (scale - 1).relu()))
