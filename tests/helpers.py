@@ -57,10 +57,10 @@ def export(model, inputs=IMAGES, **options):
     return onnxport.export(model, inputs, "model.onnx", **options)
 
 
-def verify(path, model, inputs=IMAGES):
+def verify(path, model, inputs=IMAGES, **options):
     """`onnxport.verify` for a model in memory."""
     host = Host(api._in_memory(model, inputs))
-    return execute(host, onnxport.Options(), RunContext(), Path(path))
+    return execute(host, onnxport.Options._parse(options), RunContext(), Path(path))
 
 
 def prepared(model, inputs=IMAGES, **options):

@@ -83,6 +83,7 @@ def test_a_missed_gate_shows_the_trade_off():
     with opened("r.html") as page:
         trials = caught.value.result.approximation.trials
         assert page.locator("#trade-off circle.bad").count() == len(trials) == 2
+        assert page.locator("#speed circle.bad").count() == 2
         assert f"{trials[1].scores[0].value:.4f}" in page.inner_text("#trade-off table")
 
 

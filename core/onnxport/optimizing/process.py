@@ -77,7 +77,7 @@ def shared_process() -> Iterator[OptimizerProcess]:
         return
     # A child dies with the thread that started it, and belongs to no fork of this process.
     may_keep = threading.current_thread() is threading.main_thread()
-    process = (may_keep and _kept.pop(os.getpid(), None)) or OptimizerProcess()
+    process = _kept.pop(os.getpid(), OptimizerProcess()) if may_keep else OptimizerProcess()
     if not process.is_worth_keeping():
         process.stop()
     token = _shared.set(process)

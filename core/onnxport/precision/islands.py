@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -48,9 +48,21 @@ def growing_choices(
     lowest = gains.min() / sum(block.cost + block.border for block in blocks)
     # Just below each block's own rate it is worth keeping, unless its borders cost too much.
     prices = {*np.geomspace(lowest, rates.max(), _PRICES), *(rates * (1 - 1e-9))}
-    choices = dict.fromkeys(_cheapest(blocks, gains / price) for price in sorted(prices)[::-1])
-    kept = [[layer for n in choice for layer in blocks[n].layers] for choice in choices]
-    return [layers for layers in kept if 0 < len(layers) <= most_layers]
+    # The cheapest choices may leap past the limit, so those that ignore the borders fill the gaps.
+    apart = [replace(block, border=0) for block in blocks]
+    candidates = {_cheapest(each, gains / price) for price in prices for each in (blocks, apart)}
+    choices, best_gain = [], 0.0
+    for choice in sorted(candidates, key=lambda choice: (_time_of(blocks, choice), choice)):
+        layers = [layer for number in choice for layer in blocks[number].layers]
+        if len(layers) <= most_layers and (gain := gains[list(choice)].sum()) > best_gain:
+            choices.append(layers)
+            best_gain = gain
+    return choices
+
+
+def _time_of(blocks: Sequence[Block], choice: tuple[int, ...]) -> float:
+    borders = (n for n in range(1, len(blocks)) if (n in choice) != (n - 1 in choice))
+    return sum(blocks[n].cost for n in choice) + sum(blocks[n].border for n in borders)
 
 
 def _cheapest(blocks: Sequence[Block], penalties: Sequence[float]) -> tuple[int, ...]:

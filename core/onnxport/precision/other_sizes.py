@@ -59,7 +59,8 @@ class SizeCheck:
                 # not.
                 faults = [_fault(layout, pair, limits, len(probes)) for pair in pairs]
                 if all(faults):
-                    return Problem(f"at {probes[0].label}, {wanted.name} {faults[0]}", probes[0])
+                    sizes = probes[0].label or "the example's size"
+                    return Problem(f"at {sizes}, {wanted.name} {faults[0]}", probes[0])
         return None
 
 

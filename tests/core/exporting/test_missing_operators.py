@@ -169,6 +169,10 @@ POOLS = {
         F.interpolate(x, **size, mode=mode, align_corners=True, antialias=True)
         for mode, size in (("bilinear", {"size": (5, 3)}), ("bicubic", {"scale_factor": 1.3}))
     ],
+    "antialiased by a factor": lambda x: [
+        F.interpolate(x, scale_factor=factor, mode=mode, antialias=True)
+        for mode, factor in (("bilinear", 0.7), ("bicubic", (0.55, 1.3)))
+    ],
     "dilated": lambda x: F.max_pool2d(x, 2, 1, padding=1, dilation=(1, 2)),
     "transposed": lambda x: F.conv_transpose2d(x, KERNEL, KERNEL[0, :, 0, 0], 1, 1, 2, 1, 3),
     "batch norm": lambda x: torch.native_batch_norm(

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,3 +44,23 @@ def test_constants_are_folded():
     result = export(Lambda(lambda x: x * torch.arange(x.shape[3]).float().exp()))
     assert operators("model.onnx") == ["Mul"]
     assert result.nodes_before > result.nodes_after == 1
+
+
+def test_the_process_is_kept_between_runs_and_replaced_if_it_died():
+    code = """
+import psutil
+from onnxport.optimizing.process import shared_process
+
+def child():
+    with shared_process() as process:
+        process.start().result(60)
+    (only,) = psutil.Process().children()
+    return only
+
+first = child()
+assert child() == first
+first.kill()
+psutil.wait_procs([first])
+assert child() != first
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,8 +9,9 @@ from torch import nn
 from helpers import Lambda, export, run_file
 from onnxport import Axis, Input, Model, VerificationError
 from onnxport.comparing.measures import Pair, agreement
-from onnxport.precision import search
+from onnxport.precision import choices
 from onnxport.precision.channels import OutputLayout, Part
+from onnxport.precision.int8 import static
 from onnxport.result import TensorInfo
 
 PHOTOS = Input((Axis("batch"), 3, 32, 32), range=(0, 1))
@@ -45,7 +46,11 @@ class Detector(nn.Module):
     ("classes", "layout", "measure"),
     [(80, "columns", None), (2, "rows", "cosine"), (3, "map", None)],
 )
-def test_the_search_finds_a_file_whose_scores_survive_beside_coordinates(classes, layout, measure):
+def test_the_search_finds_a_file_whose_scores_survive_beside_coordinates(
+    classes, layout, measure, monkeypatch
+):
+    # Equalizing would cure this model, and the search is for those that it does not.
+    monkeypatch.setattr(static, "channel_scales", lambda flow, *_: np.ones(flow.count, np.float32))
     torch.manual_seed(0)
     model = Detector(classes, layout)
     np.save("images.npy", smooth_images(40).numpy())
@@ -66,7 +71,7 @@ def test_scores_survive_in_a_flattened_table():
     detector = Detector(3, "rows")
     model = Lambda(lambda x: detector(x).flatten(), detector=detector)
     np.save("images.npy", smooth_images(40).numpy())
-    export(model, PHOTOS, precision="int8", samples="images.npy")
+    export(model, PHOTOS, precision="int8", samples="images.npy", trials=1)
     images = smooth_images(32)
     error = model(images).detach().numpy() - run_file("model.onnx", images)[0]
     assert np.abs(error.reshape(-1, 7)[:, 4:]).mean() < 0.01
@@ -198,7 +203,7 @@ def test_ids_pass_through_unchanged_and_a_file_that_rounds_them_is_not_written(m
     export(model, inputs, precision="fp16", **options)
     assert (run_file("model.onnx", rows)[0][:, 8] == rows[:, 0]).all()
 
-    monkeypatch.setattr(search, "position_nodes", lambda *_: frozenset())
+    monkeypatch.setattr(choices, "position_nodes", lambda *_: frozenset())
     with pytest.raises(VerificationError, match=r"equal 0\.\d+ on output \(channel 8 of axis 1\)"):
         export(model, inputs, precision="fp16", **options)
 

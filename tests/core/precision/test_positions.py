@@ -10,7 +10,7 @@ from torch import nn
 
 from helpers import Lambda, export
 from onnxport import Axis, Input, VerificationError
-from onnxport.precision import search
+from onnxport.precision import choices
 
 SEQUENCE = Input((Axis("batch"), Axis("time", 32, max=8192), 16))
 
@@ -132,7 +132,7 @@ def test_the_far_end_is_as_exact_as_the_near_one(kind):
 
 @pytest.mark.parametrize("kind", [Rotary, Peak, Warp, DecayFromATable])
 def test_the_gate_would_refuse_positions_in_fp16(kind, monkeypatch):
-    monkeypatch.setattr(search, "position_nodes", lambda *_: frozenset())
+    monkeypatch.setattr(choices, "position_nodes", lambda *_: frozenset())
     with pytest.raises(VerificationError, match=r"at (batch=1, time|width)=\d{3,}, output has"):
         export(kind(), CASES[kind][0], precision="fp16", trials=1)
 

@@ -107,17 +107,17 @@ def test_static_int8_passes_its_gate_and_holds_on_fresh_data(symmetric):
     file = onnx.load("model.onnx")
     assert [entry.domain for entry in file.opset_import] == [""]
     values = {t.name: onnx.numpy_helper.to_array(t) for t in file.graph.initializer}
-    zeros = [values[n.input[2]] for n in file.graph.node if n.op_type.endswith("uantizeLinear")]
+    pairs = [node for node in file.graph.node if node.op_type.endswith("uantizeLinear")]
+    zeros = [values[node.input[2]] if node.input[2:] else np.int32(0) for node in pairs]
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros) == symmetric
 
 
 def fragile():
-    """One channel of the second layer dwarfs the others, and the third layer undoes that."""
+    """The second layer's outputs ride on an offset, which no scale removes. The third does."""
     model = convolutions()
     with torch.no_grad():
-        model[2].weight[0] *= 3000
-        model[4].weight[:, 0] /= 3000
-        model[2].bias[0] = 300
+        model[2].bias += 40
+        model[4].bias -= 40 * model[4].weight.sum((1, 2, 3))
     return model
 
 

@@ -30,9 +30,8 @@ def blocks_of(
     """A block starts where few tensors are alive, as between two residual blocks."""
     positions = {node.name: number for number, node in enumerate(graph.node)}
     alive = [_alive_before(graph, positions[layer.name], elements) for layer in layers]
-    counts = [math.inf, *map(len, alive), math.inf]
-    starts = [n for n in range(len(layers)) if counts[n + 1] <= min(counts[n], counts[n + 2])]
-    starts = sorted({0, *starts})
+    counts = [math.inf, *map(len, alive[1:]), math.inf]
+    starts = [0, *(n for n in range(1, len(layers)) if counts[n] <= min(counts[n - 1 : n + 2]))]
     starts = starts[:: math.ceil(len(starts) / _MOST_BLOCKS)]
     blocks = []
     for start, end in itertools.pairwise([*starts, len(layers)]):

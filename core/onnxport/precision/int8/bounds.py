@@ -21,15 +21,22 @@ Bounds = dict[View, Array]
 """[2, channels]: the lowest and the highest value of each."""
 _QUIET = 0.02
 """Peaks below this share of the tensor's largest count as equal."""
-_MOST_HEADROOM = 1.0
-"""The room above the largest value is the variance in the logarithms of the peaks, up to this."""
+_UNLIKE_SAMPLES = 3
+"""Samples may be crops of only this many scenes, whose luck makes the channels seem to differ."""
+_SILENT_SHARE = 0.3
+"""Where peaks cannot be trusted, a silent channel is taken to reach this share of the largest."""
+_HEADROOM = 0.5
+"""The room above the largest value, if the logarithms of the peaks have a variance of 1 or more."""
 
 
 def expected_bounds(
     seen: Calibration, nodes: Sequence[onnx.NodeProto], facts: GraphFacts
 ) -> Bounds:
     """`nodes` are those that compute in int8."""
-    bounds = {view: _widened(ends, np.array(seen.peaks[view])) for view, ends in seen.ends.items()}
+    bounds = {}
+    for view, ends in seen.ends.items():
+        lows, highs = np.stack(ends, 1)
+        bounds[view] = np.stack([-_widened(-lows), _widened(highs)])
     views = {view[0]: view for view in bounds}
     for node in reversed(nodes):
         output = bounds[views[node.output[0]]]
@@ -46,19 +53,17 @@ def expected_bounds(
     return bounds
 
 
-def _widened(ends: Array, peaks: Array) -> Array:
-    """`peaks` has each channel's largest magnitude on each sample."""
+def _widened(peaks: Array) -> Array:
+    """`peaks` is [samples, channels]: how far each channel went on one side of 0."""
     if not (top := peaks.max()):
-        return ends.copy()
+        return peaks.max(0)
     logs = np.log(np.maximum(peaks / top, _QUIET))
     logs -= logs.mean(1, keepdims=True)
-    of_channels, of_samples = logs.mean(0).var(), logs.var(0).mean()
+    of_samples = logs.var(0).mean()
+    of_channels = max(logs.mean(0).var() - of_samples / _UNLIKE_SAMPLES, 0)
     trust = of_channels / (of_channels + of_samples + 1e-12)
-    extremes = np.array([[ends.min()], [ends.max()]])
-    shares = np.divide(ends, extremes, out=np.zeros_like(ends), where=extremes != 0)
-    # A channel that was never seen on one side of 0 still gets a little room there.
-    widened = extremes * np.maximum(shares, peaks.max(0) / top * _QUIET) ** trust
-    return widened * (1 + min(of_samples, _MOST_HEADROOM))
+    shares = np.maximum(peaks.max(0) / top, _SILENT_SHARE * (1 - trust))
+    return top * shares**trust * (1 + _HEADROOM * min(of_samples, 1))
 
 
 def _trim_summands(node: onnx.NodeProto, summands: list[Array], facts: GraphFacts) -> None:

@@ -27,10 +27,8 @@ View = tuple[str, int | None]
 
 @dataclass
 class Calibration:
-    ends: dict[View, Array] = field(default_factory=dict)
-    """[2, channels]: the lowest and the highest value of each, which always span 0."""
-    peaks: dict[View, list[Array]] = field(default_factory=dict)
-    """For each sample, the largest magnitude of each channel."""
+    ends: dict[View, list[Array]] = field(default_factory=dict)
+    """For each sample, [2, channels]: the lowest and highest value of each. They span 0."""
     elements: dict[str, int] = field(default_factory=dict)
     """By tensor, on the last sample."""
     moments: dict[str, Moments] = field(default_factory=dict)
@@ -43,10 +41,7 @@ class Calibration:
         if not np.isfinite(ends).all():
             # A mask may hold infinities, which int8 saturates.
             return self.add(view, np.nan_to_num(values, nan=0, posinf=0, neginf=0))
-        low, high = ends.reshape(2, -1)
-        before = self.ends.get(view, np.zeros(2, np.float32))
-        self.ends[view] = np.stack([np.minimum(before[0], low), np.maximum(before[1], high)])
-        self.peaks.setdefault(view, []).append(np.maximum(-low, high))
+        self.ends.setdefault(view, []).append(ends.reshape(2, -1))
         self.elements[name] = values.size
 
 

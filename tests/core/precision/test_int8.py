@@ -1,0 +1,137 @@
+"""The steps that make static int8 exact, each against what it replaces."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+from helpers import export, run_file
+from onnxport import Input
+from onnxport.graph import store
+from onnxport.precision.int8.moments import Moments
+from onnxport.precision.int8.rounding import rounded
+from onnxport.precision.int8.static import StaticInt8
+from onnxport.precision.islands import Block, growing_choices
+from onnxport.precision.source import Layer, Source
+from onnxport.report.text import rows_of
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
+
+IMAGE = Input((1, 3, 12, 12))
+
+
+def uneven(inputs, outputs, size=3, **settings):
+    """A convolution whose channels differ a hundredfold."""
+    layer = nn.Conv2d(inputs, outputs, size, padding=size // 2, **settings)
+    scales = torch.logspace(-2, 0, outputs)
+    layer.weight.data *= scales.view(-1, 1, 1, 1)
+    layer.bias.data *= scales
+    return layer
+
+
+class Mixed(nn.Module):
+    """Every way in which a scale is passed on, shared, or must be taken out."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.branch = uneven(3, 16), uneven(16, 16)
+        self.depthwise, self.side = uneven(16, 16, groups=16), uneven(16, 8, 1)
+        self.up, self.head = nn.ConvTranspose2d(24, 8, 2, 2), nn.Linear(8, 5)
+        self.mix = nn.Linear(12, 4)
+
+    def forward(self, x):
+        stream = self.stem(x).relu()
+        stream = (stream + self.branch(stream)).relu()
+        gated = self.side(nn.functional.silu(stream))
+        joined = torch.cat([self.depthwise(stream).relu(), gated], 1)
+        up = self.up(nn.functional.max_pool2d(joined, 2)).relu()
+        return self.head(nn.functional.adaptive_avg_pool2d(up, 1).flatten(1)), self.mix(up), stream
+
+
+def images(count, seed=0):
+    return np.random.default_rng(seed).standard_normal((count, 1, 3, 12, 12), np.float32)
+
+
+def quantizer(model, symmetric=False):
+    export(model.eval(), IMAGE)
+    source = Source.open(store.save(onnx.load("model.onnx"), Path("work/source.onnx")))
+    return StaticInt8(source, [(x,) for x in images(16)], OnnxRuntime(), symmetric)
+
+
+def converted(static, kept=frozenset()):
+    # The last kind of weights never saturates.
+    return store.save(static.settings()[-1].convert(kept), Path("work/int8.onnx"))
+
+
+def test_equalizing_changes_no_result():
+    static, (x,) = quantizer(Mixed()), images(1, seed=1)
+    path = converted(static, frozenset(node.name for node in static.nodes))
+    assert sum("/scaled" in node.output[0] for node in onnx.load(path).graph.node) > 8
+    for got, wanted in zip(run_file(path, x), run_file("model.onnx", x), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
+def test_the_quietest_channel_of_a_residual_stream_survives():
+    path, (x,) = converted(quantizer(Mixed())), images(1, seed=1)
+    got, wanted = (run_file(file, x)[2][:, 0] for file in (path, "model.onnx"))
+    assert np.square(got - wanted).mean() < 0.01 * wanted.var()
+
+
+def test_every_convolution_runs_in_the_runtimes_int8_kernel():
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = "work/fused.onnx"
+    onnxruntime.InferenceSession(converted(quantizer(Mixed())), options)
+    fused = [node.op_type for node in store.load(Path("work/fused.onnx"), False).graph.node]
+    assert fused.count("QLinearConv") == 4 and "QLinearAdd" in fused and "Conv" not in fused
+
+
+def test_a_capped_relu_keeps_its_cap():
+    model = nn.Sequential(uneven(3, 16), nn.ReLU6(), nn.Conv2d(16, 4, 1))
+    model[0].weight.data *= 20
+    path, (x,) = converted(quantizer(model)), images(1, seed=1)
+    (got,), (wanted,) = run_file(path, x), run_file("model.onnx", x)
+    assert np.square(got - wanted).mean() < 1e-3 * wanted.var()
+
+
+@pytest.mark.parametrize(("groups", "columns"), [(1, 200), (3, 40), (1, 1000)])
+def test_compensated_rounding_beats_the_nearest_integers_on_fresh_inputs(groups, columns):
+    rng = np.random.default_rng(0)
+    mixing = rng.standard_normal((12, groups * columns))
+    rows = (rng.standard_normal((1200, 12)) @ mixing + 2).astype(np.float32)
+    weights = rng.uniform(-1, 1, (groups, 8, columns)).astype(np.float32)
+    steps, ones = (
+        np.full(groups * 8, 1 / 127, np.float32),
+        np.ones((groups, 1, columns), np.float32),
+    )
+    moments = Moments(groups, columns)
+    moments.add(rows[:1000])
+
+    def error(seen):
+        found = rounded(weights, steps, 127, seen, ones)
+        fresh = rows[1000:].reshape(-1, groups, columns)
+        lost = np.einsum("ngc,goc->ngo", fresh, weights - found.integers / 127)
+        return np.square(lost.reshape(len(fresh), -1) - found.mean_error).mean()
+
+    assert error(moments) < error(None) / 4
+
+
+def test_float_layers_come_in_islands_and_by_their_gain_for_the_time():
+    layers = [Layer(str(number), frozenset()) for number in range(6)]
+    costs, losses = [1, 1, 1, 1, 50, 1], [0, 10, 0.1, 10, 12, 0]
+    blocks = [Block((layer,), cost, border=2) for layer, cost in zip(layers, costs, strict=True)]
+    choices = ["".join(layer.name for layer in kept) for kept in growing_choices(blocks, losses, 5)]
+    assert "0123" in choices and "13" not in choices
+    assert all("4" not in kept for kept in choices[: choices.index("0123")])
+
+
+def test_the_summary_gives_size_and_speed_and_says_when_nothing_is_gained():
+    result = export(nn.Linear(64, 256), Input((1, 64)), precision="fp16")
+    (trial,) = result.approximation.trials
+    assert trial.speed > 0
+    for speed, words in ((1.02, "no faster here (1.02 times"), (2.5, "2.5 times as fast")):
+        object.__setattr__(trial, "speed", speed)
+        assert words in (gain := dict(rows_of(result))["gain"]) and gain.startswith("0.5")
