@@ -127,7 +127,8 @@ def test_the_sensitive_layers_stay_in_float32_until_the_gate_is_met():
     result = export(model, precision="int8", samples="samples.npy", progress=steps.append)
     first, *_, last = result.approximation.trials
     assert (first.passed, last.passed) == (False, True)
-    assert sorted(last.float_layers) == ["/model/model.2/Conv", "/model/model.4/Conv"]
+    # The first layer takes less time in float32 than the conversions around it would.
+    assert last.float_layers == [f"/model/model.{number}/Conv" for number in (0, 2, 4)]
     assert explained("model.onnx", model, stack(7, name="fresh.npy")) > 0.99
     assert any(step.startswith("Trial 2 of at most 12") for step in steps)
 
