@@ -137,7 +137,7 @@ class TargetCheck:
     target: str
     runtime: str
     """Its name, version and device."""
-    verdict: Literal["verified", "not run", "failed"]
+    verdict: Literal["verified", "approximation", "not run", "failed"]
     """"not run" means that only the graph's operators and types were checked."""
     reason: str = ""
     """Why it failed, or was not run."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
@@ -12,6 +13,14 @@ from onnx.external_data_helper import uses_external_data
 from onnxport.graph import store
 from onnxport.graph.dataflow import inputs_read
 from onnxport.spec import Array
+
+NUMBER_ATTRIBUTES = {
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+}
+"""Those in which a Constant holds plain numbers."""
 
 
 class GraphFacts:
@@ -39,16 +48,17 @@ class GraphFacts:
             for name in dict.fromkeys(inputs_read(node)):
                 self.readers.setdefault(name, []).append(node)
             if node.op_type == "Constant":
-                value = helper.get_attribute_value(node.attribute[0])
-                if not isinstance(value, onnx.TensorProto):
-                    is_float = "float" in node.attribute[0].name
-                    element = onnx.TensorProto.FLOAT if is_float else onnx.TensorProto.INT64
-                    is_list = isinstance(value, list)
-                    dims, values = ([len(value)], value) if is_list else ([], [value])
-                    value = helper.make_tensor("", element, dims, values)
-                self._tensors[node.output[0]] = value
+                self._read_constant(node)
             elif not self._varying.isdisjoint(inputs_read(node)):
                 self._varying.update(node.output)
+
+    def _read_constant(self, node: onnx.NodeProto) -> None:
+        """One of text, or a sparse one, stays unknown."""
+        for name, value in attributes_of(node).items():
+            if name == "value":
+                self._tensors[node.output[0]] = value
+            elif dtype := NUMBER_ATTRIBUTES.get(name):
+                self._tensors[node.output[0]] = numpy_helper.from_array(np.array(value, dtype))
 
     def varies(self, name: str) -> bool:
         """Whether it is computed from an input."""
@@ -87,6 +97,11 @@ class GraphFacts:
 
     def rank(self, name: str) -> int | None:
         return None if (shape := self.shape(name)) is None else len(shape)
+
+
+def input_of(node: onnx.NodeProto, position: int) -> str:
+    """Empty for an optional input that the node does not have."""
+    return node.input[position] if position < len(node.input) else ""
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:

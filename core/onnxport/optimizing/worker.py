@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from onnxport.graph import store
+from onnxport.graph.facts import NUMBER_ATTRIBUTES
 from onnxport.optimizing import weights
 
 _CLEAN_UPS = [
@@ -19,12 +20,6 @@ _CLEAN_UPS = [
     "eliminate_deadend",
     "eliminate_unused_initializer",
 ]
-_NUMBER_ATTRIBUTES = {
-    "value_int": np.int64,
-    "value_ints": np.int64,
-    "value_float": np.float32,
-    "value_floats": np.float32,
-}
 
 
 def onnxsim(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -57,7 +52,7 @@ def _write_constants_as_tensors(model: onnx.ModelProto) -> None:
         if node.op_type != "Constant" or node.domain:
             continue
         for attribute in node.attribute:
-            if dtype := _NUMBER_ATTRIBUTES.get(attribute.name):
+            if dtype := NUMBER_ATTRIBUTES.get(attribute.name):
                 array = np.array(onnx.helper.get_attribute_value(attribute), dtype)
                 tensor = onnx.numpy_helper.from_array(array)
                 attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))

@@ -99,7 +99,7 @@ def _run_stages(
 
             for target in targets:
                 context.progress(f"Starting the target {target.name}")
-                target.wait_until_started()
+                context.progress(f"Started {target.description}")
             if existing:
                 return existing_file.verify_file(existing, host, options, targets, Path(folder))
             return stages.export_model(host, options, targets, Path(folder), trial)

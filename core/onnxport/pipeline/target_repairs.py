@@ -17,7 +17,7 @@ from onnxport._support import context
 from onnxport.graph import store
 from onnxport.graph.model_file import ModelFile
 from onnxport.graph.portable.catalogue import FORMS
-from onnxport.graph.portable.form import Form, operators_in
+from onnxport.graph.portable.form import Form
 from onnxport.runtimes.protocol import Runtime
 from onnxport.runtimes.targets.process import TargetProcess
 from onnxport.size_analysis.rounding import Repair
@@ -69,17 +69,15 @@ class TargetRepairs:
         """Takes each form that it tries out of `untried`. None if none gives a verified file."""
         assert candidate.optimized is not None
         model, folder = store.load(candidate.optimized, weights=False), candidate.optimized.parent
-        for finding, culprit in failures:
-            for form in list(untried):
-                # Without a culprit, any form that applies is worth a try.
-                if culprit and form.writers.keys().isdisjoint(operators_in(culprit)):
-                    continue
-                if (rewritten := form.applied_to(model, folder)) is None:
-                    continue
-                untried.remove(form)
-                description = f"{form.description} for {finding.target.name}"
-                context.setback(f"{finding.result.runtime}: {finding.result.reason}")
-                repair = Repair(rewritten, [*candidate.repairs, description])
-                if (remade := self.remake(repair, f"portable{len(untried)}")).is_good:
-                    return remade
+        # The forms for a culprit go first. The others follow, since the blame can be misplaced.
+        pairs = [(finding, form, culprit) for finding, culprit in failures for form in untried]
+        pairs.sort(key=lambda pair: not (pair[2] and pair[1].is_for(pair[2])))
+        for finding, form, _ in pairs:
+            if form not in untried or (rewritten := form.applied_to(model, folder)) is None:
+                continue
+            untried.remove(form)
+            context.setback(f"With {finding.result.runtime}, {finding.result.reason}")
+            done = [*candidate.repairs, f"{form.description} for {finding.target.name}"]
+            if (remade := self.remake(Repair(rewritten, done), f"portable{len(untried)}")).is_good:
+                return remade
         return None

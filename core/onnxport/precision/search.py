@@ -98,9 +98,10 @@ def approximate(
         return Approximated(approximation, None, list(targets.values()))
     file, checks = runs[-1].file, []
     for target, check in targets.items():
-        scores = runs[-1].on_targets.get(target.name, [])
-        speed = speed_on(target, exact.path, file.path, feed) if scores else None
-        checks.append(replace(check, gate=scores, speed=speed))
+        if scores := runs[-1].on_targets.get(target.name):
+            speed = speed_on(target, exact.path, file.path, feed)
+            check = replace(check, verdict="approximation", gate=scores, speed=speed)
+        checks.append(check)
     return Approximated(approximation, file, checks)
 
 

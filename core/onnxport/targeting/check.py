@@ -50,7 +50,8 @@ def check_target(
                 return Finding(target, unrun)
         failed = check.first_failure()
     except CannotLoad as error:
-        reason = f"it does not load: {error.message}"
+        outcome = "would not load" if target.info.why_not_run else "does not load"
+        reason = f"it {outcome}: {error.message}"
         return Finding(target, replace(result, reason=reason), is_loaded=False)
     if failed:
         verdict = check.verdicts[failed]

@@ -21,7 +21,7 @@ from onnxport._support import context
 from onnxport._support.dtypes import is_float
 from onnxport.comparing.scale import distance, magnitude
 from onnxport.graph import interface, store
-from onnxport.graph.dataflow import inputs_read, with_only_outputs
+from onnxport.graph.dataflow import ancestors, inputs_read, with_only_outputs
 from onnxport.graph.facts import GraphFacts
 from onnxport.graph.model_file import ModelFile
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
@@ -52,7 +52,13 @@ def find_culprit(finding: Finding, check: FileCheck, graph_path: Path) -> onnx.N
         n for n, node in enumerate(model.graph.node) if any(map(cuts.facts.varies, node.output))
     ]
     first = bisect.bisect_left(ends, True, key=cuts.is_wrong_after)
-    return model.graph.node[ends[first]] if first < len(ends) else None
+    if first == len(ends):
+        return None
+    culprit = model.graph.node[ends[first]]
+    # The cut also brought in the nodes that compute this one's constants, as by splitting a weight.
+    constants = [name for name in culprit.input if not cuts.facts.varies(name)]
+    earlier = (n for n in ancestors(model.graph, constants) if n.op_type != "Constant")
+    return next((node for node in earlier if cuts.is_wrong_at(node.output)), culprit)
 
 
 @dataclass(frozen=True)
@@ -67,8 +73,17 @@ class _Cuts:
     limit: float
 
     def is_wrong_after(self, position: int) -> bool:
-        if not (part := self._up_to(position)).graph.output:
+        graph = self.model.graph
+        wanted = {name for node in graph.node[position + 1 :] for name in inputs_read(node)}
+        wanted |= {value.name for value in graph.output}
+        made = [name for node in graph.node[: position + 1] for name in node.output]
+        return self.is_wrong_at([n for n in made if n in wanted and self.facts.varies(n)])
+
+    def is_wrong_at(self, names: Sequence[str]) -> bool:
+        # A sequence has no element type here. Its nodes come in with the first that reads it.
+        if not (tensors := list(filter(self.facts.element_type, names))):
             return False
+        part = self._computing(tensors)
         path = self.graph_path.with_stem("cut")
         file = ModelFile.pack(store.save(part, path), path).path
         inputs = [self.feed[value.name] for value in part.graph.input] if self.feed else None
@@ -82,13 +97,8 @@ class _Cuts:
             return True
         return any(map(self._differs, expected, actual))
 
-    def _up_to(self, position: int) -> onnx.ModelProto:
-        graph, facts = self.model.graph, self.facts
-        wanted = {name for node in graph.node[position + 1 :] for name in inputs_read(node)}
-        wanted |= {value.name for value in graph.output}
-        made = [name for node in graph.node[: position + 1] for name in node.output]
-        # A sequence has no element type here. Its nodes come in with the first that reads it.
-        crossing = [n for n in made if n in wanted and facts.varies(n) and facts.element_type(n)]
+    def _computing(self, crossing: Sequence[str]) -> onnx.ModelProto:
+        facts = self.facts
         part = onnx.ModelProto()
         part.CopyFrom(self.model)
         del part.graph.output[:]

@@ -27,7 +27,7 @@ def target_error(
     lines = []
     for finding, node in failures:
         runtime, reason = finding.result.runtime, finding.result.reason.rstrip(".")
-        lines.append(f"The file is verified, but fails on --target {finding.result.target}.")
+        lines.append(f"The graph is right, but fails on --target {finding.result.target}.")
         lines.append(f"With {runtime}, {reason}.")
         if node:
             verb = "goes wrong" if finding.is_loaded else "stops"

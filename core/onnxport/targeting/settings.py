@@ -29,4 +29,7 @@ def fitted_to(targets: Sequence[TargetProcess], options: Options) -> Options:
                     "Drop --quantization dynamic.",
                 )
             changes["symmetric"] = True
-    return options.model_copy(update=changes)
+    fitted = options.model_copy(update=changes)
+    # These are defaults, and must not count as what the user asked for.
+    fitted.model_fields_set.intersection_update(options.model_fields_set)
+    return fitted

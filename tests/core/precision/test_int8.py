@@ -92,9 +92,17 @@ def test_every_convolution_runs_in_the_runtimes_int8_kernel():
 def test_a_capped_relu_keeps_its_cap():
     model = nn.Sequential(uneven(3, 16), nn.ReLU6(), nn.Conv2d(16, 4, 1))
     model[0].weight.data *= 20
-    path, (x,) = converted(quantizer(model)), images(1, seed=1)
-    (got,), (wanted,) = run_file(path, x), run_file("model.onnx", x)
+    static, (x,) = quantizer(model), images(1, seed=1)
+    (got,), (wanted,) = run_file(converted(static), x), run_file("model.onnx", x)
     assert np.square(got - wanted).mean() < 1e-3 * wanted.var()
+    in_float = converted(static, frozenset(node.name for node in static.nodes))
+    np.testing.assert_allclose(run_file(in_float, 9 * x), run_file("model.onnx", 9 * x), atol=1e-5)
+
+
+def test_a_clip_below_zero_is_quantized():
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Hardtanh(-4, -0.1), nn.Conv2d(16, 4, 1))
+    path, (x,) = converted(quantizer(model)), images(1, seed=1)
+    np.testing.assert_allclose(run_file(path, x), run_file("model.onnx", x), atol=0.05)
 
 
 @pytest.mark.parametrize(("groups", "columns"), [(1, 200), (3, 40), (1, 1000)])

@@ -93,6 +93,15 @@ def test_a_file_that_a_target_takes_is_not_rewritten():
     assert "Col2Im" in operators("model.onnx")
 
 
+def test_a_split_of_a_weight_is_blamed_and_repaired():
+    fused = nn.Linear(4, 12)
+    model = Lambda(lambda x: sum(x @ part.T for part in fused.weight.split(4)), fused=fused)
+    export(model, Input((1, 4)), exporter="dynamo", optimize=False)
+    with pytest.raises(VerificationError, match="operator SequenceAt"):
+        verify("model.onnx", model, Input((1, 4)), target="tensorrt")
+    assert export(model, Input((1, 4)), exporter="dynamo", target=["tensorrt", "opencv"]).verified
+
+
 def test_verify_reports_each_target_and_changes_nothing():
     model, inputs, _ = CASES["ceil_mode"]()
     export(model, inputs)

@@ -13,7 +13,9 @@ from torch import nn
 import onnxport
 from helpers import NET_LINE, Net, export, operators, record
 from onnxport import Axis, Input, InputError, VerificationError
+from onnxport.runtimes.protocol import active
 from onnxport.runtimes.targets import release, tensorrt_rules
+from onnxport.runtimes.targets.process import starting
 
 ROOT = Path(__file__).parents[3]
 OLD = "onnxruntime==1.17"
@@ -60,6 +62,13 @@ def test_the_target_limits_the_opset():
         export(Net(), target=OLD, opset=21)
     assert export(Net(), FEW_IMAGES, target=OLD, opset=20).opset == 20
     assert onnx.load("model.onnx").ir_version == 9
+
+
+def test_the_web_takes_large_tensors_on_several_threads():
+    export(nn.ReLU(), Input((1, 300_000)))
+    values = np.random.default_rng(0).standard_normal((1, 300_000), np.float32)
+    with starting(["web"], threads=2) as (web,), active(web, Path("model.onnx")):
+        assert (web.infer([values])[0] == values.clip(0)).all()
 
 
 def test_an_old_release_gets_a_python_that_it_has_wheels_for():
@@ -171,6 +180,7 @@ def test_the_gate_runs_on_each_target(precision):
     options = {"precision": precision, "samples": "samples.npy", "target": targets}
     result = export(convolutions(), FEW_IMAGES, **options)
     assert all(check.gate[0].value > 0.99 and check.speed for check in result.targets)
+    assert {check.verdict for check in result.targets} == {"approximation"}
     assert "speed" not in json.dumps(record("model.onnx"))
 
 

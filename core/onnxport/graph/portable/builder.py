@@ -11,7 +11,7 @@ import onnx
 from numpy.typing import DTypeLike
 from onnx import helper
 
-from onnxport.graph.facts import GraphFacts
+from onnxport.graph.facts import GraphFacts, input_of
 from onnxport.graph.node_writer import NodeWriter
 
 INT64 = np.dtype(np.int64)
@@ -127,8 +127,7 @@ class Builder(NodeWriter):
 
     def input(self, position: int) -> Value | None:
         """None for an optional input that the node does not have."""
-        names = self._node.input
-        return self.tensor(names[position]) if position < len(names) and names[position] else None
+        return self.tensor(name) if (name := input_of(self._node, position)) else None
 
     def tensor(self, name: str) -> Value:
         element = self.facts.element_type(name) or onnx.TensorProto.FLOAT

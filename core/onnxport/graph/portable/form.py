@@ -24,6 +24,11 @@ class Form:
     writers: Mapping[str, Callable[[Builder, onnx.NodeProto], Outputs]]
     """By the operator that each replaces."""
 
+    def is_for(self, node: onnx.NodeProto) -> bool:
+        """Whether it replaces this kind of node, or one in its bodies."""
+        graphs = store.graphs(onnx.GraphProto(node=[node]))
+        return any(inner.op_type in self.writers for graph in graphs for inner in graph.node)
+
     def applied_to(self, model: onnx.ModelProto, folder: Path) -> onnx.ModelProto | None:
         """A copy with each such node replaced, or None if it has none. `folder` has its data."""
         if self.writers.keys().isdisjoint(node.op_type for node in store.nodes(model)):
@@ -57,9 +62,3 @@ class Form:
                 builder.add("Identity", value.name)
                 builder.ending_in(name)
         return builder.nodes
-
-
-def operators_in(node: onnx.NodeProto) -> set[str]:
-    """With those in its bodies."""
-    graphs = store.graphs(onnx.GraphProto(node=[node]))
-    return {inner.op_type for graph in graphs for inner in graph.node}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
-from onnxport.graph.facts import GraphFacts, attributes_of
+from onnxport.graph.facts import GraphFacts, attributes_of, input_of
 from onnxport.graph.portable.builder import Builder, Value
 from onnxport.graph.portable.form import Form
 
@@ -85,7 +85,7 @@ def _one_direction(
 
 def _without_zero_states(builder: Builder, node: NodeProto) -> list[Value | None] | None:
     """Zeros are the default. Some runtimes fail on a state whose size follows the batch's."""
-    states = [node.input[n] for n in _STATES if any(node.input[n : n + 1])]
+    states = [name for position in _STATES if (name := input_of(node, position))]
     if not states or not all(_is_zero(builder.facts, name) for name in states):
         return None
     inputs = [None if n in _STATES else builder.input(n) for n in range(len(node.input))]

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from onnxport.graph.facts import GraphFacts
+from onnxport.graph.facts import GraphFacts, input_of
 from onnxport.precision.int8.calibration import Calibration, View
 from onnxport.spec import Array
 
@@ -40,9 +40,9 @@ def expected_bounds(
     views = {view[0]: view for view in bounds}
     for node in reversed(nodes):
         output = bounds[views[node.output[0]]]
-        if node.op_type == "Clip" and (cap := facts.constant("".join(node.input[2:]))) is not None:
-            np.minimum(output, cap, out=output)
-        if not all(_is_read_only_by(node, name, facts) for name in node.input[:1]):
+        if node.op_type == "Clip" and (cap := facts.constant(input_of(node, 2))) is not None:
+            np.minimum(output, cap.clip(0), out=output)
+        if not _is_read_only_by(node, node.input[0], facts):
             continue
         if node.op_type in ("Relu", "Clip") and views[node.input[0]][1] == views[node.output[0]][1]:
             # What the activation cuts off anyway needs no room.

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from onnxport.graph.dataflow import inputs_read
-from onnxport.graph.facts import GraphFacts, attributes_of
+from onnxport.graph.facts import GraphFacts, attributes_of, input_of
 from onnxport.precision.int8.weighted import Weighted
 from onnxport.spec import Array
 
@@ -118,11 +118,8 @@ class ChannelFlow:
 
 
 def _is_capped_relu(node: onnx.NodeProto, facts: GraphFacts) -> bool:
-    """A channel that reaches the cap keeps its scale, and none is scaled past the largest value.
-
-    So the cap only cuts off what the range of int8 cuts off too.
-    """
-    low = facts.constant(node.input[1]) if node.op_type == "Clip" and node.input[1:] else None
+    """A channel that reaches the cap keeps its scale, and none is scaled past the largest value."""
+    low = facts.constant(input_of(node, 1)) if node.op_type == "Clip" else None
     return low is not None and not low.any() and not any(map(facts.varies, node.input[1:]))
 
 

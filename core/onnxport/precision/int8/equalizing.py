@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxport.graph.facts import GraphFacts
+from onnxport.graph.facts import GraphFacts, input_of
 from onnxport.precision.int8.bounds import Bounds
 from onnxport.precision.int8.channel_flow import ChannelFlow, Channels
 from onnxport.precision.int8.weighted import Weighted
@@ -43,6 +43,8 @@ class Equalized:
     """The constants of the multiplications that were added."""
     layers: dict[str, ScaledLayer] = field(default_factory=dict)
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    in_float: dict[str, list[onnx.NodeProto]] = field(default_factory=dict)
+    """What takes the place of a capped ReLU that stays in float32."""
 
     @classmethod
     def of(
@@ -66,7 +68,7 @@ class Equalized:
     def _add(self, original: onnx.NodeProto, layer: Weighted | None, flow: ChannelFlow) -> None:
         node = onnx.NodeProto()
         node.CopyFrom(original)
-        output = "".join(node.output[:1])
+        output = node.output[0]
         made = flow.carried.get(output)
         if layer:
             plain, read = node.input[0], flow.read_by(layer)
@@ -80,6 +82,8 @@ class Equalized:
         self.nodes.append(node)
         if made:
             node.output[0] = self._name(output, made)
+            if node.op_type == "Clip" and input_of(node, 2) and node.output[0] != output:
+                self._cap_each_channel(node, made)
             if output in flow.read_plainly:
                 self._multiply(node.output[0], self.scales[made.ids], made.axis, output)
 
@@ -88,8 +92,23 @@ class Equalized:
             return plain
         return f"{plain}/scaled{channels.axis}"
 
+    def _cap_each_channel(self, clip: onnx.NodeProto, channels: Channels) -> None:
+        """In int8 the plain cap will do, since the range ends there. In float32 it is scaled."""
+        factors = self._stored(f"{clip.name}/factors", 1 / self.scales[channels.ids], channels.axis)
+        caps, rectified = f"{clip.name}/caps", f"{clip.name}/rectified"
+        self.in_float[clip.name] = [
+            helper.make_node("Mul", [clip.input[2], factors], [caps], caps),
+            helper.make_node("Relu", clip.input[:1], [rectified], rectified),
+            helper.make_node("Min", [rectified, caps], clip.output, clip.name),
+        ]
+
     def _multiply(self, source: str, factors: Array, axis: int, result: str) -> None:
         name = f"{result}/factors"
         if source != result and all(tensor.name != name for tensor in self.factors):
-            self.factors.append(numpy_helper.from_array(factors.reshape(-1, *[1] * ~axis), name))
-            self.nodes.append(helper.make_node("Mul", [source, name], [result], f"{result}/Mul"))
+            inputs = [source, self._stored(name, factors, axis)]
+            self.nodes.append(helper.make_node("Mul", inputs, [result], f"{result}/Mul"))
+
+    def _stored(self, name: str, factors: Array, axis: int) -> str:
+        later_axes = -axis - 1
+        self.factors.append(numpy_helper.from_array(factors.reshape(-1, *[1] * later_axes), name))
+        return name

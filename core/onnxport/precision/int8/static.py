@@ -7,7 +7,7 @@ from functools import partial
 
 import onnx
 
-from onnxport.graph.dataflow import remove_unused_weights
+from onnxport.graph.dataflow import remove_unused_nodes, remove_unused_weights
 from onnxport.graph.facts import GraphFacts
 from onnxport.precision.int8.bounds import expected_bounds
 from onnxport.precision.int8.calibration import View, calibrate
@@ -63,11 +63,14 @@ class StaticInt8:
         writer = QdqWriter(equalized.ranges, self._weights[kind], self._symmetric)
         model = source.copy(weights=False)
         chosen = {node.name for node in self.nodes} - kept
-        writer.write(equalized.nodes, chosen, {value.name for value in model.graph.output})
+        unchosen = {name: new for name, new in equalized.in_float.items() if name not in chosen}
+        nodes = [new for node in equalized.nodes for new in unchosen.get(node.name, [node])]
+        writer.write(nodes, chosen, {value.name for value in model.graph.output})
         del model.graph.node[:]
         model.graph.node.extend(writer.nodes)
         model.graph.initializer.extend([*equalized.factors, *writer.constants])
         model.graph.ClearField("value_info")
+        remove_unused_nodes(model.graph)
         remove_unused_weights(model.graph)
         return model
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnxport.graph.facts import GraphFacts, attributes_of
+from onnxport.graph.facts import GraphFacts, attributes_of, input_of
 from onnxport.spec import Array
 
 
@@ -71,7 +71,7 @@ class Weighted:
 
     @property
     def bias(self) -> str:
-        return "".join(self.node.input[2:3])
+        return input_of(self.node, 2)
 
     def matrices(self, facts: GraphFacts) -> Array:
         """[groups, outputs of a group, input channels of a group times taps]."""

@@ -59,4 +59,4 @@ def run_installer(command: Sequence[str | Path], folder: Path) -> None:
     except subprocess.TimeoutExpired as error:
         raise InstallFailed(f"It took over {_SECONDS_TO_INSTALL} s.") from error
     if done.returncode:
-        raise InstallFailed(" ".join(done.stderr.split())[:_LONGEST_REASON])
+        raise InstallFailed(" ".join(done.stderr.split())[-_LONGEST_REASON:])

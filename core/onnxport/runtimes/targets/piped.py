@@ -32,10 +32,14 @@ class PipedTarget(TargetRuntime):
 
     def activate(self, path: Path) -> None:
         data_files = store.locations(store.load(path, weights=False))
-        self._loaded = None
-        message = {"call": "load", "path": str(path), "data_files": data_files}
-        self.request(message | {"threads": self.threads})
-        self._loaded = message | {"threads": self.threads}
+        load = {
+            "call": "load",
+            "path": str(path),
+            "data_files": data_files,
+            "threads": self.threads,
+        }
+        self.request(load)
+        self._loaded = load
 
     def infer(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> Sequence[Array]:
         return self._run(inputs, outputs)[1]
@@ -77,10 +81,11 @@ class PipedTarget(TargetRuntime):
                 server.wait()
                 self._server = None
             raise RuntimeError(reply["error"])
-        arrays = [
-            np.frombuffer(server.stdout.read(part["bytes"]), part["dtype"]).reshape(part["shape"])
-            for part in reply["tensors"]
-        ]
+        arrays = []
+        for part in reply["tensors"]:
+            if len(content := server.stdout.read(part["bytes"])) < part["bytes"]:
+                raise RuntimeError(self._cause_of_death(server))
+            arrays.append(np.frombuffer(content, part["dtype"]).reshape(part["shape"]))
         return reply, arrays
 
     def _start_server(self) -> subprocess.Popen[bytes]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pkgutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,36 +19,36 @@ if TYPE_CHECKING:
 
 _WORKER = "onnxport.runtimes.targets.worker"
 """Named in a string, so that the parent can start the child before it imports onnx itself."""
-_SECONDS_TO_LOAD = 3600
-"""Enough to install a runtime, or to build an engine."""
-_SECONDS_PER_CALL = 600
+_TIME_LIMIT_SECONDS = 3600
+"""For any one call. That may install a runtime, or build an engine."""
 
 
 class TargetProcess:
-    """Starts its child at once, and again after a crash."""
+    """Its child loads at once, and is made again after a crash."""
 
-    def __init__(self, name: str, folder: Path, threads: int = 0) -> None:
-        self.name = name
+    def __init__(self, name: str, threads: int = 0) -> None:
+        self.name, self._threads = name, threads
         self.at_default_precision = False
         """Set this before `activate`."""
-        self._start = partial(_in_child, "start", name, threads, folder)
         self._info: TargetInfo | None = None
         self._path: Path | None = None
-        self._child: children.Child | None = self._new_child()
+        self._child: children.Child | None = _new_child()
 
-    def wait_until_started(self) -> TargetInfo:
-        """Raises `InputError` if the runtime is missing."""
-        if self._info is None:
-            assert self._child is not None
-            try:
-                self._info = self._child.result(_SECONDS_TO_LOAD)
-            except (children.Crashed, children.TimedOut) as error:
-                raise discovery.broken(self.name, f"{_in_words(error)}.") from error
+    def _start(self) -> TargetInfo:
+        """The child does nothing before this call, so an install is never begun unannounced."""
+        child = self._child = self._child or _new_child()
+        try:
+            child.result(_TIME_LIMIT_SECONDS)
+            child.submit(partial(_in_child, "start", self.name, self._threads))
+            self._info = child.result(_TIME_LIMIT_SECONDS)
+        except (children.Crashed, children.TimedOut) as error:
+            raise discovery.broken(self.name, f"{_in_words(error)}.") from error
         return self._info
 
     @property
     def info(self) -> TargetInfo:
-        return self.wait_until_started()
+        """The first use starts the runtime, and raises `InputError` if that is missing."""
+        return self._info or self._start()
 
     @property
     def description(self) -> str:
@@ -59,7 +58,7 @@ class TargetProcess:
         assert isinstance(model, Path), "Targets only get files."
         self._path = model.absolute()
         try:
-            self._call(_SECONDS_TO_LOAD, "activate", self._path, self.at_default_precision)
+            self._call("activate", self._path, self.at_default_precision)
         except (children.Crashed, children.TimedOut) as error:
             raise CannotLoad(_in_words(error)) from error
 
@@ -67,13 +66,13 @@ class TargetProcess:
         return self._on_active_file("infer", list(inputs))
 
     def time_calls(self, inputs: Sequence[Array], seconds: float, fewest: int) -> list[float]:
-        return self._on_active_file("time_calls", list(inputs), seconds, fewest, more=seconds)
+        return self._on_active_file("time_calls", list(inputs), seconds, fewest)
 
     def deactivate(self) -> None:
         if self._child:
             # A runtime that fails here is replaced, and the file is not to blame.
             try:
-                self._call(_SECONDS_PER_CALL, "deactivate")
+                self._call("deactivate")
             except Exception:
                 self.stop()
 
@@ -82,45 +81,46 @@ class TargetProcess:
             self._child.stop()
             self._child = None
 
-    def _on_active_file(self, function: str, *arguments: Any, more: float = 0) -> Any:
+    def _on_active_file(self, function: str, *arguments: Any) -> Any:
         assert self._path is not None
         try:
             if self._child is None:
                 self.activate(self._path)
-            return self._call(_SECONDS_PER_CALL + more, function, *arguments)
+            return self._call(function, *arguments)
         except (children.Crashed, children.TimedOut) as error:
             raise InferenceFailed(_in_words(error)) from error
         except CannotLoad as error:
             raise InferenceFailed(error.message) from error
 
-    def _call(self, seconds: float, function: str, *arguments: Any) -> Any:
-        self.wait_until_started()
+    def _call(self, function: str, *arguments: Any) -> Any:
+        if self._child is None or self._info is None:
+            self._start()
+        assert self._child is not None
         try:
-            if self._child is None:
-                self._child = self._new_child()
-                self._child.result(_SECONDS_TO_LOAD)
             self._child.submit(partial(_in_child, function, *arguments))
-            return self._child.result(seconds)
+            return self._child.result(_TIME_LIMIT_SECONDS)
         except (children.Crashed, children.TimedOut):
             self.stop()
             raise
 
-    def _new_child(self) -> children.Child:
-        return children.Child(self._start, fork=False, log=children.NOWHERE, on_message=_relay)
-
 
 @contextmanager
 def starting(names: Sequence[str], threads: int = 0) -> Iterator[list[TargetProcess]]:
-    """Returns at once. The runtimes load while the caller does other work."""
+    """Returns at once. The children load while the caller does other work."""
     for name in names:
         discovery.parse(name)
     with ExitStack() as stack:
         targets = []
         for name in names:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxport-"))
-            targets.append(TargetProcess(name, Path(folder), threads))
+            targets.append(TargetProcess(name, threads))
             stack.callback(targets[-1].stop)
         yield targets
+
+
+def _new_child() -> children.Child:
+    # As a job, it takes an installer or a server with it when it is stopped.
+    load = partial(_in_child, "load")
+    return children.Child(load, fork=False, log=children.NOWHERE, is_job=True, on_message=_relay)
 
 
 def _in_child(function: str, *arguments: Any) -> Any:

@@ -22,8 +22,8 @@ class TensorRt(TargetRuntime):
     _engine: Engine | None = None
 
     def start(self) -> str:
-        if not (gpu := _gpu_name()):
-            self.why_not_run = "there is no GPU"
+        self.why_not_run = _why_no_gpu()
+        if self.why_not_run:
             return f"the rules of TensorRT {tensorrt_rules.RELEASE}"
         try:
             import tensorrt
@@ -36,8 +36,10 @@ class TensorRt(TargetRuntime):
                 f"--target tensorrt needs TensorRT 10 or newer, not {tensorrt.__version__}.",
                 "Run: pip install --upgrade tensorrt",
             )
+        import torch
+
         self.default_precision = "tf32"
-        return f"TensorRT {tensorrt.__version__} on {gpu}"
+        return f"TensorRT {tensorrt.__version__} on {torch.cuda.get_device_name()}"
 
     def activate(self, path: Path) -> None:
         if self.why_not_run:
@@ -52,14 +54,22 @@ class TensorRt(TargetRuntime):
         assert self._engine is not None
         return self._engine.run(inputs, outputs)
 
+    def time_call(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> float:
+        assert self._engine is not None
+        self._engine.run(inputs, outputs)
+        return self._engine.last_seconds
+
     def deactivate(self) -> None:
         self._engine = None
 
 
-def _gpu_name() -> str:
+def _why_no_gpu() -> str:
     # Asking torch takes seconds, so it is asked only where there is a driver.
-    if not (ctypes.util.find_library("cuda") or ctypes.util.find_library("nvcuda")):
-        return ""
-    import torch
+    if ctypes.util.find_library("cuda") or ctypes.util.find_library("nvcuda"):
+        import torch
 
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+        if torch.version.cuda is None:
+            return "this torch is built without CUDA"
+        if torch.cuda.is_available():
+            return ""
+    return "there is no GPU"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ class _Output(trt.IOutputAllocator):
     def reallocate_output_async(
         self, name: str, memory: int, size: int, alignment: int, stream: int
     ) -> int:
-        self.memory = torch.empty(max(size, 1), dtype=torch.uint8, device="cuda")
+        if len(self.memory) < max(size, 1):
+            self.memory = torch.empty(max(size, 1), dtype=torch.uint8, device="cuda")
         return self.memory.data_ptr()
 
     def notify_shape(self, name: str, shape: Sequence[int]) -> None:
@@ -51,28 +53,35 @@ class Engine:
         self._engine: Any = None
         self._context: Any = None
         self._timings: Any = None
+        outputs = map(self._network.get_output, range(self._network.num_outputs))
+        self._outputs = {tensor.name: _Output() for tensor in outputs}
+        self.last_seconds = 0.0
+        """Of the last run, without the copies to and from the GPU."""
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         ranges = {name: self._widened(name, array.shape) for name, array in inputs.items()}
         if ranges != self._ranges or self._context is None:
             self._build(ranges)
-        context = self._context
-        # Each is given at least one byte, since TensorRT refuses a null address.
-        held = {
-            name: torch.frombuffer(bytearray(array.tobytes() or b"\0"), dtype=torch.uint8).cuda()
-            for name, array in inputs.items()
-        }
-        for name, array in inputs.items():
-            context.set_input_shape(name, array.shape)
-            context.set_tensor_address(name, held[name].data_ptr())
-        results = {name: _Output() for name in outputs}
-        for name, result in results.items():
-            context.set_output_allocator(name, result)
-        stream = torch.cuda.current_stream()
-        if not context.execute_async_v3(stream.cuda_stream):
+        # The tensors must live until the run has ended.
+        held = [self._on_device(name, array) for name, array in inputs.items()]
+        stream, started = torch.cuda.current_stream(), time.perf_counter()
+        if not self._context.execute_async_v3(stream.cuda_stream):
             raise RuntimeError("The engine fails to run.")
         stream.synchronize()
-        return [self._on_host(name, result) for name, result in results.items()]
+        self.last_seconds = time.perf_counter() - started
+        del held
+        return [self._on_host(name, self._outputs[name]) for name in outputs]
+
+    def _on_device(self, name: str, array: Array) -> torch.Tensor:
+        if self._engine.is_shape_inference_io(name):
+            raise RuntimeError(f"The values of the input {name} decide a shape.")
+        # An engine takes float32 for float64, and refuses a null address for an empty tensor.
+        content = array.astype(trt.nptype(self._engine.get_tensor_dtype(name))).tobytes() or b"\0"
+        tensor = torch.frombuffer(bytearray(content), dtype=torch.uint8).cuda()
+        if not self._context.set_input_shape(name, array.shape):
+            raise RuntimeError(f"The engine refuses the shape {list(array.shape)} for {name}.")
+        self._context.set_tensor_address(name, tensor.data_ptr())
+        return tensor
 
     def _widened(self, name: str, shape: Shape) -> tuple[Shape, Shape]:
         low, high = self._ranges.get(name, (shape, shape))
@@ -96,6 +105,8 @@ class Engine:
             raise RuntimeError(f"No engine can be built for the sizes {ranges}.")
         self._engine = self._runtime.deserialize_cuda_engine(plan)
         self._context, self._ranges = self._engine.create_execution_context(), ranges
+        for name, output in self._outputs.items():
+            self._context.set_output_allocator(name, output)
 
     def _on_host(self, name: str, result: _Output) -> Array:
         dtype = np.dtype(trt.nptype(self._engine.get_tensor_dtype(name)))

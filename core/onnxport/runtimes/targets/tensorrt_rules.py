@@ -12,7 +12,7 @@ import onnx
 from onnx import NodeProto, TensorProto
 
 from onnxport.graph import store
-from onnxport.graph.facts import GraphFacts, attributes_of
+from onnxport.graph.facts import GraphFacts, attributes_of, input_of
 
 RELEASE = "10.0"
 _OPSETS = range(9, 21)
@@ -63,7 +63,7 @@ def _operator_rule(node: NodeProto, facts: GraphFacts) -> str:
     if name in _LACKING:
         return f"it lacks {name}"
     position = 1 if name.startswith("Reduce") else _CONSTANT_INPUTS.get(name, len(node.input))
-    if any(node.input[position : position + 1]) and facts.varies(node.input[position]):
+    if facts.varies(input_of(node, position)):
         return f"input {position} of {name} must be a constant"
     if name.endswith("Pool") and any(step > 1 for step in settings.get("dilations", ())):
         return f"its {name} has no dilation"

@@ -11,7 +11,13 @@ from onnxport.runtimes.targets.installing import InstallFailed, cached, run_inst
 from onnxport.runtimes.targets.piped import SERVERS, PipedTarget
 
 _PACKAGE = "onnxruntime-web"
-_QUIET_NPM = ("--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier")
+_QUIET_NPM = (
+    "--ignore-scripts",
+    "--no-audit",
+    "--no-fund",
+    "--no-update-notifier",
+    "--loglevel=error",
+)
 """With these, npm runs no code of the packages, and asks the registry for nothing but them."""
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,11 @@ class _State:
 _state: _State
 
 
-def start(name: str, threads: int, folder: Path) -> TargetInfo:
+def load() -> None:
+    """Calling this imports the module, which is most of the time that a start takes."""
+
+
+def start(name: str, threads: int) -> TargetInfo:
     global _state
     target = discovery.load(name)
     target.threads = threads
@@ -60,7 +65,8 @@ def start(name: str, threads: int, folder: Path) -> TargetInfo:
     except Exception as error:
         raise discovery.broken(name, brief(error)) from error
     _state = _State(target)
-    opset = _newest_opset(name, folder)
+    with tempfile.TemporaryDirectory() as folder:
+        opset = _newest_opset(name, Path(folder))
     return TargetInfo(description, target.INT8, target.default_precision, target.why_not_run, opset)
 
 

@@ -16,10 +16,22 @@ const ARRAYS = {
 };
 const NEWLINE = 10;
 
+// Once the runtime has started threads, the pipes no longer block, and may not be ready.
+function whenReady(call) {
+  for (;;) {
+    try {
+      return call();
+    } catch (error) {
+      if (error.code !== "EAGAIN") throw error;
+      Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1);
+    }
+  }
+}
+
 function readBytes(count) {
   const bytes = new Uint8Array(count);
   for (let done = 0; done < count; ) {
-    const read = fs.readSync(0, bytes, done, count - done, null);
+    const read = whenReady(() => fs.readSync(0, bytes, done, count - done, null));
     if (read === 0) process.exit(0);
     done += read;
   }
@@ -35,7 +47,7 @@ function readMessage() {
 }
 
 function write(bytes) {
-  for (let done = 0; done < bytes.length; ) done += fs.writeSync(1, bytes, done);
+  for (let done = 0; done < bytes.length; ) done += whenReady(() => fs.writeSync(1, bytes, done));
 }
 
 let session = null;
