@@ -144,7 +144,7 @@ class Options(BaseModel):
     def output_path(self) -> Path:
         return self.output
 
-    @field_validator("input_names", "output_names", "outputs", "forbid_op", "target_runtimes")
+    @field_validator("input_names", "output_names", "outputs", "forbid_op")
     @classmethod
     def _split_commas(cls, words: list[str]) -> list[str]:
         return [part.strip() for word in words for part in word.split(",") if part.strip()]
@@ -152,7 +152,10 @@ class Options(BaseModel):
     @field_validator("target_runtimes")
     @classmethod
     def _each_once(cls, names: list[str]) -> list[str]:
-        return list(dict.fromkeys(name.lower().replace(" ", "") for name in names))
+        words = ",".join(names).lower().replace(" ", "").split(",") if names else []
+        if "" in words:
+            raise ValueError("a name is empty.")
+        return list(dict.fromkeys(words))
 
     @classmethod
     def _parse(cls, values: dict[str, Any]) -> Self:

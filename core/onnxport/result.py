@@ -140,7 +140,7 @@ class TargetCheck:
     verdict: Literal["verified", "approximation", "not run", "failed"]
     """"not run" means that only the graph's operators and types were checked."""
     reason: str = ""
-    """Why it failed, or was not run."""
+    """Why it failed or was not run, or else what was not checked."""
     probes: int = 0
     undecided: int = 0
     """On how many further probes the model's own rounding was too large to tell."""

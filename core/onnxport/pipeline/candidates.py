@@ -102,7 +102,7 @@ class CandidateMaker:
             return self._from(repair, folder / f"{name}.onnx", sources, sizes)
 
         if best.is_good and self.targets:
-            best = TargetRepairs(self.targets, remake, self.check_paths, sources).fit(best)
+            best = TargetRepairs(self.targets, remake, self.check_paths, sources, sizes).fit(best)
         return replace(best, nodes_before=len(sources))
 
     def _from(

@@ -35,9 +35,9 @@ from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.targets.process import TargetProcess
-from onnxport.size_analysis.stage import analyse_sizes
+from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
 from onnxport.spec import Axis
-from onnxport.targeting.check import Finding, check_target
+from onnxport.targeting.check import Finding, check_targets
 from onnxport.targeting.culprit import find_culprit
 from onnxport.targeting.failure import TargetFailed, target_error
 from onnxport.verifying.check import FileCheck, require_valid
@@ -75,18 +75,19 @@ def verify_file(
             ):
                 raise
             model, baseline = moving, probe_model(moving, samples, options, arrays)
-        check, error = _check_file(path, graph, model, baseline, options)
+        check, sizes, error = _check_file(path, graph, model, baseline, options)
         if check.is_model_too_noisy and (stable := with_stable_ranges(model, samples)):
             baseline = probe_model(stable, samples, options, arrays)
-            check, error = _check_file(path, graph, stable, baseline, options)
+            check, sizes, error = _check_file(path, graph, stable, baseline, options)
         result = describe_file(host.adapter.name, graph, baseline, check, model.measure)
         if error is None:
             runtime, steps = OnnxRuntime.from_options(options), _recorded_steps(graph, model)
             result, error = with_answers(result, path, steps, model, samples, runtime)
-        if error is None:
-            findings = [check_target(target, check) for target in targets]
+        if error is None and targets:
+            copy = store.save(store.load(path), folder / "targets" / "file.onnx")
+            findings = check_targets(targets, check, sizes, copy)
             result = replace(result, targets=[finding.result for finding in findings])
-            error = _target_error(findings, check, folder)
+            error = _target_error(findings, check, copy)
         pictures = draw_outputs(check, path) if options.report and is_html(options.report) else []
     result = replace(result, size_bytes=store.size_of(path, graph))
     if error is None:
@@ -94,10 +95,9 @@ def verify_file(
     return Conclusion(result, error=error, pictures=pictures)
 
 
-def _target_error(findings: list[Finding], check: FileCheck, folder: Path) -> TargetFailed | None:
+def _target_error(findings: list[Finding], check: FileCheck, copy: Path) -> TargetFailed | None:
     if not (failed := [finding for finding in findings if finding.has_failed]):
         return None
-    copy = store.save(store.load(check.path), folder / "targets" / "file.onnx")
     failures = [(finding, find_culprit(finding, check, copy)) for finding in failed]
     fix = "onnxport run with the same --target rewrites an operator that has another exact form."
     return target_error(failures, {}, fix)
@@ -116,7 +116,7 @@ def _recorded_steps(graph: onnx.ModelProto, model: PreparedModel) -> FileSteps |
 
 def _check_file(
     path: Path, graph: onnx.ModelProto, model: PreparedModel, baseline: Baseline, options: Options
-) -> tuple[FileCheck, OnnxportError | None]:
+) -> tuple[FileCheck, SizeAnalysis, OnnxportError | None]:
     assert baseline.comparison is not None
     require_valid(path)
     order = _input_order(model.plan, interface.inputs_of(graph))
@@ -124,12 +124,12 @@ def _check_file(
     runtime = OnnxRuntime.from_options(options)
     check = FileCheck(path, graph, runtime, baseline.probes, baseline.comparison, order)
     if error := _fault(check, model, baseline, options):
-        return check, error
+        return check, sizes, error
     try:
         sizes.require_right_as_it_is()
-        return replace(check, coverage=sizes.coverage(graph)), None
+        return replace(check, coverage=sizes.coverage(graph)), sizes, None
     except VerificationError as error:
-        return check, error
+        return check, sizes, error
 
 
 def _fault(

@@ -21,9 +21,11 @@ from onnxport.graph.portable.form import Form
 from onnxport.runtimes.protocol import Runtime
 from onnxport.runtimes.targets.process import TargetProcess
 from onnxport.size_analysis.rounding import Repair
-from onnxport.targeting.check import Finding, check_target
+from onnxport.size_analysis.stage import SizeAnalysis
+from onnxport.targeting.check import Finding, check_targets
 from onnxport.targeting.culprit import find_culprit
 from onnxport.targeting.failure import possible_cures, target_error
+from onnxport.targeting.size_forms import size_forms
 
 if TYPE_CHECKING:
     from onnxport.pipeline.candidates import Candidate
@@ -36,10 +38,11 @@ class TargetRepairs:
     """Optimizes, post-processes and verifies a graph, under a new name."""
     check_paths: Callable[[ModelFile, Runtime], object] | None
     sources: Mapping[str, str]
+    sizes: SizeAnalysis
 
     def fit(self, candidate: Candidate) -> Candidate:
         """The candidate with each target's verdict, or another with rewrites, or with an error."""
-        untried = list(FORMS)
+        untried = [*FORMS, *size_forms(self.sizes.baseline.analysis.recording.python_floats)]
         while True:
             findings = self._check(candidate)
             candidate = replace(candidate, targets=[finding.result for finding in findings])
@@ -58,7 +61,8 @@ class TargetRepairs:
     def _check(self, candidate: Candidate) -> list[Finding]:
         assert candidate.check and candidate.file
         paths = partial(self.check_paths, candidate.file) if self.check_paths else None
-        return [check_target(target, candidate.check, paths) for target in self.targets]
+        graph_path = candidate.file.graph_path
+        return check_targets(self.targets, candidate.check, self.sizes, graph_path, paths)
 
     def _with_next_rewrite(
         self,

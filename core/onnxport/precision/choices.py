@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
-from onnxport.errors import ExportError, InputError
+from onnxport._support import context
+from onnxport.errors import ExportError, InputError, listing
 from onnxport.graph import store
 from onnxport.options import Options
 from onnxport.precision import half, ranges
@@ -110,6 +111,17 @@ def _for_static_int8(source: Source, calibration: Sequence[Probe], options: Opti
     static = StaticInt8(source, feeds, OnnxRuntime.from_options(options), options.symmetric)
     if not static.nodes:
         return Choices([], [])
+    unfit = [
+        node.name
+        for node in store.nodes(source.model)
+        if node.op_type in WEIGHTED_OPS and node.name not in static.layers
+        if not static.facts.varies(node.input[1])
+    ]
+    if unfit:
+        context.notice(
+            f"Static int8 leaves these layers in float32, and does not count them: "
+            f"{listing(unfit, 3)}. They are recurrent, inside a branch or of an unusual form."
+        )
     layers = source.layers(static.nodes, at_most=len(static.nodes))
     blocks = blocks_of(source.model.graph, layers, static.layers, static.seen.elements)
     return Choices(static.settings(), blocks)

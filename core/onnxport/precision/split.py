@@ -60,7 +60,8 @@ def split_samples(
 
 
 def _row_hashes(sample: Sample) -> set[int]:
-    return {hash(tuple(array.tobytes() for array in row)) for row in sample.rows()}
+    # Adding 0 turns -0.0 into 0.0, whose bytes are others.
+    return {hash(tuple((array + 0).tobytes() for array in row)) for row in sample.rows()}
 
 
 def _divided(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Sample], list[Sample]]:

@@ -104,6 +104,8 @@ def _target_text(check: TargetCheck, approximation: Approximation | None) -> str
     exact = "the float32 graph " if approximation else ""
     text = f"{check.target}: {exact}verified in {check.runtime}, on {check.probes} probes"
     text += f" (relative error {check.largest_error or 0:.1e})"
+    if check.reason:
+        text += f"; {check.reason}"
     if check.undecided:
         text += f"; on {check.undecided} more, the model's own rounding is too large to tell"
     if check.default_precision:

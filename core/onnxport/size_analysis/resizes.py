@@ -30,7 +30,7 @@ OLDEST_OPSET = 11
 """Before it, Resize has another definition, and there is no Range for an exact form."""
 _SCALES, _SIZES = 2, 3
 _LINEAR_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
-_ALLOWED_SHIFT = 0.01
+ALLOWED_SHIFT = 0.01
 """In pixels. Interpolation between pixels moves this little from rounding alone."""
 
 
@@ -93,12 +93,12 @@ class Resize:
     def exact_nodes(self) -> list[onnx.NodeProto]:
         writer = NodeWriter(f"{self.node.output[0]}/exact")
         if _mode(self.node) == "nearest":
-            self._write_gathers(writer)
+            self.write_gathers(writer)
         else:
             self._write_interpolation(writer)
         return writer.ending_in(self.node.output[0])
 
-    def _write_gathers(self, writer: NodeWriter) -> None:
+    def write_gathers(self, writer: NodeWriter) -> None:
         """Compute the index of each nearest pixel with torch's own steps."""
         add, image = writer.add, self.node.input[0]
         shape = add("Shape", image)
@@ -168,17 +168,33 @@ class AxisTrial:
             self._verdicts[key] = min(before, after) < 1 or self._agrees(before, after, exact)
         return self._verdicts[key]
 
-    def _agrees(self, before: int, after: int, exact: bool) -> bool:
+    def case(self, before: int, after: int) -> tuple[list[Array], Array]:
+        """The image and the sizes, and what torch makes of them."""
         image = np.arange(before, dtype=np.float32).reshape(self._shape(before))
-        expected = self._in_torch(image, after)
+        return [image, np.array(self._shape(after), np.int64)], self._in_torch(image, after)
+
+    def as_model(self) -> onnx.ModelProto:
+        """The node as exported. It takes the sizes only if it has no factors."""
+        node, rank, value = self._resize.node, self._resize.rank, helper.make_tensor_value_info
+        shape = [None if axis == self._axis else 1 for axis in range(rank)]
+        inputs = [value("image", onnx.TensorProto.FLOAT, shape)]
+        inputs += [] if self._resize.factors else [value("sizes", onnx.TensorProto.INT64, [rank])]
+        output = value(node.output[0], onnx.TensorProto.FLOAT, shape)
+        graph = helper.make_graph([*self._constants.nodes, node], "resize", inputs, [output])
+        return helper.make_model_gen_version(
+            graph, opset_imports=[helper.make_opsetid("", self._opset)]
+        )
+
+    def _agrees(self, before: int, after: int, exact: bool) -> bool:
+        inputs, expected = self.case(before, after)
         try:
             fragment = self._exact if exact else self._exported
-            actual = fragment.run([image, np.array(self._shape(after), np.int64)])[0]
+            actual = fragment.run(inputs)[0]
         except InferenceFailed:
             return False
         rounding = 0 if _mode(self._resize.node) == "nearest" else 1e-6 * before
         return actual.shape == expected.shape and bool(
-            np.abs(actual - expected).max() < _ALLOWED_SHIFT + rounding
+            np.abs(actual - expected).max() < ALLOWED_SHIFT + rounding
         )
 
     def _shape(self, length: int) -> list[int]:

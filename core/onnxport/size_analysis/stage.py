@@ -117,9 +117,13 @@ def analyse_sizes(
     )
     rounding = analyse_rounding(graph, space, recording.python_floats)
     unprobed = [
-        sizes for place in rounding.suspects[:_MAX_PLACES] for sizes in _probe(survey, place)
+        sizes
+        for place in rounding.suspects[:_MAX_PLACES]
+        for sizes in probe_suspects(survey, place)
     ]
-    return SizeAnalysis(baseline, space, rounding, unprobed, _probe(survey, rounding.unrepairable))
+    return SizeAnalysis(
+        baseline, space, rounding, unprobed, probe_suspects(survey, rounding.unrepairable)
+    )
 
 
 def combined(
@@ -140,7 +144,7 @@ def combined(
     )
 
 
-def _probe(survey: SizeSurvey, suspects: list[Sizes]) -> list[Sizes]:
+def probe_suspects(survey: SizeSurvey, suspects: list[Sizes]) -> list[Sizes]:
     """Run the model at the cheapest suspects that it takes. Returns them all if none is cheap."""
     cheapest = sorted(suspects, key=survey.estimate)[:_MAX_TRIES_PER_PLACE]
     affordable = [sizes for sizes in cheapest if survey.estimate(sizes) <= REQUIRED_PROBE_BUDGET]

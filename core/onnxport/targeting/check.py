@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from onnxport._support import context
+from onnxport.building.inputs.syntax import format_sizes
 from onnxport.errors import VerificationError
+from onnxport.graph import store
 from onnxport.probing.probes import Probe
 from onnxport.result import TargetCheck
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.size_analysis.stage import SizeAnalysis, probe_suspects
+from onnxport.targeting.rounding import RoundingSweep
 from onnxport.verifying.check import FileCheck
 
 _PROBES_AT_DEFAULT_PRECISION = 8
@@ -31,17 +36,42 @@ class Finding:
         return self.result.verdict == "failed"
 
 
-def check_target(
-    target: TargetProcess,
+def check_targets(
+    targets: Sequence[TargetProcess],
     verified: FileCheck,
+    sizes: SizeAnalysis,
+    graph_path: Path,
     check_paths: Callable[[Runtime], object] | None = None,
-) -> Finding:
-    """The target is held to the model, by the rules by which the file was `verified`.
+) -> list[Finding]:
+    """Each target is held to the model, by the rules by which the file was `verified`.
 
-    `check_paths` forces the file down each of its paths, and raises if it is wrong on one.
+    `graph_path` is that file with external data, in a folder that may be written to. `check_paths`
+    forces the file down each of its paths, and raises if it is wrong on one.
     """
-    context.progress(f"Checking the file in {target.description}")
-    check = verified.on(target)
+    python_floats = sizes.baseline.analysis.recording.python_floats
+    sweep = RoundingSweep(store.load(graph_path, weights=False), sizes.space, python_floats)
+    findings = []
+    for target in targets:
+        context.progress(f"Checking the file in {target.description}")
+        suspects = [] if target.info.why_not_run else sweep.suspects(target, graph_path)
+        survey = sizes.baseline.survey
+        unprobed = [at for place in suspects or () for at in probe_suspects(survey, place)]
+        finding = _on_the_probes(target, verified.on(target), check_paths)
+        if unprobed and not finding.has_failed:
+            reason = f"at {format_sizes(unprobed[0])}, it rounds a size otherwise than the model"
+            finding = Finding(
+                target, TargetCheck(target.name, target.description, "failed", reason)
+            )
+        if suspects is None and not finding.has_failed:
+            reason = "how it rounds sizes was checked only at those of the probes"
+            finding = replace(finding, result=replace(finding.result, reason=reason))
+        findings.append(finding)
+    return findings
+
+
+def _on_the_probes(
+    target: TargetProcess, check: FileCheck, check_paths: Callable[[Runtime], object] | None
+) -> Finding:
     result = TargetCheck(target.name, target.description, "failed")
     try:
         if target.info.why_not_run:

@@ -23,6 +23,7 @@ from onnxport.host.host import Host
 from onnxport.options import Options
 from onnxport.runtimes.onnx_runtime import OnnxRuntime, provider_named
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, active
+from onnxport.runtimes.targets import discovery
 from onnxport.runtimes.targets.process import starting
 from onnxport.spec import Axis, Input, Inputs
 
@@ -75,6 +76,8 @@ def measure(
 ) -> list[Row]:
     """The model is built in `folder`."""
     provider = provider_named(options.provider)
+    for name in options.target_runtimes:
+        discovery.parse(name)
     runners = [runner for path in files for runner in _file(path, provider, options)]
     for name in settings.axes.keys() - {name for runner in runners for name in runner.plan.axes}:
         raise InputError(f"--axes {name}: no file has a free axis of that name.")

@@ -87,6 +87,28 @@ def test_a_model_is_repaired_for_every_target(repair, started):
                 np.testing.assert_allclose(got, tensor.detach(), atol=1e-4)
 
 
+@pytest.mark.parametrize("size", [48, 10])
+def test_a_target_that_rounds_otherwise_at_a_few_sizes_is_found_and_repaired(size, started):
+    model = Lambda(lambda x: F.interpolate(x, (size, 4)))
+    export(model, Input((1, 1, Axis("height", 32, min=8, max=300), 4)), target="openvino")
+    with active(started("openvino"), Path("model.onnx")) as target:
+        for height in range(8, 301):
+            x = torch.randn(1, 1, height, 4)
+            assert (target.infer([x.numpy()])[0] == model(x).numpy()).all(), height
+
+
+def test_volumes_are_upsampled_and_channels_are_added_in_opencv():
+    layer, mixing = nn.Conv2d(3, 4, 3), nn.Conv2d(3, 4, 1)
+
+    def forward(x):
+        y = layer(x) + mixing(F.adaptive_avg_pool2d(x, 1))
+        return F.interpolate(y[:, None], scale_factor=2)
+
+    model, inputs, tensors = on_images(forward, layer=layer, mixing=mixing)
+    assert export(model, inputs, target="opencv").targets[0].verdict == "verified"
+    assert_matches("model.onnx", model, *tensors)
+
+
 def test_a_file_that_a_target_takes_is_not_rewritten():
     model, inputs, _ = CASES["Col2Im"]()
     export(model, inputs, target="web")

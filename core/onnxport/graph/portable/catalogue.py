@@ -1,6 +1,7 @@
 """The forms, in the order in which they are tried."""
 
 from onnxport.graph.portable import (
+    broadcasting,
     folding,
     fourier,
     pooling,
@@ -21,4 +22,5 @@ FORMS = (
     recurrent.WITHOUT_LENGTHS,
     recurrent.WITHOUT_ZERO_STATES,
     pooling.WITHOUT_CEIL_MODE,
+    broadcasting.EXPANDED_FIRST,
 )
