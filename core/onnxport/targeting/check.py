@@ -56,9 +56,13 @@ def check_targets(
         suspects = [] if target.info.why_not_run else sweep.suspects(target, graph_path)
         survey = sizes.baseline.survey
         unprobed = [at for place in suspects or () for at in probe_suspects(survey, place)]
-        finding = _on_the_probes(target, verified.on(target), check_paths)
-        if unprobed and not finding.has_failed:
-            reason = f"at {format_sizes(unprobed[0])}, it rounds a size otherwise than the model"
+        check = verified.on(target)
+        finding = _on_the_probes(target, check, check_paths)
+        # The model's rerun in float64 may round as the target does, which would excuse it.
+        excused = [*check.undecided, *(p for p, v in check.verdicts.items() if v.set_aside)]
+        wrong = [p.sizes for p in excused if any(p.sizes in place for place in suspects or ())]
+        if (wrong := wrong or unprobed) and not finding.has_failed:
+            reason = f"at {format_sizes(wrong[0])}, it rounds a size otherwise than the model"
             finding = Finding(
                 target, TargetCheck(target.name, target.description, "failed", reason)
             )

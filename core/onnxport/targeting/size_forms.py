@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection
 from functools import partial
 
-from onnx import NodeProto
+import numpy as np
+from onnx import NodeProto, TensorProto
 
-from onnxport.graph.facts import attributes_of, input_of
+from onnxport.graph.facts import GraphFacts, attributes_of, input_of
 from onnxport.graph.portable.builder import Builder, Value
 from onnxport.graph.portable.form import Form
 from onnxport.size_analysis.arithmetic import as_written
 from onnxport.size_analysis.resizes import OLDEST_OPSET, Resize
 
 _SCALES, _SIZES = 2, 3
+_FRACTIONS = 2**11
+"""float32 holds every multiple of one in so many exactly, up to a size of 8192."""
 
 
 def size_forms(python_floats: Collection[float]) -> list[Form]:
@@ -44,11 +47,24 @@ def _gathers(python_floats: Collection[float], builder: Builder, node: NodeProto
 
 
 def _true_division(builder: Builder, node: NodeProto) -> Value | None:
-    """A runtime may multiply by the reciprocal of a constant, but not of what it must compute."""
+    """A runtime may multiply by the reciprocal, and so miss the quotient's last bit.
+
+    The quotient's leading digits are few enough to be multiplied back exactly. The error then
+    falls on the small remainder alone, and is lost when the two are added.
+    """
     facts, (dividend, divisor) = builder.facts, map(builder.tensor, node.input)
-    constant = facts.constant(divisor.name)
-    if constant is None or constant.dtype.kind != "f" or not (constant > 0).all():
+    are_sizes = all(_is_a_whole_number(name, facts) for name in node.input)
+    if dividend.dtype != np.float32 or not (are_sizes and facts.varies(node.output[0])):
         return None
-    if facts.shape(dividend.name) not in ([], [1]) or not facts.varies(dividend.name):
-        return None
-    return dividend / divisor.op("Max", dividend.op("Abs").op("Neg"))
+    leading = (dividend / divisor * _FRACTIONS).op("Floor") / _FRACTIONS
+    return leading + (dividend - leading * divisor) / divisor
+
+
+def _is_a_whole_number(name: str, facts: GraphFacts) -> bool:
+    if (constant := facts.constant(name)) is not None:
+        return constant.size == 1 and constant.item() > 0 and constant.item() % 1 == 0
+    node = facts.producers.get(name)
+    is_cast = (
+        node and node.op_type == "Cast" and facts.element_type(node.input[0]) == TensorProto.INT64
+    )
+    return bool(is_cast) and facts.shape(name) in ([], [1])

@@ -87,7 +87,7 @@ def test_a_model_is_repaired_for_every_target(repair, started):
                 np.testing.assert_allclose(got, tensor.detach(), atol=1e-4)
 
 
-@pytest.mark.parametrize("size", [48, 10])
+@pytest.mark.parametrize("size", [48, 10, 224])
 def test_a_target_that_rounds_otherwise_at_a_few_sizes_is_found_and_repaired(size, started):
     model = Lambda(lambda x: F.interpolate(x, (size, 4)))
     export(model, Input((1, 1, Axis("height", 32, min=8, max=300), 4)), target="openvino")
