@@ -12,7 +12,7 @@ from pathlib import Path
 from .data import Answer, Data
 from .drawing import draw_answer
 from .errors import BadFile, BadModel, RunnerError, brief
-from .files import InputFile, find_files, places_for, require_apart
+from .files import InputFile, each_text, find_files, places_for, require_apart
 from .lines import json_line, printable, summary
 from .network import DEFAULT_BATCH
 from .pipeline import Pipeline
@@ -48,11 +48,14 @@ def main(words: Sequence[str]) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "onnxport-predict", description="Run a file made by onnxport on images, videos or volumes."
+        "onnxport-predict", description="Run a file made by onnxport on raw files or texts."
     )
     add = parser.add_argument
-    add("model", type=Path, help="the ONNX file")
-    add("paths", type=Path, nargs="+", metavar="path", help="a file, or a folder of them")
+    add("model", type=Path, help="the ONNX file, or the folder of a model's parts")
+    add("paths", type=Path, nargs="*", metavar="path", help="a file, or a folder of them")
+    add("--text", action="append", default=[], help="a text to answer; may be repeated")
+    add("--text-pair", action="append", default=[], help="the second text for each --text")
+    add("--max-new-tokens", type=_positive, help="the most tokens to generate")
     add("--json", action="store_true", help="print a line of JSON for each file")
     add("--out", type=Path, help="write each mask into this folder, or the one mask to this file")
     add("--draw", type=Path, help="likewise, a picture of each input with its answer")
@@ -78,6 +81,7 @@ def _predict(arguments: argparse.Namespace) -> int:
             providers=arguments.provider,
             threads=arguments.threads,
             batch=arguments.batch,
+            max_new_tokens=arguments.max_new_tokens,
         )
     for note in notes:
         _tell(f"Note: {note.message}")
@@ -104,8 +108,13 @@ def _predict(arguments: argparse.Namespace) -> int:
 def _files(arguments: argparse.Namespace, pipeline: Pipeline) -> list[InputFile]:
     results = [path for path in (arguments.out, arguments.draw) if path]
     files, others = find_files(arguments.paths, pipeline.takes, results)
+    if pipeline.takes_text:
+        files = [*_given_texts(arguments), *each_text(files)]
+    elif arguments.text or arguments.text_pair:
+        raise RunnerError(f"The model takes no --text. It takes {', '.join(pipeline.suffixes)}.")
     if not files:
-        raise RunnerError(f"No file was found. The model takes {', '.join(pipeline.suffixes)}.")
+        takes = ", ".join((*pipeline.suffixes, *["--text"] * pipeline.takes_text))
+        raise RunnerError(f"No file was found. The model takes {takes}.")
     if others:
         _tell(f"Note: Left out {len(others)} of another kind, such as {others[0]}.")
     if arguments.stack:
@@ -117,6 +126,14 @@ def _files(arguments: argparse.Namespace, pipeline: Pipeline) -> list[InputFile]
     return files
 
 
+def _given_texts(arguments: argparse.Namespace) -> list[InputFile]:
+    columns = [arguments.text, *([arguments.text_pair] if arguments.text_pair else [])]
+    if len(columns[-1]) != len(arguments.text):
+        raise RunnerError("Give one --text-pair for each --text, or none.")
+    texts = enumerate(zip(*columns, strict=True), 1)
+    return [InputFile(Path(f"text {number}"), Path("text"), text=text) for number, text in texts]
+
+
 def _places(
     arguments: argparse.Namespace, pipeline: Pipeline, files: Sequence[InputFile]
 ) -> tuple[dict[int, Path], dict[int, Path]]:
@@ -124,6 +141,8 @@ def _places(
     gives_masks = pipeline.steps[-1].kind == "mask" and not pipeline.missing
     if arguments.out and not gives_masks:
         raise RunnerError("--out writes masks, and this model gives none. Use --json or --draw.")
+    if arguments.draw and pipeline.steps[0].kind in ("read_text", "decode_audio"):
+        raise RunnerError("--draw is for models that take pictures. Drop it.")
     if gives_masks and not arguments.out:
         _tell("Note: No mask is written without --out.")
     masks = places_for(files, arguments.out, mask_suffix) if arguments.out else []

@@ -42,6 +42,19 @@ class Data:
     """For each change of the grid, what takes `values` back, given a filter in place of its own."""
     tie_shift: float | tuple[float, ...] = 0.0
     """Added to a position before it is rounded to its nearest neighbour, to find exact ties."""
+    original_size: tuple[int, int] = (0, 0)
+    """The width and the height of an image as it was decoded."""
+    text: tuple[str, ...] = ()
+    """A text, or a pair."""
+    tokenizer: Any = None
+    encoding: Any = None
+    """What the tokenizer made of the text."""
+    beside: dict[str, Array] = field(default_factory=dict)
+    """Further inputs of the network, such as the attention mask."""
+    prompt: list[int] = field(default_factory=list)
+    """The tokens that generated ones continue."""
+    close_calls: list[tuple[int, float]] = field(default_factory=list)
+    """For each generated token, the second best and how far its score was behind."""
     outputs: dict[str, Array] = field(default_factory=dict)
     answer: Answer | None = None
 

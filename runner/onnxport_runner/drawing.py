@@ -27,6 +27,11 @@ def draw_answer(pipeline: Pipeline, data: Data, path: Path) -> None:
     pen = library("PIL.ImageDraw").Draw(image)
     for polygon in answer.get("polygons", ()):
         pen.line([*polygon, *polygon[:2]], _OUTLINE, width=max(image.width // 400, 1))
+    for found in answer.get("boxes", ()):
+        pen.rectangle(found["box"], outline=_OUTLINE, width=max(image.width // 400, 1))
+        pen.text(
+            found["box"][:2], f" {found['label']}", _OUTLINE, font_size=max(image.width // 48, 12)
+        )
     if answer.keys() & {"label", "text"}:
         image = _captioned(image, summary(answer))
     write_whole(path, image.save)

@@ -14,6 +14,8 @@ _PACKAGES = {
     "nibabel": "nibabel",
     "pyclipper": "pyclipper",
     "scipy": "scipy",
+    "soundfile": "soundfile",
+    "tokenizers": "tokenizers",
 }
 
 

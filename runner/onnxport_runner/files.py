@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import RunnerError
+from .errors import BadFile, RunnerError
 from .steps.decoding import IMAGE_SUFFIXES
 from .steps.volumes import NIFTI_SUFFIXES
+from .texts import Text, texts_in
 
 _FILE_SUFFIXES = (*IMAGE_SUFFIXES, *NIFTI_SUFFIXES, ".npy", ".nrrd", ".mha", ".dcm")
 _CLUTTER = (".", "__MACOSX", "Thumbs.db")
@@ -22,10 +23,25 @@ class InputFile:
     """Its path below the folder that was named, or else its own name."""
     channels: Sequence[Path] = ()
     """With --stack, all the files of the volume."""
+    text: Text = ()
+    """For a model of texts. `path` then only says where it stands, such as FILE:LINE."""
 
     @property
-    def source(self) -> Path | list[Path]:
-        return list(self.channels) or self.path
+    def source(self) -> Path | list[Path] | Text:
+        return self.text or list(self.channels) or self.path
+
+
+def each_text(files: Sequence[InputFile]) -> Iterator[InputFile]:
+    for file in files:
+        try:
+            texts = texts_in(file.path)
+        except (BadFile, OSError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise RunnerError(
+                f"{file.path} cannot be read: {reason}. A text follows --text."
+            ) from error
+        for line, text in texts.items():
+            yield InputFile(Path(f"{file.path}:{line}"), file.name, text=text)
 
 
 def find_files(

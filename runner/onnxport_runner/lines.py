@@ -22,7 +22,12 @@ def json_line(file: str, answer: Answer) -> str:
 def summary(answer: Answer) -> str:
     if "label" in answer or "text" in answer:
         words = answer.get("label", answer.get("text"))
-        return f"{'no label' if words is None else words} ({answer.get('score', 1):.3f})"
+        score = f" ({answer['score']:.3f})" if "score" in answer else ""
+        return f"{'no label' if words is None else words}{score}"
+    if "entities" in answer:
+        return ", ".join(f"{e['word']} ({e['label']})" for e in answer["entities"]) or "no entities"
+    if "boxes" in answer:
+        return ", ".join(f"{b['label']} ({b['score']:.3f})" for b in answer["boxes"]) or "no boxes"
     if "polygons" in answer:
         return f"{len(answer['polygons'])} regions"
     if "mask" in answer:

@@ -46,6 +46,8 @@ class Network:
     ranges: Mapping[str, AxisRange] = field(default_factory=dict)
     batch: int = DEFAULT_BATCH
     """The most rows in one call, where the file leaves that open."""
+    upstream: Network | None = None
+    """The part before it, in a model of several."""
 
     @property
     def has_a_row_for_each_row(self) -> bool:
@@ -61,7 +63,7 @@ class Network:
     def rows_per_call(self, row_bytes: int) -> int:
         allowed = self._range_of(self.inputs[0].shape[0])
         wanted = min(self.batch, _BYTES_PER_CALL // max(row_bytes, 1), allowed.max or self.batch)
-        return self._filled(max(wanted // allowed.multiple * allowed.multiple, 1))
+        return self.filled(max(wanted // allowed.multiple * allowed.multiple, 1))
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         results = []
@@ -86,7 +88,7 @@ class Network:
         for start in range(0, len(arrays[0]), step):
             parts = [array[start : start + step] for array in arrays]
             count = len(parts[0])
-            if (size := self._filled(count)) > count:
+            if (size := self.filled(count)) > count:
                 parts = [part[np.arange(size) % count] for part in parts]
             yield [cast(*pair) for pair in zip(parts, self.inputs, strict=True)], count
 
@@ -103,7 +105,7 @@ class Network:
                     + ", with ".join([f"[{', '.join(map(str, tensor.shape))}]", *limits])
                 )
 
-    def _filled(self, count: int) -> int:
+    def filled(self, count: int) -> int:
         """The smallest batch that holds so many rows."""
         allowed = self._range_of(self.inputs[0].shape[0])
         return -(-max(count, allowed.min) // allowed.multiple) * allowed.multiple

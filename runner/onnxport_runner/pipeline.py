@@ -25,7 +25,9 @@ class Pipeline:
         self.steps = list(steps)
         roles = [step.role for step in self.steps]
         if roles.count("infer") != 1:
-            raise BadModel("The steps must call the network once, by run or sliding_window.")
+            raise BadModel(
+                "The steps must call the network once, by run, sliding_window or generate."
+            )
         self.call = roles.index("infer")
         self.inference = cast(Inference, self.steps[self.call])
         if self.can_prepare and (roles[0] != "decode" or roles.count("decode") > 1):
@@ -46,8 +48,16 @@ class Pipeline:
     def suffixes(self) -> tuple[str, ...]:
         return getattr(self.steps[0], "suffixes", ())
 
+    @property
+    def takes_text(self) -> bool:
+        return self.steps[0].kind == "read_text"
+
     def takes(self, path: Path) -> bool:
         return path.name.lower().endswith(self.suffixes)
+
+    def calling(self, inference: Inference) -> Pipeline:
+        """The same steps around another call of the network."""
+        return Pipeline([*self.steps[: self.call], inference, *self.steps[self.call + 1 :]])
 
     def name_of(self, position: int) -> str:
         step = self.steps[position]

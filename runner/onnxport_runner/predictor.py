@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from .batching import Batcher
 from .data import Answer, Data
 from .errors import BadFile, BadModel
 from .network import DEFAULT_BATCH, Network
+from .parts import files_in
 from .pipeline import Pipeline
 from .session import open_file
+from .steps.generation import Generate
 
 
 class Predictor:
@@ -27,6 +30,7 @@ class Predictor:
 
         An image is an array of bytes as [height, width, RGB], and a video as [frames, height,
         width, RGB]. A volume is a nibabel image, or a list of paths with one for each channel.
+        A sound is an array of samples at the model's rate. A text is a `str`, or a pair of them.
         """
         return self._pipeline(source, self._network)
 
@@ -73,20 +77,37 @@ def load(
     providers: Sequence[str] = (),
     threads: int = 0,
     batch: int = DEFAULT_BATCH,
+    max_new_tokens: int | None = None,
 ) -> Predictor:
-    """Open a file that onnxport made. Raises `BadModel` if its steps cannot be run.
+    """Open a file or a folder that onnxport made. Raises `BadModel` if its steps cannot be run.
 
     `providers` are those of ONNX Runtime, and the default is the CPU. `threads` of 0 means one for
-    each core. `batch` is the most rows in one call.
+    each core. `batch` is the most rows in one call. `max_new_tokens` is for a model that generates.
     """
-    opened = open_file(Path(path), providers, threads, batch)
+    *earlier, last = files_in(Path(path)).values() if Path(path).is_dir() else [Path(path)]
+    opened = open_file(last, providers, threads, batch)
     if vocabulary.METADATA_KEY not in opened.metadata:
         raise BadModel(
             f"{path} records no steps. Export it with a current onnxport, and give --pixels if "
             "its plugin does not know how images are prepared."
         )
     entries = vocabulary.entries_of(opened.metadata[vocabulary.METADATA_KEY])
-    pipeline = Pipeline(vocabulary.parse(entries))
+    pipeline, network = Pipeline(vocabulary.parse(entries)), opened.network
+    if isinstance(generating := pipeline.inference, Generate):
+        if generating.start and not earlier:
+            raise BadModel(f"{path} needs its encoder. Name the folder that holds both.")
+        if earlier:
+            network = replace(
+                network, upstream=open_file(earlier[-1], providers, threads, batch).network
+            )
+        if max_new_tokens is not None:
+            pipeline = pipeline.calling(replace(generating, max_new_tokens=max_new_tokens))
+        if names := ", ".join(generating.not_followed):
+            warnings.warn(f"Decoding is greedy, and does not follow {names}.", stacklevel=2)
+    elif earlier:
+        raise BadModel(f"No steps join the parts of {path}. Name the file of one, such as {last}.")
+    elif max_new_tokens is not None:
+        raise BadModel(f"{path} generates no tokens, so it takes no limit on them.")
     if not pipeline.can_prepare:
         raise BadModel(
             f"The input of {path} needs {pipeline.missing[0].name}, which no step can express. "
@@ -101,4 +122,4 @@ def load(
         )
     if opened.status in ("rejected", "unverified"):
         warnings.warn(f"By its own record, {path} is {opened.status}.", stacklevel=2)
-    return Predictor(pipeline, opened.network)
+    return Predictor(pipeline, network)

@@ -18,6 +18,8 @@ SideOrNone = Annotated[int, Between(0, 2**14)]
 Count = Annotated[int, Between(1, 2**12)]
 Index = Annotated[int, Between(0, 2**24)]
 AxisIndex = Annotated[int, Between(-8, 7)]
+_TABLES = ("tokenizer", "filters")
+"""Settings that are too long to show."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +46,17 @@ class Step:
 
     def describe(self) -> str:
         settings = [
-            f"{name} {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+            f"{name} {_in_words(name, value)}"
             for name, value in self.to_dict().items()
             if name not in ("kind", "source")
         ]
         summary = (inspect.getdoc(self) or "").partition("\n")[0].rstrip(".")
         return f"{summary}: {', '.join(settings)}." if settings else f"{summary}."
+
+
+def _in_words(name: str, value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return f"of {len(text):,} characters" if name in _TABLES and text else text
 
 
 @dataclass(frozen=True, kw_only=True)

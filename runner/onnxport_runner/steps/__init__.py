@@ -6,13 +6,17 @@ from ..step import Step
 from . import (
     answers,
     arrays,
+    audio,
     decoding,
+    detection,
+    generation,
     grids,
     images,
     inference,
     intensity,
     masks,
     text,
+    tokens,
     videos,
     volumes,
 )
@@ -22,6 +26,7 @@ KINDS: dict[str, type[Step]] = {
     for module in (
         *(decoding, images, videos, volumes, grids, intensity),
         *(arrays, inference, masks, text, answers),
+        *(tokens, audio, generation, detection),
     )
     for value in vars(module).values()
     if isinstance(value, type) and issubclass(value, Step) and hasattr(value, "kind")

@@ -40,7 +40,7 @@ class DecodeImage(Decoder):
         decode = self._with_pillow if self.library == "pillow" else self._with_opencv
         image = decode(source)
         data.values = image.reshape(1, *image.shape[:2], -1)
-        data.width = image.shape[1]
+        data.width, data.original_size = image.shape[1], (image.shape[1], image.shape[0])
 
     def _with_pillow(self, source: Any) -> Array:
         if is_path(source):

@@ -25,7 +25,7 @@ _OPENCV_FILTERS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Resizing(Step):
+class Resizing(Step):
     library: Literal["pillow", "opencv"] = "pillow"
     filter: Literal["nearest", "bilinear", "bicubic", "area", "lanczos"] = "bilinear"
 
@@ -58,7 +58,7 @@ class _Resizing(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resize(_Resizing):
+class Resize(Resizing):
     """Resizes each image."""
 
     kind: ClassVar[str] = "resize"
@@ -87,7 +87,7 @@ class Resize(_Resizing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResizeToHeight(_Resizing):
+class ResizeToHeight(Resizing):
     """Resizes a line of text to a height, with a width that follows its aspect."""
 
     kind: ClassVar[str] = "resize_to_height"

@@ -21,6 +21,14 @@ from .masks import one_hot
 _MAX_WINDOWS = 2**20
 _LOWEST_WEIGHT = 1e-3
 
+InputName = Literal["values", "valid_width", "attention_mask", "token_type_ids"]
+
+
+def feed_of(data: Data, names: Sequence[InputName]) -> list[Array]:
+    widths = np.full(len(data.values), data.width - data.padded_columns)
+    known = {"values": data.values, "valid_width": widths, **data.beside}
+    return [known[name] for name in names]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Inference(Step):
@@ -47,7 +55,7 @@ class Run(Inference):
 
     kind: ClassVar[str] = "run"
 
-    inputs: list[Literal["values", "valid_width"]] = field(default_factory=lambda: ["values"])
+    inputs: list[InputName] = field(default_factory=lambda: ["values"])
     has_batch_axis: bool = True
 
     def adapted(self, network: Network) -> Network:
@@ -57,8 +65,7 @@ class Run(Inference):
         self.accept(data, self.adapted(network)(self.feed(data)), network)
 
     def feed(self, data: Data) -> list[Array]:
-        widths = np.full(len(data.values), data.width - data.padded_columns)
-        return [data.values if name == "values" else widths for name in self.inputs]
+        return feed_of(data, self.inputs)
 
     def accept(self, data: Data, results: Sequence[Array], network: Network) -> None:
         data.outputs = {out.name: r for out, r in zip(network.outputs, results, strict=True)}

@@ -1,0 +1,98 @@
+"""Sound, which is [rows, samples], and the words that a CTC model hears in it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..data import Data, require_room
+from ..errors import BadFile
+from ..extras import library
+from ..settings import Between
+from ..step import Decoder, Index, Side, Step
+from .answers import Answering
+
+_QUIETEST = 1e-10
+_DECADES = 8
+"""Of power below the loudest, under which all counts as silence."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeAudio(Decoder):
+    """Reads a sound from -1 to 1, takes the mean of its channels, and resamples it."""
+
+    kind: ClassVar[str] = "decode_audio"
+    suffixes: ClassVar[tuple[str, ...]] = (".wav", ".flac", ".ogg", ".mp3")
+
+    rate: Annotated[int, Between(1000, 384_000)]
+
+    def apply(self, data: Data) -> None:
+        if isinstance(data.source, np.ndarray):
+            samples, rate = data.source.astype(np.float32), self.rate
+        else:
+            with Path(data.source).open("rb") as stream:
+                samples, rate = library("soundfile").read(stream, dtype="float32")
+        samples = samples.mean(1) if samples.ndim == 2 else samples
+        if not samples.size:
+            raise BadFile("it holds no sound")
+        if rate != self.rate:
+            require_room([len(samples) * self.rate / rate])
+            samples = library("scipy.signal").resample_poly(samples, self.rate, rate)
+        data.values, data.frame_rate = samples[None].astype(np.float32), self.rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class StandardizeSound(Step):
+    """Gives each sound a mean of 0 and a variance of 1."""
+
+    kind: ClassVar[str] = "standardize_sound"
+
+    epsilon: float = 1e-7
+
+    def apply(self, data: Data) -> None:
+        centred = data.values - data.values.mean(1, keepdims=True)
+        data.values = centred / np.sqrt(centred.var(1, keepdims=True) + self.epsilon)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogMel(Step):
+    """Pads the sound to a length, and takes its log-mel spectrogram as Whisper does."""
+
+    kind: ClassVar[str] = "log_mel"
+
+    length: Index
+    window: Side
+    hop: Side
+    filters: list[list[float]]
+    """For each band, a weight for each frequency."""
+
+    def apply(self, data: Data) -> None:
+        if (count := data.values.shape[1]) > self.length:
+            lasts, limit = count / data.frame_rate, self.length / data.frame_rate
+            raise BadFile(f"it lasts {lasts:.1f} s, and the model takes {limit:g} s. Cut it up")
+        require_room([self.length / self.hop, self.window])
+        whole = np.pad(data.values[0], (0, self.length - count))
+        frames = sliding_window_view(np.pad(whole, self.window // 2, "reflect"), self.window)
+        waves = np.fft.rfft(frames[:: self.hop][:-1] * np.hanning(self.window + 1)[:-1])
+        levels = np.log10(np.maximum(np.array(self.filters) @ np.abs(waves.T) ** 2, _QUIETEST))
+        levels = np.maximum(levels, levels.max() - _DECADES)
+        data.values = ((levels + 4) / 4)[None].astype(np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeSpeech(Answering):
+    """Answers with the likeliest piece of text at each moment, without repeats."""
+
+    kind: ClassVar[str] = "decode_speech"
+
+    dictionary: list[str]
+    """The blank is an empty text."""
+
+    def apply(self, data: Data) -> None:
+        best = (token for token, _ in itertools.groupby(data.values[0].argmax(1).tolist()))
+        data.answer = {"text": "".join(self.dictionary[token] for token in best).strip()}

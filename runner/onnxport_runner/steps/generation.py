@@ -1,0 +1,160 @@
+"""Greedy decoding with a cache of keys and values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from ..data import Array, Data
+from ..errors import BadFile, BadModel
+from ..network import Network, cast
+from ..step import Index
+from .inference import Inference, InputName, feed_of
+
+_PAST, _PRESENT = "past.", "present."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(Inference):
+    """Calls the decoder once for each new token, and takes the likeliest."""
+
+    kind: ClassVar[str] = "generate"
+
+    inputs: list[InputName] = field(default_factory=lambda: ["values"])
+    """Those of the encoder, if there is one."""
+    start: list[list[Index]] = field(default_factory=list)
+    """With an encoder, the tokens allowed at each first position. Otherwise a prompt starts."""
+    max_new_tokens: Index
+    min_new_tokens: Index = 0
+    max_length: Index = 0
+    """The most tokens that the decoder can hold. 0 is no limit."""
+    stop: list[Index] = field(default_factory=list)
+    suppress: list[Index] = field(default_factory=list)
+    suppress_first: list[Index] = field(default_factory=list)
+    force_first: Index | None = None
+    force_last: Index | None = None
+    """It takes the last place, if the text gets that far."""
+    not_followed: list[str] = field(default_factory=list)
+    """The settings of the model's own generation that greedy decoding leaves out."""
+
+    def infer(self, data: Data, network: Network) -> None:
+        self.infer_together([data], network)
+
+    def some_rows(self, data: Data, count: int) -> list[Array]:
+        """Only the prompt and its mask, since the rest depends on the file."""
+        return [data.values, np.ones_like(data.values)]
+
+    def infer_together(self, group: Sequence[Data], network: Network) -> None:
+        """Prompts are padded on the left, and an encoder's inputs on the right."""
+        decoding = _Decoding(network, len(group))
+        if self.start:
+            decoding.encode([feed_of(data, self.inputs) for data in group])
+            tokens, lengths = self._started(decoding), [len(self.start)] * len(group)
+            mask = np.ones_like(tokens)
+        else:
+            tokens = _padded([data.values for data in group], on_the_left=True)
+            mask = _padded([np.ones_like(data.values) for data in group], on_the_left=True)
+            lengths = mask.sum(1).tolist()
+        room = self.max_length - max(lengths) if self.max_length else self.max_new_tokens
+        if room < 1:
+            raise BadFile(f"the text leaves no room for more, of {self.max_length} tokens in all")
+        count, made = min(self.max_new_tokens, room), [list[int]() for _ in group]
+        for data in group:
+            data.prompt = [] if self.start else data.values[0].tolist()
+            data.close_calls = []
+        for step in range(count):
+            scores = self._allowed(decoding.step(tokens, mask), step, count)
+            best = scores.argmax(1)
+            for data, row, own, token in zip(group, scores, made, best.tolist(), strict=True):
+                if not own or own[-1] not in self.stop:
+                    own.append(token)
+                    data.close_calls.append(_second_best(row, token))
+            if all(own[-1] in self.stop for own in made):
+                break
+            tokens, mask = best[:, None], np.ones((len(group), 1), np.int64)
+        for data, own in zip(group, made, strict=True):
+            data.values = np.array([own], np.int64)
+
+    def _started(self, decoding: _Decoding) -> Array:
+        """The start tokens that the decoder has not seen yet. It picks one where several may be."""
+        waiting = np.zeros((decoding.rows, 0), np.int64)
+        for allowed in self.start:
+            column = np.full(decoding.rows, allowed[0])
+            if len(allowed) > 1:
+                scores = decoding.step(waiting, np.ones_like(waiting))
+                column, waiting = np.take(allowed, scores[:, allowed].argmax(1)), waiting[:, :0]
+            waiting = np.column_stack([waiting, column])
+        return waiting
+
+    def _allowed(self, scores: Array, step: int, count: int) -> Array:
+        scores = scores.astype(np.float32)
+        banned = [*self.suppress, *(self.suppress_first if step == 0 else ())]
+        banned += self.stop if step < self.min_new_tokens else []
+        scores[:, [token for token in banned if token < scores.shape[1]]] = -np.inf
+        for token, place in ((self.force_first, 0), (self.force_last, count - 1)):
+            if token is not None and step == place:
+                scores[:] = -np.inf
+                scores[:, token] = 0
+        return scores
+
+
+def empty_cache(network: Network, rows: int) -> dict[str, Array]:
+    """What the decoder's first call gets beside the tokens, by name."""
+    cache = {"past_mask": np.zeros((rows, 0), np.int64)}
+    for tensor in network.inputs:
+        if tensor.name.startswith(_PAST):
+            sizes = [size if isinstance(size, int) else 0 for size in tensor.shape[1:]]
+            cache[tensor.name] = np.zeros((rows, *sizes), tensor.dtype)
+    return cache
+
+
+class _Decoding:
+    """Holds what the decoder gets again on each call, by the names of its inputs."""
+
+    def __init__(self, network: Network, rows: int) -> None:
+        self._network, self.rows = network, rows
+        self._known = empty_cache(network, rows)
+
+    def encode(self, feeds: Sequence[Sequence[Array]]) -> None:
+        if (encoder := self._network.upstream) is None:
+            raise BadModel("This decoder needs its encoder. Name the folder that holds both.")
+        feed = [_padded(parts, on_the_left=False) for parts in zip(*feeds, strict=True)]
+        tensors, arrays = (*encoder.inputs, *encoder.outputs), (*feed, *encoder(feed))
+        self._known |= {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
+
+    def step(self, tokens: Array, mask: Array) -> Array:
+        """The scores of the token that follows these."""
+        network, known = self._network, self._known
+        known[network.inputs[0].name] = tokens
+        if network.upstream is None:
+            known["attention_mask"] = mask
+        if unknown := [tensor.name for tensor in network.inputs if tensor.name not in known]:
+            raise BadModel(f"The step generate does not know the decoder's input {unknown[0]}.")
+        feed = [cast(known[tensor.name], tensor) for tensor in network.inputs]
+        network.require_fit(feed)
+        scores, *others = network.infer(feed)
+        for tensor, values in zip(network.outputs[1:], others, strict=True):
+            known[tensor.name.replace(_PRESENT, _PAST, 1)] = values
+        known["past_mask"] = np.column_stack([known["past_mask"], mask])
+        return scores
+
+
+def _padded(rows: Sequence[Array], on_the_left: bool) -> Array:
+    """Joined along the first axis, with zeros that even out the last."""
+    longest, filled = max(row.shape[-1] for row in rows), []
+    for row in rows:
+        lack = longest - row.shape[-1]
+        filled.append(
+            np.pad(row, [(0, 0)] * (row.ndim - 1) + [(lack, 0) if on_the_left else (0, lack)])
+        )
+    return np.concatenate(filled)
+
+
+def _second_best(scores: Array, best: int) -> tuple[int, float]:
+    """That token, and how far it is behind."""
+    top, scores[best] = scores[best], -np.inf
+    second = int(scores.argmax())
+    return second, float(top - scores[second])
