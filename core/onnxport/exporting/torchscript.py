@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from onnx.numpy_helper import from_array
 
 from onnxport._torch import legacy_exporter
-from onnxport.building.model.arrays import to_array, to_tensor
+from onnxport.building.model.arrays import as_array, to_tensor
 from onnxport.errors import ExportError, brief
 from onnxport.exporting import primitives
 from onnxport.exporting.protocol import ExportStrategy, Failure, Request, UnsupportedOperator
@@ -63,7 +62,8 @@ class TorchScriptExporter:
         del model.graph.input[:]
         model.graph.input.extend(value for value in inputs if value.name not in weights)
         names = [value.name for value in inputs if value.name in weights]
-        store.save(model, path, (from_array(to_array(weights.pop(name)), name) for name in names))
+        arrays = ((name, as_array(weights.pop(name).contiguous())) for name in names)
+        store.save_with_arrays(model, path, arrays)
 
 
 def _export_without_weights(request: Request, opset: int, path: Path) -> dict[str, torch.Tensor]:

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
+import numpy as np
 import onnx
 from google.protobuf.message import Message
 from onnx.external_data_helper import (
@@ -78,6 +79,27 @@ def save(model: onnx.ModelProto, path: Path, more: Iterable[onnx.TensorProto] = 
             model.graph.initializer.add().MergeFromString(tensor.SerializeToString())
     path.write_bytes(model.SerializeToString(deterministic=True))
     return path
+
+
+def save_with_arrays(
+    model: onnx.ModelProto, path: Path, arrays: Iterable[tuple[str, np.ndarray]]
+) -> Path:
+    """Like `save`, with further initializers. A detour through protobuf would copy each thrice."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".arrays").open("wb") as stream:
+        for name, array in arrays:
+            element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            if not _is_large(element, array.nbytes):
+                model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+                continue
+            align(stream)
+            tensor = model.graph.initializer.add(
+                name=name, dims=array.shape, data_type=element, raw_data=b""
+            )
+            set_external_data(tensor, Path(stream.name).name, stream.tell(), array.nbytes)
+            tensor.ClearField("raw_data")
+            stream.write(array.reshape(-1).view(np.uint8).data)
+    return save(model, path)
 
 
 def save_ir(model: onnx_ir.Model, path: Path) -> Path:

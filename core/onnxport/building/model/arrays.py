@@ -11,9 +11,14 @@ from onnxport.spec import Array
 
 def to_array(tensor: torch.Tensor) -> Array:
     """A copy, since a model may reuse the memory of what it returns."""
+    return as_array(tensor).copy()
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """It may share the tensor's memory."""
     if tensor.dtype == torch.bfloat16:
         return tensor.float().numpy(force=True).astype(BFLOAT16)
-    return tensor.numpy(force=True).copy()
+    return tensor.numpy(force=True)
 
 
 def to_tensor(array: Array) -> torch.Tensor:
