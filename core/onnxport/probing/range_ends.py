@@ -7,6 +7,7 @@ runs on shapes alone. If it costs too much, those shapes are what the file is he
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from onnxport._support import context
@@ -19,6 +20,7 @@ from onnxport.spec import Sizes
 
 _END_BUDGET = 4e9
 """The most that is spent on an end whose shapes can be checked instead."""
+_SHARES_OF_AN_END = (4, 16, 64, 256, 1024)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class _EndSearch:
             step = survey.multiple_of(name)
             declared = axis.max // step * step
             context.progress(f"Probing the model at {name}={declared}")
+            if corner := self._corner_of_a_shared_limit(name, declared):
+                self._accepts(corner, is_end=True)
+                self._run_towards(corner, name)
+                continue
             ends[name] = self._last_accepted(name, declared, step)
             if ends[name] < declared:
                 limits[name] = ends[name]
@@ -79,6 +85,29 @@ class _EndSearch:
                 f"The model itself rejects {name}={start[name]}, so the recorded range starts at "
                 f"{smallest}: {reasons[0]}"
             )
+
+    def _corner_of_a_shared_limit(self, name: str, end: int) -> Sizes | None:
+        """A cache, whose axis starts at 0, and the new tokens may count against one limit.
+
+        Then each reaches its end only while the other is at its start.
+        """
+        survey = self._survey
+        lengths = {other: survey.axes[other] for other in survey.non_batch_axes()}
+        if name not in lengths or len(lengths) < 2 or all(a.min for a in lengths.values()):
+            return None
+        starts = {other: survey.sizes_tried(other)[0] for other in lengths}
+        corner = survey.base | starts | {name: end}
+        return corner if self._accepts(corner) else None
+
+    def _run_towards(self, corner: Sizes, name: str) -> None:
+        """The example is a few tokens long, and says little of a range of thousands."""
+        axis = self._survey.axes[name]
+        for size in (nearest_allowed(axis, corner[name] / share) for share in _SHARES_OF_AN_END):
+            if size <= self._survey.sizes_tried(name)[-1]:
+                return
+            with suppress(Exception):
+                if self._runner.at(corner | {name: size}).cost <= _END_BUDGET / 2:
+                    self._runs(corner | {name: size})
 
     def _last_accepted(self, name: str, end: int, step: int) -> int:
         """By bisection, which assumes that a model takes all sizes up to some limit."""

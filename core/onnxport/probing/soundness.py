@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,7 @@ from onnxport.probing.probes import Probe, ProbeSet
 from onnxport.probing.trace_analysis.dataflow import Origin
 from onnxport.probing.trace_analysis.recorder import Recording
 from onnxport.result import ProbeKind
-from onnxport.spec import Array
+from onnxport.spec import Array, Feed
 
 _MAX_DRAWS = 8
 _DRAWS_PER_INPUT = 4
@@ -116,17 +118,19 @@ class _FirstRandomOperator(OperatorMode):
 def unused_inputs(model: PreparedModel, probes: ProbeSet, first: Probe) -> list[str]:
     """Change one input at a time. A change that has an effect stays as a probe."""
     names = model.plan.names if len(first.feed) > 1 else ()
-    unused = [name for i, name in enumerate(names) if not _has_effect(model, probes, first, i)]
+    # A cache makes dozens of inputs, so they share their draws.
+    other = cache(lambda _: probes.draw(model.sizes))
+    unused = [name for i, name in enumerate(names) if not _has_effect(probes, first, i, other)]
     if unused:
         context.notice(f"No probe showed any effect of the input {listing(unused)}.")
     return unused
 
 
-def _has_effect(model: PreparedModel, probes: ProbeSet, first: Probe, index: int) -> bool:
-    plan = model.plan
-    for _ in range(_DRAWS_PER_INPUT):
+def _has_effect(probes: ProbeSet, first: Probe, index: int, other: Callable[[int], Feed]) -> bool:
+    model, plan = probes.model, probes.model.plan
+    for attempt in range(_DRAWS_PER_INPUT):
         feed = list(first.feed)
-        feed[index] = probes.draw(model.sizes)[index]
+        feed[index] = other(attempt)[index]
         probe = probes.add(ProbeKind.VALUES, f"other {plan.names[index]}", model.sizes, tuple(feed))
         if probe is None:
             continue

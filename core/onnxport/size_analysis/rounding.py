@@ -52,6 +52,8 @@ class Rounding:
     """The sizes at which even the repaired graph seems to differ from torch."""
     has_unknown_lengths: bool = False
     """Some Resize has lengths that depend on values, so only its repair is known to be right."""
+    rounds_positions: bool = False
+    """A whole tensor that follows from the sizes is rounded, as T5's distances are into buckets."""
 
 
 def analyse_rounding(
@@ -96,6 +98,9 @@ class _Search:
         ]
 
         self._wide = arithmetic.in_float64(model, tensors, python_floats) if roundings else model
+        self._rounds_positions = any((tensor.count or 0) > 1 for tensor in found.values())
+        if self._wide.graph.node == model.graph.node:
+            self._roundings = []  # The graph would only be compared with itself.
         wanted = [*self._roundings, *(n for r in self._resizes.values() for n in r.node.input)]
         self._as_exported = Walker(model, self._roundings, self._evaluator)
         self._as_python = Walker(self._wide, wanted, self._evaluator)
@@ -127,6 +132,7 @@ class _Search:
             caveats if self._unchecked and space.axes else [],
             self._still_wrong,
             not all(self._wrong_resizes.values()),
+            self._rounds_positions,
         )
 
     def _depends_on(self, axis: str) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import onnx
 
 from onnxport._support import context
+from onnxport.building.inputs.plan import nearest_allowed
 from onnxport.building.inputs.syntax import format_sizes
 from onnxport.errors import VerificationError
 from onnxport.graph import interface
@@ -22,6 +23,7 @@ from onnxport.spec import Sizes
 
 _PROBES_PER_PLACE = 3
 _MAX_TRIES_PER_PLACE = 24
+_LONG_SIZES = (257, 129, 65)
 _MAX_PLACES = 4
 
 
@@ -116,6 +118,8 @@ def analyse_sizes(
         names,
     )
     rounding = analyse_rounding(graph, space, recording.python_floats)
+    if rounding.rounds_positions:
+        _probe_long_axes(survey)
     unprobed = [
         sizes
         for place in rounding.suspects[:_MAX_PLACES]
@@ -124,6 +128,15 @@ def analyse_sizes(
     return SizeAnalysis(
         baseline, space, rounding, unprobed, probe_suspects(survey, rounding.unrepairable)
     )
+
+
+def _probe_long_axes(survey: SizeSurvey) -> None:
+    """The last bit of a logarithm can move one position into another bucket, as a run shows."""
+    for name in survey.non_batch_axes():
+        lengths = (nearest_allowed(survey.axes[name], length) for length in _LONG_SIZES)
+        for sizes in (survey.base | {name: length} for length in lengths):
+            if survey.estimate(sizes) <= REQUIRED_PROBE_BUDGET and survey.probes.at(sizes):
+                break
 
 
 def combined(

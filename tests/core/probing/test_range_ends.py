@@ -93,3 +93,14 @@ def test_a_branch_that_no_linear_fit_reaches_is_found(function, shape, sizes):
 def test_a_last_piece_that_is_too_short_is_found():
     with pytest.raises(onnxport.VerificationError, match="is wrong at"):
         export(Lambda(in_pieces), Input((1, 1, Axis("time", 1600))))
+
+
+def test_a_cache_and_the_new_tokens_each_reach_a_limit_that_they_share():
+    table = nn.Embedding(200, 4)
+
+    def step(past, new):
+        return torch.cat([past, new], 1) + table(torch.arange(past.shape[1] + new.shape[1]))
+
+    past, new = Axis("past", 5, min=0, max=199), Axis("new", 3, max=200)
+    result = export(Lambda(step, table=table), (Input((1, past, 4)), Input((1, new, 4))))
+    assert [(axis.max, axis.verified[-1]) for axis in result.axes] == [(199, 199), (200, 200)]

@@ -157,3 +157,12 @@ def test_a_ratio_that_is_rounded_together_with_values():
     model = Lambda(lambda x: x + ((x > -99).cumsum(2) * (30 / x.shape[2])).long())
     export(model, IMAGE)
     assert wrong_heights(model) == []
+
+
+def test_positions_that_are_rounded_into_buckets_are_run_at_a_long_size():
+    def bucketed(x):
+        positions = torch.arange(x.shape[1]).float() + 1
+        return x + (positions.log() * 3).long()
+
+    tokens = Input((1, Axis("tokens", 8)))
+    assert max(export(Lambda(bucketed), tokens).axes[0].verified) >= 257
