@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from onnxport_runner import data, errors, network, pipeline, step, vocabulary  # noqa: F401
+    from onnxport_runner import (  # noqa: F401
+        data,
+        errors,
+        network,
+        parts,
+        pipeline,
+        step,
+        texts,
+        vocabulary,
+    )
 
 # A module that has a `__path__` is a package, whose submodules are looked for there.
 __path__ = [str(Path(__file__).resolve().parents[2] / "runner" / "onnxport_runner")]

@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from pathlib import Path
 
     from onnx import ModelProto
@@ -37,11 +38,24 @@ hookimpl = pluggy.HookimplMarker("onnxport")
 
 
 @hookspec
-def build_model(options: Options) -> nn.Module | Model:
+def list_parts(options: Options) -> Sequence[str] | None:
+    """Name the parts of a model that has several, upstream ones first. Optional.
+
+    Each is then built, exported and verified like a model of its own, and all are written into one
+    folder. An input with the name of an output of the part before it is also tried on what that
+    part's file really gives, and so is one with the name of that part's input.
+
+    Called once, before all else. Return None for a model of one part.
+    """
+
+
+@hookspec
+def build_model(options: Options, part: str | None) -> nn.Module | Model:
     """Return the trained model: tensors in, tensors out. Only the adapter implements it.
 
     This is the reference that the file is compared with, so whatever changes the meaning
-    (softmax, normalization) belongs here. The core calls `eval()`.
+    (softmax, normalization) belongs here. The core calls `eval()`. `part` is one of `list_parts`,
+    or None.
 
     Called first, in the process of the run, with the random generators seeded. It must load
     `--weights` if that is given, or the run stops. It is called once, unless it loads them without
@@ -108,7 +122,8 @@ def infer_with_framework(
 
     Called in the process of the run, after the file is verified, once for each raw file among the
     samples that is checked. If it returns None or raises, that file's answer counts as not checked,
-    and the run says so. Of several implementations all are called, and the first result is used.
+    and the run says so. For a text, `path` holds a JSON list of it, or of its pair. Of several
+    implementations all are called, and the first result is used.
     """
 
 

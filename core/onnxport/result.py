@@ -107,6 +107,8 @@ class AnswerCheck:
     """Each way in which the check says less than it seems to."""
     not_checked: str = ""
     """The reason, if none was checked."""
+    tokens: int = 0
+    """How many generated ones were compared."""
 
 
 @dataclass(frozen=True)
@@ -237,11 +239,15 @@ class Result:
     answers: AnswerCheck | None = None
     """None for a file that records no steps."""
     targets: list[TargetCheck] = field(default_factory=list)
+    parts: dict[str, Result] = field(default_factory=dict)
+    """For a model of several, the result of each. `path` is then their folder."""
 
     @property
     def status(self) -> str:
         if self.failure:
             return "rejected"
+        if any(part.approximation for part in self.parts.values()):
+            return "approximation"
         return (
             "approximation" if self.approximation else "verified" if self.verified else "unverified"
         )

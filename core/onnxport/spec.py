@@ -103,6 +103,8 @@ class Model:
     docs/steps.md. For an input that has `pixels`, those before `run` end in RGB from 0 to 255 with
     the channels last, and the core adds the rest. It also adds them all, if `run` comes first.
     `labels` name the classes of the first output, and make them the answer if there are no steps.
+    With `generates_samples`, the answers are checked on generated raw files if the user gives none.
+    `origin` goes into the record's `weights`, as a hub's name and revision would.
     """
 
     module: nn.Module
@@ -115,6 +117,8 @@ class Model:
     untrained: Sequence[str] = ()
     steps: Sequence[Mapping[str, Any]] = ()
     labels: Sequence[str] | Mapping[int, str] = ()
+    generates_samples: bool = False
+    origin: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,9 @@ class Reference:
     """What the framework's own inference made of one raw file.
 
     `inputs` is what the model got as its first input: all views of the file, or the whole volume
-    if a window slides over it. `answer` has the keys of the runner's answer to compare.
+    if a window slides over it. `answer` has the keys of the runner's answer to compare. Generated
+    `tokens` are compared as far as they go, alone and in a padded batch. If they end early,
+    `unstopped_tokens` are those that come with the stop tokens banned, which test more steps.
     `stages` are the values after some steps, keyed by those steps' `source` and in the runner's
     layout. They are compared too, and tell which step is the first to differ. `caveat` is a
     sentence for the record, if this inference is not quite the one that the user's config asks for.
@@ -132,3 +138,4 @@ class Reference:
     answer: Mapping[str, Any]
     stages: Mapping[str, Array] = field(default_factory=dict)
     caveat: str = ""
+    unstopped_tokens: Sequence[int] = ()

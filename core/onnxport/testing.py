@@ -53,17 +53,16 @@ def check_plugin(
             _require_quick_import(str(name))
         parsed = host.options_class._parse(options)
         with tempfile.TemporaryDirectory(prefix="onnxport-") as folder:
-            with (
-                context.recording(context.RunContext()),
-                imports_restored(host.folders),
-                prepare_model(host, parsed) as model,
-            ):
-                _require_inputs_follow(model, host, parsed)
-                if model.patch:
-                    _require_harmless_patch(model, parsed, ArrayStore(Path(folder)))
-                checks_answers = _can_check_answers(model)
-                if checks_answers and not parsed.samples:
-                    options["samples"] = _generated_files(model, Path(folder, "raw"))
+            with context.recording(context.RunContext()), imports_restored(host.folders):
+                parts: Sequence[str | None] = host.with_parts(parsed).parts
+                for part in parts or [None]:
+                    with prepare_model(host.for_part(part), parsed) as model:
+                        _require_inputs_follow(model, host, parsed)
+                        if model.patch:
+                            _require_harmless_patch(model, parsed, ArrayStore(Path(folder)))
+            checks_answers = _can_check_answers(model)
+            if checks_answers and not parsed.samples:
+                options["samples"] = _generated_files(model, Path(folder, "raw"))
             options["output"] = Path(folder) / "model.onnx"
             result = api.run(plugin, with_plugins=with_plugins, **options)
             if checks_answers and (answers := result.answers) and not answers.checked:

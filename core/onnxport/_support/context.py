@@ -49,6 +49,8 @@ class RunContext:
     caveats: list[str] = field(default_factory=list)
     files_read: list[Path] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
+    origin: dict[str, str] = field(default_factory=dict)
+    """Where the plugin says that the model came from."""
 
 
 _current: ContextVar[RunContext | None] = ContextVar("run_context", default=None)
@@ -65,6 +67,22 @@ def recording(run: RunContext) -> Iterator[RunContext]:
         yield run
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def for_part(name: str) -> Iterator[RunContext]:
+    """A part has a record of its own. Its notices and steps also go to the run."""
+    whole = current() or RunContext()
+
+    def relay(step: str) -> None:
+        if whole.on_progress:
+            whole.on_progress(type(step)(f"{name}: {step}"))
+
+    with recording(RunContext(relay, files_read=whole.files_read)) as run:
+        try:
+            yield run
+        finally:
+            whole.notices += [f"{name}: {text}" for text in run.notices]
 
 
 def notice(text: str) -> None:

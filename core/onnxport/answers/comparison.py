@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxport._runner import data, network, pipeline
+from onnxport.answers import generation
 from onnxport.answers.distance import differences
 from onnxport.answers.ties import MARGIN, Ties
 from onnxport.building.inputs.pixels import prepared
@@ -36,11 +37,25 @@ class FileComparison:
     """The position of the last step after which the values were seen to agree."""
     _suspicion: tuple[int, int] | None = field(default=None, init=False)
 
+    @property
+    def generates(self) -> bool:
+        return self.steps.inference.kind == "generate" and "tokens" in self.reference.answer
+
     def run(self, path: Path, calls: network.Network) -> None:
         """Raises `Differs` if the steps do not give the framework's tensors and answer."""
         state = self.steps.prepare(path, self._watch)
         self._require_same_input(state.values)
-        self.steps.infer(state, calls)
+        if self.generates:
+            tokens, longer = self.reference.answer["tokens"], self.reference.unstopped_tokens
+            if longer:
+                generation.require_same_together(self.steps, {path: longer}, calls, self.noise)
+            generate = generation.limited(self.steps, len(longer or tokens))
+            self.steps.calling(generate).infer(state, calls)
+            self.tied_share = generation.share_after_a_tie(state, tokens, self.noise)
+            if self.tied_share:
+                return
+        else:
+            self.steps.infer(state, calls)
         self._watch(self.steps.call, state)
         ties = Ties(self.steps, replace(state), self.noise)
         answer = self.steps.finish(state, self._watch)
@@ -91,6 +106,8 @@ def _problem(own: Array, wanted: Array, share: float, noise: float = 0.0) -> str
     own, wanted = np.squeeze(own), np.squeeze(wanted)
     if own.size != wanted.size or own.shape[-2:] != wanted.shape[-2:]:
         return f"it gives the shape {list(own.shape)}, and the framework {list(wanted.shape)}"
+    if own.dtype == wanted.dtype == np.int64:
+        return None if (own.ravel() == wanted.ravel()).all() else "its token ids are others"
     left, right = own.astype(np.float32, copy=False).ravel(), wanted.astype(np.float32).ravel()
     is_finite = np.isfinite(right)
     largest = float(np.abs(right[is_finite]).max(initial=0))

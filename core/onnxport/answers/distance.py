@@ -17,6 +17,7 @@ Answer = Mapping[str, Any]
 _NUMBERS = 1e-4
 """Of the largest of them. More is allowed where rounding is seen to move the answer further."""
 _PIXELS = 0.01
+_FINDINGS = ("text", "polygons", "entities", "boxes")
 _SAME_REGION = 0.5
 """The overlap from which two regions count as one, as in the benchmarks of text detection."""
 
@@ -43,7 +44,7 @@ def differences(own: Answer, reference: Answer) -> list[Difference]:
 def is_empty(answer: Answer) -> bool:
     """Two empty answers agree, whatever the last step would have made of a finding."""
     has_empty_mask = "mask" in answer and not np.any(answer["mask"])
-    return has_empty_mask or any(not len(answer[key]) for key in _SHARES if key in answer)
+    return has_empty_mask or any(not len(answer[key]) for key in _FINDINGS if key in answer)
 
 
 def _words(key: str, share: float, got: Any, wanted: Any) -> str:
@@ -60,6 +61,8 @@ def _share_unlike(got: Any, wanted: Any) -> float:
         return max((d.share for d in differences(got, wanted)), default=0.0) if is_mapping else 1.0
     if isinstance(wanted, str | None) or isinstance(got, str | None):
         return float(got != wanted)
+    if isinstance(wanted, list | tuple) and not (len(wanted) and len(got)):
+        return float(len(wanted) != len(got))
     if isinstance(wanted, list | tuple) and not all(isinstance(n, int | float) for n in wanted):
         pairs = zip(got, wanted, strict=False)
         return (

@@ -17,13 +17,23 @@ from PIL import Image
 from onnxport.spec import Array
 
 _FRAMES = 45
+_TEXTS = (
+    "The old bridge over the river in Prague is",
+    "translate English to German: Marie Curie's café opens at 9:30, doesn't it?",
+    "A short one",
+)
 
 
 def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
     """`decoder` is the first step. Returns False for a kind of file that cannot be made."""
     folder.mkdir(parents=True, exist_ok=True)
     kind, channels = decoder["kind"], decoder.get("channels", 3)
-    if kind == "decode_video":
+    if kind == "read_text":
+        (folder / "texts.txt").write_text("\n".join(_TEXTS), encoding="utf-8")
+    elif kind == "decode_audio":
+        for seconds in (1.3, 2.1):
+            write_sound(folder / f"{seconds}.wav", seconds, decoder["rate"])
+    elif kind == "decode_video":
         write_video(folder / "clip.avi")
     elif kind == "decode_grid" and (decoder["rank"] == 3 or channels not in (1, 3)):
         write_volume(folder / "scan.nii.gz", (37, 30, 21)[: decoder["rank"]], channels)
@@ -50,6 +60,15 @@ def write_video(path: Path, height: int = 72, width: int = 98, frames: int = _FR
     for frame in range(frames):
         video.write(np.ascontiguousarray(scene[:, 3 * frame : 3 * frame + width]))
     video.release()
+
+
+def write_sound(path: Path, seconds: float, rate: int) -> None:
+    """A voice-like hum that rises and swells, over a little noise."""
+    times = np.arange(int(seconds * rate)) / rate
+    phase = 2 * np.pi * (110 * times + 30 * times**2)
+    voice = sum(np.sin(n * phase) * np.sin(n * times * 1.7) ** 2 / n for n in range(1, 20))
+    noise = np.random.default_rng(0).normal(0, 0.01, len(times))
+    import_module("soundfile").write(path, 0.3 * voice * np.sin(9 * times) ** 2 + noise, rate)
 
 
 def write_volume(path: Path, size: tuple[int, ...], channels: int = 1) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,12 +14,15 @@ from onnxport._runner import errors, network, pipeline
 from onnxport._support import context
 from onnxport.answers.comparison import Differs, FileComparison
 from onnxport.answers.distance import is_empty
+from onnxport.answers.generation import OtherTokens, Tokens, require_same_together
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.model.randomness import seeded
 from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps.assembly import FileSteps, network_for
+from onnxport.building.upstream import Upstream
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.result import AnswerCheck, Result
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import Runtime, active
 from onnxport.spec import Reference
 
@@ -49,13 +52,20 @@ def with_answers(
     steps: FileSteps | None,
     model: PreparedModel,
     samples: Sequence[Sample],
-    runtime: Runtime,
+    runtime: OnnxRuntime,
+    upstream: Upstream | None = None,
 ) -> tuple[Result, VerificationError | None]:
     """The result with what was checked, and the error if an answer is not the framework's."""
-    if steps is None:
+    if steps is None or (model.is_part and steps.pipeline.steps[-1] is steps.pipeline.inference):
+        # A part whose steps end at its outputs has no answer. The part that it feeds has one.
         return result, None
     try:
-        check = _check(path, steps, model, samples, result, runtime)
+        with ExitStack() as stack:
+            calls = network_for(model.plan, model.output_names)
+            if upstream and upstream.feeds(model):
+                earlier = running(replace(runtime), upstream.path, upstream.calls)
+                calls = replace(calls, upstream=stack.enter_context(earlier))
+            check = _check(running(runtime, path, calls), steps, model, samples, result)
     except VerificationError as error:
         return replace(result, verified=False), error
     verification = result.verification and replace(result.verification, caveats=context.caveats())
@@ -63,12 +73,11 @@ def with_answers(
 
 
 def _check(
-    path: Path,
+    loading: AbstractContextManager[network.Network],
     steps: FileSteps,
     model: PreparedModel,
     samples: Sequence[Sample],
     result: Result,
-    runtime: Runtime,
 ) -> AnswerCheck:
     files = raw_files(samples, steps.pipeline)
     if reason := _why_not(steps, model, result, has_files=bool(files)):
@@ -79,7 +88,8 @@ def _check(
     picks = np.unique(np.linspace(0, len(files) - 1, _MAX_FILES).astype(int))
     # Only small facts are kept of each file, since a reference may hold a whole volume.
     tied_shares, caveats, reasons, has_findings = list[float](), list[str](), list[str](), False
-    with running(runtime, path, network_for(model.plan, model.output_names)) as calls:
+    tokens: Tokens = {}
+    with loading as calls:
         for number, (file, label) in enumerate((list(files.items())[i] for i in picks), 1):
             context.progress(f"Comparing answers with the framework ({number} of {len(picks)})")
             try:
@@ -92,6 +102,10 @@ def _check(
             tied_shares.append(comparison.tied_share)
             caveats += filter(None, [reference.caveat])
             has_findings |= not is_empty(reference.answer)
+            if comparison.generates:
+                tokens[file] = reference.unstopped_tokens or reference.answer["tokens"]
+        if tokens and not _agrees_in_a_batch(steps, tokens, calls, noise):
+            caveats.append("Generation was not compared in a padded batch.")
 
     if reasons:
         context.caveat(f"The answers to {len(reasons)} files were not checked: {reasons[0]}.")
@@ -108,7 +122,22 @@ def _check(
         tied=sum(map(bool, tied_shares)),
         tied_share=max(tied_shares),
         caveats=list(dict.fromkeys(caveats)),
+        tokens=sum(map(len, tokens.values())),
     )
+
+
+def _agrees_in_a_batch(
+    steps: FileSteps, tokens: Tokens, calls: network.Network, noise: float
+) -> bool:
+    if min(len(tokens), calls.rows_per_call(row_bytes=1)) < 2:
+        return False
+    try:
+        return require_same_together(steps.pipeline, tokens, calls, noise)
+    except (OtherTokens, errors.BadFile) as error:
+        raise VerificationError(
+            f"In a padded batch, the file does not generate what the framework does: {error}.",
+            "Alone it does. So fix the batch at 1, with --dynamic batch,1..1",
+        ) from error
 
 
 class _NotChecked(Exception):
@@ -149,7 +178,7 @@ def _compare(comparison: FileComparison, file: Path, label: str, calls: network.
         comparison.run(file, calls)
     except errors.BadModel as error:
         raise _NotChecked(str(error).removesuffix(".")) from error
-    except (Differs, errors.BadFile) as error:
+    except (Differs, OtherTokens, errors.BadFile) as error:
         if isinstance(error.__cause__, errors.DoesNotFit):
             raise _NotChecked(str(error.__cause__)) from error
         raise VerificationError(

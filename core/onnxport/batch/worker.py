@@ -13,6 +13,7 @@ from onnxport.batch.job import Job, Outcome
 from onnxport.errors import InputError, OnnxportError
 from onnxport.pipeline import preflight
 from onnxport.pipeline.runs import run_recipe
+from onnxport.result import Result
 
 
 def run_job(job: Job) -> Outcome:
@@ -34,11 +35,17 @@ def _export(job: Job) -> Outcome:
 
         options = host.options_class._parse(job.options)
         written = [path.absolute() for path in preflight.destinations(options, True).values()]
-        written += data_files(options.output_path().resolve())
+        for file in (part.path for part in result.parts.values() or [result] if part.path):
+            written += [file.absolute(), *data_files(file.resolve())]
         read = {*opened, *state.imported(), *map(Path.absolute, run.files_read)} - set(job.sources)
-        result = replace(result, path=options.output_path().absolute())
+        result = _with_absolute_paths(result)
     outcome = Outcome(job.name, result.status, "", result.seconds, result.to_dict())
     # The model is written. Without its state, the next batch only exports it again.
     with suppress(InputError, OSError):
         state.record(job, outcome, read, written)
     return outcome
+
+
+def _with_absolute_paths(result: Result) -> Result:
+    parts = {name: _with_absolute_paths(part) for name, part in result.parts.items()}
+    return replace(result, path=result.path and result.path.absolute(), parts=parts)

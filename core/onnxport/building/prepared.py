@@ -18,7 +18,8 @@ from onnxport._support import context
 from onnxport.building.inputs import pixels
 from onnxport.building.inputs.describe import plans_for
 from onnxport.building.inputs.draw import draw
-from onnxport.building.inputs.plan import Plan
+from onnxport.building.inputs.plan import Plan, names_an_axis
+from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.building.model import outputs
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.binding import bind
@@ -69,6 +70,7 @@ class PreparedModel:
     steps: FileSteps | None = None
     infer_with_framework: Callable[[Path], Reference | None] | None = None
     """The plugins' hooks of that name, if they have any."""
+    is_part: bool = False
 
     @property
     def output_names(self) -> list[str]:
@@ -130,6 +132,10 @@ def prepare_model(
         loaded = tracking.build_model(host, options)
         model = loaded.model
         plans = plans_for(host.make_dummy_inputs(options, model), model)
+        if host.part:
+            # The other values are for other parts.
+            own = [text for text in options.dynamic if _is_for_part(text, plans[0], options)]
+            options = options.model_copy(update={"dynamic": own})
         stack.callback(Snapshot(model.module).restore)
         stack.enter_context(plain_execution())
         module = for_inference(model.module, _input_dtypes(plans[0]))
@@ -174,8 +180,15 @@ def prepare_model(
             infer_with_framework=partial(host.infer_with_framework, options, model)
             if host.implements("infer_with_framework")
             else None,
+            is_part=host.part is not None,
         )
         yield _with_steps(prepared, has_own_pixels=bool(options.pixels))
+
+
+def _is_for_part(text: str, plan: Plan, options: Options) -> bool:
+    """It may also be about an axis to which another value gives its name."""
+    named = {parse_dynamic(other).name for other in options.dynamic if names_an_axis(other, plan)}
+    return names_an_axis(text, plan) or parse_dynamic(text).axis in named
 
 
 def _with_steps(model: PreparedModel, has_own_pixels: bool) -> PreparedModel:

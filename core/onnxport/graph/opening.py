@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from onnxport._runner import parts
 from onnxport._support.files.lookalikes import AGAIN, require_real_file
 from onnxport.errors import InputError, brief
 from onnxport.graph import store
@@ -13,6 +14,8 @@ from onnxport.graph import store
 
 def open_file(path: Path) -> onnx.ModelProto:
     """Load the graph without its external data, which must be in the file's folder or below."""
+    if (path / parts.LIST_NAME).is_file():
+        raise InputError(f"{path} holds the parts of a model.", "Name the file of one part.")
     require_real_file(path, "an ONNX file")
     try:
         model = store.load(path, weights=False)

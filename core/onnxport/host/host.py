@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -50,6 +52,10 @@ class Host:
                         "Name it with --plugin, not --with.",
                     )
         self.options_class = merged_options(self.plugins)
+        self.parts: Sequence[str] = ()
+        """Those of a model that has several, once `with_parts` has asked."""
+        self.part: str | None = None
+        """The one that `build_model` gives."""
 
     @classmethod
     def load(cls, adapter: str | Path, others: Sequence[str | Path] = ()) -> Host:
@@ -63,10 +69,29 @@ class Host:
     def implements(self, hook: str) -> bool:
         return bool(self._of(hook))
 
+    def with_parts(self, options: Options) -> Host:
+        host = copy.copy(self)
+        host.parts = (
+            HookCall("list_parts", self._of("list_parts"), {"options": options}).run() or ()
+        )
+        is_list = isinstance(host.parts, list | tuple) and all(map(_is_name, host.parts))
+        if not is_list or len({name.lower() for name in host.parts}) < len(host.parts):
+            raise InputError(
+                f"list_parts of the plugin {self.adapter.name} gave {host.parts!r}.",
+                "Return a list of distinct names, made of letters, digits, _ and -.",
+            )
+        return host
+
+    def for_part(self, name: str | None) -> Host:
+        host = copy.copy(self)
+        host.part = name
+        return host
+
     def build_model(self, options: Options) -> Model:
         from torch import nn
 
-        built = HookCall("build_model", self._of("build_model"), {"options": options}).run()
+        arguments = {"options": options, "part": self.part}
+        built = HookCall("build_model", self._of("build_model"), arguments).run()
         model = built if isinstance(built, Model) else Model(built)
         if not isinstance(model.module, nn.Module):
             raise wrong_type(self.adapter.name, "build_model", model.module, nn.Module)
@@ -115,6 +140,10 @@ class Host:
 
     def _of(self, hook: str) -> list[Implementation]:
         return [found for found in self._implementations if found.hook == hook]
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and re.fullmatch(r"\w[\w-]*", name) is not None
 
 
 def implementations(plugin: Plugin) -> set[str]:

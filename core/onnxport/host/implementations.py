@@ -16,6 +16,7 @@ from onnxport.host.discovery import Plugin
 ADAPTER_HOOKS = ("build_model", "make_dummy_inputs")
 HOOKS = (
     *ADAPTER_HOOKS,
+    "list_parts",
     "patch_for_export",
     "post_process",
     "infer_with_framework",
@@ -40,7 +41,10 @@ class Implementation:
         return 1 if self.options.trylast else -1 if self.options.tryfirst else 0
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
-        return self.options.function(*(arguments[name] for name in self.options.argnames))
+        # pluggy passes no argument that has a default, and every part would then be the same.
+        part = arguments.get("part")
+        named = {"part": part} if part and "part" in self.options.kwargnames else {}
+        return self.options.function(*(arguments[name] for name in self.options.argnames), **named)
 
 
 def find_implementations(plugin: Plugin) -> list[Implementation]:
@@ -60,7 +64,8 @@ def find_implementations(plugin: Plugin) -> list[Implementation]:
             f"The plugin {plugin.name} implements {name}, which is not a hook.",
             f"{did_you_mean(name, HOOKS)}The hooks are {', '.join(HOOKS)}.",
         )
-    for name in sorted(set(HOOKS) - callers.keys()):
+    # A plugin from before there were parts may have a function of that name for its own use.
+    for name in sorted(set(HOOKS) - callers.keys() - {"list_parts"}):
         if getattr(vars(plugin.module).get(name), "__module__", None) == plugin.module.__name__:
             raise InputError(
                 f"{name} of the plugin {plugin.name} is not marked as a hook, so it would not run.",

@@ -11,6 +11,8 @@ from onnxport.report.picture import Picture
 from onnxport.result import Result
 
 if TYPE_CHECKING:
+    from onnxport._support.context import RunContext
+    from onnxport.building.upstream import Upstream
     from onnxport.graph.model_file import ModelFile
 
 
@@ -22,6 +24,9 @@ class Conclusion:
     file: ModelFile | None = None
     error: OnnxportError | None = None
     pictures: Sequence[Picture] = ()
+    for_next_part: Upstream | None = None
+    run: RunContext | None = None
+    """What was collected for this part's record, in a model of several."""
 
     @classmethod
     def failed(cls, plugin: str, error: OnnxportError | None) -> Conclusion:

@@ -14,10 +14,10 @@ from onnxport._support.array_store import ArrayStore
 from onnxport._torch.guards import size_guards
 from onnxport.answers.stage import with_answers
 from onnxport.building.inputs.plan import Plan, size_of
-from onnxport.building.inputs.samples import read_samples
 from onnxport.building.model.program import Program
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.building.steps.assembly import FileSteps
+from onnxport.building.upstream import Upstream
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.exporting.jobs import try_capture
 from onnxport.graph import interface, metadata, opening, store
@@ -25,6 +25,7 @@ from onnxport.host.host import Host
 from onnxport.options import Options, is_html
 from onnxport.pipeline import preflight
 from onnxport.pipeline.conclusion import Conclusion
+from onnxport.pipeline.sampling import gather_samples
 from onnxport.probing.baseline import Baseline, probe_model
 from onnxport.probing.exact_values import with_exact_values
 from onnxport.probing.faint_signals import with_larger_inputs
@@ -48,7 +49,12 @@ from onnxport.verifying.summary import describe_file
 
 
 def verify_file(
-    path: Path, host: Host, options: Options, targets: Sequence[TargetProcess], folder: Path
+    path: Path,
+    host: Host,
+    options: Options,
+    targets: Sequence[TargetProcess],
+    folder: Path,
+    upstream: Upstream | None = None,
 ) -> Conclusion:
     """`folder` is for temporary files."""
     graph, arrays = opening.open_file(path), ArrayStore(folder)
@@ -63,8 +69,8 @@ def verify_file(
         host, options, lambda plan: _adapted(plan, inputs, ranges, options)
     ) as whole:
         model = whole if options.outputs else _without_absent_cache(whole, graph)
-        own_steps = model.steps.pipeline if model.steps else None
-        samples = read_samples(options.samples, model.plan, arrays, steps=own_steps)
+        gathered = gather_samples(model, options, arrays, upstream)
+        samples = gathered.all
         preflight.require_no_input_overwritten(options, writes_model=False)
         _require_order(graph, model.output_names)
         try:
@@ -82,17 +88,18 @@ def verify_file(
         result = describe_file(host.adapter.name, graph, baseline, check, model.measure)
         if error is None:
             runtime, steps = OnnxRuntime.from_options(options), _recorded_steps(graph, model)
-            result, error = with_answers(result, path, steps, model, samples, runtime)
+            result, error = with_answers(result, path, steps, model, samples, runtime, upstream)
         if error is None and targets:
             copy = store.save(store.load(path), folder / "targets" / "file.onnx")
             findings = check_targets(targets, check, sizes, copy)
             result = replace(result, targets=[finding.result for finding in findings])
             error = _target_error(findings, check, copy)
         pictures = draw_outputs(check, path) if options.report and is_html(options.report) else []
+        passed_on = gathered.for_next_part(path, model, baseline)
     result = replace(result, size_bytes=store.size_of(path, graph))
     if error is None:
         result = replace(result, path=path, verified=True)
-    return Conclusion(result, error=error, pictures=pictures)
+    return Conclusion(result, error=error, pictures=pictures, for_next_part=passed_on)
 
 
 def _target_error(findings: list[Finding], check: FileCheck, copy: Path) -> TargetFailed | None:

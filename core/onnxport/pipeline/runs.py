@@ -60,7 +60,12 @@ def execute(host: Host, options: Options, run: RunContext, existing: Path | None
     run.files_read += [Path(plugin.reference) for plugin in host.plugins if plugin.folder]
     run.files_read += [existing] if existing else []
     with context.recording(run):
-        preflight.check_destinations(options, writes_model=not existing)
+        host = _with_parts(host, options)
+        preflight.check_destinations(options, writes_model=not (existing or host.parts))
+        if host.parts and not existing:
+            from onnxport.pipeline import parts
+
+            parts.check_destination(options, host.parts)
         conclusion = _run_once(host, options, existing)
         if conclusion.error:
             add_tested_advice(
@@ -69,6 +74,14 @@ def execute(host: Host, options: Options, run: RunContext, existing: Path | None
                 lambda changed, suggestion: _run_once(host, changed, existing, suggestion).error,
             )
     return conclude(conclusion, host, options, run, time.monotonic() - started, not existing)
+
+
+def _with_parts(host: Host, options: Options) -> Host:
+    if not host.implements("list_parts"):
+        return host
+    context.progress("Looking at the model")
+    with surroundings_restored(), imports_restored(host.folders):
+        return host.with_parts(options)
 
 
 def _run_once(
@@ -95,14 +108,14 @@ def _run_stages(
                 optimizer.start()
             context.progress("Loading PyTorch")
             preflight.check_libraries(options, writes_model=not existing)
-            from onnxport.pipeline import existing_file, stages
+            from onnxport.pipeline import outputs
 
             for target in targets:
                 context.progress(f"Starting the target {target.name}")
                 context.progress(f"Started {target.description}")
             if existing:
-                return existing_file.verify_file(existing, host, options, targets, Path(folder))
-            return stages.export_model(host, options, targets, Path(folder), trial)
+                return outputs.verify(existing, host, options, targets, Path(folder))
+            return outputs.export(host, options, targets, Path(folder), trial)
     except MemoryError as error:
         raise ExportError(
             "Memory ran out.", "Give a smaller typical size, or free some."

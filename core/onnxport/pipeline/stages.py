@@ -1,4 +1,4 @@
-"""One export, from the options to a written file. `export_model` is the list of its stages."""
+"""One export, from the options to a finished file. `export_model` is the list of its stages."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from pathlib import Path
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport.answers.stage import with_answers
-from onnxport.building.inputs.samples import Sample, read_samples
+from onnxport.building.inputs.samples import Sample
 from onnxport.building.prepared import PreparedModel, prepare_model
+from onnxport.building.upstream import Upstream
 from onnxport.errors import OnnxportError, Suggestion
 from onnxport.exporting.jobs import ExportJobs
 from onnxport.graph import store
@@ -21,7 +22,7 @@ from onnxport.pipeline import preflight
 from onnxport.pipeline.attempts import ExportSearch
 from onnxport.pipeline.candidates import Candidate
 from onnxport.pipeline.conclusion import Conclusion
-from onnxport.pipeline.writing import write_outputs
+from onnxport.pipeline.sampling import Samples, gather_samples
 from onnxport.probing.baseline import Baseline, probe_model, probe_shapes_only
 from onnxport.probing.exact_values import with_exact_values
 from onnxport.probing.faint_signals import with_larger_inputs
@@ -42,13 +43,17 @@ def export_model(
     targets: Sequence[TargetProcess],
     folder: Path,
     trial: Suggestion | None = None,
+    upstream: Upstream | None = None,
 ) -> Conclusion:
-    """`folder` is for temporary files. The `trial` of a suggestion ends at the float32 file."""
+    """All but the writing. The `trial` of a suggestion ends at the float32 file.
+
+    `folder` is for temporary files.
+    """
     arrays, options = ArrayStore(folder), fitted_to(targets, options)
     with prepare_model(host, options) as model:  # build_model, make_dummy_inputs
-        samples, held_out = _read_samples(model, options, arrays)
-        real = [*samples, *held_out]
-        export = partial(_probe_and_export, real, options, targets, arrays, trial)
+        samples = gather_samples(model, options, arrays, upstream)
+        preflight.require_no_input_overwritten(options, writes_model=True)
+        export = partial(_probe_and_export, samples.all, options, targets, arrays, trial)
         try:
             baseline, candidate = export(model, folder)
         except IgnoresInput as constant:
@@ -58,36 +63,26 @@ def export_model(
                 raise
             model, folder = moving, folder / "moving"
             baseline, candidate = export(model, folder)
-        if candidate.is_model_too_noisy and (stable := with_stable_ranges(model, real)):
+        if candidate.is_model_too_noisy and (stable := with_stable_ranges(model, samples.all)):
             model, folder = stable, folder / "stable"
             baseline, candidate = export(model, folder)
+        file = candidate.file
+        passed_on = samples.for_next_part(file.path, model, baseline) if file else None
         if trial:
-            return Conclusion(Result(host.adapter.name), error=candidate.error)
+            plugin = host.adapter.name
+            return Conclusion(Result(plugin), error=candidate.error, for_next_part=passed_on)
         conclusion = _describe(host.adapter.name, candidate, model, baseline, options)
         try:
             if not conclusion.error:
-                conclusion = _with_answers_checked(conclusion, model, real, options)
+                conclusion = _with_answers_checked(conclusion, model, samples, upstream, options)
             if options.precision != "fp32" and not conclusion.error:
                 paths = candidate.check.paths if candidate.check else ()
                 conclusion = _approximate(
-                    conclusion, model, baseline, paths, samples, held_out, options, targets
+                    conclusion, model, baseline, paths, samples, options, targets
                 )
-            conclusion = _with_pictures(conclusion, candidate, options)
-            return write_outputs(conclusion, host, options)
+            return replace(_with_pictures(conclusion, candidate, options), for_next_part=passed_on)
         except OnnxportError as error:
-            return replace(conclusion, error=error)
-
-
-def _read_samples(
-    model: PreparedModel, options: Options, arrays: ArrayStore
-) -> tuple[list[Sample], list[Sample]]:
-    # Calibration and the gate choose among single samples.
-    singly = options.precision != "fp32"
-    steps = model.steps.pipeline if model.steps else None
-    samples = read_samples(options.samples, model.plan, arrays, singly, steps)
-    held_out = read_samples(options.held_out, model.plan, arrays, singly, steps)
-    preflight.require_no_input_overwritten(options, writes_model=True)
-    return samples, held_out
+            return replace(conclusion, file=None, error=error)
 
 
 def _probe_and_export(
@@ -126,12 +121,16 @@ def _describe(
 
 
 def _with_answers_checked(
-    exact: Conclusion, model: PreparedModel, samples: list[Sample], options: Options
+    exact: Conclusion,
+    model: PreparedModel,
+    samples: Samples,
+    upstream: Upstream | None,
+    options: Options,
 ) -> Conclusion:
     assert exact.file is not None
     runtime = OnnxRuntime.from_options(options)
     result, error = with_answers(
-        exact.result, exact.file.path, model.steps, model, samples, runtime
+        exact.result, exact.file.path, model.steps, model, samples.all, runtime, upstream
     )
     return replace(exact, result=result, error=error)
 
@@ -141,8 +140,7 @@ def _approximate(
     model: PreparedModel,
     baseline: Baseline,
     paths: Sequence[CheckedPath],
-    samples: list[Sample],
-    held_out: list[Sample],
+    samples: Samples,
     options: Options,
     targets: Sequence[TargetProcess],
 ) -> Conclusion:
@@ -152,7 +150,9 @@ def _approximate(
 
     assert exact.file is not None and exact.result.verification is not None
     checks = dict(zip(targets, exact.result.targets, strict=True))
-    found = approximate(exact.file, model, baseline, paths, samples, held_out, options, checks)
+    found = approximate(
+        exact.file, model, baseline, paths, samples.given, samples.held_out, options, checks
+    )
     result = replace(
         exact.result,
         verified=False,

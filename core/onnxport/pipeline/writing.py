@@ -18,11 +18,11 @@ from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad, active
 
 
-def write_outputs(conclusion: Conclusion, host: Host, options: Options) -> Conclusion:
+def write_outputs(conclusion: Conclusion, output: Path, host: Host, options: Options) -> Conclusion:
     """After an error nothing is written, except the file for `--keep-failed`."""
     if conclusion.error or conclusion.file is None:
         return _keep_rejected_file(conclusion, host, options)
-    result, source, output = conclusion.result, conclusion.file.path, options.output_path()
+    result, source = conclusion.result, conclusion.file.path
     paths, side_files = [output], {}
     if options.triton:
         name = preflight.triton_name(options)

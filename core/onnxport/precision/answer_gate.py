@@ -96,6 +96,9 @@ def answer_gate(
     """None unless all that is held out are raw files, of which the steps make an answer."""
     if model.steps is None or model.steps.pipeline.missing:
         return None
+    # One other token changes all that follows, so a generator is judged by its next token.
+    if model.steps.pipeline.inference.kind == "generate":
+        return None
     steps, samples = model.steps.pipeline, [probe.sample for probe in held_out if probe.sample]
     labels = raw_files(samples, steps)
     has_only_raw_files = bool(labels) and all(sample.file in labels for sample in samples)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import re
+from dataclasses import replace
 
 from onnxport.errors import listing
 from onnxport.result import (
@@ -23,6 +25,7 @@ VERDICTS = {
     "approximation": "Approximation",
     "rejected": "Rejected",
 }
+_MOST_ALIKE = 6
 _FASTER = 1.1
 """A smaller gain is within the noise of a short timing."""
 
@@ -38,8 +41,30 @@ def one_line(text: str) -> str:
 
 
 def rows_of(result: Result) -> list[tuple[str, str]]:
-    rows = [("input", tensor_text(info)) for info in result.inputs]
-    rows += [("output", tensor_text(info)) for info in result.outputs]
+    rows = [] if result.parts else _file_rows(result)
+    for name, part in result.parts.items():
+        rows += [("part", one_line(name)), *_file_rows(part)]
+    rows += [("note", notice) for notice in result.notices]
+    return [*rows, ("time", f"{result.seconds:.1f} s")]
+
+
+def tensor_rows(label: str, infos: list[TensorInfo]) -> list[tuple[str, str]]:
+    """Numbered tensors that are alike, such as those of a cache, share a row."""
+
+    def kind(info: TensorInfo) -> tuple[object, ...]:
+        return re.split(r"\d", info.name)[0], info.dtype, info.shape, info.range
+
+    rows = []
+    for _, alike in itertools.groupby(infos, kind):
+        group = list(alike)
+        if len(group) > _MOST_ALIKE:
+            group = [replace(group[0], name=f"{group[0].name} to {group[-1].name}")]
+        rows += [(label, tensor_text(info)) for info in group]
+    return rows
+
+
+def _file_rows(result: Result) -> list[tuple[str, str]]:
+    rows = [*tensor_rows("input", result.inputs), *tensor_rows("output", result.outputs)]
     nodes = f"{result.nodes_after} nodes"
     if result.nodes_before is not None:
         nodes += f" ({result.nodes_before} as exported)"
@@ -53,8 +78,7 @@ def rows_of(result: Result) -> list[tuple[str, str]]:
     rows += target_rows(result.targets, result.approximation)
     if result.repairs:
         rows.append(("repairs", "; ".join(result.repairs)))
-    rows += [("note", notice) for notice in result.notices]
-    return [*rows, ("time", f"{result.seconds:.1f} s")]
+    return rows
 
 
 def verification_rows(
@@ -87,6 +111,7 @@ def answers_text(check: AnswerCheck, approximation: Approximation | None) -> str
     ties = f"; on {check.tied}, up to {check.tied_share:.2%} differs by ties" if check.tied else ""
     exact = "the float32 graph's, " if approximation else ""
     claim = f"{exact}checked against the framework's own on {check.checked}{among} {files}{ties}"
+    claim += f", over {check.tokens} generated tokens" if check.tokens else ""
     return one_line(". ".join([claim, *(text.removesuffix(".") for text in check.caveats)]))
 
 

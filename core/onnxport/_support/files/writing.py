@@ -29,7 +29,7 @@ def require_writable(path: Path, flag: str) -> None:
     except RuntimeError as error:
         raise InputError(f"{flag} {path} is a link to itself.", "Choose another path.") from error
     except OSError as error:
-        raise _unwritable(path, error) from error
+        raise unwritable(path, error) from error
 
 
 def require_distinct(
@@ -74,14 +74,14 @@ def replacing(path: Path, clobber: bool = True) -> Iterator[IO[bytes]]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise _unwritable(path, error) from error
+        raise unwritable(path, error) from error
 
 
 def already_exists(path: Path) -> InputError:
     return InputError(f"{path} exists.", "Choose another path, or pass --clobber to replace it.")
 
 
-def _unwritable(path: Path, error: OSError) -> InputError:
+def unwritable(path: Path, error: OSError) -> InputError:
     is_full = error.errno in FULL_DISK
     fix = "Free some space, or choose another path." if is_full else "Choose another path."
     return InputError(f"Cannot write {path}: {error.strerror}.", fix)

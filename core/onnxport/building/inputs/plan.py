@@ -116,6 +116,12 @@ def apply_options(plan: Plan, names: Sequence[str], static: bool, dynamic: Seque
     return plan
 
 
+def names_an_axis(text: str, plan: Plan) -> bool:
+    """Whether a `--dynamic` value applies to these inputs."""
+    wanted = parse_dynamic(text)
+    return bool(_places(plan, wanted.input, wanted.axis))
+
+
 def require_within_limit(plan: Plan, sizes: Sizes) -> None:
     if plan.elements(sizes) > MAX_ELEMENTS:
         raise InputError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnxport._runner import errors, network, pipeline, vocabulary
+from onnxport._runner.steps import generation
 from onnxport._support import context
 from onnxport.building.inputs.pixels import PIXELS_ADVICE
 from onnxport.building.inputs.plan import Plan
@@ -23,16 +24,16 @@ _ROWS_PER_FILE = 3
 _ANY_IMAGE = pipeline.Pipeline(vocabulary.parse([{"kind": "decode_image"}, {"kind": "run"}]))
 
 
-def read(path: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Feed | None:
+def read(path: Path, plan: Plan, steps: pipeline.Pipeline | None, label: str) -> Feed | None:
     """None for a kind of file that is no sample."""
     is_image = _ANY_IMAGE.takes(path)
     if steps and steps.can_prepare and steps.takes(path):
         try:
-            return _fitted(_rows(path, steps), steps, plan)
+            return _fitted(_rows(path, steps, label), steps, plan)
         except errors.BadFile as error:
             if not (is_image and plan.specs[0].pixels and len(plan.specs) == 1):
                 raise InputError(
-                    f"The sample {path} does not fit: {error}.",
+                    f"The sample {label} does not fit: {error}.",
                     "Remove it, or allow its size with --dynamic.",
                 ) from error
             context.notice(
@@ -52,12 +53,15 @@ def _at_the_typical_size(path: Path, plan: Plan) -> Feed:
         raise InputError(f"The sample {path} is an image, which must be prepared.", PIXELS_ADVICE)
     entries = [*geometry_steps(spec), *scaling_steps(spec), call_of(spec)]
     steps = pipeline.Pipeline(vocabulary.parse(entries))
-    return _fitted(_rows(path, steps), steps, plan)
+    return _fitted(_rows(path, steps, str(path)), steps, plan)
 
 
 def _fitted(rows: Feed, steps: pipeline.Pipeline, plan: Plan) -> Feed:
     """With the types and the rank of the inputs. Raises `BadFile` if a size is out of range."""
     takes = network_for(plan)
+    if isinstance(steps.inference, generation.Generate):
+        cache = generation.empty_cache(takes, rows=1)
+        rows = [*rows, *(cache[name] for name in plan.names if name in cache)]
     steps.inference.adapted(takes).require_fit(rows)
     return [
         network.cast(array if array.ndim == len(tensor.shape) else array[0], tensor)
@@ -65,14 +69,14 @@ def _fitted(rows: Feed, steps: pipeline.Pipeline, plan: Plan) -> Feed:
     ]
 
 
-def _rows(path: Path, steps: pipeline.Pipeline) -> Feed:
+def _rows(path: Path, steps: pipeline.Pipeline, label: str) -> Feed:
     try:
         data = steps.prepare(path)
         with steps.blaming(steps.call):
             return steps.inference.some_rows(data, _ROWS_PER_FILE)
     except errors.BadFile as error:
         raise InputError(
-            f"The sample {path} {str(error).removeprefix('It ')}", "Save it again, or remove it."
+            f"The sample {label} {str(error).removeprefix('It ')}", "Save it again, or remove it."
         ) from error
     except errors.BadModel as error:
         raise InputError(str(error)) from error

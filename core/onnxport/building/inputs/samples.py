@@ -15,6 +15,7 @@ from onnxport._support.array_store import ArrayStore
 from onnxport._support.dtypes import numpy_dtype
 from onnxport.building.inputs import array_files, raw_files
 from onnxport.building.inputs.plan import Plan, name_of, nearest_allowed, size_of
+from onnxport.building.inputs.text_files import each_text_as_a_file
 from onnxport.errors import InputError, OnnxportError, brief, listing
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
 
@@ -52,15 +53,22 @@ def read_samples(
     if not path.exists():
         raise InputError(f"The samples at {path} do not exist.", "Check the path.")
     samples, skipped = [], []
-    for file, contents in _walk(path, partial(_read, plan=plan, steps=steps), set()):
-        label = file.relative_to(path).as_posix() if file != path else file.name
+    for found, contents in _walk(path, partial(_read, plan=plan, steps=steps), set()):
+        name = found.relative_to(path).as_posix() if found != path else found.name
         if contents is None:
-            skipped.append(label)
+            skipped.append(name)
             continue
-        context.file_read(file)
-        for arrays in contents:
-            for sample in as_samples(label, _in_order(file, arrays, plan), plan, singly):
-                samples.append(replace(sample, feed=store.keep(sample.feed), file=file))
+        context.file_read(found)
+        entries = [(name, found, contents)]
+        if steps and steps.takes_text and steps.takes(found):
+            entries = [
+                (f"{name}:{line}", file, _raw(file, plan, steps, f"{found}:{line}") or [])
+                for line, file in each_text_as_a_file(found, store.folder)
+            ]
+        for label, file, rows in entries:
+            for arrays in rows:
+                for sample in as_samples(label, _in_order(file, arrays, plan), plan, singly):
+                    samples.append(replace(sample, feed=store.keep(sample.feed), file=file))
     if not samples:
         raise InputError(
             f"{path} holds no samples.",
@@ -91,8 +99,10 @@ def _read(file: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Contents |
         if file.suffix.lower() not in array_files.SUFFIXES:
             reader = plan.described.read_sample
             contents = reader(file) if reader else None
-            if contents is None and file.is_file() and (feed := raw_files.read(file, plan, steps)):
-                return [{f"arr_{index}": array for index, array in enumerate(feed)}]
+            if contents is None and file.is_file():
+                # The lines of a file of texts are read one by one, later.
+                has_texts = steps and steps.takes_text and steps.takes(file)
+                return [] if has_texts else _raw(file, plan, steps, str(file))
             return None if contents is None else list(contents)
         return [array_files.read(file)]
     except OnnxportError:
@@ -101,6 +111,11 @@ def _read(file: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Contents |
         raise InputError(
             f"The sample {file} cannot be read: {brief(error)}", "Save it again, or remove it."
         ) from error
+
+
+def _raw(file: Path, plan: Plan, steps: pipeline.Pipeline | None, label: str) -> Contents | None:
+    feed = raw_files.read(file, plan, steps, label)
+    return [{f"arr_{index}": array for index, array in enumerate(feed)}] if feed else None
 
 
 def _in_order(file: Path, arrays: Mapping[str, Array], plan: Plan) -> list[Array]:

@@ -22,7 +22,7 @@ from onnxport.building.steps.pixel_steps import (
 from onnxport.errors import InputError, listing
 from onnxport.spec import Feed
 
-_CALLS = ("run", "sliding_window")
+_CALLS = ("run", "sliding_window", "generate")
 _TRIAL_IMAGES = ((90, 200, 3), (200, 90, 3))
 
 
@@ -57,7 +57,7 @@ def assemble(
         reason = "--outputs leaves out the output that the answer is made from"
 
     steps = None
-    if before:
+    if before or rest[0]["kind"] == "generate":
         scaling = scaling_steps(spec) if spec.pixels else []
         steps = FileSteps(_parsed([*before, *scaling, *rest]), reason)
     is_image = spec.pixels is not None and takes_one_image(plan)

@@ -30,6 +30,8 @@ def build_model(host: Host, options: Options) -> BuiltModel:
     check = WeightsCheck(host, options, options.weights) if options.weights else None
     with activity.watching() as log:
         model = host.build_model(options)
+    if run := context.current():
+        run.origin = dict(model.origin)
     deferred.load_archives_in(model.module)
     log.require_files_unchanged()  # touching a mapped file that has shrunk would be a crash
     if check or log.reads:
@@ -78,4 +80,4 @@ def weights_record(options: Options) -> dict[str, Any]:
     # With --random-weights a plugin may still read a checkpoint, such as a backbone's.
     if len(files) > 1 or (files and options.random_weights):
         record["checkpoints"] = files
-    return record
+    return record | (run.origin if run else {})

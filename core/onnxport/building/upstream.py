@@ -1,0 +1,46 @@
+"""The part before this one, in a model of several, and the samples that it passes on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnxport._runner import network
+from onnxport._support.array_store import ArrayStore
+from onnxport.building.inputs.samples import Sample, as_samples
+from onnxport.building.prepared import PreparedModel
+from onnxport.runtimes.protocol import Runtime, active
+
+
+@dataclass(frozen=True)
+class Upstream:
+    path: Path
+    """Its verified float32 file."""
+    calls: network.Network
+    """What that takes and gives."""
+    samples: Sequence[Sample]
+    held_out: Sequence[Sample]
+    generated: Sequence[Sample]
+
+    def feeds(self, model: PreparedModel) -> bool:
+        """A part is fed by name: an input takes the upstream output or input of the same name."""
+        return any(tensor.name in model.plan.names for tensor in self.calls.outputs)
+
+    def passed_on(
+        self, samples: Sequence[Sample], model: PreparedModel, runtime: Runtime, store: ArrayStore
+    ) -> list[Sample]:
+        """For each, a sample of `model` with what this part's file gives. The rest is drawn."""
+        plan, passed = model.plan, list[Sample]()
+        names = [tensor.name for tensor in (*self.calls.inputs, *self.calls.outputs)]
+        with active(runtime, self.path):
+            for number, sample in enumerate(samples):
+                known = dict(zip(names, [*sample.feed, *runtime.infer(sample.feed)], strict=True))
+                sizes = dict(model.sizes)
+                for name, shape in zip(plan.names, plan.declared_shapes(), strict=True):
+                    given = zip(shape, known[name].shape if name in known else (), strict=False)
+                    sizes |= {dim: size for dim, size in given if isinstance(dim, str)}
+                drawn = zip(plan.names, model.draw(sizes, number), strict=True)
+                for own in as_samples(sample.label, [known.get(*pair) for pair in drawn], plan):
+                    passed.append(replace(own, feed=store.keep(own.feed), file=sample.file))
+        return passed
