@@ -269,6 +269,19 @@ def test_expressions_overrides_and_a_choice_of_network(write):
     assert result.outputs[0].shape == ["batch", 5, 64, 64, 64]
 
 
+def test_a_bundle_of_several_networks_becomes_a_set_of_parts():
+    layers = {f"{name}_def": torch.nn.Conv2d(1, 2, 3) for name in ("coarse", "fine")}
+    make_bundle(dict.fromkeys(layers, "$torch.nn.Conv2d(1, 2, 3)"), shape=(16, 16))
+    for name, layer in layers.items():
+        torch.save(layer.state_dict(), f"bundle/models/model_{name.removesuffix('_def')}.pt")
+    result = run(bundle="bundle", output="both")
+    assert result.verified and list(result.parts) == list(layers)
+    for name, layer in layers.items():
+        assert_matches(f"both/{name}.onnx", layer, torch.rand(3, 1, 16, 16))
+    with pytest.raises(InputError, match="--weights is for one network"):
+        run(bundle="bundle", weights="bundle/models/model_fine.pt")
+
+
 def test_pretrained_downloads_nothing_and_removed_arguments_are_left_out():
     swin = {"_target_": "SwinUNETR", **SMALL, "feature_size": 12, "img_size": 64, "depths": [1] * 4}
     tiny = {
@@ -280,7 +293,7 @@ def test_pretrained_downloads_nothing_and_removed_arguments_are_left_out():
     grey = "$torch.nn.Sequential(torch.nn.Conv2d(1, 3, 1), @classifier)"
     make_bundle({"swin_def": swin, "classifier": tiny, "grey_def": grey}, shape=(64, 64))
     with pytest.raises(InputError, match="--network-id: swin_def, grey_def"):
-        run(bundle="bundle", random_weights=True)
+        run(bundle="bundle", network_id="gray_def", random_weights=True)
     assert run(bundle="bundle", network_id="grey_def", random_weights=True).verified
     assert "img_size" in run(bundle="bundle", network_id="swin_def", random_weights=True).notices[0]
 

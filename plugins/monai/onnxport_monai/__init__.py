@@ -18,13 +18,26 @@ __all__ = [
     "build_model",
     "import_framework",
     "infer_with_framework",
+    "list_parts",
     "make_dummy_inputs",
     "patch_for_export",
 ]
 
 
 @onnxport.hookimpl
-def build_model(options: Options) -> onnxport.Model:
+def list_parts(options: Options) -> list[str] | None:
+    if not options.bundle:
+        return None
+    import_monai()
+    from onnxport_monai import bundle
+
+    networks = bundle.chosen_networks(options)
+    return networks if len(networks) > 1 else None
+
+
+@onnxport.hookimpl
+def build_model(options: Options, part: str | None = None) -> onnxport.Model:
+    options = options.model_copy(update={"network_id": part}) if part else options
     import_monai()
     from onnxport_monai import bundle, flexible_unet, networks, steps, workflow
     from onnxport_monai.head import Head

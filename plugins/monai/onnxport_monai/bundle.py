@@ -28,7 +28,7 @@ def load(options: Options) -> Source:
     assert options.bundle is not None
     files = bundle_files.open_bundle(options.bundle, options.bundle_config)
     config = onnxport.read_settings(files.config)
-    network_id = _network_id(config, options.network_id)
+    network_id = _network_ids(config, options.network_id)[0]
     with compatibility.building(f"The bundle's {network_id}", options):
         # `scripts` is imported only if the network needs it, as it often requires more packages.
         sys.path.insert(0, str(files.root))
@@ -66,17 +66,29 @@ def load(options: Options) -> Source:
     )
 
 
-def _network_id(config: dict[str, Any], chosen: str | None) -> str:
+def chosen_networks(options: Options) -> list[str]:
+    assert options.bundle is not None
+    files = bundle_files.open_bundle(options.bundle, options.bundle_config)
+    networks = _network_ids(onnxport.read_settings(files.config), options.network_id)
+    if len(networks) > 1 and options.weights:
+        raise InputError(
+            f"--weights is for one network, and not for {', '.join(networks)}.",
+            "Choose one with --network-id.",
+        )
+    return networks
+
+
+def _network_ids(config: dict[str, Any], chosen: str | None) -> list[str]:
     networks = [key for key in config if key.endswith("_def")]
     networks = networks or [key for key in _USUAL_IDS if key in config][:1]
-    if chosen in config:
-        return str(chosen)
-    if not chosen and ("network_def" in networks or len(networks) == 1):
-        return "network_def" if "network_def" in networks else networks[0]
-    raise InputError(
-        f"The bundle has no {chosen or 'network_def'}.",
-        f"Choose its network with --network-id: {', '.join(networks or config)}.",
-    )
+    usual = ["network_def"] if "network_def" in networks or not networks else networks
+    wanted = list(dict.fromkeys(name.strip() for name in chosen.split(","))) if chosen else usual
+    for name in (name for name in wanted if name not in config):
+        raise InputError(
+            f"The bundle has no {name}.",
+            f"Choose its network with --network-id: {', '.join(networks or config)}.",
+        )
+    return wanted
 
 
 def _parser(config: dict[str, Any], root: Path, overrides: dict[str, Any]) -> Any:

@@ -25,7 +25,9 @@ class Options(onnxport.Options):
     opset: int = Field(15, ge=7)
     bundle: Path | None = Field(None, description="A bundle's folder or zip file.")
     bundle_config: Path | None = Field(None, description="Its config, if not configs/inference.*")
-    network_id: str | None = Field(None, description="Its network, if not network_def.")
+    network_id: str | None = Field(
+        None, description="Its network, if not network_def; or several, with commas."
+    )
     override: list[str] = Field(
         [], description="KEY=VALUE in its config, such as a#b=1. Repeatable."
     )
