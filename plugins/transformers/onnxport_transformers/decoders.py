@@ -1,0 +1,117 @@
+"""Generating models as modules whose cache of keys and values is plain inputs and outputs."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+Layers = list[dict[str, Tensor]]
+"""For each layer its `key` and `value`, as [batch, heads, tokens, features]."""
+
+
+def _as_cache(layers: Layers) -> DynamicCache:
+    """It keeps every token, also for a sliding window, which the mask then applies."""
+    cache = DynamicCache()
+    for index, layer in enumerate(layers):
+        # `update` would copy each tensor on every call.
+        cache.update(layer["key"][:, :, :0], layer["value"][:, :, :0], index)
+        held: Any = cache.layers[index]
+        held.keys, held.values = layer["key"], layer["value"]
+    return cache
+
+
+def _as_layers(cache: Any) -> Layers:
+    return [{"key": layer.keys, "value": layer.values} for layer in cache.layers]
+
+
+def _takes(model: nn.Module, name: str) -> bool:
+    return name in inspect.signature(model.forward).parameters
+
+
+def _logits(model: nn.Module, cache: Any, **inputs: Any) -> Tensor:
+    """Those of the next token."""
+    # The models differ in what they call it.
+    inputs["past_key_values" if _takes(model, "past_key_values") else "cache"] = cache
+    inputs |= {"logits_to_keep": 1} if _takes(model, "logits_to_keep") else {}
+    return model(**inputs, use_cache=True, return_dict=True).logits[:, -1]
+
+
+class CausalDecoder(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, past_mask: Tensor, past: Layers
+    ) -> tuple[Tensor, Layers]:
+        cache, mask = _as_cache(past), torch.cat([past_mask, attention_mask], 1)
+        inputs = {"input_ids": input_ids, "attention_mask": mask}
+        if _takes(self.model, "position_ids"):
+            positions = past_mask.sum(1, keepdim=True) + attention_mask.cumsum(1) - 1
+            inputs["position_ids"] = positions * attention_mask
+        return _logits(self.model, cache, **inputs), _as_layers(cache)
+
+
+class Encoder(nn.Module):
+    """Gives the keys and values of the decoder's cross-attention, so that they are made once.
+
+    Only the decoder knows how to make them, so it runs on one token. The rest of its work leads to
+    no output, and is not in the file.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.width = model, model.get_decoder().config.hidden_size
+
+    def forward(self, **inputs: Tensor) -> Layers:
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        token = next(iter(inputs.values())).flatten(1)[:, :1]
+        start = torch.zeros_like(token, dtype=torch.int64)
+
+        def without_query(module: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+            """An attention reads the batch size off its query, which would keep all before it."""
+            blank = start[:, :, None].float().expand(-1, -1, self.width)
+            return ((blank, *given[1:]), named) if given else ((), named | {"hidden_states": blank})
+
+        with ExitStack() as hooks:
+            for module in filter(_attends_to_the_encoder, self.model.get_decoder().modules()):
+                hooks.enter_context(
+                    module.register_forward_pre_hook(without_query, with_kwargs=True)
+                )
+            _logits(self.model, cache, decoder_input_ids=start, **inputs)
+        return _as_layers(cache.cross_attention_cache)
+
+
+def _attends_to_the_encoder(module: nn.Module) -> bool:
+    sources = ("key_value_states", "encoder_hidden_states")
+    return _takes(module, "hidden_states") and any(_takes(module, name) for name in sources)
+
+
+class Decoder(nn.Module):
+    def __init__(self, model: nn.Module, encoder_width: int) -> None:
+        super().__init__()
+        self.model, self.encoder_width = model, encoder_width
+
+    def forward(
+        self,
+        decoder_input_ids: Tensor,
+        cross: Layers,
+        past: Layers,
+        attention_mask: Tensor | None = None,
+    ) -> tuple[Tensor, Layers]:
+        cache = EncoderDecoderCache(_as_cache(past), _as_cache(cross))
+        keys = cross[0]["key"]
+        # With those keys and values at hand, only the shape of the encoder's output is read.
+        encoded: Any = keys[:, 0, :, :1].expand(-1, -1, self.encoder_width)
+        inputs: dict[str, Any] = (
+            {} if attention_mask is None else {"attention_mask": attention_mask}
+        )
+        inputs["encoder_outputs"] = BaseModelOutput(encoded)
+        logits = _logits(self.model, cache, decoder_input_ids=decoder_input_ids, **inputs)
+        return logits, _as_layers(cache.self_attention_cache)

@@ -1,0 +1,140 @@
+"""Finds a model on the hub or in a folder, and loads its pieces."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from huggingface_hub import errors
+
+from onnxport import InputError
+from onnxport_transformers.options import Options
+
+# Eager attention is plain arithmetic, and takes no shortcut for a mask without padding.
+# Batched experts are chosen by indexing, and not by a loop over those that some token needs.
+LOADING: dict[str, Any] = {
+    "dtype": torch.float32,
+    "attn_implementation": "eager",
+    "experts_implementation": "batched_mm",
+}
+NO_PROCESSOR = "Save it beside the model, or name the one that it was trained with in --processor."
+
+
+@dataclass
+class Source:
+    options: Options
+    name: str
+    commit: str | None
+    """None for a folder. Every file comes from this commit, even if its branch moves meanwhile."""
+    missing_weights: list[str] = field(default_factory=list)
+
+    @classmethod
+    def find(cls, options: Options) -> Source:
+        folder = Path(options.model).expanduser()
+        if folder.is_file():
+            raise InputError(f"{folder} is a file.", "Name the folder that holds config.json.")
+        if not (folder / "config.json").is_file():
+            if folder.is_dir():
+                raise InputError(
+                    f"{folder} has no config.json.", "Name the folder that save_pretrained wrote."
+                )
+            return cls(options, options.model, _commit_on_the_hub(options.model, options.revision))
+        if options.revision:
+            raise InputError(f"{folder} is a folder, which has no revisions.", "Drop --revision.")
+        return cls(options, str(folder), None)
+
+    @property
+    def origin(self) -> dict[str, str]:
+        if self.commit:
+            return {"source": "hub", "name": self.name, "revision": self.commit}
+        folder, digest = Path(self.name).resolve(), hashlib.sha256()
+        for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+            with path.open("rb") as stream:
+                hashlib.file_digest(stream, lambda: digest)
+        return {"source": "folder", "name": folder.name, "sha256": digest.hexdigest()}
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"revision": self.commit, "trust_remote_code": self.options.trust_remote_code}
+
+    @cached_property
+    def config(self) -> Any:
+        with self.loading("config", "Check config.json, or upgrade transformers."):
+            return transformers.AutoConfig.from_pretrained(self.name, **self.keywords)
+
+    def has_file(self, name: str) -> bool:
+        with self.loading(name):
+            found = transformers.utils.cached_file(
+                self.name, name, revision=self.commit, _raise_exceptions_for_missing_entries=False
+            )
+        return found is not None
+
+    def model(self, model_class: Any) -> Any:
+        with self.loading("weights"):
+            model, report = model_class.from_pretrained(
+                self.name, output_loading_info=True, **LOADING, **self.keywords
+            )
+        self.missing_weights = sorted(report["missing_keys"])
+        body = f"{model.base_model_prefix}." if model.base_model is not model else ""
+        head = [name for name in self.missing_weights if not name.startswith(body)]
+        if head:
+            raise InputError(
+                f"{self.name} is not trained for this task: it has no {head[0]}.",
+                "Name a model that is, or another --task.",
+            )
+        return model
+
+    def processor(self, what: str, auto_class: Any, **keywords: Any) -> Any:
+        other = self.options.processor
+        keywords |= self.keywords | ({"revision": None} if other else {})
+        with self.loading(what, NO_PROCESSOR):
+            return auto_class.from_pretrained(other or self.name, **keywords)
+
+    @contextmanager
+    def loading(self, what: str, fix: str = "Download or save the model again.") -> Iterator[None]:
+        """The libraries raise errors of every type for a missing or damaged file."""
+        try:
+            yield
+        except Exception as error:
+            if "trust_remote_code" in str(error) and not self.options.trust_remote_code:
+                raise InputError(
+                    f"{self.name} comes with code of its own, which was not run.",
+                    "Read that code, and pass --trust-remote-code if you trust it.",
+                ) from error
+            reason = str(error).strip().split("\n")[0].split(". ")[0].removesuffix(".")
+            fix = "Install what it names." if isinstance(error, ImportError) else fix
+            raise InputError(f"Cannot load the {what} of {self.name}: {reason}.", fix) from error
+
+
+def _commit_on_the_hub(name: str, revision: str | None) -> str:
+    try:
+        config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+    except errors.HFValidationError as error:
+        raise InputError(f"There is no folder {name}.", "Check the path.") from error
+    except errors.GatedRepoError as error:
+        fix = "Accept its terms on the hub, and log in with: hf auth login"
+        raise InputError(f"{name} is gated.", fix) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"{name} has no revision {revision}.", "Check --revision.") from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise InputError(f"{name} has no config.json.", "Name a model of transformers.") from error
+    except Exception as error:
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        if response is not None and response.status_code in (401, 403, 404):
+            raise InputError(
+                f"There is no folder {name}, and the hub gives you no such model.",
+                "Check the name and --revision. For a private one, log in with: hf auth login",
+            ) from error
+        raise InputError(
+            f"{name} is no folder and is not in the cache, and the hub cannot be reached.",
+            "Check the network and HF_HUB_OFFLINE, or name a folder.",
+        ) from error
+    return Path(config).parent.name

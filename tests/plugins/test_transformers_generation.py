@@ -1,0 +1,179 @@
+"""The tasks that generate. The runner's tokens are held to those of `generate()`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import skimage.data
+import soundfile
+import tiny_transformers as tiny
+import torch
+import transformers
+from PIL import Image
+from transformers_census import SETTINGS
+
+import onnxport
+import onnxport_runner
+from helpers import interface, run_file
+from onnxport import ExportError, VerificationError
+from onnxport_runner import BadFile, BadModel
+from onnxport_transformers import decoders
+
+PROMPTS = ["Once upon a time, far away", "Hi", "Zürich → 東京"]
+
+
+def saved(auto_class, model_type, **generation):
+    folder = tiny.save(Path(model_type), auto_class, model_type, **SETTINGS.get(model_type, {}))
+    model = getattr(transformers, f"AutoModel{auto_class}").from_pretrained(folder)
+    vars(model.generation_config).update(generation)
+    model.generation_config._from_model_config = False
+    model.generation_config.save_pretrained(folder)
+    return model
+
+
+def exported(folder, output="model.onnx", **options):
+    result = onnxport.run("transformers", model=str(folder), output=output, **options)
+    assert result.verified and result.answers.tokens >= 48 and not result.answers.caveats
+    return result
+
+
+def ids_of(text):
+    return tiny.tokenizer()(text, return_tensors="pt")
+
+
+@pytest.fixture(scope="module")
+def mistral(tmp_path_factory):
+    """Its window of 16 tokens slides within each of these tests."""
+    folder = tiny.save(tmp_path_factory.mktemp("mistral"), "ForCausalLM", "mistral")
+    return transformers.AutoModelForCausalLM.from_pretrained(folder), exported(
+        folder, folder / "model.onnx"
+    ).path
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    folder = tiny.save(tmp_path_factory.mktemp("t5"), "ForSeq2SeqLM", "t5")
+    return folder, exported(folder, tmp_path_factory.mktemp("sets") / "t5").path
+
+
+def test_a_continuation_is_generate_s_up_to_the_model_s_limit(mistral):
+    model, path = mistral
+    predict = onnxport_runner.load(path, max_new_tokens=500)
+    for prompt in PROMPTS:
+        given = ids_of(prompt)
+        wanted = model.generate(**given, max_length=tiny.POSITIONS)[0, given.input_ids.shape[1] :]
+        assert predict(prompt)["tokens"] == wanted.tolist()
+    with pytest.raises(BadFile, match="the model takes 128"):
+        predict("a" * 200)
+    with pytest.raises(BadFile, match="no room"):
+        predict("a" * 126)
+
+
+def test_the_file_alone_decodes_a_left_padded_batch(mistral):
+    """This loop shares no code with the runner's."""
+    model, path = mistral
+    batch = tiny.tokenizer(padding_side="left")(PROMPTS, padding=True, return_tensors="pt")
+    wanted = model.generate(**batch, max_new_tokens=30, eos_token_id=None)[:, -30:]
+    tokens, mask = batch.input_ids.numpy(), batch.attention_mask.numpy()
+    shapes = [shape for name, shape in interface(path).items() if name.startswith("past.")]
+    past = [np.zeros((3, heads, 0, width), np.float32) for _, heads, _, width in shapes]
+    seen = mask[:, :0]
+    for expected in wanted.T.tolist():
+        logits, *past = run_file(path, tokens, mask, seen, *past)
+        seen, tokens, mask = np.hstack([seen, mask]), logits.argmax(1)[:, None], mask[:, -1:]
+        assert tokens.ravel().tolist() == expected
+
+
+def test_the_generation_config_is_followed_or_named():
+    first = saved("ForCausalLM", "gpt2").generate(**ids_of("Hi"), max_new_tokens=9)[0, 4:].tolist()
+    followed = {"suppress_tokens": first[:1], "forced_eos_token_id": tiny.END, "max_new_tokens": 30}
+    model = saved("ForCausalLM", "gpt2", **followed, repetition_penalty=1.3, num_beams=2)
+    assert "num_beams, repetition_penalty" in " ".join(exported("gpt2").notices)
+    with pytest.warns(UserWarning, match="does not follow num_beams, repetition_penalty"):
+        own = onnxport_runner.load("model.onnx")("Hi")["tokens"]
+    wanted = model.generate(**ids_of("Hi"), num_beams=1, repetition_penalty=1.0)[0, 4:].tolist()
+    assert own == wanted and own[0] != first[0] and own[-1] == tiny.END
+
+
+def test_a_decoder_that_counts_padding_as_positions_is_refused(monkeypatch):
+    """The file is right about that module, and so is each prompt alone."""
+    saved("ForCausalLM", "gpt2")
+    takes = decoders._takes
+    monkeypatch.setattr(
+        decoders, "_takes", lambda m, name: name != "position_ids" and takes(m, name)
+    )
+    with pytest.raises(VerificationError, match="In a padded batch") as refusal:
+        exported("gpt2")
+    assert "--dynamic batch,1..1" in str(refusal.value)
+    result = onnxport.run("transformers", model="gpt2", output="alone.onnx", dynamic=["batch,1..1"])
+    assert result.answers.caveats == ["Generation was not compared in a padded batch."]
+
+
+def test_a_model_whose_state_is_no_keys_and_values_is_refused():
+    saved("ForCausalLM", "mamba")
+    with pytest.raises(ExportError, match="does not work with a cache of only keys and values"):
+        exported("mamba")
+
+
+def test_an_encoder_and_a_decoder_answer_as_generate_does(t5):
+    folder, path = t5
+    model, predict = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(folder),
+        onnxport_runner.load(path, max_new_tokens=60),
+    )
+    for prompt in (*PROMPTS, "long " * 60):
+        wanted = model.generate(**ids_of(prompt), max_new_tokens=60)[0, 1:]
+        answer = predict(prompt)
+        assert answer["tokens"] == wanted.tolist()
+        assert answer["text"] == tiny.tokenizer().decode(wanted, skip_special_tokens=True)
+    with pytest.raises(BadModel, match="needs its encoder"):
+        onnxport_runner.load(path / "decoder.onnx")
+
+
+def test_a_set_is_verified_again_and_a_wrong_part_is_named(t5):
+    folder, path = t5
+    assert onnxport.verify(path, "transformers", model=str(folder)).answers.checked
+    decoder = onnx.load(shutil.copytree(path, Path("changed")) / "decoder.onnx")
+    weight = next(tensor for tensor in decoder.graph.initializer if len(tensor.dims) == 2)
+    weight.raw_data = (onnx.numpy_helper.to_array(weight) * np.float32(1.01)).tobytes()
+    onnx.save(decoder, "changed/decoder.onnx")
+    with pytest.raises(VerificationError, match="In the part decoder"):
+        onnxport.verify("changed", "transformers", model=str(folder))
+
+
+def test_whisper_picks_its_language_and_makes_the_cross_attention_once():
+    special = {"lang_to_id": {"<|en|>": 250, "<|de|>": 251}, "task_to_id": {"transcribe": 252}}
+    special |= {"no_timestamps_token_id": 259, "is_multilingual": True, "task": "transcribe"}
+    model = saved("ForSpeechSeq2Seq", "whisper", **special, max_new_tokens=40)
+    exported("whisper", "parts")
+    assert json.loads(Path("parts/parts.json").read_text())["parts"] == ["encoder", "decoder"]
+    nodes = {
+        part: " ".join(n.name for n in onnx.load(f"parts/{part}.onnx").graph.node)
+        for part in ("encoder", "decoder")
+    }
+    assert "encoder_attn/k_proj" in nodes["encoder"] and "embed_tokens" not in nodes["encoder"]
+    assert "encoder_attn/k_proj" not in nodes["decoder"]
+
+    sound, predict = np.sin(np.arange(30_000) ** 1.3 / 50) / 2, onnxport_runner.load("parts")
+    soundfile.write("sound.wav", sound, 16000, "FLOAT")
+    extractor = transformers.AutoFeatureExtractor.from_pretrained("whisper")
+    features = extractor(sound, sampling_rate=16000, return_tensors="pt")
+    wanted = model.generate(**features, return_dict_in_generate=True).sequences[0, 4:].tolist()
+    assert predict("sound.wav")["tokens"] == wanted
+    with pytest.raises(BadFile, match=r"it lasts 3\.8 s, and the model takes 3 s"):
+        predict(np.tile(sound, 2))
+
+
+def test_an_image_is_read_as_generate_reads_it():
+    model = saved("ForImageTextToText", "vision-encoder-decoder", max_new_tokens=30)
+    exported("vision-encoder-decoder", "parts")
+    image = Image.fromarray(skimage.data.text()).convert("RGB")
+    pixels = transformers.ViTImageProcessorPil(size=tiny.SIDE)(image, return_tensors="pt")
+    with torch.no_grad():
+        assert (
+            onnxport_runner.load("parts")(image)["tokens"]
+            == model.generate(**pixels)[0, 1:].tolist()
+        )
