@@ -98,7 +98,7 @@ def judge(case: Case, files: dict[str, Path], load: Callable[[Path], Run]) -> di
     for feed in case.held_out:
         for name, run in runs.items():
             started = time.perf_counter()
-            outputs[name].append(run(feed))
+            outputs[name].append(run(feed).ravel())
             times[name].append(time.perf_counter() - started)
     expected, cells = np.array(outputs["float32"]), {}
     for name, rows in outputs.items():
