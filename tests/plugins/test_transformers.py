@@ -178,6 +178,17 @@ def test_an_image_s_features_are_the_pooled_output(photo):
     np.testing.assert_allclose(answer["embedding"], wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("auto_class", "model_type", "task"),
+    [
+        ("ForImageClassification", "vit", "image-feature-extraction"),
+        ("ForMaskedLM", "bert", "sentence-embedding"),
+    ],
+)
+def test_a_checkpoint_without_a_pooler_gives_embeddings(auto_class, model_type, task):
+    exported(saved(auto_class, model_type), task=task)
+
+
 def test_boxes_are_those_of_the_pipeline(photo):
     model = transformers.AutoModelForObjectDetection.from_pretrained(
         saved("ForObjectDetection", "detr")

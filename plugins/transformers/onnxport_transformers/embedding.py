@@ -28,14 +28,14 @@ class SentenceEncoder(nn.Module):
 class ImageEncoder(nn.Module):
     """Gives the pooled output, or the first token of a model that has no trained one."""
 
-    def __init__(self, model: Any, may_pool: bool) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self.may_pool = model, may_pool
+        self.model = model
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         encode = getattr(self.model, "get_image_features", self.model)
         outputs = encode(pixel_values=pixel_values, return_dict=True)
-        if self.may_pool and "pooler_output" in outputs:
+        if "pooler_output" in outputs:
             return outputs.pooler_output.flatten(1)
         return outputs.last_hidden_state[:, 0]
 
@@ -53,6 +53,7 @@ def of_sentences(source: Source) -> Part:
     body = model.transformers_model
     # sentence-transformers does not tell which weights were missing.
     source.model(type(body))
+    source.drop_untrained_pooler(body)
     body.config.use_cache = False
     if other:
         model[0].processor = texts.load_tokenizer(source)
@@ -77,7 +78,7 @@ def of_sentences(source: Source) -> Part:
 
 
 def of_images(source: Source, model: Any, preparation: Preparation) -> Part:
-    module = ImageEncoder(model, not any("pooler" in name for name in source.missing_weights))
+    module = ImageEncoder(model)
 
     def answer(image: Any) -> dict[str, Any]:
         return {"embedding": module(preparation.process(image)["pixel_values"])[0].numpy()}

@@ -92,6 +92,12 @@ class Source:
             )
         return model
 
+    def drop_untrained_pooler(self, model: Any) -> None:
+        """An encoder runs its pooler even where nothing reads it, and a checkpoint may lack it."""
+        for name, module in list(model.named_modules()):
+            if f"{name}.pooler.dense.weight".removeprefix(".") in self.missing_weights:
+                module.pooler = None
+
     def processor(self, what: str, auto_class: Any, **keywords: Any) -> Any:
         other = self.options.processor
         keywords |= self.keywords | ({"revision": None} if other else {})

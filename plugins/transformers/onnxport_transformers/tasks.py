@@ -38,6 +38,8 @@ class Task:
         if self is _SENTENCES:
             return embedding.of_sentences(source)
         model = source.model(getattr(transformers, self.auto_class))
+        if self.has_encoder or self is _FEATURES:
+            source.drop_untrained_pooler(model)
         preparation = self.prepare(source, model)
         head = self.head or (generation.encoder if part == "encoder" else generation.decoder)
         return head(source, model, preparation)
