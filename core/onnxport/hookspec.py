@@ -42,8 +42,8 @@ def list_parts(options: Options) -> Sequence[str] | None:
     """Name the parts of a model that has several, upstream ones first. Optional.
 
     Each is then built, exported and verified like a model of its own, and all are written into one
-    folder. An input with the name of an output of the part before it is also tried on what that
-    part's file really gives, and so is one with the name of that part's input.
+    folder. A part that has an input with the name of an output of the part before it is also tried
+    on what that part's file really gives, and on those of its inputs that it shares by name.
 
     Called once, before all else. Return None for a model of one part.
     """

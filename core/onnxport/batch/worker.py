@@ -30,13 +30,15 @@ def _export(job: Job) -> Outcome:
     with chdir(job.folder):
         host = job.recipe.host()
         result = run_recipe(job.recipe, host, run)
-        # This imports onnx, which `onnxport batch --help` must not.
+        # These import NumPy and onnx, which `onnxport batch --help` must not.
+        from onnxport._runner.parts import LIST_NAME
         from onnxport.graph.store import data_files
 
         options = host.options_class._parse(job.options)
         written = [path.absolute() for path in preflight.destinations(options, True).values()]
         for file in (part.path for part in result.parts.values() or [result] if part.path):
             written += [file.absolute(), *data_files(file.resolve())]
+        written += [result.path.absolute() / LIST_NAME] if result.path and result.parts else []
         read = {*opened, *state.imported(), *map(Path.absolute, run.files_read)} - set(job.sources)
         result = _with_absolute_paths(result)
     outcome = Outcome(job.name, result.status, "", result.seconds, result.to_dict())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -70,11 +69,14 @@ class Host:
         return bool(self._of(hook))
 
     def with_parts(self, options: Options) -> Host:
+        # The runner imports NumPy, which `onnxport run --help` must not.
+        from onnxport._runner.parts import is_valid_name
+
         host = copy.copy(self)
         host.parts = (
             HookCall("list_parts", self._of("list_parts"), {"options": options}).run() or ()
         )
-        is_list = isinstance(host.parts, list | tuple) and all(map(_is_name, host.parts))
+        is_list = isinstance(host.parts, list | tuple) and all(map(is_valid_name, host.parts))
         if not is_list or len({name.lower() for name in host.parts}) < len(host.parts):
             raise InputError(
                 f"list_parts of the plugin {self.adapter.name} gave {host.parts!r}.",
@@ -140,10 +142,6 @@ class Host:
 
     def _of(self, hook: str) -> list[Implementation]:
         return [found for found in self._implementations if found.hook == hook]
-
-
-def _is_name(name: object) -> bool:
-    return isinstance(name, str) and re.fullmatch(r"\w[\w-]*", name) is not None
 
 
 def implementations(plugin: Plugin) -> set[str]:

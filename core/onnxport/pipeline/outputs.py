@@ -45,7 +45,8 @@ def export(
     concluded = parts.conclude_each(host, export_part)
     *_, last = concluded.values()
     if last.error and last.run and not trial:
-        with context.recording(replace(last.run, notices=[])):
+        whole = context.current() or last.run
+        with context.recording(replace(last.run, notices=whole.notices, on_write=whole.on_write)):
             write(last, options.output_path())  # This only writes the file of --keep-failed.
     elif not trial:
         parts.require_each_axis_found(options, concluded)
@@ -64,7 +65,10 @@ def verify(
         path = files[str(own.part)]
         return verify_file(path, own, options, targets, _folder_of(own, folder), upstream)
 
-    return parts.as_one(parts.conclude_each(host, verify_part), existing)
+    concluded = parts.conclude_each(host, verify_part)
+    if not any(conclusion.error for conclusion in concluded.values()):
+        parts.require_each_axis_found(options, concluded)
+    return parts.as_one(concluded, existing)
 
 
 def _folder_of(host: Host, folder: Path) -> Path:

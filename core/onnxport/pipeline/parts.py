@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from onnxport._runner import errors, parts
 from onnxport._support import context
-from onnxport._support.files import folders
+from onnxport._support.files import folders, writing
 from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.errors import InputError, OnnxportError
 from onnxport.graph.store import data_files
@@ -50,12 +50,15 @@ def require_each_axis_found(options: Options, concluded: dict[str, Conclusion]) 
 
 def check_destination(options: Options, names: Sequence[str]) -> None:
     usual = Options._parse({})
-    given = (name for name in _FOR_ONE_FILE if getattr(options, name) != getattr(usual, name))
-    for option in given:
+    if given := [name for name in _FOR_ONE_FILE if getattr(options, name) != getattr(usual, name)]:
         raise InputError(
-            f"{flag_of(option)} is for one file, and this model has the parts {', '.join(names)}.",
+            f"{flag_of(given[0])} is for one file, and the model has the parts {', '.join(names)}.",
             "Drop it.",
         )
+    if options.keep_failed:
+        writing.require_writable(options.keep_failed, "--keep-failed")
+        if options.keep_failed.exists() and not options.clobber:
+            raise writing.already_exists(options.keep_failed)
     folder = folder_for(options)
     folders.require_replaceable(folder, _is_of_a_set(folder), options.clobber)
     for path in (options.report, options.save_recipe, options.keep_failed):

@@ -60,7 +60,12 @@ def execute(host: Host, options: Options, run: RunContext, existing: Path | None
     run.files_read += [Path(plugin.reference) for plugin in host.plugins if plugin.folder]
     run.files_read += [existing] if existing else []
     with context.recording(run):
-        host = _with_parts(host, options)
+        try:
+            host = _with_parts(host, options)
+        except OnnxportError as error:
+            preflight.check_destinations(options, writes_model=False)
+            failed = Conclusion.failed(host.adapter.name, error)
+            return conclude(failed, host, options, run, time.monotonic() - started, not existing)
         preflight.check_destinations(options, writes_model=not (existing or host.parts))
         if host.parts and not existing:
             from onnxport.pipeline import parts
@@ -97,7 +102,7 @@ def _run_once(
 def _run_stages(
     host: Host, options: Options, existing: Path | None, trial: Suggestion | None
 ) -> Conclusion:
-    preflight.check_options(options, writes_model=not existing)
+    preflight.check_options(options, writes_model=not (existing or host.parts))
     try:
         with (
             tempfile.TemporaryDirectory(prefix="onnxport-") as folder,

@@ -83,9 +83,9 @@ def _network_ids(config: dict[str, Any], chosen: str | None) -> list[str]:
     networks = networks or [key for key in _USUAL_IDS if key in config][:1]
     usual = ["network_def"] if "network_def" in networks or not networks else networks
     wanted = list(dict.fromkeys(name.strip() for name in chosen.split(","))) if chosen else usual
-    for name in (name for name in wanted if name not in config):
+    if absent := [name for name in wanted if name not in config]:
         raise InputError(
-            f"The bundle has no {name}.",
+            f"The bundle has no {absent[0]}.",
             f"Choose its network with --network-id: {', '.join(networks or config)}.",
         )
     return wanted
