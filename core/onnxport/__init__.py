@@ -11,7 +11,7 @@ from onnxport.version import __version__
 
 if TYPE_CHECKING:
     from onnxport._support.arguments import parse_assignments, unquote_numbers
-    from onnxport._support.context import notice
+    from onnxport._support.context import file_read, notice
     from onnxport._support.files.archives import open_archive
     from onnxport._support.files.documents import read_settings
     from onnxport._support.files.labels import read_labels
@@ -50,6 +50,7 @@ __all__ = [
     "VerificationError",
     "__version__",
     "export",
+    "file_read",
     "hookimpl",
     "import_code",
     "load_weights",
@@ -78,7 +79,7 @@ _HOMES = {
     "host.usercode": ("import_code",),
     "building.inputs.example_file": ("read_example",),
     "building.inputs.syntax": ("parse_shape",),
-    "_support.context": ("notice",),
+    "_support.context": ("file_read", "notice"),
     "options": ("Flag", "Options"),
     "result": ("Result",),
     "runtimes.targets.base": ("TargetRuntime",),

@@ -1,4 +1,4 @@
-"""Runs a file made by onnxport on raw images, videos and volumes, by the steps that it records.
+"""Runs a file made by onnxport on raw inputs, such as images or texts, by its own steps.
 
 The names in `__all__` are the whole public API. All imports inside this package are relative,
 because onnxport carries a copy of it under another name.

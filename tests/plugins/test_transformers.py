@@ -18,7 +18,7 @@ import torch
 import transformers
 from PIL import Image
 from scipy.signal import resample_poly
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers_census import SETTINGS
 
 import onnxport
@@ -139,6 +139,35 @@ def test_a_reranker_is_checked_on_pairs_and_keeps_its_activation(write):
     assert predict(pairs[3])["score"] == pytest.approx(wanted, abs=1e-4)
 
 
+@pytest.mark.parametrize("activation", [torch.nn.Identity(), torch.nn.Tanh()])
+def test_a_saved_cross_encoder_scores_as_it_predicts(activation):
+    folder = saved("ForSequenceClassification", "bert", id2label={0: "score"})
+    CrossEncoder(str(folder), activation_fn=activation, max_length=40).save("reranker")
+    pair = ("a question?", "an answer, " * 9)
+    (wanted,) = CrossEncoder("reranker").predict([pair])
+    assert exported("reranker")(pair)["score"] == pytest.approx(wanted, abs=1e-5)
+
+
+def test_a_long_text_is_cut_on_the_tokenizer_s_side():
+    tiny.tokenizer(truncation_side="left").save_pretrained(saved("", "bert"))
+    text = " ".join(map(str, range(500, 600)))
+    own = exported("bert", task="sentence-embedding")(text)["embedding"]
+    np.testing.assert_allclose(own, SentenceTransformer("bert").encode(text), atol=1e-5)
+    tiny.tokenizer().save_pretrained("bert")
+    with pytest.raises(VerificationError, match="token ids are others"):
+        onnxport.verify("model.onnx", "transformers", model="bert", task="sentence-embedding")
+
+
+@pytest.mark.parametrize(
+    "options", [{"report": "bert/config.json"}, {"output": "bert/model.safetensors"}]
+)
+def test_no_file_of_the_model_is_overwritten(options):
+    before = {path: path.read_bytes() for path in saved("", "bert").iterdir()}
+    with pytest.raises(InputError, match="would overwrite"):
+        onnxport.run("transformers", model="bert", task="sentence-embedding", **options)
+    assert {path: path.read_bytes() for path in before} == before
+
+
 def test_texts_serve_int8(write):
     write("texts.txt", "\n".join(f"line {n * 7919} " + "of words " * (n % 4) for n in range(40)))
     options = {"samples": "texts.txt", "precision": "int8", "output": "model.onnx"}
@@ -149,8 +178,9 @@ def test_texts_serve_int8(write):
     assert own @ wanted > 0.99 * np.linalg.norm(own) * np.linalg.norm(wanted)
 
 
-def test_entities_are_those_of_the_pipeline():
-    predict = exported(saved("ForTokenClassification", "bert"))
+@pytest.mark.parametrize("labels", [tiny.LABELS, ["O", "B-PER", "I-PER", "E-PER", "S-WORK-OF-ART"]])
+def test_entities_are_those_of_the_pipeline(labels):
+    predict = exported(saved("ForTokenClassification", "bert", id2label=dict(enumerate(labels))))
     theirs = transformers.pipeline("token-classification", "bert", aggregation_strategy="simple")
     own = [(e["label"], e["start"], e["end"]) for e in predict(TEXTS[2])["entities"]]
     assert own and own == [(e["entity_group"], e["start"], e["end"]) for e in theirs(TEXTS[2])]

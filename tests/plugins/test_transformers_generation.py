@@ -89,27 +89,44 @@ def test_the_file_alone_decodes_a_left_padded_batch(mistral):
 
 def test_the_generation_config_is_followed_or_named():
     first = saved("ForCausalLM", "gpt2").generate(**ids_of("Hi"), max_new_tokens=9)[0, 4:].tolist()
-    followed = {"suppress_tokens": first[:1], "forced_eos_token_id": tiny.END, "max_new_tokens": 30}
+    followed = {"suppress_tokens": first[:1], "forced_eos_token_id": tiny.END, "max_length": 30}
     model = saved("ForCausalLM", "gpt2", **followed, repetition_penalty=1.3, num_beams=2)
-    assert "num_beams, repetition_penalty" in " ".join(exported("gpt2").notices)
+    assert "num_beams, repetition_penalty, max_length" in " ".join(exported("gpt2").notices)
     with pytest.warns(UserWarning, match="does not follow num_beams, repetition_penalty"):
         own = onnxport_runner.load("model.onnx")("Hi")["tokens"]
-    wanted = model.generate(**ids_of("Hi"), num_beams=1, repetition_penalty=1.0)[0, 4:].tolist()
+    greedy = {"num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": 30}
+    wanted = model.generate(**ids_of("Hi"), **greedy)[0, 4:].tolist()
     assert own == wanted and own[0] != first[0] and own[-1] == tiny.END
 
 
-def test_a_decoder_that_counts_padding_as_positions_is_refused(monkeypatch):
-    """The file is right about that module, and so is each prompt alone."""
-    saved("ForCausalLM", "gpt2")
+@pytest.fixture
+def without_positions(monkeypatch):
+    """The file is right about such a module, and so is each prompt alone."""
     takes = decoders._takes
     monkeypatch.setattr(
         decoders, "_takes", lambda m, name: name != "position_ids" and takes(m, name)
     )
+
+
+def test_a_decoder_that_counts_padding_as_positions_is_refused(without_positions, write):
+    saved("ForCausalLM", "gpt2")
+    write("even.txt", "one\ntwo\nsix")
     with pytest.raises(VerificationError, match="In a padded batch") as refusal:
-        exported("gpt2")
+        exported("gpt2", samples="even.txt")
     assert "--dynamic batch,1..1" in str(refusal.value)
     result = onnxport.run("transformers", model="gpt2", output="alone.onnx", dynamic=["batch,1..1"])
     assert result.answers.caveats == ["Generation was not compared in a padded batch."]
+
+
+def test_tokens_are_compared_where_the_tokenizer_cannot_travel(request):
+    tiny.save(Path("gpt2"), "ForCausalLM", "gpt2", vocab_size=384)
+    Path("gpt2/tokenizer.json").unlink()
+    transformers.ByT5Tokenizer().save_pretrained("gpt2")
+    answers = onnxport.run("transformers", model="gpt2", output="model.onnx").answers
+    assert answers.tokens == 72 and "only 72 generated tokens" in answers.not_checked
+    request.getfixturevalue("without_positions")
+    with pytest.raises(VerificationError, match="In a padded batch"):
+        exported("gpt2")
 
 
 def test_a_model_whose_state_is_no_keys_and_values_is_refused():

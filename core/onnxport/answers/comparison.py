@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from onnxport._runner import data, network, pipeline
-from onnxport.answers import generation
 from onnxport.answers.distance import differences
+from onnxport.answers.generation import GenerationCheck, prepared_by_the_framework
 from onnxport.answers.ties import MARGIN, Ties
 from onnxport.building.inputs.pixels import prepared
 from onnxport.spec import Array, Input, Reference
@@ -37,22 +37,16 @@ class FileComparison:
     """The position of the last step after which the values were seen to agree."""
     _suspicion: tuple[int, int] | None = field(default=None, init=False)
 
-    @property
-    def generates(self) -> bool:
-        return self.steps.inference.kind == "generate" and "tokens" in self.reference.answer
-
-    def run(self, path: Path, calls: network.Network) -> None:
+    def run(self, path: Path, calls: network.Network, generation: GenerationCheck) -> None:
         """Raises `Differs` if the steps do not give the framework's tensors and answer."""
-        state = self.steps.prepare(path, self._watch)
-        self._require_same_input(state.values)
-        if self.generates:
-            tokens, longer = self.reference.answer["tokens"], self.reference.unstopped_tokens
-            if longer:
-                generation.require_same_together(self.steps, {path: longer}, calls, self.noise)
-            generate = generation.limited(self.steps, len(longer or tokens))
-            self.steps.calling(generate).infer(state, calls)
-            self.tied_share = generation.share_after_a_tie(state, tokens, self.noise)
-            if self.tied_share:
+        if self.steps.can_prepare:
+            state = self.steps.prepare(path, self._watch)
+            self._require_same_input(state.values)
+        else:
+            state = prepared_by_the_framework(self.reference)
+        if self.steps.inference.kind == "generate" and "tokens" in self.reference.answer:
+            self.tied_share = generation.run_alone(state, self.reference)
+            if self.tied_share or self.steps.missing:
                 return
         else:
             self.steps.infer(state, calls)

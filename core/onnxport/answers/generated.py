@@ -6,6 +6,7 @@ axis shows.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from onnxport._runner import pipeline
+from onnxport._runner.steps.tokens import Tokenize
 from onnxport.spec import Array
 
 _FRAMES = 45
@@ -22,6 +25,8 @@ _TEXTS = (
     "translate English to German: Marie Curie's café opens at 9:30, doesn't it?",
     "A short one",
 )
+_LONGEST_TEXT = 1024
+"""In tokens. The cost of attention grows with their square."""
 
 
 def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
@@ -43,6 +48,18 @@ def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
                 folder / name
             )
     return any(folder.iterdir())
+
+
+def write_harder_texts(steps: pipeline.Pipeline, folder: Path) -> None:
+    """A pair for a classifier, and a text past the limit for a tokenizer that cuts."""
+    texts: list[str | tuple[str, str]] = []
+    if steps.takes_text and steps.steps[-1].kind == "classify":
+        texts.append(("Which river runs through Prague?", _TEXTS[0]))
+    for step in steps.steps:
+        if isinstance(step, Tokenize) and step.truncates and step.max_length <= _LONGEST_TEXT:
+            texts.append(" ".join(map(str, range(step.max_length + 1))))
+    if texts:
+        (folder / "harder.jsonl").write_text("\n".join(map(json.dumps, texts)), encoding="utf-8")
 
 
 def picture(height: int, width: int, seed: int = 0) -> Array:

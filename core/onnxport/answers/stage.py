@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -14,8 +15,10 @@ from onnxport._runner import errors, network, pipeline
 from onnxport._support import context
 from onnxport.answers.comparison import Differs, FileComparison
 from onnxport.answers.distance import is_empty
-from onnxport.answers.generation import OtherTokens, Tokens, require_same_together
+from onnxport.answers.generated import write_raw_files
+from onnxport.answers.generation import GenerationCheck, OtherTokens
 from onnxport.building.inputs.samples import Sample
+from onnxport.building.inputs.text_files import each_text_as_a_file
 from onnxport.building.model.randomness import seeded
 from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps.assembly import FileSteps, network_for
@@ -65,21 +68,37 @@ def with_answers(
             if upstream and upstream.feeds(model):
                 earlier = running(replace(runtime), upstream.path, upstream.calls)
                 calls = replace(calls, upstream=stack.enter_context(earlier))
-            check = _check(running(runtime, path, calls), steps, model, samples, result)
+            files = raw_files(samples, steps.pipeline)
+            if _generates_unprepared(steps.pipeline):
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxport-")))
+                files = _generated_files(steps.pipeline, folder)
+            check = _check(running(runtime, path, calls), steps, model, files, result)
     except VerificationError as error:
         return replace(result, verified=False), error
     verification = result.verification and replace(result.verification, caveats=context.caveats())
     return replace(result, answers=check, verification=verification), None
 
 
+def _generates_unprepared(steps: pipeline.Pipeline) -> bool:
+    """Then the tokens are still compared, from the inputs that the framework makes of a file."""
+    return steps.inference.kind == "generate" and not steps.can_prepare
+
+
+def _generated_files(steps: pipeline.Pipeline, folder: Path) -> dict[Path, str]:
+    write_raw_files(steps.steps[0].to_dict(), folder)
+    files = sorted(folder.iterdir())
+    if steps.takes_text:
+        files = [file for _, file in each_text_as_a_file(files[0], folder)]
+    return {file: f"generated file {number}" for number, file in enumerate(files, 1)}
+
+
 def _check(
     loading: AbstractContextManager[network.Network],
     steps: FileSteps,
     model: PreparedModel,
-    samples: Sequence[Sample],
+    files: dict[Path, str],
     result: Result,
 ) -> AnswerCheck:
-    files = raw_files(samples, steps.pipeline)
     if reason := _why_not(steps, model, result, has_files=bool(files)):
         return AnswerCheck(raw_files=len(files), not_checked=reason)
     assert result.verification is not None
@@ -88,32 +107,35 @@ def _check(
     picks = np.unique(np.linspace(0, len(files) - 1, _MAX_FILES).astype(int))
     # Only small facts are kept of each file, since a reference may hold a whole volume.
     tied_shares, caveats, reasons, has_findings = list[float](), list[str](), list[str](), False
-    tokens: Tokens = {}
     with loading as calls:
+        generation = GenerationCheck(steps.pipeline, calls, noise)
         for number, (file, label) in enumerate((list(files.items())[i] for i in picks), 1):
             context.progress(f"Comparing answers with the framework ({number} of {len(picks)})")
             try:
                 reference = _reference(model, file)
                 comparison = FileComparison(steps.pipeline, reference, noise, from_bytes)
-                _compare(comparison, file, label, calls)
+                _compare(comparison, file, label, calls, generation)
             except _NotChecked as why:
                 reasons.append(f"for {label}, {why}")
                 continue
             tied_shares.append(comparison.tied_share)
             caveats += filter(None, [reference.caveat])
             has_findings |= not is_empty(reference.answer)
-            if comparison.generates:
-                tokens[file] = reference.unstopped_tokens or reference.answer["tokens"]
-        if tokens and not _agrees_in_a_batch(steps, tokens, calls, noise):
-            caveats.append("Generation was not compared in a padded batch.")
+        if generation.has_run:
+            caveats += filter(None, [_compare_in_a_batch(generation)])
 
     if reasons:
         context.caveat(f"The answers to {len(reasons)} files were not checked: {reasons[0]}.")
     if not tied_shares:
         return AnswerCheck(raw_files=len(files), not_checked=reasons[0])
     if steps.pipeline.missing:
-        reason = "only the inputs were compared, since a step is missing"
-        return AnswerCheck(raw_files=len(files), not_checked=reason)
+        what = f"{generation.compared} generated tokens" if generation.has_run else "the inputs"
+        return AnswerCheck(
+            raw_files=len(files),
+            caveats=caveats if generation.has_run else [],
+            not_checked=f"only {what} were compared, since a step is missing",
+            tokens=generation.compared,
+        )
     if not has_findings:
         caveats.append("The framework found nothing in any sample, so the last step is unproven.")
     return AnswerCheck(
@@ -122,17 +144,13 @@ def _check(
         tied=sum(map(bool, tied_shares)),
         tied_share=max(tied_shares),
         caveats=list(dict.fromkeys(caveats)),
-        tokens=sum(map(len, tokens.values())),
+        tokens=generation.compared,
     )
 
 
-def _agrees_in_a_batch(
-    steps: FileSteps, tokens: Tokens, calls: network.Network, noise: float
-) -> bool:
-    if min(len(tokens), calls.rows_per_call(row_bytes=1)) < 2:
-        return False
+def _compare_in_a_batch(generation: GenerationCheck) -> str:
     try:
-        return require_same_together(steps.pipeline, tokens, calls, noise)
+        return generation.run_together()
     except (OtherTokens, errors.BadFile) as error:
         raise VerificationError(
             f"In a padded batch, the file does not generate what the framework does: {error}.",
@@ -147,7 +165,7 @@ class _NotChecked(Exception):
 def _why_not(steps: FileSteps, model: PreparedModel, result: Result, has_files: bool) -> str:
     if result.verification is None:
         return "--no-verify was given"
-    if not steps.pipeline.can_prepare:
+    if not (steps.pipeline.can_prepare or has_files):
         return f"no step can express {steps.pipeline.missing[0].name}"
     if model.infer_with_framework is None:
         return "the plugin has no inference of its own to compare with"
@@ -169,14 +187,20 @@ def _reference(model: PreparedModel, file: Path) -> Reference:
     return reference
 
 
-def _compare(comparison: FileComparison, file: Path, label: str, calls: network.Network) -> None:
+def _compare(
+    comparison: FileComparison,
+    file: Path,
+    label: str,
+    calls: network.Network,
+    generation: GenerationCheck,
+) -> None:
     if not (comparison.reference.answer or comparison.steps.missing):
         raise _NotChecked("the plugin gives an empty answer")
     if np.ptp(comparison.reference.inputs) < _BLANK:
         raise _NotChecked("the input is blank")
     try:
-        comparison.run(file, calls)
-    except errors.BadModel as error:
+        comparison.run(file, calls, generation)
+    except (errors.BadModel, errors.DoesNotFit) as error:
         raise _NotChecked(str(error).removesuffix(".")) from error
     except (Differs, OtherTokens, errors.BadFile) as error:
         if isinstance(error.__cause__, errors.DoesNotFit):

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxport._runner import pipeline
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
-from onnxport.answers.generated import write_raw_files
+from onnxport.answers.generated import write_harder_texts, write_raw_files
 from onnxport.building.inputs.samples import Sample, read_samples
 from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps.assembly import network_for
@@ -49,15 +50,26 @@ def gather_samples(
         runtime = OnnxRuntime.from_options(options)
         groups: Sequence[Sequence[Sample]] = upstream.samples, upstream.held_out, upstream.generated
         return Samples(*(upstream.passed_on(group, model, runtime, arrays) for group in groups))
+    if upstream:
+        context.caveat(
+            "No input has the name of an output of the part before, so none was fed by it."
+        )
     # Calibration and the gate choose among single samples.
     singly = options.precision != "fp32"
     steps = model.steps.pipeline if model.steps else None
     given = read_samples(options.samples, model.plan, arrays, singly, steps)
     held_out = read_samples(options.held_out, model.plan, arrays, singly, steps)
     needs_more = model.built.generates_samples and options.verify
-    has_raw_files = bool(steps) and any(s.file and steps and steps.takes(s.file) for s in given)
-    generated = _generated(model, arrays) if needs_more and not has_raw_files else []
+    generated = _generated(model, arrays) if needs_more and not _suffice(given, steps) else []
     return Samples(given, held_out, generated)
+
+
+def _suffice(samples: list[Sample], steps: pipeline.Pipeline | None) -> bool:
+    """Texts must differ in length, or no batch of them has padding."""
+    if steps is None:
+        return False
+    shapes = {s.feed[0].shape for s in samples if s.file and steps.takes(s.file)}
+    return len(shapes) >= (2 if steps.takes_text else 1)
 
 
 def _generated(model: PreparedModel, arrays: ArrayStore) -> list[Sample]:
@@ -66,6 +78,7 @@ def _generated(model: PreparedModel, arrays: ArrayStore) -> list[Sample]:
     folder = Path(tempfile.mkdtemp(dir=arrays.folder)) / "generated"
     if not write_raw_files(steps.steps[0].to_dict(), folder):
         return []
+    write_harder_texts(steps, folder)
     try:
         return read_samples(folder, model.plan, arrays, steps=steps)
     except InputError as error:

@@ -112,8 +112,13 @@ class Greedy:
     @cached_property
     def _switched_off(self) -> dict[str, Any]:
         config = self.model.generation_config
-        # Without an encoder, min_length counts the prompt too.
-        neutral = _NOT_FOLLOWED | ({} if self._start else {"min_length": 0})
+        neutral = dict(_NOT_FOLLOWED)
+        if not self._start:
+            # Without an encoder, both of these count the prompt too.
+            neutral["min_length"] = 0
+            is_overruled = self.options.max_new_tokens or config.max_new_tokens
+            if not is_overruled and config.max_length != self.limit:
+                neutral["max_length"] = None
         if all(len(words) == 1 for words in config.bad_words_ids or ()):
             del neutral["bad_words_ids"]
         return {k: v for k, v in neutral.items() if getattr(config, k, None) not in (None, v)}

@@ -1,4 +1,4 @@
-"""The tasks that call the model once, and make their answer from its scores."""
+"""The tasks that call the model once, and make their answer from its outputs."""
 
 from __future__ import annotations
 
@@ -32,6 +32,21 @@ class Outputs(nn.Module):
         return [outputs[name] for name in self.names]
 
 
+class ImageEncoder(nn.Module):
+    """Gives the pooled output, or the first token of a model that has no trained one."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        encode = getattr(self.model, "get_image_features", self.model)
+        outputs = encode(pixel_values=pixel_values, return_dict=True)
+        if "pooler_output" in outputs:
+            return outputs.pooler_output.flatten(1)
+        return outputs.last_hidden_state[:, 0]
+
+
 def called_once(
     module: nn.Module,
     preparation: Preparation,
@@ -51,22 +66,15 @@ def called_once(
 
 def classifier(source: Source, model: Any, preparation: Preparation) -> Part:
     is_text, activation = "input_ids" in preparation.inputs, _activation(model.config)
-    if _reranks(model.config):
-        limit = preparation.processor.model_max_length
-        preparation = texts.with_tokenizer(preparation.processor, model, cut_at=limit)
     task, role = ("text", "tokenizer") if is_text else ("image", "image_processor")
     pipeline = _pipeline(f"{task}-classification", model, **{role: preparation.processor})
 
     def answer(raw: Any) -> dict[str, Any]:
         given = dict(zip(("text", "text_pair"), raw, strict=False)) if is_text else raw
-        settings: dict[str, Any] = {"top_k": 1}
-        if _reranks(model.config):
-            length = preparation.process(raw)["input_ids"].shape[1]
-            settings |= {"function_to_apply": activation, "truncation": True, "max_length": length}
-        return pipeline()([given], **settings)[0][0]
+        return pipeline()([given], top_k=1)[0][0]
 
     after: list[Step] = [] if activation == "none" else [{"kind": activation}]
-    after.append({"kind": "classify", "labels": _labels(model.config)})
+    after.append({"kind": "classify", "labels": labels_of(model.config)})
     measure: Any = "top1" if activation == "softmax" else None
     return called_once(Outputs(model, ["logits"]), preparation, ["logits"], after, answer, measure)
 
@@ -84,12 +92,21 @@ def tagger(source: Source, model: Any, preparation: Preparation) -> Part:
         return {"entities": entities}
 
     after: list[Step] = [{"kind": "softmax", "axis": -1}]
-    after.append({"kind": "entities", "labels": _labels(model.config)})
+    after.append({"kind": "entities", "labels": labels_of(model.config)})
     return called_once(Outputs(model, ["logits"]), preparation, ["logits"], after, answer)
 
 
+def image_embedder(source: Source, model: Any, preparation: Preparation) -> Part:
+    module, after = ImageEncoder(model), [{"kind": "embedding"}]
+
+    def answer(image: Any) -> dict[str, Any]:
+        return {"embedding": module(preparation.process(image)["pixel_values"])[0].numpy()}
+
+    return called_once(module, preparation, ["embedding"], after, answer, "cosine")
+
+
 def detector(source: Source, model: Any, preparation: Preparation) -> Part:
-    labels, names = _labels(model.config), ["logits", "pred_boxes"]
+    labels, names = labels_of(model.config), ["logits", "pred_boxes"]
 
     def answer(image: Any) -> dict[str, Any]:
         (found,) = preparation.processor.post_process_object_detection(
@@ -130,19 +147,11 @@ def _pipeline(task: Any, model: Any, **processor: Any) -> Callable[[], Any]:
     return cache(lambda: transformers.pipeline(task, model, device="cpu", **processor))
 
 
-def _labels(config: Any) -> list[str]:
+def labels_of(config: Any) -> list[str]:
     return [str(config.id2label.get(index, index)) for index in range(config.num_labels)]
 
 
-def _reranks(config: Any) -> str | None:
-    """For a cross-encoder of sentence-transformers, the class of its activation."""
-    older = getattr(config, "sbert_ce_default_activation_function", None)
-    return (getattr(config, "sentence_transformers", None) or {}).get("activation_fn", older)
-
-
 def _activation(config: Any) -> str:
-    if declared := _reranks(config):
-        return "sigmoid" if declared.endswith("Sigmoid") else "none"
     if config.problem_type == "regression":
         return "none"
     are_independent = config.problem_type == "multi_label_classification" or config.num_labels == 1

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ import torch
 import transformers
 from huggingface_hub import errors
 
-from onnxport import InputError
+from onnxport import InputError, file_read
 from onnxport_transformers.options import Options
 
 # Eager attention is plain arithmetic, and takes no shortcut for a mask without padding.
@@ -26,6 +28,7 @@ LOADING: dict[str, Any] = {
     "experts_implementation": "batched_mm",
 }
 NO_PROCESSOR = "Save it beside the model, or name the one that it was trained with in --processor."
+_MODEL_FILE = r"(config|token|vocab|merges|modules|index).*\.(json|txt)$|\.(safetensors|bin|model)$"
 
 
 @dataclass
@@ -39,6 +42,8 @@ class Source:
     @classmethod
     def find(cls, options: Options) -> Source:
         folder = Path(options.model).expanduser()
+        for name in filter(None, (options.model, options.processor)):
+            _keep_from_outputs(Path(name).expanduser())
         if folder.is_file():
             raise InputError(f"{folder} is a file.", "Name the folder that holds config.json.")
         if not (folder / "config.json").is_file():
@@ -70,12 +75,13 @@ class Source:
         with self.loading("config", "Check config.json, or upgrade transformers."):
             return transformers.AutoConfig.from_pretrained(self.name, **self.keywords)
 
-    def has_file(self, name: str) -> bool:
+    def settings(self, name: str) -> Any:
+        """The contents of a JSON file of the model, or None if it has no such file."""
         with self.loading(name):
             found = transformers.utils.cached_file(
                 self.name, name, revision=self.commit, _raise_exceptions_for_missing_entries=False
             )
-        return found is not None
+            return json.loads(Path(found).read_bytes()) if found else None
 
     def model(self, model_class: Any) -> Any:
         with self.loading("weights"):
@@ -118,6 +124,13 @@ class Source:
             reason = str(error).strip().split("\n")[0].split(". ")[0].removesuffix(".")
             fix = "Install what it names." if isinstance(error, ImportError) else fix
             raise InputError(f"Cannot load the {what} of {self.name}: {reason}.", fix) from error
+
+
+def _keep_from_outputs(folder: Path) -> None:
+    """The folder may also hold the file and the report of an earlier run."""
+    for path in folder.glob("*"):
+        if re.search(_MODEL_FILE, path.name):
+            file_read(path.absolute())
 
 
 def _commit_on_the_hub(name: str, revision: str | None) -> str:

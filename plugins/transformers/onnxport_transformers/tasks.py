@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 from onnxport import InputError
-from onnxport_transformers import embedding, generation, heads, images, sounds, texts
+from onnxport_transformers import generation, heads, images, sentences, sounds, texts
 from onnxport_transformers.part import Part, Preparation
 from onnxport_transformers.source import Source
 
@@ -21,6 +21,34 @@ class Task:
     auto_class: str
     classes: Any
     """transformers' own table, from each type of model to its classes for this task."""
+
+    @property
+    def has_encoder(self) -> bool:
+        return False
+
+    def class_names(self, config: Any) -> list[str]:
+        remote = getattr(config, "auto_map", {}).get(self.auto_class, "").rpartition(".")[2]
+        own = self.classes.get(config.model_type, ())
+        return list(filter(None, [remote, *([own] if isinstance(own, str) else own)]))
+
+    def build(self, source: Source, part: str | None) -> Part:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SentenceTask(Task):
+    """sentence-transformers loads the model, with the modules that it adds."""
+
+    load: Callable[[Source], Part]
+
+    def build(self, source: Source, part: str | None) -> Part:
+        return self.load(source)
+
+
+@dataclass(frozen=True)
+class AutoTask(Task):
+    """The auto class loads the model."""
+
     prepare: Callable[[Source, Any], Preparation]
     head: Callable[[Source, Any, Preparation], Part] | None = None
     """None for a model with an encoder and a decoder."""
@@ -29,56 +57,51 @@ class Task:
     def has_encoder(self) -> bool:
         return self.head is None
 
-    def class_names(self, config: Any) -> list[str]:
-        remote = getattr(config, "auto_map", {}).get(self.auto_class, "").rpartition(".")[2]
-        own = self.classes.get(config.model_type, ())
-        return list(filter(None, [remote, *([own] if isinstance(own, str) else own)]))
-
     def build(self, source: Source, part: str | None) -> Part:
-        if self is _SENTENCES:
-            return embedding.of_sentences(source)
         model = source.model(getattr(transformers, self.auto_class))
         if self.has_encoder or self is _FEATURES:
             source.drop_untrained_pooler(model)
-        preparation = self.prepare(source, model)
         head = self.head or (generation.encoder if part == "encoder" else generation.decoder)
-        return head(source, model, preparation)
+        return head(source, model, self.prepare(source, model))
 
 
 _SPEECH = "automatic-speech-recognition"
+_BODIES = auto.MODEL_MAPPING_NAMES
+_SENTENCES = SentenceTask("sentence-embedding", "AutoModel", _BODIES, sentences.embedder)
+_RERANKING = SentenceTask("text-classification", "AutoModel", _BODIES, sentences.reranker)
 # fmt: off
-_SENTENCES = Task("sentence-embedding", "AutoModel",
-                  auto.MODEL_MAPPING_NAMES, texts.prepare, heads.classifier)
-_FEATURES = Task("image-feature-extraction", "AutoModel",
-                 auto.MODEL_MAPPING_NAMES, images.prepare, embedding.of_images)
+_FEATURES = AutoTask("image-feature-extraction", "AutoModel",
+                     _BODIES, images.prepare, heads.image_embedder)
 _TASKS = (
-    Task("text-classification", "AutoModelForSequenceClassification",
-         auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, texts.prepare, heads.classifier),
-    Task("token-classification", "AutoModelForTokenClassification",
-         auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES, texts.prepare, heads.tagger),
-    Task("text-generation", "AutoModelForCausalLM",
-         auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, texts.prepare, generation.causal),
-    Task("text2text-generation", "AutoModelForSeq2SeqLM",
-         auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, texts.prepare),
-    Task("image-classification", "AutoModelForImageClassification",
-         auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, images.prepare, heads.classifier),
-    Task("object-detection", "AutoModelForObjectDetection",
-         auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES, images.prepare, heads.detector),
-    Task("image-to-text", "VisionEncoderDecoderModel",
-         {"vision-encoder-decoder": "VisionEncoderDecoderModel"}, images.prepare),
-    Task(_SPEECH, "AutoModelForCTC",
-         auto.MODEL_FOR_CTC_MAPPING_NAMES, sounds.prepare, heads.transcriber),
-    Task(_SPEECH, "AutoModelForSpeechSeq2Seq",
-         auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES, sounds.prepare),
+    AutoTask("text-classification", "AutoModelForSequenceClassification",
+             auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, texts.prepare, heads.classifier),
+    AutoTask("token-classification", "AutoModelForTokenClassification",
+             auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES, texts.prepare, heads.tagger),
+    AutoTask("text-generation", "AutoModelForCausalLM",
+             auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, texts.prepare, generation.causal),
+    AutoTask("text2text-generation", "AutoModelForSeq2SeqLM",
+             auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, texts.prepare),
+    AutoTask("image-classification", "AutoModelForImageClassification",
+             auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, images.prepare, heads.classifier),
+    AutoTask("object-detection", "AutoModelForObjectDetection",
+             auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES, images.prepare, heads.detector),
+    AutoTask("image-to-text", "VisionEncoderDecoderModel",
+             {"vision-encoder-decoder": "VisionEncoderDecoderModel"}, images.prepare),
+    AutoTask(_SPEECH, "AutoModelForCTC",
+             auto.MODEL_FOR_CTC_MAPPING_NAMES, sounds.prepare, heads.transcriber),
+    AutoTask(_SPEECH, "AutoModelForSpeechSeq2Seq",
+             auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES, sounds.prepare),
 )
 # fmt: on
 
 
 def task_of(source: Source) -> Task:
     config, wanted = source.config, source.options.task
+    if wanted in (None, _RERANKING.name) and sentences.is_cross_encoder(source):
+        return _RERANKING
     takes_images = hasattr(config, "num_channels") or hasattr(config, "vision_config")
     takes_text = hasattr(config, "vocab_size") or hasattr(config, "text_config")
-    tasks = (*_TASKS, *[_SENTENCES] * takes_text, *[_FEATURES] * takes_images)
+    tasks: list[Task] = [*_TASKS, *[_SENTENCES] * takes_text, *[_FEATURES] * takes_images]
     possible = [task for task in tasks if task.class_names(config)]
     if wanted:
         found = [task for task in possible if task.name == wanted]
@@ -86,7 +109,7 @@ def task_of(source: Source) -> Task:
         saved_as = set(config.architectures or ())
         found = [task for task in possible if saved_as & set(task.class_names(config))]
         has_classes = any(task.name == "text-classification" for task in found)
-        if _SENTENCES in possible and not has_classes and source.has_file("modules.json"):
+        if _SENTENCES in possible and not has_classes and source.settings("modules.json"):
             found = [_SENTENCES]
     if len(found) == 1:
         return found[0]

@@ -56,6 +56,7 @@ def with_tokenizer(tokenizer: Any, model: Any, cut_at: int | None = None) -> Pre
     tokenize = tokenizer_step("tokenize", tokenizer)
     if tokenize["kind"] != "missing":
         tokenize |= {"max_length": cut_at or limit or 0, "truncates": bool(cut_at)}
+        tokenize["cut_from"] = tokenizer.truncation_side
     example = process(["a b c"])
     steps = [{"kind": "read_text"}, tokenize]
     return Preparation(tokenizer, inputs, {n: example[n] for n in inputs}, steps, _read, process)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -66,11 +66,12 @@ class Tokenize(_WithTokenizer):
     """0 is no limit."""
     truncates: bool = False
     """Otherwise a longer text is refused."""
+    cut_from: Literal["right", "left"] = "right"
 
     def apply(self, data: Data) -> None:
         tokenizer = self.loaded
         if self.truncates and self.max_length:
-            tokenizer.enable_truncation(self.max_length)
+            tokenizer.enable_truncation(self.max_length, direction=self.cut_from)
         encoding = tokenizer.encode(*data.text)
         if not encoding.ids:
             raise BadFile("the text is empty")
@@ -125,9 +126,11 @@ class Entities(Answering):
             if label.startswith("B-") or not runs or runs[-1][0] != name:
                 runs.append((name, []))
             runs[-1][1].append(position)
-        data.answer = {"entities": [self._entity(data, *run) for run in runs if run[0] != _OUTSIDE]}
+        entities = [self._entity(data, positions) for _, positions in runs]
+        data.answer = {"entities": [found for found in entities if found["label"] != _OUTSIDE]}
 
-    def _entity(self, data: Data, label: str, positions: list[int]) -> dict[str, Any]:
+    def _entity(self, data: Data, positions: list[int]) -> dict[str, Any]:
+        label = self.labels[data.values[0, positions[0]].argmax()].split("-", 1)[-1]
         start, end = data.encoding.offsets[positions[0]][0], data.encoding.offsets[positions[-1]][1]
         score = float(data.values[0, positions].max(1).mean())
         word = data.text[data.encoding.sequence_ids[positions[0]]][start:end]

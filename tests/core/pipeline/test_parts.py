@@ -69,16 +69,32 @@ def test_each_part_is_a_verified_file_of_its_own(run, cli):
     assert cli("verify set --plugin two.py")[0] == 0
     code, _, err = cli("verify set --plugin two.py --gain 1.01")
     assert code == 1 and "In the part first" in err
+    assert cli("verify set --plugin two.py --dynamic bacth,1..4")[0] == 2
 
 
 def test_a_part_is_tried_on_what_the_one_before_it_gives(run):
     """Its own inputs are declared far smaller than those."""
     run()
     before = contents()
-    with pytest.raises(VerificationError, match=r"(?s)In the part second.*from upstream"):
-        run(gain=2, wrong_above=500)
+    with pytest.raises(VerificationError, match=r"(?s)In the part second.*from upstream") as failed:
+        run(gain=2, wrong_above=500, keep_failed="kept.onnx")
+    assert record("kept.onnx")["status"] == "rejected"
+    assert "The rejected file is kept as kept.onnx." in failed.value.result.notices
     assert contents() == before
     assert not list(Path().glob(".onnxport*"))
+
+
+def test_a_part_that_no_output_feeds_says_so(run, write):
+    write("two.py", PLUGIN.replace('outputs=["code"]', 'outputs=["other"]'))
+    Path("set").mkdir()
+    (caveat,) = run(clobber=False).parts["second"].verification.caveats
+    assert "so none was fed by it" in caveat
+
+
+def test_a_failure_to_list_the_parts_is_reported(run):
+    with pytest.raises(InputError):
+        run(parts=["same", "same"], report="report.json")
+    assert "distinct names" in Path("report.json").read_text()
 
 
 def test_an_axis_is_set_in_the_part_that_has_it(run):

@@ -1,0 +1,107 @@
+"""The models of sentence-transformers: those that embed a text, and those that score a pair."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+import onnxport
+from onnxport_transformers import texts
+from onnxport_transformers.heads import called_once, labels_of
+from onnxport_transformers.part import Part, Preparation, Step
+from onnxport_transformers.source import LOADING, Source
+
+
+class Feature(nn.Module):
+    """Gives one of the values that the model's modules pass along."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        super().__init__()
+        self.model, self.name = model, name
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        return self.model(inputs)[self.name]
+
+
+class Scores(Feature):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, "scores")
+        self.activation = model.activation_fn
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        return self.activation(super().forward(**inputs))
+
+
+def is_cross_encoder(source: Source) -> bool:
+    """Each release of sentence-transformers has marked one in another place."""
+    config, saved = source.config, source.settings("config_sentence_transformers.json") or {}
+    return bool(
+        saved.get("model_type") == "CrossEncoder"
+        or "activation_fn" in (getattr(config, "sentence_transformers", None) or {})
+        or getattr(config, "sbert_ce_default_activation_function", None)
+    )
+
+
+def embedder(source: Source) -> Part:
+    from sentence_transformers import SentenceTransformer
+
+    if source.settings("modules.json") is None:
+        onnxport.notice("The model names no pooling, so it gets that of sentence-transformers.")
+    model, preparation = _load(source, SentenceTransformer)
+
+    def answer(raw: list[str]) -> dict[str, Any]:
+        (text,) = raw
+        return {"embedding": model.encode(text, show_progress_bar=False)}
+
+    module, after = Feature(model, "sentence_embedding"), [{"kind": "embedding"}]
+    return called_once(module, preparation, ["embedding"], after, answer, "cosine")
+
+
+def reranker(source: Source) -> Part:
+    from sentence_transformers import CrossEncoder
+
+    model, preparation = _load(source, CrossEncoder)
+    labels = labels_of(model.config) if model.num_labels == model.config.num_labels else []
+
+    def answer(raw: list[str]) -> dict[str, Any]:
+        if len(raw) == 2:
+            scores = model.predict([raw], show_progress_bar=False, convert_to_tensor=True)
+        else:  # `predict` takes only pairs.
+            scores = Scores(model)(**preparation.process(raw))
+        best = int(scores.argmax())
+        return {"label": labels[best] if labels else best, "score": float(scores.max())}
+
+    activation = type(model.activation_fn)
+    after: list[Step] = [{"kind": "sigmoid"}] if activation is nn.Sigmoid else []
+    after.append({"kind": "classify", "labels": labels})
+    if activation in (nn.Sigmoid, nn.Identity):
+        return called_once(Feature(model, "scores"), preparation, ["logits"], after, answer)
+    # No step expresses another activation, so it goes into the graph.
+    return called_once(Scores(model), preparation, ["scores"], after, answer)
+
+
+def _load(source: Source, model_class: Any) -> tuple[Any, Preparation]:
+    with source.loading("modules"):
+        model = model_class(
+            source.name, device="cpu", model_kwargs=dict(LOADING), **source.keywords
+        )
+    body = model.transformers_model
+    # sentence-transformers does not tell which weights were missing, so they are loaded again.
+    source.model(type(body))
+    source.drop_untrained_pooler(body)
+    body.config.use_cache = False
+    if source.options.processor:
+        model[0].processor = texts.load_tokenizer(source)
+    texts.require_vocabulary(model.tokenizer, source)
+    preparation = texts.with_tokenizer(model.tokenizer, body, cut_at=model.max_seq_length)
+    read, tokenize = preparation.steps
+    if "message" in model[0].modality_config:
+        tokenize = {"kind": "missing", "name": "the chat template"}
+    prompt = model.prompts.get(model.default_prompt_name) or ""
+    return model, replace(
+        preparation,
+        steps=[read | {"prefix": prompt}, tokenize],
+        process=lambda raw: preparation.process([prompt + raw[0], *raw[1:]]),
+    )
