@@ -79,7 +79,7 @@ def test_texts_and_pairs_are_classified_as_by_the_pipeline(classifier):
         transformers.pipeline("text-classification", str(folder)),
         onnxport_runner.load(path),
     )
-    for given in (*TEXTS, {"text": "a question?", "text_pair": "an answer"}):
+    for given in (*TEXTS, *({"text": "a question?", "text_pair": b} for b in ("an answer", ""))):
         (wanted,), answer = theirs([given]), predict(given)
         assert (answer["label"], answer["score"]) == (
             wanted["label"],
@@ -156,6 +156,47 @@ def test_a_long_text_is_cut_on_the_tokenizer_s_side():
     tiny.tokenizer().save_pretrained("bert")
     with pytest.raises(VerificationError, match="token ids are others"):
         onnxport.verify("model.onnx", "transformers", model="bert", task="sentence-embedding")
+
+
+def edit(path, **settings):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | settings))
+
+
+def test_the_settings_of_a_sentence_model_are_followed():
+    prompt = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
+    model = SentenceTransformer(str(saved("", "bert")), truncate_dim=16, **prompt)
+    model[1].include_prompt = False
+    model.save("own")
+    edit("own/tokenizer_config.json", split_special_tokens=True)
+    edit("own/sentence_bert_config.json", processing_kwargs={"text": {"max_length": 50}})
+    texts, predict = [*TEXTS, "a <pad> b </s>"], exported("own")
+    own = [predict(text)["embedding"] for text in texts]
+    np.testing.assert_allclose(own, SentenceTransformer("own").encode(texts), atol=1e-5)
+
+
+def test_a_classifier_without_a_padding_token_takes_one_text_at_a_time():
+    predict = exported(saved("ForSequenceClassification", "gpt2", pad_token_id=None))
+    (wanted,) = transformers.pipeline("text-classification", "gpt2")(TEXTS[0])
+    assert predict(TEXTS[0])["score"] == pytest.approx(wanted["score"], abs=1e-5)
+    assert interface("model.onnx")["input_ids"] == [1, "tokens"]
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "model_type", "config", "processing"),
+    [
+        ("ForImageClassification", "vit", {"num_channels": 1}, {"image_mean": 0.5, "image_std": 1}),
+        ("ForImageClassification", "deit", {}, {"do_resize": False, "do_convert_rgb": True}),
+        ("ForObjectDetection", "yolos", {}, {}),
+    ],
+)
+def test_other_processors_and_images_are_followed(auto_class, model_type, config, processing):
+    edit(saved(auto_class, model_type, **config) / "preprocessor_config.json", **processing)
+    Path("photos").mkdir()
+    coffee = Image.fromarray(skimage.data.coffee()[:333, :401])
+    coffee.convert("P").save("photos/palette.png", transparency=3)
+    Image.fromarray(np.asarray(coffee.convert("L"), np.uint16) * 250).save("photos/deep.png")
+    result = onnxport.run("transformers", model=model_type, samples="photos", output="model.onnx")
+    assert result.answers.checked == 2
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,31 @@ def test_the_generation_config_is_followed_or_named():
     assert own == wanted and own[0] != first[0] and own[-1] == tiny.END
 
 
+def test_a_forced_first_token_follows_a_prompt_of_one_token():
+    banned = {"begin_suppress_tokens": list(range(4, 200)), "max_new_tokens": 9}
+    model = saved("ForCausalLM", "gpt2", forced_bos_token_id=77, **banned)
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = None
+    tokenizer.save_pretrained("gpt2")
+    predict = onnxport_runner.load(exported("gpt2").path)
+    for prompt in ("a", "hello"):
+        wanted = model.generate(**tokenizer(prompt, return_tensors="pt"))[0, len(prompt) :]
+        assert predict(prompt)["tokens"] == wanted.tolist()
+    assert predict("a")["tokens"][0] == 77
+
+
+def test_a_text_that_outgrows_the_short_positions_is_read_again():
+    short = {"original_max_position_embeddings": 110}
+    factors = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 5, 9, 20]}
+    rope = {"rope_parameters": factors | short | {"rope_theta": 1e4}, "sliding_window": None}
+    folder = tiny.save(Path("phi3"), "ForCausalLM", "phi3", **short, **rope)
+    prompt = ids_of("abc defg" * 13)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    predict = onnxport_runner.load(exported(folder).path)
+    wanted = model.generate(**prompt, max_new_tokens=20)[0, 106:].tolist()
+    assert predict("abc defg" * 13)["tokens"] == wanted and len(wanted) > 10
+
+
 @pytest.fixture
 def without_positions(monkeypatch):
     """The file is right about such a module, and so is each prompt alone."""
@@ -182,6 +207,9 @@ def test_whisper_picks_its_language_and_makes_the_cross_attention_once():
     assert predict("sound.wav")["tokens"] == wanted
     with pytest.raises(BadFile, match=r"it lasts 3\.8 s, and the model takes 3 s"):
         predict(np.tile(sound, 2))
+    for wrong in (np.stack([sound, sound]), (sound * 32767).astype(np.int16)):
+        with pytest.raises(BadFile, match="a sound is floats from -1 to 1"):
+            predict(wrong)
 
 
 def test_an_image_is_read_as_generate_reads_it():

@@ -63,8 +63,9 @@ class Greedy:
             "stop": stop,
             "suppress": [*_as_list(config.suppress_tokens), *sorted(set(banned) - set(stop))],
             "suppress_first": _as_list(config.begin_suppress_tokens),
-            "force_first": config.forced_bos_token_id if len(start) == 1 else None,
+            "force_first": config.forced_bos_token_id,
             "force_last": next(iter(_as_list(config.forced_eos_token_id)), None),
+            "restart_after": self._restart_after,
             "not_followed": list(self._switched_off),
         }
         if "min_length" in self._switched_off:
@@ -108,6 +109,13 @@ class Greedy:
         usual = _ANSWER_TOKENS if self._start else _CONTINUATION_TOKENS
         from_length = config.max_length and config.max_length - len(self._start)
         return self.options.max_new_tokens or config.max_new_tokens or from_length or usual
+
+    @property
+    def _restart_after(self) -> int:
+        """Phi-3 and its kin drop their cache where they turn to the positions of long texts."""
+        has_own_steps = "prepare_inputs_for_generation" in vars(type(self.model))
+        length = getattr(self.model.config, "original_max_position_embeddings", 0)
+        return length if has_own_steps and not self._start else 0
 
     @cached_property
     def _switched_off(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from onnxport import Inputs, Reference
+from onnxport import Inputs, Reference, notice
 from onnxport_transformers import texts
 from onnxport_transformers.part import Part, Preparation, Step
 from onnxport_transformers.source import Source
@@ -70,9 +71,15 @@ def classifier(source: Source, model: Any, preparation: Preparation) -> Part:
     pipeline = _pipeline(f"{task}-classification", model, **{role: preparation.processor})
 
     def answer(raw: Any) -> dict[str, Any]:
-        given = dict(zip(("text", "text_pair"), raw, strict=False)) if is_text else raw
-        return pipeline()([given], top_k=1)[0][0]
+        if is_text:
+            return pipeline()([dict(zip(("text", "text_pair"), raw, strict=False))], top_k=1)[0][0]
+        # The pipeline's own first step would make a grey image RGB.
+        return pipeline().postprocess(pipeline().forward(preparation.process(raw)), top_k=1)[0]
 
+    if is_text and not _takes_a_batch(model, preparation):
+        notice("The batch is fixed at 1, since the model's config has no pad_token_id.")
+        inputs = {n: replace(i, shape=(1, *i.shape[1:])) for n, i in preparation.inputs.items()}
+        preparation = replace(preparation, inputs=inputs)
     after: list[Step] = [] if activation == "none" else [{"kind": activation}]
     after.append({"kind": "classify", "labels": labels_of(model.config)})
     measure: Any = "top1" if activation == "softmax" else None
@@ -140,6 +147,17 @@ def transcriber(source: Source, model: Any, preparation: Preparation) -> Part:
         pieces = [special.get(t, t.lower() if tokenizer.do_lower_case else t) for t in tokens]
         last = {"kind": "decode_speech", "dictionary": pieces}
     return called_once(Outputs(model, ["logits"]), preparation, ["logits"], [last], answer)
+
+
+def _takes_a_batch(model: Any, preparation: Preparation) -> bool:
+    """A classifier that reads its last token finds that by the padding's id."""
+    if getattr(model.config, "pad_token_id", None) is not None:
+        return True
+    try:
+        model(**{name: torch.cat([row, row]) for name, row in preparation.example.items()})
+    except ValueError:
+        return False
+    return True
 
 
 def _pipeline(task: Any, model: Any, **processor: Any) -> Callable[[], Any]:

@@ -5,7 +5,9 @@ Each processor reads its settings in its own way, so the steps follow from what 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -18,6 +20,7 @@ from onnxport import Axis, Input, Pixels
 from onnxport_transformers.part import BATCH, Preparation, Step
 from onnxport_transformers.source import Source
 
+Process = Callable[[Image.Image], Any]
 _TRIAL_SIZES = ((300, 413), (410, 300), (300, 407))
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "area"}
 _TYPICAL_SIZE, _SHORTEST_SIDE = (160, 224), 32
@@ -26,35 +29,47 @@ _TYPICAL_SIZE, _SHORTEST_SIDE = (160, 224), 32
 def prepare(source: Source, model: Any) -> Preparation:
     # The runner resizes with Pillow, and torchvision's pixels differ from that by a level.
     processor = source.processor("image processor", transformers.AutoImageProcessor, backend="pil")
+    is_grey = getattr(model.config, "num_channels", 3) == 1
 
     def process(image: Image.Image) -> Any:
-        return processor(image, return_tensors="pt")
+        return processor(image.convert("L" if is_grey else "RGB"), return_tensors="pt")
 
-    pixels = _scaling(processor)
-    trials = [_Trial.run(processor, size, pixels) for size in _TRIAL_SIZES]
-    sides: list[Any] = list(trials[0].output.shape[:2])
-    longest = dict(getattr(processor, "size", None) or {}).get("longest_edge")
+    with source.loading("image processor", "Check preprocessor_config.json."):
+        pixels = _scaling(process)
+        trials = [_Trial.run(process, size, pixels) for size in _TRIAL_SIZES]
+    *sides, channels = trials[0].output.shape
+    size = dict(getattr(processor, "size", None) or {})
     if trials[0].output.shape != trials[1].output.shape:
-        named = zip(("height", "width"), _TYPICAL_SIZE, strict=True)
-        sides = [Axis(n, min(s, longest or s), min=_SHORTEST_SIDE, max=longest) for n, s in named]
+        named, most = zip(("height", "width"), _TYPICAL_SIZE, strict=True), size.get("longest_edge")
+        sides = [Axis(n, min(s, most or s), min=_SHORTEST_SIDE, max=most) for n, s in named]
+    geometry = _geometry(trials, size)
     unknown = [{"kind": "missing", "name": type(processor).__name__}]
+    decode = {"kind": "decode_image", "color": "grey" if is_grey else "rgb"}
     return Preparation(
         processor,
-        {"pixel_values": Input((BATCH, 3, *sides), pixels=pixels)},
+        {"pixel_values": Input((BATCH, channels, *sides), pixels=pixels)},
         {"pixel_values": process(Image.new("RGB", (64, 64)))["pixel_values"]},
-        [{"kind": "decode_image"}, *(_geometry(trials, longest) or unknown)],
-        lambda path: load_image(Image.open(path)),
+        [decode, *(unknown if geometry is None else geometry)],
+        _read,
         process,
     )
 
 
-def _output(processor: Any, image: Image.Image) -> Any:
-    values = processor(image, return_tensors="pt")["pixel_values"][0]
-    return values.permute(1, 2, 0).double().numpy()
+def _read(path: Path) -> Image.Image:
+    """`load_image` would clip 16 bits, and leave a palette's transparency for some processors."""
+    image: Image.Image = Image.open(path)
+    image.info.pop("transparency", None)
+    if image.mode.startswith("I;16"):
+        image = image.convert("I").point(lambda value: value / 257 + 0.5)
+    return load_image(image)
 
 
-def _scaling(processor: Any) -> Pixels:
-    outputs = (_output(processor, Image.new("RGB", (64, 64), c)) for c in ("black", "white", "red"))
+def _output(process: Process, image: Image.Image) -> Any:
+    return process(image)["pixel_values"][0].permute(1, 2, 0).double().numpy()
+
+
+def _scaling(process: Process) -> Pixels:
+    outputs = (_output(process, Image.new("RGB", (64, 64), c)) for c in ("black", "white", "red"))
     black, white, red = (output[len(output) // 2, output.shape[1] // 2] for output in outputs)
     std = 255 / (white - black)
     mean = -black * std
@@ -65,7 +80,7 @@ def _scaling(processor: Any) -> Pixels:
 
 @dataclass(frozen=True)
 class _Trial:
-    """What the processor made of one image of noise. Images are RGB, with the channels last."""
+    """What the processor made of one image of noise. Images have their channels last."""
 
     size: tuple[int, int]
     resized: Any
@@ -73,24 +88,24 @@ class _Trial:
     output: Any
 
     @classmethod
-    def run(cls, processor: Any, size: tuple[int, int], pixels: Pixels) -> _Trial:
-        noise = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+    def run(cls, process: Process, size: tuple[int, int], pixels: Pixels) -> _Trial:
+        noise = np.random.default_rng(0).integers(0, 256, (*size, len(pixels.mean)), np.uint8)
         images, filters, resize = [noise], [], Image.Image.resize
 
         def watched(image: Image.Image, size: Any, resample: Any = 3, **others: Any) -> Image.Image:
             resized = resize(image, size, resample, **others)
-            images.append(np.asarray(resized))
+            images.append(np.atleast_3d(resized))
             filters.append(_FILTERS.get(resample))
             return resized
 
         with patch.object(Image.Image, "resize", watched):
-            output = _output(processor, Image.fromarray(noise)) * pixels.std + pixels.mean
+            output = _output(process, Image.fromarray(noise.squeeze())) * pixels.std + pixels.mean
         return cls(size, images[-1], filters, output[..., ::-1] if pixels.bgr else output)
 
-    @property
-    def covers_a_square(self) -> bool:
-        short = min(self.resized.shape[:2])
-        return self.resized.shape[:2] == tuple(s * short // min(self.size) for s in self.size)
+    def has_short_side(self, short: int, multiple: int = 1) -> bool:
+        """Whether the resize kept the aspect, and then rounded each side down."""
+        sides = (side * short // min(self.size) for side in self.size)
+        return self.resized.shape[:2] == tuple(side - side % multiple for side in sides)
 
     def is_centre(self, rounding: str) -> bool:
         height, width, _ = self.output.shape
@@ -100,23 +115,33 @@ class _Trial:
         return centre.shape == self.output.shape and np.abs(centre - self.output).max() < 0.1
 
 
-def _geometry(trials: list[_Trial], longest: int | None) -> list[Step] | None:
-    """None unless it is one resize, and then perhaps a crop."""
-    first = trials[0]
+def _geometry(trials: list[_Trial], size: dict[str, int]) -> list[Step] | None:
+    """None unless it is at most one resize, and then at most one crop."""
+    first, resizing = trials[0], _resizing(trials, size)
     roundings = [r for r in ("down", "half_even") if all(t.is_centre(r) for t in trials)]
-    if len(first.filters) != 1 or not roundings:
+    if resizing is None or not roundings:
         return None
-    height, width, _ = first.resized.shape
-    resize: Step = {"kind": "resize", "filter": first.filters[0], "height": height, "width": width}
-    if any(trial.resized.shape != first.resized.shape for trial in trials):
-        if not all(trial.covers_a_square for trial in trials):
-            return None
-        resize |= {"width": height, "fit": "cover", "rounding": "down"}
-        if longest:
-            sides = {"short": height, "longest": longest}
-            resize = {"kind": "resize_short_side", "filter": first.filters[0], **sides}
     if all(trial.resized.shape == trial.output.shape for trial in trials):
-        return [resize]
+        return resizing
     height, width, _ = first.output.shape
     crop = {"kind": "crop", "height": height, "width": width, "rounding": roundings[0]}
-    return [resize, crop] if trials[1].output.shape == first.output.shape else None
+    return [*resizing, crop] if trials[1].output.shape == first.output.shape else None
+
+
+def _resizing(trials: list[_Trial], size: dict[str, int]) -> list[Step] | None:
+    first = trials[0]
+    if len(first.filters) != 1:
+        return None if first.filters else []
+    height, width, _ = first.resized.shape
+    resize: Step = {"kind": "resize", "filter": first.filters[0], "height": height, "width": width}
+    if all(trial.resized.shape == first.resized.shape for trial in trials):
+        return [resize]
+    if not (longest := size.get("longest_edge")):
+        covers = all(trial.has_short_side(height) for trial in trials)
+        return [resize | {"width": height, "fit": "cover", "rounding": "down"}] if covers else None
+    short = size.get("shortest_edge") or height
+    for multiple in (1, 16, 32):
+        if all(trial.has_short_side(short, multiple) for trial in trials):
+            sides = {"short": short, "longest": longest, "multiple": multiple}
+            return [{"kind": "resize_short_side", "filter": first.filters[0], **sides}]
+    return None

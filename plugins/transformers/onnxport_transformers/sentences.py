@@ -14,24 +14,24 @@ from onnxport_transformers.part import Part, Preparation, Step
 from onnxport_transformers.source import LOADING, Source
 
 
-class Feature(nn.Module):
-    """Gives one of the values that the model's modules pass along."""
-
-    def __init__(self, model: nn.Module, name: str) -> None:
+class Embedding(nn.Module):
+    def __init__(self, model: Any, prompt_length: int | None) -> None:
         super().__init__()
-        self.model, self.name = model, name
+        self.model = model
+        self.constants = {"prompt_length": prompt_length} if prompt_length else {}
 
     def forward(self, **inputs: Tensor) -> Tensor:
-        return self.model(inputs)[self.name]
+        embedding = self.model(inputs | self.constants)["sentence_embedding"]
+        return embedding[:, : self.model.truncate_dim] if self.model.truncate_dim else embedding
 
 
-class Scores(Feature):
-    def __init__(self, model: Any) -> None:
-        super().__init__(model, "scores")
-        self.activation = model.activation_fn
+class Scores(nn.Module):
+    def __init__(self, model: nn.Module, activation: nn.Module) -> None:
+        super().__init__()
+        self.model, self.activation = model, activation
 
     def forward(self, **inputs: Tensor) -> Tensor:
-        return self.activation(super().forward(**inputs))
+        return self.activation(self.model(inputs)["scores"])
 
 
 def is_cross_encoder(source: Source) -> bool:
@@ -55,7 +55,8 @@ def embedder(source: Source) -> Part:
         (text,) = raw
         return {"embedding": model.encode(text, show_progress_bar=False)}
 
-    module, after = Feature(model, "sentence_embedding"), [{"kind": "embedding"}]
+    prompt_length: Any = preparation.process(["a"]).get("prompt_length")
+    module, after = Embedding(model, prompt_length), [{"kind": "embedding"}]
     return called_once(module, preparation, ["embedding"], after, answer, "cosine")
 
 
@@ -65,11 +66,13 @@ def reranker(source: Source) -> Part:
     model, preparation = _load(source, CrossEncoder)
     labels = labels_of(model.config) if model.num_labels == model.config.num_labels else []
 
+    activated = Scores(model, model.activation_fn)
+
     def answer(raw: list[str]) -> dict[str, Any]:
         if len(raw) == 2:
             scores = model.predict([raw], show_progress_bar=False, convert_to_tensor=True)
         else:  # `predict` takes only pairs.
-            scores = Scores(model)(**preparation.process(raw))
+            scores = activated(**preparation.process(raw))
         best = int(scores.argmax())
         return {"label": labels[best] if labels else best, "score": float(scores.max())}
 
@@ -77,9 +80,9 @@ def reranker(source: Source) -> Part:
     after: list[Step] = [{"kind": "sigmoid"}] if activation is nn.Sigmoid else []
     after.append({"kind": "classify", "labels": labels})
     if activation in (nn.Sigmoid, nn.Identity):
-        return called_once(Feature(model, "scores"), preparation, ["logits"], after, answer)
+        return called_once(Scores(model, nn.Identity()), preparation, ["logits"], after, answer)
     # No step expresses another activation, so it goes into the graph.
-    return called_once(Scores(model), preparation, ["scores"], after, answer)
+    return called_once(activated, preparation, ["scores"], after, answer)
 
 
 def _load(source: Source, model_class: Any) -> tuple[Any, Preparation]:
@@ -95,7 +98,8 @@ def _load(source: Source, model_class: Any) -> tuple[Any, Preparation]:
     if source.options.processor:
         model[0].processor = texts.load_tokenizer(source)
     texts.require_vocabulary(model.tokenizer, source)
-    preparation = texts.with_tokenizer(model.tokenizer, body, cut_at=model.max_seq_length)
+    cut_at = model[0].processing_kwargs.get("text", {}).get("max_length", model.max_seq_length)
+    preparation = texts.with_tokenizer(model.tokenizer, body, cut_at)
     read, tokenize = preparation.steps
     if "message" in model[0].modality_config:
         tokenize = {"kind": "missing", "name": "the chat template"}
@@ -103,5 +107,5 @@ def _load(source: Source, model_class: Any) -> tuple[Any, Preparation]:
     return model, replace(
         preparation,
         steps=[read | {"prefix": prompt}, tokenize],
-        process=lambda raw: preparation.process([prompt + raw[0], *raw[1:]]),
+        process=lambda raw: model.preprocess([raw[0] if len(raw) == 1 else raw], prompt=prompt),
     )

@@ -57,6 +57,9 @@ def with_tokenizer(tokenizer: Any, model: Any, cut_at: int | None = None) -> Pre
     if tokenize["kind"] != "missing":
         tokenize |= {"max_length": cut_at or limit or 0, "truncates": bool(cut_at)}
         tokenize["cut_from"] = tokenizer.truncation_side
+        tokenize["splits_special"] = tokenizer.split_special_tokens
+        # A tokenizer does that with one pair, but not with a list, as sentence-transformers gives.
+        tokenize["drops_empty_pair"] = not cut_at
     example = process(["a b c"])
     steps = [{"kind": "read_text"}, tokenize]
     return Preparation(tokenizer, inputs, {n: example[n] for n in inputs}, steps, _read, process)

@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..data import Data, require_room
+from ..data import Array, Data, require_room
 from ..errors import BadFile
 from ..extras import library
 from ..settings import Between
@@ -33,7 +33,7 @@ class DecodeAudio(Decoder):
 
     def apply(self, data: Data) -> None:
         if isinstance(data.source, np.ndarray):
-            samples, rate = data.source.astype(np.float32), self.rate
+            samples, rate = _as_samples(data.source), self.rate
         else:
             with Path(data.source).open("rb") as stream:
                 samples, rate = library("soundfile").read(stream, dtype="float32")
@@ -44,6 +44,16 @@ class DecodeAudio(Decoder):
             require_room([len(samples) * self.rate / rate])
             samples = library("scipy.signal").resample_poly(samples, self.rate, rate)
         data.values, data.frame_rate = samples[None].astype(np.float32), self.rate
+
+
+def _as_samples(array: Array) -> Array:
+    is_sound = array.ndim == 1 or (array.ndim == 2 and len(array) > array.shape[1])
+    if array.dtype.kind != "f" or not is_sound:
+        raise BadFile(
+            "a sound is floats from -1 to 1 as [samples] or [samples, channels], "
+            f"not {array.dtype} {list(array.shape)}"
+        )
+    return array.astype(np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)

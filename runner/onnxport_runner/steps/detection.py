@@ -21,6 +21,8 @@ class ResizeShortSide(Resizing):
 
     short: Side
     longest: Side
+    multiple: Side = 1
+    """Each side is then rounded down to one of it."""
 
     def size_for(self, height: int, width: int) -> tuple[int, int]:
         short, long = sorted((height, width))
@@ -30,6 +32,7 @@ class ResizeShortSide(Resizing):
         sides = (
             (short, long) if round(exact) == short else (round(exact), int(exact * long / short))
         )
+        sides = (sides[0] - sides[0] % self.multiple, sides[1] - sides[1] % self.multiple)
         return sides[::-1] if width < height else sides
 
 

@@ -35,8 +35,11 @@ class Generate(Inference):
     suppress: list[Index] = field(default_factory=list)
     suppress_first: list[Index] = field(default_factory=list)
     force_first: Index | None = None
+    """It follows a start or a prompt of one token. `suppress_first` then holds for the next."""
     force_last: Index | None = None
     """It takes the last place, if the text gets that far."""
+    restart_after: Index = 0
+    """A text that grows past this length is read anew, since its positions are then scaled."""
     not_followed: list[str] = field(default_factory=list)
     """The settings of the model's own generation that greedy decoding leaves out."""
 
@@ -65,16 +68,21 @@ class Generate(Inference):
         for data in group:
             data.prompt = [] if self.start else data.values[0].tolist()
             data.close_calls = []
+        all_tokens, all_mask = tokens, mask
         for step in range(count):
-            scores = self._allowed(decoding.step(tokens, mask), step, count)
-            best = scores.argmax(1)
-            for data, row, own, token in zip(group, scores, made, best.tolist(), strict=True):
+            if step and self.restart_after and all_tokens.shape[1] == self.restart_after + 1:
+                decoding, tokens, mask = _Decoding(network, len(group)), all_tokens, all_mask
+            rows = zip(decoding.step(tokens, mask), lengths, strict=True)
+            scores = [self._allowed(row, length, step, count) for row, length in rows]
+            best = [int(row.argmax()) for row in scores]
+            for data, row, own, token in zip(group, scores, made, best, strict=True):
                 if not own or own[-1] not in self.stop:
                     own.append(token)
                     data.close_calls.append(_second_best(row, token))
             if all(own[-1] in self.stop for own in made):
                 break
-            tokens, mask = best[:, None], np.ones((len(group), 1), np.int64)
+            tokens, mask = np.array(best, np.int64)[:, None], np.ones((len(group), 1), np.int64)
+            all_tokens, all_mask = np.hstack([all_tokens, tokens]), np.hstack([all_mask, mask])
         for data, own in zip(group, made, strict=True):
             data.values = np.array([own], np.int64)
 
@@ -89,15 +97,17 @@ class Generate(Inference):
             waiting = np.column_stack([waiting, column])
         return waiting
 
-    def _allowed(self, scores: Array, step: int, count: int) -> Array:
-        scores = scores.astype(np.float32)
-        banned = [*self.suppress, *(self.suppress_first if step == 0 else ())]
+    def _allowed(self, scores: Array, given: int, step: int, count: int) -> Array:
+        """The scores of one row, whose start or prompt had `given` tokens."""
+        scores, first = scores.astype(np.float32), self.force_first if given == 1 else None
+        is_first_free = step == (0 if first is None else 1)
+        banned = [*self.suppress, *(self.suppress_first if is_first_free else ())]
         banned += self.stop if step < self.min_new_tokens else []
-        scores[:, [token for token in banned if token < scores.shape[1]]] = -np.inf
-        for token, place in ((self.force_first, 0), (self.force_last, count - 1)):
+        scores[[token for token in banned if token < len(scores)]] = -np.inf
+        for token, place in ((first, 0), (self.force_last, count - 1)):
             if token is not None and step == place:
                 scores[:] = -np.inf
-                scores[:, token] = 0
+                scores[token] = 0
         return scores
 
 

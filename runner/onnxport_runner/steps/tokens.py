@@ -67,12 +67,18 @@ class Tokenize(_WithTokenizer):
     truncates: bool = False
     """Otherwise a longer text is refused."""
     cut_from: Literal["right", "left"] = "right"
+    splits_special: bool = False
+    """Whether the name of a special token in a text is read as plain words."""
+    drops_empty_pair: bool = False
+    """Whether a pair whose second text is empty counts as one text."""
 
     def apply(self, data: Data) -> None:
         tokenizer = self.loaded
         if self.truncates and self.max_length:
             tokenizer.enable_truncation(self.max_length, direction=self.cut_from)
-        encoding = tokenizer.encode(*data.text)
+        tokenizer.encode_special_tokens = self.splits_special
+        is_single = self.drops_empty_pair and not data.text[-1]
+        encoding = tokenizer.encode(*data.text[: 1 if is_single else 2])
         if not encoding.ids:
             raise BadFile("the text is empty")
         if len(encoding.ids) > self.max_length > 0:
