@@ -18,7 +18,8 @@ import torch
 import transformers
 from PIL import Image
 from scipy.signal import resample_poly
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
+from sentence_transformers.sentence_transformer.modules import Dense
 from transformers_census import SETTINGS
 
 import onnxport
@@ -153,9 +154,6 @@ def test_a_long_text_is_cut_on_the_tokenizer_s_side():
     text = " ".join(map(str, range(500, 600)))
     own = exported("bert", task="sentence-embedding")(text)["embedding"]
     np.testing.assert_allclose(own, SentenceTransformer("bert").encode(text), atol=1e-5)
-    tiny.tokenizer().save_pretrained("bert")
-    with pytest.raises(VerificationError, match="token ids are others"):
-        onnxport.verify("model.onnx", "transformers", model="bert", task="sentence-embedding")
 
 
 def edit(path, **settings):
@@ -172,6 +170,51 @@ def test_the_settings_of_a_sentence_model_are_followed():
     texts, predict = [*TEXTS, "a <pad> b </s>"], exported("own")
     own = [predict(text)["embedding"] for text in texts]
     np.testing.assert_allclose(own, SentenceTransformer("own").encode(texts), atol=1e-5)
+
+
+def test_short_samples_do_not_hide_where_a_text_is_cut(write):
+    exported(saved("", "bert"), task="sentence-embedding")
+    tiny.tokenizer(truncation_side="left").save_pretrained("bert")
+    write("short.txt", "\n".join(f"line {n}" for n in range(90)))
+    with pytest.raises(VerificationError, match=r"generated long\.txt"):
+        onnxport.verify("model.onnx", "transformers", model="bert", samples="short.txt")
+
+
+def test_a_narrowed_axis_leaves_the_generated_texts_that_fit():
+    exported(saved("", "bert"), dynamic=["tokens,1..50"])
+
+
+def test_a_sparse_encoder_is_not_made_a_dense_one():
+    SparseEncoder(str(saved("ForMaskedLM", "bert"))).save("splade")
+    with pytest.raises(InputError, match="is a SparseEncoder"):
+        exported("splade")
+
+
+def test_the_weights_of_a_module_count_as_the_model_s():
+    model = SentenceTransformer(str(saved("", "bert")))
+    model.append(Dense(tiny.WIDTH, 8))
+    digests = set()
+    for bias in (0.0, 1.0):
+        model[2].linear.bias.data[:] = bias
+        model.save("dense")
+        exported("dense")
+        digests.add(record("model.onnx")["weights"]["sha256"])
+    assert len(digests) == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words"),
+    [
+        ({}, {"task": "token-classification"}, "but for text-classification"),
+        ({}, {"max_new_tokens": 5}, "has no effect on text-classification"),
+        ({"vocab_size": 100}, {}, r"has the shape \[260, 32\], and the config asks for"),
+        ({"num_hidden_layers": 3}, {}, "Check that the config of bert fits its weights"),
+    ],
+)
+def test_what_does_not_fit_the_weights_is_refused(config, options, words):
+    edit(saved("ForSequenceClassification", "bert") / "config.json", **config)
+    with pytest.raises(InputError, match=words):
+        exported("bert", **options)
 
 
 def test_a_classifier_without_a_padding_token_takes_one_text_at_a_time():

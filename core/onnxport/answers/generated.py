@@ -25,6 +25,8 @@ _TEXTS = (
     "translate English to German: Marie Curie's café opens at 9:30, doesn't it?",
     "A short one",
 )
+MOST_TEXTS = len(_TEXTS) + 2
+"""With those of `write_harder_texts`."""
 _LONGEST_TEXT = 1024
 """In tokens. The cost of attention grows with their square."""
 
@@ -34,7 +36,8 @@ def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
     folder.mkdir(parents=True, exist_ok=True)
     kind, channels = decoder["kind"], decoder.get("channels", 3)
     if kind == "read_text":
-        (folder / "texts.txt").write_text("\n".join(_TEXTS), encoding="utf-8")
+        for number, text in enumerate(_TEXTS, 1):
+            (folder / f"text-{number}.txt").write_text(text, encoding="utf-8")
     elif kind == "decode_audio":
         for seconds in (1.3, 2.1):
             write_sound(folder / f"{seconds}.wav", seconds, decoder["rate"])
@@ -52,14 +55,11 @@ def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
 
 def write_harder_texts(steps: pipeline.Pipeline, folder: Path) -> None:
     """A pair for a classifier, and a text past the limit for a tokenizer that cuts."""
-    texts: list[str | tuple[str, str]] = []
     if steps.takes_text and steps.steps[-1].kind == "classify":
-        texts.append(("Which river runs through Prague?", _TEXTS[0]))
+        (folder / "pair.jsonl").write_text(json.dumps(["Which river is in Prague?", _TEXTS[0]]))
     for step in steps.steps:
         if isinstance(step, Tokenize) and step.truncates and step.max_length <= _LONGEST_TEXT:
-            texts.append(" ".join(map(str, range(step.max_length + 1))))
-    if texts:
-        (folder / "harder.jsonl").write_text("\n".join(map(json.dumps, texts)), encoding="utf-8")
+            (folder / "long.txt").write_text(" ".join(map(str, range(step.max_length + 1))))
 
 
 def picture(height: int, width: int, seed: int = 0) -> Array:

@@ -15,7 +15,7 @@ from onnxport._runner import errors, network, pipeline
 from onnxport._support import context
 from onnxport.answers.comparison import Differs, FileComparison
 from onnxport.answers.distance import is_empty
-from onnxport.answers.generated import write_raw_files
+from onnxport.answers.generated import MOST_TEXTS, write_raw_files
 from onnxport.answers.generation import GenerationCheck, OtherTokens
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.inputs.text_files import each_text_as_a_file
@@ -88,7 +88,7 @@ def _generated_files(steps: pipeline.Pipeline, folder: Path) -> dict[Path, str]:
     write_raw_files(steps.steps[0].to_dict(), folder)
     files = sorted(folder.iterdir())
     if steps.takes_text:
-        files = [file for _, file in each_text_as_a_file(files[0], folder)]
+        files = [own for file in files for _, own in each_text_as_a_file(file, folder)]
     return {file: f"generated file {number}" for number, file in enumerate(files, 1)}
 
 
@@ -104,12 +104,13 @@ def _check(
     assert result.verification is not None
     noise = result.verification.largest_absolute_error
     from_bytes = model.plan.converted.get(next(iter(model.plan.described.inputs)))
-    picks = np.unique(np.linspace(0, len(files) - 1, _MAX_FILES).astype(int))
+    picks = _picked(list(files), steps.pipeline)
     # Only small facts are kept of each file, since a reference may hold a whole volume.
     tied_shares, caveats, reasons, has_findings = list[float](), list[str](), list[str](), False
     with loading as calls:
         generation = GenerationCheck(steps.pipeline, calls, noise)
-        for number, (file, label) in enumerate((list(files.items())[i] for i in picks), 1):
+        for number, file in enumerate(picks, 1):
+            label = files[file]
             context.progress(f"Comparing answers with the framework ({number} of {len(picks)})")
             try:
                 reference = _reference(model, file)
@@ -146,6 +147,13 @@ def _check(
         caveats=list(dict.fromkeys(caveats)),
         tokens=generation.compared,
     )
+
+
+def _picked(files: list[Path], steps: pipeline.Pipeline) -> list[Path]:
+    """Spread evenly. Of texts, the last are all taken, since the generated ones come last."""
+    spread = np.linspace(0, len(files) - 1, _MAX_FILES).astype(int)
+    last = files[-MOST_TEXTS:] if steps.takes_text else []
+    return list(dict.fromkeys([*(files[index] for index in spread), *last]))
 
 
 def _compare_in_a_batch(generation: GenerationCheck) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxport._runner import pipeline
@@ -65,11 +65,10 @@ def gather_samples(
 
 
 def _suffice(samples: list[Sample], steps: pipeline.Pipeline | None) -> bool:
-    """Texts must differ in length, or no batch of them has padding."""
-    if steps is None:
+    """The user's texts never do, since they may all be short, single or of one length."""
+    if steps is None or steps.takes_text:
         return False
-    shapes = {s.feed[0].shape for s in samples if s.file and steps.takes(s.file)}
-    return len(shapes) >= (2 if steps.takes_text else 1)
+    return any(sample.file and steps.takes(sample.file) for sample in samples)
 
 
 def _generated(model: PreparedModel, arrays: ArrayStore) -> list[Sample]:
@@ -79,8 +78,15 @@ def _generated(model: PreparedModel, arrays: ArrayStore) -> list[Sample]:
     if not write_raw_files(steps.steps[0].to_dict(), folder):
         return []
     write_harder_texts(steps, folder)
-    try:
-        return read_samples(folder, model.plan, arrays, steps=steps)
-    except InputError as error:
-        context.notice(f"No sample could be generated, so give --samples. {error.message}")
-        return []
+    samples, misfit = list[Sample](), None
+    for file in sorted(folder.iterdir()):
+        try:
+            samples += read_samples(file, model.plan, arrays, steps=steps)
+        except InputError as error:
+            misfit = error.__cause__ or error.message
+    if not samples:
+        context.notice(
+            f"No generated sample fits the file, so the runner may refuse most inputs: {misfit}. "
+            "Free the axis with --dynamic, or give --samples that fit."
+        )
+    return [replace(sample, label=f"generated {sample.label}") for sample in samples]

@@ -21,7 +21,13 @@ _NEAR = 2
 
 def after_the_example(probes: ProbeSet, probe: Probe) -> ProbeSet | None:
     """A set of one probe: the same inputs, as the model's second call. None if that is moot."""
-    return None if _is_ordinary(probes, probe) else _as_second_call(probes, probe)
+    if _is_ordinary(probes, probe):
+        return None
+    # What only some sizes change is a switch of mode, as BigBird's to full attention on a short
+    # text. The model has worked nothing out, and its first answer is the right one.
+    if not _changed_by(probes, probes.first) <= _changed_by(probes, probe):
+        return None
+    return _as_second_call(probes, probe)
 
 
 def require_no_size_kept(probes: ProbeSet, comparison: Comparison, kept: list[str]) -> None:
@@ -51,6 +57,14 @@ def require_no_size_kept(probes: ProbeSet, comparison: Comparison, kept: list[st
 def _is_ordinary(probes: ProbeSet, probe: Probe) -> bool:
     example = probes.model.sizes
     return all(size // _NEAR <= probe.sizes[n] <= size * _NEAR for n, size in example.items())
+
+
+def _changed_by(probes: ProbeSet, probe: Probe) -> set[str]:
+    try:
+        probes.run(probe.feed)
+        return set(probes.model.snapshot.changed())
+    finally:
+        probes.model.snapshot.restore()
 
 
 def _as_second_call(probes: ProbeSet, probe: Probe) -> ProbeSet | None:

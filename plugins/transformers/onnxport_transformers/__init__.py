@@ -37,6 +37,9 @@ def build_model(options: Options, part: str | None) -> onnxport.Model:
     source = Source.find(options)
     task = task_of(source)
     built = task.build(source, part)
+    generates = task.has_encoder or any(step["kind"] == "generate" for step in built.steps)
+    if options.max_new_tokens and not generates:
+        raise onnxport.InputError(f"--max-new-tokens has no effect on {task.name}.", "Drop it.")
     weights = built.module.named_parameters()
     return onnxport.Model(
         built.module.eval(),

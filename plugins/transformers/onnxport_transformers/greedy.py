@@ -33,6 +33,7 @@ _NOT_FOLLOWED: dict[str, Any] = {
     "sequence_bias": None,
     "bad_words_ids": None,
     "stop_strings": None,
+    "max_time": None,
     "return_timestamps": False,
 }
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from onnxport import Inputs, Reference, notice
+from onnxport import InputError, Inputs, Reference, notice
 from onnxport_transformers import texts
 from onnxport_transformers.part import Part, Preparation, Step
 from onnxport_transformers.source import Source
@@ -90,7 +90,9 @@ def tagger(source: Source, model: Any, preparation: Preparation) -> Part:
     pipeline = _pipeline("token-classification", model, tokenizer=preparation.processor)
 
     def answer(raw: list[str]) -> dict[str, Any]:
-        (text,) = raw
+        text, *second = raw
+        if second:
+            raise InputError("The pipeline takes no pair of texts")
         entities = [
             {"label": found["entity_group"], "score": float(found["score"])}
             | {"start": found["start"], "end": found["end"]}

@@ -94,7 +94,7 @@ class _Trial:
 
         def watched(image: Image.Image, size: Any, resample: Any = 3, **others: Any) -> Image.Image:
             resized = resize(image, size, resample, **others)
-            images.append(np.atleast_3d(resized))
+            images.append(np.atleast_3d(np.asarray(resized)))
             filters.append(_FILTERS.get(resample))
             return resized
 

@@ -36,24 +36,34 @@ class Scores(nn.Module):
 
 def is_cross_encoder(source: Source) -> bool:
     """Each release of sentence-transformers has marked one in another place."""
-    config, saved = source.config, source.settings("config_sentence_transformers.json") or {}
+    config = source.config
     return bool(
-        saved.get("model_type") == "CrossEncoder"
+        _saved_as(source) == "CrossEncoder"
         or "activation_fn" in (getattr(config, "sentence_transformers", None) or {})
         or getattr(config, "sbert_ce_default_activation_function", None)
     )
 
 
+def _saved_as(source: Source) -> str:
+    saved = source.settings("config_sentence_transformers.json") or {}
+    return saved.get("model_type", "SentenceTransformer")
+
+
 def embedder(source: Source) -> Part:
     from sentence_transformers import SentenceTransformer
 
+    # The library would silently make another model of it.
+    if (kind := _saved_as(source)) != "SentenceTransformer":
+        raise onnxport.InputError(
+            f"{source.name} is a {kind}, and not a model of sentence embeddings.",
+            "Drop --task." if kind == "CrossEncoder" else "Export it with --plugin generic.",
+        )
     if source.settings("modules.json") is None:
         onnxport.notice("The model names no pooling, so it gets that of sentence-transformers.")
     model, preparation = _load(source, SentenceTransformer)
 
     def answer(raw: list[str]) -> dict[str, Any]:
-        (text,) = raw
-        return {"embedding": model.encode(text, show_progress_bar=False)}
+        return {"embedding": model.encode([_one_or_pair(raw)], show_progress_bar=False)[0]}
 
     prompt_length: Any = preparation.process(["a"]).get("prompt_length")
     module, after = Embedding(model, prompt_length), [{"kind": "embedding"}]
@@ -85,6 +95,10 @@ def reranker(source: Source) -> Part:
     return called_once(activated, preparation, ["scores"], after, answer)
 
 
+def _one_or_pair(raw: list[str]) -> str | list[str]:
+    return raw[0] if len(raw) == 1 else raw
+
+
 def _load(source: Source, model_class: Any) -> tuple[Any, Preparation]:
     with source.loading("modules"):
         model = model_class(
@@ -104,8 +118,10 @@ def _load(source: Source, model_class: Any) -> tuple[Any, Preparation]:
     if "message" in model[0].modality_config:
         tokenize = {"kind": "missing", "name": "the chat template"}
     prompt = model.prompts.get(model.default_prompt_name) or ""
+    if others := {name: text for name, text in model.prompts.items() if text and text != prompt}:
+        onnxport.notice(f"The runner does not put these prompts before a text: {others}.")
     return model, replace(
         preparation,
         steps=[read | {"prefix": prompt}, tokenize],
-        process=lambda raw: model.preprocess([raw[0] if len(raw) == 1 else raw], prompt=prompt),
+        process=lambda raw: model.preprocess([_one_or_pair(raw)], prompt=prompt),
     )

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -43,10 +43,16 @@ class Source:
     def find(cls, options: Options) -> Source:
         folder = Path(options.model).expanduser()
         for name in filter(None, (options.model, options.processor)):
-            _keep_from_outputs(Path(name).expanduser())
+            for path in _model_files(Path(name).expanduser()):
+                file_read(path.absolute())
         if folder.is_file():
             raise InputError(f"{folder} is a file.", "Name the folder that holds config.json.")
         if not (folder / "config.json").is_file():
+            if (folder / "modules.json").is_file():
+                raise InputError(
+                    f"{folder} is a sentence-transformers model without a transformer at its top.",
+                    "Export it with --plugin generic.",
+                )
             if folder.is_dir():
                 raise InputError(
                     f"{folder} has no config.json.", "Name the folder that save_pretrained wrote."
@@ -61,7 +67,8 @@ class Source:
         if self.commit:
             return {"source": "hub", "name": self.name, "revision": self.commit}
         folder, digest = Path(self.name).resolve(), hashlib.sha256()
-        for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        files = _model_files(folder)
+        for path in (p for p in files if p.match("*.safetensors") or p.match("pytorch_model*.bin")):
             with path.open("rb") as stream:
                 hashlib.file_digest(stream, lambda: digest)
         return {"source": "folder", "name": folder.name, "sha256": digest.hexdigest()}
@@ -84,9 +91,19 @@ class Source:
             return json.loads(Path(found).read_bytes()) if found else None
 
     def model(self, model_class: Any) -> Any:
+        # transformers would pass over a damaged one, and generate without its settings.
+        self.settings("generation_config.json")
+        reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}
         with self.loading("weights"):
             model, report = model_class.from_pretrained(
-                self.name, output_loading_info=True, **LOADING, **self.keywords
+                self.name, **reporting, **LOADING, **self.keywords
+            )
+        if report["mismatched_keys"]:
+            name, saved, wanted = min(report["mismatched_keys"])
+            raise InputError(
+                f"In {self.name}, {name} has the shape {list(saved)}, and the config asks for "
+                f"{list(wanted)}.",
+                "Check config.json.",
             )
         self.missing_weights = sorted(report["missing_keys"])
         body = f"{model.base_model_prefix}." if model.base_model is not model else ""
@@ -107,7 +124,7 @@ class Source:
     def processor(self, what: str, auto_class: Any, **keywords: Any) -> Any:
         other = self.options.processor
         keywords |= self.keywords | ({"revision": None} if other else {})
-        with self.loading(what, NO_PROCESSOR):
+        with replace(self, name=other or self.name).loading(what, NO_PROCESSOR):
             return auto_class.from_pretrained(other or self.name, **keywords)
 
     @contextmanager
@@ -122,15 +139,15 @@ class Source:
                     "Read that code, and pass --trust-remote-code if you trust it.",
                 ) from error
             reason = str(error).strip().split("\n")[0].split(". ")[0].removesuffix(".")
+            reason = reason.removesuffix(" from one of: ")
             fix = "Install what it names." if isinstance(error, ImportError) else fix
             raise InputError(f"Cannot load the {what} of {self.name}: {reason}.", fix) from error
 
 
-def _keep_from_outputs(folder: Path) -> None:
-    """The folder may also hold the file and the report of an earlier run."""
-    for path in folder.glob("*"):
-        if re.search(_MODEL_FILE, path.name):
-            file_read(path.absolute())
+def _model_files(folder: Path) -> list[Path]:
+    """With those of modules, such as 2_Dense. The folder may also hold an earlier run's outputs."""
+    found = [*folder.glob("*"), *folder.glob("[0-9]*_*/**/*")]
+    return sorted(path for path in found if re.search(_MODEL_FILE, path.name))
 
 
 def _commit_on_the_hub(name: str, revision: str | None) -> str:

@@ -103,11 +103,13 @@ def task_of(source: Source) -> Task:
     takes_text = hasattr(config, "vocab_size") or hasattr(config, "text_config")
     tasks: list[Task] = [*_TASKS, *[_SENTENCES] * takes_text, *[_FEATURES] * takes_images]
     possible = [task for task in tasks if task.class_names(config)]
+    saved_as = set(config.architectures or ())
+    trained = [task for task in possible if saved_as & set(task.class_names(config))]
     if wanted:
         found = [task for task in possible if task.name == wanted]
+        _require_no_other_head(source, found, trained)
     else:
-        saved_as = set(config.architectures or ())
-        found = [task for task in possible if saved_as & set(task.class_names(config))]
+        found = trained
         has_classes = any(task.name == "text-classification" for task in found)
         if _SENTENCES in possible and not has_classes and source.settings("modules.json"):
             found = [_SENTENCES]
@@ -119,3 +121,12 @@ def task_of(source: Source) -> Task:
         raise InputError(f"A model of the type {config.model_type} has no task {wanted}.", fix)
     kind = (config.architectures or [config.model_type])[0]
     raise InputError(f"{source.name} is a {kind}, which names no task of this plugin.", fix)
+
+
+def _require_no_other_head(source: Source, wanted: list[Task], trained: list[Task]) -> None:
+    """The heads of two tasks may have one name and shape, and then their weights load."""
+    asked, own = ([task for task in tasks if task in _TASKS] for tasks in (wanted, trained))
+    if asked and own and not any(task in own for task in asked):
+        raise InputError(
+            f"{source.name} is not trained for this task, but for {own[0].name}.", "Drop --task."
+        )

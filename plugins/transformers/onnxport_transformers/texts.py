@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from onnxport import Axis, Input, InputError
+from onnxport import Axis, Input, InputError, notice
 from onnxport_transformers.part import BATCH, Preparation, Step
 from onnxport_transformers.source import NO_PROCESSOR, Source
 
@@ -44,6 +44,8 @@ def with_tokenizer(tokenizer: Any, model: Any, cut_at: int | None = None) -> Pre
         "input_ids": Input(shape, "int64", range=(0, vocabulary_size(encoder) - 1)),
         "attention_mask": Input(shape, "int64", padding_mask=True),
     }
+    if (known := vocabulary_size(encoder)) < len(tokenizer):
+        notice(f"The model fails on the tokenizer's ids from {known} up, which it has no row for.")
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
     if takes_types and "token_type_ids" in tokenizer.model_input_names:
         types = getattr(model.config, "type_vocab_size", 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -40,6 +41,8 @@ class DecodeAudio(Decoder):
         samples = samples.mean(1) if samples.ndim == 2 else samples
         if not samples.size:
             raise BadFile("it holds no sound")
+        if not np.isfinite(samples).all():
+            raise BadFile("some of its samples are not numbers")
         if rate != self.rate:
             require_room([len(samples) * self.rate / rate])
             samples = library("scipy.signal").resample_poly(samples, self.rate, rate)
@@ -83,8 +86,9 @@ class LogMel(Step):
 
     def apply(self, data: Data) -> None:
         if (count := data.values.shape[1]) > self.length:
-            lasts, limit = count / data.frame_rate, self.length / data.frame_rate
-            raise BadFile(f"it lasts {lasts:.1f} s, and the model takes {limit:g} s. Cut it up")
+            lasts = math.ceil(10 * count / data.frame_rate) / 10
+            limit = self.length / data.frame_rate
+            raise BadFile(f"it lasts {lasts} s, and the model takes {limit:g} s. Cut it up")
         require_room([self.length / self.hop, self.window])
         whole = np.pad(data.values[0], (0, self.length - count))
         frames = sliding_window_view(np.pad(whole, self.window // 2, "reflect"), self.window)

@@ -26,7 +26,7 @@ _ANY_IMAGE = pipeline.Pipeline(vocabulary.parse([{"kind": "decode_image"}, {"kin
 
 def read(path: Path, plan: Plan, steps: pipeline.Pipeline | None, label: str) -> Feed | None:
     """None for a kind of file that is no sample."""
-    is_image = _ANY_IMAGE.takes(path)
+    is_image = _ANY_IMAGE.takes(path) and not (steps and steps.takes_text)
     if steps and steps.can_prepare and steps.takes(path):
         try:
             return _fitted(_rows(path, steps, label), steps, plan)
@@ -75,8 +75,9 @@ def _rows(path: Path, steps: pipeline.Pipeline, label: str) -> Feed:
         with steps.blaming(steps.call):
             return steps.inference.some_rows(data, _ROWS_PER_FILE)
     except errors.BadFile as error:
+        cure = "Save it again" if "cannot be read" in str(error) else "Change it"
         raise InputError(
-            f"The sample {label} {str(error).removeprefix('It ')}", "Save it again, or remove it."
+            f"The sample {label} {str(error).removeprefix('It ')}", f"{cure}, or remove it."
         ) from error
     except errors.BadModel as error:
         raise InputError(str(error)) from error

@@ -53,7 +53,9 @@ def _untrained(model: Model) -> UnloadedWeights:
         return InputError(
             f"No weights were given for {len(names)} of the tensors that the model uses, so they "
             f"are random: {listing(names, 4)}.",
-            "Pass --weights FILE, or --random-weights to try the model before it is trained.",
+            f"Check that the config of {model.origin['name']} fits its weights."
+            if "name" in model.origin
+            else "Pass --weights FILE, or --random-weights to try the model before it is trained.",
         )
 
     own = dict(model.module.named_parameters(remove_duplicate=False)) if model.untrained else {}
