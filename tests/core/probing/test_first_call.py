@@ -52,3 +52,21 @@ class KeepsLongestScale(nn.Module):
 def test_a_number_that_only_a_longer_input_renews_is_refused():
     with pytest.raises(OnnxportError, match=r"at time=32 .* first input"):
         export(KeepsLongestScale(), SEQUENCES)
+
+
+class SwitchesOnAShortInput(nn.Module):
+    """Like BigBird, which changes to full attention on a short text, and stays with it."""
+
+    full = False
+
+    def forward(self, x):
+        # No tracer follows the size of an array, so this branch cannot become an If.
+        if not self.full and x.detach().numpy().shape[2] <= 200:
+            self.full = True
+        return x.sigmoid() if self.full else x.tanh()
+
+
+def test_a_mode_that_the_example_switches_on_is_not_taken_for_longer_inputs():
+    with pytest.raises(OnnxportError) as caught:
+        export(SwitchesOnAShortInput(), SEQUENCES)
+    assert "--dynamic time,1..200" in caught.value.fix
