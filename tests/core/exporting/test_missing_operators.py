@@ -169,10 +169,6 @@ POOLS = {
         F.interpolate(x, **size, mode=mode, align_corners=True, antialias=True)
         for mode, size in (("bilinear", {"size": (5, 3)}), ("bicubic", {"scale_factor": 1.3}))
     ],
-    "antialiased by a factor": lambda x: [
-        F.interpolate(x, scale_factor=factor, mode=mode, antialias=True)
-        for mode, factor in (("bilinear", 0.7), ("bicubic", (0.55, 1.3)))
-    ],
     "dilated": lambda x: F.max_pool2d(x, 2, 1, padding=1, dilation=(1, 2)),
     "transposed": lambda x: F.conv_transpose2d(x, KERNEL, KERNEL[0, :, 0, 0], 1, 1, 2, 1, 3),
     "batch norm": lambda x: torch.native_batch_norm(
@@ -189,6 +185,16 @@ POOLS = {
 def test_pooling_over_free_axes(exporter, opset):
     feeds = [torch.randn(3, 2, *size) for size in ((1, 1), (7, 4), (120, 161))]
     check(POOLS, Input([BATCH, 2, Axis("h", 8), Axis("w", 10)]), exporter, opset, feeds, 1e-5)
+
+
+def test_an_antialiased_resize_by_a_factor():
+    calls = {
+        "bilinear": lambda x: F.interpolate(x, None, 0.7, "bilinear", antialias=True),
+        "bicubic": lambda x: F.interpolate(x, None, (0.55, 1.3), "bicubic", antialias=True),
+    }
+    # torch refuses to shrink a side of 1, and a factor of 1.3 leaves a side of 2 as it is.
+    feeds = [torch.randn(3, 2, *size) for size in ((2, 2), (7, 4), (120, 161))]
+    check(calls, Input([BATCH, 2, Axis("h", 8), Axis("w", 10)]), "torchscript", 11, feeds, 1e-5)
 
 
 def test_any_position_of_a_mode_is_verified():

@@ -68,7 +68,9 @@ def _weights(length: Any, count: Any, factor: float | None, mode: str) -> Tensor
         old_gaps, new_gaps = (as_tensor(n - 1, torch.float32).reshape(1) for n in (length, count))
         scale = old_gaps / (1 + (new_gaps - 1).relu()) * new_gaps.sign()
     else:
-        scale = torch.tensor([1 / factor], dtype=torch.float32)
+        # torch leaves an axis alone if the factor is too close to 1 to change its size.
+        is_unchanged = as_tensor(count - length, torch.int64).reshape(1) == 0
+        scale = torch.tensor([1 / factor], dtype=torch.float32).masked_fill(is_unchanged, 1.0)
     centres = scale * (torch.arange(count).float() + 0.5)
     distances = (torch.arange(length).float() - centres[:, None] + 0.5).abs()
     weights = _FILTERS[mode](distances / (1 + (scale - 1).relu()))
