@@ -24,7 +24,11 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+import torch
 
 from onnxport.building.inputs.plan import Plan, nearest_allowed
 from onnxport.errors import Suggestion, VerificationError
@@ -40,6 +44,17 @@ _SWEEP = (*range(1, 18), *(2**power + 1 for power in range(5, 14)), *range(18, 6
 """In the order of their worth: the smallest, those just past a power of two, and then the gaps."""
 _LARGEST_STRIDE = 128
 _MAX_TRIES_NEAR_A_SIZE = 16
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """For many small runs, between which further threads would only spin while they wait."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @dataclass
@@ -86,13 +101,14 @@ class SizeSurvey:
 
     def add_sweep(self) -> None:
         """As many further sizes as the budget allows: dozens for a tiny model, none for most."""
-        for name, axis in self.axes.items():
-            budget = _SWEEP_BUDGET / len(self.axes)
-            for count in _SWEEP:
-                sizes = self.base | {name: nearest_allowed(axis, count * axis.multiple)}
-                if (cost := self.estimate(sizes)) <= budget:
-                    budget -= cost
-                    self.probes.at(sizes)
+        with _on_one_thread():
+            for name, axis in self.axes.items():
+                budget = _SWEEP_BUDGET / len(self.axes)
+                for count in _SWEEP:
+                    sizes = self.base | {name: nearest_allowed(axis, count * axis.multiple)}
+                    if (cost := self.estimate(sizes)) <= budget:
+                        budget -= cost
+                        self.probes.at(sizes)
 
     def nearest(self, name: str, target: float, start: Sizes | None = None) -> Probe | None:
         """A probe with one axis moved from `start` to the accepted size nearest to `target`.
