@@ -108,7 +108,8 @@ def _for_dynamic_int8(source: Source, options: Options) -> Choices:
 
 def _for_static_int8(source: Source, calibration: Sequence[Probe], options: Options) -> Choices:
     feeds = [probe.feed for probe in calibration]
-    static = StaticInt8(source, feeds, OnnxRuntime.from_options(options), options.symmetric)
+    runtime = OnnxRuntime.from_options(options)
+    static = StaticInt8(source, feeds, runtime, options.symmetric, options.forbid_op)
     if not static.nodes:
         return Choices([], [])
     unfit = [

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import onnxport
-from helpers import NET_LINE, Net, export, operators, record
+from helpers import NET_LINE, Lambda, Net, export, operators, record
 from onnxport import Axis, Input, InputError, VerificationError
 from onnxport.runtimes.protocol import active
 from onnxport.runtimes.targets import release, tensorrt_rules
@@ -182,6 +182,20 @@ def test_the_gate_runs_on_each_target(precision):
     assert all(check.gate[0].value > 0.99 and check.speed for check in result.targets)
     assert {check.verdict for check in result.targets} == {"approximation"}
     assert "speed" not in json.dumps(record("model.onnx"))
+
+
+@pytest.mark.usefixtures("shared_targets")
+@pytest.mark.parametrize(
+    ("pool", "position"), [(nn.AdaptiveAvgPool2d(1), (0, 0)), (nn.MaxPool2d(2), (1, -1))]
+)
+def test_int8_may_pick_a_position_behind_its_last_layer(pool, position):
+    norm, pick = nn.BatchNorm2d(16), Lambda(lambda x: x[..., position[0], position[1]])
+    norm.running_var.uniform_(0.1, 3)
+    model = nn.Sequential(convolutions(), nn.ReLU(), pool, norm, pick)
+    options = {"precision": "int8", "samples": "samples.npy", "min_agreement": 0.9}
+    result = export(model, FEW_IMAGES, target=["openvino", "opencv"], **options)
+    assert not result.approximation.trials[-1].float_layers
+    assert export(model, FEW_IMAGES, forbid_op="Slice", **options).approximation
 
 
 @pytest.mark.usefixtures("shared_targets")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 import onnx
@@ -14,6 +14,7 @@ from onnxport.precision.int8.calibration import View, calibrate
 from onnxport.precision.int8.channel_flow import ChannelFlow
 from onnxport.precision.int8.channel_scales import channel_scales
 from onnxport.precision.int8.equalizing import Equalized
+from onnxport.precision.int8.indexing import without_gather
 from onnxport.precision.int8.qdq import QdqWriter
 from onnxport.precision.int8.stored_weights import StoredWeights
 from onnxport.precision.int8.weight_kinds import WeightKind, kinds_to_try
@@ -28,10 +29,15 @@ _BETWEEN = ("Add", "Relu", "Clip", "MaxPool", "Concat")
 
 class StaticInt8:
     def __init__(
-        self, source: Source, feeds: Sequence[Feed], runtime: Runtime, symmetric: bool
+        self,
+        source: Source,
+        feeds: Sequence[Feed],
+        runtime: Runtime,
+        symmetric: bool,
+        forbidden: Collection[str] = (),
     ) -> None:
         self._source, self._feeds, self._runtime = source, feeds, runtime
-        self._symmetric = symmetric
+        self._symmetric, self._forbidden = symmetric, forbidden
         self.facts = facts = GraphFacts(source.model, source.folder)
         graph = source.model.graph
         self.layers = {n.name: layer for n in graph.node if (layer := Weighted.of(n, facts))}
@@ -67,7 +73,8 @@ class StaticInt8:
         nodes = [new for node in equalized.nodes for new in unchosen.get(node.name, [node])]
         writer.write(nodes, chosen, {value.name for value in model.graph.output})
         del model.graph.node[:]
-        model.graph.node.extend(writer.nodes)
+        for node in writer.nodes:
+            model.graph.node.extend(without_gather(node, self.facts, self._forbidden))
         model.graph.initializer.extend([*equalized.factors, *writer.constants])
         model.graph.ClearField("value_info")
         remove_unused_nodes(model.graph)
