@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ WEIGHTED_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GR
 """The operators with weights, which take most of a model's size and time."""
 _MAX_LAYERS = 64
 """Ranking layers by sensitivity takes a conversion for each, so a deeper model's are grouped."""
+_WORTH_COLLECTING_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Source:
         return cls(model, path.parent)
 
     def copy(self, weights: bool = True) -> onnx.ModelProto:
+        # A converter's graph has reference cycles, which keep its copy alive. Python's collector
+        # counts objects and not bytes, so it would let dozens of copies pile up.
+        if weights and store.total_bytes(self.model) > _WORTH_COLLECTING_BYTES:
+            gc.collect()
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         for tensor in store.tensors(model) if weights else ():

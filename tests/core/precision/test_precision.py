@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 import skimage.data
 import timm
@@ -20,7 +22,9 @@ from onnxport import Axis, Input, InputError, Model, VerificationError
 from onnxport.comparing.measures import Pair, agreement
 from onnxport.graph import packing
 from onnxport.precision import half
+from onnxport.precision.int8.dynamic import dynamic_nodes, dynamic_settings
 from onnxport.precision.requirements import Requirement, constant_answer_passes
+from onnxport.precision.source import Source
 from onnxport.runtimes import isolated
 
 VECTORS = Input((Axis("batch"), 64))
@@ -346,3 +350,16 @@ def test_bench_times_files_beside_the_model(cli, net):
     assert "median ms" in cli("bench a.onnx --seconds 0 --axes height=9")[1]
     assert "no file has" in cli("bench a.onnx --axes width=9")[2]
     assert "not available" in cli("bench a.onnx --provider migraphx")[2]
+
+
+def test_the_copies_of_a_large_model_do_not_pile_up_over_conversions(request):
+    export(nn.Sequential(nn.Linear(64, 2100), nn.ReLU(), nn.Linear(2100, 2100)), VECTORS)
+    source = Source.open(Path("model.onnx").absolute())
+    int8 = dynamic_settings(source, dynamic_nodes(source, is_portable=True))[0]
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    alive = []
+    for setting in 2 * [int8, *half.settings(source, frozenset())]:
+        setting.convert(frozenset())
+        alive.append(sum(type(found) is onnx_ir.Graph for found in gc.get_objects()))
+    assert alive[2:] == alive[:2]
