@@ -11,9 +11,7 @@ from collections.abc import Collection
 import onnx
 
 from onnxport.graph.facts import GraphFacts, attributes_of
-from onnxport.graph.node_writer import NodeWriter
-
-_TO_THE_END = 2**63 - 1
+from onnxport.graph.portable.builder import END, Builder
 
 
 def without_gather(
@@ -26,9 +24,6 @@ def without_gather(
     is_activation = facts.varies(data) and facts.element_type(data) == onnx.TensorProto.FLOAT
     if not is_activation or facts.rank(index) != 0 or (start := facts.constant(index)) is None:
         return [node]
-    writer = NodeWriter(f"{node.output[0]}/picked")
-    axes = writer.constant([attributes_of(node).get("axis", 0)])
-    end = _TO_THE_END if start == -1 else start + 1
-    sliced = writer.add("Slice", data, writer.constant([start]), writer.constant([end]), axes)
-    writer.add("Squeeze", sliced, axes)
-    return writer.ending_in(node.output[0])
+    builder, axis = Builder(node, facts), attributes_of(node).get("axis", 0)
+    builder.tensor(data).sliced(axis, int(start), int(start) + 1 or END).squeezed(axis)
+    return builder.ending_in(node.output[0])
