@@ -97,6 +97,8 @@ def _predict(arguments: argparse.Namespace) -> int:
         if "error" in answer:
             has_failed = True
             _tell(f"Error: {file.path}: {answer['error']}")
+        for sentence in answer.get("notes", ()):
+            _tell(f"Note: {file.path}: {sentence}")
         if arguments.json:
             print(json_line(str(file.path), answer), flush=True)
         elif "error" not in answer:

@@ -57,6 +57,10 @@ class Data:
     """For each generated token, the second best and how far its score was behind."""
     outputs: dict[str, Array] = field(default_factory=dict)
     answer: Answer | None = None
+    marks: Answer = field(default_factory=dict)
+    """Keys that earlier steps add to the answer, such as `truncated`."""
+    notes: list[str] = field(default_factory=list)
+    """A sentence for each way in which the answer is not about the whole input as it looks."""
 
 
 def require_room(shape: Iterable[float]) -> None:

@@ -36,6 +36,7 @@ def summary(answer: Answer) -> str:
     return ", ".join(
         f"{name} {list(value.shape) if isinstance(value, np.ndarray) else value}"
         for name, value in answer.get("outputs", answer).items()
+        if name not in ("notes", "truncated")
     )
 
 

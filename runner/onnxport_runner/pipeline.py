@@ -86,8 +86,9 @@ class Pipeline:
         for position in range(self.call + 1, len(self.steps)):
             self._apply(position, data, watcher)
             if data.answer is not None:
-                return data.answer
-        return {"outputs": data.outputs}
+                break
+        answer = {"outputs": data.outputs} if data.answer is None else data.answer
+        return answer | data.marks | ({"notes": data.notes} if data.notes else {})
 
     def _apply(self, position: int, data: Data, watcher: Watcher | None) -> None:
         with self.blaming(position), np.errstate(all="ignore"):
