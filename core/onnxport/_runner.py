@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from onnxport_runner import (  # noqa: F401
         data,
+        digest,
         errors,
         network,
         parts,
         pipeline,
+        providers,
+        session,
         step,
         texts,
         vocabulary,

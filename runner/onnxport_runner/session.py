@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .digest import digest_of
 from .errors import BadModel, brief
 from .network import AxisRange, Network, Tensor
+from .providers import CPU, ProviderError, full_name, start_session
 
 _DTYPES = {"float": "float32", "double": "float64"}
-_CPU = "CPUExecutionProvider"
+CHANGED = "changed since it was verified"
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class OpenedFile:
     network: Network
     metadata: dict[str, str]
     status: str | None
-    """Such as "verified", by the file's own record."""
+    """Such as "verified", by the file's own record, or `CHANGED`."""
 
 
 def open_file(path: Path, providers: Sequence[str], threads: int, batch: int) -> OpenedFile:
@@ -28,18 +31,21 @@ def open_file(path: Path, providers: Sequence[str], threads: int, batch: int) ->
 
     if not path.is_file():
         raise BadModel(f"There is no file {path}.")
-    available = onnxruntime.get_available_providers()
-    for provider in set(providers) - set(available):
-        raise BadModel(f"There is no provider {provider}. Choose from {', '.join(available)}.")
+    providers = list(map(full_name, providers)) or [CPU]
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads
-    try:
-        session = onnxruntime.InferenceSession(str(path), options, list(providers) or [_CPU])
-    except Exception as error:
-        raise BadModel(f"ONNX Runtime cannot load {path}: {brief(error)}") from error
+    # Hashing releases Python's lock, so it takes no time of its own beside the loading.
+    with ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(digest_of, path)
+        try:
+            session = start_session(str(path), options, providers)
+        except ProviderError:
+            raise
+        except Exception as error:
+            raise BadModel(f"ONNX Runtime cannot load {path}: {brief(error)}") from error
     metadata = dict(session.get_modelmeta().custom_metadata_map)
-    status, ranges = _read_record(metadata.get("onnxport"))
+    status, ranges = _read_record(metadata.get("onnxport"), digest)
     inputs, outputs = _tensors(session.get_inputs()), _tensors(session.get_outputs())
     names = [tensor.name for tensor in inputs]
 
@@ -47,6 +53,11 @@ def open_file(path: Path, providers: Sequence[str], threads: int, batch: int) ->
         return session.run(None, dict(zip(names, feed, strict=True)))
 
     return OpenedFile(Network(inputs, outputs, infer, ranges, batch), metadata, status)
+
+
+def changed_status(recorded: str) -> str:
+    """Return the status of a file whose graph or weights are not those of its record."""
+    return CHANGED if recorded in ("verified", "approximation") else recorded
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
@@ -57,7 +68,7 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
     ]
 
 
-def _read_record(text: str | None) -> tuple[str | None, dict[str, AxisRange]]:
+def _read_record(text: str | None, digest: Future[str]) -> tuple[str | None, dict[str, AxisRange]]:
     if text is None:
         return None, {}
     try:
@@ -67,7 +78,10 @@ def _read_record(text: str | None) -> tuple[str | None, dict[str, AxisRange]]:
                 f"The file's record has format {ascii(record['format'])[:20]}, and this runner "
                 "reads format 1. Upgrade onnxport-runner."
             )
-        return str(record["status"]), {
+        status = str(record["status"])
+        if record.get("digest") and (digest.exception() or digest.result() != record["digest"]):
+            status = changed_status(status)
+        return status, {
             axis["name"]: AxisRange(
                 int(axis["min"]), axis["max"] and int(axis["max"]), max(int(axis["multiple"]), 1)
             )
