@@ -12,12 +12,13 @@ from pathlib import Path
 from .data import Answer, Data
 from .drawing import draw_answer
 from .errors import BadFile, BadModel, RunnerError, brief
-from .files import InputFile, each_text, find_files, places_for, require_apart
+from .files import InputFile, each_text, find_files, places_for, require_nothing_lost
 from .lines import json_line, printable, summary
 from .network import DEFAULT_BATCH
 from .pipeline import Pipeline
 from .predictor import load
 from .progress import Progress
+from .texts import DEFAULT_COLUMN
 from .writing import mask_suffix, write_mask
 
 
@@ -55,14 +56,16 @@ def _parser() -> argparse.ArgumentParser:
     add("paths", type=Path, nargs="*", metavar="path", help="a file, or a folder of them")
     add("--text", action="append", default=[], help="a text to answer; may be repeated")
     add("--text-pair", action="append", default=[], help="the second text for each --text")
+    add("--text-column", default=DEFAULT_COLUMN, help="the column or key that holds the texts")
     add("--max-new-tokens", type=_positive, help="the most tokens to generate")
     add("--json", action="store_true", help="print a line of JSON for each file")
     add("--out", type=Path, help="write each mask into this folder, or the one mask to this file")
     add("--draw", type=Path, help="likewise, a picture of each input with its answer")
+    add("--clobber", action="store_true", help="let those replace files that are no answers")
     add("--stack", action="store_true", help="the files are the channels of one volume, in order")
     add("--batch", type=_positive, default=DEFAULT_BATCH, help="the most rows in one call")
     add("--threads", type=_positive, default=0, help="default: one for each core")
-    add("--provider", action="append", default=[], help="such as CUDAExecutionProvider")
+    add("--provider", action="append", default=[], help="ONNX Runtime's provider, such as cuda")
     add("-q", "--quiet", action="store_true", help="show no progress")
     return parser
 
@@ -110,10 +113,13 @@ def _predict(arguments: argparse.Namespace) -> int:
 def _files(arguments: argparse.Namespace, pipeline: Pipeline) -> list[InputFile]:
     results = [path for path in (arguments.out, arguments.draw) if path]
     files, others = find_files(arguments.paths, pipeline.takes, results)
+    has_files = bool(files)
     if pipeline.takes_text:
-        files = [*_given_texts(arguments), *each_text(files)]
+        files = [*_given_texts(arguments), *each_text(files, arguments.text_column)]
     elif arguments.text or arguments.text_pair:
         raise RunnerError(f"The model takes no --text. It takes {', '.join(pipeline.suffixes)}.")
+    if not files and pipeline.takes_text and has_files:
+        raise RunnerError("The files hold no text.")
     if not files:
         takes = ", ".join((*pipeline.suffixes, *["--text"] * pipeline.takes_text))
         raise RunnerError(f"No file was found. The model takes {takes}.")
@@ -152,9 +158,7 @@ def _places(
     if pictures and pictures[0].suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise RunnerError("--draw takes a folder, or a name that ends in .png or .jpg.")
     read = [path for file in files for path in (file.path, *file.channels)]
-    # A file that is named outright may replace an earlier one, wherever it lies.
-    named = [path for path in (arguments.out, arguments.draw) if path]
-    require_apart(read, [*masks, *pictures], named)
+    require_nothing_lost(read, [*masks, *pictures], arguments.clobber)
     return dict(enumerate(masks)), dict(enumerate(pictures))
 
 

@@ -13,7 +13,7 @@ from .extras import library
 from .lines import summary
 from .pipeline import Pipeline
 from .steps.videos import SampleFrames
-from .writing import write_whole
+from .writing import write_picture
 
 _OUTLINE = (255, 64, 32)
 _MASK_OPACITY = 0.45
@@ -34,7 +34,7 @@ def draw_answer(pipeline: Pipeline, data: Data, path: Path) -> None:
         )
     if answer.keys() & {"label", "text"}:
         image = _captioned(image, summary(answer))
-    write_whole(path, image.save)
+    write_picture(image, path)
 
 
 def _background(pipeline: Pipeline, data: Data, mask: Array | None) -> tuple[Array, Array | None]:

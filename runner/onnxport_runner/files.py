@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .errors import BadFile, RunnerError
 from .steps.decoding import IMAGE_SUFFIXES
 from .steps.volumes import NIFTI_SUFFIXES
-from .texts import Text, texts_in
+from .texts import Text, entries_in
+from .writing import is_earlier_answer
 
 _FILE_SUFFIXES = (*IMAGE_SUFFIXES, *NIFTI_SUFFIXES, ".npy", ".nrrd", ".mha", ".dcm")
 _CLUTTER = (".", "__MACOSX", "Thumbs.db")
@@ -23,25 +24,28 @@ class InputFile:
     """Its path below the folder that was named, or else its own name."""
     channels: Sequence[Path] = ()
     """With --stack, all the files of the volume."""
-    text: Text = ()
-    """For a model of texts. `path` then only says where it stands, such as FILE:LINE."""
+    text: Text | BadFile = ()
+    """For a model of texts, the text or why there is none. `path` then says where it stands."""
 
     @property
-    def source(self) -> Path | list[Path] | Text:
+    def source(self) -> Path | list[Path] | Text | BadFile:
         return self.text or list(self.channels) or self.path
 
 
-def each_text(files: Sequence[InputFile]) -> Iterator[InputFile]:
+def each_text(files: Sequence[InputFile], column: str) -> Iterator[InputFile]:
+    """Yield each text of the files as FILE:LINE. A bad file or line yields its error."""
     for file in files:
         try:
-            texts = texts_in(file.path)
-        except (BadFile, OSError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise RunnerError(
-                f"{file.path} cannot be read: {reason}. A text follows --text."
-            ) from error
-        for line, text in texts.items():
-            yield InputFile(Path(f"{file.path}:{line}"), file.name, text=text)
+            entries = entries_in(file.path, column)
+        except OSError as error:
+            # Most often it is no file at all, but a text that was typed without its flag.
+            reason = f"It cannot be read: {error.strerror}. A text follows --text."
+            yield replace(file, text=BadFile(reason))
+        except BadFile as error:
+            yield replace(file, text=BadFile(f"It cannot be read: {error}."))
+        else:
+            for line, text in entries:
+                yield InputFile(Path(f"{file.path}:{line}"), file.name, text=text)
 
 
 def find_files(
@@ -91,14 +95,17 @@ def places_for(
     return list(places)
 
 
-def require_apart(kept: Sequence[Path], written: Sequence[Path], named: Sequence[Path]) -> None:
-    """A file beside an input is the user's too, and no earlier result."""
-    taken = {path.resolve() for path in kept}
-    folders = {path.parent for path in taken}
+def require_nothing_lost(read: Sequence[Path], written: Sequence[Path], clobber: bool) -> None:
+    """Refuse to write over an input or, without `clobber`, over anything but an earlier answer."""
+    taken = {path.resolve() for path in read}
     for path in written:
-        is_neighbour = path not in named and path.resolve().parent in folders and path.exists()
-        if path.resolve() in taken or is_neighbour:
+        if path.resolve() in taken:
             raise RunnerError(
-                f"Writing {path} would replace one of your files. Name another folder."
+                f"Writing {path} would replace one of this run's own files. Name another folder."
+            )
+        if path.exists() and not (clobber or is_earlier_answer(path)):
+            raise RunnerError(
+                f"Writing {path} would replace a file that is no earlier answer, or that has been "
+                "edited since. Name another folder, or pass --clobber."
             )
         taken.add(path.resolve())

@@ -16,7 +16,7 @@ from .errors import BadFile, BadModel
 from .network import DEFAULT_BATCH, Network
 from .parts import files_in
 from .pipeline import Pipeline
-from .session import open_file
+from .session import CHANGED, OpenedFile, open_file
 from .steps.generation import Generate
 
 
@@ -30,19 +30,41 @@ class Predictor:
 
         An image is an array of bytes as [height, width, RGB], and a video as [frames, height,
         width, RGB]. A volume is a nibabel image, or a list of paths with one for each channel.
-        A sound is an array of samples at the model's rate. A text is a `str`, or a pair of them.
+        A sound is an array of samples at the model's rate. A text is a `str`, and a pair of
+        texts a tuple.
         """
+        if self._pipeline.takes_text and self._may_be_several_texts(source):
+            pair = "" if self._gives_embeddings else ", or a tuple for one pair of texts"
+            raise BadFile(
+                f"This call gives one answer. Use many([...]) for an answer to each text{pair}."
+            )
         return self._pipeline(source, self._network)
 
     def many(self, sources: Iterable[Any]) -> Iterator[Answer | BadFile]:
         """For each source in order, its answer or its error. They are run in batches."""
+        if isinstance(sources, str):
+            raise BadFile("many takes a list. Put the one text or path into a list.")
         for outcome in self._finished(sources):
             yield outcome if isinstance(outcome, BadFile) else outcome.answer or {}
 
+    @property
+    def _gives_embeddings(self) -> bool:
+        return self._pipeline.steps[-1].kind == "embedding"
+
+    def _may_be_several_texts(self, source: Any) -> bool:
+        """A reranker, which has one score, is the only model for which a list is surely a pair."""
+        if isinstance(source, tuple):
+            return self._gives_embeddings or len(source) > 2
+        is_reranker = len(getattr(self._pipeline.steps[-1], "labels", ())) == 1
+        return isinstance(source, list) and not (is_reranker and len(source) == 2)
+
     def _finished(self, sources: Iterable[Any]) -> Iterator[Data | BadFile]:
+        """A source may be a `BadFile` already, which keeps its place among the answers."""
         group: list[Data] = []
         for source in sources:
             try:
+                if isinstance(source, BadFile):
+                    raise source
                 data = self._pipeline.prepare(source)
             except BadFile as error:
                 yield from self._answer(group)
@@ -81,9 +103,11 @@ def load(
 ) -> Predictor:
     """Open a file or a folder that onnxport made. Raises `BadModel` if its steps cannot be run.
 
-    `providers` are those of ONNX Runtime, and the default is the CPU. `threads` of 0 means one for
-    each core. `batch` is the most rows in one call. `max_new_tokens` is for a model that generates.
+    `providers` are those of ONNX Runtime, such as "cuda", and the default is the CPU. `threads` of
+    0 means one for each core. `batch` is the most rows in one call. `max_new_tokens` is for a model
+    that generates.
     """
+    providers = [providers] if isinstance(providers, str) else providers
     *earlier, last = files_in(Path(path)).values() if Path(path).is_dir() else [Path(path)]
     opened = open_file(last, providers, threads, batch)
     if vocabulary.METADATA_KEY not in opened.metadata:
@@ -93,13 +117,13 @@ def load(
         )
     entries = vocabulary.entries_of(opened.metadata[vocabulary.METADATA_KEY])
     pipeline, network = Pipeline(vocabulary.parse(entries)), opened.network
+    files = {last: opened}
     if isinstance(generating := pipeline.inference, Generate):
         if generating.start and not earlier:
             raise BadModel(f"{path} needs its encoder. Name the folder that holds both.")
         if earlier:
-            network = replace(
-                network, upstream=open_file(earlier[-1], providers, threads, batch).network
-            )
+            files[earlier[-1]] = open_file(earlier[-1], providers, threads, batch)
+            network = replace(network, upstream=files[earlier[-1]].network)
         if max_new_tokens is not None:
             pipeline = pipeline.calling(replace(generating, max_new_tokens=max_new_tokens))
         if names := ", ".join(generating.not_followed):
@@ -120,6 +144,17 @@ def load(
             f"No step can express {step.name}, so the answers are the network's outputs.",
             stacklevel=2,
         )
-    if opened.status in ("rejected", "unverified"):
-        warnings.warn(f"By its own record, {path} is {opened.status}.", stacklevel=2)
+    _warn_of_status(path, files)
     return Predictor(pipeline, network)
+
+
+def _warn_of_status(path: str | PathLike[str], files: dict[Path, OpenedFile]) -> None:
+    statuses = [opened.status for opened in files.values()]
+    if changed := [str(file) for file, opened in files.items() if opened.status == CHANGED]:
+        has = "has" if len(changed) == 1 else "each has"
+        warnings.warn(
+            f"{' and '.join(changed)} {has} {CHANGED}, so the record of its checks does not hold.",
+            stacklevel=3,
+        )
+    elif status := next((s for s in statuses if s in ("rejected", "unverified")), None):
+        warnings.warn(f"By its own record, {path} is {status}.", stacklevel=3)

@@ -1,7 +1,13 @@
-"""Writes a mask in the format of its input. A file is replaced whole or not at all."""
+"""Writes masks and pictures, each whole or not at all, and knows them again later.
+
+Each file carries a stamp with a hash of its values. So a later run can tell its own earlier answer
+from a file of the user's, and from an answer that somebody has corrected since.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -22,11 +28,13 @@ def mask_suffix(source: Path) -> str:
 def write_mask(mask: Array, volume: Any, path: Path) -> None:
     """`volume` is the nibabel image that the mask is of, if it is of one."""
     if path.suffix.lower() == ".npy":
-        write_whole(path, lambda draft: np.save(draft, mask))
+        np.save(content := io.BytesIO(), mask)
+        # NumPy reads no further than the end of the array.
+        _write_whole(path, lambda draft: draft.write_bytes(content.getvalue() + _stamp(mask)))
     elif path.name.lower().endswith(NIFTI_SUFFIXES):
-        write_whole(path, _as_volume(mask, volume).to_filename)
+        _write_whole(path, _as_volume(mask, volume).to_filename)
     elif path.suffix.lower() == ".png" and mask.dtype == np.uint8 and mask.shape[2:] in ((), (3,)):
-        write_whole(path, library("PIL.Image").fromarray(np.ascontiguousarray(mask)).save)
+        write_picture(library("PIL.Image").fromarray(np.ascontiguousarray(mask)), path)
     else:
         raise BadFile(
             f"{path.name} cannot hold a mask of {mask.dtype} {list(mask.shape)}. Give --out a "
@@ -34,20 +42,55 @@ def write_mask(mask: Array, volume: Any, path: Path) -> None:
         )
 
 
+def write_picture(image: Any, path: Path) -> None:
+    """Write a Pillow image as PNG or JPEG."""
+    if path.suffix.lower() == ".png":
+        stamp = {"pnginfo": library("PIL.PngImagePlugin").PngInfo()}
+        stamp["pnginfo"].add_text("comment", _stamp(np.asarray(image)).decode())
+    else:
+        # JPEG changes the values, and the stamp is about those that are read back.
+        image.save(content := io.BytesIO(), "jpeg")
+        stamp = {"comment": _stamp(np.asarray(library("PIL.Image").open(content)))}
+    _write_whole(path, lambda draft: image.save(draft, **stamp))
+
+
+def is_earlier_answer(path: Path) -> bool:
+    """Whether this runner wrote the file, and its values are unchanged."""
+    try:
+        if path.suffix.lower() == ".npy":
+            with path.open("rb") as stream:
+                return _stamp(np.load(stream)) == stream.read()
+        if path.name.lower().endswith(NIFTI_SUFFIXES):
+            volume = library("nibabel").load(path)
+            return volume.header["descrip"].item() == _stamp(np.asarray(volume.dataobj))
+        with library("PIL.Image").open(path) as image:
+            comment = image.info["comment"]
+            return os.fsencode(comment) == _stamp(np.asarray(image))
+    except Exception:  # Codecs raise errors of every type on a file that is not theirs.
+        return False
+
+
+def _stamp(values: Array) -> bytes:
+    # Transposed, a volume is in NIfTI's own order, and needs no copy when it is read.
+    digest = hashlib.sha256(np.ascontiguousarray(values.T).data)
+    return f"onnxport-predict {digest.hexdigest()[:32]}".encode()
+
+
 def _as_volume(mask: Array, volume: Any) -> Any:
-    nibabel = library("nibabel")
     if volume is None:
-        return nibabel.Nifti1Image(mask, np.eye(4), dtype=mask.dtype)
-    # Only the geometry is taken over. The rest of a header describes the scan's own values.
-    image = type(volume)(mask, volume.affine, dtype=mask.dtype)
-    image.set_qform(*volume.get_qform(coded=True))
-    image.set_sform(*volume.get_sform(coded=True))
-    image.header["xyzt_units"] = volume.header["xyzt_units"] % 8  # The higher bits are for time.
+        image = library("nibabel").Nifti1Image(mask, np.eye(4), dtype=mask.dtype)
+    else:
+        # Only the geometry is taken over. The rest of a header describes the scan's own values.
+        image = type(volume)(mask, volume.affine, dtype=mask.dtype)
+        image.set_qform(*volume.get_qform(coded=True))
+        image.set_sform(*volume.get_sform(coded=True))
+        image.header["xyzt_units"] = volume.header["xyzt_units"] % 8  # Higher bits are for time.
+    image.header["descrip"] = _stamp(mask)
     return image
 
 
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    draft = path.with_name(f".{os.getpid()}-{path.name[-20:]}")
+def _write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    draft = path.with_name(f".{os.getpid()}-{path.name[-20:].lower()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
