@@ -1,4 +1,5 @@
 import gc
+import os
 import textwrap
 from pathlib import Path
 
@@ -79,3 +80,22 @@ def net(write):
     model = Net().eval()
     torch.save(model.state_dict(), "best.pt")
     return model
+
+
+@pytest.fixture
+def crash_runtime(monkeypatch):
+    """Makes the runtime's process die of a real signal as it loads a file that `is_fatal`."""
+    from onnxport.runtimes import child
+
+    def crash_runtime(is_fatal):
+        load = child.ChildSession._load
+
+        def crashing_load(session):
+            with monkeypatch.context() as patch:
+                if isinstance(session._model, Path) and is_fatal(session._model):
+                    patch.setattr(child, "partial", lambda *_: os.abort)
+                load(session)
+
+        monkeypatch.setattr(child.ChildSession, "_load", crashing_load)
+
+    return crash_runtime

@@ -49,9 +49,22 @@ class TimedOut(Exception):
 
 
 @dataclass(frozen=True)
-class _Answer:
+class Outcome:
     value: Any = None
     error: Exception | None = None
+
+    def unwrap(self) -> Any:
+        if self.error:
+            raise self.error
+        return self.value
+
+
+def in_words(error: Crashed | TimedOut) -> str:
+    return f"{'crashed' if isinstance(error, Crashed) else 'hung'} ({error})"
+
+
+def is_child() -> bool:
+    return _to_parent is not None
 
 
 def can_fork() -> bool:
@@ -89,7 +102,7 @@ class Child:
         on_message: Callable[[Any], None] = lambda message: None,
     ) -> None:
         self._on_message, self._is_job = on_message, is_job
-        self._answer: _Answer | None = None
+        self._answer: Outcome | None = None
         self._resources = ExitStack()
         temporary = None
         if is_job:
@@ -133,9 +146,7 @@ class Child:
         if not self.is_done(timeout):
             raise TimedOut(f"no answer after {timeout:g} s")
         assert self._answer is not None
-        if self._answer.error:
-            raise self._answer.error
-        return self._answer.value
+        return self._answer.unwrap()
 
     def memory_bytes(self) -> int:
         """Of the child and its descendants, with shared pages counted once where that is known."""
@@ -169,16 +180,16 @@ class Child:
             message = self._connection.recv()
         except (EOFError, OSError):
             message = self._crash()
-        if isinstance(message, _Answer):
+        if isinstance(message, Outcome):
             self._answer = message
         else:
             self._on_message(message)
 
-    def _crash(self) -> _Answer:
+    def _crash(self) -> Outcome:
         code = self._exit_code(_CLEAN_UP_SECONDS)
         if code is not None and code < 0:
-            return _Answer(error=Crashed(signal.strsignal(-code), -code))
-        return _Answer(error=Crashed(f"exit {code}"))
+            return Outcome(error=Crashed(signal.strsignal(-code), -code))
+        return Outcome(error=Crashed(f"exit {code}"))
 
     def _exit_code(self, timeout: float) -> int | None:
         """None while the process runs."""
@@ -217,7 +228,9 @@ def _spawn(setup: _Setup, connection: Connection, output: IO[bytes] | None) -> p
     with tempfile.TemporaryFile() as stdin:
         ForkingPickler(stdin).dump((setup, inherited[0] if inherited else connection))
         stdin.seek(0)
-        command = [sys.executable, "-P", "-c", f"import {__name__} as m; m._serve_spawned()"]
+        # The caller may have put onnxport on its path by hand.
+        code = f"import sys; sys.path += sys.argv[1:]; import {__name__} as m; m._serve_spawned()"
+        command = [sys.executable, "-P", "-c", code, str(Path(__file__).parents[2])]
         return psutil.Popen(command, stdin=stdin, stdout=output, stderr=output, pass_fds=inherited)
 
 
@@ -234,24 +247,25 @@ def _serve(setup: _Setup, connection: Connection) -> None:
         _become_job(setup.job_folder)
     work = setup.work
     while True:
-        connection.send(_call(work))
+        connection.send(outcome_of(work))
         work = connection.recv()
 
 
-def _call(work: Work) -> _Answer:
+def outcome_of(work: Work) -> Outcome:
+    """Call `work`, and return its value or its error in a form that pickles."""
     try:
-        return _Answer(work())
+        return Outcome(work())
     except SystemExit as stop:
-        return _Answer(error=Crashed(f"exit {stop.code!r}"))
+        return Outcome(error=Crashed(f"exit {stop.code!r}"))
     except Exception as error:
         # A traceback does not pickle, so it travels as text.
         error.add_note(traceback.format_exc()[-20_000:])
         # Dask makes errors pickle with their causes, and a library's error often cannot be rebuilt.
         error.__cause__ = error.__context__ = None
         try:
-            return _Answer(error=pickle.loads(pickle.dumps(error)))
+            return Outcome(error=pickle.loads(pickle.dumps(error)))
         except Exception:
-            return _Answer(error=RuntimeError(f"{type(error).__name__}: {error}"))
+            return Outcome(error=RuntimeError(f"{type(error).__name__}: {error}"))
 
 
 def _die_with(parent: int) -> None:

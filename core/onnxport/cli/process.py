@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import gc
 import io
 import logging
 import os
-import platform
 import sys
 from contextlib import suppress
 
+from onnxport._support.allocator import reuse_large_blocks
 from onnxport.cli.main import main
 from onnxport.cli.streams import standard_stream
 
 _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_REUSED_BYTES = 2**27
 
 
 def console() -> None:
@@ -28,25 +25,13 @@ def console() -> None:
     if sys.argv[1:2] != ["bench"]:
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if sys.argv[1:2] in (["run"], ["verify"]):
-        _reuse_large_blocks()
+        reuse_large_blocks()
     sys.stdout = standard_stream(1, sys.stdout)
     sys.stderr = standard_stream(2, sys.stderr)
     _log_frameworks_to_stderr()
     # The first handler to be registered is the last to run.
     atexit.register(_speed_up_exit)
     main()
-
-
-def _reuse_large_blocks() -> None:
-    """glibc hands each large tensor back to the kernel, which then clears the pages of the next.
-
-    For a model on volumes, that is a tenth of the run.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for setting in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):
-            ctypes.CDLL(None).mallopt(setting, _LARGEST_REUSED_BYTES)
-        # With this, torch asks for huge pages, of which there are far fewer to fault in.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _log_frameworks_to_stderr() -> None:

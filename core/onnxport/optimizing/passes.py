@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxport._support import context
 from onnxport.graph import interface, store
 from onnxport.optimizing import tied_weights
-from onnxport.optimizing.process import WORKER, shared_process
+from onnxport.optimizing.process import WORKER, run_pass, shared_process
 
 PASSES = {name: f"{WORKER}:{name}" for name in ("onnxsim", "onnxoptimizer")}
 SHARING = "sharing of tied weights"
@@ -26,7 +26,7 @@ def optimize(source: Path, skip: Collection[str], forbidden: Collection[str]) ->
         context.progress(f"Optimizing with {name}")
         destination = source.with_stem(f"{source.stem}-{name}")
         with shared_process() as process:
-            problem = process.run(function, source, destination)
+            problem = run_pass(process, function, source, destination)
         if may_share and not problem:
             tied_weights.share(destination, destination)
         if problem := problem or _damage(source, destination, forbidden):

@@ -10,7 +10,7 @@ from onnxport._support.array_store import LazyList
 from onnxport._support.dtypes import is_float
 from onnxport.comparing.measures import Pair
 from onnxport.probing.probes import Probe
-from onnxport.runtimes.isolated import Answers
+from onnxport.runtimes.answers import Answers
 from onnxport.spec import Array
 
 

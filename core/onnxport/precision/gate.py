@@ -22,7 +22,7 @@ from onnxport.precision.size_probes import SizeProbes
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
 from onnxport.result import Score, TensorInfo
-from onnxport.runtimes.isolated import Answers
+from onnxport.runtimes.answers import Answers
 from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Measure
 

@@ -11,7 +11,7 @@ from onnxport.precision.comparable import can_be_compared, comparable
 from onnxport.precision.requirements import Requirement
 from onnxport.precision.size_probes import SizeProbes
 from onnxport.probing.probes import Probe
-from onnxport.runtimes.isolated import Answers
+from onnxport.runtimes.answers import Answers
 
 _SLACK = 4
 """One input at another size may have this many times the error of the worst held-out sample."""

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import statistics
-import time
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from onnxport.runtimes.isolated import call_isolated
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, active
 from onnxport.runtimes.targets.process import TargetProcess
@@ -17,14 +14,12 @@ from onnxport.spec import Feed
 
 _SECONDS = 0.4
 _FEWEST_CALLS, _MOST_CALLS = 4, 30
-_TIME_LIMIT_SECONDS = 3600
 
 
 def speed_in(runtime: OnnxRuntime, exact: Path, smaller: Path, feed: Feed) -> float | None:
     """The time of `exact` over that of `smaller`. None if the runtime fails on that."""
-    work = partial(_in_turns, runtime, (exact, smaller), list(feed))
     try:
-        return call_isolated(runtime, work, _TIME_LIMIT_SECONDS)
+        return _in_turns(runtime, (exact, smaller), feed)
     except (CannotLoad, InferenceFailed):
         return None
 
@@ -53,8 +48,6 @@ def _in_turns(runtime: OnnxRuntime, paths: tuple[Path, Path], feed: Feed) -> flo
             if call >= _FEWEST_CALLS and sum(map(sum, times)) > 2 * _SECONDS:
                 break
             for session, taken in zip(sessions, times, strict=True):
-                started = time.perf_counter()
-                session.infer(feed)
-                taken.append(time.perf_counter() - started)
+                taken += session.time_calls(feed, 0, 1)
     # The first call of each is slow.
     return statistics.median(times[0][1:]) / statistics.median(times[1][1:])

@@ -23,7 +23,7 @@ from onnxport.precision.gate import Gate
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
 from onnxport.probing.probes import Probe
 from onnxport.result import Score, Trial
-from onnxport.runtimes.isolated import Answers, infer_isolated
+from onnxport.runtimes.answers import Answers, infer_all
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad, Runtime, active
 from onnxport.runtimes.targets.process import TargetProcess
@@ -156,7 +156,7 @@ class TrialRunner:
             model = half.rounding_each_tensor(store.load(self._graph_path, weights=False))
             path = store.save(model, self.source.folder / "rounded.onnx")
         runtime = OnnxRuntime.from_options(self.options, optimizes=not as_hardware)
-        # It runs in a child process that ends soon, while this one waits.
+        # Nothing else runs meanwhile, and the memory is freed with the file.
         return replace(runtime, keeps_memory=True, spins=True), path
 
     @contextmanager
@@ -164,5 +164,4 @@ class TrialRunner:
         feeds, output_count = [probe.feed for probe in probes], len(probes[0].expected)
         with tempfile.TemporaryDirectory(dir=self.source.folder) as folder:
             arrays = ArrayStore(Path(folder))
-            # A runtime crashes on some such graphs.
-            yield infer_isolated(runtime, path, feeds, output_count, arrays)
+            yield infer_all(runtime, path, feeds, output_count, arrays)

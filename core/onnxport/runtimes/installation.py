@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from importlib.metadata import distributions
 
-GPU_INSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
 _RUNTIMES = re.compile(r"onnxruntime([-_](gpu|directml|openvino|qnn|rocm|training))?")
 
 
@@ -16,7 +15,8 @@ def rival_runtimes() -> str:
     )
     if len(names) < 2:
         return ""
+    wanted = "'onnxruntime-gpu[cuda,cudnn]'" if names[-1].endswith("gpu") else names[-1]
     return (
         f"{' and '.join(names)} overwrite each other. "
-        f"Run: pip uninstall -y {' '.join(names)} && pip install {names[-1]}"
+        f"Run: pip uninstall -y {' '.join(names)} && pip install {wanted}"
     )

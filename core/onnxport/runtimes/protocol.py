@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from onnxport.errors import VerificationError
 from onnxport.spec import Array
@@ -36,8 +36,11 @@ class Runtime(Protocol):
         """Free what `activate` took."""
 
 
+R = TypeVar("R", bound=Runtime)
+
+
 @contextmanager
-def active(runtime: Runtime, model: Path | bytes) -> Iterator[Runtime]:
+def active(runtime: R, model: Path | bytes) -> Iterator[R]:
     runtime.activate(model)
     try:
         yield runtime

@@ -32,7 +32,7 @@ class Fragment:
             helper.make_graph(nodes, "fragment", declared, results),
             opset_imports=[helper.make_opsetid("", opset)],
         )
-        self._runtime = OnnxRuntime(threads=1, optimizes=False)
+        self._runtime = OnnxRuntime(threads=1, optimizes=False, is_isolated=False)
         self._runtime.activate(model.SerializeToString())
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:

@@ -1,7 +1,5 @@
 import gc
 import json
-import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +23,6 @@ from onnxport.precision import half
 from onnxport.precision.int8.dynamic import dynamic_nodes, dynamic_settings
 from onnxport.precision.requirements import Requirement, constant_answer_passes
 from onnxport.precision.source import Source
-from onnxport.runtimes import isolated
 
 VECTORS = Input((Axis("batch"), 64))
 
@@ -226,8 +223,8 @@ def test_a_model_with_nothing_to_convert_is_not_called_fp16():
         export(nn.Linear(64, 8).double(), Input(VECTORS.shape, "float64"), precision="fp16")
 
 
-def test_a_candidate_that_crashes_the_runtime_misses_the_gate(monkeypatch):
-    monkeypatch.setattr(isolated, "_infer_all", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+def test_a_candidate_that_crashes_the_runtime_misses_the_gate(crash_runtime):
+    crash_runtime(lambda file: "Cast" in operators(file))
     with pytest.raises(VerificationError, match="the runtime fails"):
         export(dense(), VECTORS, precision="fp16", trials=1)
 

@@ -45,5 +45,5 @@ def _saturates() -> bool:
         [numpy_helper.from_array(weights, "w")],
     )
     model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
-    with active(OnnxRuntime(threads=1), model.SerializeToString()) as runtime:
+    with active(OnnxRuntime(threads=1, is_isolated=False), model.SerializeToString()) as runtime:
         return bool((runtime.infer([inputs])[0] != 16 * 255 * 127).any())

@@ -42,7 +42,7 @@ class TargetProcess:
             child.submit(partial(_in_child, "start", self.name, self._threads))
             self._info = child.result(_TIME_LIMIT_SECONDS)
         except (children.Crashed, children.TimedOut) as error:
-            raise discovery.broken(self.name, f"{_in_words(error)}.") from error
+            raise discovery.broken(self.name, f"it {children.in_words(error)}.") from error
         return self._info
 
     @property
@@ -60,7 +60,7 @@ class TargetProcess:
         try:
             self._call("activate", self._path, self.at_default_precision)
         except (children.Crashed, children.TimedOut) as error:
-            raise CannotLoad(_in_words(error)) from error
+            raise CannotLoad(f"it {children.in_words(error)}") from error
 
     def infer(self, inputs: Sequence[Array]) -> list[Array]:
         return self._on_active_file("infer", list(inputs))
@@ -88,7 +88,7 @@ class TargetProcess:
                 self.activate(self._path)
             return self._call(function, *arguments)
         except (children.Crashed, children.TimedOut) as error:
-            raise InferenceFailed(_in_words(error)) from error
+            raise InferenceFailed(f"it {children.in_words(error)}") from error
         except CannotLoad as error:
             raise InferenceFailed(error.message) from error
 
@@ -132,7 +132,3 @@ def _relay(message: str) -> None:
         context.announce(message)
     else:
         context.progress(message)
-
-
-def _in_words(error: Exception) -> str:
-    return f"it {'crashed' if isinstance(error, children.Crashed) else 'hung'} ({error})"
