@@ -24,7 +24,7 @@ from onnxport.building.model import outputs
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.binding import bind
 from onnxport.building.model.copying import copy_sharing_weights
-from onnxport.building.model.device import moved_to
+from onnxport.building.model.device import gpu_code_allowed, moved_to, while_building
 from onnxport.building.model.inference import for_inference, plain_execution
 from onnxport.building.model.outputs import Leaf
 from onnxport.building.model.program import Program, Signature
@@ -127,11 +127,14 @@ def prepare_model(
         stack.enter_context(torch.inference_mode(False))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        stack.enter_context(gpu_code_allowed())
 
         context.progress("Building the model")
-        loaded = tracking.build_model(host, options)
-        model = loaded.model
-        plans = plans_for(host.make_dummy_inputs(options, model), model)
+        with while_building():
+            loaded = tracking.build_model(host, options)
+            model = loaded.model
+            example = host.make_dummy_inputs(options, model)
+        plans = plans_for(example, model)
         if host.part:
             # The other values are for other parts.
             own = [text for text in options.dynamic if _is_for_part(text, plans[0], options)]

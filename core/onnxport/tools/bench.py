@@ -182,7 +182,7 @@ def _file(path: Path, provider: str, options: Options) -> list[_Runner]:
     def in_onnx_runtime(sizes: dict[str, int], threads: int, stack: ExitStack) -> Timer:
         runtime = OnnxRuntime(provider, options.custom_ops, threads, keeps_memory=True, spins=True)
         stack.enter_context(active(runtime, path))
-        return partial(_time_calls, partial(runtime.infer, draw(plan, sizes, (options.seed,))))
+        return partial(runtime.time_calls, draw(plan, sizes, (options.seed,)))
 
     def on_target(name: str, sizes: dict[str, int], threads: int, stack: ExitStack) -> Timer:
         (target,) = stack.enter_context(starting([name], threads))
@@ -205,11 +205,13 @@ def _file(path: Path, provider: str, options: Options) -> list[_Runner]:
 def _model(model: PreparedModel, stack: ExitStack) -> _Runner:
     import torch
 
+    from onnxport.building.model.device import moved_to
+
     stack.callback(torch.set_num_threads, torch.get_num_threads())
 
-    def prepare(sizes: dict[str, int], threads: int, _: ExitStack) -> Timer:
+    def prepare(sizes: dict[str, int], threads: int, timing: ExitStack) -> Timer:
         torch.set_num_threads(threads)
-        model.program.to(model.device)
+        timing.enter_context(moved_to(model.device, model.program))
         return partial(_time_calls, partial(model.program.run, model.draw(sizes, 0), model.device))
 
     size = sum(tensor.nbytes for tensor in (*model.program.parameters(), *model.program.buffers()))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onnxport._support import context
 from onnxport.building.inputs.plan import Plan
 from onnxport.building.inputs.readings import as_written, readings_of
 from onnxport.building.inputs.syntax import parse_dtype
@@ -30,6 +31,11 @@ def plans_for(returned: Any, model: Model) -> list[Plan]:
     """A plan for each call that `returned` may stand for, the likeliest first."""
     is_by_name = isinstance(returned, Inputs)
     readings = readings_of(returned.inputs if is_by_name else returned, model, is_by_name)
+    if any(weight.dtype == torch.bfloat16 for weight in model.module.parameters()):
+        readings = [
+            reading._replace(inputs={n: _widened(n, value) for n, value in reading.inputs.items()})
+            for reading in readings
+        ]
     # NumPy makes float64 unless it is told otherwise, and few models take that.
     readings += [
         reading._replace(inputs={name: _narrowed(value) for name, value in reading.inputs.items()})
@@ -37,6 +43,16 @@ def plans_for(returned: Any, model: Model) -> list[Plan]:
         if any(map(_is_numpy_double, reading.inputs.values()))
     ]
     return [_described(*reading, _settings_of(returned)) for reading in readings]
+
+
+def _widened(name: str, value: Any) -> Any:
+    """Turn a bfloat16 input into float32, as the model's weights then are."""
+    if not str(value.dtype).endswith("bfloat16"):
+        return value
+    context.notice(f"The input {name} is float32 in the file: runtimes lack most bfloat16 layers.")
+    if isinstance(value, Input):
+        return replace(value, dtype="float32")
+    return value.float() if isinstance(value, torch.Tensor) else value.astype(np.float32)
 
 
 def _is_numpy_double(value: Any) -> bool:

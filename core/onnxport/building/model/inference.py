@@ -10,6 +10,8 @@ from torch import nn
 
 from onnxport._support import context
 from onnxport._torch import capture, compiled, tracer
+from onnxport.building.model.device import take_off_gpu
+from onnxport.building.model.snapshot import Snapshot
 from onnxport.errors import InputError
 
 
@@ -26,9 +28,13 @@ def for_inference(model: nn.Module, input_dtypes: Sequence[str]) -> nn.Module:
     except NotImplementedError:  # An exported program keeps the mode that it was saved in.
         model.training = False
     model.cpu()
+    if torch.cuda.is_initialized():
+        take_off_gpu(Snapshot(model).tensors)
     dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in model.parameters()}
     for dtype in sorted(dtypes & {"float16", "bfloat16"} - set(input_dtypes)):
-        context.notice(f"The {dtype} weights are exported as float32, since no input is {dtype}.")
+        context.notice(
+            f"The {dtype} weights are exported as float32, since no input of the file is {dtype}."
+        )
         model.float()
     return model
 

@@ -13,6 +13,7 @@ from torch import nn
 from onnxport.building.model.argument_snapshot import ArgumentSnapshot
 from onnxport.building.model.arguments import Arguments
 from onnxport.building.model.arrays import to_array, to_tensor
+from onnxport.building.model.device import redirected_to
 from onnxport.building.model.outputs import Keys, Leaf, flatten, keys_of, tensors_among
 from onnxport.spec import Array, Feed, Input
 
@@ -83,7 +84,9 @@ class Program(nn.Module):
         args, kwargs = self.signature.arguments.filled(values)
         given = ArgumentSnapshot([*args, *kwargs.values()])
         try:
-            return flatten(self.model(*args, **kwargs))
+            with redirected_to(tensors[0].device):
+                returned = self.model(*args, **kwargs)
+            return flatten(returned)
         finally:
             given.restore()
 

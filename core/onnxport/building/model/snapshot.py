@@ -41,6 +41,10 @@ class Snapshot:
             for item in contents.values() if isinstance(contents, dict) else contents:
                 self._remember(item, depth - 1)
 
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for tensor, _ in self._data]
+
     def changed(self) -> list[str]:
         """The attributes that no longer hold what they held."""
         written = {id(t) for t, data, values in self._values if not _equal(data, values)}
