@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -113,7 +114,7 @@ class Options(BaseModel):
     optimize: bool = Field(True, description="Fold constants and fuse layers.")
     verify: bool = Field(True, description="Compare the file with the model.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the test inputs and random weights.")
-    clobber: bool = Field(True, description="Replace the output if it exists.")
+    clobber: bool = Field(True, description="Replace an ONNX file at the output's path.")
     tolerance: float | None = Field(
         None,
         gt=0,
@@ -172,6 +173,10 @@ class Options(BaseModel):
             raise InputError("\n".join(map(cls._describe, error.errors()))) from None
         options._given = given
         return options
+
+    def _as_given(self) -> dict[str, Any]:
+        """Return the options that were set, as JSON."""
+        return json.loads(json.dumps(self.model_dump(include=self.model_fields_set), default=str))
 
     @classmethod
     def _describe(cls, problem: Any) -> str:

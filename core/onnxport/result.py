@@ -241,6 +241,10 @@ class Result:
     targets: list[TargetCheck] = field(default_factory=list)
     parts: dict[str, Result] = field(default_factory=dict)
     """For a model of several, the result of each. `path` is then their folder."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """As the user gave them. The file's record withholds most of their text."""
+    weights: dict[str, Any] = field(default_factory=dict)
+    """Where they came from. The file's record withholds the names."""
 
     @property
     def status(self) -> str:

@@ -104,7 +104,8 @@ class Model:
     the channels last, and the core adds the rest. It also adds them all, if `run` comes first.
     `labels` name the classes of the first output, and make them the answer if there are no steps.
     With `generates_samples`, the answers are checked on generated raw files if the user gives none.
-    `origin` goes into the record's `weights`, as a hub's name and revision would.
+    `origin` goes into the result's `weights`, and its `source`, `revision` and `sha256` into the
+    record.
     """
 
     module: nn.Module

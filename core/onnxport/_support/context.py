@@ -91,9 +91,13 @@ def notice(text: str) -> None:
         run.notices.append(text)
 
 
-def caveat(text: str) -> None:
-    """Say that a check was weaker than usual. This notice also goes into the file's record."""
-    notice(text)
+def caveat(text: str, detail: str = "") -> None:
+    """Say that a check was weaker than usual. This notice also goes into the file's record.
+
+    The record is public. So names of samples and the words of other people's errors belong in
+    `detail`, which only the summary and the report show.
+    """
+    notice(f"{text} {detail}".strip())
     if (run := current()) and text not in run.caveats:
         run.caveats.append(text)
 

@@ -32,6 +32,7 @@ from onnxport.spec import Reference
 _MAX_FILES = 32
 """A fault in a step shows on almost any file, and calibration may bring hundreds."""
 _MOSTLY = 0.5
+_OUT_OF_RANGE = "the size is one that the file does not take"
 _BLANK = 1e-5
 """Scaling an even image by its own statistics leaves only rounding, which no two programs share."""
 
@@ -107,6 +108,7 @@ def _check(
     picks = _picked(list(files), steps.pipeline)
     # Only small facts are kept of each file, since a reference may hold a whole volume.
     tied_shares, caveats, reasons, has_findings = list[float](), list[str](), list[str](), False
+    details = list[str]()
     with loading as calls:
         generation = GenerationCheck(steps.pipeline, calls, noise)
         for number, file in enumerate(picks, 1):
@@ -117,7 +119,8 @@ def _check(
                 comparison = FileComparison(steps.pipeline, reference, noise, from_bytes)
                 _compare(comparison, file, label, calls, generation)
             except _NotChecked as why:
-                reasons.append(f"for {label}, {why}")
+                reasons.append(str(why))
+                details.append(f"The first is {label}{why.detail}.")
                 continue
             tied_shares.append(comparison.tied_share)
             caveats += filter(None, [reference.caveat])
@@ -126,7 +129,8 @@ def _check(
             caveats += filter(None, [_compare_in_a_batch(generation)])
 
     if reasons:
-        context.caveat(f"The answers to {len(reasons)} files were not checked: {reasons[0]}.")
+        text = f"The answers to {len(reasons)} files were not checked: {reasons[0]}."
+        context.caveat(text, details[0])
     if not tied_shares:
         return AnswerCheck(raw_files=len(files), not_checked=reasons[0])
     if steps.pipeline.missing:
@@ -167,7 +171,14 @@ def _compare_in_a_batch(generation: GenerationCheck) -> str:
 
 
 class _NotChecked(Exception):
-    """The message is why one file says nothing about the steps."""
+    """The message is why one file says nothing about the steps. It goes into the record."""
+
+    @property
+    def detail(self) -> str:
+        """The words of the error behind it, which may name files, and so stay out of the record."""
+        cause = self.__cause__
+        words = cause.message if isinstance(cause, OnnxportError) else str(cause or "")
+        return f": {words.removesuffix('.')}" if words else ""
 
 
 def _why_not(steps: FileSteps, model: PreparedModel, result: Result, has_files: bool) -> str:
@@ -187,7 +198,7 @@ def _reference(model: PreparedModel, file: Path) -> Reference:
         with torch.no_grad(), seeded(model.seed):
             reference = model.infer_with_framework(file)
     except OnnxportError as error:
-        raise _NotChecked(f"the framework's inference failed ({error.message})") from error
+        raise _NotChecked("the framework's inference failed") from error
     finally:
         model.snapshot.restore()
     if reference is None:
@@ -208,11 +219,13 @@ def _compare(
         raise _NotChecked("the input is blank")
     try:
         comparison.run(file, calls, generation)
-    except (errors.BadModel, errors.DoesNotFit) as error:
-        raise _NotChecked(str(error).removesuffix(".")) from error
+    except errors.BadModel as error:
+        raise _NotChecked("the steps cannot be run here") from error
+    except errors.DoesNotFit as error:
+        raise _NotChecked(_OUT_OF_RANGE) from error
     except (Differs, OtherTokens, errors.BadFile) as error:
         if isinstance(error.__cause__, errors.DoesNotFit):
-            raise _NotChecked(str(error.__cause__)) from error
+            raise _NotChecked(_OUT_OF_RANGE) from error.__cause__
         raise VerificationError(
             f"On {label}, the file's steps do not give the framework's own answer. {error}.",
             "The graph itself is right. The steps are the plugin's, so report this to its author.",

@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxport._support.files import writing
+from onnxport._support.files import ownership, writing
 from onnxport.batch import cluster, formats, local, state, zoo
 from onnxport.batch.job import Job, Limits, Outcome
 from onnxport.cli.display import Board, board
@@ -36,6 +36,9 @@ def run_batch(path: Path, settings: Settings) -> int:
         writing.require_writable(settings.junit, "--junit")
         in_use = [path, *models.read, *models.written]
         writing.require_distinct([settings.junit], in_use, "this batch")
+        ownership.require_replaceable(
+            settings.junit, "--junit", "JUnit XML", ownership.is_junit_xml
+        )
     done = {name: Outcome(name, "failed", str(error)) for name, error in models.faults.items()}
     is_interrupted, cluster_error = False, None
     try:

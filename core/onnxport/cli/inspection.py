@@ -10,6 +10,7 @@ from pathlib import Path
 from onnxport._runner import vocabulary
 from onnxport._support import context
 from onnxport.graph.metadata import Record
+from onnxport.graph.privacy import WITHHELD
 from onnxport.report import text
 from onnxport.tools.inspection import Inspection, inspect
 
@@ -44,19 +45,25 @@ def _rows(found: Inspection) -> list[tuple[str, str]]:
         shown = value if len(value) <= _LONGEST else f"{value[:_LONGEST]}... (--json has it all)"
         rows.append(("metadata", f"{key}: {shown}"))
     if found.record:
-        return rows + _record_rows(found.record)
+        return rows + _record_rows(found.record, found.is_changed)
     return [*rows, ("made by", f"{found.producer or 'an unnamed tool'}, with no record of a check")]
 
 
-def _record_rows(record: Record) -> list[tuple[str, str]]:
+def _record_rows(record: Record, is_changed: bool) -> list[tuple[str, str]]:
     made = {**record.versions, **{f"plugin {name}": v or "" for name, v in record.plugins.items()}}
     rows = [
         ("made by", ", ".join(f"{name} {version}".strip() for name, version in made.items())),
-        ("options", ", ".join(f"{name}={value}" for name, value in record.options.items())),
-        ("weights", ", ".join(f"{k} {v}" for k, v in record.weights.items() if k != "checkpoints")),
+        ("options", ", ".join(f"{name}={value}" for name, value in _shown(record.options))),
+        ("weights", ", ".join(f"{k} {v}" for k, v in _shown(record.weights) if k != "checkpoints")),
         *(("read", words) for words in _checkpoint_texts(record.weights.get("checkpoints"))),
-        ("status", f"{record.status}, by its own record"),
     ]
+    rows = [(label, words) for label, words in rows if words]
+    if is_changed:
+        # The checks in the record were made on another graph, so they are not shown.
+        why = "the graph or the weights are not those of its record. Run onnxport verify"
+        return [*rows, ("status", f"{record.status}: {why}")]
+    blind = "" if record.digest else ", which cannot show a later change"
+    rows.append(("status", f"{record.status}, by its own record{blind}"))
     if record.verification:
         rows += text.verification_rows(record.verification, record.axes, record.approximation)
     if record.answers:
@@ -67,4 +74,12 @@ def _record_rows(record: Record) -> list[tuple[str, str]]:
 def _checkpoint_texts(checkpoints: object) -> list[str]:
     """Anyone can edit a record, so this may hold anything."""
     entries = checkpoints if isinstance(checkpoints, list) else []
-    return [f"{e.get('name')}, sha256 {e.get('sha256')}" for e in entries if isinstance(e, dict)]
+    return [
+        ", ".join(f"{key} {value}" for key, value in _shown(entry))
+        for entry in entries
+        if isinstance(entry, dict)
+    ]
+
+
+def _shown(entries: dict[str, object]) -> list[tuple[str, object]]:
+    return [(key, value) for key, value in entries.items() if WITHHELD not in str(value)]

@@ -1,9 +1,8 @@
-"""What a file says about itself. It holds no absolute path and no time."""
+"""Writes and reads what a file says about itself. It holds nothing private, and no time."""
 
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
@@ -13,9 +12,9 @@ from typing import Any
 import onnx
 from pydantic import TypeAdapter
 
+from onnxport._runner import digest
 from onnxport._support import context
-from onnxport.graph import interface
-from onnxport.options import Options
+from onnxport.graph import interface, privacy
 from onnxport.result import (
     AnswerCheck,
     Approximation,
@@ -32,14 +31,10 @@ KEY = "onnxport"
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxsim", "onnxoptimizer")
 _FROM_RESULT = (
-    *("inputs", "outputs", "axes", "exporter"),
+    *("weights", "inputs", "outputs", "axes", "exporter"),
     *("verification", "approximation", "answers", "targets"),
 )
 _DESTINATIONS = {"output", "report", "keep_failed", "triton", "clobber", "save_recipe"}
-_FOLDERS = re.compile(
-    r"""(?:^|(?<=[\s=,:'"(\[]))"""
-    r"""(?:(?:\.\.?/)+|(?:[A-Za-z]:|~)?[/\\](?!/)(?:[^/\\=,'"]+[/\\])*)"""
-)
 
 
 def describe(model: onnx.ModelProto, metadata: Mapping[str, Any]) -> None:
@@ -49,29 +44,25 @@ def describe(model: onnx.ModelProto, metadata: Mapping[str, Any]) -> None:
         model.metadata_props.add(key=key, value=text)
 
 
-def record(
-    result: Result,
-    status: str,
-    options: Options,
-    plugins: Mapping[str, str | None],
-    weights: Mapping[str, Any],
-) -> bytes:
-    """Bytes to append to a serialized model. Protobuf merges them in, so the rest is untouched."""
+def record(file: Path, result: Result, status: str, plugins: Mapping[str, str | None]) -> bytes:
+    """Return the record as bytes to append to the file. Protobuf merges them in as it reads."""
     reported = result.to_dict()
     for timed in (*reported["targets"], *(reported["approximation"] or {}).get("trials", ())):
         del timed["speed"]
-    given = options.model_dump(include=options.model_fields_set - _DESTINATIONS)
+    for target in reported["targets"]:
+        if target["verdict"] == "failed":  # Its reason quotes a sample's name or a runtime's error.
+            target["reason"] = privacy.WITHHELD
     entry = {
         "format": FORMAT_VERSION,
         "status": status,
+        "digest": digest.digest_of(file),
         "versions": {KEY: __version__, **{name: version(name) for name in _LIBRARIES}},
         "plugins": dict(plugins),
-        "options": _without_folders(given),
-        "weights": dict(weights),
+        "options": {k: v for k, v in reported["options"].items() if k not in _DESTINATIONS},
         **{key: reported[key] for key in _FROM_RESULT},
     }
     extra = onnx.ModelProto()
-    extra.metadata_props.add(key=KEY, value=json.dumps(entry, default=str))
+    extra.metadata_props.add(key=KEY, value=json.dumps(privacy.public(entry)))
     return extra.SerializeToString()
 
 
@@ -97,6 +88,15 @@ class Record:
     approximation: Approximation | None = None
     answers: AnswerCheck | None = None
     targets: list[TargetCheck] = field(default_factory=list)
+    digest: str | None = None
+    """Of the graph and the weights that the record is about."""
+
+    def is_about(self, file: Path) -> bool:
+        """Whether the file is unchanged, as far as the record can tell."""
+        try:
+            return self.digest is None or self.digest == digest.digest_of(file)
+        except (ValueError, OSError):
+            return False
 
     @property
     def traced_sizes(self) -> dict[str, int]:
@@ -135,14 +135,3 @@ def inputs_of(model: onnx.ModelProto, record: Record | None) -> list[TensorInfo]
     """As the graph declares them, with the value ranges that only the record has."""
     ranges = {info.name: info.range for info in record.inputs} if record else {}
     return [replace(info, range=ranges.get(info.name)) for info in interface.inputs_of(model)]
-
-
-def _without_folders(value: Any) -> Any:
-    if isinstance(value, Path):
-        return value.name
-    if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_without_folders, value))
-    # A slash after a bracket's end, as in [1,3]/[1,10], separates two shapes and is left alone.
-    return _FOLDERS.sub("", value) if isinstance(value, str) else value

@@ -6,9 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnxport.result import Result, TensorInfo
+from onnxport.result import AxisInfo, Result, TensorInfo
 
 _DEFAULT_MAX_BATCH = 8
+_WITHOUT_TF32 = """\
+# On a GPU the default is TF32, which is less exact than the file was verified with.
+optimization { execution_accelerators { gpu_execution_accelerator: [
+  { name: "cuda" parameters { key: "use_tf32" value: "0" } }
+] } }"""
 
 
 def model_path(repository: Path, name: str) -> Path:
@@ -25,12 +30,13 @@ def config(name: str, result: Result, inferred_shapes: Sequence[Sequence[object]
     Triton's back end compares `dims` with those, and refuses -1 where the runtime has a number.
     """
     outputs = list(map(_with_inferred_sizes, result.outputs, inferred_shapes))
-    limit = _max_batch_size(replace(result, outputs=outputs))
+    batch = batch_axis(replace(result, outputs=outputs))
+    limit = (batch.max or _DEFAULT_MAX_BATCH) if batch else 0
     lines = [f"name: {_quoted(name)}", 'platform: "onnxruntime_onnx"', f"max_batch_size: {limit}"]
     for section, tensors in (("input", result.inputs), ("output", outputs)):
         entries = ",\n".join(_tensor(info, is_batched=limit > 0) for info in tensors)
         lines.append(f"{section} [\n{entries}\n]")
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, _WITHOUT_TF32]) + "\n"
 
 
 def _with_inferred_sizes(info: TensorInfo, inferred: Sequence[object]) -> TensorInfo:
@@ -40,14 +46,14 @@ def _with_inferred_sizes(info: TensorInfo, inferred: Sequence[object]) -> Tensor
     return replace(info, shape=[size if isinstance(size, int) else dim for dim, size in dims])
 
 
-def _max_batch_size(result: Result) -> int:
-    """Triton may choose the batch only if every tensor starts with it, and any size is right."""
+def batch_axis(result: Result) -> AxisInfo | None:
+    """Return the axis that Triton may batch along: all tensors start with it, and any size fits."""
     shapes = [info.shape for info in (*result.inputs, *result.outputs)]
     for axis in result.axes:
         leads = all(shape[:1] == [axis.name] and axis.name not in shape[1:] for shape in shapes)
         if leads and axis.name.startswith("batch") and axis.min == axis.multiple == 1:
-            return axis.max or _DEFAULT_MAX_BATCH
-    return 0
+            return axis
+    return None
 
 
 def _tensor(info: TensorInfo, is_batched: bool) -> str:

@@ -18,6 +18,7 @@ from onnxport.building.model.program import Program
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.building.steps.assembly import FileSteps
 from onnxport.building.upstream import Upstream
+from onnxport.building.weights.tracking import origin_of_weights
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.exporting.jobs import try_capture
 from onnxport.graph import interface, metadata, opening, store
@@ -96,7 +97,9 @@ def verify_file(
             error = _target_error(findings, check, copy)
         pictures = draw_outputs(check, path) if options.report and is_html(options.report) else []
         passed_on = gathered.for_next_part(path, model, baseline)
-    result = replace(result, size_bytes=store.size_of(path, graph))
+    result = replace(
+        result, size_bytes=store.size_of(path, graph), weights=origin_of_weights(options)
+    )
     if error is None:
         result = replace(result, path=path, verified=True)
     return Conclusion(result, error=error, pictures=pictures, for_next_part=passed_on)

@@ -7,11 +7,13 @@ import re
 from pathlib import Path
 
 from onnxport._support import context
-from onnxport._support.files import writing
+from onnxport._support.files import ownership, stamps, writing
 from onnxport.building.inputs.syntax import parse_dynamic, parse_pixels
 from onnxport.errors import InputError
 from onnxport.graph import triton
+from onnxport.host.host import Host
 from onnxport.options import INT8_OPSET, Options, flag_of
+from onnxport.pipeline import recipe
 
 _WRITTEN = ("output", "keep_failed", "triton", "report", "save_recipe")
 _ONLY_FOR = {
@@ -40,10 +42,29 @@ def triton_name(options: Options) -> str:
     return options.output_path().resolve().stem
 
 
-def check_destinations(options: Options, writes_model: bool) -> None:
+def check_destinations(host: Host, options: Options, writes_model: bool) -> None:
     for flag, path in destinations(options, writes_model).items():
         writing.require_writable(path, flag)
     require_no_input_overwritten(options, writes_model)
+    require_nothing_lost(host, options, writes_model)
+
+
+def require_nothing_lost(host: Host, options: Options, writes_model: bool) -> None:
+    """Refuse to replace a file that no export left there. Triton's config is judged later."""
+    models = {"--keep-failed": options.keep_failed}
+    models |= _model_destinations(options) if writes_model else {}
+    for flag in ("--output", "--triton", "--keep-failed"):
+        if path := models.get(flag):
+            ownership.require_replaceable(path, flag, "an ONNX file", ownership.is_model)
+    if options.report:
+        ownership.require_replaceable(options.report, "--report", "a report", ownership.is_report)
+    if options.save_recipe:
+        ownership.require_replaceable(
+            options.save_recipe,
+            "--save-recipe",
+            "a recipe as onnxport saved it",
+            lambda path: stamps.may_become(path, recipe.text_of(path, host, options)),
+        )
 
 
 def require_no_input_overwritten(options: Options, writes_model: bool) -> None:
@@ -111,6 +132,6 @@ def check_libraries(options: Options, writes_model: bool) -> None:
         raise InputError(f"There is no opset {options.opset}.", f"The newest is {newest}.")
     require_known(options.forbid_op)
     require_device(options.device)
-    OnnxRuntime.from_options(options).session_options()
+    OnnxRuntime.from_options(options).require_start()
     if writes_model:
         exporters_for(options)

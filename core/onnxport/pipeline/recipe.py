@@ -18,7 +18,7 @@ from typing import Any
 import yaml
 from pydantic_core import to_jsonable_python
 
-from onnxport._support.files import writing
+from onnxport._support.files import stamps, writing
 from onnxport._support.files.documents import read_mapping
 from onnxport._support.files.relocating import rebased, relative
 from onnxport.errors import InputError, did_you_mean
@@ -163,7 +163,12 @@ def names(path: Path, entry: Mapping[str, Any], key: str) -> list[str]:
 
 
 def save(path: Path, host: Host, options: Options) -> None:
-    """Save a run, with a `folder` key that leads back to the working directory.
+    with writing.replacing(path) as stream:
+        stream.write(stamps.stamped(text_of(path, host, options)).encode())
+
+
+def text_of(path: Path, host: Host, options: Options) -> str:
+    """Return a run as YAML, with a `folder` key that leads back to the working directory.
 
     The values are not rewritten, because only the model's own code knows which of them are paths.
     """
@@ -183,11 +188,9 @@ def save(path: Path, host: Host, options: Options) -> None:
         "with": others,
         "options": Recipe(here, layers=[Values(given, here, path)]).values(host.options_class),
     }
-    text = yaml.safe_dump(
+    return yaml.safe_dump(
         {k: v for k, v in document.items() if v}, sort_keys=False, allow_unicode=True
     )
-    with writing.replacing(path) as stream:
-        stream.write(text.encode())
 
 
 def _joined(options: type[Options], name: str, earlier: Any, later: Any) -> Any:

@@ -26,6 +26,7 @@ from onnxport.pipeline.recipe import Recipe
 from onnxport.pipeline.recipe import save as save_recipe
 from onnxport.report.saving import failure_of, save_report
 from onnxport.result import Result
+from onnxport.runtimes.child import RUNTIME_PROCESS
 from onnxport.runtimes.targets.process import starting
 
 Progress = Callable[[str], None]
@@ -63,10 +64,10 @@ def execute(host: Host, options: Options, run: RunContext, existing: Path | None
         try:
             host = _with_parts(host, options)
         except OnnxportError as error:
-            preflight.check_destinations(options, writes_model=False)
+            preflight.check_destinations(host, options, writes_model=False)
             failed = Conclusion.failed(host.adapter.name, error)
             return conclude(failed, host, options, run, time.monotonic() - started, not existing)
-        preflight.check_destinations(options, writes_model=not (existing or host.parts))
+        preflight.check_destinations(host, options, writes_model=not (existing or host.parts))
         if host.parts and not existing:
             from onnxport.pipeline import parts
 
@@ -107,10 +108,13 @@ def _run_stages(
         with (
             tempfile.TemporaryDirectory(prefix="onnxport-") as folder,
             shared_process() as optimizer,
+            RUNTIME_PROCESS.shared() as runtime,
             starting(options.target_runtimes) as targets,
         ):
             if options.optimize and not existing:
                 optimizer.start()
+            if options.verify:
+                runtime.start()
             context.progress("Loading PyTorch")
             preflight.check_libraries(options, writes_model=not existing)
             from onnxport.pipeline import outputs
@@ -146,9 +150,11 @@ def conclude(
     """Save the report and the recipe. Then return the result, or raise the error with it."""
     error = conclusion.error
     result = replace(conclusion.result, notices=list(run.notices), seconds=round(seconds, 2))
+    result = replace(result, options=options._as_given())
     if error:
         result = replace(result, verified=False, failure=failure_of(error))
     try:
+        preflight.require_nothing_lost(host, options, writes_model=False)
         if options.report:
             writing.require_distinct([options.report], run.files_read)
             result = save_report(result, options.report, error, conclusion.pictures, run.files_read)

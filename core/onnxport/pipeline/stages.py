@@ -13,6 +13,7 @@ from onnxport.answers.stage import with_answers
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.building.upstream import Upstream
+from onnxport.building.weights.tracking import origin_of_weights
 from onnxport.errors import OnnxportError, Suggestion
 from onnxport.exporting.jobs import ExportJobs
 from onnxport.graph import store
@@ -116,6 +117,8 @@ def _describe(
         exporter=candidate.exporter,
         repairs=list(candidate.repairs),
         nodes_before=candidate.nodes_before,
+        options=options._as_given(),
+        weights=origin_of_weights(options),
     )
     return Conclusion(result, candidate.file, candidate.error)
 

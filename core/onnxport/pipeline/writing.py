@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxport._support import context
-from onnxport.building.weights.tracking import weights_record
-from onnxport.graph import metadata, store, triton
+from onnxport._support.files import stamps
+from onnxport.errors import InputError
+from onnxport.graph import metadata, store, triton, triton_config
 from onnxport.graph.publishing import publish
 from onnxport.host.host import Host
 from onnxport.options import Options
@@ -28,8 +29,10 @@ def write_outputs(conclusion: Conclusion, output: Path, host: Host, options: Opt
         name = preflight.triton_name(options)
         paths.append(triton.model_path(options.triton, name))
         config = triton.config(name, result, _inferred_output_shapes(source, result, options))
-        side_files[triton.config_path(options.triton, name)] = config.encode()
-    record = _record(result, result.status, host, options)
+        if _needs_config(path := triton.config_path(options.triton, name), config, result):
+            side_files[path] = stamps.stamped(config).encode()
+    record = _record(source, result, result.status, host)
+    preflight.require_nothing_lost(host, options, writes_model=not host.parts)
     context.start_writing()
     publish(source, record, paths, side_files, options.clobber)
     size = store.size_of(source) + len(record)
@@ -40,7 +43,7 @@ def _keep_rejected_file(conclusion: Conclusion, host: Host, options: Options) ->
     """The file's record says that it was rejected."""
     if conclusion.file is None or options.keep_failed is None:
         return conclusion
-    record = _record(conclusion.result, "rejected", host, options)
+    record = _record(conclusion.file.path, conclusion.result, "rejected", host)
     context.start_writing()
     publish(conclusion.file.path, record, [options.keep_failed])
     context.notice(f"The rejected file is kept as {options.keep_failed}.")
@@ -48,9 +51,24 @@ def _keep_rejected_file(conclusion: Conclusion, host: Host, options: Options) ->
     return replace(conclusion, result=replace(conclusion.result, size_bytes=size))
 
 
-def _record(result: Result, status: str, host: Host, options: Options) -> bytes:
-    plugins = {plugin.name: plugin.version for plugin in host.plugins}
-    return metadata.record(result, status, options, plugins, weights_record(options))
+def _record(file: Path, result: Result, status: str, host: Host) -> bytes:
+    return metadata.record(file, result, status, {p.name: p.version for p in host.plugins})
+
+
+def _needs_config(path: Path, config: str, result: Result) -> bool:
+    """Whether to write Triton's config. One that the user has edited stays, and must fit."""
+    if not path.is_file() or stamps.may_become(path, config):
+        return True
+    edited = path.read_text("utf-8-sig", errors="replace")
+    batch = triton.batch_axis(result)
+    if reason := triton_config.misfit(edited, config, batch.max if batch else None):
+        raise InputError(
+            f"{path} has your edits, and does not fit the new file: {reason}.",
+            "Correct it, or move it away and copy your edits into the new one.",
+        )
+    tf32 = "" if "use_tf32" in edited else " It leaves TF32 on, which is less exact on a GPU."
+    context.notice(f"{path} is kept, since it has your edits and fits the new file.{tf32}")
+    return False
 
 
 def _inferred_output_shapes(path: Path, result: Result, options: Options) -> list[list[object]]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +23,8 @@ from onnxport.building.steps.assembly import network_for
 from onnxport.precision.requirements import Requirement
 from onnxport.probing.probes import Probe
 from onnxport.result import Score
-from onnxport.runtimes.isolated import call_isolated
-from onnxport.runtimes.protocol import Runtime
+from onnxport.runtimes.protocol import CannotLoad, Runtime
 
-_SECONDS_PER_FILE = 3600
 _LIKE_THE_OUTPUT = {"run", "softmax", "classify", "embedding"}
 """With these alone, the task's measure of the output is already that of the answers."""
 
@@ -52,10 +49,10 @@ class AnswerGate:
     """The float32 file's answers."""
 
     def score(self, wanted: Requirement, runtime: Runtime, path: Path) -> Score:
-        """The runtime crashes on some approximations, and then every answer counts as wrong."""
-        work = partial(self._agreements, runtime, path)
-        each = call_isolated(runtime, work, _SECONDS_PER_FILE * len(self.expected))
-        each = each or dict.fromkeys(self.expected, 0.0)
+        try:
+            each = self._agreements(runtime, path)
+        except CannotLoad:  # The runtime crashes on some approximations.
+            each = dict.fromkeys(self.expected, 0.0)
         worst = min(each, key=each.__getitem__)
         name, _ = self._measure
         mean = float(np.mean(list(each.values())))
@@ -114,7 +111,7 @@ def answer_gate(
                 answer = steps.finish(state)
             except errors.RunnerError as error:
                 context.caveat(
-                    f"The gate compared outputs and not answers. {labels[file]}: {error}"
+                    "The gate compared outputs and not answers.", f"{labels[file]}: {error}"
                 )
                 return None
             masks = [answer.pop("mask")] if "mask" in answer else []

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +14,8 @@ from onnxport.errors import ExportError, InputError, Mismatch, OnnxportError, Ve
 from onnxport.options import is_html
 from onnxport.report.picture import Picture
 from onnxport.result import Failure, Result
+
+_COMMENT = b"The inputs on which onnxport found a file wrong."
 
 
 def failure_of(error: OnnxportError) -> Failure:
@@ -32,13 +36,18 @@ def save_report(
     files_read: Iterable[Path],
 ) -> Result:
     """Returns the result as it was saved, which names the file of a mismatch's inputs."""
-    inputs_file = path.with_suffix(".inputs.npz")
-    is_replay = inputs_file.resolve() in map(Path.resolve, files_read)
-    if isinstance(error, Mismatch) and result.failure and not is_replay:
+    if (
+        isinstance(error, Mismatch)
+        and result.failure
+        and (inputs_file := _for_inputs(path, files_read))
+    ):
         import numpy as np
 
         with writing.replacing(inputs_file) as stream:
             np.savez(stream, **error.inputs)
+            stream.flush()
+            with zipfile.ZipFile(stream.name, "a") as archive:
+                archive.comment = _COMMENT
         result = replace(
             result,
             failure=replace(result.failure, inputs_file=inputs_file),
@@ -53,3 +62,15 @@ def save_report(
     with writing.replacing(path) as stream:
         stream.write(text.encode())
     return result
+
+
+def _for_inputs(report: Path, files_read: Iterable[Path]) -> Path | None:
+    """Return a path beside the report that holds no file of the user's, or None in a replay."""
+    read = set(map(Path.resolve, files_read))
+    for number in itertools.count(1):
+        path = report.with_suffix(f".inputs{number if number > 1 else ''}.npz")
+        if path.resolve() in read:
+            break
+        if not path.exists() or (path.is_file() and path.read_bytes().endswith(_COMMENT)):
+            return path
+    return None

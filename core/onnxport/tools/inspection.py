@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from onnxport._runner import errors, pipeline, vocabulary
+from onnxport._runner import errors, pipeline, session, vocabulary
 from onnxport._support import context
 from onnxport.graph import interface, metadata, opening, store
 from onnxport.graph.metadata import Record
@@ -35,11 +35,16 @@ class Inspection:
     """In words. The metadata has them as data."""
     runner_code: str | None = None
     """Python that runs a raw file, if the steps allow that."""
+    is_changed: bool = False
+    """Whether the graph or the weights are no longer those that the record is about."""
 
 
 def inspect(path: Path) -> Inspection:
     model = opening.open_file(path)
     record = metadata.recorded(model)
+    if is_changed := record is not None and not record.is_about(path):
+        assert record is not None
+        record = replace(record, status=session.changed_status(record.status))
     inputs = metadata.inputs_of(model, record)
     operators = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in store.nodes(model))
     entries = _step_entries(metadata.facts(model).get(vocabulary.METADATA_KEY))
@@ -58,6 +63,7 @@ def inspect(path: Path) -> Inspection:
         _code(path, inputs, record.traced_sizes if record else {}),
         steps=[_in_words(entry, number) for number, entry in enumerate(entries, 1)],
         runner_code=_runner_code(path, entries),
+        is_changed=is_changed,
     )
 
 

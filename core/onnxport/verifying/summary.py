@@ -36,13 +36,15 @@ def describe_file(
     for caveat in coverage.caveats:
         context.caveat(caveat)
     if check and check.undecided:
-        labels = listing(f"({probe.label})" for probe in check.undecided)
-        context.caveat(f"The model's own rounding is too large to check the file on {labels}.")
-    if check and check.as_second_call:
-        labels = listing(f"({probe.label})" for probe in check.as_second_call)
         context.caveat(
-            f"The model keeps what it works out on its first call, so on {labels} its answer "
-            "depends on that call. The file gives the answer that follows a call on the example."
+            "The model's own rounding is too large to check the file on some probes.",
+            _naming(check.undecided),
+        )
+    if check and check.as_second_call:
+        context.caveat(
+            "The model keeps what it works out on its first call, so on some probes its answer "
+            "depends on that call. The file gives the answer that follows a call on the example.",
+            _naming(check.as_second_call),
         )
     usual = [probe for probe in passed if probe.is_usual]
     values = sum(math.prod(shape) for probe in usual for shape in probe.output_shapes)
@@ -64,6 +66,10 @@ def describe_file(
         nodes_after=len(store.nodes(onnx_model)),
         verification=_verification(check, baseline, measure) if check else None,
     )
+
+
+def _naming(probes: list[Probe]) -> str:
+    return f"They are {listing(f'({probe.label})' for probe in probes)}."
 
 
 def _as_checked(axis: AxisInfo, passed: list[Probe], coverage: Coverage) -> AxisInfo:

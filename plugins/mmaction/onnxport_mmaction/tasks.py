@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import onnxport
 from onnxport import Axis, Input, InputError, Inputs, Pixels
 from onnxport_mmaction import layouts, legacy, steps, videos
-from onnxport_mmaction._openmmlab import models
+from onnxport_mmaction._openmmlab import models, pipelines
 from onnxport_mmaction.options import Options
 from onnxport_mmaction.pipeline import Clips, clips_of, test_pipeline
 
@@ -169,8 +169,8 @@ def _boxes_inside_the_clips(drawn: dict[str, Any], rng: np.random.Generator) -> 
 
 def _metadata(model: Any, kind: str, clips: Clips, options: Options) -> dict[str, Any]:
     metadata: dict[str, Any] = {
-        "sampling": clips.sampling,
-        "test_pipeline": list(clips.steps.values()),
+        "sampling": pipelines.public(clips.sampling),
+        "test_pipeline": list(map(pipelines.public, clips.steps.values())),
     }
     if normalization := models.normalization(model):
         is_reversed = model.data_preprocessor.to_rgb and not options.with_preprocessing

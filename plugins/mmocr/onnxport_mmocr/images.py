@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from onnxport import Axis, Input, Pixels
-from onnxport_mmocr._openmmlab import models
+from onnxport_mmocr._openmmlab import models, pipelines
 from onnxport_mmocr.building import Built
 from onnxport_mmocr.options import Options
 
@@ -82,7 +82,7 @@ def _pipeline_size(pipeline: list[dict[str, Any]]) -> list[int]:
 def metadata(built: Built, options: Options) -> dict[str, Any]:
     # Steps that load annotations or pack a sample leave the image as it is.
     image_steps = [
-        dict(step)
+        pipelines.public(step)
         for step in built.pipeline
         if "Annot" not in step["type"] and "Pack" not in step["type"]
     ]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+import onnxport
 from onnxport_monai import transforms
 from onnxport_monai.options import Options
 from onnxport_monai.source import Source
@@ -40,8 +41,11 @@ def _missing(name: str) -> dict[str, Any]:
 
 
 def _unbuilt(source: Source, part: str) -> Steps:
-    reason = source.workflow.unbuilt.get(part)
-    return [_missing(f"the bundle's {part} ({reason})")] if reason else []
+    if not (reason := source.workflow.unbuilt.get(part)):
+        return []
+    # The reason may quote a path, so it stays out of the file.
+    onnxport.notice(f"The bundle's {part} cannot be built: {reason}")
+    return [_missing(f"the bundle's {part}")]
 
 
 def _before(source: Source) -> Steps:

@@ -11,6 +11,13 @@ Transform = dict[str, Any]
 Translator = Callable[..., list[Step] | None]
 """Takes the settings of a transform that it knows, and gives None if it cannot express them."""
 
+_WORDS = {
+    *("type", "input_format", "color_type", "interpolation", "backend", "imdecode_backend"),
+    *("decoding_backend", "mode", "padding_mode", "direction", "out_of_bound_opt", "dataset"),
+    *("feats", "keys", "resize_type", "condition"),
+}
+"""The settings whose text is one of the framework's own words."""
+
 
 def name_of(transform: Transform) -> str:
     kind = transform["type"]
@@ -34,10 +41,33 @@ def translated(pipeline: Sequence[Transform], translators: Mapping[str, Translat
         if name in translators and _takes(translators[name], settings):
             found = translators[name](**settings)
         if found is None:
-            listed = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+            listed = ", ".join(f"{key}={value!r}" for key, value in public(settings).items())
             steps.append(missing(f"{name}({listed})" if name in translators else name))
         steps += [step | {"source": source_of(pipeline, index)} for step in found or ()]
     return steps
+
+
+def public(transform: Transform) -> dict[str, Any]:
+    """Return the settings that may go into a file.
+
+    Other text than that of `_WORDS` may be a path, or the address and key of a storage service.
+    """
+
+    def is_public(key: str, value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(is_public(key, item) for item in value)
+        return key in _WORDS or isinstance(value, int | float | Mapping | None)
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(cleaned, value))
+        return public(value) if isinstance(value, Mapping) else value
+
+    return {
+        key: cleaned(value)
+        for key, value in transform.items()
+        if is_public(key, value) and not key.endswith(("_args", "_mapping"))
+    }
 
 
 def missing(name: str) -> Step:

@@ -64,8 +64,8 @@ def _untrained(model: Model) -> UnloadedWeights:
     return UnloadedWeights({name: own[name] for name in model.untrained}, error_for)
 
 
-def weights_record(options: Options) -> dict[str, Any]:
-    """What the file's record says about where the weights came from.
+def origin_of_weights(options: Options) -> dict[str, Any]:
+    """Say where the weights came from, for the result and the record.
 
     `name` and `sha256` are those of the last checkpoint that was read. If there were several,
     `checkpoints` lists them all in order.

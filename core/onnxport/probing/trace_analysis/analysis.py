@@ -81,8 +81,9 @@ def analyse(
         # A model that the tracer cannot run may still suit `torch.export`.
         if not is_scripted:
             context.caveat(
-                f"The model cannot be traced ({brief(recording.error, 120)}), so it was analysed "
-                "eagerly, which finds fewer of its conditions on sizes."
+                "The model cannot be traced, so it was analysed eagerly, which finds fewer of its "
+                "conditions on sizes.",
+                f"The tracer says: {brief(recording.error, 120)}",
             )
         traced, recording = False, record_patched(False, example)
     if recording.error:

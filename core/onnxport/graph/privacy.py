@@ -1,0 +1,47 @@
+"""The list of what may go into a file's record. People hand the file to strangers.
+
+Numbers and switches may always go in. Text may go in only at the places that are listed here, so a
+new field or option is private until somebody lists it. The report has all that is withheld.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+WITHHELD = "(withheld)"
+_SCORE = ("output", "measure", "part")
+# A place is the keys that lead to it, without positions in lists. All below it counts too.
+_PUBLIC_TEXT = {
+    "": ("status", "digest", "versions", "plugins", "exporter", "inputs", "outputs", "axes"),
+    "options": (
+        *("dynamic", "input_names", "output_names", "outputs", "pixels", "input_format"),
+        *("precision", "quantization", "measure", "device", "provider", "exporter"),
+        *("target_runtimes", "forbid_op"),
+    ),
+    "weights": ("source", "sha256", "revision"),
+    "weights.checkpoints": ("sha256",),
+    # Caveats are onnxport's own sentences. `context.caveat` keeps their details out.
+    "verification": (
+        *("runtime", "constant_outputs", "unused_inputs", "accepted_lines", "caveats", "paths"),
+    ),
+    "verification.probes": ("kind",),
+    "answers": ("caveats", "not_checked"),
+    "approximation": ("precision", "quantization", "runtime", "out_of_range", "positions"),
+    "approximation.trials": ("setting", "float_layers"),
+    "approximation.trials.scores": _SCORE,
+    "targets": ("target", "runtime", "verdict", "default_precision", "reason"),
+    "targets.gate": _SCORE,
+}
+
+
+def public(value: Any, place: str = "") -> Any:
+    """Return a part of the record with all other text replaced, so that it keeps its keys."""
+    parent, _, key = place.rpartition(".")
+    if key in _PUBLIC_TEXT.get(parent, ()) or isinstance(value, int | float | None) or value == "":
+        return value
+    if isinstance(value, list | tuple):
+        return [public(item, place) for item in value]
+    # The keys inside an option's value are the user's text too.
+    if isinstance(value, dict) and parent != "options":
+        return {name: public(item, f"{place}.{name}".lstrip(".")) for name, item in value.items()}
+    return WITHHELD
