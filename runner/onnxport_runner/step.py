@@ -18,7 +18,7 @@ SideOrNone = Annotated[int, Between(0, 2**14)]
 Count = Annotated[int, Between(1, 2**12)]
 Index = Annotated[int, Between(0, 2**24)]
 AxisIndex = Annotated[int, Between(-8, 7)]
-_TABLES = ("tokenizer", "filters")
+_TABLES = ("tokenizer", "fill_changes", "filters")
 """Settings that are too long to show."""
 
 

@@ -85,6 +85,23 @@ class Generate(Inference):
             all_tokens, all_mask = np.hstack([all_tokens, tokens]), np.hstack([all_mask, mask])
         for data, own in zip(group, made, strict=True):
             data.values = np.array([own], np.int64)
+            was_forced = self.force_last is not None and len(own) == count
+            has_stopped = own[-1] in self.stop and not was_forced
+            data.marks = data.marks | {"finish_reason": "stop" if has_stopped else "length"}
+            if not has_stopped:
+                data.notes = [*data.notes, self._limit_note(count, is_full=count == room)]
+
+    def _limit_note(self, count: int, is_full: bool) -> str:
+        if is_full and self.max_length:
+            cure = "Split the input" if self.start else "Shorten the prompt"
+            return (
+                f"The text is unfinished, since the model holds only {self.max_length} tokens in "
+                f"all. {cure}."
+            )
+        return (
+            f"The text is unfinished at the limit of {count} new tokens. "
+            "Raise it with --max-new-tokens, or max_new_tokens in Python."
+        )
 
     def _started(self, decoding: _Decoding) -> Array:
         """The start tokens that the decoder has not seen yet. It picks one where several may be."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +17,11 @@ from ..errors import BadFile, BadModel, brief
 from ..extras import library
 from ..step import Decoder, Index, Step
 from ..texts import TEXT_SUFFIXES, as_text, texts_in
+from ..truncation import Truncation
 from .answers import Answering
 
 _OUTSIDE = "O"
+_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 _LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
@@ -46,14 +51,21 @@ class _WithTokenizer(Step):
 
     @cached_property
     def loaded(self) -> Any:
-        tokenizers = library("tokenizers")
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(self.tokenizer)
-        except Exception as error:
-            raise BadModel(f"The file's tokenizer cannot be loaded: {brief(error)}") from error
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
+        return _load(self.tokenizer)
+
+
+def _load(contents: str, changes: str = "") -> Any:
+    """Load a tokenizer.json, with the entries of the JSON object `changes` in place of its own."""
+    tokenizers = library("tokenizers")
+    try:
+        if changes:
+            contents = json.dumps(json.loads(contents) | json.loads(changes))
+        tokenizer = tokenizers.Tokenizer.from_str(contents)
+    except Exception as error:
+        raise BadModel(f"The file's tokenizer cannot be loaded: {brief(error)}") from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,25 +83,45 @@ class Tokenize(_WithTokenizer):
     """Whether the name of a special token in a text is read as plain words."""
     drops_empty_pair: bool = False
     """Whether a pair whose second text is empty counts as one text."""
+    fill_token: str = ""
+    """In a single text, it marks a gap for the model to fill."""
+    fill_changes: str = ""
+    """A JSON object of the tokenizer's entries that are others for a text with a gap."""
 
     def apply(self, data: Data) -> None:
-        tokenizer = self.loaded
-        if self.truncates and self.max_length:
-            tokenizer.enable_truncation(self.max_length, direction=self.cut_from)
+        tokenizer, texts = self._tokenizer_and_texts(data.text)
         tokenizer.encode_special_tokens = self.splits_special
-        is_single = self.drops_empty_pair and not data.text[-1]
-        encoding = tokenizer.encode(*data.text[: 1 if is_single else 2])
-        if not encoding.ids:
+        truncation = Truncation(tokenizer, self.max_length, keeps_start=self.cut_from == "right")
+        cuts = self.truncates and self.max_length
+        tokens = truncation.cut(texts) if cuts else truncation.whole(texts)
+        if not tokens.ids.size:
             raise BadFile("the text is empty")
-        if len(encoding.ids) > self.max_length > 0:
-            raise BadFile(
-                f"the text has {len(encoding.ids)} tokens, and the model takes {self.max_length}"
-            )
-        data.values, data.encoding, data.tokenizer = np.array([encoding.ids]), encoding, tokenizer
+        data.values, data.encoding, data.tokenizer = tokens.ids[None], tokens, tokenizer
         data.beside = {
-            "attention_mask": np.array([encoding.attention_mask]),
-            "token_type_ids": np.array([encoding.type_ids]),
+            "attention_mask": np.ones_like(data.values),
+            "token_type_ids": tokens.type_ids[None],
         }
+        data.marks["truncated"] = tokens.is_cut
+        if tokens.is_cut:
+            data.notes.append(
+                f"The text was cut to the {self.max_length} tokens that the model takes, so its "
+                f"{'end' if self.cut_from == 'right' else 'start'} was not read. "
+                "Split it to have all of it read."
+            )
+
+    def _tokenizer_and_texts(self, texts: Sequence[str]) -> tuple[Any, Sequence[str]]:
+        if len(texts) == 2:
+            return self.loaded, texts[:1] if self.drops_empty_pair and not texts[1] else texts
+        if not self.fill_token or self.fill_token not in texts[0]:
+            return self.loaded, texts
+        before, _, after = texts[0].partition(self.fill_token)
+        if self.fill_token in after:
+            raise BadFile(f"the text has {self.fill_token} more than once, and the model fills one")
+        return (self._for_filling, [f" {before}", after]) if after else (self.loaded, [before])
+
+    @cached_property
+    def _for_filling(self) -> Any:
+        return _load(self.tokenizer, self.fill_changes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +132,8 @@ class Detokenize(_WithTokenizer, Answering):
 
     tidies: bool = False
     """Whether the space before punctuation and English contractions is dropped."""
+    drops_timestamps: bool = False
+    """Whether marks of time such as <|1.24|> are dropped."""
 
     def apply(self, data: Data) -> None:
         tokenizer = self.loaded if self.tokenizer else data.tokenizer
@@ -112,7 +146,7 @@ class Detokenize(_WithTokenizer, Answering):
         text = tokenizer.decode(tokens)
         for loose in _LOOSE if self.tidies else ():
             text = text.replace(loose, loose.strip())
-        return text
+        return _TIMESTAMP.sub("", text) if self.drops_timestamps else text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +171,8 @@ class Entities(Answering):
 
     def _entity(self, data: Data, positions: list[int]) -> dict[str, Any]:
         label = self.labels[data.values[0, positions[0]].argmax()].split("-", 1)[-1]
-        start, end = data.encoding.offsets[positions[0]][0], data.encoding.offsets[positions[-1]][1]
+        offsets = data.encoding.offsets[positions].tolist()
+        start, end = offsets[0][0], offsets[-1][1]
         score = float(data.values[0, positions].max(1).mean())
         word = data.text[data.encoding.sequence_ids[positions[0]]][start:end]
         return {"label": label, "word": word, "start": start, "end": end, "score": score}
