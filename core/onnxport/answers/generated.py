@@ -16,7 +16,6 @@ import numpy as np
 from PIL import Image
 
 from onnxport._runner import pipeline
-from onnxport._runner.steps.tokens import Tokenize
 from onnxport.spec import Array
 
 _FRAMES = 45
@@ -25,10 +24,8 @@ _TEXTS = (
     "translate English to German: Marie Curie's café opens at 9:30, doesn't it?",
     "A short one",
 )
-MOST_TEXTS = len(_TEXTS) + 2
-"""With those of `write_harder_texts`."""
-_LONGEST_TEXT = 1024
-"""In tokens. The cost of attention grows with their square."""
+MOST_TEXTS = len(_TEXTS) + 1
+"""With the pair of `write_harder_texts`."""
 
 
 def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
@@ -54,12 +51,9 @@ def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
 
 
 def write_harder_texts(steps: pipeline.Pipeline, folder: Path) -> None:
-    """A pair for a classifier, and a text past the limit for a tokenizer that cuts."""
+    """Write a pair of texts, if the steps are a classifier's."""
     if steps.takes_text and steps.steps[-1].kind == "classify":
         (folder / "pair.jsonl").write_text(json.dumps(["Which river is in Prague?", _TEXTS[0]]))
-    for step in steps.steps:
-        if isinstance(step, Tokenize) and step.truncates and step.max_length <= _LONGEST_TEXT:
-            (folder / "long.txt").write_text(" ".join(map(str, range(step.max_length + 1))))
 
 
 def picture(height: int, width: int, seed: int = 0) -> Array:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from onnxport.answers.comparison import Differs, FileComparison
 from onnxport.answers.distance import is_empty
 from onnxport.answers.generated import MOST_TEXTS, write_raw_files
 from onnxport.answers.generation import GenerationCheck, OtherTokens
+from onnxport.answers.tokens import require_same_tokens, write_hard_texts
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.inputs.text_files import each_text_as_a_file
 from onnxport.building.model.randomness import seeded
@@ -127,6 +129,8 @@ def _check(
             has_findings |= not is_empty(reference.answer)
         if generation.has_run:
             caveats += filter(None, [_compare_in_a_batch(generation)])
+    if tied_shares:
+        _compare_tokens(steps.pipeline, model)
 
     if reasons:
         text = f"The answers to {len(reasons)} files were not checked: {reasons[0]}."
@@ -158,6 +162,17 @@ def _picked(files: list[Path], steps: pipeline.Pipeline) -> list[Path]:
     spread = np.linspace(0, len(files) - 1, _MAX_FILES).astype(int)
     last = files[-MOST_TEXTS:] if steps.takes_text else []
     return list(dict.fromkeys([*(files[index] for index in spread), *last]))
+
+
+def _compare_tokens(steps: pipeline.Pipeline, model: PreparedModel) -> None:
+    with tempfile.TemporaryDirectory(prefix="onnxport-") as folder:
+        for label, file in write_hard_texts(steps, Path(folder)):
+            try:
+                require_same_tokens(steps, file, partial(_reference, model))
+            except _NotChecked as why:
+                context.caveat(f"The tokens of {label} were not checked: {why}.")
+            except Differs as error:
+                raise _other_answer(label, error) from error
 
 
 def _compare_in_a_batch(generation: GenerationCheck) -> str:
@@ -226,9 +241,13 @@ def _compare(
     except (Differs, OtherTokens, errors.BadFile) as error:
         if isinstance(error.__cause__, errors.DoesNotFit):
             raise _NotChecked(_OUT_OF_RANGE) from error.__cause__
-        raise VerificationError(
-            f"On {label}, the file's steps do not give the framework's own answer. {error}.",
-            "The graph itself is right. The steps are the plugin's, so report this to its author.",
-        ) from error
+        raise _other_answer(label, error) from error
     if comparison.tied_share > _MOSTLY:
         raise _NotChecked("rounding alone changes the answer")
+
+
+def _other_answer(label: str, error: Exception) -> VerificationError:
+    return VerificationError(
+        f"On {label}, the file's steps do not give the framework's own answer. {error}.",
+        "The graph itself is right. The steps are the plugin's, so report this to its author.",
+    )
