@@ -20,6 +20,7 @@ import onnxport_runner
 from helpers import interface, run_file
 from onnxport import ExportError, VerificationError
 from onnxport_runner import BadFile, BadModel
+from onnxport_runner.cli import main as predict_command
 from onnxport_transformers import decoders
 
 PROMPTS = ["Once upon a time, far away", "Hi", "Zürich → 東京"]
@@ -72,6 +73,16 @@ def test_a_continuation_is_generate_s_up_to_the_model_s_limit(mistral):
         predict("a" * 126)
 
 
+def test_an_answer_says_why_it_ended(mistral, capsys):
+    _, path = mistral
+    assert predict_command([str(path), "--text", "Hi", "--max-new-tokens", "3", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out).items() >= {"finish_reason": "length", "truncated": False}.items()
+    assert "unfinished at the limit of 3 new tokens" in err and "--max-new-tokens" in err
+    full = onnxport_runner.load(path)("a" * 124)
+    assert full["finish_reason"] == "length" and "Shorten the prompt" in full["notes"][0]
+
+
 def test_the_file_alone_decodes_a_left_padded_batch(mistral):
     """This loop shares no code with the runner's."""
     model, path = mistral
@@ -93,10 +104,22 @@ def test_the_generation_config_is_followed_or_named():
     model = saved("ForCausalLM", "gpt2", **followed, repetition_penalty=1.3, num_beams=2)
     assert "num_beams, repetition_penalty, max_length" in " ".join(exported("gpt2").notices)
     with pytest.warns(UserWarning, match="does not follow num_beams, repetition_penalty"):
-        own = onnxport_runner.load("model.onnx")("Hi")["tokens"]
+        answer = onnxport_runner.load("model.onnx")("Hi")
+    own = answer["tokens"]
     greedy = {"num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": 30}
     wanted = model.generate(**ids_of("Hi"), **greedy)[0, 4:].tolist()
     assert own == wanted and own[0] != first[0] and own[-1] == tiny.END
+    assert len(own) == 30 and answer["finish_reason"] == "length"
+
+
+def test_a_stop_token_at_the_last_place_is_a_stop():
+    first = saved("ForCausalLM", "gpt2").generate(**ids_of("Hi"), max_new_tokens=1)[0, -1].item()
+    saved("ForCausalLM", "gpt2", eos_token_id=first)
+    path = exported("gpt2").path
+    for limit in (1, 9):
+        answer = onnxport_runner.load(path, max_new_tokens=limit)("Hi")
+        assert (answer["tokens"], answer["finish_reason"]) == ([first], "stop")
+        assert "notes" not in answer
 
 
 def test_a_forced_first_token_follows_a_prompt_of_one_token():

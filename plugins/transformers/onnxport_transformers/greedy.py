@@ -11,9 +11,9 @@ import numpy as np
 
 import onnxport
 from onnxport import Reference
-from onnxport_transformers import texts
 from onnxport_transformers.options import Options
 from onnxport_transformers.part import Preparation, Step
+from onnxport_transformers.tokenizer_steps import detokenize_step
 
 _CHECKED_TOKENS = 24
 _CONTINUATION_TOKENS, _ANSWER_TOKENS = 20, 256
@@ -97,12 +97,9 @@ class Greedy:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     def _detokenize(self) -> Step:
-        step = texts.tokenizer_step("detokenize", self.tokenizer)
-        if step["kind"] == "missing":
-            return step
-        tokens = self.tokenizer.encode("a . b", add_special_tokens=False)
-        step["tidies"] = self._decoded(tokens) != self.tokenizer.backend_tokenizer.decode(tokens)
-        return step | ({"tokenizer": ""} if self.tokenizer is self.preparation.processor else {})
+        step = detokenize_step(self.tokenizer)
+        is_there = any(earlier["kind"] == "tokenize" for earlier in self.preparation.steps)
+        return step | {"tokenizer": ""} if is_there and "tokenizer" in step else step
 
     @property
     def _new_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 from pathlib import Path
@@ -9,10 +10,12 @@ from typing import Any
 
 import transformers
 from torch import nn
+from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from onnxport import Axis, Input, InputError, notice
-from onnxport_transformers.part import BATCH, Preparation, Step
+from onnxport_transformers.part import BATCH, Preparation
 from onnxport_transformers.source import NO_PROCESSOR, Source
+from onnxport_transformers.tokenizer_steps import fill_token, tokenize_step
 
 _TYPICAL_TOKENS = 12
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
@@ -38,7 +41,14 @@ def with_tokenizer(tokenizer: Any, model: Any, cut_at: int | None = None) -> Pre
     """A text of more tokens than `cut_at` is cut. Without that, one past the limit is refused."""
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
     limit = position_limit(encoder)
-    cut_at = cut_at and min(cut_at, limit or cut_at)
+    # sentence-transformers gives lists, in which a tokenizer fills no gap and drops no empty text.
+    is_given_lists = cut_at is not None
+    if cut_at and limit and cut_at > limit and _has_position_table(encoder):
+        cut_at = limit
+    elif cut_at and cut_at > LARGE_INTEGER:  # That is how a tokenizer says that it has no limit.
+        cut_at = limit = None
+    elif cut_at and limit:
+        limit = max(limit, cut_at)
     shape = (BATCH, Axis("tokens", min(_TYPICAL_TOKENS, limit or _TYPICAL_TOKENS), max=limit))
     inputs = {
         "input_ids": Input(shape, "int64", range=(0, vocabulary_size(encoder) - 1)),
@@ -52,28 +62,19 @@ def with_tokenizer(tokenizer: Any, model: Any, cut_at: int | None = None) -> Pre
         inputs["token_type_ids"] = Input(shape, "int64", range=(0, max(types - 1, 0)))
 
     def process(texts: list[str]) -> Any:
+        # Filling a gap changes how the tokenizer reads all later texts, so a copy does that.
+        gap = fill_token(tokenizer)
+        own = copy.deepcopy(tokenizer) if gap and gap in texts[0] else tokenizer
         cutting = {"truncation": bool(cut_at), "max_length": cut_at}
-        return tokenizer(*texts, return_tensors="pt", return_attention_mask=True, **cutting)
+        return own(*texts, return_tensors="pt", return_attention_mask=True, **cutting)
 
-    tokenize = tokenizer_step("tokenize", tokenizer)
+    example = process(["a b c"])
+    tokenize = tokenize_step(tokenizer, fills_gaps=not is_given_lists)
     if tokenize["kind"] != "missing":
         tokenize |= {"max_length": cut_at or limit or 0, "truncates": bool(cut_at)}
-        tokenize["cut_from"] = tokenizer.truncation_side
-        tokenize["splits_special"] = tokenizer.split_special_tokens
-        # A tokenizer does that with one pair, but not with a list, as sentence-transformers gives.
-        tokenize["drops_empty_pair"] = not cut_at
-    example = process(["a b c"])
+        tokenize["drops_empty_pair"] = not is_given_lists
     steps = [{"kind": "read_text"}, tokenize]
     return Preparation(tokenizer, inputs, {n: example[n] for n in inputs}, steps, _read, process)
-
-
-def tokenizer_step(kind: str, tokenizer: Any) -> Step:
-    """A tokenizer that is written in Python cannot travel with the file."""
-    name = type(tokenizer).__name__
-    try:
-        return {"kind": kind, "source": name, "tokenizer": tokenizer.backend_tokenizer.to_str()}
-    except Exception:
-        return {"kind": "missing", "name": name}
 
 
 def vocabulary_size(model: Any) -> int:
@@ -90,6 +91,14 @@ def position_limit(model: Any) -> int | None:
             # RoBERTa and its kin count positions from behind the padding's index.
             return count - table.padding_idx - 1
     return count if count > 0 else None
+
+
+def _has_position_table(model: Any) -> bool:
+    """Without one, as with rotary or relative positions, a model runs past its config's limit."""
+    return any(
+        isinstance(table, nn.Embedding) and ("position" in name or name.endswith("wpe"))
+        for name, table in model.named_modules()
+    )
 
 
 def _read(path: Path) -> list[str]:
