@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from onnxport.api import export, run, verify
     from onnxport.building.inputs.example_file import read_example
     from onnxport.building.inputs.syntax import parse_shape
+    from onnxport.building.steps.trial import apply_steps
     from onnxport.building.weights.checkpoint import read_checkpoint
     from onnxport.building.weights.loader import load_weights
     from onnxport.errors import ExportError, InputError, OnnxportError, VerificationError
@@ -49,6 +50,7 @@ __all__ = [
     "TargetRuntime",
     "VerificationError",
     "__version__",
+    "apply_steps",
     "export",
     "file_read",
     "hookimpl",
@@ -88,6 +90,7 @@ _HOMES = {
     "_support.files.documents": ("read_settings",),
     "_support.files.labels": ("read_labels",),
     "spec": ("Axis", "Input", "Inputs", "Model", "Pixels", "Reference"),
+    "building.steps.trial": ("apply_steps",),
     "building.weights.checkpoint": ("read_checkpoint",),
     "building.weights.loader": ("load_weights",),
 }

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,8 +11,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from onnxport import InputError, Inputs, Reference, notice
-from onnxport_transformers import texts
+from onnxport import Inputs, Reference, notice
+from onnxport_transformers import references, texts
 from onnxport_transformers.part import Part, Preparation, Step
 from onnxport_transformers.source import Source
 
@@ -34,7 +33,7 @@ class Outputs(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    """Gives the pooled output, or the first token of a model that has no trained one."""
+    """Gives the pooled output, or else the first token or the mean of the last feature map."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -45,7 +44,8 @@ class ImageEncoder(nn.Module):
         outputs = encode(pixel_values=pixel_values, return_dict=True)
         if "pooler_output" in outputs:
             return outputs.pooler_output.flatten(1)
-        return outputs.last_hidden_state[:, 0]
+        hidden = outputs.last_hidden_state
+        return hidden[:, 0] if hidden.ndim == 3 else hidden.mean((2, 3))
 
 
 def called_once(
@@ -53,10 +53,10 @@ def called_once(
     preparation: Preparation,
     outputs: Sequence[str],
     after: list[Step],
-    answer: Callable[[Any], dict[str, Any]],
+    answer: references.Answer,
     measure: Literal["top1", "cosine"] | None = None,
 ) -> Part:
-    """`answer` gives the framework's own, for a text, an image or a sound."""
+    """Make the part of a module that is called once. `answer` gives the framework's own."""
 
     def infer(path: Path) -> Reference:
         return preparation.reference(path, answer(preparation.read(path)))
@@ -67,15 +67,7 @@ def called_once(
 
 def classifier(source: Source, model: Any, preparation: Preparation) -> Part:
     is_text, activation = "input_ids" in preparation.inputs, _activation(model.config)
-    task, role = ("text", "tokenizer") if is_text else ("image", "image_processor")
-    pipeline = _pipeline(f"{task}-classification", model, **{role: preparation.processor})
-
-    def answer(raw: Any) -> dict[str, Any]:
-        if is_text:
-            return pipeline()([dict(zip(("text", "text_pair"), raw, strict=False))], top_k=1)[0][0]
-        # The pipeline's own first step would make a grey image RGB.
-        return pipeline().postprocess(pipeline().forward(preparation.process(raw)), top_k=1)[0]
-
+    answer = (references.text_class if is_text else references.image_class)(source, preparation)
     if is_text and not _takes_a_batch(model, preparation):
         notice("The batch is fixed at 1, since the model's config has no pad_token_id.")
         inputs = {n: replace(i, shape=(1, *i.shape[1:])) for n, i in preparation.inputs.items()}
@@ -87,47 +79,27 @@ def classifier(source: Source, model: Any, preparation: Preparation) -> Part:
 
 
 def tagger(source: Source, model: Any, preparation: Preparation) -> Part:
-    pipeline = _pipeline("token-classification", model, tokenizer=preparation.processor)
-
-    def answer(raw: list[str]) -> dict[str, Any]:
-        text, *second = raw
-        if second:
-            raise InputError("The pipeline takes no pair of texts")
-        entities = [
-            {"label": found["entity_group"], "score": float(found["score"])}
-            | {"start": found["start"], "end": found["end"]}
-            for found in pipeline()(text, aggregation_strategy="simple")
-        ]
-        return {"entities": entities}
-
+    answer = references.entities(source, preparation)
     after: list[Step] = [{"kind": "softmax", "axis": -1}]
     after.append({"kind": "entities", "labels": labels_of(model.config)})
     return called_once(Outputs(model, ["logits"]), preparation, ["logits"], after, answer)
 
 
 def image_embedder(source: Source, model: Any, preparation: Preparation) -> Part:
-    module, after = ImageEncoder(model), [{"kind": "embedding"}]
+    answer, after = references.image_features(source, preparation), [{"kind": "embedding"}]
+    return called_once(ImageEncoder(model), preparation, ["embedding"], after, answer, "cosine")
 
-    def answer(image: Any) -> dict[str, Any]:
-        return {"embedding": module(preparation.process(image)["pixel_values"])[0].numpy()}
 
+def projector(source: Source, model: Any, preparation: Preparation) -> Part:
+    output = "text_embeds" if "input_ids" in preparation.inputs else "image_embeds"
+    answer, after = references.projection(source, preparation), [{"kind": "embedding"}]
+    module = Outputs(model, [output])
     return called_once(module, preparation, ["embedding"], after, answer, "cosine")
 
 
 def detector(source: Source, model: Any, preparation: Preparation) -> Part:
     labels, names = labels_of(model.config), ["logits", "pred_boxes"]
-
-    def answer(image: Any) -> dict[str, Any]:
-        (found,) = preparation.processor.post_process_object_detection(
-            model(**preparation.process(image)), _THRESHOLD, target_sizes=[image.size[::-1]]
-        )
-        columns = (found[key].tolist() for key in ("labels", "scores", "boxes"))
-        boxes = [
-            {"label": labels[label], "score": score, "box": box}
-            for label, score, box in zip(*columns, strict=True)
-        ]
-        return {"boxes": sorted(boxes, key=lambda box: -box["score"])}
-
+    answer = references.boxes(source, preparation, _THRESHOLD)
     with torch.no_grad():
         has_background = model(**preparation.example).logits.shape[-1] > len(labels)
     after: list[Step] = [{"kind": "softmax", "axis": -1} if has_background else {"kind": "sigmoid"}]
@@ -137,13 +109,9 @@ def detector(source: Source, model: Any, preparation: Preparation) -> Part:
 
 def transcriber(source: Source, model: Any, preparation: Preparation) -> Part:
     tokenizer = texts.load_tokenizer(source)
-
-    def answer(sound: Any) -> dict[str, Any]:
-        best = model(**preparation.process(sound)).logits[0].argmax(-1)
-        return {"text": tokenizer.decode(best, clean_up_tokenization_spaces=False)}
-
+    answer = references.transcript(source, preparation, tokenizer)
     last: Step = {"kind": "missing", "name": type(tokenizer).__name__}
-    if isinstance(tokenizer, transformers.Wav2Vec2CTCTokenizer):
+    if type(tokenizer) is transformers.Wav2Vec2CTCTokenizer:
         special = {tokenizer.pad_token: "", tokenizer.word_delimiter_token: " "}
         tokens: Any = tokenizer.convert_ids_to_tokens(list(range(model.config.vocab_size)))
         pieces = [special.get(t, t.lower() if tokenizer.do_lower_case else t) for t in tokens]
@@ -160,11 +128,6 @@ def _takes_a_batch(model: Any, preparation: Preparation) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _pipeline(task: Any, model: Any, **processor: Any) -> Callable[[], Any]:
-    """It is made when it is first needed, since its import is slow."""
-    return cache(lambda: transformers.pipeline(task, model, device="cpu", **processor))
 
 
 def labels_of(config: Any) -> list[str]:

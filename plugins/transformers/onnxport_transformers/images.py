@@ -1,12 +1,9 @@
-"""An image processor as an input and steps.
-
-Each processor reads its settings in its own way, so the steps follow from what it is seen to do.
-"""
+"""An image processor as an input and steps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,9 +16,14 @@ from transformers.image_utils import load_image
 from onnxport import Axis, Input, Pixels
 from onnxport_transformers.part import BATCH, Preparation, Step
 from onnxport_transformers.source import Source
+from onnxport_transformers.trials import Trial, choose_steps
 
 Process = Callable[[Image.Image], Any]
-_TRIAL_SIZES = ((300, 413), (410, 300), (300, 407))
+_USUAL_SIZES = ((300, 413), (410, 300))
+_UNUSUAL_SIZES = ((300, 407), (23, 36), (38, 21), (47, 333), (331, 50), (97, 97), (1101, 1500))
+"""They are padded to a crop, meet a longest edge, and round each way."""
+_TOLERANCE = 0.01
+"""Of an image's 255 levels."""
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "area"}
 _TYPICAL_SIZE, _SHORTEST_SIDE = (160, 224), 32
 
@@ -36,20 +38,20 @@ def prepare(source: Source, model: Any) -> Preparation:
 
     with source.loading("image processor", "Check preprocessor_config.json."):
         pixels = _scaling(process)
-        trials = [_Trial.run(process, size, pixels) for size in _TRIAL_SIZES]
-    *sides, channels = trials[0].output.shape
-    size = dict(getattr(processor, "size", None) or {})
-    if trials[0].output.shape != trials[1].output.shape:
-        named, most = zip(("height", "width"), _TYPICAL_SIZE, strict=True), size.get("longest_edge")
+        first, second = (_output(process, _noise(size, is_grey)) for size in _USUAL_SIZES)
+    *sides, channels = first.shape
+    if first.shape != second.shape:
+        named = zip(("height", "width"), _TYPICAL_SIZE, strict=True)
+        most = _sizes(processor, "size").get("longest_edge")
         sides = [Axis(n, min(s, most or s), min=_SHORTEST_SIDE, max=most) for n, s in named]
-    geometry = _geometry(trials, size)
-    unknown = [{"kind": "missing", "name": type(processor).__name__}]
     decode = {"kind": "decode_image", "color": "grey" if is_grey else "rgb"}
+    candidates = _candidates(processor, process, is_grey) if pixels else ()
+    trials = list(_trials(process, pixels, is_grey)) if pixels else []
     return Preparation(
         processor,
         {"pixel_values": Input((BATCH, channels, *sides), pixels=pixels)},
         {"pixel_values": process(Image.new("RGB", (64, 64)))["pixel_values"]},
-        [decode, *(unknown if geometry is None else geometry)],
+        choose_steps(processor, decode, candidates, trials, _TOLERANCE),
         _read,
         process,
     )
@@ -64,84 +66,73 @@ def _read(path: Path) -> Image.Image:
     return load_image(image)
 
 
+def _noise(size: tuple[int, int], is_grey: bool) -> Image.Image:
+    shape = size if is_grey else (*size, 3)
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
+
+
 def _output(process: Process, image: Image.Image) -> Any:
+    """Return what the processor makes of the image, with the channels last."""
     return process(image)["pixel_values"][0].permute(1, 2, 0).double().numpy()
 
 
-def _scaling(process: Process) -> Pixels:
-    outputs = (_output(process, Image.new("RGB", (64, 64), c)) for c in ("black", "white", "red"))
-    black, white, red = (output[len(output) // 2, output.shape[1] // 2] for output in outputs)
-    std = 255 / (white - black)
-    mean = -black * std
-    return Pixels(
-        mean=mean.round(3).tolist(), std=std.round(3).tolist(), bgr=bool(red[0] == black[0])
-    )
+def _sizes(processor: Any, setting: str) -> dict[str, int]:
+    sizes = getattr(processor, setting, None) or {}
+    return {} if isinstance(sizes, int | list | tuple) else dict(sizes)
 
 
-@dataclass(frozen=True)
-class _Trial:
-    """What the processor made of one image of noise. Images have their channels last."""
-
-    size: tuple[int, int]
-    resized: Any
-    filters: list[str | None]
-    output: Any
-
-    @classmethod
-    def run(cls, process: Process, size: tuple[int, int], pixels: Pixels) -> _Trial:
-        noise = np.random.default_rng(0).integers(0, 256, (*size, len(pixels.mean)), np.uint8)
-        images, filters, resize = [noise], [], Image.Image.resize
-
-        def watched(image: Image.Image, size: Any, resample: Any = 3, **others: Any) -> Image.Image:
-            resized = resize(image, size, resample, **others)
-            images.append(np.atleast_3d(np.asarray(resized)))
-            filters.append(_FILTERS.get(resample))
-            return resized
-
-        with patch.object(Image.Image, "resize", watched):
-            output = _output(process, Image.fromarray(noise.squeeze())) * pixels.std + pixels.mean
-        return cls(size, images[-1], filters, output[..., ::-1] if pixels.bgr else output)
-
-    def has_short_side(self, short: int, multiple: int = 1) -> bool:
-        """Whether the resize kept the aspect, and then rounded each side down."""
-        sides = (side * short // min(self.size) for side in self.size)
-        return self.resized.shape[:2] == tuple(side - side % multiple for side in sides)
-
-    def is_centre(self, rounding: str) -> bool:
-        height, width, _ = self.output.shape
-        spare = np.subtract(self.resized.shape[:2], (height, width))
-        top, left = map(int, spare // 2 if rounding == "down" else (spare / 2).round())
-        centre = self.resized[top : top + height, left : left + width]
-        return centre.shape == self.output.shape and np.abs(centre - self.output).max() < 0.1
+def _scaling(process: Process) -> Pixels | None:
+    """Read the mean and the deviation off even images. Return None if the scaling is not linear."""
+    colours = ("black", "white", "red", "#333333")
+    outputs = [_output(process, Image.new("RGB", (64, 64), colour)) for colour in colours]
+    # A processor may pad, so a place is taken where the image itself shows.
+    contrast = np.abs(outputs[1] - outputs[0]).sum(-1)
+    place = np.unravel_index(contrast.argmax(), contrast.shape)
+    black, white, red, dark = (output[place] for output in outputs)
+    with np.errstate(all="ignore"):
+        std = 255 / (white - black)
+        if not np.allclose((dark - black) * std, 0x33, atol=_TOLERANCE):
+            return None
+    mean, std = ([float(f"{value:.6g}") for value in values] for values in (-black * std, std))
+    return Pixels(mean=mean, std=std, bgr=bool(red[0] == black[0]))
 
 
-def _geometry(trials: list[_Trial], size: dict[str, int]) -> list[Step] | None:
-    """None unless it is at most one resize, and then at most one crop."""
-    first, resizing = trials[0], _resizing(trials, size)
-    roundings = [r for r in ("down", "half_even") if all(t.is_centre(r) for t in trials)]
-    if resizing is None or not roundings:
-        return None
-    if all(trial.resized.shape == trial.output.shape for trial in trials):
-        return resizing
-    height, width, _ = first.output.shape
-    crop = {"kind": "crop", "height": height, "width": width, "rounding": roundings[0]}
-    return [*resizing, crop] if trials[1].output.shape == first.output.shape else None
+def _trials(process: Process, pixels: Pixels, is_grey: bool) -> Iterator[Trial]:
+    """Yield images of noise, each with the processor's output as it was before the scaling."""
+    for size in (*_USUAL_SIZES, *_UNUSUAL_SIZES):
+        image = _noise(size, is_grey)
+        with suppress(ValueError):  # Some processors round the side of a thin image to nothing.
+            levels = _output(process, image)[None] * pixels.std + pixels.mean
+            yield np.asarray(image), levels[..., ::-1] if pixels.bgr else levels
 
 
-def _resizing(trials: list[_Trial], size: dict[str, int]) -> list[Step] | None:
-    first = trials[0]
-    if len(first.filters) != 1:
-        return None if first.filters else []
-    height, width, _ = first.resized.shape
-    resize: Step = {"kind": "resize", "filter": first.filters[0], "height": height, "width": width}
-    if all(trial.resized.shape == first.resized.shape for trial in trials):
-        return [resize]
-    if not (longest := size.get("longest_edge")):
-        covers = all(trial.has_short_side(height) for trial in trials)
-        return [resize | {"width": height, "fit": "cover", "rounding": "down"}] if covers else None
-    short = size.get("shortest_edge") or height
-    for multiple in (1, 16, 32):
-        if all(trial.has_short_side(short, multiple) for trial in trials):
-            sides = {"short": short, "longest": longest, "multiple": multiple}
-            return [{"kind": "resize_short_side", "filter": first.filters[0], **sides}]
-    return None
+def _candidates(processor: Any, process: Process, is_grey: bool) -> Iterator[list[Step]]:
+    """Yield each way to resize and crop that could give what the processor does with one image."""
+    calls, resize = [], Image.Image.resize
+
+    def watched(image: Image.Image, size: Any, resample: Any = 3, **others: Any) -> Image.Image:
+        calls.append({"filter": _FILTERS.get(resample), "height": size[1], "width": size[0]})
+        return resize(image, size, resample, **others)
+
+    with patch.object(Image.Image, "resize", watched):
+        height, width, _ = _output(process, _noise(_USUAL_SIZES[0], is_grey)).shape
+    crop = {"kind": "crop", "height": height, "width": width}
+    for resizing in _resizings(processor, calls[-1]) if calls else [[]]:
+        yield resizing
+        yield [*resizing, crop | {"rounding": "down", "odd_padding": "before"}]
+        yield [*resizing, crop | {"rounding": "half_even"}]
+
+
+def _resizings(processor: Any, seen: dict[str, Any]) -> Iterator[list[Step]]:
+    """`seen` has the filter and the size to which a wide image was resized."""
+    size, crop = _sizes(processor, "size"), _sizes(processor, "crop_size")
+    stretch: Step = {"kind": "resize", **seen}
+    yield [stretch]
+    yield [stretch | {"width": seen["height"], "fit": "cover", "rounding": "down"}]
+    if longest := size.get("longest_edge"):
+        sides = {"short": size.get("shortest_edge") or seen["height"], "longest": longest}
+        step = {"kind": "resize_short_side", "filter": seen["filter"], **sides}
+        yield from ([step | {"multiple": multiple}] for multiple in (1, 16, 32))
+    if size.get("height") and crop.get("height"):
+        shares = {side: size[side] / crop[side] for side in ("height", "width")}
+        yield [{"kind": "crop_share", **shares}, stretch]

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 import onnxport
-from onnxport_transformers import texts
+from onnxport_transformers import classes, references, texts
 from onnxport_transformers.heads import called_once, labels_of
 from onnxport_transformers.part import Part, Preparation, Step
 from onnxport_transformers.source import LOADING, Source
+
+_AUTO_CLASSES = {
+    "sequence-classification": "AutoModelForSequenceClassification",
+    "text-generation": "AutoModelForCausalLM",
+    "fill-mask": "AutoModelForMaskedLM",
+}
+"""What sentence-transformers loads a body with, for each of its tasks that has no `AutoModel`."""
 
 
 class Embedding(nn.Module):
@@ -61,10 +71,7 @@ def embedder(source: Source) -> Part:
     if source.settings("modules.json") is None:
         onnxport.notice("The model names no pooling, so it gets that of sentence-transformers.")
     model, preparation = _load(source, SentenceTransformer)
-
-    def answer(raw: list[str]) -> dict[str, Any]:
-        return {"embedding": model.encode([_one_or_pair(raw)], show_progress_bar=False)[0]}
-
+    answer = references.sentence_embedding(partial(_construct, source, SentenceTransformer))
     prompt_length: Any = preparation.process(["a"]).get("prompt_length")
     module, after = Embedding(model, prompt_length), [{"kind": "embedding"}]
     return called_once(module, preparation, ["embedding"], after, answer, "cosine")
@@ -75,42 +82,66 @@ def reranker(source: Source) -> Part:
 
     model, preparation = _load(source, CrossEncoder)
     labels = labels_of(model.config) if model.num_labels == model.config.num_labels else []
-
-    activated = Scores(model, model.activation_fn)
-
-    def answer(raw: list[str]) -> dict[str, Any]:
-        if len(raw) == 2:
-            scores = model.predict([raw], show_progress_bar=False, convert_to_tensor=True)
-        else:  # `predict` takes only pairs.
-            scores = activated(**preparation.process(raw))
-        best = int(scores.argmax())
-        return {"label": labels[best] if labels else best, "score": float(scores.max())}
-
+    answer = references.pair_score(partial(_construct, source, CrossEncoder), labels)
     activation = type(model.activation_fn)
     after: list[Step] = [{"kind": "sigmoid"}] if activation is nn.Sigmoid else []
     after.append({"kind": "classify", "labels": labels})
     if activation in (nn.Sigmoid, nn.Identity):
         return called_once(Scores(model, nn.Identity()), preparation, ["logits"], after, answer)
     # No step expresses another activation, so it goes into the graph.
-    return called_once(activated, preparation, ["scores"], after, answer)
+    return called_once(Scores(model, model.activation_fn), preparation, ["scores"], after, answer)
 
 
 def _one_or_pair(raw: list[str]) -> str | list[str]:
     return raw[0] if len(raw) == 1 else raw
 
 
-def _load(source: Source, model_class: Any) -> tuple[Any, Preparation]:
+def _construct(source: Source, model_class: Any, **body_keywords: Any) -> Any:
     with source.loading("modules"):
         model = model_class(
-            source.name, device="cpu", model_kwargs=dict(LOADING), **source.keywords
+            source.name, device="cpu", model_kwargs=body_keywords, **source.keywords
         )
-    body = model.transformers_model
-    # sentence-transformers does not tell which weights were missing, so they are loaded again.
-    source.model(type(body))
-    source.drop_untrained_pooler(body)
-    body.config.use_cache = False
     if source.options.processor:
         model[0].processor = texts.load_tokenizer(source)
+    return model
+
+
+def _import_own_activations(source: Source) -> None:
+    """Import each activation that is not torch's, or refuse the model if its code is not trusted.
+
+    sentence-transformers would put its default one in that place. Nor does it look for the
+    activation's module in the model's folder or the working directory.
+    """
+    for path in _activations(source):
+        if not path or path.startswith("torch."):
+            continue
+        if not source.options.trust_remote_code:
+            raise classes.own_code_error(source.name, f"an activation of its own, {path}")
+        module = path.rpartition(".")[0]
+        beside = Path(source.name, f"{module}.py")
+        onnxport.import_code(beside if beside.is_file() else module)
+
+
+def _activations(source: Source) -> Iterator[str | None]:
+    """Yield the class path of each Dense layer's activation, and those of a cross-encoder."""
+    for module in source.settings("modules.json") or ():
+        if module["type"].endswith(".Dense"):
+            saved = source.settings(Path(module["path"], "config.json").as_posix()) or {}
+            yield saved.get("activation_function")
+    yield (source.settings("config_sentence_transformers.json") or {}).get("activation_fn")
+    yield (getattr(source.config, "sentence_transformers", None) or {}).get("activation_fn")
+    yield getattr(source.config, "sbert_ce_default_activation_function", None)
+
+
+def _load(source: Source, model_class: Any) -> tuple[Any, Preparation]:
+    _import_own_activations(source)
+    model = _construct(source, model_class, **LOADING)
+    body, task = model.transformers_model, getattr(model[0], "transformer_task", "")
+    source.check_body(body, _AUTO_CLASSES.get(task, "AutoModel"))
+    source.drop_untrained_pooler(body)
+    body.config.use_cache = False
+    if not source.options.processor:
+        classes.require_named_processor(source, model.tokenizer, "AutoTokenizer")
     texts.require_vocabulary(model.tokenizer, source)
     cut_at = model[0].processing_kwargs.get("text", {}).get("max_length", model.max_seq_length)
     preparation = texts.with_tokenizer(model.tokenizer, body, cut_at)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,10 @@ from scipy.signal import resample_poly
 from onnxport import Axis, Input
 from onnxport_transformers.part import BATCH, Preparation, Step
 from onnxport_transformers.source import Source
+from onnxport_transformers.trials import choose_steps
+
+_TOLERANCE = 1e-3
+"""Standardized samples and log-mel levels are both about 1."""
 
 
 def prepare(source: Source, model: Any) -> Preparation:
@@ -26,20 +31,29 @@ def prepare(source: Source, model: Any) -> Preparation:
         size if size == other else Axis("time", size, min=_shortest(model.config))
         for size, other in zip(short.shape[1:], long.shape[1:], strict=True)
     ]
-    steps = [{"kind": "decode_audio", "rate": rate}, *_steps(extractor)]
+    trials = [(sound, process(sound)[name].numpy()) for sound in _trial_sounds(extractor)]
+    decode = {"kind": "decode_audio", "rate": rate}
+    steps = choose_steps(extractor, decode, _candidates(extractor), trials, _TOLERANCE)
     inputs = {name: Input((BATCH, *shape))}
     return Preparation(extractor, inputs, {name: short}, steps, partial(_read, rate), process)
 
 
-def _steps(extractor: Any) -> list[Step]:
-    name = type(extractor).__name__
-    if name == "Wav2Vec2FeatureExtractor":
-        return [{"kind": "standardize_sound", "source": name}] if extractor.do_normalize else []
-    if name == "WhisperFeatureExtractor" and not extractor.dither:
+def _trial_sounds(extractor: Any) -> list[Any]:
+    """Make noise that is loud, nearly silent, short and off centre, and long."""
+    rng, rate = np.random.default_rng(0), extractor.sampling_rate
+    longest = getattr(extractor, "n_samples", 35 * rate)
+    kinds = [(0, 0.3, rate), (0, 1e-4, rate), (0.2, 0.1, rate // 3 + 1), (0, 0.1, longest)]
+    return [rng.normal(mean, std, count).astype(np.float32) for mean, std, count in kinds]
+
+
+def _candidates(extractor: Any) -> Iterator[list[Step]]:
+    source = type(extractor).__name__
+    yield []
+    yield [{"kind": "standardize_sound", "source": source}]
+    if isinstance(extractor, transformers.WhisperFeatureExtractor):
         frames = {"window": extractor.n_fft, "hop": extractor.hop_length}
         bands = {"length": extractor.n_samples, "filters": extractor.mel_filters.T}
-        return [{"kind": "log_mel", "source": name, **frames, **bands}]
-    return [{"kind": "missing", "name": name}]
+        yield [{"kind": "log_mel", "source": source, **frames, **bands}]
 
 
 def _shortest(config: Any) -> int:

@@ -18,6 +18,8 @@ import transformers
 from huggingface_hub import errors
 
 from onnxport import InputError, file_read
+from onnxport_transformers import classes
+from onnxport_transformers.leftovers import require_none_left_over
 from onnxport_transformers.options import Options
 
 # Eager attention is plain arithmetic, and takes no shortcut for a mask without padding.
@@ -80,7 +82,9 @@ class Source:
     @cached_property
     def config(self) -> Any:
         with self.loading("config", "Check config.json, or upgrade transformers."):
-            return transformers.AutoConfig.from_pretrained(self.name, **self.keywords)
+            config = transformers.AutoConfig.from_pretrained(self.name, **self.keywords)
+        classes.require_named_config(self, config)
+        return config
 
     def settings(self, name: str) -> Any:
         """The contents of a JSON file of the model, or None if it has no such file."""
@@ -90,14 +94,32 @@ class Source:
             )
             return json.loads(Path(found).read_bytes()) if found else None
 
-    def model(self, model_class: Any) -> Any:
+    def model(self, class_name: str) -> Any:
+        """Load the model with that class of transformers, which is usually an auto class."""
         # transformers would pass over a damaged one, and generate without its settings.
         self.settings("generation_config.json")
-        reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        with self.loading("weights"):
-            model, report = model_class.from_pretrained(
-                self.name, **reporting, **LOADING, **self.keywords
+        model, report = self._load(getattr(transformers, class_name))
+        classes.require_named_model(self, model, class_name)
+        self._require_weights_fit(model, report)
+        return model
+
+    def check_body(self, body: Any, auto_class: str) -> None:
+        """Check the class and the weights of a model that sentence-transformers has loaded."""
+        classes.require_named_model(self, body, auto_class)
+        # That library does not tell which weights fitted, so they are loaded again.
+        self._require_weights_fit(*self._load(type(body), config=body.config))
+
+    def _load(self, model_class: Any, **keywords: Any) -> tuple[Any, dict[str, Any]]:
+        if self.settings("adapter_config.json") and not transformers.utils.is_peft_available():
+            raise InputError(
+                f"{self.name} has an adapter, which transformers leaves out without peft.",
+                "Merge it with peft's merge_and_unload(), and save the result in a new folder.",
             )
+        keywords |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        with self.loading("weights"):
+            return model_class.from_pretrained(self.name, **keywords, **LOADING, **self.keywords)
+
+    def _require_weights_fit(self, model: Any, report: dict[str, Any]) -> None:
         if report["mismatched_keys"]:
             name, saved, wanted = min(report["mismatched_keys"])
             raise InputError(
@@ -113,7 +135,7 @@ class Source:
                 f"{self.name} is not trained for this task: it has no {head[0]}.",
                 "Name a model that is, or another --task.",
             )
-        return model
+        require_none_left_over(self, model, report["unexpected_keys"])
 
     def drop_untrained_pooler(self, model: Any) -> None:
         """An encoder runs its pooler even where nothing reads it, and a checkpoint may lack it."""
@@ -123,9 +145,11 @@ class Source:
 
     def processor(self, what: str, auto_class: Any, **keywords: Any) -> Any:
         other = self.options.processor
-        keywords |= self.keywords | ({"revision": None} if other else {})
-        with replace(self, name=other or self.name).loading(what, NO_PROCESSOR):
-            return auto_class.from_pretrained(other or self.name, **keywords)
+        home = replace(self, name=other, commit=None) if other else self
+        with home.loading(what, NO_PROCESSOR):
+            processor = auto_class.from_pretrained(home.name, **keywords, **home.keywords)
+        classes.require_named_processor(home, processor, auto_class.__name__)
+        return processor
 
     @contextmanager
     def loading(self, what: str, fix: str = "Download or save the model again.") -> Iterator[None]:
@@ -134,10 +158,7 @@ class Source:
             yield
         except Exception as error:
             if "trust_remote_code" in str(error) and not self.options.trust_remote_code:
-                raise InputError(
-                    f"{self.name} comes with code of its own, which was not run.",
-                    "Read that code, and pass --trust-remote-code if you trust it.",
-                ) from error
+                raise classes.own_code_error(self.name) from error
             reason = str(error).strip().split("\n")[0].split(". ")[0].removesuffix(".")
             reason = reason.removesuffix(" from one of: ")
             fix = "Install what it names." if isinstance(error, ImportError) else fix

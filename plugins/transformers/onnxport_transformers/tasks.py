@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 from onnxport import InputError
-from onnxport_transformers import generation, heads, images, sentences, sounds, texts
+from onnxport_transformers import classes, generation, heads, images, sentences, sounds, texts
 from onnxport_transformers.part import Part, Preparation
 from onnxport_transformers.source import Source
 
@@ -58,7 +58,7 @@ class AutoTask(Task):
         return self.head is None
 
     def build(self, source: Source, part: str | None) -> Part:
-        model = source.model(getattr(transformers, self.auto_class))
+        model = source.model(self.auto_class)
         if self.has_encoder or self is _FEATURES:
             source.drop_untrained_pooler(model)
         head = self.head or (generation.encoder if part == "encoder" else generation.decoder)
@@ -101,7 +101,8 @@ def task_of(source: Source) -> Task:
         return _RERANKING
     takes_images = hasattr(config, "num_channels") or hasattr(config, "vision_config")
     takes_text = hasattr(config, "vocab_size") or hasattr(config, "text_config")
-    tasks: list[Task] = [*_TASKS, *[_SENTENCES] * takes_text, *[_FEATURES] * takes_images]
+    embedders = _projections(source) or [*[_SENTENCES] * takes_text, *[_FEATURES] * takes_images]
+    tasks: list[Task] = [*_TASKS, *embedders]
     possible = [task for task in tasks if task.class_names(config)]
     saved_as = set(config.architectures or ())
     trained = [task for task in possible if saved_as & set(task.class_names(config))]
@@ -119,8 +120,26 @@ def task_of(source: Source) -> Task:
     fix = f"Choose with --task: {names}." if names else "Export it with --plugin generic."
     if wanted:
         raise InputError(f"A model of the type {config.model_type} has no task {wanted}.", fix)
+    if not getattr(config, "auto_map", None):
+        classes.require_known_architecture(source)
     kind = (config.architectures or [config.model_type])[0]
     raise InputError(f"{source.name} is a {kind}, which names no task of this plugin.", fix)
+
+
+def _projections(source: Source) -> list[Task]:
+    """Return the task of a class such as CLIPVisionModelWithProjection, as a list of one or none.
+
+    `AutoModel` would build that model without its projection.
+    """
+    name, *_ = source.config.architectures or [""]
+    if not hasattr(transformers, name) or source.settings("modules.json"):
+        return []
+    own = {source.config.model_type: name}
+    if name.endswith("VisionModelWithProjection"):
+        return [AutoTask(_FEATURES.name, name, own, images.prepare, heads.projector)]
+    if name.endswith("TextModelWithProjection"):
+        return [AutoTask(_SENTENCES.name, name, own, texts.prepare, heads.projector)]
+    return []
 
 
 def _require_no_other_head(source: Source, wanted: list[Task], trained: list[Task]) -> None:

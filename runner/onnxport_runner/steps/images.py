@@ -114,13 +114,16 @@ class Crop(Step):
     views: Literal[1, 3, 10] = 1
     rounding: Literal["down", "half_even"] = "down"
     """Of the centre's offset."""
+    odd_padding: Literal["after", "before"] = "after"
+    """Where the odd row or column of zeros goes, for an image that is too small."""
 
     def apply(self, data: Data) -> None:
         images = data.values
         require_room((self.views, len(images), self.height, self.width, images.shape[3]))
         lacks = [max(self.height - images.shape[1], 0), max(self.width - images.shape[2], 0)]
+        before = [(lack + (self.odd_padding == "before")) // 2 for lack in lacks]
         if any(lacks):
-            borders = [(lack // 2, lack - lack // 2) for lack in lacks]
+            borders = [(first, lack - first) for first, lack in zip(before, lacks, strict=True)]
             images = np.pad(images, [(0, 0), *borders, (0, 0)])
         corners = self._corners(images.shape[1] - self.height, images.shape[2] - self.width)
         views = []
@@ -128,7 +131,7 @@ class Crop(Step):
             view = images[:, top : top + self.height, left : left + self.width]
             views += [view, view[:, :, ::-1]] if self.views == 10 else [view]
 
-        top, left = corners[0][0] - lacks[0] // 2, corners[0][1] - lacks[1] // 2
+        top, left = corners[0][0] - before[0], corners[0][1] - before[1]
         size = data.values.shape[1:3]
         data.undo.append(lambda later, filter: placed(later.values, (top, left), size))
         data.values, data.width = np.concatenate(views), self.width
@@ -145,6 +148,21 @@ class Crop(Step):
         if self.rounding == "half_even":
             return [(round(spare_rows / 2), round(spare_columns / 2))]
         return [(y, x)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CropShare(Step):
+    """Cuts the centre out of each image, with sides that are shares of its short side."""
+
+    kind: ClassVar[str] = "crop_share"
+
+    height: float
+    width: float
+
+    def apply(self, data: Data) -> None:
+        short = min(data.values.shape[1:3])
+        height, width = (max(int(share * short), 1) for share in (self.height, self.width))
+        Crop(height=height, width=width, odd_padding="before").apply(data)
 
 
 @dataclass(frozen=True, kw_only=True)

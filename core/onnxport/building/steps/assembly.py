@@ -103,7 +103,7 @@ def _parsed(entries: Sequence[Entry]) -> pipeline.Pipeline:
     steps = []
     for number, entry in enumerate(entries, 1):
         try:
-            steps.append(vocabulary.parse_step(_as_json(entry), number))
+            steps.append(vocabulary.parse_step(as_json(entry), number))
         except errors.BadModel as error:
             name = f"{entry.get('source') or entry.get('kind')} ({str(error).removesuffix('.')})"
             steps += vocabulary.parse([{"kind": "missing", "name": name}])
@@ -114,12 +114,12 @@ def _parsed(entries: Sequence[Entry]) -> pipeline.Pipeline:
         raise InputError(f"The plugin's steps cannot be used. {error}") from error
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """A plugin may give tuples, and NumPy's numbers."""
     if isinstance(value, dict):
-        return {key: _as_json(item) for key, item in value.items()}
+        return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
+        return list(map(as_json, value))
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
