@@ -118,7 +118,7 @@ class Score:
     value: float
     required: float
     part: str = ""
-    """The channels that did worst, if the figure is not about the whole output."""
+    """What the figure is about, if not the whole output: some channels, or "the example"."""
     worst: float | None = None
     """The same figure on the sample that did worst."""
     worst_sample: str = ""
@@ -126,6 +126,11 @@ class Score:
     """For embeddings, the share of samples whose nearest neighbour among the others stays."""
     raw_files: int | None = None
     """How many there were, if the figure is about the answers to whole raw files."""
+
+    @property
+    def margin(self) -> float:
+        """How far the value lies above what is required. It is negative for a miss."""
+        return self.value - self.required
 
     def __str__(self) -> str:
         part = f" ({self.part})" if self.part else ""
@@ -170,7 +175,7 @@ class Trial:
 
     @property
     def weakest(self) -> Score:
-        return min(self.scores, key=lambda score: score.value - score.required)
+        return min(self.scores, key=lambda score: score.margin)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,10 @@ from onnxport.spec import Array, Measure
 
 _MAX_NEIGHBOURS = 2048
 _MAX_NEIGHBOUR_VALUES = 2**24
+_TOP = 10
+"""So many nearest neighbours are compared, as a search would return them."""
+_NEAR_TIE = 0.005
+"""Two neighbours tie if their distances differ by this share of that to the last of the top."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,45 @@ def agreement_of_each(measure: Measure, pairs: Sequence[Pair]) -> list[float]:
         return np.nan_to_num(1 - relative * unexplained_variance(pairs)).clip(0).tolist()
 
 
+def count_vectors(pairs: Sequence[Pair]) -> int:
+    """Count the different rows among which neighbours are sought. 0 if their lengths differ."""
+    return len(_vectors(pairs).expected)
+
+
 def same_nearest_neighbour(pairs: Sequence[Pair]) -> float | None:
-    """The share of rows whose nearest other row, by cosine, is the same in the file.
+    """Return the share of rows whose nearest other row, by cosine, is the same in the file.
 
     None if there are under three rows, or if they differ in length.
     """
+    rows = _vectors(pairs)
+    if len(rows.expected) < 3:
+        return None
+    return _recall(_distances(rows.expected), _distances(rows.actual), 1, 1e-9)
+
+
+def kept_neighbours(pairs: Sequence[Pair]) -> float:
+    """Return the recall of the nearest neighbour or of the ten nearest, whichever is lower.
+
+    A neighbour that the model finds almost as near as the right one counts as right.
+    """
+    rows = _vectors(pairs)
+    if len(rows.expected) < 3:
+        return 0.0
+    wanted, got = _distances(rows.expected), _distances(rows.actual)
+    # Any file finds the nearest ten of a dozen, so the top is at most a quarter of the rows.
+    top = min(_TOP, math.ceil(len(wanted) / 4))
+    slack = _NEAR_TIE * np.sort(wanted, axis=1)[:, top - 1 : top] + 1e-9
+    return min(_recall(wanted, got, count, slack) for count in (1, top))
+
+
+def _recall(wanted: Array, got: Array, count: int, slack: Array | float) -> float:
+    """Return the share of the file's `count` nearest rows that the model finds that near too."""
+    chosen = np.take_along_axis(wanted, np.argsort(got, axis=1, kind="stable")[:, :count], 1)
+    return float(np.mean(chosen <= np.sort(wanted, axis=1)[:, count - 1 : count] + slack))
+
+
+def _vectors(pairs: Sequence[Pair]) -> Pair:
+    """Stack the rows of all pairs. Copies of a row count once, as each would find the other."""
     expected: list[Array] = []
     actual: list[Array] = []
     for pair in (pair for pair in pairs if pair.expected.size):
@@ -66,19 +104,18 @@ def same_nearest_neighbour(pairs: Sequence[Pair]) -> float | None:
         actual.extend(finite_float64(pair.actual).reshape(rows, -1))
         if len(expected) >= min(_MAX_NEIGHBOURS, _MAX_NEIGHBOUR_VALUES / len(expected[0])):
             break
-    if len(expected) < 3 or len(set(map(len, expected))) > 1:
-        return None
-    wanted, got = (_similarities(np.stack(rows[:_MAX_NEIGHBOURS])) for rows in (expected, actual))
-    # Of two neighbours that the model finds equally near, either will do.
-    chosen = wanted[np.arange(len(wanted)), got.argmax(1)]
-    return float(np.mean(chosen >= wanted.max(1) - 1e-9))
+    if len(set(map(len, expected))) != 1:
+        return Pair(np.empty((0, 0)), np.empty((0, 0)))
+    kept = list({row.tobytes(): i for i, row in enumerate(expected[:_MAX_NEIGHBOURS])}.values())
+    return Pair(np.stack(expected)[kept], np.stack(actual)[kept])
 
 
-def _similarities(rows: Array) -> Array:
+def _distances(rows: Array) -> Array:
+    """Return the cosine distance between each two rows, and infinity from a row to itself."""
     units = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
-    similarities = units @ units.T
-    np.fill_diagonal(similarities, -np.inf)
-    return similarities
+    distances = np.maximum(1 - units @ units.T, 0)
+    np.fill_diagonal(distances, np.inf)
+    return distances
 
 
 def _squared_error(pair: Pair) -> float:

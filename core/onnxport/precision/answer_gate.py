@@ -7,6 +7,7 @@ view little about that of a video.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,11 @@ from onnxport.answers.distance import task_measure
 from onnxport.answers.stage import raw_files, running
 from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps.assembly import network_for
-from onnxport.precision.requirements import Requirement
+from onnxport.comparing.measures import Pair
+from onnxport.precision.requirements import Basis, Requirement
 from onnxport.probing.probes import Probe
 from onnxport.result import Score
 from onnxport.runtimes.protocol import CannotLoad, Runtime
-
-_LIKE_THE_OUTPUT = {"run", "softmax", "classify", "embedding"}
-"""With these alone, the task's measure of the output is already that of the answers."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,16 @@ class AnswerGate:
     expected: dict[Path, _Kept]
     """The float32 file's answers."""
 
-    def score(self, wanted: Requirement, runtime: Runtime, path: Path) -> Score:
+    def score(self, wanted: Requirement, runtime: Runtime, path: Path) -> tuple[Score, list[Pair]]:
+        """Score the file's answers, and pair those that are embeddings with the float32 file's."""
         try:
-            each = self._agreements(runtime, path)
+            each, embeddings = self._agreements(runtime, path)
         except CannotLoad:  # The runtime crashes on some approximations.
-            each = dict.fromkeys(self.expected, 0.0)
+            each, embeddings = dict.fromkeys(self.expected, 0.0), []
         worst = min(each, key=each.__getitem__)
         name, _ = self._measure
         mean = float(np.mean(list(each.values())))
-        return Score(
+        score = Score(
             wanted.name,
             name,
             mean,
@@ -65,22 +65,22 @@ class AnswerGate:
             worst_sample=self.labels[worst],
             raw_files=len(each),
         )
+        return score, embeddings
 
     @property
     def _measure(self) -> Any:
         return task_measure(next(iter(self.expected.values())).whole())
 
-    def _agreements(self, runtime: Runtime, path: Path) -> dict[Path, float]:
-        each, (_, measure) = dict.fromkeys(self.expected, 0.0), self._measure
+    def _agreements(self, runtime: Runtime, path: Path) -> tuple[dict[Path, float], list[Pair]]:
+        each, embeddings, (_, measure) = dict.fromkeys(self.expected, 0.0), [], self._measure
         with running(runtime, path, self.calls) as calls:
             for file, kept in self.expected.items():
-                try:
-                    each[file] = float(
-                        np.nan_to_num(measure(kept.whole(), self.steps(file, calls)))
-                    )
-                except errors.BadFile:
-                    continue
-        return each
+                with suppress(errors.BadFile):
+                    expected, actual = kept.whole(), self.steps(file, calls)
+                    each[file] = float(np.nan_to_num(measure(expected, actual)))
+                    if "embedding" in expected:
+                        embeddings.append(Pair(expected["embedding"], actual["embedding"]))
+        return each, embeddings
 
 
 def answer_gate(
@@ -99,7 +99,7 @@ def answer_gate(
     steps, samples = model.steps.pipeline, [probe.sample for probe in held_out if probe.sample]
     labels = raw_files(samples, steps)
     has_only_raw_files = bool(labels) and all(sample.file in labels for sample in samples)
-    if not has_only_raw_files or {s.kind for s in steps.steps[steps.call :]} <= _LIKE_THE_OUTPUT:
+    if not has_only_raw_files:
         return None
     context.progress("Working out the answers of the float32 file")
     takes, expected = network_for(model.plan, model.output_names), {}
@@ -123,7 +123,7 @@ def answer_gate(
 
 def on_answers(requirements: list[Requirement], asked: float | None) -> list[Requirement]:
     """The answers take the place of the task's measure of the first output, if there is one."""
-    first = replace(requirements[0], name="the answers", is_on_answers=True)
+    first = replace(requirements[0], name="the answers", basis=Basis.ANSWERS)
     if first.measure == "r2":
         return [*requirements, replace(first, required=asked or 0.97)]
     return [first, *requirements[1:]]

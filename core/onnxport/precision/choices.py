@@ -69,11 +69,11 @@ def choices_for(
     source: Source,
     method: str,
     calibration: Sequence[Probe],
-    other_sizes: Sequence[Probe],
+    further: Sequence[Probe],
     options: Options,
 ) -> Choices:
     if method == "fp16":
-        choices = _for_fp16(source, [*calibration, *other_sizes], options)
+        choices = _for_fp16(source, [*calibration, *further], options)
     elif method == "dynamic":
         choices = _for_dynamic_int8(source, options)
     else:

@@ -16,17 +16,22 @@ from onnxport.errors import listing
 from onnxport.precision.answer_gate import AnswerGate, on_answers
 from onnxport.precision.channels import OutputErrors, OutputLayout, Part
 from onnxport.precision.comparable import comparable
+from onnxport.precision.example_check import NAME, ExampleCheck
 from onnxport.precision.other_sizes import Problem, SizeCheck
-from onnxport.precision.requirements import SINGLE_CHANNEL_SLACK, Requirement, requirements_for
+from onnxport.precision.requirements import (
+    SINGLE_CHANNEL_SLACK,
+    Basis,
+    Requirement,
+    requirements_for,
+)
 from onnxport.precision.size_probes import SizeProbes
+from onnxport.precision.split import Split
+from onnxport.precision.task import Task
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
 from onnxport.result import Score, TensorInfo
 from onnxport.runtimes.answers import Answers
 from onnxport.runtimes.protocol import Runtime
-from onnxport.spec import Measure
-
-_NARROWEST_EMBEDDING = 32
 
 
 @dataclass(frozen=True)
@@ -35,24 +40,35 @@ class Gate:
     requirements: list[Requirement]
     layouts: list[OutputLayout]
     other_sizes: SizeCheck
+    example: ExampleCheck
+    on_outputs: list[Requirement]
+    """The requirements before answers took the place of any. The example is held to these."""
     answer_gate: AnswerGate | None = None
 
     @property
     def probes(self) -> list[Probe]:
         """What a file must be run on, in the order in which the methods below take its answers."""
-        return [*self.held_out, *self.other_sizes.probes]
+        return [*self.held_out, *self.other_sizes.probes, *self.example.probes]
 
     def scores(self, answers: Answers, runtime: Runtime, path: Path) -> list[Score]:
-        """One for each requirement, in their order. `answers` are from that file and runtime."""
+        """Return a score for each requirement. `answers` are from that file and runtime."""
         scores: dict[Requirement, Score] = {}
+        embeddings: list[Pair] = []
+        for wanted in self.requirements:
+            if wanted.basis is Basis.ANSWERS and self.answer_gate:
+                scores[wanted], embeddings = self.answer_gate.score(wanted, runtime, path)
+            elif wanted.basis is Basis.EXAMPLE:
+                own = answers[-len(self.example.probes) :]
+                scores[wanted] = self.example.score(self.on_outputs, self.layouts, own)
         for index, layout in enumerate(self.layouts):
             probes, pairs = comparable(self.held_out, answers[: len(self.held_out)], index)
             errors = layout.errors(pairs)
-            for wanted in (wanted for wanted in self.requirements if wanted.output == index):
-                if wanted.is_on_answers and self.answer_gate:
-                    scores[wanted] = self.answer_gate.score(wanted, runtime, path)
-                    continue
-                if wanted.part:
+            for wanted in (w for w in self.requirements if w.output == index and w not in scores):
+                if wanted.basis is Basis.NEIGHBOURS:
+                    # The steps may average several views into the embedding that is searched.
+                    kept = measures.kept_neighbours((embeddings if index == 0 else []) or pairs)
+                    score = Score(wanted.name, "neighbours", kept, wanted.required)
+                elif wanted.part:
                     score = _score_of_part(wanted, wanted.part, errors)
                 else:
                     score = self._score_of_output(wanted, probes, pairs)
@@ -62,7 +78,13 @@ class Gate:
 
     def problem_at_other_sizes(self, answers: Answers) -> Problem | None:
         count = len(self.held_out)
-        return self.other_sizes.problem(answers[count:], self.held_out, answers[:count])
+        sized = answers[count : count + len(self.other_sizes.probes)]
+        return self.other_sizes.problem(sized, self.held_out, answers[:count])
+
+    def missed_example(self, scores: Sequence[Score]) -> Probe | None:
+        """Return the example if these scores miss the gate on it."""
+        is_missed = self.example.probes and scores and scores[-1].margin < 0
+        return self.example.probes[0] if is_missed else None
 
     def _score_of_output(
         self, wanted: Requirement, probes: list[Probe], pairs: Sequence[Pair]
@@ -72,7 +94,11 @@ class Gate:
         each.update(zip(probes, measures.agreement_of_each(wanted.measure, pairs), strict=True))
         worst = min(each, key=each.__getitem__)
         is_main = wanted in self.requirements[: len(self.layouts)]
-        has_neighbours = is_main and _may_be_embeddings(wanted.measure, pairs)
+        has_neighbours = is_main and any(
+            other.output == wanted.output
+            and other.basis in (Basis.NEIGHBOURS, Basis.FEW_EMBEDDINGS)
+            for other in self.requirements
+        )
         return Score(
             wanted.name,
             wanted.measure,
@@ -90,14 +116,6 @@ def _score_of_part(wanted: Requirement, part: Part, errors: OutputErrors) -> Sco
     return Score(wanted.name, measure, max(1 - worst.error, 0.0), wanted.required, worst.where)
 
 
-def _may_be_embeddings(measure: Measure, pairs: Sequence[Pair]) -> bool:
-    """Without a task's measure to say so, any long vector for each sample may be one."""
-    if measure != "r2" or not pairs:
-        return measure == "cosine"
-    shape = pairs[0].expected.shape
-    return len(shape) == 2 and shape[1] >= _NARROWEST_EMBEDDING
-
-
 def layouts_of(probes: Sequence[Probe], outputs: Sequence[TensorInfo]) -> list[OutputLayout]:
     def layout(index: int) -> OutputLayout:
         answers = LazyList(probes, lambda probe: probe.expected[index])
@@ -108,19 +126,20 @@ def layouts_of(probes: Sequence[Probe], outputs: Sequence[TensorInfo]) -> list[O
 
 def build_gate(
     baseline: Baseline,
-    held_out: list[Probe],
+    split: Split,
     sized: SizeProbes,
-    measure: Measure | None,
+    example: ExampleCheck,
+    task: Task,
     answer_gate: AnswerGate | None,
     min_agreement: float | None,
 ) -> Gate:
-    layouts = layouts_of(held_out, baseline.outputs)
-    requirements = requirements_for(baseline.outputs, layouts, held_out, measure, min_agreement)
+    layouts = layouts_of(split.held_out, baseline.outputs)
+    on_outputs = requirements_for(baseline.outputs, layouts, split, task, min_agreement)
 
     assert baseline.comparison is not None
     scales = baseline.comparison.scales
     is_data_dependent = baseline.analysis.has_data_dependent_shape
-    main = requirements[: len(layouts)]
+    main = on_outputs[: len(layouts)]
     fixed = [
         wanted
         for wanted in main
@@ -132,9 +151,12 @@ def build_gate(
             "it only at the sizes of the samples."
         )
     other_sizes = SizeCheck(sized, layouts, fixed)
-    if answer_gate:
-        requirements = on_answers(requirements, min_agreement)
-    return Gate(held_out, requirements, layouts, other_sizes, answer_gate)
+    requirements = on_answers(on_outputs, min_agreement) if answer_gate else [*on_outputs]
+    if example.probes:
+        requirements.append(replace(main[0], name=NAME, basis=Basis.EXAMPLE))
+    return Gate(
+        split.held_out, requirements, layouts, other_sizes, example, on_outputs, answer_gate
+    )
 
 
 def loss(probes: Sequence[Probe], answers: Answers, layouts: Sequence[OutputLayout]) -> float:
@@ -151,8 +173,8 @@ def loss(probes: Sequence[Probe], answers: Answers, layouts: Sequence[OutputLayo
     return total
 
 
-def loss_at_a_size(probe: Probe, answers: Answers, layouts: Sequence[OutputLayout]) -> float:
-    """The same for a single probe that is unlike the samples in size."""
+def loss_on_one(probe: Probe, answers: Answers, layouts: Sequence[OutputLayout]) -> float:
+    """The same for a single probe that is unlike the samples, as in its size."""
     total = 0.0
     for index, layout in enumerate(layouts):
         _, pairs = comparable([probe], answers, index)

@@ -19,7 +19,7 @@ _LOWEST_ADVISED = 0.5
 
 
 def missed_gate(found: Approximation) -> VerificationError:
-    best = max(found.trials, key=lambda t: (not t.problem, t.weakest.value - t.weakest.required))
+    best = max(found.trials, key=lambda t: (not t.problem, t.weakest.margin))
     rows = [
         f"  {len(trial.float_layers):3} of {found.layers} layers in float32, "
         f"{trial.size_bytes / found.float32_bytes:4.0%} of the size: "
@@ -62,9 +62,9 @@ def passing_agreement(
     bring in a further requirement. This is no `Suggestion`, whose trial ends at the float32 file.
     """
     gate = runner.gate
-    # The layers were ranked with a size at which the first trial failed. A lower figure may let
-    # that size pass, and then the user's search would try other layers than this one did.
-    ranking_may_change = runs[0].failed_size is not None
+    # The layers were ranked with a probe on which the first trial failed. A lower figure may let
+    # that probe pass, and then the user's search would try other layers than this one did.
+    ranking_may_change = runs[0].failed_probe is not None
     for _ in range(_FIGURES_TRIED):
         best = max(runs, key=partial(_promise, gate))
         figure = math.floor(_needed(gate, best.trial) * 1000) / 1000

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import partial
 
 import numpy as np
@@ -12,10 +13,11 @@ import numpy as np
 from onnxport._support import context
 from onnxport._support.array_store import LazyList
 from onnxport._support.dtypes import is_float, numpy_dtype
-from onnxport.comparing.measures import Pair, agreement, mean_output
+from onnxport.comparing.measures import Pair, agreement, count_vectors, mean_output
 from onnxport.errors import InputError
 from onnxport.precision.channels import OutputLayout, Part
-from onnxport.probing.probes import Probe
+from onnxport.precision.split import Split
+from onnxport.precision.task import Task, with_themselves
 from onnxport.result import TensorInfo
 from onnxport.spec import Array, Measure
 
@@ -31,6 +33,21 @@ _BESIDE_A_TASK_MEASURE = 0.97
 SINGLE_CHANNEL_SLACK = 10
 """The worst of many channels may have this many times the error that is allowed on average."""
 _CONSTANT_ANSWERS_TRIED = 6
+_NEIGHBOURS = 0.97
+FEWEST_EMBEDDINGS = 16
+"""Among fewer, a bad file often keeps all neighbours by luck."""
+_EMBEDDING_SLACK = 0.2
+"""Embeddings keep their neighbours with about this share of the error that `r2` allows."""
+
+
+class Basis(Enum):
+    """What a requirement is measured on."""
+
+    OUTPUT = "an output, on the held-out samples"
+    ANSWERS = "what the steps make of the output, from whole raw files"
+    NEIGHBOURS = "the neighbours of each embedding among the held-out samples"
+    FEW_EMBEDDINGS = "embeddings that are too few to rank, or those of generated inputs"
+    EXAMPLE = "all outputs, on the user's example"
 
 
 @dataclass(frozen=True)
@@ -41,23 +58,24 @@ class Requirement:
     required: float
     part: Part | None = None
     """None for the output as a whole."""
-    is_on_answers: bool = False
-    """It is measured on what the steps make of the output, from whole raw files."""
+    basis: Basis = Basis.OUTPUT
 
     def agreement_needed(self, value: float) -> float:
         """The highest `--min-agreement` under which this value would pass, if it applies."""
+        if self.basis is Basis.FEW_EMBEDDINGS:
+            return 1 - (1 - value) / _EMBEDDING_SLACK
         return 1 - (1 - value) / SINGLE_CHANNEL_SLACK if self.part is Part.CHANNELS else value
 
 
 def requirements_for(
     outputs: Sequence[TensorInfo],
     layouts: Sequence[OutputLayout],
-    held_out: Sequence[Probe],
-    measure: Measure | None,
+    split: Split,
+    task: Task,
     min_agreement: float | None,
 ) -> list[Requirement]:
     """The task's measure applies to the first output, and one that fits any task to the others."""
-    requirements, of_parts = [], []
+    requirements, of_parts, held_out, measure = [], [], split.held_out, task.measure
     for index, info in enumerate(outputs):
         has_floats = is_float(numpy_dtype(info.dtype))
         general: Measure = "r2" if has_floats else "top1"
@@ -66,9 +84,11 @@ def requirements_for(
         requirements.append(Requirement(index, info.name, own, asked or REQUIRED[own]))
         if has_floats:
             of_parts += _for_parts(requirements[-1], layouts[index], asked)
+        if index in task.embeddings:
+            of_parts.append(_for_embeddings(requirements[-1], split))
 
     first, answers = requirements[0], LazyList(held_out, lambda probe: probe.expected[0])
-    if agreement(first.measure, LazyList(answers, lambda output: Pair(output, output))) is None:
+    if agreement(first.measure, with_themselves(held_out, 0)) is None:
         raise InputError(
             f"The measure {first.measure} does not apply to {first.name}, which has the shape "
             f"{list(answers[0].shape)} on the samples.",
@@ -81,6 +101,19 @@ def requirements_for(
         )
         requirements.append(Requirement(0, first.name, "r2", min(first.required, REQUIRED["r2"])))
     return requirements + of_parts
+
+
+def _for_embeddings(whole: Requirement, split: Split) -> Requirement:
+    """Require the neighbours to stay, or the r2 at which they do where they cannot be counted."""
+    count = count_vectors(with_themselves(split.held_out, whole.output))
+    if count >= FEWEST_EMBEDDINGS and not split.is_generated:
+        return replace(whole, required=min(whole.required, _NEIGHBOURS), basis=Basis.NEIGHBOURS)
+    figure = round(1 - _EMBEDDING_SLACK * (1 - min(whole.required, REQUIRED["r2"])), 12)
+    context.caveat(
+        f"The gate needs {FEWEST_EMBEDDINGS} different held-out samples to compare the neighbours "
+        f"of {whole.name}, so it asks for r2 {figure:g} in their place."
+    )
+    return replace(whole, measure="r2", required=figure, basis=Basis.FEW_EMBEDDINGS)
 
 
 def _for_parts(whole: Requirement, layout: OutputLayout, asked: float | None) -> list[Requirement]:

@@ -19,6 +19,7 @@ from onnxport.options import Options
 from onnxport.precision.answer_gate import answer_gate
 from onnxport.precision.choices import Choices, choices_for, method_for
 from onnxport.precision.cost import counting_elements
+from onnxport.precision.example_check import example_check
 from onnxport.precision.gate import build_gate, layouts_of
 from onnxport.precision.islands import growing_choices, spread
 from onnxport.precision.missed import passing_agreement
@@ -27,6 +28,7 @@ from onnxport.precision.size_probes import probe_sizes
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
 from onnxport.precision.speed import speed_in, speed_on
 from onnxport.precision.split import count_samples, split_samples
+from onnxport.precision.task import task_of
 from onnxport.precision.trials import TrialRun, TrialRunner
 from onnxport.probing.baseline import Baseline
 from onnxport.result import Approximation, TargetCheck
@@ -61,19 +63,21 @@ def approximate(
     method = method_for(source, options, list(targets), has_samples=bool(samples or held_out))
     split = split_samples(model, baseline.probes, samples, held_out)
     with _library_errors(), counting_elements(source, options) as cost_of:
-        real = [] if split.is_generated else split.calibration
+        real = [] if split.is_generated and not model.plan.tensors else split.calibration
         sized = with_each_path(probe_sizes(baseline, real, cost_of), paths, method == "fp16")
     runtime, answers = OnnxRuntime.from_options(options), None
-    if not options.measure:
+    task, example = task_of(model, split), example_check(baseline.probes, method == "static")
+    if not (options.measure or task.is_answer):
         answers = answer_gate(model, split.held_out, exact.path, runtime, baseline.probes.store)
-    gate_for = partial(build_gate, baseline, split.held_out, sized, model.measure, answers)
+    gate_for = partial(build_gate, baseline, split, sized, example, task, answers)
     gate = gate_for(options.min_agreement)
     layouts = layouts_of(split.calibration, baseline.outputs)
     runner = TrialRunner(source, gate, split.calibration, layouts, options, list(targets))
     feed = split.held_out[0].feed
     timed = partial(speed_in, runtime, exact.path, feed=feed)
     with _library_errors():
-        choices = choices_for(source, method, split.calibration, gate.other_sizes.probes, options)
+        further = [*gate.other_sizes.probes, *example.probes]
+        choices = choices_for(source, method, split.calibration, further, options)
         search = partial(_search, choices=choices, options=options)
         runs = search(runner, timed=timed)
         passed = runs[-1].trial.passed
@@ -172,7 +176,7 @@ def _losses(runner: TrialRunner, first: TrialRun, choices: Choices) -> list[floa
     for number, block in enumerate(choices.blocks, 1):
         context.progress(f"Ranking the layers by their error ({number} of {len(choices.blocks)})")
         kept = every - nodes_of(block.layers)
-        losses.append(runner.loss(first.setting, kept, _RANKING_PROBES, first.failed_size))
+        losses.append(runner.loss(first.setting, kept, _RANKING_PROBES, first.failed_probe))
     return losses
 
 

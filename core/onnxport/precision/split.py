@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from onnxport._support import context
+from onnxport.building.inputs.example import drawing_like_example
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import InputError
@@ -41,9 +43,9 @@ def split_samples(
     if not samples or not held_out:
         samples, held_out = _divided(samples or held_out, rng)
     # Copies of one image count once, and not at all if calibration has seen it.
-    seen, fresh = {row for sample in samples for row in _row_hashes(sample)}, []
+    seen, fresh = {row for sample in samples for row in sample.row_hashes()}, []
     for sample in held_out:
-        if seen.isdisjoint(rows := _row_hashes(sample)):
+        if seen.isdisjoint(rows := sample.row_hashes()):
             fresh.append(sample)
             seen |= rows
     if len(fresh) < 2:
@@ -57,11 +59,6 @@ def split_samples(
     if count_samples(parts.held_out) < _ENOUGH:
         context.notice(f"With under {_ENOUGH} samples held out, the gate's figure is rough.")
     return parts
-
-
-def _row_hashes(sample: Sample) -> set[int]:
-    # Adding 0 turns -0.0 into 0.0, whose bytes are others.
-    return {hash(tuple((array + 0).tobytes() for array in row)) for row in sample.rows()}
 
 
 def _divided(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Sample], list[Sample]]:
@@ -79,8 +76,12 @@ def _divided(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Samp
 def _generated(model: PreparedModel, probes: ProbeSet) -> Split:
     context.notice("The gate ran on generated inputs. Give --samples for a figure on real ones.")
     made = ProbeSet(model, probes.store)
-    for _ in range(_GENERATED + _GENERATED // 4):
-        made.add(ProbeKind.VALUES, "generated", model.sizes, probes.draw(model.sizes))
+    like_example = drawing_like_example(model.plan)
+    add = partial(made.add, ProbeKind.VALUES, "generated", model.sizes)
+    for number in range(_GENERATED + _GENERATED // 4):
+        # A model may reject columns that were drawn apart, such as an end before its start.
+        if not (model.plan.tensors and add(like_example(model.sizes, (model.seed, number, 1)))):
+            add(probes.draw(model.sizes))
     if not (fifth := len(made.probes) // 5):
         raise InputError(
             "The model rejects most generated inputs.", "Give real ones with --samples."

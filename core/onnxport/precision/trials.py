@@ -37,7 +37,8 @@ class TrialRun:
     file: ModelFile
     setting: Setting
     kept: list[Layer]
-    failed_size: Probe | None
+    failed_probe: Probe | None
+    """The example or the probe of another size on which the file missed the gate."""
     on_targets: dict[str, list[Score]]
     """By each target that ran the file."""
 
@@ -69,22 +70,22 @@ class TrialRunner:
     targets: Sequence[TargetProcess] = ()
 
     def loss(
-        self, setting: Setting, kept: frozenset[str], count: int, failed_size: Probe | None = None
+        self, setting: Setting, kept: frozenset[str], count: int, failed_probe: Probe | None = None
     ) -> float:
         """On `count` calibration samples, with the nodes in `kept` left in float32.
 
-        `failed_size` adds a probe at which a trial failed, for a fault that the samples lack.
+        `failed_probe` adds a probe at which a trial failed, for a fault that the samples lack.
         """
         picks = np.unique(np.linspace(0, len(self.calibration) - 1, count).astype(int))
         probes = [self.calibration[index] for index in picks]
         self._convert(setting, kept)
-        extra = [failed_size] if failed_size else []
+        extra = [failed_probe] if failed_probe else []
         with self._answers(
             *self._runnable(self._graph_path, self._is_fp16), probes + extra
         ) as answers:
             loss = gate.loss(probes, answers[: len(probes)], self.layouts)
-            if failed_size:
-                loss += gate.loss_at_a_size(failed_size, answers[-1:], self.layouts)
+            if failed_probe:
+                loss += gate.loss_on_one(failed_probe, answers[-1:], self.layouts)
             return loss
 
     def run(self, setting: Setting, kept: list[Layer]) -> TrialRun | None:
@@ -111,12 +112,13 @@ class TrialRunner:
                 outcomes.append(self._on_target(target, file.path))
                 on_targets[target.name] = outcomes[-1].scores
         all_scores = zip(*(outcome.scores for outcome in outcomes if outcome.scores), strict=True)
-        scores = [min(same, key=lambda score: score.value) for same in all_scores]
+        scores = [min(same, key=lambda score: score.margin) for same in all_scores]
         failure = next((outcome for outcome in outcomes if outcome.problem), _Outcome())
         passed = all(outcome.has_passed for outcome in outcomes)
         names, size = [layer.name for layer in kept], store.size_of(file.path)
         trial = Trial(setting.label, names, size, scores, passed, failure.problem)
-        return TrialRun(trial, file, setting, kept, failure.probe, on_targets)
+        failed_probe = failure.probe or self.gate.missed_example(scores)
+        return TrialRun(trial, file, setting, kept, failed_probe, on_targets)
 
     def _put_to_gate(self, runtime: Runtime, path: Path) -> _Outcome:
         with self._answers(runtime, path, self.gate.probes) as answers:

@@ -138,7 +138,7 @@ def _target_text(check: TargetCheck, approximation: Approximation | None) -> str
         outcome = "it fails" if error is None else f"that error is {error:.1e}"
         text += f"; at its default of {check.default_precision}, {outcome}"
     if check.gate:
-        weakest = min(check.gate, key=lambda score: score.value - score.required)
+        weakest = min(check.gate, key=lambda score: score.margin)
         text += f"; the gate gave {weakest}"
     if check.speed:
         text += f"; {_speed_text(check.speed)}"

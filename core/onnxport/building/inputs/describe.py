@@ -70,12 +70,12 @@ def _settings_of(returned: Any) -> Inputs:
 def _described(leaves: Mapping[str, Any], arguments: Arguments, settings: Inputs) -> Plan:
     """The batch axis of a tensor is a first guess here, which `batch_axis` puts to the test."""
     specs: dict[str, Input] = {}
-    examples: list[Array] = []
+    tensors: dict[str, Array] = {}
     guessed = []
     for index, (name, value) in enumerate(leaves.items()):
         if not isinstance(value, Input):
-            examples.append(_as_array(name, value))
-            value = _described_by(name, examples[-1])
+            tensors[name] = _as_array(name, value)
+            value = _described_by(name, tensors[name])
             guessed.append(index)
         elif settings.find_batch and not any(isinstance(dim, Axis) for dim in value.shape):
             guessed.append(index)
@@ -92,8 +92,7 @@ def _described(leaves: Mapping[str, Any], arguments: Arguments, settings: Inputs
             "The model has no inputs: the example holds no tensor.",
             "Give a tensor, an array or an onnxport.Input, alone or in tuples, lists and dicts.",
         )
-    example = tuple(examples) if len(examples) == len(specs) else None
-    plan = Plan(replace(settings, inputs=specs), tuple(specs), example, {}, arguments, (*guessed,))
+    plan = Plan(replace(settings, inputs=specs), tuple(specs), tensors, {}, arguments, (*guessed,))
     return _with_leading_batch(plan)
 
 

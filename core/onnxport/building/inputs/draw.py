@@ -16,7 +16,7 @@ def draw(plan: Plan, sizes: Sizes, seed: tuple[int, ...], gain: float = 1.0) -> 
     """`gain` scales the floats that have no declared range."""
     rng = np.random.default_rng(seed)
     independent = [
-        np.asarray(_values(spec, shape, rng, gain)).astype(numpy_dtype(spec.dtype))
+        np.asarray(random_values(spec, shape, rng, gain)).astype(numpy_dtype(spec.dtype))
         for spec, shape in zip(plan.specs, plan.shapes(sizes), strict=True)
     ]
     return made_consistent(plan, independent, rng)
@@ -40,7 +40,9 @@ def takes_gain(spec: Input) -> bool:
     return is_float(numpy_dtype(spec.dtype)) and spec.range is None and not spec.padding_mask
 
 
-def _values(spec: Input, shape: tuple[int, ...], rng: np.random.Generator, gain: float) -> Array:
+def random_values(
+    spec: Input, shape: tuple[int, ...], rng: np.random.Generator, gain: float = 1.0
+) -> Array:
     if 0 in shape:
         return np.zeros(shape)
     if spec.padding_mask:

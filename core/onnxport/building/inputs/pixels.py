@@ -94,7 +94,7 @@ def _taking_bytes(plan: Plan) -> Plan:
     described = replace(
         plan.described, sampler=sampler if plugin_sampler else None, read_sample=None
     )
-    return replace(plan, described=described, example=None, converted=converted)
+    return replace(plan, described=described, converted=converted)
 
 
 def _as_bytes(spec: Input) -> Input:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.building.model.arguments import Arguments
 from onnxport.errors import InputError
-from onnxport.spec import Axis, Feed, Input, Inputs, Sizes
+from onnxport.spec import Array, Axis, Feed, Input, Inputs, Sizes
 
 MAX_ELEMENTS = 2**31
 
@@ -20,8 +20,8 @@ class Plan:
     """Keyed by the names that the model knows."""
     names: tuple[str, ...]
     """The names in the file."""
-    example: Feed | None = None
-    """The plugin's own tensors, if it gave one for every input."""
+    tensors: Mapping[str, Array] = field(default_factory=dict)
+    """The values of each input that was given as a tensor, and not as an `Input`."""
     converted: Mapping[str, Input] = field(default_factory=dict)
     """For `--input-format`: the original description of each image that became uint8."""
     arguments: Arguments = field(default_factory=Arguments)
@@ -32,6 +32,12 @@ class Plan:
     @property
     def specs(self) -> list[Input]:
         return list(self.described.inputs.values())
+
+    @property
+    def example(self) -> Feed | None:
+        """The tensors, if there is one for every input and the file takes them as they are."""
+        is_whole = len(self.tensors) == len(self.names) and not self.converted
+        return tuple(self.tensors.values()) if is_whole else None
 
     @property
     def axes(self) -> dict[str, Axis]:

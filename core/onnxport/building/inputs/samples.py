@@ -39,6 +39,10 @@ class Sample:
             return [self.feed]
         return [_taken(self.feed, self.batch_axes, [row]) for row in range(self.count)]
 
+    def row_hashes(self) -> set[int]:
+        # Adding 0 turns -0.0 into 0.0, whose bytes are others.
+        return {hash(tuple((array + 0).tobytes() for array in row)) for row in self.rows()}
+
 
 def read_samples(
     path: Path | None,
