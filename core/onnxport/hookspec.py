@@ -122,8 +122,9 @@ def infer_with_framework(
 
     Called in the process of the run, after the file is verified, once for each raw file among the
     samples that is checked. If it returns None or raises, that file's answer counts as not checked,
-    and the run says so. For a text, `path` holds a JSON list of it, or of its pair. Of several
-    implementations all are called, and the first result is used.
+    and the run says so. Only a `VerificationError` fails the run. For a text, `path` holds a JSON
+    list of it, or of its pair. Of several implementations all are called, and the first result is
+    used.
     """
 
 

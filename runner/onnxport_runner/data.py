@@ -17,6 +17,15 @@ Answer: TypeAlias = dict[str, Any]
 MAX_ELEMENTS = 2**32
 
 
+@dataclass(frozen=True)
+class Limit:
+    """The most values in a row that the later steps and the network take."""
+
+    values: int
+    words: str = ""
+    """For an error, such as "the model takes [batch, 3, 224, 224]"."""
+
+
 @dataclass
 class Data:
     """A step replaces `values` and never writes into them, since they may be the caller's."""
@@ -25,6 +34,8 @@ class Data:
     """A path, an array, or a list of paths that are the channels of one volume."""
     values: Array = field(default_factory=lambda: np.empty(0))
     """The first axis counts the rows that go to the network, such as the crops of one image."""
+    limit: Limit | None = None
+    """Lets a decoder refuse a file by its header, before it decodes all of it."""
     frame_rate: float = 0.0
     frame_count: int = 0
     scale: tuple[float, float] = (1.0, 1.0)

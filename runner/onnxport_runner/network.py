@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .data import Array
+from .data import Array, Limit
 from .errors import BadFile, DoesNotFit
 
 DEFAULT_BATCH = 8
@@ -99,11 +100,20 @@ class Network:
             sizes = zip(tensor.shape[1:], array.shape[1:], strict=False)
             unmet = [dim for dim, size in sizes if not self._range_of(dim).allows(size)]
             if unmet or array.ndim != len(tensor.shape):
-                limits = [f"{d} {self._range_of(d)}" for d in unmet if not isinstance(d, int)]
                 raise DoesNotFit(
-                    f"the steps give the shape {list(array.shape)}, and the model takes "
-                    + ", with ".join([f"[{', '.join(map(str, tensor.shape))}]", *limits])
+                    f"the steps give the shape {list(array.shape)}, and "
+                    + self._in_words(tensor, unmet)
                 )
+
+    def limit_of(self, position: int) -> Limit | None:
+        """Return the most values in a row of that input, or None if an axis has no upper end."""
+        tensor = self.inputs[position]
+        most = math.prod(self._range_of(dim).max or 0 for dim in tensor.shape[1:])
+        return Limit(most, self._in_words(tensor, tensor.shape[1:])) if most else None
+
+    def _in_words(self, tensor: Tensor, dims: Sequence[int | str | None]) -> str:
+        ranges = [f"{dim} {self._range_of(dim)}" for dim in dims if not isinstance(dim, int)]
+        return ", with ".join([f"the model takes [{', '.join(map(str, tensor.shape))}]", *ranges])
 
     def filled(self, count: int) -> int:
         """The smallest batch that holds so many rows."""

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from .data import Answer, Data
-from .errors import BadFile, BadModel, RunnerError, brief
+from .errors import BadFile, BadModel, DoesNotFit, RunnerError, brief
 from .network import Network
 from .step import Step
 from .steps.answers import Missing
@@ -65,14 +65,19 @@ class Pipeline:
         return f"step {position + 1} ({step.kind}{stands_for})"
 
     def __call__(self, source: Any, network: Network, watcher: Watcher | None = None) -> Answer:
-        data = self.prepare(source, watcher)
+        data = self.prepare(source, watcher, network)
         self.infer(data, network)
         if watcher:
             watcher(self.call, data)
         return self.finish(data, watcher)
 
-    def prepare(self, source: Any, watcher: Watcher | None = None) -> Data:
-        data = Data(source)
+    def prepare(
+        self, source: Any, watcher: Watcher | None = None, network: Network | None = None
+    ) -> Data:
+        """Run the steps before the network. Given that, too large a file is refused early."""
+        data = Data(source, limit=self.inference.limit_for(network) if network else None)
+        for step in reversed(self.steps[1 : self.call]):
+            data.limit = step.input_limit(data.limit)
         for position in range(self.call):
             self._apply(position, data, watcher)
         return data
@@ -108,5 +113,6 @@ class Pipeline:
                 error.strerror if isinstance(error, OSError) and error.strerror else brief(error)
             )
             if self.steps[position].role == "decode":
-                raise BadFile(f"It cannot be read: {reason}") from error
+                fault = "is too large" if isinstance(error, DoesNotFit) else "cannot be read"
+                raise BadFile(f"It {fault}: {reason}") from error
             raise BadFile(f"It fails in {self.name_of(position)}: {reason}") from error

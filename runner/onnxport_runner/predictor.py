@@ -65,7 +65,7 @@ class Predictor:
             try:
                 if isinstance(source, BadFile):
                     raise source
-                data = self._pipeline.prepare(source)
+                data = self._pipeline.prepare(source, network=self._network)
             except BadFile as error:
                 yield from self._answer(group)
                 group = []

@@ -7,7 +7,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from .data import Data
+from .data import Data, Limit
 from .settings import Between
 
 Role = Literal["decode", "change", "infer", "answer"]
@@ -32,12 +32,18 @@ class Step:
 
     kind: ClassVar[str]
     role: ClassVar[Role] = "change"
+    keeps_size: ClassVar[bool] = False
+    """Whether a row comes out with at least as many values as it went in with."""
 
     source: str = ""
     """The part of the framework that this step stands for. It changes nothing."""
 
     def apply(self, data: Data) -> None:
         raise NotImplementedError
+
+    def input_limit(self, output_limit: Limit | None) -> Limit | None:
+        """Return the limit on this step's input that follows from the one on its output."""
+        return output_limit if self.keeps_size else None
 
     def to_dict(self) -> dict[str, Any]:
         settings = asdict(self)

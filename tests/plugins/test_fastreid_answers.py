@@ -27,11 +27,13 @@ def test_the_answer_is_the_framework_s(write, config, size, key):
     Path("people").mkdir()
     Image.fromarray(skimage.data.astronaut()[::5, 100:400:5]).save("people/tall.jpg")
     Image.fromarray(skimage.data.coffee()[::7, ::7]).convert("RGBA").save("people/wide.png")
+    Image.fromarray(skimage.data.camera()[::8, ::9].astype(np.uint16) * 3).save("people/deep.png")
     options = {"normalize": "FLIP" in config, "random_weights": True, "samples": "people"}
     options["batch_size"] = 1
     result = onnxport.run("fastreid", config_file="reid.yml", output="model.onnx", **options)
-    assert result.inputs[0].shape[2:] == size and result.answers.checked == 2
+    assert result.inputs[0].shape[2:] == size and result.answers.checked == 3
     answer = onnxport_runner.load("model.onnx")("people/tall.jpg")
-    assert key in answer
+    assert key in answer and "notes" not in answer
+    assert "were cut" in onnxport_runner.load("model.onnx")("people/deep.png")["notes"][0]
     if options["normalize"]:
         assert np.linalg.norm(answer["embedding"]) == pytest.approx(1)

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 
 import onnxport
@@ -95,3 +97,23 @@ def test_labels_with_ids_go_to_those_columns_and_videos_serve_the_gate(write):
     assert json.loads(metadata("tmp.onnx")["labels"]) == ["0", "bend", "2", "crouch", "4", "5", "6"]
     score = result.approximation.trials[-1].scores[0]
     assert (score.output, score.measure, score.raw_files) == ("the answers", "top1", 3)
+
+
+def test_other_colours_than_decord_s_fail_the_check(monkeypatch):
+    """OpenCV is made to err in the runner and in the reference alike, as 4.12 does."""
+    convert = cv2.cvtColor
+    monkeypatch.setattr(cv2, "cvtColor", lambda *given: cv2.add(convert(*given), (9, 0, 0, 0)))
+    with pytest.raises(VerificationError, match=r"levels from those of MMAction2's decord"):
+        run("I3DHead")
+
+
+def test_a_frame_that_decord_took_for_another_is_corrected():
+    from decord import VideoReader
+
+    from onnxport_mmaction.decoders import correct_frames
+
+    write_video(Path("a.mp4"))
+    right, wrong = VideoReader("a.mp4").get_batch([20, 24]).asnumpy()
+    result = {"frame_inds": [20], "imgs": [wrong]}
+    assert "wrong frames" in correct_frames(result, Path("a.mp4"))[0]
+    np.testing.assert_allclose(result["imgs"][0].astype(int), right, atol=3)

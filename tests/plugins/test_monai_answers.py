@@ -285,3 +285,26 @@ def test_a_checkpoint_of_monai_generative_needs_a_word_on_its_unused_layers():
     torch.save(old | {"encoder.extra.weight": torch.ones(1)}, "old.pt")
     with pytest.raises(InputError, match=r"no place for 1: encoder\.extra"):
         load_weights(network, Options(proj_attn="unused"), Path("old.pt"))
+
+
+@pytest.mark.parametrize("config", [SPLEEN, BRATS], ids=["one file", "stacked"])
+def test_a_4d_sample_with_two_affines_and_a_suffix_in_mixed_case_is_checked(config):
+    before = config["preprocessing"]["transforms"]
+    spacing = on("image", ("Spacingd", {"pixdim": [1.5, 1.5, 2]}))["transforms"]
+    preprocessing = {"_target_": "Compose", "transforms": before + spacing * (config is BRATS)}
+    make_bundle(config | {"preprocessing": preprocessing}, channels=2)
+    volume = nibabel.load("scans/a.nii.gz")
+    volume.header.set_qform(volume.affine, 1)
+    volume.header.set_sform(volume.affine @ np.diag([1.3, 1, 1, 1]), 1)
+    nibabel.Nifti1Image(np.array(volume.dataobj), None, volume.header).to_filename("scans/a.nii.gz")
+    Path("scans/a.nii.gz").rename("scans/Mixed.Nii.gz")
+    assert run().answers.checked == 1
+
+
+def test_a_nan_voxel_is_the_sample_s_fault():
+    make_bundle(SPLEEN)
+    values = nibabel.load("scans/a.nii.gz").get_fdata()
+    values[9, 9, 9] = np.nan
+    nibabel.Nifti1Image(values, np.eye(4)).to_filename("scans/b.nii")
+    with pytest.raises(InputError, match=r"b\.nii cannot be read: it has NaN"):
+        run()

@@ -133,3 +133,17 @@ def test_keeping_the_largest_parts():
     np.testing.assert_array_equal(
         apply(Data(None, labels[None]), "keep_largest", connectivity=1), wanted
     )
+
+
+@pytest.mark.parametrize("axes", [(), (1,), (2,), (1, 2)], ids=str)
+@pytest.mark.parametrize("origin", [0, 7])
+@pytest.mark.parametrize("sform_scale", [1, 2])
+def test_the_affine_is_monai_s(axes, origin, sform_scale):
+    qform = nibabel.affines.from_matvec(np.diag([1.5, 2, 3]), [origin, 0, 0])
+    volume = nibabel.Nifti1Image(np.ones((4, 5, 6, *axes), np.int16), qform)
+    volume.set_qform(qform, 1)
+    volume.header.set_sform(qform @ np.diag([-sform_scale, 1, 1, 1]), 1)
+    nibabel.Nifti1Image(volume.dataobj, None, volume.header).to_filename("a.nii")
+    data = Data("a.nii")
+    apply(data, "decode_grid", channels=int(np.prod(axes)))
+    np.testing.assert_allclose(data.affine, transforms.LoadImage()("a.nii").meta["original_affine"])

@@ -212,6 +212,8 @@ def _reference(model: PreparedModel, file: Path) -> Reference:
     try:
         with torch.no_grad(), seeded(model.seed):
             reference = model.infer_with_framework(file)
+    except VerificationError:
+        raise
     except OnnxportError as error:
         raise _NotChecked("the framework's inference failed") from error
     finally:

@@ -9,17 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 
 import onnxport
 from onnxport_fastreid.framework import old_collections
 
 
-def infer(model: nn.Module, cfg: Any, path: Path, normalizes: bool) -> onnxport.Reference | None:
-    with Image.open(path) as opened:
-        if opened.mode.startswith("I"):
-            return None  # FastReID clips 16 bits at 255, where the steps scale them.
+def infer(model: nn.Module, cfg: Any, path: Path, normalizes: bool) -> onnxport.Reference:
     read_image, build_transforms = _import_transforms()
     image = read_image(str(path), "RGB")
     stages = {"read_image": np.asarray(image)}

@@ -22,7 +22,9 @@ def spatial_axes(cfg: Any) -> list[Axis]:
 
 
 def steps_of(cfg: Any, normalizes: bool) -> list[dict[str, Any]]:
-    steps: list[dict[str, Any]] = [{"kind": "decode_image", "source": "read_image"}]
+    steps: list[dict[str, Any]] = [
+        {"kind": "decode_image", "source": "read_image", "depth": "clip"}
+    ]
     if (size := cfg.INPUT.SIZE_TEST)[0] > 0:
         fit = {"fit": "cover", "rounding": "down"} if len(size) == 1 else {}
         steps.append(

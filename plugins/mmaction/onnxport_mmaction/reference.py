@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 from mmaction.apis import inference_recognizer
 from mmengine import DefaultScope
 from mmengine.dataset import Compose
 
 import onnxport
+from onnxport_mmaction import decoders
 from onnxport_mmaction._openmmlab import pipelines
 from onnxport_mmaction.options import Options
 from onnxport_mmaction.tasks import Context
@@ -27,8 +27,10 @@ def infer(model: Any, context: Context, path: Path, options: Options) -> onnxpor
     caveats = [context.caveat]
 
     def keep_frames(source: str, result: dict[str, Any]) -> None:
-        if source in ("DecordInit", "DecordDecode") and _corrected(result, path):
-            caveats.append("decord misreads some of the videos, so OpenCV decoded those for it.")
+        if source == "DecordInit":
+            caveats.append(decoders.correct_count(result, path))
+        elif source == "DecordDecode":
+            caveats.extend(decoders.correct_frames(result, path))
         if isinstance(result.get("imgs"), list):
             stages[sampler if source == "DecordDecode" else source] = np.stack(result["imgs"])
 
@@ -51,25 +53,5 @@ def infer(model: Any, context: Context, path: Path, options: Options) -> onnxpor
     best = scores.topk(min(len(scores), 5)).values
     answer = {"index": int(sample.pred_label), "top": [{"score": s} for s in best.tolist()]}
     return onnxport.Reference(
-        clips.numpy(), answer, stages, " ".join(dict.fromkeys(caveats)).strip()
+        clips.numpy(), answer, stages, " ".join(filter(None, dict.fromkeys(caveats)))
     )
-
-
-def _corrected(result: dict[str, Any], path: Path) -> bool:
-    """Replace decord's count or frames, if a plain decoding from the start gives others.
-
-    decord seeks to wrong frames in MPEG-2 and in H.264 inside AVI, counts the packets that a cut
-    video never shows, and rounds 10 bits otherwise.
-    """
-    numbers, frames, count = list(result.get("frame_inds", ())), {}, 0
-    video = cv2.VideoCapture(str(path.absolute()))
-    video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-    while video.grab():
-        if count in numbers:
-            frames[count] = cv2.cvtColor(video.retrieve()[1], cv2.COLOR_BGR2RGB)
-        count += 1
-    video.release()
-    key, right = ("imgs", [frames[n] for n in numbers]) if numbers else ("total_frames", count)
-    is_wrong = not np.array_equal(result[key], right)
-    result[key] = right
-    return is_wrong

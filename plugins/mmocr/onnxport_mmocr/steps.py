@@ -72,7 +72,12 @@ def _load(
     if to_float32 or not (color and library):
         return None
     upright = not color_type.endswith("_ignore_orientation")
-    return [{"kind": "decode_image", "library": library, "color": color, "upright": upright}]
+    settings = {
+        "color": color,
+        "upright": upright,
+        "depth": "clip" if library == "pillow" else "scale",
+    }
+    return [{"kind": "decode_image", "library": library, **settings}]
 
 
 def _resize(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +14,7 @@ from unittest.mock import patch
 import nibabel
 import numpy as np
 import torch
-from monai.data import MetaTensor
+from monai.data import MetaTensor, correct_nifti_header_if_necessary
 from monai.networks import one_hot
 from monai.transforms import AsDiscreted, Compose, Invertd
 from PIL import Image
@@ -111,19 +113,29 @@ def _as_the_bundle_takes_it(source: Source, path: Path) -> Iterator[str | list[s
     stacks_files = names[0] == "LoadImaged" and "EnsureChannelFirstd" not in names
     stacks_files = stacks_files and not source.workflow.before[0]._loader.ensure_channel_first
     channels = source.signal.channels or 1
-    if not stacks_files or channels == 1 or not path.name.lower().endswith(_NIFTI):
-        yield str(path)
-        return
-    volume: Any = nibabel.load(path)
-    if volume.shape[-1] != channels:
-        yield str(path)
-        return
     with tempfile.TemporaryDirectory() as folder:
+        path = under_a_name_for_nibabel(path, Path(folder))
+        is_nifti = path.name.lower().endswith(_NIFTI)
+        volume: Any = nibabel.load(path) if stacks_files and channels > 1 and is_nifti else None
+        if volume is None or volume.shape[-1] != channels:
+            yield str(path)
+            return
+        # MONAI might choose another affine for a channel than for the whole file.
+        affine = correct_nifti_header_if_necessary(volume).affine
         files = [str(Path(folder, f"{channel}.nii")) for channel in range(channels)]
-        for file, plane in zip(files, nibabel.four_to_three(volume), strict=True):
-            plane.set_data_dtype(np.float32)
-            nibabel.save(plane, file)
+        for file, plane in zip(
+            files, np.moveaxis(volume.get_fdata(dtype="f4"), -1, 0), strict=True
+        ):
+            nibabel.save(nibabel.Nifti1Image(plane, affine), file)
         yield files
+
+
+def under_a_name_for_nibabel(path: Path, folder: Path) -> Path:
+    """Return the file, or a copy in `folder` if its suffix is like .Nii, which nibabel misses."""
+    name = path.name.lower()
+    if name.endswith(_NIFTI) and not re.search(r"\.(nii|NII)(\...)?$", path.name):
+        return Path(shutil.copyfile(path, folder / name))
+    return path
 
 
 @contextmanager

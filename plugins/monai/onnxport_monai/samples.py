@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from monai.transforms import LoadImage
 
 from onnxport import InputError
-from onnxport_monai.reference import preprocessed
+from onnxport_monai.reference import preprocessed, under_a_name_for_nibabel
 from onnxport_monai.source import Source
 
 _SUFFIXES = (
@@ -49,7 +50,8 @@ def reader(source: Source) -> Callable[[Path], list[dict[str, Any]] | None]:
         if len(source.inputs) > 1:
             raise InputError("The network has several inputs.", "Give --samples as .npz files.")
         try:
-            image = np.asarray(load(path))
+            with tempfile.TemporaryDirectory() as folder:
+                image = np.array(load(under_a_name_for_nibabel(path, Path(folder))))
         except InputError:
             raise
         except Exception as error:

@@ -44,7 +44,7 @@ def prepare(source: Source, model: Any) -> Preparation:
         named = zip(("height", "width"), _TYPICAL_SIZE, strict=True)
         most = _sizes(processor, "size").get("longest_edge")
         sides = [Axis(n, min(s, most or s), min=_SHORTEST_SIDE, max=most) for n, s in named]
-    decode = {"kind": "decode_image", "color": "grey" if is_grey else "rgb"}
+    decode = {"kind": "decode_image", "color": "grey" if is_grey else "rgb", "depth": "clip"}
     candidates = _candidates(processor, process, is_grey) if pixels else ()
     trials = list(_trials(process, pixels, is_grey)) if pixels else []
     return Preparation(
@@ -58,12 +58,7 @@ def prepare(source: Source, model: Any) -> Preparation:
 
 
 def _read(path: Path) -> Image.Image:
-    """`load_image` would clip 16 bits, and leave a palette's transparency for some processors."""
-    image: Image.Image = Image.open(path)
-    image.info.pop("transparency", None)
-    if image.mode.startswith("I;16"):
-        image = image.convert("I").point(lambda value: value / 257 + 0.5)
-    return load_image(image)
+    return load_image(Image.open(path))
 
 
 def _noise(size: tuple[int, int], is_grey: bool) -> Image.Image:

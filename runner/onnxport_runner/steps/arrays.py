@@ -17,6 +17,7 @@ class Reverse(Step):
     """Reverses an axis, as from RGB to BGR."""
 
     kind: ClassVar[str] = "reverse"
+    keeps_size: ClassVar[bool] = True
 
     axis: AxisIndex = -1
 
@@ -29,6 +30,7 @@ class MoveAxis(Step):
     """Moves an axis, as to put the channels first."""
 
     kind: ClassVar[str] = "move_axis"
+    keeps_size: ClassVar[bool] = True
 
     axis: AxisIndex
     to: AxisIndex
@@ -55,6 +57,7 @@ class Normalize(Step):
     """Computes (value - mean) / std for each channel, in float32."""
 
     kind: ClassVar[str] = "normalize"
+    keeps_size: ClassVar[bool] = True
 
     mean: list[float]
     std: list[float]

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..data import Array, Data, require_room
+from ..data import Array, Data, Limit, require_room
 from ..errors import BadFile
 from ..extras import library
 from ..settings import Between
+from ..sound import read_sound, require_short
 from ..step import Decoder, Index, Side, Step
 from .answers import Answering
 
+_LOUDEST = 4
+"""Lossy codecs and mixing overshoot 1, but not by so much."""
 _QUIETEST = 1e-10
 _DECADES = 8
 """Of power below the loudest, under which all counts as silence."""
@@ -33,16 +36,21 @@ class DecodeAudio(Decoder):
     rate: Annotated[int, Between(1000, 384_000)]
 
     def apply(self, data: Data) -> None:
+        longest = data.limit and Fraction(data.limit.values, self.rate)
         if isinstance(data.source, np.ndarray):
             samples, rate = _as_samples(data.source), self.rate
+            require_short(len(samples), rate, longest)
         else:
-            with Path(data.source).open("rb") as stream:
-                samples, rate = library("soundfile").read(stream, dtype="float32")
-        samples = samples.mean(1) if samples.ndim == 2 else samples
+            samples, rate = read_sound(Path(data.source), longest)
         if not samples.size:
             raise BadFile("it holds no sound")
         if not np.isfinite(samples).all():
             raise BadFile("some of its samples are not numbers")
+        if (peak := max(samples.max(), -samples.min())) > _LOUDEST:
+            data.notes.append(
+                f"Its samples reach {peak:.5g}, and the model got them unscaled, as from its "
+                "framework. Scale them to lie between -1 and 1."
+            )
         if rate != self.rate:
             require_room([len(samples) * self.rate / rate])
             samples = library("scipy.signal").resample_poly(samples, self.rate, rate)
@@ -56,7 +64,8 @@ def _as_samples(array: Array) -> Array:
             "a sound is floats from -1 to 1 as [samples] or [samples, channels], "
             f"not {array.dtype} {list(array.shape)}"
         )
-    return array.astype(np.float32)
+    samples = array.astype(np.float32)
+    return samples.mean(1) if samples.ndim == 2 else samples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +73,7 @@ class StandardizeSound(Step):
     """Gives each sound a mean of 0 and a variance of 1."""
 
     kind: ClassVar[str] = "standardize_sound"
+    keeps_size: ClassVar[bool] = True
 
     epsilon: float = 1e-7
 
@@ -84,11 +94,12 @@ class LogMel(Step):
     filters: list[list[float]]
     """For each band, a weight for each frequency."""
 
+    def input_limit(self, output_limit: Limit | None) -> Limit:
+        return Limit(self.length)
+
     def apply(self, data: Data) -> None:
-        if (count := data.values.shape[1]) > self.length:
-            lasts = math.ceil(10 * count / data.frame_rate) / 10
-            limit = self.length / data.frame_rate
-            raise BadFile(f"it lasts {lasts} s, and the model takes {limit:g} s. Cut it up")
+        count, rate = data.values.shape[1], int(data.frame_rate)
+        require_short(count, rate, Fraction(self.length, rate))
         require_room([self.length / self.hop, self.window])
         whole = np.pad(data.values[0], (0, self.length - count))
         frames = sliding_window_view(np.pad(whole, self.window // 2, "reflect"), self.window)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
+from contextlib import suppress
 from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from ..data import Array, Data
 from ..errors import BadFile
 from ..extras import library
+from ..picture import Alpha, Depth, NoImage, Picture, is_path
 from ..step import Decoder
 
 IMAGE_SUFFIXES = (
@@ -32,72 +31,47 @@ class DecodeImage(Decoder):
     color: Literal["rgb", "grey"] = "rgb"
     upright: bool = True
     """Whether to turn it as its EXIF tag says."""
+    alpha: Alpha = "drop"
+    depth: Depth = "scale"
+    """How more than 8 bits become 8."""
+    pages: Literal["first", "refuse"] = "first"
+    """What to do with a file of several pages or frames."""
+
+    def __post_init__(self) -> None:
+        if self.library == "opencv" and (self.alpha, self.depth) != ("drop", "scale"):
+            raise ValueError("has an alpha or a depth that only the library pillow takes")
 
     def apply(self, data: Data) -> None:
-        source = data.source
-        if self.upright and hasattr(source, "getexif"):
-            source = library("PIL.ImageOps").exif_transpose(source)
-        decode = self._with_pillow if self.library == "pillow" else self._with_opencv
-        image = decode(source)
+        if self.library == "pillow":
+            image = self._with_pillow(data, "RGB" if self.color == "rgb" else "L")
+        else:
+            image = self._with_opencv(data)
         data.values = image.reshape(1, *image.shape[:2], -1)
         data.width, data.original_size = image.shape[1], (image.shape[1], image.shape[0])
 
-    def _with_pillow(self, source: Any) -> Array:
-        if is_path(source):
-            image = open_image(source, self.upright)
-        else:
-            image = library("PIL.Image").fromarray(as_pixels(source))
-        return np.asarray(with_8_bits(image).convert("RGB" if self.color == "rgb" else "L"))
+    def _with_pillow(self, data: Data, mode: str) -> Array:
+        picture = Picture.open(data, data.source, 3 if self.color == "rgb" else 1, self.upright)
+        # The caller of a Pillow image has chosen its page.
+        if self.pages == "refuse" and picture.pages > 1 and is_path(data.source):
+            raise BadFile(
+                f"it has {picture.pages} pages or frames, and the model takes one. Save each as a "
+                "file of its own"
+            )
+        picture.note_pages(data.notes)
+        return picture.converted(mode, self.alpha, self.depth, data.notes)
 
-    def _with_opencv(self, source: Any) -> Array:
+    def _with_opencv(self, data: Data) -> Array:
         cv2, is_grey = library("cv2"), self.color == "grey"
-        if not is_path(source):
-            pixels = as_pixels(source)
-            rgb = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else pixels[..., :3]
+        if not is_path(data.source):
+            rgb = self._with_pillow(data, "RGB")
             return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY) if is_grey else rgb
+        # OpenCV does not tell what it leaves out of a file. Pillow does, for the formats it knows.
+        with suppress(NoImage):
+            self._with_pillow(data, "RGB")
         flags = cv2.IMREAD_GRAYSCALE if is_grey else cv2.IMREAD_COLOR
         flags |= 0 if self.upright else cv2.IMREAD_IGNORE_ORIENTATION
-        content = np.fromfile(source, np.uint8)
+        content = np.fromfile(data.source, np.uint8)
         image = cv2.imdecode(content, flags) if content.size else None
         if image is None:
             raise BadFile("it is no image, or is damaged")
         return image if is_grey else cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
-
-
-def is_path(source: Any) -> bool:
-    return isinstance(source, str | PathLike)
-
-
-def open_image(path: str | PathLike[str], upright: bool) -> Any:
-    pillow = library("PIL.Image")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            with pillow.open(Path(path)) as image:
-                return library("PIL.ImageOps").exif_transpose(image) if upright else image.copy()
-        except pillow.UnidentifiedImageError:
-            raise BadFile("it is no image, or is damaged") from None
-
-
-def with_8_bits(image: Any) -> Any:
-    if image.mode.startswith("I;16"):  # `convert` would clip these at 255.
-        pixels = (np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8)
-        return library("PIL.Image").fromarray(pixels)
-    if image.mode in ("I", "F"):
-        raise BadFile("its pixels have 32 bits, and no known range")
-    return image
-
-
-def as_pixels(source: Any) -> Array:
-    """The bytes of an array or a Pillow image, as [height, width] or with 3 or 4 channels."""
-    pixels = np.asarray(
-        with_8_bits(source).convert("RGB") if hasattr(source, "convert") else source
-    )
-    if pixels.ndim == 3 and pixels.shape[2] == 1:
-        pixels = pixels[..., 0]
-    is_image = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (3, 4))
-    if pixels.dtype != np.uint8 or not is_image or not pixels.size:
-        raise BadFile(
-            f"an image is uint8 as [height, width, RGB], not {pixels.dtype} {list(pixels.shape)}"
-        )
-    return np.ascontiguousarray(pixels)

@@ -25,6 +25,7 @@ class Orient(Step):
     """Swaps and reverses the axes so that they point in these directions."""
 
     kind: ClassVar[str] = "orient"
+    keeps_size: ClassVar[bool] = True
 
     directions: str = "RAS"
 

@@ -170,6 +170,7 @@ class Pad(Step):
     """Fills the right and the bottom of each image."""
 
     kind: ClassVar[str] = "pad"
+    keeps_size: ClassVar[bool] = True
 
     height: SideOrNone = 0
     width: SideOrNone = 0
@@ -197,6 +198,7 @@ class Mirror(Step):
     """Adds a copy of each image with left and right swapped."""
 
     kind: ClassVar[str] = "mirror"
+    keeps_size: ClassVar[bool] = True
 
     def apply(self, data: Data) -> None:
         require_room((2, *data.values.shape))

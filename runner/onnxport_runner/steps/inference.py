@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from ..data import Array, Data, require_room
+from ..data import Array, Data, Limit, require_room
 from ..errors import BadFile
 from ..network import Network
 from ..settings import Between
@@ -44,6 +44,10 @@ class Inference(Step):
         """The network as one whose first axis counts this step's rows."""
         return network
 
+    def limit_for(self, network: Network) -> Limit | None:
+        """Return the limit on this step's input that follows from the network's axes."""
+        return None
+
     def some_rows(self, data: Data, count: int) -> list[Array]:
         """The network's inputs with up to `count` of the rows that `infer` would send."""
         raise NotImplementedError
@@ -60,6 +64,9 @@ class Run(Inference):
 
     def adapted(self, network: Network) -> Network:
         return network if self.has_batch_axis else network.with_batch_axis()
+
+    def limit_for(self, network: Network) -> Limit | None:
+        return self.adapted(network).limit_of(0) if self.inputs[:1] == ["values"] else None
 
     def infer(self, data: Data, network: Network) -> None:
         self.accept(data, self.adapted(network)(self.feed(data)), network)

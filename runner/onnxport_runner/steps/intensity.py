@@ -19,6 +19,7 @@ class ScaleRange(Step):
     """Maps one range of values to another."""
 
     kind: ClassVar[str] = "scale_range"
+    keeps_size: ClassVar[bool] = True
 
     from_low: float
     from_high: float
@@ -42,6 +43,8 @@ class ScaleRange(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class _ByStatistics(Step):
+    keeps_size: ClassVar[bool] = True
+
     per_channel: bool = False
 
     def scaled(self, values: Array) -> Array:

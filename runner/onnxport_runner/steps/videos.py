@@ -11,14 +11,19 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
+from ..containers import require_whole
 from ..data import Array, Data, require_room
-from ..errors import BadFile
+from ..errors import BadFile, BadModel
 from ..extras import library
+from ..picture import is_path
 from ..settings import Between
 from ..step import Count, Decoder, Step
-from .decoding import is_path
 
 _MAX_FRAMES = 2**14
+_OLDEST_OPENCV = (4, 13)
+"""Earlier ones take every video's colours for BT.601, and most of today's are BT.709."""
+_DECODES_INTERLACED = (5, 1)
+_TRIES_AFTER_THE_END = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +43,18 @@ class DecodeVideo(Decoder):
                 raise BadFile("a video is an array of uint8 as [frames, height, width, RGB]")
             data.frame_count = len(frames)
             return
-        cv2 = library("cv2")
+        cv2 = _opencv()
+        require_whole(Path(data.source))
         with _opened(data.source) as video:
             data.frame_rate = video.get(cv2.CAP_PROP_FPS)
+            if _has_deep_colors(int(video.get(cv2.CAP_PROP_CODEC_PIXEL_FORMAT))):
+                data.notes.append(
+                    "It has more than 8 bits for each colour, as HDR has. Other decoders give "
+                    "other colours for that, so the model's framework may answer otherwise."
+                )
             # The count in a header is an estimate. This goes through the packets, undecoded.
             video.set(cv2.CAP_PROP_FORMAT, -1)
-            data.frame_count = sum(iter(video.grab, False))
+            data.frame_count = sum(1 for _ in _grabbed(video))
         if not data.frame_count:
             raise BadFile("it has no frames")
 
@@ -118,12 +129,30 @@ class SampleFrames(Step):
         return (firsts[:, None] + offsets).ravel() % count
 
 
-@contextmanager
-def _opened(source: Any) -> Iterator[Any]:
+def _opencv() -> Any:
     # FFmpeg would print its own complaints about a damaged file, beside ours.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-    cv2, path = library("cv2"), Path(source)
-    path.open("rb").close()  # This names the cause for a file that is absent or locked.
+    cv2 = library("cv2")
+    if _version_of(cv2) < _OLDEST_OPENCV:
+        raise BadModel(
+            f"OpenCV {cv2.__version__} gives wrong colours for most videos. Upgrade the package "
+            "that provides it to 4.13 or later, as in: pip install -U opencv-python-headless"
+        )
+    return cv2
+
+
+def _version_of(cv2: Any) -> tuple[int, ...]:
+    return tuple(map(int, cv2.__version__.split(".")[:2]))
+
+
+def _has_deep_colors(pixel_format: int) -> bool:
+    """FFmpeg's tag for such a format is Y or G, its planes, its subsampling and its bits."""
+    return chr(pixel_format & 255) in "YG" and 8 < pixel_format >> 24 <= 16
+
+
+@contextmanager
+def _opened(source: Any) -> Iterator[Any]:
+    cv2, path = _opencv(), Path(source)
     # An absolute path is never taken for a URL.
     video = cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
     try:
@@ -135,18 +164,41 @@ def _opened(source: Any) -> Iterator[Any]:
         video.release()
 
 
+def _grabbed(video: Any) -> Iterator[int]:
+    """Grab each frame in turn, and yield its number."""
+    count = 0
+    while video.grab():
+        yield count
+        count += 1
+    # OpenCV reports damage as it does the end. Only after damage do further frames come.
+    if any(video.grab() for _ in range(_TRIES_AFTER_THE_END)):
+        raise BadFile(f"it is damaged after frame {count}. Copy it again, or encode it anew")
+
+
 def _read_frames(source: Any, numbers: Array) -> tuple[Array, int]:
     """Those frames, and the number of all. It never seeks, which may land on another frame."""
-    cv2, frames, count = library("cv2"), np.empty(0, np.uint8), 0
+    cv2, frames, count = _opencv(), np.empty(0, np.uint8), 0
     with _opened(source) as video:
-        while video.grab():
-            if (is_wanted := numbers == count).any():
+        size = video.get(cv2.CAP_PROP_FRAME_HEIGHT), video.get(cv2.CAP_PROP_FRAME_WIDTH)
+        require_room((len(numbers), *size, 3))
+        for number in _grabbed(video):
+            if (is_wanted := numbers == number).any():
                 frame = cv2.cvtColor(video.retrieve()[1], cv2.COLOR_BGR2RGB)
                 if not frames.size:
-                    require_room((len(numbers), *frame.shape))
                     frames = np.zeros((len(numbers), *frame.shape), np.uint8)
                 frames[is_wanted] = frame
-            count += 1
+            count = number + 1
     if not count:
         raise BadFile("no frame of the video can be decoded")
+    if _version_of(cv2) < _DECODES_INTERLACED and _are_stuck(frames, numbers):
+        raise BadFile(
+            f"its frames are all alike, which is how OpenCV {cv2.__version__} fails on interlaced "
+            "video. Upgrade OpenCV to 5.1"
+        )
     return frames, count
+
+
+def _are_stuck(frames: Array, numbers: Array) -> bool:
+    """Whether OpenCV may have failed to convert them, and handed out one unwritten buffer."""
+    are_several = frames.size > 0 and len(set(numbers)) > 1
+    return are_several and all(np.array_equal(frames[0], frame) for frame in frames[1:])

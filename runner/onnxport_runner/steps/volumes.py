@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -9,10 +10,11 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from ..data import Array, Data, require_room
-from ..errors import BadFile
+from ..errors import BadFile, DoesNotFit
 from ..extras import library
+from ..picture import Picture, is_path
 from ..step import Count, Decoder
-from .decoding import IMAGE_SUFFIXES, is_path, open_image, with_8_bits
+from .decoding import IMAGE_SUFFIXES
 
 NIFTI_SUFFIXES = (".nii.gz", ".nii")
 _SAME_GRID = 1e-3
@@ -42,24 +44,41 @@ class DecodeGrid(Decoder):
                 affines[0], affines[-1], atol=_SAME_GRID
             ):
                 raise BadFile(f"{source} is on another grid than the first channel")
-        if (count := sum(map(len, grids))) != self.channels:
+        self._require_channels(sum(map(len, grids)))
+        data.values = np.ascontiguousarray(np.concatenate(grids)[None], np.float32)
+        if count := data.values.size - np.count_nonzero(np.isfinite(data.values)):
+            raise BadFile(
+                f"it has NaN or infinity in {count:,} of its values. Replace those, as "
+                "numpy.nan_to_num does"
+            )
+
+    def _require_channels(self, count: int) -> None:
+        if count != self.channels:
             hint = ". Give a file for each with --stack" if count == 1 else ""
             raise BadFile(f"it has {count} channels, and the model takes {self.channels}{hint}")
-        data.values = np.ascontiguousarray(np.concatenate(grids)[None], np.float32)
 
     def _read(self, source: Any, data: Data, channels: int) -> Array:
         if is_path(source) and not Path(source).name.lower().endswith(NIFTI_SUFFIXES):
             if self.rank == 3:
                 raise BadFile("the model takes volumes, as .nii or .nii.gz")
             data.affine, data.is_width_first = np.eye(3), True
-            return self._channels_first(_pixels(source, channels).swapaxes(0, 1), channels)
-        volume = library("nibabel").load(source) if is_path(source) else source
+            return self._channels_first(_pixels(data, source, channels).swapaxes(0, 1), channels)
+        volume = _open_nifti(Path(source)) if is_path(source) else source
         if hasattr(volume, "dataobj"):
-            require_room(volume.shape)
+            self._require_fit(volume.shape, data, channels)
             kept = [*range(self.rank), 3]
             data.volume, data.affine = volume, _affine_of(volume)[np.ix_(kept, kept)]
             return self._channels_first(np.asanyarray(volume.dataobj), channels)
         return self._channels_first(np.asarray(source), channels)
+
+    def _require_fit(self, shape: tuple[int, ...], data: Data, channels: int) -> None:
+        """Refuse a volume by the shape in its header, since unpacking it may take long."""
+        require_room(shape)
+        count = len(self._channels_first(np.broadcast_to(0, shape), channels))
+        if count > self.channels:
+            self._require_channels(count)
+        if data.limit and math.prod(shape) > data.limit.values:
+            raise DoesNotFit(f"it has the shape {list(shape)}, and {data.limit.words}")
 
     def _channels_first(self, values: Array, channels: int) -> Array:
         # NIfTI files often have axes of length 1 behind the spatial ones.
@@ -75,22 +94,43 @@ class DecodeGrid(Decoder):
         return values if is_first else np.moveaxis(values, -1, 0)
 
 
-def _pixels(path: Any, channels: int) -> Array:
-    """Deep grey values stay as they are, since they may be measurements."""
-    image = open_image(path, upright=False)
-    if channels == 1 and not image.mode.startswith(("I", "F")):
-        image = image.convert("L")
-    return np.asarray(with_8_bits(image).convert("RGB") if channels == 3 else image)
+def _pixels(data: Data, path: Any, channels: int) -> Array:
+    """Return the stored values if they have that many channels, and else what a viewer shows."""
+    picture = Picture.open(data, path, channels, upright=False)
+    picture.note_pages(data.notes)
+    image = picture.image
+    # Deep grey values may be measurements.
+    if channels not in (1, 3) or (channels == 1 and image.mode.startswith(("I", "F"))):
+        return np.asarray(image)
+    mode = "RGB" if channels == 3 else "L"
+    if image.mode == mode:
+        return picture.converted(mode, "drop", "scale", data.notes)
+    return picture.converted(mode, "blend", "fit", data.notes)
+
+
+def _open_nifti(path: Path) -> Any:
+    """Open the file of that very name. `nibabel.load` looks for x.nii when it is given x.Nii."""
+    nibabel = library("nibabel")
+    with nibabel.openers.ImageOpener(path) as stream:
+        start = stream.read(nibabel.Nifti2Header.sizeof_hdr)
+    for kind in (nibabel.Nifti1Image, nibabel.Nifti2Image):
+        if kind.header_class.may_contain_header(start):
+            return kind.from_file_map(kind.make_file_map({"image": str(path)}))
+    raise BadFile("it is no NIfTI volume, or is damaged")
 
 
 def _affine_of(volume: Any) -> Array:
-    """Where a header's two affines disagree, the one that fits its voxel sizes is right."""
-    header = volume.header
-    zooms = header.get_zooms()[:3]
-    candidates = [volume.affine]
-    if hasattr(header, "get_qform") and header["sform_code"]:
-        candidates.append(header.get_qform().astype(np.float32))
-    fitting = (
-        a for a in candidates if np.allclose(np.linalg.norm(a[:3, : len(zooms)], axis=0), zooms)
-    )
-    return np.array(next(fitting, volume.affine), float)
+    """Return the affine that MONAI takes: the qform if only that fits the header's voxel sizes.
+
+    It holds the size of a fourth axis to the affine's last column, so a 4D file seldom fits.
+    """
+    header, rank = volume.header, len(volume.shape)
+
+    def fits(affine: Array) -> bool:
+        sizes = np.linalg.norm(affine[:rank, :rank], axis=0)
+        return np.allclose(np.where(sizes == 0, 1, sizes), header.get_zooms())
+
+    has_both = hasattr(header, "get_qform") and header["sform_code"]
+    if has_both and rank <= 4 and not fits(volume.affine) and fits(header.get_qform()):
+        return np.array(header.get_qform().astype(np.float32), float)
+    return np.array(volume.affine, float)

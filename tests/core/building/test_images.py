@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
+import onnxport_runner
 from helpers import IMAGES, Net, export, interface, metadata, run_file
 from onnxport import Axis, Input, InputError, Pixels
 from onnxport._support.array_store import ArrayStore
@@ -86,3 +87,21 @@ def test_a_file_can_take_decoded_images(order):
 def test_pixels_that_make_no_sense_are_refused(words):
     with pytest.raises(InputError, match="--pixels"):
         export(Net(), pixels=words)
+
+
+def test_pixels_read_a_sample_and_an_input_as_a_person_sees_them():
+    ink = np.asarray(PHOTO.convert("L"))
+    Path("odd").mkdir()
+    Image.fromarray(255 - ink).save("clean.png")
+    Image.fromarray(np.dstack([0 * ink, ink])).save("odd/ink.png")
+    for name in ("deep", "deep too"):
+        Image.fromarray((255 - ink).astype(np.uint16) * 16).save(f"odd/{name}.png")
+    for values in read("odd"):
+        np.testing.assert_array_equal(values, read("clean.png")[0])
+    result = export(Net(), pixels="0..1", samples="odd")
+    assert sum("12 of its 16 bits" in notice for notice in result.notices) == 1
+    predict = onnxport_runner.load("model.onnx")
+    np.testing.assert_equal(predict("odd/ink.png"), predict("clean.png"))
+    PHOTO.save("odd/pages.tif", save_all=True, append_images=[PHOTO])
+    with pytest.raises(InputError, match=r"pages\.tif cannot be read: it has 2 pages"):
+        read("odd")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from onnxport._runner import errors, network, pipeline, vocabulary
+from onnxport._runner import data, errors, network, pipeline, vocabulary
 from onnxport._runner.steps import generation
 from onnxport._support import context
 from onnxport.building.inputs.pixels import PIXELS_ADVICE
@@ -29,7 +32,9 @@ def read(path: Path, plan: Plan, steps: pipeline.Pipeline | None, label: str) ->
     is_image = _ANY_IMAGE.takes(path) and not (steps and steps.takes_text)
     if steps and steps.can_prepare and steps.takes(path):
         try:
-            return _fitted(_rows(path, steps, label), steps, plan)
+            # An image of another size is still of use, so no limit must stop its decoding.
+            takes = None if is_image else network_for(plan)
+            return _fitted(_rows(path, steps, label, takes), steps, plan)
         except errors.BadFile as error:
             if not (is_image and plan.specs[0].pixels and len(plan.specs) == 1):
                 raise InputError(
@@ -40,6 +45,15 @@ def read(path: Path, plan: Plan, steps: pipeline.Pipeline | None, label: str) ->
                 f"Some samples were resized to fit, and the runner refuses them: {error}."
             )
     return _at_the_typical_size(path, plan) if is_image else None
+
+
+def require_readable(path: Path, steps: pipeline.Pipeline | None) -> None:
+    """Hold a sample that the plugin has read to the decoder, as those that the steps read are."""
+    if steps and steps.can_prepare and steps.takes(path) and not steps.takes_text:
+        state = data.Data(path)
+        with _as_input_error(str(path)), steps.blaming(0):
+            steps.steps[0].apply(state)
+        _pass_on_notes(state, str(path))
 
 
 def _at_the_typical_size(path: Path, plan: Plan) -> Feed:
@@ -69,11 +83,32 @@ def _fitted(rows: Feed, steps: pipeline.Pipeline, plan: Plan) -> Feed:
     ]
 
 
-def _rows(path: Path, steps: pipeline.Pipeline, label: str) -> Feed:
-    try:
-        data = steps.prepare(path)
+def _rows(
+    path: Path, steps: pipeline.Pipeline, label: str, takes: network.Network | None = None
+) -> Feed:
+    with _as_input_error(label):
+        state = steps.prepare(path, network=takes)
+        _pass_on_notes(state, label)
         with steps.blaming(steps.call):
-            return steps.inference.some_rows(data, _ROWS_PER_FILE)
+            return steps.inference.some_rows(state, _ROWS_PER_FILE)
+
+
+def _pass_on_notes(state: data.Data, label: str) -> None:
+    """Make a notice of each kind of note, for the first sample that has it."""
+    run = context.current()
+    for note in state.notes:
+        if run and not any(_kind_of(told).endswith(_kind_of(note)) for told in run.notices):
+            context.notice(f"The sample {label}, and perhaps others: {note}")
+
+
+def _kind_of(note: str) -> str:
+    return re.sub(r"[-\d]", "", note)
+
+
+@contextmanager
+def _as_input_error(label: str) -> Iterator[None]:
+    try:
+        yield
     except errors.BadFile as error:
         cure = "Save it again" if "cannot be read" in str(error) else "Change it"
         raise InputError(

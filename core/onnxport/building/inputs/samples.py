@@ -107,7 +107,10 @@ def _read(file: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Contents |
                 # The lines of a file of texts are read one by one, later.
                 has_texts = steps and steps.takes_text and steps.takes(file)
                 return [] if has_texts else _raw(file, plan, steps, str(file))
-            return None if contents is None else list(contents)
+            if contents is None:
+                return None
+            raw_files.require_readable(file, steps)
+            return list(contents)
         return [array_files.read(file)]
     except OnnxportError:
         raise

@@ -28,7 +28,10 @@ def geometry_steps(spec: Input) -> list[Entry]:
     sizes = list(map(size_of, spec.shape))
     channels = sizes.pop(pixels.channel_axis)
     size = {"height": sizes[-2], "width": sizes[-1]}
-    steps: list[Entry] = [{"kind": "decode_image", "color": "grey" if channels == 1 else "rgb"}]
+    # There is no framework to follow, so an odd file gives what a person sees in it.
+    as_seen = {"alpha": "blend", "depth": "fit", "pages": "refuse"}
+    color = "grey" if channels == 1 else "rgb"
+    steps: list[Entry] = [{"kind": "decode_image", "color": color, **as_seen}]
     resize = {"kind": "resize", "filter": pixels.interpolation, **size}
     if pixels.resize == "crop":
         # This is how torchvision and timm do it. 224 / 0.875 must not come out below 256.
