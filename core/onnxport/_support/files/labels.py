@@ -1,105 +1,164 @@
-"""Reads the names of classes, in the forms in which data sets ship them."""
+"""Reads the names of classes, in the forms in which data sets ship them.
+
+Every form is a table with a row for each class. Its column of whole numbers holds the ids, and its
+column of text the names. Without ids, the rows are in the order of the classes. Where several
+columns could be either, their titles decide, and then which of them counts from 0. What is still
+open after that is an error.
+"""
 
 from __future__ import annotations
 
-import csv
-import io
 import re
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
-from onnxport._support.files.documents import parse_document, read_text
+from onnxport._support.files.label_tables import (
+    CLASS_TITLE,
+    FORMS,
+    ID_TITLE,
+    NAME_TITLE,
+    Table,
+    counts_from,
+    id_in,
+    plain,
+    read_table,
+)
 from onnxport.errors import InputError
 
-_NUMBERED = re.compile(r'"?(\d{1,9})"?( *[:,;\t]| )\s*(.+)')
-_ID_COLUMN = re.compile(r"((class|label)[ _]?)?(id|index)")
-_NAME_COLUMN = re.compile(r"(\w+[ _])?(name|label|class)")
-_FORMS = "Write a name on each line, or lines of `id: name`, or a JSON list or mapping of ids."
+_CLASS_NAME_TITLE = re.compile(r"((class|label|category|display) ?)?names?")
+_IF_ALL_NAMES = " If each whole line is a name, put them in double quotes."
 
 
 def read_labels(path: Path) -> list[str] | dict[int, str]:
-    """Names for `Model.labels`: one on each line, lines of `id: name`, or a JSON list or mapping.
+    """Read the names for `Model.labels` from a text, CSV, JSON or YAML file.
 
-    Ids may have gaps.
+    The result is a list in the order of the classes, or a mapping by id, which may have gaps.
     """
-    text = read_text(path).strip()
-    if path.suffix.lower() == ".json" or (text[:1], text[-1:]) == ("{", "}"):
-        labels = _from_document(parse_document(text, path), path)
-    else:
-        labels = _from_table(text, path) or _from_lines(
-            [line.strip() for line in re.split(r"\r\n?|\n", text)], path
-        )
+    table = read_table(path)
+    labels = _Columns(table, path).labels() if table.rows else []
     if not any(labels.values() if isinstance(labels, dict) else labels):
-        raise InputError(f"{path} holds no labels.", _FORMS)
+        raise InputError(f"{path} holds no labels.", FORMS)
     return labels
 
 
-def _from_table(text: str, path: Path) -> dict[int, str]:
-    """Empty unless some row is a header, with a column of ids and one of names."""
-    for delimiter in ",;\t":
-        try:
-            rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter))
-        except csv.Error:
-            continue
-        for number, row in enumerate(rows):
-            titles = [cell.strip().lower() for cell in row]
-            ids, names = (
-                [column for column, title in enumerate(titles) if pattern.fullmatch(title)]
-                for pattern in (_ID_COLUMN, _NAME_COLUMN)
+class _Columns:
+    """Decides what each column of a table holds. A column goes by its position."""
+
+    def __init__(self, table: Table, path: Path) -> None:
+        self.table, self.path, self.places = table, path, list(table.rows)
+        self.cells = [list(column) for column in zip_longest(*table.rows.values(), fillvalue="")]
+        self.titles = table.titles or ("",) * len(self.cells)
+        filled = [c for c, cells in enumerate(self.cells) if any(map(plain, cells))]
+        self.numbers = [c for c in filled if self._holds_numbers(c) and len(filled) > 1]
+        self.texts = [c for c in filled if c not in self.numbers]
+
+    def labels(self) -> list[str] | dict[int, str]:
+        named = self._name_columns()
+        candidates = self._id_columns(named)
+        if not candidates:
+            if self.table.needs_ids:
+                first = ": ".join(self.table.rows[self.places[0]])
+                raise self._error(0, f"{first[:60]!r} has no class id.", FORMS)
+            return self._names([c for c in named if not self._is_for_ids(c)])
+        column = self._only_ids(candidates)
+        names = self._names(named or [c for c in self.numbers if c != column][-1:])
+        labels = self._by_id(column, names)
+        if any(self._ids(other) != self._ids(column) for other in candidates):
+            # The other ids may be those of a model with more classes, which a list does not fit.
+            return [labels[index] for index in range(len(labels))]
+        return {index: name for index, name in labels.items() if name}
+
+    def _holds_numbers(self, column: int) -> bool:
+        """Most is enough, so that a mistyped id is reported and does not turn ids into names."""
+        count = sum(index is not None for index in self._ids(column))
+        is_titled = ID_TITLE.fullmatch(self.titles[column])
+        return 2 * count > len(self.places) or bool(count and is_titled)
+
+    def _is_for_ids(self, column: int) -> bool:
+        """Whether the header says so, or leaves it without a title as pandas does."""
+        title = self.titles[column]
+        return bool(self.table.titles and (not title or ID_TITLE.fullmatch(title)))
+
+    def _name_columns(self) -> list[int]:
+        """Those that make up the name. Empty if all hold numbers, and no title tells them apart."""
+        if not self.table.titles:
+            # ImageNet's index has a synset and then the name.
+            return self.texts if self.table.delimiter else self.texts[-1:]
+        every = [*self.texts, *self.numbers]
+        titled = self._titled(_CLASS_NAME_TITLE, every) + self._titled(CLASS_TITLE, self.texts)
+        if titled := titled or self._titled(NAME_TITLE, every):
+            # A column of groups has fewer different names than one of classes.
+            return [max(titled, key=lambda c: (c in self.texts, len(set(self.cells[c])), c))]
+        texts = [column for column in self.texts if not ID_TITLE.fullmatch(self.titles[column])]
+        if len(texts) > 1:
+            one, other = (plain(self.cells[column][0]) for column in texts[:2])
+            raise self._error(
+                0,
+                f"{one[:40]!r} and {other[:40]!r} could each be the name.",
+                "In the header, call the column of names `name`.",
             )
-            if ids and names:
-                body = (
-                    cells + [""] * len(row)
-                    for cells in rows[number + 1 :]
-                    if "".join(cells).strip()
-                )
-                pairs = [(cells[ids[0]].strip(), cells[names[-1]].strip()) for cells in body]
-                return _by_id([(key.removesuffix(".0"), name) for key, name in pairs], path)
-    return {}
+        return texts
 
+    def _id_columns(self, named: list[int]) -> list[int]:
+        """Those that may hold the ids."""
+        columns = [c for c in self.numbers if c not in named]
+        if not self.table.titles:
+            return [self.table.id_column] if self.table.id_column in columns else columns
+        titled = self._titled(ID_TITLE, columns)
+        if named or not titled:
+            titled += self._titled(CLASS_TITLE, columns)
+        # Other numbers, such as how many images each class has, are no ids. pandas titles none.
+        return titled or [
+            c
+            for c in columns
+            if not self.titles[c] or any(counts_from(first, self.cells[c]) for first in (0, 1))
+        ]
 
-def _from_lines(lines: list[str], path: Path) -> list[str] | dict[int, str]:
-    filled = [line for line in lines if line.strip(",;")]
-    matches = [match for line in filled if (match := _NUMBERED.fullmatch(line))]
-    # A name may start with a number too, so a space marks an id only if they count the lines.
-    has_spaces = any(match[2] == " " for match in matches)
-    is_counting = sorted(int(match[1]) for match in matches) == list(range(len(matches)))
-    if len(matches) < len(filled) or (has_spaces and not is_counting):
-        return list(map(_unquoted, lines))
-    return _by_id([(match[1], _unquoted(match[3])) for match in matches], path)
+    def _only_ids(self, columns: list[int]) -> int:
+        columns = [c for c in columns if counts_from(0, self.cells[c])] or columns
+        columns = [c for c in columns if len(set(self._ids(c))) == len(self.places)] or columns[:1]
+        for other in columns[1:]:
+            pairs = zip(self._ids(columns[0]), self._ids(other), strict=True)
+            for row, (one, another) in enumerate(pairs):
+                if one != another:
+                    raise self._error(
+                        row,
+                        f"{one} and {another} could each be the class id.",
+                        "Keep one column of ids, under the header `id,name`. In JSON, put the "
+                        "mapping under the key `id2label` or `class_to_idx`.",
+                    )
+        return columns[0]
 
+    def _by_id(self, column: int, names: list[str]) -> dict[int, str]:
+        labels: dict[int, str] = {}
+        quoting = "" if self.table.titles or not self.table.delimiter else _IF_ALL_NAMES
+        for row, (index, name) in enumerate(zip(self._ids(column), names, strict=True)):
+            if index is None:
+                cell = plain(self.cells[column][row])
+                problem = f"{cell[:60]!r} is no class id" if cell else f"{name[:60]!r} has no id"
+                fix = "Give it a whole number from 0, or remove it."
+                if row == 0 and quoting:
+                    fix += " If it is a header, call the columns `id` and `name`."
+                raise self._error(row, f"{problem}.", fix + quoting)
+            if index in labels:
+                problem = f"class {index} is {name[:40]!r} here, and {labels[index][:40]!r} before."
+                raise self._error(row, problem, f"Keep one.{quoting}")
+            labels[index] = name
+        return labels
 
-def _unquoted(name: str) -> str:
-    """A spreadsheet quotes a name that holds a comma."""
-    return name[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', name) else name
+    def _ids(self, column: int) -> list[int | None]:
+        return list(map(id_in, self.cells[column]))
 
+    def _names(self, columns: list[int]) -> list[str]:
+        rows = zip(*(self.cells[column] for column in columns), strict=True)
+        return [plain(self.table.delimiter.join(cells)) for cells in rows]
 
-def _from_document(document: Any, path: Path) -> list[str] | dict[int, str]:
-    if isinstance(document, dict):
-        return _by_id(list(document.items()), path)
-    if not isinstance(document, list):
-        raise InputError(f"{path} holds no labels.", _FORMS)
-    return [_name(item, path) for item in document]
+    def _titled(self, title: re.Pattern[str], columns: list[int]) -> list[int]:
+        return [column for column in columns if title.fullmatch(self.titles[column])]
 
-
-def _by_id(pairs: list[tuple[Any, Any]], path: Path) -> dict[int, str]:
-    labels: dict[int, str] = {}
-    for key, name in pairs:
-        if not re.fullmatch(r"\d{1,9}", str(key)):
-            raise InputError(f"{path} has the key {key!r}, which is no class id.", _FORMS)
-        if int(key) in labels:
-            raise InputError(f"{path} names the class {key} twice.", "Keep one.")
-        labels[int(key)] = _name(name, path)
-    return labels
-
-
-def _name(item: Any, path: Path) -> str:
-    """ImageNet's index has a pair for each class, of which the second is the name."""
-    name = item[-1] if isinstance(item, list) and item else item
-    if not isinstance(name, str | int | float):
-        raise InputError(f"{path} has an entry that is no name: {str(item)[:60]}", _FORMS)
-    return str(name)
+    def _error(self, row: int, problem: str, fix: str) -> InputError:
+        return InputError(f"{self.path}, {self.places[row]}: {problem}", fix)
 
 
 def for_classes(labels: Sequence[str] | Mapping[int, str], count: int) -> list[str]:
@@ -112,6 +171,9 @@ def for_classes(labels: Sequence[str] | Mapping[int, str], count: int) -> list[s
                 "Give the labels that it was trained with, numbered from 0.",
             )
         return [labels.get(index, str(index)) for index in range(count)]
+    if len(labels) != count:
+        # An empty line may hold the place of a class, or only be empty. The count tells which.
+        labels = [name for name in labels if name]
     if len(labels) != count:
         raise InputError(
             f"There are {len(labels)} labels, and the model has {count} classes.",

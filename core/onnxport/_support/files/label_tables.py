@@ -1,0 +1,232 @@
+"""Turns a file of labels into rows and columns, whether it is text, CSV, JSON or YAML."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from onnxport._support.files.documents import parse_document, read_text
+from onnxport.errors import InputError
+
+FORMS = "Write a name on each line, or lines of `id: name`, or CSV with the header `id,name`."
+ID_TITLE = re.compile(r"(.* )?(id|index|idx)|(class|label|category)(id|index|idx)")
+NAME_TITLE = re.compile(r".*names?")
+CLASS_TITLE = re.compile(r"(class |true )?(labels?|class(es)?|category|target)")
+"""A column with such a title holds ids in some files, and names in others."""
+_DELIMITERS = "\t;,:|="
+_KEYS_OF_NAMES = ("id2label", "idx_to_class", "names", "class_names")
+_KEYS_OF_IDS = ("class_to_idx", "label2id")
+_KEYS = (*_KEYS_OF_NAMES, *_KEYS_OF_IDS, "labels", "classes", "categories")
+"""Where a larger document keeps its classes, as a model's config and YOLO's data.yaml do."""
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: dict[str, list[str]]
+    """The cells of each class, by its place in the file, such as "line 3"."""
+    titles: tuple[str, ...] = ()
+    """The header's cells, in lower-case words. Empty without a header."""
+    id_column: int | None = None
+    """Where the file's syntax puts the id. This decides only if the names are numbers too."""
+    delimiter: str = ""
+    """Without a header, this also stands inside names, as in `0,tench, Tinca tinca`."""
+    needs_ids: bool = False
+
+
+def id_in(cell: str) -> int | None:
+    """Read a class id. A spreadsheet or NumPy may have written 2 as 2.0, 2,0 or 2.0e+00."""
+    text = plain(cell)
+    if not re.fullmatch(r"[0-9]{1,9}(\.0+|,0)?|[0-9](\.[0-9]+)?[eE]\+0[0-8]", text):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() else None
+
+
+def plain(cell: str) -> str:
+    """Remove the spaces and the double quotes around a cell."""
+    cell = cell.strip()
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
+
+
+def counts_from(first: int, cells: list[str]) -> bool:
+    """Whether the cells are `first`, `first` + 1 and so on, in any order."""
+    return set(map(id_in, cells)) == set(range(first, first + len(cells)))
+
+
+def read_table(path: Path) -> Table:
+    text = read_text(path)
+    if "\0" in text:
+        raise InputError(f"{path} holds a null character, so it is no plain text.", FORMS)
+    if path.suffix.lower() == ".json":
+        return _from_document(parse_document(text, path), path)
+    is_literal = re.fullmatch(r"""\s*(\{.*:.*\}|\[\s*["'\[{].*\])\s*""", text, re.DOTALL)
+    if is_literal or path.suffix.lower() in (".yaml", ".yml"):
+        parse_document(text, path)  # This words the errors, and enforces the limits.
+        return _from_document(yaml.load(text.replace("\t", "    "), _AsWritten), path)
+    return _from_text(re.sub(r"\r\n?", "\n", text), path)
+
+
+class _AsWritten(yaml.SafeLoader):
+    """Keeps names such as `no`, `007` and `1.10`, which YAML would turn into other values."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+
+_AsWritten.add_implicit_resolver(
+    "tag:yaml.org,2002:int", re.compile(r"^(0|[1-9][0-9]{0,8})$"), list("0123456789")
+)
+
+
+def _from_document(document: Any, path: Path) -> Table:
+    holder = ""
+    if isinstance(document, dict):
+        holder = next((key for key in _KEYS if isinstance(document.get(key), dict | list)), "")
+        document = document[holder] if holder else document
+    if not isinstance(document, dict | list):
+        raise InputError(f"{path} holds no list or mapping of labels.", FORMS)
+    is_mapping = isinstance(document, dict)
+    keys, items = list(document), list(document.values() if is_mapping else document)
+    titles: tuple[str, ...] = ()
+    if items and all(isinstance(item, dict) for item in items):
+        pairs = [pair for item in items for pair in item.items()]
+        fields = list({name: 0 for name, value in pairs if not isinstance(value, dict | list)})
+        items = [[item.get(name) for name in fields] for item in items]
+        titles = ("",) * is_mapping + tuple(_in_words(str(name)) for name in fields)
+    id_column = None
+    if holder in _KEYS_OF_IDS:
+        id_column = 1
+    elif is_mapping and (holder in _KEYS_OF_NAMES or not any(isinstance(v, int) for v in items)):
+        id_column = 0
+    rows = {}
+    for number, (key, item) in enumerate(zip(keys, items, strict=True), 1):
+        cells = [key] * is_mapping + (item if isinstance(item, list) and item else [item])
+        if not titles and not all(isinstance(cell, str | int | float) for cell in cells):
+            raise InputError(
+                f"{path}, entry {number}: {str(cells[-1])[:60]} is no name and no class id.",
+                f"Give the labels alone, or under a key such as `names`. {FORMS}",
+            )
+        rows[f"entry {number}"] = ["" if cell is None else str(cell) for cell in cells]
+    return Table(rows, titles, id_column, needs_ids=is_mapping)
+
+
+def _from_text(text: str, path: Path) -> Table:
+    """Split the lines only where that shows a header or ids, since names have commas too."""
+    is_sheet = path.suffix.lower() in (".csv", ".tsv")
+    splits = {mark: _split(text, mark) for mark in _DELIMITERS if mark in text}
+    for delimiter, rows in splits.items():
+        if table := _with_header(rows, delimiter, is_sheet):
+            return table
+    tables = [table for mark, rows in splits.items() if (table := _with_ids(rows, mark))]
+    if tables:
+        # In `0: a, 7` both marks give ids. The one that follows a leading id is meant.
+        return max(tables, key=lambda t: sum(id_in(r[0]) is not None for r in t.rows.values()))
+    first = text[: len(text) - len(text.lstrip())].count("\n") + 1
+    lines = {f"line {n}": line.strip() for n, line in enumerate(text.strip().split("\n"), first)}
+    filled = {place: line for place, line in lines.items() if line}
+    if table := _with_spaced_ids(filled, path):
+        return table
+    # An empty line between names may hold the place of a class.
+    rows = [(place, [line]) for place, line in lines.items()]
+    if is_sheet and _is_title(title := _in_words(lines[f"line {first}"])):
+        return Table(dict(rows[1:]), (title,))
+    return Table(dict(rows))
+
+
+def _split(text: str, delimiter: str) -> dict[str, list[str]]:
+    """The cells of each line that is neither empty, a comment, nor Excel's `sep=` line."""
+    reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter), {}
+    try:
+        for cells in reader:
+            is_remark = cells and re.match(r"# |sep=|sep$", cells[0]) and not _has_id(cells)
+            if "".join(cells).strip() and not is_remark:
+                rows[f"line {reader.line_num}"] = cells
+    except csv.Error:
+        return {}
+    return rows
+
+
+def _with_header(rows: dict[str, list[str]], delimiter: str, is_sheet: bool) -> Table | None:
+    """The table under a header, which is the last row with a known title before the first id.
+
+    Only a spreadsheet may have a header and no ids. In other text, such a line is a name.
+    """
+    cells = list(rows.values())
+    first_id = next((number for number, row in enumerate(cells) if _has_id(row)), 0)
+    has_ids = 2 * sum(map(_has_id, cells[first_id:])) > len(cells) - first_id
+    for number in reversed(range(first_id if has_ids else min(int(is_sheet), len(cells)))):
+        titles = tuple(map(_in_words, cells[number]))
+        if len(titles) > 1 and any(map(_is_title, titles)):
+            body = list(rows.items())[number + 1 :]
+            last = len(titles) - 1
+            return Table({p: _folded(_trimmed(row), last, delimiter) for p, row in body}, titles)
+    return None
+
+
+def _with_ids(rows: dict[str, list[str]], delimiter: str) -> Table | None:
+    """The table without a header, if most lines have an id in the same place."""
+    rows = {place: _trimmed(cells) for place, cells in rows.items()}
+    widths = {len(cells) for cells in rows.values()}
+    inner = range(1, min(widths) - 1) if len(widths) == 1 else ()
+    for column in (0, -1, *inner):
+        with_id = [c for c in rows.values() if len(c) > 1 and id_in(c[column]) is not None]
+        if 2 * len(with_id) <= len(rows) or (column and not _differ([c[0] for c in with_id])):
+            continue
+        if len(widths) > 1 and column == 0:
+            rows = {place: _folded(cells, 1, delimiter) for place, cells in rows.items()}
+        elif len(widths) > 1:
+            rows = {place: [delimiter.join(c[:-1]), c[-1]] for place, c in rows.items()}
+        return Table(rows, (), 0 if delimiter == ":" else None, delimiter, needs_ids=True)
+    return None
+
+
+def _with_spaced_ids(lines: dict[str, str], path: Path) -> Table | None:
+    """A name may start or end with a number too, so a space marks ids only if they count lines."""
+    for pattern in (r"(?P<id>[0-9]+)\s+(?P<name>.+)", r"(?P<name>.*\S)\s+(?P<id>[0-9]+)"):
+        matches = {p: match for p, line in lines.items() if (match := re.fullmatch(pattern, line))}
+        ids = [match["id"] for match in matches.values()]
+        if len(matches) < len(lines) or not _differ([m["name"] for m in matches.values()]):
+            continue
+        if counts_from(0, ids):
+            return Table({p: [m["id"], m["name"]] for p, m in matches.items()}, id_column=0)
+        for number, (place, match) in enumerate(matches.items(), 1):
+            if id_in(match["id"]) != number and counts_from(1, ids):
+                raise InputError(
+                    f"{path}, {place}: the {match['id']} in {lines[place]!r} may be an id, or part "
+                    "of the name.",
+                    "Write lines of `id: name` with ids from 0, or put each name in double quotes.",
+                )
+    return None
+
+
+def _folded(cells: list[str], last: int, delimiter: str) -> list[str]:
+    """Join the cells from position `last` on, or add empty ones up to it."""
+    return [*(cells + [""] * last)[:last], delimiter.join(cells[last:])]
+
+
+def _differ(names: list[str]) -> bool:
+    """Whether these can be names without their numbers, as "grade 1" and "grade 2" cannot."""
+    return 2 * len(set(names)) > len(names)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Drop the empty cells at the end of a row."""
+    return cells[: max(number for number, cell in enumerate(cells, 1) if cell.strip())]
+
+
+def _has_id(cells: list[str]) -> bool:
+    return any(id_in(cell) is not None for cell in cells)
+
+
+def _is_title(words: str) -> bool:
+    return any(title.fullmatch(words) for title in (ID_TITLE, NAME_TITLE, CLASS_TITLE))
+
+
+def _in_words(title: str) -> str:
+    """Write `ClassId` and `class_id` alike, as "class id"."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title))).lower()
