@@ -132,7 +132,7 @@ class Options(BaseModel):
     target_runtimes: list[str] = Field(
         [],
         description="Also check the file on this runtime, and repair it for that: openvino, "
-        "opencv, web, onnxruntime==1.17 or tensorrt. Repeatable.",
+        "opencv, web, web-wasm, onnxruntime==1.17 or tensorrt. Repeatable.",
     )
     forbid_op: Words = Field([], description="ONNX operators that your runtime lacks.")
     keep_failed: Path | None = Field(None, description="Keep a rejected file here, marked as such.")

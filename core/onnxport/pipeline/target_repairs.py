@@ -26,6 +26,7 @@ from onnxport.targeting.check import Finding, check_targets
 from onnxport.targeting.culprit import find_culprit
 from onnxport.targeting.failure import possible_cures, target_error
 from onnxport.targeting.size_forms import size_forms
+from onnxport.targeting.without_float64 import lacks_float64, without_float64
 
 if TYPE_CHECKING:
     from onnxport.pipeline.candidates import Candidate
@@ -48,6 +49,9 @@ class TargetRepairs:
             candidate = replace(candidate, targets=[finding.result for finding in findings])
             if not (failed := [finding for finding in findings if finding.has_failed]):
                 return candidate
+            if repaired := self._without_float64(candidate, failed):
+                candidate = repaired
+                continue
             check, file = candidate.check, candidate.file
             assert check and file
             failures = [(found, find_culprit(found, check, file.graph_path)) for found in failed]
@@ -55,7 +59,8 @@ class TargetRepairs:
                 candidate = repaired
                 continue
             error = target_error(failures, self.sources, "Compute that with other operators.")
-            error.suggestions = possible_cures(failed, bool(check.probes.model.sizes))
+            names = [target.name for target in self.targets]
+            error.suggestions = possible_cures(failed, names, bool(check.probes.model.sizes))
             return replace(candidate, error=error)
 
     def _check(self, candidate: Candidate) -> list[Finding]:
@@ -63,6 +68,24 @@ class TargetRepairs:
         paths = partial(self.check_paths, candidate.file) if self.check_paths else None
         graph_path = candidate.file.graph_path
         return check_targets(self.targets, candidate.check, self.sizes, graph_path, paths)
+
+    def _without_float64(self, candidate: Candidate, failed: Sequence[Finding]) -> Candidate | None:
+        """Replace float64 if a target lacks it. None if that gives no verified file."""
+        assert candidate.optimized is not None
+        folder = candidate.optimized.parent
+        unloaded = (finding for finding in failed if not finding.is_loaded)
+        finding = next((found for found in unloaded if lacks_float64(found.target, folder)), None)
+        if finding is None:
+            return None
+        model = store.load(candidate.optimized, weights=False)
+        if (rewritten := without_float64(model, folder, self.sizes)) is None:
+            return None
+        context.setback(f"With {finding.result.runtime}, {finding.result.reason}")
+        done = [*candidate.repairs, f"{rewritten.description} for {finding.target.name}"]
+        remade = self.remake(Repair(rewritten.model, done), f"narrow{len(done)}")
+        if remade.is_good and rewritten.caveat:
+            context.caveat(rewritten.caveat)
+        return remade if remade.is_good else None
 
     def _with_next_rewrite(
         self,

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 import onnx
 
 from onnxport.errors import Suggestion, VerificationError
+from onnxport.runtimes.targets.web import IN_WEBGPU_BUNDLE
 from onnxport.targeting.check import Finding
 from onnxport.verifying.explain.operators import place_of
 
@@ -37,8 +39,15 @@ def target_error(
     return TargetFailed("\n".join(filter(None, lines)), fix)
 
 
-def possible_cures(findings: Sequence[Finding], has_free_axes: bool) -> list[Suggestion]:
+def possible_cures(
+    findings: Sequence[Finding], targets: Sequence[str], has_free_axes: bool
+) -> list[Suggestion]:
+    """`findings` are the failures, and `targets` the names of all that were asked for."""
     cures = []
+    if all(IN_WEBGPU_BUNDLE in finding.result.reason for finding in findings):
+        plain = [re.sub(r"(?i)^web\s*(?==|$)", "web-wasm", name) for name in targets]
+        wording = "If your page does not import the WebGPU bundle, replace your targets with"
+        cures.append(Suggestion(wording, {"target_runtimes": plain}))
     errors = [finding.error or math.inf for finding in findings]
     if max(errors) < _SLIGHT_ERROR:
         # Later probes may be further off than the one that failed first.

@@ -38,14 +38,13 @@ def _argsort(
 
 def stable_order(input: Tensor, dim: int, descending: bool = False) -> Tensor:
     """As in torch, NaN counts as the largest value. TopK would put it anywhere."""
-    if input.is_floating_point():
-        # float64 has room for infinity between the largest float32 and NaN.
-        largest = as_tensor(torch.finfo(torch.float64).max, torch.float64)
-        keys = torch.where(input == math.inf, largest, input.double())
-        keys = keys.masked_fill(is_nan(input), math.inf)
-    else:
-        keys = as_tensor(input, torch.int64)
-    return keys.sort(dim % input.ndim, descending)[1]
+    dim %= input.ndim
+    if not input.is_floating_point():
+        return as_tensor(input, torch.int64).sort(dim, descending)[1]
+    # NaN is first sorted as infinity. A second sort then moves it past the real infinities.
+    keys, are_nan = input if input.dtype == torch.float64 else input.float(), is_nan(input)
+    order = keys.masked_fill(are_nan, math.inf).sort(dim, descending)[1]
+    return order.gather(dim, are_nan.float().gather(dim, order).sort(dim, descending)[1])
 
 
 @rewrite("searchsorted")

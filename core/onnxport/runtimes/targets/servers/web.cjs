@@ -1,13 +1,20 @@
-// Answers the messages of piped.py with the onnxruntime-web of the folder that is its argument.
+// Answers the messages of piped.py with the onnxruntime-web of the folder that is its first
+// argument. The second is the bundle to load, as a page would name it in its import.
 "use strict";
 
 const fs = require("node:fs");
 const path = require("node:path");
 const { createRequire } = require("node:module");
+const v8 = require("node:v8");
+
+const [folder, bundle] = process.argv.slice(2);
+// V8 would spend a minute of a core on optimizing this bundle's huge setup functions. With a larger
+// budget, it optimizes only the kernels that run for long.
+if (bundle.endsWith("/webgpu")) v8.setFlagsFromString("--wasm-tiering-budget=1000000000");
 
 // The runtime logs to the console, and that must not land among the answers.
 console.log = console.info = console.debug = console.error;
-const ort = createRequire(path.join(process.argv[2], "index.js"))("onnxruntime-web");
+const ort = createRequire(path.join(folder, "index.js"))(bundle);
 
 const ARRAYS = {
   float16: Uint16Array, float32: Float32Array, float64: Float64Array, bool: Uint8Array,
