@@ -28,6 +28,7 @@ _TOPICS = (
     "covariance",
     "division",
     "elementwise",
+    "embeddings",
     "grouped_convolutions",
     "indexing",
     "integers",
