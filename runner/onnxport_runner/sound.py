@@ -29,7 +29,7 @@ def read_sound(path: Path, longest: Fraction | None) -> tuple[Array, int]:
     """Return the mean of the channels and its rate. `longest` is in seconds."""
     soundfile = library("soundfile")
 
-    class Sequential(soundfile.SoundFile):  # type: ignore[name-defined,misc]
+    class Sequential(soundfile.SoundFile):  # type: ignore[name-defined]
         def seekable(self) -> bool:
             """Keep soundfile from seeking after each read, which fails in a FLAC with no length."""
             return False

@@ -10,7 +10,6 @@ import skimage.data
 import tiny_transformers as tiny
 import torch
 import transformers
-from onnxport_transformers import Options, build_model, heads, sentences
 from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense
@@ -18,6 +17,7 @@ from test_transformers import TEXTS, edit, exported, saved
 
 import onnxport
 from onnxport import InputError, VerificationError
+from onnxport_transformers import Options, build_model, heads, sentences
 
 CLASSIFIER = "ForSequenceClassification"
 PHOTO = skimage.data.coffee()[:333]

@@ -3,7 +3,8 @@
 Probes would miss a size or a branch that float32 decides otherwise at scattered values. So sizes
 become float32 only where a sweep shows no difference, and are otherwise computed exactly with
 integers, as is all else that is rounded or steers a branch. The rest becomes float32 if the float64
-was not the model's own. It was then a margin of onnxport's, and verifying the file again shows whether it was needed.
+was not the model's own. It was then a margin of onnxport's, and verifying the file again shows
+whether it was needed.
 """
 
 from __future__ import annotations

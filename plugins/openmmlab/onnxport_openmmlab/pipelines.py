@@ -61,7 +61,7 @@ def public(transform: Transform) -> dict[str, Any]:
     def cleaned(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return type(value)(map(cleaned, value))
-        return public(value) if isinstance(value, Mapping) else value
+        return public(dict(value)) if isinstance(value, Mapping) else value
 
     return {
         key: cleaned(value)

@@ -65,7 +65,8 @@ def _related_models(source: Source) -> Iterator[Any]:
     saved = (getattr(transformers, name, None) for name in source.config.architectures or ())
     automatic = (getattr(transformers, f"AutoModel{kind}") for kind in _BODY_AND_PRETRAINING)
     builders: list[Callable[[Any], Any]] = list(filter(None, saved))
-    for build in [*builders, *(partial(auto.from_config, **trust) for auto in automatic)]:
+    builders += [partial(auto.from_config, **trust) for auto in automatic]
+    for build in builders:
         try:
             with torch.device("meta"):
                 model = build(copy.deepcopy(source.config))

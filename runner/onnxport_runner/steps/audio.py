@@ -36,7 +36,7 @@ class DecodeAudio(Decoder):
     rate: Annotated[int, Between(1000, 384_000)]
 
     def apply(self, data: Data) -> None:
-        longest = data.limit and Fraction(data.limit.values, self.rate)
+        longest = Fraction(data.limit.values, self.rate) if data.limit else None
         if isinstance(data.source, np.ndarray):
             samples, rate = _as_samples(data.source), self.rate
             require_short(len(samples), rate, longest)

@@ -91,7 +91,10 @@ def _from_document(document: Any, path: Path) -> Table:
     if not isinstance(document, dict | list):
         raise InputError(f"{path} holds no list or mapping of labels.", FORMS)
     is_mapping = isinstance(document, dict)
-    keys, items = list(document), list(document.values() if is_mapping else document)
+    keys, items = (
+        list(document),
+        list(document.values() if isinstance(document, dict) else document),
+    )
     titles: tuple[str, ...] = ()
     if items and all(isinstance(item, dict) for item in items):
         pairs = [pair for item in items for pair in item.items()]
@@ -132,10 +135,10 @@ def _from_text(text: str, path: Path) -> Table:
     if table := _with_spaced_ids(filled, path):
         return table
     # An empty line between names may hold the place of a class.
-    rows = [(place, [line]) for place, line in lines.items()]
+    names = [(place, [line]) for place, line in lines.items()]
     if is_sheet and _is_title(title := _in_words(lines[f"line {first}"])):
-        return Table(dict(rows[1:]), (title,))
-    return Table(dict(rows))
+        return Table(dict(names[1:]), (title,))
+    return Table(dict(names))
 
 
 def _split(text: str, delimiter: str) -> dict[str, list[str]]:

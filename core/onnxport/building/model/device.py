@@ -79,9 +79,7 @@ def _dtype_of_gpu_type(kind: Any) -> torch.dtype | None:
     """Return the dtype of `torch.cuda.FloatTensor` and its like, also when given by name."""
     if isinstance(kind, str) and kind.startswith("torch.cuda."):
         return getattr(torch, kind.removeprefix("torch.cuda.")).dtype
-    return (
-        kind.dtype if isinstance(kind, type) and getattr(kind, "is_cuda", False) is True else None
-    )
+    return kind.dtype if getattr(kind, "is_cuda", False) is True else None
 
 
 def take_off_gpu(tensors: Iterable[Tensor]) -> None:
@@ -145,7 +143,7 @@ def _switch_tf32_off(stack: ExitStack) -> None:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     # From torch 2.9 there are two settings, and the old one cannot be read once the new one is set.
     if hasattr(cudnn, "conv"):
-        for backend in (matmul, cudnn.conv, cudnn.rnn):  # type: ignore[attr-defined]
+        for backend in (matmul, cudnn.conv, cudnn.rnn):
             _replace(stack, backend, "fp32_precision", "ieee")
     else:
         for backend in (matmul, cudnn):

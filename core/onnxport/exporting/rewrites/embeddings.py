@@ -16,14 +16,18 @@ def _embedding(target: Target, input: Tensor, weight: Tensor, *args: Any, **kwar
     """`functional.embedding` passes all its options on as keywords, however it was called."""
     if kwargs.get("max_norm") is None:
         return NotImplemented
-    return functional.embedding(input, _shrunk(weight, kwargs), **kwargs | {"max_norm": None})
+    return functional.embedding(input, _shrunk(weight, kwargs), **_without_limit(kwargs))
 
 
 @rewrite("embedding_bag", "an embedding with max_norm")
 def _embedding_bag(target: Target, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("max_norm") is None:
         return NotImplemented
-    return functional.embedding_bag(input, _shrunk(weight, kwargs), **kwargs | {"max_norm": None})
+    return functional.embedding_bag(input, _shrunk(weight, kwargs), **_without_limit(kwargs))
+
+
+def _without_limit(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"max_norm": None}
 
 
 def _shrunk(weight: Tensor, options: dict[str, Any]) -> Tensor:

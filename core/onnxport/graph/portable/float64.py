@@ -23,7 +23,7 @@ class Region:
 
     nodes: list[NodeProto] = field(default_factory=list)
     tensors: set[str] = field(default_factory=set)
-    """Those tensors. A stored one, which several regions may share, counts only if a body gives it."""
+    """Those tensors. A stored one may be shared, so it counts only if a body gives it."""
 
     @property
     def inputs(self) -> set[str]:

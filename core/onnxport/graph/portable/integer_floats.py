@@ -3,7 +3,7 @@
 A number is held as the bits of its magnitude, negated if it is negative. Such integers are ordered
 as the numbers are, so operators that only move values about, and Neg and Abs, stay as they are.
 The others work on the mantissa and the exponent, and round to nearest even as the hardware does.
-That takes about a hundred nodes for each, which suits sizes and single numbers, and no large tensor.
+That takes about a hundred nodes for each, which suits sizes and single numbers only.
 """
 
 from __future__ import annotations
@@ -135,7 +135,7 @@ def _quotient(left: Value, right: Value) -> Value:
     return _rounded(_marked(digits, rest), exponent) * _sign(left) * _sign(right)
 
 
-def _to_whole(divide: Callable[[Value, Value, Value], Value]) -> Callable[[Value], Value]:
+def _to_whole(divide: Callable[[Value, Value, Value], Value]) -> Callable[..., Value]:
     """`divide` rounds the quotient of a mantissa and a unit. It also gets the number itself."""
 
     def rounding(number: Value) -> Value:
