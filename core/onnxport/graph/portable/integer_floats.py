@@ -114,6 +114,14 @@ def _sum(left: Value, right: Value) -> Value:
     return _rounded(total.op("Abs"), largest - 7) * _sign(total)
 
 
+def _difference(left: Value, right: Value) -> Value:
+    return _sum(left, 0 - right)
+
+
+def _signum(number: Value) -> Value:
+    return (_sign(number) * ((_BIAS - 52) * _ONE)).where(number.op("Abs") > 0, 0)
+
+
 def _product(left: Value, right: Value) -> Value:
     """The mantissas are multiplied in halves, since their product has 106 bits."""
     (a, a_exponent), (b, b_exponent) = _parts(left), _parts(right)
@@ -193,12 +201,12 @@ def _sign(value: Value) -> Value:
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "Add": _sum,
-    "Sub": lambda left, right: _sum(left, 0 - right),
+    "Sub": _difference,
     "Mul": _product,
     "Div": _quotient,
     "Min": lambda *numbers: reduce(Value.at_most, numbers),
     "Max": lambda *numbers: reduce(Value.at_least, numbers),
-    "Sign": lambda x: (_sign(x) * ((_BIAS - 52) * _ONE)).where(x.op("Abs") > 0, 0),
+    "Sign": _signum,
     "Floor": _to_whole(lambda digits, unit, x: (digits + (unit - 1).where(x < 0, 0)) / unit),
     "Ceil": _to_whole(lambda digits, unit, x: (digits + (unit - 1).where(x > 0, 0)) / unit),
     "Round": _to_whole(lambda digits, unit, _: _nearest_even(digits, unit)),
