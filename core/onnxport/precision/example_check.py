@@ -17,7 +17,7 @@ from onnxport.precision.comparable import comparable
 from onnxport.precision.requirements import FEWEST_EMBEDDINGS, REQUIRED, Basis, Requirement
 from onnxport.probing.probes import Probe, ProbeSet
 from onnxport.result import Score
-from onnxport.runtimes.isolated import Answers
+from onnxport.runtimes.answers import Answers
 
 NAME = "the example"
 _LOWEST_R2 = 0.9

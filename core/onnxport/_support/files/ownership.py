@@ -23,7 +23,7 @@ def require_replaceable(path: Path, flag: str, what: str, is_ours: Callable[[Pat
             f"Cannot read {path}: {error.strerror}.", "Choose another path."
         ) from error
     raise InputError(
-        f"{flag} {path} would replace a file that is not {what}.",
+        f"{flag} {path} would overwrite a file that is not {what}.",
         "Choose another path, or delete that file.",
     )
 
