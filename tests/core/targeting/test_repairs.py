@@ -158,3 +158,28 @@ def test_each_path_is_forced_on_the_target():
 
     result = export(Lambda(rarely), Input((1, 3, 16, 20)), target=OLD)
     assert any("ceil_mode" in text for text in result.repairs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[:, :, : int(x.shape[2] * 0.7)],
+        lambda x: F.interpolate(x, scale_factor=0.7, recompute_scale_factor=True),
+        lambda x: x.sort(dim=2, stable=True)[1],
+    ],
+    ids=["a share of a size", "a scale", "a stable sort"],
+)
+def test_a_file_for_the_web_runs_in_the_webgpu_bundle_at_every_size(function, started):
+    model = Lambda(function)
+    export(model, Input((1, 1, Axis("height", 32, min=8, max=200), 4)), target="web")
+    with active(started("web"), Path("model.onnx")) as target:
+        for height in range(8, 201, 2):
+            x = torch.randn(1, 1, height, 4)
+            np.testing.assert_array_equal(target.infer([x.numpy()])[0], model(x))
+
+
+def test_a_model_s_own_float64_is_not_narrowed_for_the_web():
+    model, inputs = Lambda(lambda x: ((x.double() + 1e9).sin() * 2).float()), Input((1, 4))
+    with pytest.raises(VerificationError, match=r"WebGPU bundle(?s:.*)web-wasm"):
+        export(model, inputs, target="web")
+    assert export(model, inputs, target="web-wasm").targets[0].verdict == "verified"

@@ -72,6 +72,7 @@ def test_the_web_takes_large_tensors_on_several_threads():
 
 
 def test_an_old_release_gets_a_python_that_it_has_wheels_for():
+    assert release._python_for((1, 11)) == "3.9"
     assert release._python_for((1, 12)) == "3.10"
     assert release._python_for((1, 99)) == sys.executable
 

@@ -15,7 +15,7 @@ from onnxport.runtimes.targets.piped import SERVERS, PipedTarget
 
 _FIRST_FOR_NUMPY_2 = (1, 19)
 _NEWEST_PYTHON = {
-    (1, 10): "3.9",
+    (1, 11): "3.9",
     (1, 14): "3.10",
     (1, 16): "3.11",
     (1, 19): "3.12",

@@ -29,12 +29,12 @@ class TensorRt(TargetRuntime):
             import tensorrt
         except ModuleNotFoundError as error:
             raise InputError(
-                "--target tensorrt needs TensorRT.", "Run: pip install tensorrt"
+                "--target tensorrt needs TensorRT.", "Run: pip install 'tensorrt<11'"
             ) from error
         if int(tensorrt.__version__.partition(".")[0]) < 10:
             raise InputError(
                 f"--target tensorrt needs TensorRT 10 or newer, not {tensorrt.__version__}.",
-                "Run: pip install --upgrade tensorrt",
+                "Run: pip install --upgrade 'tensorrt<11'",
             )
         import torch
 

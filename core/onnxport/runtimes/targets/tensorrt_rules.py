@@ -6,7 +6,8 @@ Later releases lift some of these limits.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import onnx
 from onnx import NodeProto, TensorProto
@@ -34,8 +35,25 @@ _TYPES = {
 _CONSTANT_INPUTS = {
     **dict.fromkeys(("CumSum", "OneHot", "Squeeze", "Unsqueeze"), 1),
     **dict.fromkeys(("Pad", "Slice"), 3),
+    "Dropout": 2,
 }
 """The position of an input that must be known when the engine is built. So must a Reduce's axes."""
+_ATTRIBUTES: dict[str, dict[str, tuple[int | str, ...]]] = {
+    "LSTM": {"input_forget": (0,), "layout": (0,)},
+    # The table leaves out cubic resizing and 1D pooling, but the parser has both.
+    "Resize": {
+        "antialias": (0,),
+        "keep_aspect_ratio_policy": ("stretch",),
+        "coordinate_transformation_mode": (
+            *("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
+            *("asymmetric", "align_corners"),
+        ),
+    },
+    "ScatterND": {"reduction": ("none",)},
+    "TopK": {"sorted": (1,)},
+}
+"""The values that an attribute may have. The first is its default."""
+_RANKS = {"AveragePool": (3, 4, 5), "MaxPool": (3, 4, 5), "DeformConv": (3, 4), "GridSample": (4,)}
 _MAX_TOP_K = 3840
 
 
@@ -57,7 +75,7 @@ def objections(model: onnx.ModelProto) -> Iterator[str]:
 
 
 def _operator_rule(node: NodeProto, facts: GraphFacts) -> str:
-    name, settings = node.op_type, attributes_of(node)
+    name = node.op_type
     if node.domain not in ("", "ai.onnx"):
         return f"it needs a plugin for {node.domain}::{name}"
     if name in _LACKING:
@@ -65,19 +83,75 @@ def _operator_rule(node: NodeProto, facts: GraphFacts) -> str:
     position = 1 if name.startswith("Reduce") else _CONSTANT_INPUTS.get(name, len(node.input))
     if facts.varies(input_of(node, position)):
         return f"input {position} of {name} must be a constant"
+    return next((f"its {name} {limit}" for limit in _limits_met(node, facts)), "")
+
+
+def _limits_met(node: NodeProto, facts: GraphFacts) -> Iterator[str]:
+    """Yield each restriction of the table that the node breaks. Unknown ranks break none."""
+    name, settings = node.op_type, attributes_of(node)
+    shape = facts.shape(input_of(node, 0))
     if name.endswith("Pool") and any(step > 1 for step in settings.get("dilations", ())):
-        return f"its {name} has no dilation"
+        yield "has no dilation"
     if name in ("MaxPool", "LayerNormalization") and any(node.output[1:]):
-        return f"its {name} has only the first output"
-    if name == "GridSample" and facts.rank(node.input[0]) not in (4, None):
-        return "its GridSample takes only 4D tensors"
-    if name == "Resize" and settings.get("antialias"):
-        return "its Resize has no antialiasing"
-    if name == "ScatterND" and settings.get("reduction", "none") != "none":
-        return "its ScatterND has no reduction"
-    if name == "TopK" and (k := facts.constant(node.input[-1])) is not None and k.size == 1:
-        return f"its TopK needs k under {_MAX_TOP_K}" if k.item() >= _MAX_TOP_K else ""
-    return ""
+        yield "has only the first output"
+    for attribute, allowed in _ATTRIBUTES.get(name, {}).items():
+        if settings.get(attribute, allowed[0]) not in allowed:
+            yield f"does not take {attribute}={settings[attribute]}"
+    if shape is not None and len(shape) not in _RANKS.get(name, [len(shape)]):
+        yield f"takes no {len(shape)}D tensors"
+
+    match name:
+        case "Constant" if settings.keys() & {"sparse_value", "value_string", "value_strings"}:
+            yield "holds neither text nor a sparse tensor"
+        case "DeformConv" if not _has_equal_halves(settings.get("pads", [])):
+            yield "needs the same padding at both ends"
+        case "Dropout" if (mode := facts.constant(input_of(node, 2))) is not None and mode.any():
+            yield "has no training mode"
+        case "EyeLike" if None in (shape or ()):
+            yield "needs an input of a fixed shape"
+        case "Hardmax" if (
+            shape and shape[settings.get("axis", -1 if facts.opset > 12 else 1)] is None
+        ):
+            yield "needs a fixed size along its axis"
+        case "GRU" | "LSTM" | "RNN" if settings.get("direction") == "bidirectional":
+            if not _has_equal_halves(settings.get("activations", [])):
+                yield "needs the same activations in both directions"
+        case "If":
+            yield from _limits_of_if(settings, facts)
+        case "Loop":
+            yield from _limits_of_loop(node, settings["body"], facts)
+        case "Resize" if "axes" in settings and facts.varies(input_of(node, 2)):
+            if shape and list(settings["axes"]) != list(range(len(shape))):
+                yield "needs computed scales for all axes"
+        case "TopK" if (k := facts.constant(input_of(node, 1))) is not None:
+            if (k >= _MAX_TOP_K).any():
+                yield f"needs k under {_MAX_TOP_K}"
+
+
+def _limits_of_if(branches: dict[str, Any], facts: GraphFacts) -> Iterator[str]:
+    outputs = (branches[f"{side}_branch"].output for side in ("then", "else"))
+    for one, other in zip(*outputs, strict=True):
+        if one.name == other.name:
+            yield "needs other names for the outputs of each branch"
+        elif len({facts.rank(one.name), facts.rank(other.name)} - {None}) > 1:
+            yield "needs outputs of the same rank from both branches"
+
+
+def _limits_of_loop(node: NodeProto, body: onnx.GraphProto, facts: GraphFacts) -> Iterator[str]:
+    carried = node.input[2:]
+    if len(node.output) > len(carried) and not facts.is_stored(input_of(node, 0)):
+        yield "collects outputs only over a fixed number of turns"
+    for first, result in zip(carried, body.output[1:], strict=False):
+        before, after = facts.shape(first), facts.shape(result.name)
+        if before is None or after is None:
+            continue
+        sizes = ({one, other} - {None} for one, other in zip(before, after, strict=False))
+        if len(before) != len(after) or any(len(size) > 1 for size in sizes):
+            yield "needs values that keep their shape from turn to turn"
+
+
+def _has_equal_halves(values: Sequence[Any]) -> bool:
+    return values[: len(values) // 2] == values[len(values) // 2 :]
 
 
 def _quantizing_rule(node: NodeProto, facts: GraphFacts) -> str:

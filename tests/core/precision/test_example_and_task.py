@@ -1,0 +1,81 @@
+"""The gate measures what the file is for, on inputs like the user's."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from helpers import Lambda, Net, export, run_file
+from onnxport import Axis, Input, Model, VerificationError
+
+
+def table(rows, column=3):
+    values = torch.randn(rows, 16)
+    values[:, column] = 5000 + 1500 * torch.randn(rows)
+    return values
+
+
+def tabular(column=3):
+    """Its first layer has learnt the scale of the large column, as training would make it."""
+    model = nn.Sequential(nn.Linear(16, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU())
+    model.append(nn.Linear(256, 1))
+    model[0].weight.data[:, column] /= 5000
+    return model.eval()
+
+
+def r2(model, values):
+    wanted, (got,) = model(values).detach().numpy(), run_file("model.onnx", values)
+    return 1 - np.square(got - wanted).sum() / np.square(wanted - wanted.mean(0)).sum()
+
+
+@pytest.mark.parametrize(("rows", "column"), [(1, 3), (4, 0), (64, 15)])
+def test_int8_is_right_on_columns_like_those_of_the_example(rows, column):
+    model = tabular(column)
+    result = export(model, table(rows, column), precision="int8")
+    assert not result.approximation.trials[0].passed
+    assert r2(model, table(500, column)) > 0.98
+
+
+def test_the_example_counts_beside_samples_that_are_unlike_it():
+    model = tabular()
+    np.save("noise.npy", torch.randn(64, 16))
+    export(model, table(32), precision="int8", samples="noise.npy")
+    assert r2(model, table(500)) > 0.98
+
+
+def test_a_classifier_with_labels_is_gated_on_its_answers():
+    Path("photos").mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(24):
+        Image.new("RGB", (16, 16), tuple(rng.integers(0, 256, 3))).save(f"photos/{number}.png")
+    model = Model(Net().eval(), labels=list("abcde"))
+    result = export(model, precision="fp16", samples="photos", pixels="imagenet")
+    assert result.approximation.trials[-1].scores[0].measure == "top1"
+
+
+def kept_neighbours(model, values):
+    def nearest(rows):
+        units = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+        return (units @ units.T - 2 * np.eye(len(rows))).argmax(1)
+
+    return np.mean(
+        nearest(model(values).detach().numpy()) == nearest(*run_file("model.onnx", values))
+    )
+
+
+def test_an_embedding_keeps_its_neighbours_or_is_not_written():
+    """All vectors share a large offset, so the cosine to the right one is high for any file."""
+    layers = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64))
+    layers[0].bias.data[0], layers[2].weight.data[:, 0] = 60, 0.1
+    model, inputs = Lambda(layers, layers=layers).eval(), Input((Axis("batch"), 64))
+    np.save("samples.npy", torch.randn(400, 64))
+    options = {"precision": "int8", "samples": "samples.npy", "measure": "cosine"}
+    with pytest.raises(VerificationError, match="neighbours") as caught:
+        export(model, inputs, trials=1, **options)
+    cosine = caught.value.result.approximation.trials[0].scores[0]
+    assert cosine.measure == "cosine" and cosine.margin > 0
+    export(model, inputs, **options)
+    assert kept_neighbours(model, torch.randn(300, 64)) > 0.93
