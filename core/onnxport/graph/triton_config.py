@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from typing import Any
 
@@ -29,6 +30,9 @@ message_type {
   field { name: "output" number: 3 %(many)s type: TYPE_MESSAGE type_name: "Tensor" }
 }
 """ % {"many": "label: LABEL_REPEATED"}  # noqa: UP031 (the braces are protobuf's)
+_BEFORE_A_LIST = re.compile(
+    r"""(?P<literal>"(\\.|[^"\\])*"|'(\\.|[^'\\])*'|#.*)|(?<=\w)(?=\s*\[)"""
+)
 
 
 def misfit(edited: str, generated: str, largest_batch: int | None) -> str | None:
@@ -66,6 +70,8 @@ def _shape(tensor: Any, config: Any) -> list[int]:
 
 
 def _parse(text: str) -> Any:
+    # The parser skips a list that it does not know only after a colon, which most people leave out.
+    text = _BEFORE_A_LIST.sub(lambda match: match["literal"] or ":", text)
     return text_format.Parse(text, _config_class()(), allow_unknown_field=True)
 
 

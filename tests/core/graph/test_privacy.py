@@ -62,7 +62,7 @@ def test_nothing_private_is_in_the_file_and_the_report_has_it(cli, more):
 
 
 def test_nor_is_it_in_a_rejected_file(cli):
-    assert cli(f"{LINE} --tolerance 1e-30 --keep-failed kept.onnx")[0] == 1
+    assert cli(f"{LINE} --forbid-op Conv --keep-failed kept.onnx")[0] == 1
     assert not leaked("kept.onnx")
 
 

@@ -11,6 +11,11 @@ from helpers import NET_LINE
 
 LINE = f"{NET_LINE} --static --no-optimize"
 CONFIG = Path("repo/model/config.pbtxt")
+EDITS = """
+dynamic_batching { preferred_batch_size: [2, 4] }  # it's a [guess]
+instance_group [{ count: 2, kind: KIND_GPU, gpus: [] }, { kind: KIND_CPU }]
+parameters [{ key: "a[0]" value: { string_value: '#' } }]
+"""
 
 
 @pytest.mark.parametrize("flag", ["-o", "--keep-failed", "--report", "--save-recipe"])
@@ -46,7 +51,7 @@ def test_a_triton_config_keeps_its_edits_and_must_fit(net, cli):
     assert cli(line)[0] == 0 and "use_tf32" in CONFIG.read_text()
     assert cli(f"{line} --output-names scores")[0] == 0 and "scores" in CONFIG.read_text()
 
-    edited = CONFIG.read_text() + "dynamic_batching {}\ninstance_group [{count: 2}]\n"
+    edited = CONFIG.read_text() + EDITS
     CONFIG.write_text(edited)
     assert cli(f"{line} --output-names scores --opset 15")[0] == 0
     served = Path("repo/model/1/model.onnx").read_bytes()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import onnxport
-from helpers import Net, assert_matches, export
+from helpers import Net, assert_matches, export, operators
 from onnxport import Axis, Input
 
 
@@ -23,6 +23,14 @@ def test_an_embedding_with_max_norm(layer, exporter):
     assert_matches("model.onnx", fresh, torch.arange(48).reshape(12, 4))
 
 
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_bags_of_one_length_need_no_loop(mode):
+    model = nn.EmbeddingBag(50, 8, mode=mode).eval()
+    export(model, Input((Axis("batch"), Axis("words", 4)), "int64", range=(0, 49)))
+    assert "Loop" not in operators("model.onnx")
+    assert_matches("model.onnx", model, torch.arange(48).reshape(8, 6))
+
+
 def test_the_next_attempt_follows_a_crash(crash_runtime):
     crash_runtime(
         lambda path: onnx.load(path, load_external_data=False).opset_import[0].version < 18
@@ -34,6 +42,6 @@ def test_the_next_attempt_follows_a_crash(crash_runtime):
 
 def test_a_crash_on_every_attempt_is_an_error(crash_runtime):
     crash_runtime(lambda path: True)
-    with pytest.raises(onnxport.OnnxportError, match="ONNX Runtime.*as it loaded the file"):
-        export(Net(), opset=17, exporter="dynamo")
+    with pytest.raises(onnxport.OnnxportError, match=r"ONNX Runtime.*as it loaded the file"):
+        export(Net(), exporter="torchscript")
     assert not Path("model.onnx").exists()

@@ -22,6 +22,9 @@ class Snapshot:
         self._seen: set[int] = set()
         for module in model.modules():
             self._remember(vars(module), depth=3)
+            # An embedding with this setting shrinks the rows of its table as it reads them.
+            if getattr(module, "max_norm", None) is not None:
+                self._values += [(p, p.data, p.detach().clone()) for p in module.parameters()]
         for tensor in (*model.parameters(), *model.buffers()):
             self._remember(tensor, depth=0)
 
@@ -31,7 +34,7 @@ class Snapshot:
         if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
             self._seen.add(id(value))
             self._data.append((value, value.data))
-            # Parameters are too large to copy, and inference does not write to them.
+            # Parameters are too large to copy, and inference seldom writes to them.
             if not isinstance(value, nn.Parameter) and value.layout == torch.strided:
                 self._values.append((value, value.data, value.detach().clone()))
         elif depth and isinstance(value, dict | list | set | deque):

@@ -1,4 +1,4 @@
-"""Embeddings with `max_norm`, which shrink the rows of their table in place as they read them."""
+"""Bags of embeddings, and embeddings whose `max_norm` shrinks their table as they read it."""
 
 from __future__ import annotations
 
@@ -19,11 +19,19 @@ def _embedding(target: Target, input: Tensor, weight: Tensor, *args: Any, **kwar
     return functional.embedding(input, _shrunk(weight, kwargs), **_without_limit(kwargs))
 
 
-@rewrite("embedding_bag", "an embedding with max_norm")
+@rewrite("embedding_bag", "a bag of embeddings")
 def _embedding_bag(target: Target, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("max_norm") is None:
+    """Both exporters write a loop over the bags, and ONNX Runtime crashes on dynamo's."""
+    has_limit = kwargs.get("max_norm") is not None
+    table = _shrunk(weight, kwargs) if has_limit else weight
+    if input.ndim == 2 and not input.is_nested and kwargs.get("padding_idx") is None:
+        rows = functional.embedding(input, table)
+        if (factors := kwargs.get("per_sample_weights")) is not None:
+            rows = rows * factors.unsqueeze(-1)
+        return {"sum": rows.sum, "mean": rows.mean, "max": rows.amax}[kwargs["mode"]](1)
+    if not has_limit:
         return NotImplemented
-    return functional.embedding_bag(input, _shrunk(weight, kwargs), **_without_limit(kwargs))
+    return functional.embedding_bag(input, table, **_without_limit(kwargs))
 
 
 def _without_limit(options: dict[str, Any]) -> dict[str, Any]:
