@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 
 from onnxport.errors import listing
+from onnxport.graph.privacy import WITHHELD
 from onnxport.result import (
     AnswerCheck,
     Approximation,
@@ -169,7 +170,7 @@ def _approximation_rows(found: Approximation) -> list[tuple[str, str]]:
         over = f", over {score.raw_files} held-out files" if score.raw_files else over
         rows.append(("gate", one_line(f"{score}{over}; {score.required:g} required")))
         if score.worst is not None:
-            sample = f" ({score.worst_sample})" if score.worst_sample else ""
+            sample = "" if score.worst_sample in ("", WITHHELD) else f" ({score.worst_sample})"
             worst = f"{score.measure} {score.worst:.4f} on the worst sample{sample}"
             rows.append(("worst", one_line(worst)))
         if score.same_neighbour is not None:

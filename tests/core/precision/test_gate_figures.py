@@ -39,16 +39,18 @@ def test_the_worst_sample_and_the_neighbours_are_in_every_report(cli):
     for source in (record("model.onnx"), json.loads(json.dumps(result.to_dict()))):
         score = source["approximation"]["trials"][-1]["scores"][0]
         assert score["worst"] == pytest.approx(cosines.min().item(), abs=1e-5)
-        assert score["worst_sample"] == f"{cosines.argmin().item()}.npy"
         assert score["same_neighbour"] == pytest.approx(kept)
-    for text in (cli("inspect model.onnx")[1], Path("report.html").read_text()):
+    name = f"{cosines.argmin().item()}.npy"
+    shown, page = cli("inspect model.onnx")[1], Path("report.html").read_text()
+    assert score["worst_sample"] == name and f"sample ({name})" in page and name not in shown
+    for text in (shown, page):
         words = " ".join(text.split())
-        assert f"on the worst sample ({score['worst_sample']})" in words
+        assert "on the worst sample" in words
         assert f"{kept:.1%} of the held-out samples keep their nearest neighbour" in words
 
 
 def test_a_changed_neighbour_counts_and_an_equally_near_one_does_not():
-    wanted = np.array([[1, 0], [1, 0.1], [1, -0.2], [0, 1], [0, 1], [0, 1]], np.float32)
+    wanted = np.array([[1, 0], [1, 0.1], [1, -0.2], [0, 1], [0, 2], [0, 3]], np.float32)
     got = wanted.copy()
     got[2], got[4] = [1, -0.05], [0.01, 1]
     assert same_nearest_neighbour([Pair(wanted, got)]) == pytest.approx(5 / 6)
