@@ -1,5 +1,6 @@
 """Nested inputs and saved example calls on the command line."""
 
+import hashlib
 import pickle
 import subprocess
 from argparse import Namespace
@@ -98,7 +99,8 @@ def test_a_saved_call(cli, code):
     assert cli(f"run {LINE} --example call.pt --dynamic features.ids:1=time")[0] == 0
     assert not Path("constructed").exists()
     assert interface("model.onnx") == INTERFACE
-    assert record("model.onnx")["weights"]["name"] == "stream.pt"
+    digest = hashlib.sha256(Path("stream.pt").read_bytes()).hexdigest()
+    assert record("model.onnx")["weights"]["sha256"] == digest
     assert_is_the_model(code)
 
 

@@ -1,5 +1,6 @@
 """Tests against the real MMAction2. Each family is compared with the framework's own prediction."""
 
+import hashlib
 import json
 import logging
 from pathlib import Path
@@ -301,7 +302,8 @@ def test_a_recipe_takes_another_checkpoint(cli):
         torch.save(build_model(options).module.model.state_dict(), file)
     assert cli(f"run --plugin mmaction {name} a.pth --save-recipe recipes/r.yaml")[0] == 0
     assert cli(f"run recipes/r.yaml {name} b.pth")[0] == 0
-    assert json.loads(metadata("tmp.onnx")["onnxport"])["weights"]["name"] == "b.pth"
+    digest = hashlib.sha256(Path("b.pth").read_bytes()).hexdigest()
+    assert json.loads(metadata("tmp.onnx")["onnxport"])["weights"]["sha256"] == digest
     assert "weights once" in cli("run recipes/r.yaml --weights b.pth")[2]
 
 

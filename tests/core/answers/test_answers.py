@@ -91,14 +91,17 @@ def test_a_wrong_step_is_named_and_nothing_is_written(options, fault, says):
     ("given", "says"),
     [
         ({}, "no raw files"),
-        ({"samples": "photos", "fault": "raises"}, "no decoder"),
+        ({"samples": "photos", "fault": "raises"}, "inference failed"),
         ({"samples": "photos", "pixels": "crop"}, "--pixels"),
     ],
 )
 def test_answers_that_were_not_checked_say_so(options, given, says):
-    onnxport.run(**options, **given)
+    result = onnxport.run(**options, **given)
     answers = record("model.onnx")["answers"]
     assert answers["checked"] == 0 and says in answers["not_checked"]
+    # The framework's own words may name a sample, so only the summary has them.
+    assert ("no decoder" in str(result.notices)) == ("fault" in given)
+    assert b"no decoder" not in Path("model.onnx").read_bytes()
 
 
 def test_verify_checks_the_steps_that_the_file_holds(options):

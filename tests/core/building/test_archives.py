@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import onnxport
-from helpers import Net, assert_matches, notices, record
+from helpers import Net, assert_matches, notices
 from onnxport import InputError, Options
 
 X = torch.ones(2, 3, 8, 8)
@@ -260,7 +260,7 @@ def test_a_plugin_still_gets_a_whole_model_and_the_summary_says_that_it_ran(net,
     save(kind, net)
     result = onnxport.run(write("whole.py", WHOLE_MODEL_PLUGIN), weights="best.pth")
     assert "ran as code" in notices(result)[0]
-    assert record("model.onnx")["weights"]["name"] == "best.pth"
+    assert result.weights["name"] == "best.pth"
     net.head.bias.data.zero_()
     assert_matches("model.onnx", net, torch.randn(2, 3, 8, 8))
 

@@ -53,7 +53,7 @@ def run(write, trained):
 
 
 def entry(path):
-    return {"name": Path(path).name, "sha256": hashlib.sha256(Path(path).read_bytes()).hexdigest()}
+    return {"name": "(withheld)", "sha256": hashlib.sha256(Path(path).read_bytes()).hexdigest()}
 
 
 def assert_exported(model, source):
@@ -143,12 +143,13 @@ def test_one_weight_from_the_file_does_not_excuse_the_random_ones(run, trained):
 
 def test_every_checkpoint_is_recorded(run, trained):
     torch.save(trained.head.state_dict(), "head.pt")
-    run(
+    result = run(
         "onnxport.load_weights(model, options)\n"
         "onnxport.load_weights(model.head, options, pathlib.Path('head.pt'))"
     )
     both = [entry("best.pt"), entry("head.pt")]
     assert_exported(trained, {**entry("head.pt"), "checkpoints": both})
+    assert [one["name"] for one in result.weights["checkpoints"]] == ["best.pt", "head.pt"]
 
 
 REWRITE = "open('best.pt', 'r+b').write(open('next.pt', 'rb').read())"

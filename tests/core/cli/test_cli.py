@@ -33,7 +33,6 @@ def test_a_run_writes_a_verified_file_and_sums_it_up(cli, net):
 def test_absolute_paths_stay_out_of_the_file(cli, net, tmp_path):
     line = NET_LINE.replace("net.py", f"{tmp_path}/net.py").replace("best", f"{tmp_path}/best")
     assert cli(line)[0] == 0
-    assert record("model.onnx")["options"]["model"] == "net.py:Net"
     assert tmp_path.name.encode() not in Path("model.onnx").read_bytes()
 
 
