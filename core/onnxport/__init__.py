@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from onnxport.building.weights.loader import load_weights
     from onnxport.errors import ExportError, InputError, OnnxportError, VerificationError
     from onnxport.exporting.rewrites.calls import rewrite_calls
+    from onnxport.graph.privacy import public_settings
     from onnxport.hookspec import hookimpl
     from onnxport.host.environment import stand_in_module, without_downloads
     from onnxport.host.usercode import import_code
@@ -60,6 +61,7 @@ __all__ = [
     "open_archive",
     "parse_assignments",
     "parse_shape",
+    "public_settings",
     "read_checkpoint",
     "read_example",
     "read_labels",
@@ -76,6 +78,7 @@ _HOMES = {
     "api": ("export", "run", "verify"),
     "errors": ("ExportError", "InputError", "OnnxportError", "VerificationError"),
     "_support.files.archives": ("open_archive",),
+    "graph.privacy": ("public_settings",),
     "hookspec": ("hookimpl",),
     "host.environment": ("stand_in_module", "without_downloads"),
     "host.usercode": ("import_code",),

@@ -18,7 +18,7 @@ from .network import DEFAULT_BATCH
 from .pipeline import Pipeline
 from .predictor import load
 from .progress import Progress
-from .texts import DEFAULT_COLUMN
+from .texts import DEFAULT_COLUMN, is_other_table
 from .writing import mask_suffix, write_mask
 
 
@@ -115,6 +115,10 @@ def _files(arguments: argparse.Namespace, pipeline: Pipeline) -> list[InputFile]
     files, others = find_files(arguments.paths, pipeline.takes, results)
     has_files = bool(files)
     if pipeline.takes_text:
+        found = {file.path for file in files} - set(arguments.paths)
+        tables = {path for path in found if is_other_table(path, arguments.text_column)}
+        if len(tables) < len(files):  # Otherwise their errors say how to name the column.
+            files, others = [f for f in files if f.path not in tables], [*others, *sorted(tables)]
         files = [*_given_texts(arguments), *each_text(files, arguments.text_column)]
     elif arguments.text or arguments.text_pair:
         raise RunnerError(f"The model takes no --text. It takes {', '.join(pipeline.suffixes)}.")

@@ -17,11 +17,12 @@ _FIXED_BYTES = {1: 8, 5: 4}
 _IR_VERSION, _GRAPH = 1, 7
 _RAW_DATA, _EXTERNAL_DATA = 9, 13
 
-# For each message of onnx.proto, the numbers of the fields that count. A field that can hold a
-# tensor names its own message, and any other is hashed as it stands.
+# For each message of onnx.proto, the numbers of the fields that count. A field of which only
+# a part counts names its own message, and any other is hashed as it stands.
 _FIELDS: dict[str, dict[int, str | None]] = {
     "model": {_GRAPH: "graph", 8: None, 25: None},
-    "graph": {1: "node", 5: "tensor", 11: None, 12: None, 15: None},
+    "graph": {1: "node", 5: "tensor", 11: "value", 12: "value", 15: None},
+    "value": dict.fromkeys((1, 2)),
     "node": dict.fromkeys((1, 2, 4, 7, 8)) | {5: "attribute"},
     "attribute": dict.fromkeys((1, 2, 3, 4, 7, 8, 9, 14, 15, 20, 21, 22, 23))
     | {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},

@@ -52,11 +52,9 @@ class Predictor:
         return self._pipeline.steps[-1].kind == "embedding"
 
     def _may_be_several_texts(self, source: Any) -> bool:
-        """A reranker, which has one score, is the only model for which a list is surely a pair."""
         if isinstance(source, tuple):
             return self._gives_embeddings or len(source) > 2
-        is_reranker = len(getattr(self._pipeline.steps[-1], "labels", ())) == 1
-        return isinstance(source, list) and not (is_reranker and len(source) == 2)
+        return isinstance(source, list)
 
     def _finished(self, sources: Iterable[Any]) -> Iterator[Data | BadFile]:
         """A source may be a `BadFile` already, which keeps its place among the answers."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +16,17 @@ DEFAULT_COLUMN = "text"
 _PAIR_COLUMN = "text_pair"
 _MARKUP = (".json", ".xml", ".html", ".htm", ".yaml", ".yml", ".rtf", ".pdf", ".srt", ".vtt")
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 _MOST_TITLE_ROWS = 10
 
 Text = tuple[str, ...]
 """One text, or a pair."""
 Entry = tuple[int, Text | BadFile]
 """The number of a line, with its text or with why it has none."""
+
+
+class _NoTextColumn(BadFile):
+    pass
 
 
 def entries_in(path: Path, column: str = DEFAULT_COLUMN) -> list[Entry]:
@@ -37,13 +41,25 @@ def entries_in(path: Path, column: str = DEFAULT_COLUMN) -> list[Entry]:
         content = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise BadFile("it is not UTF-8. Save it as UTF-8") from error
-    content = content.replace("\r\n", "\n").replace("\r", "\n")
+    lines = content.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     if suffix in _TABLES:
-        return _from_table(content, column)
-    lines = [(n, line) for n, line in enumerate(content.split("\n"), 1) if line.strip()]
+        csv.field_size_limit(max(csv.field_size_limit(), len(content)))
+        return _from_table(lines, column)
     return [
-        (n, _from_json(line, column) if suffix in _JSON_LINES else (line,)) for n, line in lines
+        (number, _from_json(line, column) if suffix in _JSON_LINES else (line,))
+        for number, line in enumerate(lines, 1)
+        if line.strip()
     ]
+
+
+def is_other_table(path: Path, column: str = DEFAULT_COLUMN) -> bool:
+    """Whether it is a table without that column, as a `labels.csv` among files of texts is."""
+    try:
+        if path.suffix.lower() in _TABLES:
+            entries_in(path, column)
+    except (BadFile, OSError) as error:
+        return isinstance(error, _NoTextColumn)
+    return False
 
 
 def texts_in(path: Path) -> dict[int, Text]:
@@ -72,48 +88,65 @@ def _from_json(line: str, key: str) -> Text | BadFile:
     return text or BadFile(f"it is not JSON like {forms}")
 
 
-def _from_table(content: str, column: str) -> list[Entry]:
-    """Read the rows below the header, which is the first row that names the column."""
+def _from_table(lines: list[str], column: str) -> list[Entry]:
     wanted = column.strip().casefold()
-    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
-    for delimiter in sorted(_DELIMITERS, key=content[:1000].count, reverse=True):
-        rows = _rows(content, delimiter)
-        for _, (_, cells) in zip(range(_MOST_TITLE_ROWS), rows, strict=False):
-            header = [cell.strip().casefold() for cell in cells or ()]
-            if header.count(wanted) > 1:
-                raise BadFile(f"several columns are named {column}. Rename all but one")
-            if wanted in header:
-                return [(line, _from_row(row, header, wanted)) for line, row in rows]
-    first = content.strip().partition("\n")[0][:120]
-    raise BadFile(
-        f"it has no column named {column}, and starts with {first!r}. Give the column of the "
-        "texts that name, or give onnxport-predict its name as --text-column"
-    )
+    if not (found := _find_header(lines, wanted)):
+        first = next((line for line in lines if line.strip()), "")[:120]
+        raise _NoTextColumn(
+            f"it has no column named {column}, and starts with {first!r}. Give the column of the "
+            "texts that name, or give onnxport-predict its name as --text-column"
+        )
+    position, delimiter, header = found
+    if header.count(wanted) > 1:
+        raise BadFile(f"several columns are named {column}. Rename all but one")
+    rows = _rows(lines, position + 1, delimiter, len(header))
+    return [(line, _from_row(cells, header, wanted)) for line, cells in rows]
 
 
-def _rows(content: str, delimiter: str) -> Iterator[tuple[int, list[str] | None]]:
+def _find_header(lines: list[str], column: str) -> tuple[int, str, list[str]] | None:
+    """Return the position, the delimiter and the cells of the line that names the column.
+
+    Lines above it must be narrower, as a title is. Otherwise it is a row that holds that word.
+    """
+    widest = dict.fromkeys((_NO_DELIMITER, *_DELIMITERS), 0)
+    for position, line in enumerate(lines[:_MOST_TITLE_ROWS]):
+        for delimiter in widest:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            header = [cell.strip().casefold() for cell in cells]
+            filled = sum(map(bool, header))
+            if column in header and (filled > widest[delimiter] or delimiter == _NO_DELIMITER):
+                return position, delimiter, header
+            widest[delimiter] = max(widest[delimiter], filled)
+    return None
+
+
+def _rows(
+    lines: list[str], start: int, delimiter: str, width: int
+) -> Iterator[tuple[int, list[str] | None]]:
     """Yield each row that is not blank with its first line, and None if its quotes are wrong."""
-    reader = csv.reader(
-        io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    while True:
-        line = reader.line_num + 1
+    # Where the delimiter does not occur in texts, many writers never quote, and a quote is text.
+    may_be_unquoted = delimiter in ("\t", _NO_DELIMITER)
+    while start < len(lines):
+        rest = (f"{lines[position]}\n" for position in range(start, len(lines)))
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
-            cells = next(reader, None)
+            cells, count = next(reader), reader.line_num
         except csv.Error:
-            yield line, None
-            continue
-        if cells is None:
-            return
-        if any(map(str.strip, cells)):
-            yield line, cells
+            cells, count = None, 1
+        taken = [line.split(delimiter) for line in lines[start : start + count]]
+        are_rows = all(len(row) == width for row in taken)
+        if may_be_unquoted and are_rows and (cells is None or min(count, width) > 1):
+            cells, count = taken[0], 1
+        if cells is None or any(map(str.strip, cells)):
+            yield start + 1, cells
+        start += count
 
 
 def _from_row(cells: list[str] | None, header: list[str], column: str) -> Text | BadFile:
     if cells is None:
         return BadFile('a quote is not closed. Write a quote inside a text as ""')
     # A text with a bare delimiter in it moves the cells behind it.
-    if any(cells[len(header) :]):
+    if len(cells) > len(header):
         return BadFile(
             f"it has {len(cells)} cells, and the header {len(header)}. Put the text in quotes"
         )

@@ -237,6 +237,24 @@ def test_the_metadata_follows_the_steps_that_run_and_the_size_of_the_file():
     assert (facts["patch_size"], facts["bundle_patch_size"]) == ("[8, 8, 8]", "[16, 16, 16]")
 
 
+def test_a_path_in_a_transform_stays_out_of_the_file(write):
+    source = """
+        import monai
+
+        class MatchIntensityd(monai.transforms.Identityd):
+            def __init__(self, keys, reference, bins):
+                super().__init__(keys)
+        """
+    match = {"_target_": "own.MatchIntensityd", "keys": "image", "bins": 9}
+    match["reference"] = "$@bundle_root + '/Roe_Jane_1970.nii.gz'"
+    make_bundle(CONFIG | {"preprocessing": {"_target_": "Compose", "transforms": [match]}})
+    write("bundle/own.py", source)
+    run(bundle="bundle")
+    transforms = json.loads(metadata("model.onnx")["intensity_transforms"])
+    assert transforms == [{"MatchIntensityd": {"bins": 9}}]
+    assert b"Roe_Jane" not in Path("model.onnx").read_bytes()
+
+
 def test_nifti_samples_go_through_the_preprocessing_and_give_a_dice():
     model = make_bundle()
     Path("scans").mkdir()

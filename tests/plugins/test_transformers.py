@@ -20,7 +20,6 @@ from PIL import Image
 from scipy.signal import resample_poly
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer.modules import Dense
-from transformers_census import SETTINGS
 
 import onnxport
 import onnxport_runner
@@ -28,21 +27,9 @@ from helpers import interface, quick_output, record
 from onnxport import InputError, VerificationError
 from onnxport.testing import check_plugin
 from onnxport_runner.cli import main as predict_command
+from transformers_folders import TEXTS, edit, exported, saved
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-TEXTS = ["Ünïcode, 猫 and an emoji 🙂 in one line", "x", "Two  spaces\tand a tab, then the end."]
-
-
-def saved(auto_class, model_type, **settings):
-    return tiny.save(
-        Path(model_type), auto_class, model_type, **SETTINGS.get(model_type, {}) | settings
-    )
-
-
-def exported(model, **options):
-    result = onnxport.run("transformers", model=str(model), output="model.onnx", **options)
-    assert result.verified and result.answers.checked
-    return onnxport_runner.load("model.onnx")
 
 
 @pytest.fixture(scope="module")
@@ -154,10 +141,6 @@ def test_a_long_text_is_cut_on_the_tokenizer_s_side():
     text = " ".join(map(str, range(500, 600)))
     own = exported("bert", task="sentence-embedding")(text)["embedding"]
     np.testing.assert_allclose(own, SentenceTransformer("bert").encode(text), atol=1e-5)
-
-
-def edit(path, **settings):
-    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | settings))
 
 
 def test_the_settings_of_a_sentence_model_are_followed():

@@ -13,11 +13,11 @@ import transformers
 from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense
-from test_transformers import TEXTS, edit, exported, saved
 
 import onnxport
 from onnxport import InputError, VerificationError
 from onnxport_transformers import Options, build_model, heads, sentences
+from transformers_folders import TEXTS, edit, exported, saved
 
 CLASSIFIER = "ForSequenceClassification"
 PHOTO = skimage.data.coffee()[:333]
@@ -33,6 +33,12 @@ OWN_CODE = """
         def __init__(self, config):
             super().__init__(config)
             self.dropout = torch.nn.Softplus()
+
+    class BertModel(transformers.BertPreTrainedModel):
+        pass
+
+    class BertConfig(transformers.BertConfig):
+        pass
 
     class OwnBody(transformers.BertModel):
         pass
@@ -117,6 +123,20 @@ def test_no_stock_class_stands_in_for_its_own(with_code, model, file, auto_map, 
         built("own")
     steps = kinds(built("own", trust_remote_code=True))
     assert is_followed in (None, "missing" not in steps)
+
+
+@pytest.mark.parametrize(
+    "auto_map",
+    [
+        {"AutoModel": "someone/code--classes.BertModel"},
+        {"AutoModel": "classes.BertModel", "AutoConfig": "someone/code--classes.BertConfig"},
+        {"AutoConfig": "classes.BertConfig"},
+    ],
+)
+def test_own_code_under_a_stock_name_is_refused(with_code, auto_map):
+    edit(with_code("", "bert") / "config.json", auto_map=auto_map)
+    with pytest.raises(InputError, match=r"(?s)own for Bert.*--trust-remote-code"):
+        built("own")
 
 
 def test_a_model_that_transformers_has_taken_in_needs_no_trust():

@@ -10,6 +10,7 @@ import onnxport
 import onnxport_runner
 from onnxport_runner import BadFile
 from onnxport_runner.cli import main
+from onnxport_runner.texts import entries_in
 
 TEXTS = ["one, with a comma", 'café and a "quote"']
 
@@ -51,6 +52,41 @@ def scores(predict):
 def test_a_table_gives_the_answers_to_its_texts(predict, scores, name, content):
     Path(name).write_bytes(content.encode())
     assert predict(name)[:2] == (0, scores)
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('id\ttext\n1\t"Great\n2\tfine\n3\ta 12"\n', ['"Great', "fine", 'a 12"']),
+        ('id\ttext\n1\t"Great" film\n2\t"open\n3\tlast', ['"Great" film', '"open', "last"]),
+        ('id\ttext\n1\t"two\nlines"\n2\t"a ""b"""', ["two\nlines", 'a "b"']),
+        ('text\nGood; but, slow\nsee you;\n"a,\nb"', ["Good; but, slow", "see you;", "a,\nb"]),
+        ("id,text,label\n1,good, but slow,\n2,fine,\n", [None, "fine"]),
+        ('id,text\n1,"open\n2,fine\n', [None, "fine"]),
+        ("Reviews,,\n\n,text,label\n0,fine,1", ["fine"]),
+    ],
+)
+def test_each_row_is_read_whole_or_is_an_error(content, texts):
+    Path("a.tsv").write_text(content)
+    found = [text for _, text in entries_in(Path("a.tsv"))]
+    assert [None if isinstance(text, BadFile) else text[0] for text in found] == texts
+
+
+def test_a_row_that_holds_the_word_is_no_header():
+    Path("a.csv").write_text("id,sentence,type\n1,fine,text\n2,good,image")
+    with pytest.raises(BadFile, match="no column named text"):
+        entries_in(Path("a.csv"))
+
+
+def test_a_table_of_labels_among_the_texts_is_left_out(predict, scores, classifier):
+    Path("texts").mkdir()
+    Path("texts/labels.csv").write_text("id,name\n0,good")
+    assert "--text-column" in predict("texts")[2]
+    Path("texts/a.txt").write_text("\n".join(TEXTS), "utf-8")
+    code, found, err = predict("texts")
+    assert (code, found) == (0, scores) and "labels.csv" in err
+    options = {"model": str(classifier.parent), "samples": "texts"}
+    assert "labels.csv" in str(onnxport.verify(classifier, "transformers", **options).notices)
 
 
 def test_another_column_must_be_named(predict, scores):

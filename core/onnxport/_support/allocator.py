@@ -11,9 +11,9 @@ _LARGEST_REUSED_BYTES = 2**27
 
 
 def reuse_large_blocks() -> None:
-    """glibc hands each large tensor back to the kernel, which then clears the pages of the next.
+    """Make glibc keep large freed blocks for the next tensor.
 
-    For a model on volumes, that is a tenth of the run.
+    Otherwise the kernel clears the pages of each. For a model on volumes, that is a tenth of a run.
     """
     if platform.libc_ver()[0] == "glibc":
         for setting in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):

@@ -228,9 +228,10 @@ def _spawn(setup: _Setup, connection: Connection, output: IO[bytes] | None) -> p
     with tempfile.TemporaryFile() as stdin:
         ForkingPickler(stdin).dump((setup, inherited[0] if inherited else connection))
         stdin.seek(0)
-        # The caller may have put onnxport on its path by hand.
+        # The caller may have put libraries on its path by hand. Last, they hide no other.
         code = f"import sys; sys.path += sys.argv[1:]; import {__name__} as m; m._serve_spawned()"
         command = [sys.executable, "-P", "-c", code, str(Path(__file__).parents[2])]
+        command += map(os.path.abspath, sys.path)
         return psutil.Popen(command, stdin=stdin, stdout=output, stderr=output, pass_fds=inherited)
 
 

@@ -18,7 +18,10 @@ _MOST_BYTES_KEPT = 300_000_000
 
 
 class Resident:
-    """`start_up` imports what the child needs. If `may_fork` says so, a fork shares the imports."""
+    """Runs calls in one child process.
+
+    `start_up` imports what the child needs. If `may_fork` says so, a fork shares the imports.
+    """
 
     def __init__(self, start_up: Callable[[], None], may_fork: Callable[[], bool]) -> None:
         self._start_up, self._may_fork = start_up, may_fork
@@ -62,7 +65,7 @@ class Resident:
             self._child = None
 
 
-class Residence:
+class Keeper:
     """Shares one `Resident` among nested uses, and keeps it for the next run of this process."""
 
     def __init__(self, start_up: Callable[[], None], may_fork: Callable[[], bool]) -> None:

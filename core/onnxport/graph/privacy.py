@@ -6,6 +6,7 @@ new field or option is private until somebody lists it. The report has all that 
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 WITHHELD = "(withheld)"
@@ -45,3 +46,24 @@ def public(value: Any, place: str = "") -> Any:
     if isinstance(value, dict) and parent != "options":
         return {name: public(item, f"{place}.{name}".lstrip(".")) for name, item in value.items()}
     return WITHHELD
+
+
+def public_settings(settings: Mapping[str, Any], words: Collection[str] = ()) -> dict[str, Any]:
+    """Return those settings of a framework's config that may go into a file's metadata.
+
+    Numbers and switches stay. Text stays only under the keys in `words`, since any other may be a
+    path, or the address and key of a storage service.
+    """
+
+    def is_public(key: str, value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(is_public(key, item) for item in value)
+        return key in words or isinstance(value, int | float | Mapping | None)
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(cleaned, value))
+        return public_settings(value, words) if isinstance(value, Mapping) else value
+
+    plain = {key: v.tolist() if hasattr(type(v), "tolist") else v for key, v in settings.items()}
+    return {key: cleaned(value) for key, value in plain.items() if is_public(key, value)}

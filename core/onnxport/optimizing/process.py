@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from onnxport._support import children
-from onnxport._support.resident import Residence, Resident
+from onnxport._support.resident import Keeper, Resident
 from onnxport.errors import brief
 
 WORKER = "onnxport.optimizing.worker"
@@ -54,5 +54,5 @@ def _apply(function: str, source: Path, destination: Path) -> str | None:
     return None
 
 
-OPTIMIZER_PROCESS = Residence(_start_up, _has_imported_passes)
+OPTIMIZER_PROCESS = Keeper(_start_up, _has_imported_passes)
 shared_process = OPTIMIZER_PROCESS.shared

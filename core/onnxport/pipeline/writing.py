@@ -63,11 +63,11 @@ def _needs_config(path: Path, config: str, result: Result) -> bool:
     batch = triton.batch_axis(result)
     if reason := triton_config.misfit(edited, config, batch.max if batch else None):
         raise InputError(
-            f"{path} has your edits, and does not fit the new file: {reason}.",
+            f"{path} may hold your edits, and does not fit the new file: {reason}.",
             "Correct it, or move it away and copy your edits into the new one.",
         )
     tf32 = "" if "use_tf32" in edited else " It leaves TF32 on, which is less exact on a GPU."
-    context.notice(f"{path} is kept, since it has your edits and fits the new file.{tf32}")
+    context.notice(f"{path} is kept, since it may hold your edits, and fits the new file.{tf32}")
     return False
 
 

@@ -174,7 +174,7 @@ def loss(probes: Sequence[Probe], answers: Answers, layouts: Sequence[OutputLayo
 
 
 def loss_on_one(probe: Probe, answers: Answers, layouts: Sequence[OutputLayout]) -> float:
-    """The same for a single probe that is unlike the samples, as in its size."""
+    """Return the loss on a single probe that is unlike the samples, as in its size."""
     total = 0.0
     for index, layout in enumerate(layouts):
         _, pairs = comparable([probe], answers, index)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxport._support import children
 from onnxport._support.allocator import reuse_large_blocks
-from onnxport._support.resident import Residence
+from onnxport._support.resident import Keeper
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
 from onnxport.spec import Array
 
@@ -42,7 +42,7 @@ def _may_fork() -> bool:
     return children.is_child() and _SESSION in sys.modules and not uses_gpu
 
 
-RUNTIME_PROCESS = Residence(_start_up, _may_fork)
+RUNTIME_PROCESS = Keeper(_start_up, _may_fork)
 
 
 class ChildSession:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import json
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ import onnxruntime
 from onnxport._runner import providers
 from onnxport._support.dtypes import BFLOAT16, as_real
 from onnxport._support.files.names import native_name
+from onnxport._support.timing import time_calls
 from onnxport.errors import InputError, Suggestion, brief
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
 from onnxport.spec import Array
@@ -46,7 +46,10 @@ class Settings:
 
 
 class Session:
-    """Raises `CannotLoad` for a bad file, and `InputError` for a bad provider or library."""
+    """A file that is loaded in ONNX Runtime, in this process.
+
+    Raises `CannotLoad` for a bad file, and `InputError` for a bad provider or library.
+    """
 
     def __init__(self, settings: Settings, model: Path | bytes) -> None:
         options, self._provider = _options(settings), settings.provider
@@ -76,12 +79,7 @@ class Session:
         return outputs
 
     def time_calls(self, inputs: Sequence[Array], seconds: float, fewest: int) -> list[float]:
-        """Run for some seconds, and at least so many times. Return the time of each call."""
-        end, times = time.perf_counter() + seconds, list[float]()
-        while (started := time.perf_counter()) < end or len(times) < fewest:
-            self.infer(inputs)
-            times.append(time.perf_counter() - started)
-        return times
+        return time_calls(lambda: self.infer(inputs), seconds, fewest)
 
     def output_shapes(self) -> list[list[int | str | None]]:
         """Return the shapes of the outputs, with the sizes that the runtime infers filled in."""

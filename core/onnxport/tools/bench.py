@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnxport._support import context
+from onnxport._support.timing import time_calls
 from onnxport.building.inputs.draw import draw
 from onnxport.building.inputs.plan import Plan, require_within_limit
 from onnxport.building.inputs.syntax import DTYPES
@@ -153,14 +154,6 @@ def _warm(runner: _Runner, sizes: dict[str, int], threads: int, stack: ExitStack
     return timer
 
 
-def _time_calls(call: Callable[[], object], seconds: float, fewest: int) -> list[float]:
-    end, times = time.perf_counter() + seconds, list[float]()
-    while (started := time.perf_counter()) < end or len(times) < fewest:
-        call()
-        times.append(time.perf_counter() - started)
-    return times
-
-
 def _file(path: Path, provider: str, options: Options) -> list[_Runner]:
     """In the installed ONNX Runtime, and on each target."""
     model = opening.open_file(path)
@@ -212,7 +205,14 @@ def _model(model: PreparedModel, stack: ExitStack) -> _Runner:
     def prepare(sizes: dict[str, int], threads: int, timing: ExitStack) -> Timer:
         torch.set_num_threads(threads)
         timing.enter_context(moved_to(model.device, model.program))
-        return partial(_time_calls, partial(model.program.run, model.draw(sizes, 0), model.device))
+        call = partial(model.program.run, model.draw(sizes, 0), model.device)
+        # Watching each operator for a GPU's name slows PyTorch, so only a model that needs it pays.
+        model.program.redirects_gpu_code = False
+        try:
+            call()
+        except Exception:
+            model.program.redirects_gpu_code = True
+        return partial(time_calls, call)
 
     size = sum(tensor.nbytes for tensor in (*model.program.parameters(), *model.program.buffers()))
     return _Runner("PyTorch", size, model.plan, prepare)

@@ -9,6 +9,7 @@ from torch import Tensor
 import onnxport
 from onnxport import Axis, InputError, Inputs
 from onnxport_mmocr import images, steps
+from onnxport_mmocr._openmmlab import pipelines
 from onnxport_mmocr.building import Built
 from onnxport_mmocr.options import Options
 
@@ -30,7 +31,7 @@ def wrap(built: Built, options: Options) -> onnxport.Model:
     image = images.image_input(built, options, Axis("batch"), *images.spatial_axes(built, options))
     json_types = (int, float, str, tuple, list)
     settings = {k: v for k, v in vars(head.postprocessor).items() if isinstance(v, json_types)}
-    postprocessor = {"type": type(head.postprocessor).__name__, **settings}
+    postprocessor = pipelines.public({"type": type(head.postprocessor).__name__, **settings})
     return onnxport.Model(
         Detector(built, options),
         metadata={**images.metadata(built, options), "postprocessor": postprocessor},

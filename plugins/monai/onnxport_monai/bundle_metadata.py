@@ -113,16 +113,14 @@ def for_consumers(
         for kind, keys in _FACTS.items():
             if kind in name:
                 facts |= {fact: read(step[key]) for fact, key in keys.items() if key in step}
-        settings = {
-            key: value
-            for key, value in step.items()
-            if key[0] != "_" and key not in ("keys", "transforms")
-        }
+        if "Intensity" not in name:
+            continue
+        own = [key for key in step if key[0] != "_" and key not in ("keys", "transforms")]
+        settings = onnxport.public_settings({key: read(step[key]) for key in own})
         if re.match("ScaleIntensityRanged?$|ScaleIntensityRangeD$", name):
-            facts["intensity_window"] = {key: read(value) for key, value in settings.items()}
-        elif "Intensity" in name:
-            transform = {name: {key: read(value) for key, value in settings.items()}}
-            facts.setdefault("intensity_transforms", []).append(transform)
+            facts["intensity_window"] = settings
+        else:
+            facts.setdefault("intensity_transforms", []).append({name: settings})
     if isinstance(facts["patch_size"], int):
         facts["patch_size"] = [facts["patch_size"]] * len(first.size)
     if is_fixed and (own := facts["patch_size"]) != list(first.size):

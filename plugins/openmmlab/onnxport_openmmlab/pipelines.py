@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import signature
 from typing import Any
 
+import onnxport
+
 Step = dict[str, Any]
 Transform = dict[str, Any]
 Translator = Callable[..., list[Step] | None]
@@ -14,7 +16,7 @@ Translator = Callable[..., list[Step] | None]
 _WORDS = {
     *("type", "input_format", "color_type", "interpolation", "backend", "imdecode_backend"),
     *("decoding_backend", "mode", "padding_mode", "direction", "out_of_bound_opt", "dataset"),
-    *("feats", "keys", "resize_type", "condition"),
+    *("feats", "keys", "resize_type", "condition", "text_repr_type", "rescale_fields"),
 }
 """The settings whose text is one of the framework's own words."""
 
@@ -48,26 +50,11 @@ def translated(pipeline: Sequence[Transform], translators: Mapping[str, Translat
 
 
 def public(transform: Transform) -> dict[str, Any]:
-    """Return the settings that may go into a file.
-
-    Other text than that of `_WORDS` may be a path, or the address and key of a storage service.
-    """
-
-    def is_public(key: str, value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return all(is_public(key, item) for item in value)
-        return key in _WORDS or isinstance(value, int | float | Mapping | None)
-
-    def cleaned(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(cleaned, value))
-        return public(dict(value)) if isinstance(value, Mapping) else value
-
-    return {
-        key: cleaned(value)
-        for key, value in transform.items()
-        if is_public(key, value) and not key.endswith(("_args", "_mapping"))
+    """Return the settings that may go into a file."""
+    own = {
+        key: value for key, value in transform.items() if not key.endswith(("_args", "_mapping"))
     }
+    return onnxport.public_settings(own, _WORDS)
 
 
 def missing(name: str) -> Step:

@@ -6,9 +6,12 @@ for the model's type. The weights then load, and the answers are those of anothe
 
 from __future__ import annotations
 
+import ast
 import re
+import sys
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
@@ -91,9 +94,8 @@ def _is_built_from_auto_map(source: Source, built: Any, entry: Any) -> bool:
     An entry is a `module.Class`, or several of them for the backends.
     """
     paths = entry.values() if isinstance(entry, Mapping) else entry
-    names = [
-        p.rpartition(".")[2] for p in ([paths] if isinstance(paths, str) else paths or ()) if p
-    ]
+    paths = [path for path in ([paths] if isinstance(paths, str) else paths or ()) if path]
+    names = [path.rpartition(".")[2] for path in paths]
     if not names:
         return False
     actual, is_trusted = type(built).__name__, source.options.trust_remote_code
@@ -105,11 +107,43 @@ def _is_built_from_auto_map(source: Source, built: Any, entry: Any) -> bool:
             "Export that class with --plugin generic.",
         )
     if not is_trusted:
+        if not _was_taken_in(source, built, paths):
+            raise own_code_error(source.name, f"code of its own for {names[-1]}")
         notice(
             f"The code that comes with {source.name} was not run, since transformers has classes "
             "of the same names. --trust-remote-code runs it in their place."
         )
     return True
+
+
+def _was_taken_in(source: Source, built: Any, paths: list[str]) -> bool:
+    """Whether the code is older than the stock class of its name, and so is no change to that one.
+
+    Such a model needed a config class of its own, and its code cannot use the stock classes.
+    """
+    is_model = isinstance(built, transformers.PreTrainedModel)
+    if is_model and "AutoConfig" not in _auto_map(source.config):
+        return False
+    home = type(built).__module__.split(".")
+    family = {type(built).__name__}
+    if home[:2] == ["transformers", "models"]:
+        family |= {*sys.modules[".".join(home[:3])].__all__, ".".join(home[:3])}
+    # A path with two hyphens is in another repository, which is not fetched without trust.
+    files = [source.file(f"{path.rpartition('.')[0]}.py") for path in paths if "--" not in path]
+    with source.loading("code"):
+        return not any(family & _used_of_transformers(file) for file in files if file)
+
+
+def _used_of_transformers(file: Path) -> set[str]:
+    """Return the names and the packages of transformers that the code uses, without running it."""
+    used = set()
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("transformers"):
+            package = ".".join(str(node.module).split(".")[:3])
+            used |= {package, *(alias.name for alias in node.names)}
+        elif isinstance(node, ast.Attribute) and ast.unparse(node).startswith("transformers."):
+            used.add(node.attr)
+    return used
 
 
 def _auto_map(config: Any) -> Mapping[str, Any]:

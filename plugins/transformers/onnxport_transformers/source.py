@@ -86,13 +86,19 @@ class Source:
         classes.require_named_config(self, config)
         return config
 
-    def settings(self, name: str) -> Any:
-        """The contents of a JSON file of the model, or None if it has no such file."""
+    def file(self, name: str) -> Path | None:
+        """Fetch a file of the model. Returns None if it has no such file."""
         with self.loading(name):
             found = transformers.utils.cached_file(
                 self.name, name, revision=self.commit, _raise_exceptions_for_missing_entries=False
             )
-            return json.loads(Path(found).read_bytes()) if found else None
+        return Path(found) if found else None
+
+    def settings(self, name: str) -> Any:
+        """The contents of a JSON file of the model, or None if it has no such file."""
+        found = self.file(name)
+        with self.loading(name):
+            return json.loads(found.read_bytes()) if found else None
 
     def model(self, class_name: str) -> Any:
         """Load the model with that class of transformers, which is usually an auto class."""

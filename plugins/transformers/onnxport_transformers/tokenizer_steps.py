@@ -44,7 +44,7 @@ _TRIED_TOKENS = 500
 
 
 def tokenize_step(tokenizer: Any, fills_gaps: bool) -> Step:
-    """Call the tokenizer first, since some set their language's tokens only then."""
+    """Return the tokenizer's step. Call it first, since some set a language's tokens only then."""
     step = _step("tokenize", tokenizer, unrelated=_DECODING)
     if step["kind"] == "missing":
         return step

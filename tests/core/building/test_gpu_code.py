@@ -15,6 +15,7 @@ ON_A_GPU = {
     "a keyword": lambda y: y + torch.arange(5.0, device="cuda"),
     "get_device": lambda y: y + OFFSETS.to(y.get_device()),
     "a type": lambda y: y.type(torch.cuda.FloatTensor) + torch.cuda.FloatTensor([0, 1, 2, 3, 4]),
+    "isinstance": lambda y: y if isinstance(y, torch.cuda.FloatTensor) else y + OFFSETS,
     "current_device": lambda y: y + OFFSETS.to(torch.cuda.current_device()),
 }
 

@@ -39,6 +39,17 @@ def test_int8_is_right_on_columns_like_those_of_the_example(rows, column):
     assert r2(model, table(500, column)) > 0.98
 
 
+@pytest.mark.parametrize(
+    "row", [[230, 0.02, 0.3, 0.01, 0.2], [54, 1, 140, 239, 0, 1, 160, 0, 1.2, 2, 0, 2, 1]]
+)
+def test_a_short_row_within_the_range_of_pixels_is_no_noise(row):
+    example = torch.tensor([row])
+    model = nn.Sequential(nn.Linear(len(row), 64), nn.ReLU(), nn.Linear(64, 3)).eval()
+    model[0].weight.data /= example.where(example > 0, 1)
+    export(model, example, precision="int8")
+    assert r2(model, example * (1 + 0.2 * torch.randn(200, len(row)))) > 0.98
+
+
 def test_the_example_counts_beside_samples_that_are_unlike_it():
     model = tabular()
     np.save("noise.npy", torch.randn(64, 16))

@@ -1,6 +1,8 @@
 """A crash of ONNX Runtime is a failed attempt, and never the end of the caller's process."""
 
 import copy
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -45,3 +47,17 @@ def test_a_crash_on_every_attempt_is_an_error(crash_runtime):
     with pytest.raises(onnxport.OnnxportError, match=r"ONNX Runtime.*as it loaded the file"):
         export(Net(), exporter="torchscript")
     assert not Path("model.onnx").exists()
+
+
+def test_the_child_finds_libraries_that_the_caller_put_on_its_path():
+    """Outside the virtual environment, Python finds none of them by itself."""
+    script = """if True:
+        import site, sys
+        for folder in sys.argv[1:]:
+            site.addsitedir(folder)
+        import onnxport, torch
+        assert onnxport.export(torch.nn.Linear(3, 2), torch.randn(2, 3), "model.onnx").verified
+    """
+    command = [sys._base_executable, "-I", "-c", script, *sys.path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]

@@ -52,10 +52,13 @@ def is_report(path: Path) -> bool:
 
 
 def is_junit_xml(path: Path) -> bool:
+    """Whether it has the form that a batch writes: one suite, which names each case's class."""
     try:
-        return ElementTree.fromstring(_content(path)).tag == "testsuites"
+        root = ElementTree.fromstring(_content(path))
     except ElementTree.ParseError:
         return False
+    classes = {case.get("classname") for case in root.iter("testcase")}
+    return root.tag == "testsuites" and len(root) == 1 and classes <= {root[0].get("name")}
 
 
 def _content(path: Path) -> bytes:

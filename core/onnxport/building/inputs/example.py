@@ -24,6 +24,8 @@ _LEAST_SPREAD = 0.1
 """A value that was seen only once is taken to vary by at least this share of itself."""
 _CHANCE_GAP = 2.5
 """The Kolmogorov-Smirnov statistic, which true noise exceeds once in 100,000 times."""
+_FEWEST_FOR_NOISE = 128
+"""Fewer values cannot be told from noise: a short row of real measurements would pass for it."""
 
 
 def example_feed(plan: Plan, seed: int) -> Feed | None:
@@ -73,6 +75,8 @@ def _as_bytes(images: Array, spec: Input) -> Array:
 def _is_filler(array: Array) -> bool:
     if not array.size or not array.any() or (array == 1).all():
         return True
+    if array.size < _FEWEST_FOR_NOISE:
+        return False
     values = np.sort(array.real.astype(np.float64), axis=None)
     low, high = values[0], values[-1]
     shares = [values / end for end in (1, 255) if 0 <= low <= high <= end and high > end / 255]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport._runner import pipeline
+from onnxport._runner import pipeline, texts
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport._support.dtypes import numpy_dtype
@@ -59,12 +59,13 @@ def read_samples(
     samples, skipped = [], []
     for found, contents in _walk(path, partial(_read, plan=plan, steps=steps), set()):
         name = found.relative_to(path).as_posix() if found != path else found.name
-        if contents is None:
+        has_texts = steps and steps.takes_text and steps.takes(found)
+        if contents is None or (has_texts and found != path and texts.is_other_table(found)):
             skipped.append(name)
             continue
         context.file_read(found)
         entries = [(name, found, contents)]
-        if steps and steps.takes_text and steps.takes(found):
+        if has_texts:
             entries = [
                 (f"{name}:{line}", file, _raw(file, plan, steps, f"{found}:{line}") or [])
                 for line, file in each_text_as_a_file(found, store.folder)

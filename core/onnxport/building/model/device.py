@@ -64,7 +64,7 @@ def redirected_to(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def while_building() -> AbstractContextManager[Any]:
-    """Where there is a GPU the model is built as written, and taken off it afterwards."""
+    """Keep the model's constructor on the CPU. With a GPU, it is moved there afterwards instead."""
     return nullcontext() if torch.cuda.device_count() else GpuRedirect(_CPU)
 
 
@@ -93,7 +93,7 @@ def take_off_gpu(tensors: Iterable[Tensor]) -> None:
 
 @contextmanager
 def gpu_code_allowed() -> Iterator[None]:
-    """Lasts for a run. Afterwards, the caller's tensors are on their GPU again."""
+    """Let code for a GPU run on the CPU. Afterwards, the caller's tensors are on the GPU again."""
     with ExitStack() as stack:
         taken: list[tuple[Tensor, Tensor]] = []
         stack.callback(_taken_off_gpu.reset, _taken_off_gpu.set(taken))
@@ -107,10 +107,28 @@ def gpu_code_allowed() -> Iterator[None]:
                 tensor.data = data
 
 
+class _GpuTensorType(type):
+    """Stands for `torch.cuda.FloatTensor` or its like. It makes tensors on the CPU.
+
+    The CPU's own type would not do, since `isinstance` would then find every tensor on a GPU.
+    """
+
+    is_cuda = True
+    on_cpu: Any
+
+    @property
+    def dtype(cls) -> torch.dtype:
+        return cls.on_cpu.dtype
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.on_cpu(*args, **kwargs)
+
+
 def _stand_ins() -> dict[str, Callable[..., Any]]:
     """Return what replaces the parts of `torch.cuda` that raise on a machine without a GPU."""
+    names = [f"{name}Tensor" for name in _TENSOR_TYPES]
     return {
-        **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _TENSOR_TYPES},
+        **{name: _GpuTensorType(name, (), {"on_cpu": getattr(torch, name)}) for name in names},
         "current_device": lambda: 0,
         "set_device": lambda device: None,
         "synchronize": lambda device=None: None,

@@ -49,6 +49,7 @@ class Program(nn.Module):
         self.signature = signature
         self.around = around
         self.training = False
+        self.redirects_gpu_code = True
 
     @property
     def output_names(self) -> list[str]:
@@ -84,7 +85,7 @@ class Program(nn.Module):
         args, kwargs = self.signature.arguments.filled(values)
         given = ArgumentSnapshot([*args, *kwargs.values()])
         try:
-            with redirected_to(tensors[0].device):
+            with redirected_to(tensors[0].device) if self.redirects_gpu_code else nullcontext():
                 returned = self.model(*args, **kwargs)
             return flatten(returned)
         finally:

@@ -13,7 +13,7 @@ from onnxport.exporting.rewrites.table import Target, rewrite
 
 @rewrite("embedding", "an embedding with max_norm")
 def _embedding(target: Target, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`functional.embedding` passes all its options on as keywords, however it was called."""
+    """Look up with `max_norm`, without writing to the table. Its options come as keywords."""
     if kwargs.get("max_norm") is None:
         return NotImplemented
     return functional.embedding(input, _shrunk(weight, kwargs), **_without_limit(kwargs))
@@ -21,7 +21,7 @@ def _embedding(target: Target, input: Tensor, weight: Tensor, *args: Any, **kwar
 
 @rewrite("embedding_bag", "a bag of embeddings")
 def _embedding_bag(target: Target, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Both exporters write a loop over the bags, and ONNX Runtime crashes on dynamo's."""
+    """Reduce the bags without the exporters' loop, on which ONNX Runtime may crash."""
     has_limit = kwargs.get("max_norm") is not None
     table = _shrunk(weight, kwargs) if has_limit else weight
     if input.ndim == 2 and not input.is_nested and kwargs.get("padding_idx") is None:
