@@ -42,7 +42,8 @@ def reader_s_files(net):
 )
 def test_the_commands_of_a_page_work_in_order(cli, reader_s_files, write, page):
     for block in blocks(page, "(?:python|yaml)"):
-        if named := re.match(r"# (\S+)\n", block):
+        named = re.match(r"# (\S+)\n", block)
+        if named and f"--save-recipe {named[1]}" not in " ".join(commands(page)):
             write(named[1], block)
     if page == "verification.md":
         cli(f"{NET_LINE} -o net.onnx")

@@ -84,7 +84,9 @@ def test_the_polygons_are_those_of_the_inferencer():
     sizes = {"static": True, "dynamic": ["height,96..192", "width,96..192"]}
     result = run(DBNET, cfg_options=SMALL_DBNET, with_preprocessing=True, **sizes)
     assert result.answers.checked == 1
-    assert any("title.png" in caveat for caveat in result.verification.caveats)  # It is too flat.
+    assert "title.png" in str(result.notices)  # It is too flat.
+    assert "1 files were not checked" in str(result.verification.caveats)
+    assert b"title.png" not in Path("model.onnx").read_bytes()
     answer = onnxport_runner.load("model.onnx")("lines/short.jpg")
     assert len(answer["polygons"]) == len(answer["scores"]) > 0
 

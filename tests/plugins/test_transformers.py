@@ -220,7 +220,8 @@ def test_other_processors_and_images_are_followed(auto_class, model_type, config
     Path("photos").mkdir()
     coffee = Image.fromarray(skimage.data.coffee()[:333, :401])
     coffee.convert("P").save("photos/palette.png", transparency=3)
-    Image.fromarray(np.asarray(coffee.convert("L"), np.uint16) * 250).save("photos/deep.png")
+    # transformers cuts 16 bits off at 255, and an image that is all white shows no fault.
+    Image.fromarray(np.asarray(coffee.convert("L"), np.uint16) * 2).save("photos/deep.png")
     result = onnxport.run("transformers", model=model_type, samples="photos", output="model.onnx")
     assert result.answers.checked == 2
 

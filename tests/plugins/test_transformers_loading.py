@@ -20,6 +20,7 @@ from onnxport_transformers import Options, build_model, heads, sentences
 from transformers_folders import TEXTS, edit, exported, saved
 
 CLASSIFIER = "ForSequenceClassification"
+OWN_BODY = {"AutoModel": "classes.OwnBody"}
 PHOTO = skimage.data.coffee()[:333]
 OWN_CODE = """
     import sentence_transformers.sentence_transformer.modules as modules
@@ -41,7 +42,7 @@ OWN_CODE = """
         pass
 
     class OwnBody(transformers.BertModel):
-        pass
+        config_class = OwnConfig
 
     class OwnTokenizer(transformers.PreTrainedTokenizerFast):
         pass
@@ -104,8 +105,8 @@ def test_a_head_of_its_own_is_refused_and_then_exported_on_trust(with_code):
 @pytest.mark.parametrize(
     ("model", "file", "auto_map", "is_followed"),
     [
-        (("", "bert"), "config", {"AutoModel": "classes.OwnBody"}, True),
-        (("", "bert"), "config", {"AutoConfig": "classes.OwnConfig"}, None),
+        (("", "bert"), "config", OWN_BODY, True),
+        (("", "bert"), "config", {"AutoConfig": "classes.OwnConfig", **OWN_BODY}, True),
         (("", "bert"), "tokenizer_config", {"AutoTokenizer": [None, "classes.OwnTokenizer"]}, None),
         ((CLASSIFIER, "bert"), "tokenizer_config", ["classes.OwnTokenizer", None], None),
         (("", "vit"), "preprocessor_config", {"AutoImageProcessor": "classes.OwnImages"}, False),

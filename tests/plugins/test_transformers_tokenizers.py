@@ -123,8 +123,9 @@ def test_logic_that_no_probe_would_meet_makes_a_step_missing():
 def test_of_transformers_own_tokenizers_only_those_with_other_logic_are_missing():
     ordinary = """Bert DistilBert Roberta XLMRoberta MPNet Albert DebertaV2 GPT2 GPTNeoX T5 Llama
         CodeLlama CodeGen Qwen2 Gemma Whisper MBart Nllb Pegasus Luke"""
+    needed = {"MPNet": [{"[UNK]": 0}], "Pegasus": [[("<pad>", 0.0), ("<unk>", 0.0)]]}
     for name in ordinary.split():
-        pieces = [{"[UNK]": 0}] if name == "MPNet" else []
+        pieces = needed.get(name, [])
         assert missing_steps(getattr(transformers, f"{name}Tokenizer")(*pieces)) == [], name
     assert missing_steps(transformers.CLIPTokenizer()) == ["CLIPTokenizer.decode"]
     with_entities = transformers.LukeTokenizer(task="entity_classification")

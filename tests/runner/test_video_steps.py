@@ -53,5 +53,5 @@ def test_a_file_that_is_no_video_is_refused():
     decode, data = parse_step({"kind": "decode_video"}, 1), Data("whole.mp4")
     decode.apply(data)
     assert (data.frame_count, data.frame_rate) == (45, 25)
-    with pytest.raises(BadFile, match="damaged"):
+    with pytest.raises(BadFile, match="cut short"):
         decode.apply(Data("cut.mp4"))

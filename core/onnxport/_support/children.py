@@ -132,7 +132,7 @@ class Child:
         deadline = time.monotonic() + timeout
         while self._answer is None:
             # A grandchild may hold the pipe open, so the end of the pipe is not the only sign.
-            has_ended = self._exit_code(timeout=0) is not None
+            has_ended = self._has_ended()
             if self._connection.poll(min(max(deadline - time.monotonic(), 0), 0.1)):
                 self._receive()
             elif has_ended:
@@ -190,6 +190,13 @@ class Child:
         if code is not None and code < 0:
             return Outcome(error=Crashed(signal.strsignal(-code), -code))
         return Outcome(error=Crashed(f"exit {code}"))
+
+    def _has_ended(self) -> bool:
+        # A `wait` that times out leaves a reference cycle, which holds all the callers' tensors.
+        try:
+            return self._process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
 
     def _exit_code(self, timeout: float) -> int | None:
         """None while the process runs."""

@@ -66,7 +66,6 @@ def started(line, prepare):
         os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
         sys.stderr = os.fdopen(2, "w", buffering=1)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        process._shared.set(None)
         process.import_passes()
         prepare()
         main(line.split())

@@ -40,7 +40,7 @@ def test_a_file_of_ours_shows_its_contract_origin_and_check_without_torch(cli, n
     command = [sys.executable, "-X", "importtime", "-m", "onnxport", "inspect", "model.onnx"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert " torch\n" not in done.stderr and " onnx\n" in done.stderr
-    for part in ("[batch, 3, height, 32], 0 to 255", "1 Conv", "best.pt", "verified", "tried at"):
+    for part in ("[batch, 3, height, 32], 0 to 255", "1 Conv", "sha256", "verified", "tried at"):
         assert part in done.stdout
     assert outputs_of_its_code(done.stdout)[0].shape[1] == 5
     assert json.loads(cli("inspect model.onnx --json")[1])["record"]["status"] == "verified"
@@ -129,5 +129,5 @@ def test_doctor_names_what_is_missing_and_its_cure(write):
     assert done.returncode == 1
     assert {name for name in found if not found[name]["is_good"]} == {"onnxruntime", "plugin sick"}
     assert "pip install absent_framework" in found["plugin sick"]["fix"]
-    assert "pip install onnxruntime-gpu" in found["onnxruntime"]["fix"]
+    assert "pip install 'onnxruntime-gpu[cuda,cudnn]'" in found["onnxruntime"]["fix"]
     assert "torch 2." in found["plugin generic"]["words"]
