@@ -117,8 +117,9 @@ def answer_gate(
             masks = [answer.pop("mask")] if "mask" in answer else []
             has_channels = bool(masks) and state.values.shape[1] > 1
             expected[file] = _Kept(answer | {"has_channels": has_channels}, store.keep(masks))
-    gate = AnswerGate(steps, takes, labels, expected)
-    return gate if gate._measure else None
+            if not task_measure(expected[file].whole()):  # Such as the network's bare outputs.
+                return None
+    return AnswerGate(steps, takes, labels, expected)
 
 
 def on_answers(requirements: list[Requirement], asked: float | None) -> list[Requirement]:
