@@ -28,7 +28,7 @@ def _embedding_bag(target: Target, input: Tensor, weight: Tensor, *args: Any, **
         rows = functional.embedding(input, table)
         if (factors := kwargs.get("per_sample_weights")) is not None:
             rows = rows * factors.unsqueeze(-1)
-        return {"sum": rows.sum, "mean": rows.mean, "max": rows.amax}[kwargs["mode"]](1)
+        return getattr(rows, "amax" if kwargs["mode"] == "max" else kwargs["mode"])(1)
     if not has_limit:
         return NotImplemented
     return functional.embedding_bag(input, table, **_without_limit(kwargs))
