@@ -14,7 +14,7 @@ from onnxport.graph import store
 from onnxport.options import Options
 from onnxport.precision import half, ranges
 from onnxport.precision.int8.blocks import blocks_of
-from onnxport.precision.int8.dynamic import dynamic_nodes, dynamic_settings, weight_of
+from onnxport.precision.int8.dynamic import dynamic_nodes, dynamic_settings, reading_raw, weight_of
 from onnxport.precision.int8.static import StaticInt8
 from onnxport.precision.islands import Block, each_alone
 from onnxport.precision.positions import position_nodes
@@ -70,12 +70,14 @@ def choices_for(
     method: str,
     calibration: Sequence[Probe],
     further: Sequence[Probe],
+    unseen_columns: Sequence[bool],
     options: Options,
 ) -> Choices:
+    """`unseen_columns` tells for each input whether it is a table whose real values are unknown."""
     if method == "fp16":
         choices = _for_fp16(source, [*calibration, *further], options)
     elif method == "dynamic":
-        choices = _for_dynamic_int8(source, options)
+        choices = _for_dynamic_int8(source, unseen_columns, options)
     else:
         choices = _for_static_int8(source, calibration, options)
     if not choices.blocks:
@@ -95,15 +97,24 @@ def _for_fp16(source: Source, probes: Sequence[Probe], options: Options) -> Choi
     return Choices(half.settings(source, out_of_range | positions), blocks, out_of_range, positions)
 
 
-def _for_dynamic_int8(source: Source, options: Options) -> Choices:
+def _for_dynamic_int8(source: Source, unseen_columns: Sequence[bool], options: Options) -> Choices:
     nodes = dynamic_nodes(source, is_portable=bool(options.target_runtimes))
+    inputs = zip(source.model.graph.input, unseen_columns, strict=False)
+    raw = reading_raw(source.model.graph, {value.name for value, unseen in inputs if unseen})
+    if spared := [node for node in nodes if node.name in raw]:
+        why = "Only --samples show whether one scale suits all the columns of the input."
+        nodes = [node for node in nodes if node.name not in raw]
+        if not nodes:
+            raise InputError(f"Every layer reads the input itself. {why}", "Pass a few hundred.")
+        names = listing([layer.name for layer in source.layers(spared)], 3)
+        context.notice(f"The first layers stay in float32, and are not counted: {names}. {why}")
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in source.model.graph.initializer}
     weights = {node.name: sizes[weight_of(node)] for node in nodes}
     blocks = [
         replace(block, cost=max(sum(weights[name] for name in block.layers[0].nodes), 1))
         for block in each_alone(source.layers(nodes))
     ]
-    return Choices(dynamic_settings(source, nodes), blocks)
+    return Choices(dynamic_settings(source, nodes, raw), blocks)
 
 
 def _for_static_int8(source: Source, calibration: Sequence[Probe], options: Options) -> Choices:

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from onnxport.comparing import measures
 from onnxport.comparing.measures import Pair
 from onnxport.precision.channels import OutputLayout, Part, PartError
 from onnxport.precision.comparable import can_be_compared, comparable
@@ -36,7 +39,7 @@ class SizeCheck:
 
     @property
     def probes(self) -> list[Probe]:
-        return [*self.sized.noise, *self.sized.all]
+        return [*self.sized.noise, *self.sized.all, *self.sized.batches]
 
     def problem(
         self, answers: Answers, held_out: Sequence[Probe], held_out_answers: Answers
@@ -61,6 +64,16 @@ class SizeCheck:
                 if all(faults):
                     sizes = probes[0].label or "the example's size"
                     return Problem(f"at {sizes}, {wanted.name} {faults[0]}", probes[0])
+        return self._problem_in_batches([answer_to[probe] for probe in self.sized.batches])
+
+    def _problem_in_batches(self, answers: Answers) -> Problem | None:
+        for wanted in self.outputs if answers else ():
+            probes, pairs = comparable(self.sized.batches, answers, wanted.output)
+            found = measures.agreement(wanted.measure, pairs)
+            if found is not None and found < wanted.required:
+                worst = probes[int(np.argmin(measures.agreement_of_each(wanted.measure, pairs)))]
+                score = f"{wanted.measure} {max(found, 0):.4f}, under {wanted.required:g}"
+                return Problem(f"on the samples at {worst.label}, {wanted.name} has {score}", worst)
         return None
 
 

@@ -111,7 +111,8 @@ def _for_embeddings(whole: Requirement, split: Split) -> Requirement:
     figure = round(1 - _EMBEDDING_SLACK * (1 - min(whole.required, REQUIRED["r2"])), 12)
     context.caveat(
         f"The gate needs {FEWEST_EMBEDDINGS} different held-out samples to compare the neighbours "
-        f"of {whole.name}, so it asks for r2 {figure:g} in their place."
+        f"of {whole.name}, so it asks for r2 {figure:g} in their place. "
+        "With --samples, more layers can usually be converted."
     )
     return replace(whole, measure="r2", required=figure, basis=Basis.FEW_EMBEDDINGS)
 

@@ -24,7 +24,7 @@ from onnxport.precision.gate import build_gate, layouts_of
 from onnxport.precision.islands import growing_choices, spread
 from onnxport.precision.missed import passing_agreement
 from onnxport.precision.paths import with_each_path
-from onnxport.precision.size_probes import probe_sizes
+from onnxport.precision.size_probes import holds_columns, in_batches, probe_sizes
 from onnxport.precision.source import Layer, Setting, Source, nodes_of
 from onnxport.precision.speed import speed_in, speed_on
 from onnxport.precision.split import count_samples, split_samples
@@ -65,6 +65,8 @@ def approximate(
     with _library_errors(), counting_elements(source, options) as cost_of:
         real = [] if split.is_generated and not model.plan.tensors else split.calibration
         sized = with_each_path(probe_sizes(baseline, real, cost_of), paths, method == "fp16")
+    if method == "dynamic":
+        sized = replace(sized, batches=in_batches(baseline, split.held_out))
     runtime, answers = OnnxRuntime.from_options(options), None
     task, example = task_of(model, split), example_check(baseline.probes, method == "static")
     if not (options.measure or task.is_answer):
@@ -77,7 +79,9 @@ def approximate(
     timed = partial(speed_in, runtime, exact.path, feed=feed)
     with _library_errors():
         further = [*gate.other_sizes.probes, *example.probes]
-        choices = choices_for(source, method, split.calibration, further, options)
+        is_blind = split.is_generated and not example.is_varied
+        unseen = [is_blind and holds_columns(spec) for spec in model.plan.specs]
+        choices = choices_for(source, method, split.calibration, further, unseen, options)
         search = partial(_search, choices=choices, options=options)
         runs = search(runner, timed=timed)
         passed = runs[-1].trial.passed

@@ -23,7 +23,7 @@ from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe, ProbeSet
 from onnxport.probing.sizes import SizeSurvey
 from onnxport.result import AxisInfo, ProbeKind
-from onnxport.spec import Array, Axis, Feed, Sizes
+from onnxport.spec import Array, Axis, Feed, Input, Sizes
 
 _BUDGET = 5e8
 """The most elements that the float tensors of one run may hold, on the way to a declared end."""
@@ -33,6 +33,8 @@ _CHEAP = 1e7
 _INPUTS_AT_A_CHEAP_SIZE = 3
 _OPEN_BATCH, _OPEN_LENGTH, _OPEN_SIDE = 16, 8192, 1024
 """How far an axis without an end is followed: a batch, a sequence, and one of several sides."""
+_LARGEST_BATCH, _BATCH_VALUES = 1024, 2**18
+"""The most rows and input values in one batch of held-out samples."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class SizeProbes:
     """The probes at each size, smallest first."""
     noise: list[Probe]
     """The verification's other probes. On these, only a failure, a shape or a NaN counts."""
+    batches: Sequence[Probe] = ()
+    """The held-out samples, joined into large batches. They must pass the gate as they do alone."""
 
     @property
     def all(self) -> list[Probe]:
@@ -86,6 +90,35 @@ def probe_sizes(
     by_size = sorted(maker.made.values(), key=lambda same: survey.plan.elements(same[0].sizes))
     # Without samples, the probes at each size are noise already.
     return SizeProbes(by_size, [p for p in noise if samples or p.kind is ProbeKind.VALUES])
+
+
+def in_batches(baseline: Baseline, held_out: Sequence[Probe]) -> list[Probe]:
+    """Join the samples into large batches, as tables and time series are usually scored.
+
+    Dynamic int8 has one scale for a whole batch, so one row with a large value coarsens all others.
+    """
+    plan, names = baseline.survey.plan, _batch_axes(baseline.survey)
+    if len(names) != 1 or not any(map(holds_columns, plan.specs)):
+        return []
+    (info,) = [info for info in baseline.axis_infos() if info.name == names[0]]
+    alike: dict[str, list[Probe]] = {}
+    for probe in held_out:
+        alike.setdefault(format_sizes({**probe.sizes, info.name: 1}), []).append(probe)
+    made = ProbeSet(baseline.probes.model, baseline.probes.store)
+    for probes in alike.values():
+        row = plan.elements({**probes[0].sizes, info.name: 1})
+        rows = min(info.max or _LARGEST_BATCH, _LARGEST_BATCH, _BATCH_VALUES // max(row, 1))
+        count = max(rows // max(1, *(probe.sizes[info.name] for probe in probes)), 1)
+        for start in range(0, len(probes), count):
+            if len(group := probes[start : start + count]) > 1:
+                sizes = {**group[0].sizes, info.name: sum(p.sizes[info.name] for p in group)}
+                made.add(ProbeKind.SIZE, format_sizes(sizes), sizes, _resized(group, plan, sizes))
+    return made.probes
+
+
+def holds_columns(spec: Input) -> bool:
+    """Whether the input is a table or a series, whose columns may have any scale."""
+    return "float" in spec.dtype and len(spec.shape) <= 3 and spec.pixels is None
 
 
 def _is_affordable(probe: Probe, survey: SizeSurvey, cost_of: Callable[[Feed], float]) -> bool:

@@ -34,9 +34,28 @@ def r2(model, values):
 @pytest.mark.parametrize(("rows", "column"), [(1, 3), (4, 0), (64, 15)])
 def test_int8_is_right_on_columns_like_those_of_the_example(rows, column):
     model = tabular(column)
-    result = export(model, table(rows, column), precision="int8")
-    assert not result.approximation.trials[0].passed
+    export(model, table(rows, column), precision="int8")
     assert r2(model, table(500, column)) > 0.98
+
+
+@pytest.mark.parametrize("inputs", [Input((Axis("batch"), 16)), torch.zeros(4, 16)])
+def test_int8_is_right_on_columns_that_nothing_has_shown(inputs):
+    model = tabular()
+    result = export(model, inputs, precision="int8")
+    assert "first layers stay in float32" in str(result.notices)
+    assert r2(model, table(500)) > 0.98
+
+
+def test_samples_that_pass_alone_must_pass_in_a_batch():
+    """One large row sets the scale of its whole batch."""
+    model, values = tabular(), torch.randn(1200, 16)
+    model[0].weight.data[:, 3] *= 25
+    values[::100, 3] = 200
+    np.save("samples.npy", values)
+    result = export(model, values[1:2], precision="int8", samples="samples.npy")
+    first = result.approximation.trials[0]
+    assert first.scores[0].margin > 0 and "on the samples at batch" in first.problem
+    assert r2(model, values) > 0.98
 
 
 @pytest.mark.parametrize(

@@ -206,7 +206,9 @@ def test_sequence_models_shrink(precision, kind):
     layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True).eval()
     recurrent = nn.LSTM(64, 128, batch_first=True)
     model = layer if kind == "transformer" else Lambda(lambda x: recurrent(x)[0], lstm=recurrent)
-    result = export(model, Input((Axis("batch"), 6, 64)), precision=precision)
+    stack(64, (6, 64))
+    inputs = Input((Axis("batch"), 6, 64))
+    result = export(model, inputs, precision=precision, samples="samples.npy")
     assert result.size_bytes < 0.65 * result.approximation.float32_bytes
     assert explained("model.onnx", model, stack(5, (6, 64))) > 0.99
 
@@ -241,7 +243,8 @@ def test_a_model_of_matrix_products_is_quantized_dynamically_without_samples():
     model = dense()
     result = export(model, VECTORS, precision="int8")
     assert result.approximation.quantization == "dynamic"
-    assert operators("model.onnx").count("MatMulInteger") == 2
+    # The first layer reads columns that nothing has shown.
+    assert [op for op in operators("model.onnx") if "MatMul" in op] == ["MatMul", "MatMulInteger"]
     assert explained("model.onnx", model, stack(9, (64,))) > 0.99
 
 
@@ -250,9 +253,9 @@ def test_a_layer_can_stay_out_of_dynamic_quantization():
     with torch.no_grad():
         model[0].weight[0] *= 3000
         model[1].weight[:, 0] /= 3000
-    assert export(model, VECTORS, precision="int8").approximation.trials[-1].float_layers == [
-        "/model/model.1/Gemm"
-    ]
+    stack(80, (64,))
+    result = export(model, VECTORS, precision="int8", samples="samples.npy")
+    assert result.approximation.trials[-1].float_layers == ["/model/model.1/Gemm"]
     assert operators("model.onnx").count("MatMulInteger") == 2
 
 
@@ -352,7 +355,7 @@ def test_bench_times_files_beside_the_model(cli, net):
 def test_the_copies_of_a_large_model_do_not_pile_up_over_conversions(request):
     export(nn.Sequential(nn.Linear(64, 2100), nn.ReLU(), nn.Linear(2100, 2100)), VECTORS)
     source = Source.open(Path("model.onnx").absolute())
-    int8 = dynamic_settings(source, dynamic_nodes(source, is_portable=True))[0]
+    int8 = dynamic_settings(source, dynamic_nodes(source, is_portable=True), set())[0]
     gc.disable()
     request.addfinalizer(gc.enable)
     alive = []

@@ -12,7 +12,7 @@ from onnxruntime.quantization import QuantType
 
 from onnxport.graph import store
 from onnxport.precision.int8.weight_kinds import SEVEN_BITS, WeightKind, kinds_to_try
-from onnxport.precision.source import Setting, Source
+from onnxport.precision.source import WEIGHTED_OPS, Setting, Source
 
 _PORTABLE = ("Gemm", "MatMul", "Gather")
 
@@ -24,23 +24,38 @@ def dynamic_nodes(source: Source, is_portable: bool) -> list[onnx.NodeProto]:
     return [node for node in graph.node if node.op_type in kinds and weight_of(node) in floats]
 
 
+def reading_raw(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
+    """Name the nodes that get the columns of these inputs before any layer has mixed them."""
+    raw, readers = set(inputs), set()
+    for node in graph.node:
+        if node.op_type != "Shape" and raw.intersection(node.input):
+            if node.op_type in WEIGHTED_OPS:
+                readers |= {node.name} if node.input[0] in raw else set()
+            else:
+                raw.update(node.output)
+    return readers
+
+
 def weight_of(node: onnx.NodeProto) -> str:
     return node.input[0] if node.op_type == "Gather" else node.input[1]
 
 
-def dynamic_settings(source: Source, nodes: list[onnx.NodeProto]) -> list[Setting]:
+def dynamic_settings(
+    source: Source, nodes: list[onnx.NodeProto], spared: set[str]
+) -> list[Setting]:
+    """Return the ways to convert `nodes`. Those named in `spared` always stay in float32."""
     # The quantizer turns each Gemm into a MatMul first.
     operators = sorted({"MatMul", *(node.op_type for node in nodes)})
     return [
-        Setting(kind.label, partial(_convert, source, operators, kind))
+        Setting(kind.label, partial(_convert, source, operators, kind, spared))
         for kind in kinds_to_try(symmetric=False)
     ]
 
 
 def _convert(
-    source: Source, operators: list[str], kind: WeightKind, kept: frozenset[str]
+    source: Source, operators: list[str], kind: WeightKind, spared: set[str], kept: frozenset[str]
 ) -> onnx.ModelProto:
-    path = source.folder / "dynamic.onnx"
+    path, kept = source.folder / "dynamic.onnx", kept | spared
     model = source.copy()
     model.graph.ClearField("value_info")  # stale once the weights of a Gemm are transposed
     quantization.quantize_dynamic(
