@@ -15,6 +15,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense
 
 import onnxport
+import onnxport_runner
 from onnxport import InputError, VerificationError
 from onnxport_transformers import Options, build_model, heads, sentences
 from transformers_folders import TEXTS, edit, exported, saved
@@ -138,6 +139,32 @@ def test_own_code_under_a_stock_name_is_refused(with_code, auto_map):
     edit(with_code("", "bert") / "config.json", auto_map=auto_map)
     with pytest.raises(InputError, match=r"(?s)own for Bert.*--trust-remote-code"):
         built("own")
+
+
+def test_own_code_that_is_named_for_another_auto_class_is_refused(with_code):
+    name = f"Bert{CLASSIFIER}"
+    edit(with_code(CLASSIFIER, "bert") / "config.json", auto_map={"AutoModel": f"classes.{name}"})
+    with pytest.raises(InputError, match=f"saved from its own class classes.{name}"):
+        built("own", task="text-classification", trust_remote_code=True)
+
+
+def test_a_pipeline_of_its_own_is_a_missing_step():
+    own = {"text-classification": {"impl": "pipe.Mine", "pt": [f"AutoModel{CLASSIFIER}"]}}
+    edit(saved(CLASSIFIER, "bert") / "config.json", custom_pipelines=own)
+    onnxport.run("transformers", model="bert")
+    with pytest.raises(onnxport_runner.BadModel, match=r"pipe\.Mine"):
+        onnxport_runner.load("model.onnx")(TEXTS[0])
+
+
+def test_the_answers_are_checked_though_the_config_asks_for_flash_attention():
+    edit(saved(CLASSIFIER, "bert") / "config.json", attn_implementation="flash_attention_2")
+    exported("bert")
+
+
+def test_entities_are_not_sought_past_the_tokenizer_s_limit():
+    edit(saved("ForTokenClassification", "bert") / "tokenizer_config.json", model_max_length=32)
+    with pytest.raises(onnxport_runner.BadFile, match="32"):
+        exported("bert")("Long one. " * 8)
 
 
 def test_a_model_that_transformers_has_taken_in_needs_no_trust():

@@ -40,6 +40,10 @@ def build_model(options: Options, part: str | None) -> onnxport.Model:
     generates = task.has_encoder or any(step["kind"] == "generate" for step in built.steps)
     if options.max_new_tokens and not generates:
         raise onnxport.InputError(f"--max-new-tokens has no effect on {task.name}.", "Drop it.")
+    steps = built.steps
+    if own := (getattr(source.config, "custom_pipelines", None) or {}).get(task.name):
+        # Its code may prepare the input and read the output in any way.
+        steps = [{"kind": "missing", "name": f"the pipeline {own.get('impl')}"}, *steps]
     weights = built.module.named_parameters()
     return onnxport.Model(
         built.module.eval(),
@@ -48,7 +52,7 @@ def build_model(options: Options, part: str | None) -> onnxport.Model:
         measure=built.measure,
         context=built,
         untrained=[name for name, _ in weights if name.endswith(tuple(source.missing_weights))],
-        steps=built.steps,
+        steps=steps,
         generates_samples=True,
         origin=source.origin,
     )

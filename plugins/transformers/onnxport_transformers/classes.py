@@ -51,6 +51,15 @@ def require_named_config(source: Source, config: Any) -> None:
 def require_named_model(source: Source, model: Any, auto_class: str) -> None:
     if _is_built_from_auto_map(source, model, _auto_map(source.config).get(auto_class)):
         return
+    saved_as = source.config.architectures or ()
+    for key, path in _auto_map(source.config).items():
+        is_saved_class = key.startswith("AutoModel") and path.rpartition(".")[2] in saved_as
+        if is_saved_class and not _was_taken_in(source, model, [path]):
+            raise InputError(
+                f"{source.name} was saved from its own class {path}, which {auto_class} does not "
+                f"build: config.json names it only for {key}.",
+                f"Name it for {auto_class} under auto_map too, and pass --trust-remote-code.",
+            )
     # The modules of sentence-transformers say what the model is, whichever class trained its body.
     if source.settings("modules.json") is None:
         require_known_architecture(source)

@@ -146,9 +146,16 @@ def pair_score(load: Callable[..., Any], labels: list[str]) -> Answer:
 
 def _pipeline(task: Any, source: Source, **processors: Any) -> Callable[[], Any]:
     keywords = source.keywords | _FLOAT32 | processors
+    keywords["model_kwargs"] = _on_a_cpu(source)
     return cache(lambda: transformers.pipeline(task, source.name, device="cpu", **keywords))
 
 
+def _on_a_cpu(source: Source) -> dict[str, Any]:
+    """Return what takes the place of a config's choice of attention that needs a GPU."""
+    chosen = str(getattr(source.config, "_attn_implementation", ""))
+    return {"attn_implementation": "eager"} if "flash" in chosen else {}
+
+
 def _pretrained(source: Source, model_class: Any) -> Callable[[], Any]:
-    keywords = source.keywords | _FLOAT32 | {"output_loading_info": True}
+    keywords = source.keywords | _FLOAT32 | _on_a_cpu(source) | {"output_loading_info": True}
     return cache(lambda: model_class.from_pretrained(source.name, **keywords))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,16 @@ _POSITIONS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 def prepare(source: Source, model: Any) -> Preparation:
     return with_tokenizer(load_tokenizer(source), model)
+
+
+def prepare_for_entities(source: Source, model: Any) -> Preparation:
+    """The pipeline drops what is past the tokenizer's own limit, so such a text is refused."""
+    preparation = prepare(source, model)
+    tokenize, limit = preparation.steps[-1], preparation.processor.model_max_length
+    if limit < (tokenize.get("max_length") or 0):
+        steps = [*preparation.steps[:-1], tokenize | {"max_length": limit}]
+        return replace(preparation, steps=steps)
+    return preparation
 
 
 def load_tokenizer(source: Source) -> Any:
