@@ -7,7 +7,9 @@ would not tell: most containers only have a duration, which may be that of a lon
 from __future__ import annotations
 
 import mmap
+import re
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 from uuid import UUID
@@ -18,6 +20,8 @@ _ASF_HEADER = UUID("75b22630-668e-11cf-a6d9-00aa0062ce6c").bytes_le
 _ASF_PROPERTIES = UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _MPEG_PACK = b"\0\0\1\xba"
+_START_OF_A_SOUND = re.compile(rb"OggS\0\x02\0{8}|(Xing|Info)\0\0\0\x0f")
+"""Ogg's first page, or the frame that has an MP3's length."""
 _NEAR = 2**17
 """How far from an end of the file a header is looked for. It holds two of Ogg's largest pages."""
 
@@ -32,6 +36,20 @@ def require_whole(path: Path) -> None:
                 is_format = content[offset : offset + len(signature)] == signature
                 if is_format and declared_end(content) > len(content):
                     raise cut_short(f"after {len(content):,} bytes")
+
+
+def require_one_sound(path: Path) -> None:
+    """Raise `BadFile` for Oggs or MP3s that were joined as bytes, since only the first is read."""
+    with (
+        path.open("rb") as stream,
+        mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        may_be_joined = content[:3] in (b"Ogg", b"ID3") or content[:2] >= b"\xff\xe0"
+        if may_be_joined and len(list(islice(_START_OF_A_SOUND.finditer(content), 2))) > 1:
+            raise BadFile(
+                f"it is several sounds in a row. Convert it, as in: ffmpeg -i sound{path.suffix} "
+                "converted.wav"
+            )
 
 
 def cut_short(where: str) -> BadFile:

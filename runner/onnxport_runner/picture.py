@@ -23,6 +23,8 @@ _SENSOR_BITS = (8, 10, 12)
 _DARK_BITS = 14
 _SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101
 """A TIFF tag, and its flags for an image that is no page."""
+_BITS, _PHOTOMETRIC, _PLANAR_CONFIGURATION = 258, 262, 284
+"""Further tags of a TIFF."""
 
 
 class NoImage(BadFile):
@@ -37,6 +39,8 @@ class Picture:
     pages: int
     has_16_bits: bool
     """Of colours with 16 bits, Pillow keeps only the upper 8."""
+    is_negative: bool
+    """Of a TIFF in which 0 is white, Pillow inverts 8 bits and not 16."""
 
     @classmethod
     def open(cls, data: Data, source: Any, channels: int, upright: bool) -> Picture:
@@ -65,8 +69,12 @@ class Picture:
                 f"it has {image.width} x {image.height} pixels, and {data.limit.words}"
             )
         has_16_bits, page, pages = _has_16_bits(image), image.tell(), _count_pages(image)
+        tags = getattr(image, "tag_v2", {})
+        if tags.get(_PLANAR_CONFIGURATION) == 2 and tags.get(_BITS, ())[:2] == (16, 16):
+            raise BadFile("its 16-bit colours lie in separate planes. Save it with 8 bits")
+        is_negative = has_16_bits and tags.get(_PHOTOMETRIC) == 0
         image = library("PIL.ImageOps").exif_transpose(image) if upright else image.copy()
-        return cls(image, page, pages, has_16_bits)
+        return cls(image, page, pages, has_16_bits, is_negative)
 
     def note_pages(self, notes: list[str]) -> None:
         if self.pages > 1:
@@ -94,18 +102,27 @@ class Picture:
             return library("PIL.Image").fromarray(values.clip(0, 255).astype(np.uint8))
         if not self.has_16_bits:
             if is_deep_grey:
-                raise BadFile("its pixels have 32 bits, and no known range. Save it with 8 or 16")
+                raise BadFile(
+                    "its pixels are signed or have 32 bits, and so no known range. Save it with 8 "
+                    "bits, or 16 without a sign"
+                )
             return self.image
 
         values = np.asarray(self.image if is_deep_grey else self.image.convert("RGB"))
+        if self.is_negative and depth == "fit":
+            values = 2**16 - 1 - values
+        elif self.is_negative:
+            notes.append("In it 0 is white, so the model saw its negative. Save it with 8 bits.")
+        # Colours that use only their lower 8 bits arrive as black.
+        has_values = values.any() or not is_deep_grey
         used = int(values.max()).bit_length() + (0 if is_deep_grey else 8)
         bits = next((bits for bits in _SENSOR_BITS if used <= bits), None)
-        if bits and depth == "fit" and values.any():
+        if bits and depth == "fit" and has_values:
             if not is_deep_grey:
                 raise BadFile(f"its colours use only {bits} of their 16 bits. Save it with 8 bits")
             notes.append(f"It uses only {bits} of its 16 bits, so {2**bits - 1} counted as white.")
             return library("PIL.Image").fromarray((values >> (bits - 8)).astype(np.uint8))
-        if used <= _DARK_BITS and values.any():
+        if used <= _DARK_BITS and has_values:
             notes.append(
                 f"It uses only {used} of its 16 bits, so the model saw it "
                 f"{'nearly black' if bits else 'dark'}. Save it with 8 bits."

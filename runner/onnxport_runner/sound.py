@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .containers import cut_short, require_whole, wav_data
+from .containers import cut_short, require_one_sound, require_whole, wav_data
 from .data import Array, require_room
 from .errors import BadFile, DoesNotFit
 from .extras import library
@@ -21,6 +21,8 @@ _NO_LENGTH = 2**62
 """From here on, libsndfile's count of samples means that it does not know."""
 _MP3_FRAME = 1152
 """The samples by which an encoder's own count may be off."""
+_PADDING = 512
+"""The bytes that some programs add after the last sample."""
 _UNKNOWN_FORMAT = 1
 """libsndfile's error code."""
 
@@ -35,6 +37,7 @@ def read_sound(path: Path, longest: Fraction | None) -> tuple[Array, int]:
             return False
 
     require_whole(path)
+    require_one_sound(path)
     with _stream_of(path) as stream:
         try:
             with Sequential(stream) as sound:
@@ -97,8 +100,17 @@ def _stream_of(path: Path) -> BinaryIO:
     if is_mp3 and not (b"Xing" in start[:48] or b"Info" in start[:48]):
         return _UncountedMp3(path)
     samples, length = wav_data(start) if start.startswith(b"RIFF") else (0, 0)
-    if samples and not length and int.from_bytes(start[4:8], "little") <= samples:
+    if samples and _is_unfinished(path, samples + length, int.from_bytes(start[4:8], "little")):
         whole = io.BytesIO(path.read_bytes())
         whole.getbuffer()[samples - 4 : samples] = b"\xff" * 4
         return whole
     return path.open("rb")
+
+
+def _is_unfinished(path: Path, end_of_samples: int, declared_bytes: int) -> bool:
+    """Whether a WAV's samples go on past its header's lengths, as when its recorder died."""
+    with path.open("rb") as stream:
+        stream.seek(end_of_samples)
+        following = stream.read(_PADDING + 1)
+    is_tag = following.lstrip(b"\0").startswith((b"ID3", b"id3 ", b"TAG", b"APETAG", b"LIST"))
+    return declared_bytes <= end_of_samples and len(following) > _PADDING and not is_tag

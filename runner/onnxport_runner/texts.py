@@ -10,7 +10,7 @@ from typing import Any
 
 from .errors import BadFile
 
-_TABLES, _JSON_LINES = (".csv", ".tsv"), (".jsonl", ".ndjson")
+_TABLES, _JSON_LINES = (".csv", ".tsv", ".tab", ".psv"), (".jsonl", ".ndjson")
 TEXT_SUFFIXES = (".txt", *_JSON_LINES, *_TABLES)
 DEFAULT_COLUMN = "text"
 _PAIR_COLUMN = "text_pair"
@@ -42,7 +42,9 @@ def entries_in(path: Path, column: str = DEFAULT_COLUMN) -> list[Entry]:
     except UnicodeDecodeError as error:
         raise BadFile("it is not UTF-8. Save it as UTF-8") from error
     lines = content.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    if suffix in _TABLES:
+    # Excel saves a table with tabs as .txt.
+    titles = lines[0].casefold().split("\t")
+    if suffix in _TABLES or (len(titles) > 1 and column.casefold() in titles):
         csv.field_size_limit(max(csv.field_size_limit(), len(content)))
         return _from_table(lines, column)
     return [
@@ -74,7 +76,8 @@ def texts_in(path: Path) -> dict[int, Text]:
 
 def as_text(given: Any, key: str = DEFAULT_COLUMN) -> Text | None:
     if isinstance(given, dict):
-        given = [given.get(key), *([given[_PAIR_COLUMN]] if _PAIR_COLUMN in given else [])]
+        given = [given.get(key), given.get(_PAIR_COLUMN)]
+        given = given[:1] if given[1] is None else given
     parts = tuple(given) if isinstance(given, list | tuple) else (given,)
     return parts if len(parts) in (1, 2) and all(isinstance(p, str) for p in parts) else None
 

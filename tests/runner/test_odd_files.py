@@ -9,6 +9,7 @@ import nibabel
 import numpy as np
 import pytest
 import soundfile
+import tifffile
 from PIL import Image
 
 from onnxport.answers.generated import picture, write_video
@@ -106,6 +107,19 @@ def test_colours_with_12_of_16_bits_are_not_answered_as_black(suffix):
     with pytest.raises(BadFile, match="only 12 of their 16 bits"):
         read(name, AS_SEEN)
     assert "nearly black" in read(name, RELEASED).notes[0]
+    cv2.imwrite(name, PHOTO.astype(np.uint16))
+    with pytest.raises(BadFile, match="of their 16 bits"):
+        read(name, AS_SEEN)
+
+
+def test_tiffs_of_16_bits_that_pillow_misreads():
+    deep = PHOTO.astype(np.uint16) * 257
+    tifffile.imwrite("white.tif", 65535 - deep[..., 0], photometric="miniswhite")
+    assert (read("white.tif", AS_SEEN).values[0, ..., 0] == GREY).all()
+    assert "negative" in read("white.tif", RELEASED).notes[0]
+    tifffile.imwrite("planes.tif", deep.transpose(2, 0, 1), photometric="rgb", planarconfig=2)
+    with pytest.raises(BadFile, match="separate planes"):
+        read("planes.tif", AS_SEEN)
 
 
 @pytest.mark.parametrize("suffix", ["tif", "gif", "webp", "png"])
@@ -146,13 +160,22 @@ def test_a_sound_that_is_cut_short_is_refused(suffix):
         read(name, SOUND)
 
 
-@pytest.mark.parametrize("length", [0, 0x7FFFF000, 0xFFFFFFFF])
-def test_a_wav_that_was_written_to_a_pipe_is_whole(length):
+@pytest.mark.parametrize("length", [0, 2048, 0x7FFFF000, 0xFFFFFFFF])
+def test_a_wav_whose_header_was_never_finished_is_whole(length):
     soundfile.write("a.wav", NOISE, 16000)
     content = bytearray(Path("a.wav").read_bytes())
     content[4:8] = content[40:44] = struct.pack("<I", length)
     Path("piped.wav").write_bytes(content)
     assert (read("piped.wav", SOUND).values == read("a.wav", SOUND).values).all()
+
+
+@pytest.mark.parametrize("name", ["a.ogg", "a.mp3"])
+def test_sounds_that_were_joined_as_bytes_are_refused(name):
+    soundfile.write(name, NOISE, 16000)
+    read(name, SOUND)
+    Path(name).write_bytes(2 * Path(name).read_bytes())
+    with pytest.raises(BadFile, match="several sounds"):
+        read(name, SOUND)
 
 
 def test_a_flac_or_an_mp3_without_a_count_is_read_to_its_end():

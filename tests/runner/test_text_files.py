@@ -46,6 +46,8 @@ def scores(predict):
     [
         ("a.csv", 'id,text,label\n7,"one, with a comma",0\n8,"café and a ""quote""",1\n'),
         ("a.CSV", '\ufeffText;id\r\none, with a comma;7\r\n\r\n"café and a ""quote""";8'),
+        ("a.txt", 'Text\tid\none, with a comma\t7\n"café and a ""quote"""\t8\n'),
+        ("a.jsonl", "\n".join(json.dumps({"text": text, "text_pair": None}) for text in TEXTS)),
         ("a.tsv", 'id\ttext\n7\tone, with a comma\n8\tcafé and a "quote"\n'),
     ],
 )

@@ -20,10 +20,11 @@ NAME_TITLE = re.compile(r".*names?")
 CLASS_TITLE = re.compile(r"(class |true )?(labels?|class(es)?|category|target)")
 """A column with such a title holds ids in some files, and names in others."""
 _DELIMITERS = "\t;,:|="
-_KEYS_OF_NAMES = ("id2label", "idx_to_class", "names", "class_names")
-_KEYS_OF_IDS = ("class_to_idx", "label2id")
+_KEYS_OF_NAMES = ("id2label", "id_to_label", "idx_to_class", "names", "class_names")
+_KEYS_OF_IDS = ("class_to_idx", "class_to_id", "label2id", "label_to_id", "label_to_idx")
 _KEYS = (*_KEYS_OF_NAMES, *_KEYS_OF_IDS, "labels", "classes", "categories")
 """Where a larger document keeps its classes, as a model's config and YOLO's data.yaml do."""
+_KEYS_OF_ID_LISTS = ("ids", "class_ids", "label_ids", "indices")
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,7 @@ _AsWritten.add_implicit_resolver(
 def _from_document(document: Any, path: Path) -> Table:
     holder = ""
     if isinstance(document, dict):
-        holder = next((key for key in _KEYS if isinstance(document.get(key), dict | list)), "")
-        document = document[holder] if holder else document
+        holder, document = _classes_in(document)
     if not isinstance(document, dict | list):
         raise InputError(f"{path} holds no list or mapping of labels.", FORMS)
     is_mapping = isinstance(document, dict)
@@ -116,6 +116,19 @@ def _from_document(document: Any, path: Path) -> Table:
             )
         rows[f"entry {number}"] = ["" if cell is None else str(cell) for cell in cells]
     return Table(rows, titles, id_column, needs_ids=is_mapping)
+
+
+def _classes_in(document: dict[Any, Any]) -> tuple[str, Any]:
+    """Return the key that holds the classes, and its value. One with ids goes before a list."""
+    holders = [key for key in _KEYS if isinstance(document.get(key), dict | list)]
+    if not holders:
+        return "", document
+    holder = min(holders, key=lambda key: isinstance(document[key], list))
+    classes = document[holder]
+    for ids in map(document.get, _KEYS_OF_ID_LISTS):
+        if isinstance(ids, list) and isinstance(classes, list) and len(ids) == len(classes):
+            return holder, [{"id": n, "name": name} for n, name in zip(ids, classes, strict=True)]
+    return holder, classes
 
 
 def _from_text(text: str, path: Path) -> Table:
@@ -190,7 +203,8 @@ def _with_ids(rows: dict[str, list[str]], delimiter: str) -> Table | None:
 
 def _with_spaced_ids(lines: dict[str, str], path: Path) -> Table | None:
     """A name may start or end with a number too, so a space marks ids only if they count lines."""
-    for pattern in (r"(?P<id>[0-9]+)\s+(?P<name>.+)", r"(?P<name>.*\S)\s+(?P<id>[0-9]+)"):
+    gap = r"\s+(?:->?\s+)?"
+    for pattern in (rf"(?P<id>[0-9]+){gap}(?P<name>.+)", rf"(?P<name>.*?\S){gap}(?P<id>[0-9]+)"):
         matches = {p: match for p, line in lines.items() if (match := re.fullmatch(pattern, line))}
         ids = [match["id"] for match in matches.values()]
         if len(matches) < len(lines) or not _differ([m["name"] for m in matches.values()]):
