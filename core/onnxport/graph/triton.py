@@ -20,6 +20,11 @@ def model_path(repository: Path, name: str) -> Path:
     return repository / name / "1" / "model.onnx"
 
 
+def later_versions(repository: Path, name: str) -> list[Path]:
+    folders = [path for path in (repository / name).glob("*") if path.name.isdecimal()]
+    return sorted((path for path in folders if int(path.name) > 1), key=lambda p: int(p.name))
+
+
 def config_path(repository: Path, name: str) -> Path:
     return repository / name / "config.pbtxt"
 

@@ -25,11 +25,19 @@ message_type {
 }
 message_type {
   name: "Config"
+  field { name: "platform" number: 4 type: TYPE_STRING }
+  field { name: "backend" number: 5 type: TYPE_STRING }
+  field { name: "default_model_filename" number: 6 type: TYPE_STRING }
   field { name: "max_batch_size" number: 1 type: TYPE_INT32 }
   field { name: "input" number: 2 %(many)s type: TYPE_MESSAGE type_name: "Tensor" }
   field { name: "output" number: 3 %(many)s type: TYPE_MESSAGE type_name: "Tensor" }
 }
 """ % {"many": "label: LABEL_REPEATED"}  # noqa: UP031 (the braces are protobuf's)
+_SERVING_THE_FILE = {
+    "platform": "onnxruntime_onnx",
+    "backend": "onnxruntime",
+    "default_model_filename": "model.onnx",
+}
 _BEFORE_A_LIST = re.compile(
     r"""(?P<literal>"(\\.|[^"\\])*"|'(\\.|[^'\\])*'|#.*)|(?<=\w)(?=\s*\[)"""
 )
@@ -44,6 +52,9 @@ def misfit(edited: str, generated: str, largest_batch: int | None) -> str | None
         theirs, ours = _parse(edited), _parse(generated)
     except text_format.ParseError as error:
         return f"it cannot be read ({brief(error, 120)})"
+    for field, value in _SERVING_THE_FILE.items():
+        if (chosen := getattr(theirs, field)) not in ("", value):
+            return f"its {field} is {chosen!r}, so Triton would serve another model"
     if theirs.max_batch_size and not ours.max_batch_size:
         return "it has a max_batch_size, and the file has no batch that Triton may choose"
     if theirs.max_batch_size > (largest_batch or theirs.max_batch_size):

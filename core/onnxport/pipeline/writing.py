@@ -31,6 +31,8 @@ def write_outputs(conclusion: Conclusion, output: Path, host: Host, options: Opt
         config = triton.config(name, result, _inferred_output_shapes(source, result, options))
         if _needs_config(path := triton.config_path(options.triton, name), config, result):
             side_files[path] = stamps.stamped(config).encode()
+        if later := triton.later_versions(options.triton, name):
+            context.notice(f"The file is version 1, and Triton serves {later[-1]} by default.")
     record = _record(source, result, result.status, host)
     preflight.require_nothing_lost(host, options, writes_model=not host.parts)
     context.start_writing()

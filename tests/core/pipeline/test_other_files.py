@@ -61,3 +61,12 @@ def test_a_triton_config_keeps_its_edits_and_must_fit(net, cli):
     assert code == 2 and "no output scores" in " ".join(err.split())
     assert CONFIG.read_text() == edited and served == Path("model.onnx").read_bytes()
     assert served == Path("repo/model/1/model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "config", ['platform: "pytorch_libtorch"', 'backend: "python"', 'default_model_filename: "a"']
+)
+def test_a_triton_config_for_another_model_does_not_fit(net, cli, write, config):
+    write(str(CONFIG), config)
+    code, _, err = cli(f"{NET_LINE} --no-optimize --triton repo")
+    assert code == 2 and "would serve another model" in " ".join(err.split())
