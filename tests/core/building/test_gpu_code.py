@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from helpers import Lambda, Net, assert_matches, export, run_file
+from onnxport import InputError
 
 OFFSETS = torch.arange(5.0)
 ON_A_GPU = {
@@ -46,6 +47,37 @@ def test_a_constructor_that_names_a_gpu(cli, write):
     torch.save((layer := nn.Linear(4, 2)).state_dict(), "w.pt")
     assert cli("run --plugin generic --model net.py:Centred --weights w.pt --input x:1x4")[0] == 0
     assert_matches("model.onnx", Lambda(lambda x: layer(x - 1)), torch.randn(3, 4))
+
+
+def test_a_constructor_that_loads_onto_a_gpu(cli, write):
+    source = """
+        import torch
+
+        class Loaded(torch.nn.Linear):
+            def __init__(self):
+                super().__init__(4, 2)
+                self.load_state_dict(torch.load("w.pt", map_location="cuda"))
+
+            def forward(self, x):
+                with torch.cuda.device(0):
+                    return super().forward(x)
+        """
+    write("net.py", source)
+    torch.save((layer := nn.Linear(4, 2)).state_dict(), "w.pt")
+    assert cli("run --plugin generic --model net.py:Loaded --input x:1x4")[0] == 0
+    assert_matches("model.onnx", layer, torch.randn(3, 4))
+
+
+def insists(x):
+    assert x.is_cuda
+    return x
+
+
+@pytest.mark.parametrize(("first", "says"), [(insists, "needs a GPU"), (torch.Tensor.half, "half")])
+def test_what_cannot_run_on_a_cpu_in_float32_is_not_blamed_on_the_inputs(first, says):
+    net = Net().eval()
+    with pytest.raises(InputError, match=says):
+        export(Lambda(lambda x: net(first(x)), net=net))
 
 
 def test_a_bfloat16_model_becomes_float32_and_stays_the_caller_s():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,6 +18,18 @@ from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.outputs import Leaf, tensors_among
 from onnxport.errors import InputError, brief
 from onnxport.spec import Input, Sizes
+
+_OTHER_CAUSES = {
+    r"CUDA|NVIDIA|is_cuda|torch\.cuda|No viable backend": (
+        "The model's code needs a GPU, and it is exported on the CPU",
+        "Make that line depend on the tensor's device, as with `if x.is_cuda`.",
+    ),
+    r"\b(Half|BFloat16)\b": (
+        "The model is exported in float32, and its code uses half precision",
+        "Cast to the dtype of a weight there, and make any tensor in half precision a buffer.",
+    ),
+}
+"""By a pattern in the error or its line, failures for which the inputs are not to blame."""
 
 Call = Callable[..., list[Leaf]]
 _POSITIVE = (0.01, 1.0)
@@ -76,6 +90,9 @@ def find_accepted_inputs(plan: Plan, call: Call, seed: int, at: Sizes | None = N
         f"{name} {spec.dtype} {list(shape)}"
         for name, spec, shape in zip(plan.names, plan.specs, plan.shapes(given), strict=True)
     )
+    for sign, (cause, fix) in _OTHER_CAUSES.items():
+        if re.search(sign, "".join(traceback.format_exception(failure, limit=-1))):
+            raise InputsRejected(f"{cause}: {brief(failure)}", fix) from failure
     raise InputsRejected(
         f"The model rejects its inputs ({shapes}): {brief(failure)}",
         "Check their number, shapes, dtypes and value ranges.",

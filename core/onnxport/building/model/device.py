@@ -100,6 +100,9 @@ def gpu_code_allowed() -> Iterator[None]:
         for name, stand_in in () if torch.cuda.device_count() else _stand_ins().items():
             if hasattr(torch.cuda, name):
                 _replace(stack, torch.cuda, name, stand_in)
+        if not torch.cuda.device_count():
+            # The model's own code may load a checkpoint that was saved on a GPU.
+            _replace(stack, torch.serialization, "default_restore_location", lambda cpu, _: cpu)
         try:
             yield
         finally:
@@ -132,6 +135,8 @@ def _stand_ins() -> dict[str, Callable[..., Any]]:
         "current_device": lambda: 0,
         "set_device": lambda device: None,
         "synchronize": lambda device=None: None,
+        "reset_peak_memory_stats": lambda device=None: None,
+        "device": nullcontext,
     }
 
 
