@@ -123,7 +123,9 @@ def _key(job: Job) -> str:
 @cache
 def _versions() -> list[str]:
     """The versions of Python and of every installed package, as any could affect the export."""
-    return sorted({sys.version, *(f"{found.name} {found.version}" for found in distributions())})
+    # setuptools puts its own copies of packages on the path, but only in a process that imports it.
+    installed = distributions(path=[entry for entry in sys.path if Path(entry).name != "_vendor"])
+    return sorted({sys.version, *(f"{found.name} {found.version}" for found in installed)})
 
 
 def _fingerprint(path: Path) -> dict[str, Any] | None:

@@ -210,7 +210,10 @@ def test_a_killed_scheduler_is_named_and_finished_models_are_kept(net, write, da
     assert [model["unchanged"] for model in batch().values()] == [True, True, False]
 
 
-def test_a_cluster_finishes_the_zoo_though_a_worker_is_killed(net, write):
+def test_a_cluster_finishes_the_zoo_though_a_worker_is_killed(net, write, monkeypatch):
+    # The workers have this on their path, as after an import of setuptools, and the batch has not.
+    write("_vendor/copy-1.dist-info/METADATA", "Name: copy\nVersion: 1")
+    monkeypatch.syspath_prepend(Path("_vendor").absolute())
     write("trouble.py", TROUBLE)
     write("wait", "")
     write(
