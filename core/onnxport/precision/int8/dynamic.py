@@ -11,10 +11,13 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantType
 
 from onnxport.graph import store
+from onnxport.graph.dataflow import inputs_read
 from onnxport.precision.int8.weight_kinds import SEVEN_BITS, WeightKind, kinds_to_try
 from onnxport.precision.source import WEIGHTED_OPS, Setting, Source
 
 _PORTABLE = ("Gemm", "MatMul", "Gather")
+_WITHOUT_VALUES = ("Shape", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+"""Their results keep nothing of their input's scale."""
 
 
 def dynamic_nodes(source: Source, is_portable: bool) -> list[onnx.NodeProto]:
@@ -28,7 +31,7 @@ def reading_raw(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
     """Name the nodes that get the columns of these inputs before any layer has mixed them."""
     raw, readers = set(inputs), set()
     for node in graph.node:
-        if node.op_type != "Shape" and raw.intersection(node.input):
+        if node.op_type not in _WITHOUT_VALUES and raw.intersection(inputs_read(node)):
             if node.op_type in WEIGHTED_OPS:
                 readers |= {node.name} if node.input[0] in raw else set()
             else:
