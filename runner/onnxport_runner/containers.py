@@ -7,9 +7,7 @@ would not tell: most containers only have a duration, which may be that of a lon
 from __future__ import annotations
 
 import mmap
-import re
 from collections.abc import Callable
-from itertools import islice
 from pathlib import Path
 from typing import Literal
 from uuid import UUID
@@ -20,7 +18,7 @@ _ASF_HEADER = UUID("75b22630-668e-11cf-a6d9-00aa0062ce6c").bytes_le
 _ASF_PROPERTIES = UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _MPEG_PACK = b"\0\0\1\xba"
-_START_OF_A_SOUND = re.compile(rb"OggS\0\x02\0{8}|(Xing|Info)\0\0\0\x0f")
+_STARTS_OF_A_SOUND = (b"OggS\0\x02" + bytes(8), b"Xing\0\0\0\x0f", b"Info\0\0\0\x0f")
 """Ogg's first page, or the frame that has an MP3's length."""
 _NEAR = 2**17
 """How far from an end of the file a header is looked for. It holds two of Ogg's largest pages."""
@@ -45,11 +43,17 @@ def require_one_sound(path: Path) -> None:
         mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
     ):
         may_be_joined = content[:3] in (b"Ogg", b"ID3") or content[:2] >= b"\xff\xe0"
-        if may_be_joined and len(list(islice(_START_OF_A_SOUND.finditer(content), 2))) > 1:
+        if may_be_joined and sum(_up_to_two(content, mark) for mark in _STARTS_OF_A_SOUND) > 1:
             raise BadFile(
                 f"it is several sounds in a row. Convert it, as in: ffmpeg -i sound{path.suffix} "
                 "converted.wav"
             )
+
+
+def _up_to_two(content: mmap.mmap, mark: bytes) -> int:
+    """Count the mark's first two places. A regular expression takes seconds for an hour of MP3."""
+    first = content.find(mark, 0)
+    return 0 if first < 0 else 1 + (content.find(mark, first + 1) >= 0)
 
 
 def cut_short(where: str) -> BadFile:
