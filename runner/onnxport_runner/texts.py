@@ -25,10 +25,6 @@ Entry = tuple[int, Text | BadFile]
 """The number of a line, with its text or with why it has none."""
 
 
-class _NoTextColumn(BadFile):
-    pass
-
-
 def entries_in(path: Path, column: str = DEFAULT_COLUMN) -> list[Entry]:
     """Read each line or row that is not blank. Raises `BadFile` if the whole file is unusable.
 
@@ -36,16 +32,10 @@ def entries_in(path: Path, column: str = DEFAULT_COLUMN) -> list[Entry]:
     """
     if (suffix := path.suffix.lower()) in _MARKUP:
         raise BadFile(f"its lines are not texts. Save the texts as {', '.join(TEXT_SUFFIXES)}")
-    raw = path.read_bytes()
-    try:
-        content = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        raise BadFile("it is not UTF-8. Save it as UTF-8") from error
-    lines = content.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = _lines_of(path)
     # Excel saves a table with tabs as .txt.
     titles = lines[0].casefold().split("\t")
     if suffix in _TABLES or (len(titles) > 1 and column.casefold() in titles):
-        csv.field_size_limit(max(csv.field_size_limit(), len(content)))
         return _from_table(lines, column)
     return [
         (number, _from_json(line, column) if suffix in _JSON_LINES else (line,))
@@ -56,12 +46,12 @@ def entries_in(path: Path, column: str = DEFAULT_COLUMN) -> list[Entry]:
 
 def is_other_table(path: Path, column: str = DEFAULT_COLUMN) -> bool:
     """Whether it is a table without that column, as a `labels.csv` among files of texts is."""
+    if path.suffix.lower() not in _TABLES:
+        return False
     try:
-        if path.suffix.lower() in _TABLES:
-            entries_in(path, column)
-    except (BadFile, OSError) as error:
-        return isinstance(error, _NoTextColumn)
-    return False
+        return _find_header(_lines_of(path), column.strip().casefold()) is None
+    except (BadFile, OSError):
+        return False
 
 
 def texts_in(path: Path) -> dict[int, Text]:
@@ -82,6 +72,15 @@ def as_text(given: Any, key: str = DEFAULT_COLUMN) -> Text | None:
     return parts if len(parts) in (1, 2) and all(isinstance(p, str) for p in parts) else None
 
 
+def _lines_of(path: Path) -> list[str]:
+    raw = path.read_bytes()
+    try:
+        content = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        raise BadFile("it is not UTF-8. Save it as UTF-8") from error
+    return content.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
 def _from_json(line: str, key: str) -> Text | BadFile:
     try:
         text = as_text(json.loads(line), key)
@@ -95,7 +94,7 @@ def _from_table(lines: list[str], column: str) -> list[Entry]:
     wanted = column.strip().casefold()
     if not (found := _find_header(lines, wanted)):
         first = next((line for line in lines if line.strip()), "")[:120]
-        raise _NoTextColumn(
+        raise BadFile(
             f"it has no column named {column}, and starts with {first!r}. Give the column of the "
             "texts that name, or give onnxport-predict its name as --text-column"
         )
@@ -111,6 +110,8 @@ def _find_header(lines: list[str], column: str) -> tuple[int, str, list[str]] | 
 
     Lines above it must be narrower, as a title is. Otherwise it is a row that holds that word.
     """
+    # One cell may be as long as the file, here and in the rows below.
+    csv.field_size_limit(max(csv.field_size_limit(), sum(map(len, lines)) + len(lines)))
     widest = dict.fromkeys((_NO_DELIMITER, *_DELIMITERS), 0)
     for position, line in enumerate(lines[:_MOST_TITLE_ROWS]):
         for delimiter in widest:
