@@ -25,7 +25,7 @@ _TEXTS = (
     "A short one",
 )
 MOST_TEXTS = len(_TEXTS) + 1
-"""With the pair of `write_harder_texts`."""
+"""With the pair of `write_pair`."""
 
 
 def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
@@ -50,7 +50,7 @@ def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
     return any(folder.iterdir())
 
 
-def write_harder_texts(steps: pipeline.Pipeline, folder: Path) -> None:
+def write_pair(steps: pipeline.Pipeline, folder: Path) -> None:
     """Write a pair of texts, if the steps are a classifier's."""
     if steps.takes_text and steps.steps[-1].kind == "classify":
         (folder / "pair.jsonl").write_text(json.dumps(["Which river is in Prague?", _TEXTS[0]]))

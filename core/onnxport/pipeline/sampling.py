@@ -10,7 +10,7 @@ from pathlib import Path
 from onnxport._runner import pipeline
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
-from onnxport.answers.generated import write_harder_texts, write_raw_files
+from onnxport.answers.generated import write_pair, write_raw_files
 from onnxport.building.inputs.samples import Sample, read_samples
 from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps.assembly import network_for
@@ -77,7 +77,7 @@ def _generated(model: PreparedModel, arrays: ArrayStore) -> list[Sample]:
     folder = Path(tempfile.mkdtemp(dir=arrays.folder)) / "generated"
     if not write_raw_files(steps.steps[0].to_dict(), folder):
         return []
-    write_harder_texts(steps, folder)
+    write_pair(steps, folder)
     samples, misfit = list[Sample](), None
     for file in sorted(folder.iterdir()):
         try:

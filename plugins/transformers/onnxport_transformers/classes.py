@@ -108,16 +108,15 @@ def _is_built_from_auto_map(source: Source, built: Any, entry: Any) -> bool:
     if not names:
         return False
     actual, is_trusted = type(built).__name__, source.options.trust_remote_code
-    if _stem(actual) not in map(_stem, names):
-        if not is_trusted:
-            raise own_code_error(source.name, f"code of its own for {names[-1]}")
+    has_the_name = _stem(actual) in map(_stem, names)
+    if not (is_trusted or (has_the_name and _was_taken_in(source, built, paths))):
+        raise own_code_error(source.name, f"code of its own for {names[-1]}")
+    if not has_the_name:
         raise InputError(
             f"{source.name} names the class {names[-1]}, and transformers built {actual}.",
             "Export that class with --plugin generic.",
         )
     if not is_trusted:
-        if not _was_taken_in(source, built, paths):
-            raise own_code_error(source.name, f"code of its own for {names[-1]}")
         notice(
             f"The code that comes with {source.name} was not run, since transformers has classes "
             "of the same names. --trust-remote-code runs it in their place."

@@ -121,10 +121,13 @@ def sentence_embedding(load: Callable[..., Any]) -> Answer:
     model = cache(lambda: load(**_FLOAT32))
 
     def answer(raw: list[str]) -> dict[str, Any]:
-        given = raw[0] if len(raw) == 1 else raw
-        return {"embedding": model().encode([given], show_progress_bar=False)[0]}
+        return {"embedding": model().encode([one_or_pair(raw)], show_progress_bar=False)[0]}
 
     return answer
+
+
+def one_or_pair(raw: list[str]) -> str | list[str]:
+    return raw[0] if len(raw) == 1 else raw
 
 
 def pair_score(load: Callable[..., Any], labels: list[str]) -> Answer:

@@ -92,10 +92,6 @@ def reranker(source: Source) -> Part:
     return called_once(Scores(model, model.activation_fn), preparation, ["scores"], after, answer)
 
 
-def _one_or_pair(raw: list[str]) -> str | list[str]:
-    return raw[0] if len(raw) == 1 else raw
-
-
 def _construct(source: Source, model_class: Any, **body_keywords: Any) -> Any:
     with source.loading("modules"):
         model = model_class(
@@ -154,5 +150,5 @@ def _load(source: Source, model_class: Any) -> tuple[Any, Preparation]:
     return model, replace(
         preparation,
         steps=[read | {"prefix": prompt}, tokenize],
-        process=lambda raw: model.preprocess([_one_or_pair(raw)], prompt=prompt),
+        process=lambda raw: model.preprocess([references.one_or_pair(raw)], prompt=prompt),
     )

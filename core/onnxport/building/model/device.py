@@ -97,10 +97,10 @@ def gpu_code_allowed() -> Iterator[None]:
     with ExitStack() as stack:
         taken: list[tuple[Tensor, Tensor]] = []
         stack.callback(_taken_off_gpu.reset, _taken_off_gpu.set(taken))
-        for name, stand_in in () if torch.cuda.device_count() else _stand_ins().items():
-            if hasattr(torch.cuda, name):
-                _replace(stack, torch.cuda, name, stand_in)
         if not torch.cuda.device_count():
+            for name, stand_in in _stand_ins().items():
+                if hasattr(torch.cuda, name):
+                    _replace(stack, torch.cuda, name, stand_in)
             # The model's own code may load a checkpoint that was saved on a GPU.
             _replace(stack, torch.serialization, "default_restore_location", lambda cpu, _: cpu)
         try:
