@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import census_cases
+import verdicts
 
 
 def row(model: dict) -> str:
@@ -32,13 +33,17 @@ def answers_of(result: dict) -> str:
 def target_row(model: dict, targets: list[str]) -> str:
     result = model.get("result") or {}
     checks = {check["target"]: check for check in result.get("targets", ())}
-    verdicts = [checks[name]["verdict"] if name in checks else "" for name in targets]
+    cells = [checks[name]["verdict"] if name in checks else "" for name in targets]
     is_good = model["status"] == "verified"
-    return " | ".join([*verdicts, "; ".join(result["repairs"]) if is_good else reason(model)])
+    return " | ".join([*cells, "; ".join(result["repairs"]) if is_good else reason(model)])
 
 
 def reason(model: dict) -> str:
     return " ".join(model["message"].split())
+
+
+def save_verdicts(path: Path | None, models: list[dict]) -> None:
+    verdicts.write(path, {model["name"]: verdicts.of_batch_model(model) for model in models})
 
 
 def main() -> None:
@@ -54,6 +59,7 @@ def main() -> None:
         default=[],
         help="adds a column for this target, and keeps to one model of each family",
     )
+    verdicts.add_flag(parser)
     arguments, flags = parser.parse_known_args()
     models = []
     for group in arguments.groups:
@@ -76,6 +82,7 @@ def main() -> None:
         zoo.write_text(json.dumps({"format": 1, "models": models}, default=str))
         command = [sys.executable, "-m", "onnxport", "batch", zoo, "--json", *flags]
         told = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    save_verdicts(arguments.verdicts, told["models"])
     if targets := arguments.target:
         print(f"| Model | {' | '.join(targets)} | Repairs or reason |")
         print("|---" * (len(targets) + 2) + "|")

@@ -28,6 +28,7 @@ from typing import Any
 
 import onnx
 import torch
+import verdicts
 from operator_cases import OPERATORS, Case, cases
 from operator_judge import DOES_NOT_LOAD, fault, why_not_judged
 
@@ -45,7 +46,7 @@ FALSE_ALARM, CAUGHT, NOT_JUDGED = "refused though right", "refused as wrong", "n
 WORST_FIRST = (WRONG, UNFINISHED, FALSE_ALARM, CAUGHT, RIGHT, REFUSED, NOT_JUDGED)
 """An operator gets the first of these that one of its calls got."""
 
-Outcome = dict[str, str]
+Outcome = dict[str, Any]
 
 
 class Mismatches(Exception):
@@ -58,21 +59,24 @@ class Mismatches(Exception):
             onnx.save(onnx.load(candidate.file.path), path)
 
 
-def judge_case(case: Case, options: dict[str, Any]) -> tuple[str, str]:
-    """The verdict, and the reason for it."""
+def judge_case(case: Case, options: dict[str, Any]) -> Outcome:
+    """The verdict and the reason for it. For a written file, also its exporter and nodes."""
     if why := why_not_judged(case):
-        return NOT_JUDGED, why
+        return {"verdict": NOT_JUDGED, "why": why}
     try:
-        onnxport.export(case, case.inputs(), "model.onnx", **options)
+        result = onnxport.export(case, case.inputs(), "model.onnx", **options)
     except Mismatches as error:
         problems = [fault(case, path, at_every_size=True) for path in error.paths]
-        return (CAUGHT, str(problems[0])) if all(problems) else (FALSE_ALARM, str(error))
+        if all(problems):
+            return {"verdict": CAUGHT, "why": str(problems[0])}
+        return {"verdict": FALSE_ALARM, "why": str(error)}
     except onnxport.OnnxportError as error:
-        return REFUSED, error.message.splitlines()[0][:160]
+        return {"verdict": REFUSED, "why": error.message.splitlines()[0][:160]}
     problem = fault(case, Path("model.onnx"))
     if problem and problem.startswith(DOES_NOT_LOAD) and options.get("verify") is False:
-        return REFUSED, problem
-    return (WRONG, problem) if problem else (RIGHT, "")
+        return {"verdict": REFUSED, "why": problem}
+    made = {"exporter": result.exporter, "nodes": result.nodes_after}
+    return {"verdict": WRONG if problem else RIGHT, "why": problem or "", **made}
 
 
 def judge_operators(names: list[str], samples: int, options: dict[str, Any], pipe: Any) -> None:
@@ -81,9 +85,9 @@ def judge_operators(names: list[str], samples: int, options: dict[str, Any], pip
     for name in names:
         signal.alarm(TIME_LIMIT_SECONDS)
         for case in cases(name, samples):
-            verdict, why = judge_case(case, options)
-            pipe.send({"verdict": verdict, "call": str(case), "why": why})
-            if why.startswith("The operator"):
+            outcome = judge_case(case, options)
+            pipe.send(outcome | {"call": str(case)})
+            if outcome["why"].startswith("The operator"):
                 # No exporter has a translation, so the other calls would be refused as slowly.
                 break
         pipe.send(None)
@@ -149,8 +153,8 @@ def prepare() -> None:
 
 
 def verdict_of(outcomes: list[Outcome]) -> str:
-    verdicts = (outcome["verdict"] for outcome in outcomes)
-    return min(verdicts, key=WORST_FIRST.index, default=NOT_JUDGED)
+    given = (outcome["verdict"] for outcome in outcomes)
+    return min(given, key=WORST_FIRST.index, default=NOT_JUDGED)
 
 
 def report(results: dict[str, list[Outcome]]) -> None:
@@ -175,6 +179,7 @@ def main() -> int:
         "--no-verify", action="store_true", help="judge the translations alone, which is faster"
     )
     parser.add_argument("--resume", type=Path, metavar="FILE", help="keeps the results so far")
+    verdicts.add_flag(parser)
     arguments = parser.parse_args()
 
     names = [name for name in OPERATORS if re.search(arguments.only, name)]
@@ -194,6 +199,12 @@ def main() -> int:
             results[name], seconds = outcomes, time.monotonic() - start
             print(f"{seconds:5.0f} s {name}: {verdict_of(outcomes)}", file=sys.stderr)
             print(json.dumps([name, outcomes]), file=saved)
+    calls = {
+        f"{name} {number}": verdicts.of_outcome(outcome)
+        for name in names
+        for number, outcome in enumerate(results[name], 1)
+    }
+    verdicts.write(arguments.verdicts, calls)
     report({name: results[name] for name in names})
     return any(verdict_of(results[name]) == WRONG for name in names)
 

@@ -24,6 +24,7 @@ from pathlib import Path
 import paritybench_corpus as corpus
 import paritybench_runs as runs
 import torch
+import verdicts
 from paritybench_exporters import EXPORTERS, warm_up
 from paritybench_judge import DOES_NOT_LOAD
 from paritybench_runs import LEFT_OUT, REFUSED, RIGHT, WRONG, Result
@@ -119,6 +120,7 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, corpus.Entry]]:
     parser.add_argument("--verbose", action="store_true", help="show whole errors and all output")
     parser.add_argument("--resume", type=Path, metavar="FILE", help="keeps the results so far")
     parser.add_argument("-j", "--jobs", type=int, default=1, help="cases that run at once")
+    verdicts.add_flag(parser)
     arguments = parser.parse_args()
     if min(arguments.count, arguments.jobs, arguments.time_limit) < 1:
         parser.error("--count, --jobs and --time-limit must be at least 1.")
@@ -158,8 +160,9 @@ def main() -> int:
     # The faults of torch's exporters are many, so they are listed only when they were asked for.
     is_comparison = "onnxport" in exporters and not arguments.case
     report(results, exporters, listed=["onnxport"] if is_comparison else exporters)
-    ours = [result["onnxport"] for result in results.values() if "onnxport" in result]
-    return "onnxport" in exporters and any(outcome["verdict"] == WRONG for outcome in ours)
+    ours = {name: result["onnxport"] for name, result in results.items() if "onnxport" in result}
+    verdicts.write(arguments.verdicts, {name: verdicts.of_outcome(ours[name]) for name in ours})
+    return "onnxport" in exporters and any(outcome["verdict"] == WRONG for outcome in ours.values())
 
 
 if __name__ == "__main__":

@@ -47,19 +47,19 @@ def with_dynamo(case: Case, axes: Axes, path: Path) -> None:
         )
 
 
-def with_onnxport(case: Case, axes: Axes, path: Path, **options: Any) -> None:
+def with_onnxport(case: Case, axes: Axes, path: Path, **options: Any) -> onnxport.Result:
     dynamic = [
         f"{case.names[index]}:{position}={name}"
         for name, places in axes.items()
         for index, position in places
     ]
     example = as_tensors(case.example)
-    onnxport.export(
+    return onnxport.export(
         case, example, path, input_names=case.names, static=True, dynamic=dynamic, **options
     )
 
 
-EXPORTERS: dict[str, Callable[[Case, Axes, Path], None]] = {
+EXPORTERS: dict[str, Callable[[Case, Axes, Path], onnxport.Result | None]] = {
     "torchscript": with_torchscript,
     "dynamo": with_dynamo,
     "onnxport": with_onnxport,

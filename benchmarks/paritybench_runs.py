@@ -56,27 +56,31 @@ def _run_case(entry: Entry, exporters: Sequence[str], seconds: int) -> Result:
 def _outcome(exporter: str, case: Case, found: Survey, seconds: int) -> dict[str, Any]:
     path = Path(f"{exporter}.onnx").absolute()
     try:
-        refusal, spent = _in_fork(partial(_export, exporter, case, found, path), seconds)
+        refusal, made = _in_fork(partial(_export, exporter, case, found, path), seconds)
     except (Crashed, TimedOut) as error:
         return {"verdict": REFUSED, "why": _first_line(error), "seconds": None}
     if refusal:
-        return {"verdict": REFUSED, "why": refusal, "seconds": spent}
+        return {"verdict": REFUSED, "why": refusal, **made}
     try:
         problem = _in_fork(partial(fault, case, found.trials, path), seconds)
     except (Crashed, TimedOut) as error:
         problem = f"the file does not finish: {_first_line(error)}"
-    return {"verdict": WRONG if problem else RIGHT, "why": problem or "", "seconds": spent}
+    return {"verdict": WRONG if problem else RIGHT, "why": problem or "", **made}
 
 
-def _export(exporter: str, case: Case, found: Survey, path: Path) -> tuple[str | None, float]:
-    """The refusal if there is one, and the CPU time of this fork and its children."""
-    refusal = None
+def _export(exporter: str, case: Case, found: Survey, path: Path) -> tuple[str | None, Result]:
+    """The refusal if there is one, with the CPU time of this fork and its children.
+
+    For a file of onnxport's, also its exporter and its number of nodes.
+    """
+    refusal, made = None, {}
     try:
-        EXPORTERS[exporter](case, found.axes, path)
+        if result := EXPORTERS[exporter](case, found.axes, path):
+            made = {"exporter": result.exporter, "nodes": result.nodes_after}
     except Exception as error:
         print(f"{exporter}, with {', '.join(found.axes) or 'no axis'} free: {error}", flush=True)
         refusal = _first_line(error)
-    return refusal, round(sum(os.times()[:4]), 2)
+    return refusal, made | {"seconds": round(sum(os.times()[:4]), 2)}
 
 
 def _in_fork(work: Callable[[], Any], seconds: int) -> Any:

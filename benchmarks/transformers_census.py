@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 import tiny_transformers
-from census import answers_of, reason
+import verdicts
+from census import answers_of, reason, save_verdicts
 
 # For each auto class, the types of model.
 ARCHITECTURES = {
@@ -50,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the batch.")
     parser.add_argument("--only", default="", help="a regular expression for the types")
     parser.add_argument("--keep", type=Path, help="a folder for the models and their files")
+    verdicts.add_flag(parser)
     arguments, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder, models = Path(arguments.keep or temporary).absolute(), []
@@ -63,6 +65,7 @@ def main() -> None:
         (zoo := folder / "census.yaml").write_text(json.dumps({"format": 1, "models": models}))
         command = [sys.executable, "-m", "onnxport", "batch", zoo, "--json", *flags]
         told = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    save_verdicts(arguments.verdicts, told["models"])
     print("| Type | Outcome | Seconds | Answers, or the reason |\n" + "|---" * 4 + "|")
     for model in told["models"]:
         said = answers_of(model["result"]) if model["status"] == "verified" else reason(model)
