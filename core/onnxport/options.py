@@ -128,8 +128,7 @@ class Options(BaseModel):
         "file.",
     )
     custom_ops: list[Path] = Field([], description="A library of ONNX Runtime operators.")
-    # `aliases_of` adds the flag --target.
-    target_runtimes: list[str] = Field(
+    target: list[str] = Field(
         [],
         description="Also check the file on this runtime, and repair it for that: openvino, "
         "opencv, web, web-wasm, onnxruntime==1.17 or tensorrt. Repeatable.",
@@ -150,7 +149,7 @@ class Options(BaseModel):
     def _split_commas(cls, words: list[str]) -> list[str]:
         return [part.strip() for word in words for part in word.split(",") if part.strip()]
 
-    @field_validator("target_runtimes")
+    @field_validator("target")
     @classmethod
     def _each_once(cls, names: list[str]) -> list[str]:
         words = ",".join(names).lower().replace(" ", "").split(",") if names else []
@@ -190,23 +189,17 @@ class Options(BaseModel):
         return f"{flag} {problem['input']}: {reason}"
 
 
-def aliases_of(options: type[Options]) -> dict[str, str]:
-    """Plugin API 1 lets a plugin have a --target of its own, and then it keeps that flag."""
-    is_taken = "target" in options.model_fields
-    return ({} if is_taken else {"--target": "target_runtimes"}) | options.aliases
-
-
 def field_named(options: type[Options], key: object) -> str | None:
     """The field that a flag's name or an alias stands for, with `-` or `_`."""
     name = str(key).replace("-", "_")
-    aliases = aliases_of(options).items()
+    aliases = options.aliases.items()
     renamed = {flag.lstrip("-").replace("-", "_"): field for flag, field in aliases}
     name = renamed.get(name, name)
     return name if name in options.model_fields else None
 
 
 def nearest_option(options: type[Options], key: object) -> str:
-    return did_you_mean(str(key), [*options.model_fields, "target"]).strip()
+    return did_you_mean(str(key), options.model_fields).strip()
 
 
 def as_typed(options: type[Options], name: str, value: Any) -> Any:

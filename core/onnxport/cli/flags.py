@@ -10,7 +10,7 @@ from typing import Any, get_origin
 
 import typer
 
-from onnxport.options import Options, aliases_of, flag_of, style_of
+from onnxport.options import Options, flag_of, style_of
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -18,8 +18,7 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 def flags_of(options: type[Options], name: str) -> list[str]:
     """Every spelling of a field's flag."""
     short = ["-o"] if name == "output" else []
-    pairs = aliases_of(options).items()
-    aliases = [flag.replace("_", "-") for flag, field in pairs if field == name]
+    aliases = [flag.replace("_", "-") for flag, field in options.aliases.items() if field == name]
     return [*short, flag_of(name), *aliases]
 
 

@@ -27,7 +27,7 @@ _GROUPS_AFTER_PLUGINS = {
     "Weights": "weights weights_key ignore_weights random_weights trust_pickle",
     "Inputs and outputs": "dynamic static input_names outputs output_names pixels input_format",
     "Export": "opset exporter optimize forbid_op",
-    "Verification": "verify samples tolerance accept measure target_runtimes provider custom_ops",
+    "Verification": "verify samples tolerance accept measure target provider custom_ops",
     "Precision": "precision quantization symmetric min_agreement held_out trials",
     "Files to write": "output clobber report save_recipe keep_failed triton",
 }

@@ -101,7 +101,7 @@ class ExportJobs:
     ) -> Callable[[], ExportedGraph]:
         path = self.new_folder() / "raw.onnx"
         # The error for an operator that is forbidden, or that a target lacks, names its line.
-        with_sources = bool(self._options.forbid_op or self._options.target_runtimes)
+        with_sources = bool(self._options.forbid_op or self._options.target)
         return partial(
             _export, self._model, strategy, example, harmless_values, course, with_sources, path
         )

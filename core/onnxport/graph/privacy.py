@@ -17,7 +17,7 @@ _PUBLIC_TEXT = {
     "options": (
         *("dynamic", "input_names", "output_names", "outputs", "pixels", "input_format"),
         *("precision", "quantization", "measure", "device", "provider", "exporter"),
-        *("target_runtimes", "forbid_op"),
+        *("target", "forbid_op"),
     ),
     "weights": ("source", "sha256", "revision"),
     "weights.checkpoints": ("sha256",),

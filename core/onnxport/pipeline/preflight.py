@@ -85,7 +85,7 @@ def check_options(options: Options, writes_model: bool) -> None:
     if options.weights and options.random_weights:
         raise InputError("--weights and --random-weights exclude each other.", "Drop one of them.")
     _check_precision(options)
-    if options.target_runtimes and not options.verify:
+    if options.target and not options.verify:
         raise InputError("--target runs the checks of the verification.", "Drop --no-verify.")
     parse_pixels(options.pixels)
     for text in options.dynamic:

@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import chdir
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from onnxport.options import Options, as_typed, field_named, holds_paths, neares
 FORMAT_VERSION = 1
 KEYS = ("plugin", "with", "options")
 SUFFIXES = (".yaml", ".yml")
+_FORMER_NAMES = {"target_runtimes": "target", "target-runtimes": "target"}
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,21 @@ def from_mapping(path: Path, entry: Mapping[str, Any]) -> Recipe:
     folder = folder.resolve()
     options = expect(path, entry, "options", dict, "names and their values") or {}
     plugin = expect(path, entry, "plugin", str, "a name or a .py file")
-    return Recipe(folder, plugin, names(path, entry, "with"), [Values(options, folder, path)])
+    values = Values(_with_current_names(options), folder, path)
+    return Recipe(folder, plugin, names(path, entry, "with"), [values])
+
+
+def _with_current_names(options: dict[str, Any]) -> dict[str, Any]:
+    """Rename the options that stored files have under a former name.
+
+    If a file has both names, the former one stays and is reported as unknown, so that neither value
+    is dropped in silence.
+    """
+    renamed = copy(options)  # keeps the line numbers of a `Located` mapping
+    for former, name in _FORMER_NAMES.items():
+        if former in renamed and name not in renamed:
+            renamed[name] = renamed.pop(former)
+    return renamed
 
 
 def place(path: Path | None, mapping: Mapping[str, Any], key: object) -> str:

@@ -109,7 +109,7 @@ def _run_stages(
             tempfile.TemporaryDirectory(prefix="onnxport-") as folder,
             shared_process() as optimizer,
             RUNTIME_PROCESS.shared() as runtime,
-            starting(options.target_runtimes) as targets,
+            starting(options.target) as targets,
         ):
             if options.optimize and not existing:
                 optimizer.start()

@@ -98,7 +98,7 @@ def _for_fp16(source: Source, probes: Sequence[Probe], options: Options) -> Choi
 
 
 def _for_dynamic_int8(source: Source, unseen_columns: Sequence[bool], options: Options) -> Choices:
-    nodes = dynamic_nodes(source, is_portable=bool(options.target_runtimes))
+    nodes = dynamic_nodes(source, is_portable=bool(options.target))
     inputs = zip(source.model.graph.input, unseen_columns, strict=False)
     raw = reading_raw(source.model.graph, {value.name for value, unseen in inputs if unseen})
     if spared := [node for node in nodes if node.name in raw]:

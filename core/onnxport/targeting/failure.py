@@ -47,7 +47,7 @@ def possible_cures(
     if all(IN_WEBGPU_BUNDLE in finding.result.reason for finding in findings):
         plain = [re.sub(r"(?i)^web\s*(?==|$)", "web-wasm", name) for name in targets]
         wording = "If your page does not import the WebGPU bundle, replace your targets with"
-        cures.append(Suggestion(wording, {"target_runtimes": plain}))
+        cures.append(Suggestion(wording, {"target": plain}))
     errors = [finding.error or math.inf for finding in findings]
     if max(errors) < _SLIGHT_ERROR:
         # Later probes may be further off than the one that failed first.

@@ -77,7 +77,7 @@ def measure(
 ) -> list[Row]:
     """The model is built in `folder`."""
     provider = provider_named(options.provider)
-    for name in options.target_runtimes:
+    for name in options.target:
         discovery.parse(name)
     runners = [runner for path in files for runner in _file(path, provider, options)]
     for name in settings.axes.keys() - {name for runner in runners for name in runner.plan.axes}:
@@ -191,7 +191,7 @@ def _file(path: Path, provider: str, options: Options) -> list[_Runner]:
         return partial(target.time_calls, draw(plan, sizes, (options.seed,)))
 
     plain = _Runner(str(path), store.size_of(path, model), plan, in_onnx_runtime)
-    targets = options.target_runtimes
+    targets = options.target
     return [plain, *(replace(plain, prepare=partial(on_target, n), target=n) for n in targets)]
 
 

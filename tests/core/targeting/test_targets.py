@@ -10,8 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-import onnxport
-from helpers import NET_LINE, Lambda, Net, export, operators, record
+from helpers import NET_LINE, Lambda, Net, export, record
 from onnxport import Axis, Input, InputError, VerificationError
 from onnxport.runtimes.protocol import active
 from onnxport.runtimes.targets import release, tensorrt_rules
@@ -144,29 +143,6 @@ def test_targets_of_others_are_checked_and_their_crashes_are_findings(third_part
 
     with pytest.raises(VerificationError, match=r"r2 0\.0000 on output; on --target loose"):
         export(nn.Linear(64, 8), Input((1, 64)), target="loose", precision="fp16", trials=1)
-
-
-def test_a_plugin_keeps_a_target_option_of_its_own(cli, write):
-    write(
-        "own.py",
-        """
-        import onnxport, torch
-
-        class Options(onnxport.Options):
-            target: str = ""
-
-        @onnxport.hookimpl
-        def build_model(options):
-            return getattr(torch.nn, options.target)()
-
-        @onnxport.hookimpl
-        def make_dummy_inputs():
-            return onnxport.Input((1, 4))
-        """,
-    )
-    assert cli("run --plugin own.py --target Tanh")[0] == 0
-    result = onnxport.run("own.py", target="Sigmoid", target_runtimes="tensorrt")
-    assert operators("model.onnx") == ["Sigmoid"] and result.targets[0].target == "tensorrt"
 
 
 def convolutions():
