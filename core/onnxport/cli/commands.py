@@ -58,7 +58,7 @@ def plugin_command(name: str, arguments: list[str]) -> PluginCommand:
 
     own = flags.parameters(options_class)
     parameters = [*_command_parameters(name), *own, *_output_parameters()]
-    if name != "bench" and not _has_own_timeout(options_class):
+    if name != "bench":
         parameters.append(_timeout_parameter())
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -118,11 +118,6 @@ def _command_parameters(name: str) -> list[inspect.Parameter]:
             _option("--seconds", float, 2.0, "X", "How long each row is timed. Default: 2."),
         ]
     return parameters
-
-
-def _has_own_timeout(options: type[Options]) -> bool:
-    """Plugin API 1 lets a plugin have a flag of this name, and then it keeps it."""
-    return any("--timeout" in flags.flags_of(options, name) for name in options.model_fields)
 
 
 def _timeout_parameter() -> inspect.Parameter:

@@ -9,8 +9,8 @@ from onnxport.host.discovery import Plugin
 from onnxport.options import Options, flag_of
 
 COMMAND_FLAGS = (
-    *("--plugin", "--with", "--recipe", "--json", "--quiet", "--verbose", "--help"),
-    *("-q", "-v", "-o"),
+    *("--plugin", "--with", "--recipe", "--json", "--quiet", "--verbose", "--timeout"),
+    *("--help", "--help-all", "-q", "-v", "-o"),
 )
 
 

@@ -58,23 +58,6 @@ def test_a_run_within_its_limit_ends_as_it_would_without_one(cli, net, more, cod
     assert written == list(map(Path.read_bytes, Path().glob("*.onnx")))
 
 
-def test_a_plugin_keeps_its_own_timeout_flag(cli, net, write):
-    write(
-        "own.py",
-        """
-        import onnxport
-
-        class Options(onnxport.Options):
-            timeout: str = ""
-
-        @onnxport.hookimpl
-        def post_process(options):
-            onnxport.notice(f"my timeout is {options.timeout}")
-        """,
-    )
-    assert "my timeout is soon" in cli(f"{NET_LINE} --with own.py --timeout soon")[1]
-
-
 def test_a_run_that_dies_while_a_cure_is_tested_keeps_its_error(cli, write):
     write(
         "dies.py",
