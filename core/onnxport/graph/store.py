@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 4096
 """Tensors in a data file start on a page boundary, so that runtimes can memory-map them."""
+REPLACES = "//"
+"""In the name of a node that a rule wrote, this follows the name of the node that it replaces."""
 _INLINE_BYTES = 1024
 _INLINE_INDEX_BYTES = 2**20
 """Larger for int64, because shape inference needs those values and cannot read external data."""
