@@ -1,4 +1,4 @@
-"""Arguments for a model's class, as users type them."""
+"""Parses the KEY=VALUE arguments that users give for a model's class."""
 
 from __future__ import annotations
 

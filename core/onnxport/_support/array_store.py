@@ -36,11 +36,13 @@ class LazyList(Sequence[T], Generic[T]):
 
 @dataclass(frozen=True)
 class ArrayStore:
+    """A place on disk for arrays that are too many to hold in memory."""
+
     folder: Path
     """A temporary folder, which its owner removes."""
 
     def keep(self, arrays: Iterable[Array]) -> Sequence[Array]:
-        """The same arrays, of which the large ones are read from disk on each access."""
+        """Store the arrays, and return a sequence that reads the large ones back on each access."""
         return LazyList([self._stored(array) for array in arrays], _loaded)
 
     def _stored(self, array: Array) -> Array | Path:

@@ -50,6 +50,8 @@ class TimedOut(Exception):
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a function returned or raised, in a form that can be sent between processes."""
+
     value: Any = None
     error: Exception | None = None
 
@@ -60,6 +62,7 @@ class Outcome:
 
 
 def in_words(error: Crashed | TimedOut) -> str:
+    """Describe the failure for a message, as in "crashed (Segmentation fault)"."""
     return f"{'crashed' if isinstance(error, Crashed) else 'hung'} ({error})"
 
 
@@ -68,7 +71,7 @@ def is_child() -> bool:
 
 
 def can_fork() -> bool:
-    """Forking a process that has loaded torch is safe on Linux alone.
+    """Return whether children may be forked, which is safe with torch on Linux alone.
 
     Setting ONNXPORT_NO_FORK makes Linux take the same paths as macOS and Windows.
     """
@@ -128,7 +131,7 @@ class Child:
             self._connection.send(work)
 
     def is_done(self, timeout: float = 0) -> bool:
-        """Whether the child has answered or died, after waiting at most `timeout` seconds."""
+        """Return whether the child has answered or died, waiting at most `timeout` seconds."""
         deadline = time.monotonic() + timeout
         while self._answer is None:
             # A grandchild may hold the pipe open, so the end of the pipe is not the only sign.
@@ -142,14 +145,20 @@ class Child:
         return True
 
     def result(self, timeout: float) -> Any:
-        """What the function returned. Raises what it raised, or `Crashed`, or `TimedOut`."""
+        """Wait for the function and return its value.
+
+        Raises what it raised, or `Crashed`, or `TimedOut`.
+        """
         if not self.is_done(timeout):
             raise TimedOut(f"no answer after {timeout:g} s")
         assert self._answer is not None
         return self._answer.unwrap()
 
     def memory_bytes(self) -> int:
-        """Of the child and its descendants, with shared pages counted once where that is known."""
+        """Return the memory of the child and its descendants.
+
+        Shared pages are counted once where the system tells which they are.
+        """
         with suppress(psutil.Error):
             family = [self._process, *self._process.children(recursive=True)]
             usages = [member.memory_full_info() for member in family]
@@ -157,7 +166,7 @@ class Child:
         return 0
 
     def resident_bytes(self) -> int:
-        """Of the child alone, which is quick to tell. 0 once it has ended."""
+        """Return the resident memory of the child alone, or 0 once it has ended."""
         with suppress(psutil.Error):
             return self._process.memory_info().rss
         return 0
@@ -199,7 +208,7 @@ class Child:
             return True
 
     def _exit_code(self, timeout: float) -> int | None:
-        """None while the process runs."""
+        """Wait for the process to end, and return its exit code. None if it still runs."""
         try:
             return int(self._process.wait(timeout) or 0)
         except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
@@ -229,7 +238,10 @@ def _fork(setup: _Setup, connection: Connection, output: IO[bytes] | None) -> ps
 
 
 def _spawn(setup: _Setup, connection: Connection, output: IO[bytes] | None) -> psutil.Process:
-    """Unlike multiprocessing's spawn, this does not run the user's main script again."""
+    """Start a new interpreter as the child.
+
+    Unlike multiprocessing's spawn, this does not run the user's main script again.
+    """
     # A POSIX child inherits the pipe. On Windows it duplicates the handle from the pickle.
     inherited = [connection.fileno()] if os.name == "posix" else []
     with tempfile.TemporaryFile() as stdin:
@@ -277,9 +289,10 @@ def outcome_of(work: Work) -> Outcome:
 
 
 def _die_with(parent: int) -> None:
-    """Linux kills the child even inside native code.
+    """Make this process end when its parent does.
 
-    Elsewhere a thread watches the parent, and acts as soon as it gets Python's interpreter lock.
+    Linux kills it even inside native code. Elsewhere a thread watches the parent, and acts as soon
+    as it gets Python's interpreter lock.
     """
     if can_fork():
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

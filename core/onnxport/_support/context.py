@@ -40,6 +40,8 @@ class Announcement(Setback):
 
 @dataclass
 class RunContext:
+    """The callbacks of one run, and the facts that it has collected."""
+
     on_progress: Callable[[str], None] | None = None
     on_write: Callable[[], None] | None = None
     """Called before the first output is replaced. From then on, a run should not be stopped."""
@@ -71,7 +73,10 @@ def recording(run: RunContext) -> Iterator[RunContext]:
 
 @contextmanager
 def for_part(name: str) -> Iterator[RunContext]:
-    """A part has a record of its own. Its notices and steps also go to the run."""
+    """Give one part of a model a context of its own, and so a record of its own.
+
+    Its notices and progress also go to the whole run.
+    """
     whole = current() or RunContext()
 
     def relay(step: str) -> None:
@@ -128,6 +133,7 @@ def announce(text: str) -> None:
 
 
 def refusal(error: OnnxportError) -> None:
+    """Report the run's error at once, before cures for it are tested."""
     setback(f"Refused: {error.message}")
     if (run := current()) and run.on_refusal:
         run.on_refusal(error)

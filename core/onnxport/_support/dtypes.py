@@ -21,9 +21,13 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def epsilon(dtype: np.dtype[Any]) -> float:
+    """Return the machine epsilon of a float dtype, and 0 for any other."""
     return float(ml_dtypes.finfo(dtype).eps) if is_float(dtype) else 0.0
 
 
 def as_real(array: Array) -> Array:
-    """ONNX Runtime has no complex tensors, so the two parts go in an extra last axis."""
+    """Return a complex array with its two parts in a new last axis, and any other as it is.
+
+    ONNX Runtime has no complex tensors.
+    """
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array

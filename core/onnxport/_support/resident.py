@@ -37,7 +37,7 @@ class Resident:
         return self._child
 
     def serves_as(self, child: children.Child | None) -> bool:
-        """Whether this child is still the one that answers, with all that it was given."""
+        """Return whether this child still answers the calls, and so has all its earlier state."""
         return child is not None and child is self._child
 
     def call(self, work: children.Work, seconds: float) -> Any:
@@ -54,7 +54,10 @@ class Resident:
         return outcome.unwrap()
 
     def is_worth_keeping(self) -> bool:
-        """A fork would hold on to the parent's memory and files, and is quick to make again."""
+        """Return whether the child should stay alive for a later run.
+
+        A fork would hold on to the parent's memory and files, and is quick to make again.
+        """
         if self._child is None or self._is_fork:
             return False
         return 0 < self._child.resident_bytes() <= _MOST_BYTES_KEPT

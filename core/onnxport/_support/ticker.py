@@ -38,7 +38,7 @@ _tickers: list[_Ticker] = []
 
 @contextmanager
 def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
-    """Inside, `action` is called at this interval."""
+    """Call `action` at this interval, in a background thread, while the block runs."""
     ticker = _Ticker(action, seconds)
     _tickers.append(ticker)
     ticker.start()

@@ -1,1 +1,1 @@
-"""Holds the answers that a file's steps give on raw files to the framework's own."""
+"""Compares the answers that a file's steps give on raw files with the framework's own."""

@@ -20,11 +20,13 @@ _AFTER_THE_NETWORK = 1e-3
 
 
 class Differs(Exception):
-    """The message says where and how."""
+    """The file's steps do not give what the framework does. The message says where and how."""
 
 
 @dataclass
 class FileComparison:
+    """Runs the steps on one raw file, and compares each stage with the framework's."""
+
     steps: pipeline.Pipeline
     reference: Reference
     noise: float
@@ -38,7 +40,7 @@ class FileComparison:
     _suspicion: tuple[int, int] | None = field(default=None, init=False)
 
     def run(self, path: Path, calls: network.Network, generation: GenerationCheck) -> None:
-        """Raises `Differs` if the steps do not give the framework's tensors and answer."""
+        """Run the steps. Raises `Differs` unless they give the framework's tensors and answer."""
         if self.steps.can_prepare:
             state = self.steps.prepare(path, self._watch)
             self._require_same_input(state.values)
@@ -62,6 +64,7 @@ class FileComparison:
         self.tied_share = min(difference.share for difference in found)
 
     def _watch(self, position: int, state: data.Data) -> None:
+        """Compare the values after a step with the framework's, if it has such a stage."""
         step, following = self.steps.steps[position], self.steps.steps[position + 1 : position + 2]
         wanted = self.reference.stages.get(step.source)
         if wanted is None or any(other.source == step.source for other in following):
@@ -96,7 +99,10 @@ class FileComparison:
 
 
 def _problem(own: Array, wanted: Array, share: float, noise: float = 0.0) -> str | None:
-    """Axes of length 1 do not count, and neither does how the leading ones are grouped."""
+    """Describe how the values differ by more than `share` of the largest, or return None.
+
+    Axes of length 1 do not count, and neither does how the leading ones are grouped.
+    """
     own, wanted = np.squeeze(own), np.squeeze(wanted)
     if own.size != wanted.size or own.shape[-2:] != wanted.shape[-2:]:
         return f"it gives the shape {list(own.shape)}, and the framework {list(wanted.shape)}"
@@ -119,7 +125,10 @@ def _can_tie(step: pipeline.Step) -> bool:
 
 
 def _follows_reversed_channels(own: Array, wanted: Array, axis: int) -> bool:
-    """Each channel may be scaled in its own way, so they are compared in standard units."""
+    """Return whether the two agree once the channels of one are reversed.
+
+    Each channel may be scaled in its own way, so they are compared in standard units.
+    """
     if own.size != wanted.size:
         return False
     rows = [

@@ -31,7 +31,7 @@ class Difference:
 
 
 def differences(own: Answer, reference: Answer) -> list[Difference]:
-    """One for each key of the reference under which the runner's own answer is another."""
+    """Return a difference for each key under which the runner's answer is not the reference's."""
     found = []
     for key, wanted in reference.items():
         if key not in own:
@@ -42,7 +42,10 @@ def differences(own: Answer, reference: Answer) -> list[Difference]:
 
 
 def is_empty(answer: Answer) -> bool:
-    """Two empty answers agree, whatever the last step would have made of a finding."""
+    """Return whether the answer has no finding, such as a text or a box.
+
+    Two empty answers agree, whatever the last step would have made of a finding.
+    """
     has_empty_mask = "mask" in answer and not np.any(answer["mask"])
     return has_empty_mask or any(not len(answer[key]) for key in _FINDINGS if key in answer)
 
@@ -56,6 +59,7 @@ def _words(key: str, share: float, got: Any, wanted: Any) -> str:
 
 
 def _share_unlike(got: Any, wanted: Any) -> float:
+    """Return how much of two values differs, from 0 to 1."""
     if isinstance(wanted, Mapping):
         is_mapping = isinstance(got, Mapping)
         return max((d.share for d in differences(got, wanted)), default=0.0) if is_mapping else 1.0
@@ -84,7 +88,7 @@ def _share_of_text(got: str, wanted: str) -> float:
 
 
 def _share_of_polygons(got: Sequence[Any], wanted: Sequence[Any]) -> float:
-    """They may come in any order, and start at any corner."""
+    """Return the share of polygons without a match, in any order and from any corner."""
     if not (got and wanted):
         return float(bool(got or wanted))
     boxes, matched = _boxes(got), 0
@@ -111,12 +115,15 @@ _SHARES: dict[str, Callable[[Any, Any], float]] = {
 
 
 def task_measure(answer: Answer) -> tuple[str, Callable[[Answer, Answer], float]] | None:
-    """The name of the measure for such answers, and what works it out. 1 is the best."""
+    """Return the name and the function of the measure that suits such answers. 1 is the best."""
     return next((_MEASURES[key] for key in _MEASURES if key in answer), None)
 
 
 def _dice(expected: Answer, actual: Answer) -> float:
-    """Masks of 0 and 1 may have channels, and then each counts as a label of its own."""
+    """Return the mean Dice score of two masks, or r2 if they hold floats.
+
+    Masks of 0 and 1 may have channels, and then each counts as a label of its own.
+    """
     left, right = expected["mask"], actual["mask"]
     if left.dtype.kind == "f":
         rows = [measures.Pair(left.reshape(-1, 1), right.reshape(-1, 1))]
@@ -129,7 +136,7 @@ def _dice(expected: Answer, actual: Answer) -> float:
 
 
 def _found_again(expected: Answer, actual: Answer) -> float:
-    """The F1 of the regions, matched by their bounding boxes."""
+    """Return the F1 of the regions, matched by their bounding boxes."""
     if not (expected["polygons"] and actual["polygons"]):
         return float(expected["polygons"] == actual["polygons"])
     left, right = _boxes(expected["polygons"])[:, None], _boxes(actual["polygons"])[None]

@@ -29,7 +29,7 @@ MOST_TEXTS = len(_TEXTS) + 1
 
 
 def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
-    """`decoder` is the first step. Returns False for a kind of file that cannot be made."""
+    """Write files for `decoder`, which is the first step. Return False if none can be made."""
     folder.mkdir(parents=True, exist_ok=True)
     kind, channels = decoder["kind"], decoder.get("channels", 3)
     if kind == "read_text":
@@ -57,6 +57,7 @@ def write_pair(steps: pipeline.Pipeline, folder: Path) -> None:
 
 
 def picture(height: int, width: int, seed: int = 0) -> Array:
+    """Return an RGB image of smooth patches of colour with fine noise."""
     rng = np.random.default_rng(seed)
     patches = Image.fromarray(
         rng.integers(0, 216, (height // 12 + 1, width // 12 + 1, 3), np.uint8)
@@ -74,7 +75,7 @@ def write_video(path: Path, height: int = 72, width: int = 98, frames: int = _FR
 
 
 def write_sound(path: Path, seconds: float, rate: int) -> None:
-    """A voice-like hum that rises and swells, over a little noise."""
+    """Write a voice-like hum that rises and swells, over a little noise."""
     times = np.arange(int(seconds * rate)) / rate
     phase = 2 * np.pi * (110 * times + 30 * times**2)
     voice = sum(np.sin(n * phase) * np.sin(n * times * 1.7) ** 2 / n for n in range(1, 20))
@@ -83,7 +84,7 @@ def write_sound(path: Path, seconds: float, rate: int) -> None:
 
 
 def write_volume(path: Path, size: tuple[int, ...], channels: int = 1) -> None:
-    """Its axes are swapped, reversed and unevenly spaced, and it has a border of zeros."""
+    """Write a NIfTI scan with swapped, reversed and unevenly spaced axes and a border of zeros."""
     rng = np.random.default_rng(0)
     coarse = rng.uniform(-200, 400, (*(length // 5 + 1 for length in size), channels))
     values = coarse[np.ix_(*(np.arange(length) // 5 for length in size))]

@@ -28,7 +28,10 @@ class _Case:
 
 @dataclass
 class GenerationCheck:
-    """Decodes each file alone, and at the end those files together."""
+    """Compares generated tokens with the framework's: for each file alone, then in a batch.
+
+    They may differ only from a tie on, where two tokens are about equally likely.
+    """
 
     steps: pipeline.Pipeline
     calls: network.Network
@@ -43,7 +46,7 @@ class GenerationCheck:
         return bool(self._cases)
 
     def run_alone(self, state: data.Data, reference: Reference) -> float:
-        """Leaves the tokens in `state`. Returns the share of them that lies after a tie."""
+        """Generate for one file into `state`, and return the share of tokens that follow a tie."""
         tokens, longer = reference.answer["tokens"], reference.unstopped_tokens
         case = _Case(replace(state), longer or tokens)
         self.steps.calling(self._limited(len(case.tokens))).infer(state, self.calls)
@@ -53,7 +56,10 @@ class GenerationCheck:
         return 1 - agreed / len(tokens)
 
     def run_together(self) -> str:
-        """Returns a caveat, if there is no batch that tests padding or a tie cuts it short."""
+        """Generate for the earlier files in one padded batch, and compare the tokens.
+
+        Returns a caveat if no batch tests the padding or a tie cuts it short, and else "".
+        """
         by_length = sorted(self._cases, key=lambda case: case.prepared.values.size)
         count = min(len(by_length), self.calls.rows_per_call(row_bytes=1))
         cases = [by_length[i] for i in np.linspace(0, len(by_length) - 1, count).astype(int)]
@@ -68,7 +74,7 @@ class GenerationCheck:
         return "" if all(agreed) else "In the padded batch, a tie left a text without a check."
 
     def _decode_unstopped(self, cases: list[_Case]) -> list[int]:
-        """For each, how many tokens are the framework's."""
+        """Generate with the stop tokens banned, and count each case's tokens that agree."""
         states, count = (
             [replace(case.prepared) for case in cases],
             max(len(c.tokens) for c in cases),
@@ -84,12 +90,15 @@ class GenerationCheck:
         return agreed
 
     def _limited(self, count: int) -> Generate:
-        """The framework may have been asked for fewer tokens than the steps would make."""
+        """Return the step that generates, limited to `count` tokens.
+
+        The framework may have been asked for fewer tokens than the steps would make.
+        """
         assert isinstance(self.steps.inference, Generate)
         return replace(self.steps.inference, max_new_tokens=count)
 
     def _count_before_a_tie(self, state: data.Data, wanted: Sequence[int]) -> int:
-        """Raises `OtherTokens` if the tokens differ, and rounding does not explain it."""
+        """Count the leading tokens that agree. Raises `Differs` unless a tie explains the rest."""
         own = state.values[0].tolist()
         for place, (token, expected) in enumerate(zip(own, wanted, strict=False)):
             if token != expected:
@@ -107,6 +116,9 @@ class GenerationCheck:
 
 
 def prepared_by_the_framework(reference: Reference) -> data.Data:
-    """For steps that cannot prepare a file themselves. One file alone has no padding."""
+    """Return the framework's inputs as a state, for steps that cannot prepare a file.
+
+    One file alone has no padding.
+    """
     mask = np.ones(reference.inputs.shape[:2], np.int64)
     return data.Data(None, reference.inputs, beside={"attention_mask": mask})

@@ -40,7 +40,7 @@ _BLANK = 1e-5
 
 
 def raw_files(samples: Sequence[Sample], steps: pipeline.Pipeline) -> dict[Path, str]:
-    """Those that the steps can read, each with its label."""
+    """Return the samples' files that the steps can read, each with its label."""
     return {
         s.file: s.label for s in samples if s.file and steps.can_prepare and steps.takes(s.file)
     }
@@ -48,6 +48,7 @@ def raw_files(samples: Sequence[Sample], steps: pipeline.Pipeline) -> dict[Path,
 
 @contextmanager
 def running(runtime: Runtime, path: Path, calls: network.Network) -> Iterator[network.Network]:
+    """Load the file in the runtime, and yield a network that calls it."""
     with active(runtime, path):
         yield replace(calls, infer=lambda feed: runtime.infer(feed)[: len(calls.outputs)])
 
@@ -61,7 +62,10 @@ def with_answers(
     runtime: OnnxRuntime,
     upstream: Upstream | None = None,
 ) -> tuple[Result, VerificationError | None]:
-    """The result with what was checked, and the error if an answer is not the framework's."""
+    """Compare the file's answers on raw files with the framework's.
+
+    Returns the result with what was checked, and the error if an answer differs.
+    """
     if steps is None or (model.is_part and steps.pipeline.steps[-1] is steps.pipeline.inference):
         # A part whose steps end at its outputs has no answer. The part that it feeds has one.
         return result, None
@@ -83,7 +87,10 @@ def with_answers(
 
 
 def _generates_unprepared(steps: pipeline.Pipeline) -> bool:
-    """Then the tokens are still compared, from the inputs that the framework makes of a file."""
+    """Return whether the steps generate tokens, but cannot prepare a raw file.
+
+    Then the tokens are still compared, from the inputs that the framework makes of a file.
+    """
     return steps.inference.kind == "generate" and not steps.can_prepare
 
 
@@ -158,7 +165,10 @@ def _check(
 
 
 def _picked(files: list[Path], steps: pipeline.Pipeline) -> list[Path]:
-    """Spread evenly. Of texts, the last are all taken, since the generated ones come last."""
+    """Choose the files to compare, spread evenly.
+
+    Of texts, the last are all taken, since the generated ones come last.
+    """
     spread = np.linspace(0, len(files) - 1, _MAX_FILES).astype(int)
     last = files[-MOST_TEXTS:] if steps.takes_text else []
     return list(dict.fromkeys([*(files[index] for index in spread), *last]))
@@ -186,7 +196,7 @@ def _compare_in_a_batch(generation: GenerationCheck) -> str:
 
 
 class _NotChecked(Exception):
-    """The message is why one file says nothing about the steps. It goes into the record."""
+    """One raw file says nothing about the steps. The message is why, and goes into the record."""
 
     @property
     def detail(self) -> str:
@@ -197,6 +207,7 @@ class _NotChecked(Exception):
 
 
 def _why_not(steps: FileSteps, model: PreparedModel, result: Result, has_files: bool) -> str:
+    """Return why no answer can be checked, or else ""."""
     if result.verification is None:
         return "--no-verify was given"
     if not (steps.pipeline.can_prepare or has_files):
@@ -207,6 +218,7 @@ def _why_not(steps: FileSteps, model: PreparedModel, result: Result, has_files: 
 
 
 def _reference(model: PreparedModel, file: Path) -> Reference:
+    """Run the framework's own inference on a raw file."""
     assert model.infer_with_framework is not None
     model.snapshot.restore()
     try:

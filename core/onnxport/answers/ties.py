@@ -20,6 +20,8 @@ _LARGE_OUTPUT = 2**22
 
 @dataclass(frozen=True)
 class Ties:
+    """Tells whether rounding alone explains how an answer differs from the framework's."""
+
     steps: pipeline.Pipeline
     state: data.Data
     """As the network left it."""
@@ -27,6 +29,7 @@ class Ties:
     """How far the file's outputs were seen to be from the model's."""
 
     def unexplained(self, own: Answer, reference: Answer) -> list[Difference]:
+        """Return the differences that are larger than what rounding does to the answer."""
         if "mask" in own and own["mask"].shape == np.shape(reference.get("mask", ())):
             is_tied = self._between_neighbours(own["mask"])
             reference = {**reference, "mask": np.where(is_tied, own["mask"], reference["mask"])}
@@ -41,10 +44,10 @@ class Ties:
         ]
 
     def _between_neighbours(self, mask: Array) -> Array:
-        """The elements of a mask that lie exactly between two cells which differ.
+        """Mark the elements of a mask that lie exactly between two cells which differ.
 
-        They may be half of all those on an outline, so they are excused one by one. By their
-        number alone they would also excuse a mask that is shifted.
+        They may be half of all those on an outline, so they are excused one by one. By their number
+        alone they would also excuse a mask that is shifted.
         """
         is_tied = np.zeros(mask.shape, bool)
         if any(step.to_dict().get("filter") == "nearest" for step in self.steps.steps):
@@ -54,6 +57,7 @@ class Ties:
         return is_tied
 
     def _with_noise(self) -> Iterator[Answer]:
+        """Yield the answers that result if the network's output moves by its rounding noise."""
         output, rng = self.state.values, np.random.default_rng(0)
         if output.dtype.kind != "f":
             return

@@ -66,7 +66,11 @@ def _long_text(steps: pipeline.Pipeline, step: Tokenize) -> str:
 def require_same_tokens(
     steps: pipeline.Pipeline, path: Path, infer: Callable[[Path], Reference]
 ) -> None:
-    """Raise `Differs` if the framework's inference on the file feeds other ids than the steps."""
+    """Raise `Differs` if the framework's inference on the file feeds other ids than the steps.
+
+    That inference is stopped as soon as it looks those ids up. So no network is run, and a text can
+    be as long as the model's limit, whatever that is.
+    """
     try:
         own = steps.prepare(path).values.ravel()
     except errors.BadFile:
@@ -83,7 +87,10 @@ def require_same_tokens(
 
 
 class _LookedUp(BaseException):
-    """It is no `Exception`, so that neither a framework nor a plugin takes it for a failure."""
+    """Stops the framework's inference once it has looked up the expected ids.
+
+    It is no `Exception`, so that neither a framework nor a plugin takes it for a failure.
+    """
 
 
 class _StopAtLookup(TorchFunctionMode):

@@ -40,6 +40,8 @@ _HALF_TOLERANCE = 2e-2
 
 @dataclass(frozen=True)
 class Found:
+    """The outcome of the search for the batch axis."""
+
     places: Places = field(default_factory=dict)
     """Empty if no batch was found."""
     size: int = 1
@@ -50,7 +52,7 @@ class Found:
 
 
 def search(example: FirstRun, runner: Runner) -> Found:
-    """`example` is a run at the sizes that were given."""
+    """Find the batch axis of each input. `example` is a run at the sizes that were given."""
     plan, count = example.plan, len(tensors_among(example.leaves))
     # Some models mix the entries of a batch. Then the first axis is taken if it can grow at all.
     fallback = Found()
@@ -82,7 +84,7 @@ def search(example: FirstRun, runner: Runner) -> Found:
 
 
 def placed(plan: Plan, places: Places, size: int) -> Plan:
-    """The plan with the batch at these places, instead of those that were guessed."""
+    """Return the plan with the batch at these places, instead of those that were guessed."""
 
     def change(index: int, position: int, dim: int | Axis) -> int | Axis:
         if index not in plan.guessed:
@@ -95,14 +97,17 @@ def placed(plan: Plan, places: Places, size: int) -> Plan:
 def _looks_like_a_batch(
     plan: Plan, places: Places, large: torch.Tensor, small: torch.Tensor
 ) -> bool:
-    """Whether it leads the input with the most axes, or both an input and the first output."""
+    """Return whether the axis leads the input with the most axes, or an input and the output."""
     widest = max(plan.guessed, key=lambda index: len(plan.specs[index].shape))
     leads_output = large.shape[:1] != small.shape[:1]
     return places.get(widest) == 0 or (places[min(places)] == 0 and leads_output)
 
 
 def _likely_sizes(plan: Plan) -> list[int]:
-    """At least one input has the batch on one of its first two axes."""
+    """Return the sizes that the batch may have in the example.
+
+    At least one input has the batch on one of its first two axes.
+    """
     specs = plan.specs
     declared = [
         size_of(dim)
@@ -156,7 +161,7 @@ def _moved(axes: Mapping[int, list[int]], targets: Mapping[tuple[int, ...], int 
 def _are_independent(
     whole: Sequence[torch.Tensor], part: Sequence[torch.Tensor], size: int
 ) -> bool:
-    """Whether the outputs for `size` entries are the middle of those for two entries more."""
+    """Return whether the outputs for `size` entries are the middle of those for two more."""
     verdicts = [
         any(_is_close(middle, small) for middle in middles)
         for large, small in zip(whole, part, strict=False)
@@ -166,7 +171,7 @@ def _are_independent(
 
 
 def _middles(large: torch.Tensor, shape: Sequence[int], size: int) -> list[torch.Tensor]:
-    """The parts of an output that may belong to the middle entries. None if it did not grow."""
+    """Return the parts of an output that may belong to the middle entries, if it grew at all."""
     if large.ndim != len(shape) or large.shape == shape:
         return []
     middles = [large]

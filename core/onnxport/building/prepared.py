@@ -47,6 +47,8 @@ from onnxport.spec import Array, Feed, Measure, Model, Reference, Sizes
 
 @dataclass(frozen=True)
 class PreparedModel:
+    """A model that has been built and run once, with its inputs and outputs settled."""
+
     program: Program
     """The unpatched model, which every file is compared with."""
     plan: Plan
@@ -77,14 +79,14 @@ class PreparedModel:
         return self.program.output_names
 
     def output_axis_names(self, index: int) -> Mapping[int, str]:
-        """The names that the plugin gave to axes of the file's output at `index`."""
+        """Return the names that the plugin gave to axes of the file's output at `index`."""
         position = list(self.program.signature.outputs)[index]
         named = self.built.outputs
         axes = list(named.values()) if isinstance(named, Mapping) else []
         return axes[position] if position < len(axes) else {}
 
     def draw(self, sizes: Sizes, index: int, gain: float = 1.0) -> Feed:
-        """Random inputs at these sizes. The same `index` always gives the same values."""
+        """Return random inputs at these sizes. The same `index` always gives the same values."""
         return draw(self.plan, sizes, (self.seed, index), gain)
 
     def example_inputs(self) -> Feed:
@@ -99,7 +101,7 @@ class PreparedModel:
     def patched(
         self, rewrites: Callable[[], AbstractContextManager[Any]] = nullcontext
     ) -> Iterator[Program]:
-        """The model as exporters get it: with every plugin's patch, and running in `rewrites`."""
+        """Yield the model as exporters get it: with every plugin's patch, and inside `rewrites`."""
         self.snapshot.restore()
         with ExitStack() as stack:
             stack.callback(self.snapshot.restore)
@@ -189,7 +191,10 @@ def prepare_model(
 
 
 def _is_for_part(text: str, plan: Plan, options: Options) -> bool:
-    """It may also be about an axis to which another value gives its name."""
+    """Return whether a `--dynamic` value is about an axis of this part of the model.
+
+    That may also be an axis to which another value gives its name.
+    """
     named = {parse_dynamic(other).name for other in options.dynamic if names_an_axis(other, plan)}
     return names_an_axis(text, plan) or parse_dynamic(text).axis in named
 

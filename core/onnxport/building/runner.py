@@ -33,6 +33,8 @@ class _OperatorCounter(OperatorMode):
 
 
 class Runner:
+    """Runs the model while its inputs are being settled, and leaves it as it was."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -61,7 +63,7 @@ class Runner:
         return Program(self._module, signature)
 
     def first_run(self, plan: Plan, at: Sizes | None = None) -> FirstRun:
-        """Raises `InputsRejected` if the model takes no values that the plan allows."""
+        """Run the model on values that it accepts. Raises `InputsRejected` if there are none."""
         program = self.program(plan)
 
         def call(*given: torch.Tensor) -> list[Leaf]:
@@ -74,7 +76,7 @@ class Runner:
         return draw(plan, sizes, (self._seed, 0))
 
     def try_run(self, plan: Plan, feed: Feed) -> list[Leaf] | None:
-        """What the model returns, or None if it raises."""
+        """Run the model and return its outputs, or None if it raises."""
         try:
             return self._call(self.program(plan), list(map(to_tensor, feed)))
         except Exception:
@@ -87,7 +89,7 @@ class Runner:
         return counter.count
 
     def require_unloaded_weights_unused(self) -> None:
-        """A weight that got no trained value is an error only if a run has read it."""
+        """Raise if a run has read a weight that got no trained value."""
         for weights in self._unloaded:
             weights.require_unused(self._usage.unused(self._module))
             weights.give_notice()

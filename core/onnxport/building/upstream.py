@@ -15,6 +15,8 @@ from onnxport.runtimes.protocol import Runtime, active
 
 @dataclass(frozen=True)
 class Upstream:
+    """The part that feeds this one, such as the encoder of a decoder."""
+
     path: Path
     """Its verified float32 file."""
     calls: network.Network
@@ -24,13 +26,19 @@ class Upstream:
     generated: Sequence[Sample]
 
     def feeds(self, model: PreparedModel) -> bool:
-        """A part is fed by name: an input takes the upstream output or input of the same name."""
+        """Return whether an output of this part is an input of `model`.
+
+        A part is fed by name: an input takes the upstream output or input of the same name.
+        """
         return any(tensor.name in model.plan.names for tensor in self.calls.outputs)
 
     def passed_on(
         self, samples: Sequence[Sample], model: PreparedModel, runtime: Runtime, store: ArrayStore
     ) -> list[Sample]:
-        """For each, a sample of `model` with what this part's file gives. The rest is drawn."""
+        """Turn samples of this part into samples of `model`, by running this part's file.
+
+        Inputs that this part does not give are random.
+        """
         plan, passed = model.plan, list[Sample]()
         names = [tensor.name for tensor in (*self.calls.inputs, *self.calls.outputs)]
         with active(runtime, self.path):

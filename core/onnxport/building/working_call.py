@@ -71,7 +71,7 @@ class _Search:
         return not plan.arguments.is_flat or self._guessed_axis(plan) is not None
 
     def _may_have_inner_batch(self, plan: Plan) -> bool:
-        """Whether plain tensors could have a sequence or a shared matrix in front of the batch."""
+        """Return whether flat inputs could have a sequence or shared matrix before the batch."""
         options = self.options
         is_placed_by_user = any(parse_dynamic(text).name == BATCH for text in options.dynamic)
         is_declared = any(
@@ -89,7 +89,7 @@ class _Search:
         return bool(shapes) and len(shapes[0]) == 3 and size_of(shapes[0][0]) > 1
 
     def _guessed_axis(self, plan: Plan) -> str | None:
-        """The name that the options give the guessed batch axis, if they leave it dynamic."""
+        """Return the options' name for the guessed batch axis, if they leave it dynamic."""
         chosen = self._with_options(plan)
         for index in plan.guessed:
             shape = plan.specs[index].shape
@@ -99,9 +99,10 @@ class _Search:
         return None
 
     def _with_first_guess(self, plan: Plan) -> FirstRun | None:
-        """For most models the first axis is the batch, and the one run that is needed shows that.
+        """Run the model with the first axis as the batch. None if that is not confirmed.
 
-        It only has to be at another batch size than the example's.
+        For most models it is, and the one run that is needed shows that. It only has to be at
+        another batch size than the example's.
         """
         name = self._guessed_axis(plan)
         assert name is not None
@@ -139,7 +140,7 @@ class _Search:
         return settled
 
     def _with_inner_batch(self, plan: Plan) -> Plan | None:
-        """The plan with its true batch, if that is not the first axis of these plain tensors.
+        """Return the plan with its true batch, if that is not the first axis of flat inputs.
 
         A first axis that can change stays dynamic, under another name.
         """
@@ -177,7 +178,7 @@ class _Search:
         return more > fewer
 
     def _count_at_other_size(self, run: FirstRun, name: str) -> tuple[int, int] | None:
-        """Another size of an axis that the model takes, and how many tensors it then returns."""
+        """Return another size of an axis that the model takes, and its number of outputs there."""
         for size in (given_sizes(run.plan)[name], *_other_sizes(run.plan, name)):
             if size != run.sizes[name]:
                 feed = self.runner.draw(run.plan, run.sizes | {name: size})
@@ -186,12 +187,12 @@ class _Search:
         return None
 
     def _count_change(self, run: FirstRun, name: str) -> tuple[int, int] | None:
-        """Like `_count_at_other_size`, if the outputs are one for each entry along the axis."""
+        """Return another size of an axis and the number of outputs there, if that differs."""
         other = self._count_at_other_size(run, name) if _may_be_one_for_each(run, name) else None
         return other if other and other[1] != len(tensors_among(run.leaves)) else None
 
     def _require_fixed_outputs(self, run: FirstRun) -> None:
-        """A batch that was declared as dynamic must not decide the number of outputs."""
+        """Raise if a batch that was declared as dynamic decides the number of outputs."""
         shapes, count = run.plan.declared_shapes(), len(tensors_among(run.leaves))
         name = shapes[0][0] if shapes[0] else None
         if isinstance(name, str) and (other := self._count_change(run, name)):
@@ -205,7 +206,7 @@ class _Search:
 
 
 def _other_sizes(plan: Plan, name: str) -> list[int]:
-    """Sizes for an axis beside its example's, the cheapest first, and lastly any that is allowed.
+    """Return sizes for an axis other than the example's, the cheapest first.
 
     A size of 1 shows nothing, since broadcasting lets it through on any axis.
     """
@@ -216,7 +217,7 @@ def _other_sizes(plan: Plan, name: str) -> list[int]:
 
 
 def _may_be_one_for_each(run: FirstRun, name: str) -> bool:
-    """Whether the outputs could be separate results for the entries along an axis."""
+    """Return whether the outputs could be separate results for the entries along an axis."""
     size, tensors = run.sizes[name], tensors_among(run.leaves)
     if len(tensors) < max(size, 2):
         return False
@@ -236,7 +237,7 @@ def _with_fixed_batch(plan: Plan) -> Plan:
 
 
 def _notice_ambiguous_list(run: FirstRun, plans: Sequence[Plan], runner: Runner) -> None:
-    """A list was taken for the arguments. Say so if the model also runs on the list itself."""
+    """Give a notice if a list was taken for the arguments, and also works as one argument."""
     if not run.plan.arguments.is_flat:
         return
     for plan in plans:

@@ -72,6 +72,8 @@ class Reruns:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether the file's outputs on one input agree with the model's, and how closely."""
+
     passed: bool
     error: float | None = 0.0
     """The largest error as a fraction of the variation. None if shapes differ or nothing ran."""
@@ -143,6 +145,8 @@ class _Output:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Compares the outputs of a file with the model's, each against its own scale."""
+
     names: Sequence[str]
     scales: Sequence[Scale]
     tolerance: float = TOLERANCE
@@ -156,7 +160,10 @@ class Comparison:
         reruns: Reruns | None = None,
         kind: ProbeKind = ProbeKind.VALUES,
     ) -> Verdict:
-        """On extreme inputs a correct file may lose many digits, so only gross errors count."""
+        """Decide whether `actual` agrees with `expected`, making reruns only as they are needed.
+
+        On extreme inputs a correct file may lose many digits, so only gross errors count.
+        """
         outputs = [
             _Output(*parts) for parts in zip(self.names, self.scales, expected, actual, strict=True)
         ]
@@ -191,7 +198,7 @@ class Comparison:
         return verdict
 
     def largest_error(self, expected: Sequence[Array], actual: Sequence[Array]) -> float | None:
-        """The relative error of the worst output of floats. None if one cannot be compared."""
+        """Return the relative error of the worst float output. None if one cannot be compared."""
         outputs = zip(self.names, self.scales, expected, actual, strict=True)
         floats = [_Output(*parts) for parts in outputs if epsilon(parts[2].dtype)]
         errors = [self._judge_one(output, ProbeKind.VALUES).error for output in floats]
@@ -291,7 +298,7 @@ class Comparison:
         return replace(verdict, passed=False, problem=problem, too_noisy=bool(is_noise))
 
     def _limits(self, output: _Output, kind: ProbeKind) -> tuple[float, Array | float]:
-        """The variation that errors are relative to, and each element's allowed absolute error."""
+        """Return the variation that errors are relative to, and each element's allowed error."""
         scale, instability, eps = output.scale, output.instability, epsilon(output.expected.dtype)
         overall, per_element = scale.variation_for(output.expected)
         if not eps:
@@ -316,7 +323,7 @@ class Comparison:
 def _ill_conditioned(
     output: _Output, gap: Array, allowed: Array | float, is_special: bool
 ) -> Array:
-    """The elements in which the model's own reruns are nearly as far off as the file."""
+    """Mark the elements in which the model's own reruns are nearly as far off as the file."""
     change = output.instability.element_change
     if not is_special:
         return gap <= _NOISE_FACTOR * change
@@ -341,5 +348,8 @@ def _few_of(array: Array) -> float:
 
 
 def _noise_cap(eps: float) -> float:
-    """In float16 and bfloat16, ordinary rounding alone comes near the usual cap."""
+    """Return the largest share of an output's variation that noise may excuse.
+
+    In float16 and bfloat16, ordinary rounding alone comes near the usual cap.
+    """
     return max(_NOISE_CAP, 50 * eps)

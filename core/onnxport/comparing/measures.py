@@ -30,7 +30,7 @@ class Pair:
 
 
 def agreement(measure: Measure, pairs: Sequence[Pair]) -> float | None:
-    """None where the measure does not apply to such outputs."""
+    """Return the measure over all pairs, or None if it does not apply to such outputs."""
     with np.errstate(all="ignore"):
         if measure == "r2":
             has_values = any(pair.expected.size for pair in pairs)
@@ -41,7 +41,7 @@ def agreement(measure: Measure, pairs: Sequence[Pair]) -> float | None:
 
 
 def agreement_of_each(measure: Measure, pairs: Sequence[Pair]) -> list[float]:
-    """A figure for each pair: that of its worst row, or r2 against the variance of all pairs."""
+    """Return a figure for each pair: its worst row's, or r2 against the variance of all pairs."""
     with np.errstate(all="ignore"):
         if measure != "r2":
             rows = (
@@ -123,7 +123,7 @@ def _squared_error(pair: Pair) -> float:
 
 
 def unexplained_variance(pairs: Sequence[Pair]) -> float:
-    """The squared error as a fraction of the output's variance over the samples: 1 - r2."""
+    """Return 1 - r2: the squared error as a share of the output's variance over the samples."""
     mean = mean_output(LazyList(pairs, lambda pair: pair.expected))
     error = variance = energy = 0.0
     for pair in (pair for pair in pairs if pair.expected.size):
@@ -136,7 +136,7 @@ def unexplained_variance(pairs: Sequence[Pair]) -> float:
 
 
 def mean_output(outputs: Sequence[Array]) -> Array:
-    """The mean over the rows, and over each axis whose size differs between the samples.
+    """Return the mean over the rows, and over each axis whose size differs between the samples.
 
     Other axes are kept, so that a constant offset of one channel does not count as variance.
     """
@@ -156,7 +156,10 @@ def finite_float64(output: Array) -> Array:
 
 
 def top1(expected: Array, actual: Array) -> list[float]:
-    """The classes are on the last axis, or on axis 1 of a segmentation map."""
+    """Return for each row whether the best class agrees, or the share of places where it does.
+
+    The classes are on the last axis, or on axis 1 of a segmentation map.
+    """
     if not is_float(expected.dtype):
         return [float(np.mean(expected == actual))]
     axis = 1 if expected.ndim > 3 else -1
@@ -174,7 +177,10 @@ def cosine(expected: Array, actual: Array) -> list[float]:
 
 
 def dice(expected: Array, actual: Array) -> list[float]:
-    """The mean over the labels that either mask has, without the background unless it is alone."""
+    """Return each row's mean Dice score over the labels that either mask has.
+
+    The background does not count, unless it is alone.
+    """
     if expected.ndim < 4 or expected.shape != actual.shape:
         return []
     cut, scores = _cut(expected), []
@@ -185,7 +191,10 @@ def dice(expected: Array, actual: Array) -> list[float]:
 
 
 def channel_dice(expected: Array, actual: Array) -> list[float]:
-    """For masks that may overlap: each channel is one, cut off at a probability of a half."""
+    """Return each row's mean Dice score over its channels, for masks that may overlap.
+
+    Each channel is a mask, cut off at a probability of a half.
+    """
     if expected.ndim < 4 or expected.shape != actual.shape:
         return []
     cut = _cut(expected)
@@ -194,13 +203,16 @@ def channel_dice(expected: Array, actual: Array) -> list[float]:
 
 
 def mean_dice(masks: Iterable[tuple[Array, Array]]) -> float:
-    """Pairs that are both empty do not count, unless all are."""
+    """Return the mean Dice score of pairs of masks.
+
+    Pairs that are both empty do not count, unless all are.
+    """
     counts = [(2 * (left & right).sum(), left.sum() + right.sum()) for left, right in masks]
     return float(np.mean([common / total for common, total in counts if total] or 1))
 
 
 def _cut(output: Array) -> float:
-    """A channel of its own holds either probabilities or logits."""
+    """Return the threshold of a mask: 0.5 for probabilities, and 0 for logits."""
     return 0.5 if 0 <= output.min() <= output.max() <= 1 else 0.0
 
 

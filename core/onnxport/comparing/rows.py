@@ -28,7 +28,7 @@ def count_tied_rows(
     tolerances: Sequence[float],
     are_selected: bool,
 ) -> int | None:
-    """The number of rows that ties moved, added or removed, or None if the outputs really differ.
+    """Count the rows that ties moved, added or removed. None if the outputs really differ.
 
     `tie_results` are the model's own outputs with its ties broken in other ways. No difference is
     excused unless they show that rounding can cause it. Each output has its own tolerance, as a
@@ -75,7 +75,7 @@ def count_tied_rows(
 
 
 def row_noise(expected: Sequence[Array], reruns: Sequence[Sequence[Array]], cap: float) -> Array:
-    """For each output, how far rounding moves the model's own rows, wherever it puts them.
+    """Return for each output, how far rounding moves the model's own rows, wherever it puts them.
 
     That is a share of the largest value in a column. A row that moves beyond `cap` is another row.
     """
@@ -100,7 +100,7 @@ def differ_like_reruns(
     cap: float,
     are_selected: bool,
 ) -> bool:
-    """Whether rounding alone makes about as many detections come and go as the file does.
+    """Return whether rounding alone makes about as many detections come and go as the file does.
 
     Rows within `cap` of each other, as a share of the largest value in a column, count as one.
     Unless the rows `are_selected` for certain, only a column of scores tells them from a batch.
@@ -121,7 +121,7 @@ def differ_like_reruns(
 
 
 def leading_axes(output: Array) -> int:
-    """How many axes count rows: one, or two where a batch of one stands before them."""
+    """Return how many axes count rows: one, or two where a batch of one stands before them."""
     return 2 if output.ndim > 1 and len(output) == 1 else 1
 
 
@@ -134,14 +134,14 @@ def _is_too_large(outputs: Sequence[Array]) -> bool:
 
 
 def _by_column(values: Sequence[float], outputs: Sequence[Array]) -> Array:
-    """One value for each output, repeated for each of its columns."""
+    """Repeat each output's value once for each of its columns."""
     return np.repeat(values, [_width(array, outputs[0]) for array in outputs])
 
 
 def _comparable_tables(
     expected: Sequence[Array], actual: Sequence[Array], reruns: Sequence[Sequence[Array]]
 ) -> tuple[Array, Array, list[Array]] | None:
-    """The tables of the model, the file and the reruns, or None if they cannot be compared."""
+    """Return the tables of the model, the file and the reruns. None if they do not compare."""
     if _is_too_large(expected):
         return None
     wanted, got = _table(expected, expected), _table(actual, expected)
@@ -152,7 +152,10 @@ def _comparable_tables(
 
 
 def _table(arrays: Sequence[Array], like: Sequence[Array]) -> Array | None:
-    """The arrays side by side as columns, or None if their shapes do not fit those of `like`."""
+    """Join the arrays as the columns of a table.
+
+    None if their shapes do not fit those of `like`.
+    """
     lead = leading_axes(like[0])
     if len({array.shape[:lead] for array in arrays}) > 1 or arrays[0].ndim < lead:
         return None
@@ -164,7 +167,7 @@ def _table(arrays: Sequence[Array], like: Sequence[Array]) -> Array | None:
 
 
 def _match(rows: Array, others: Array, limits: Array) -> Array:
-    """For each row, the index of an equal row of `others`, each used once, or -1."""
+    """Return for each row, the index of an equal row of `others`, each used once, or -1."""
     partner = np.full(len(rows), -1)
     if not len(rows) or not len(others):
         return partner
@@ -191,7 +194,7 @@ def _keeps_order(partner: Array) -> bool:
 
 
 def _score_column(rows: Array, is_float_column: Array) -> int | None:
-    """The first column that is sorted in descending order, as scores are."""
+    """Return the first column that is sorted in descending order, as scores are."""
     if len(rows) < 3:
         return None
     falling = is_float_column & (np.diff(rows, axis=0) <= 0).all(0) & (rows[0] > rows[-1])

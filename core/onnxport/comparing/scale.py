@@ -22,6 +22,8 @@ _CONSTANT_ULPS = 8
 
 @dataclass(frozen=True)
 class Scale:
+    """How much one output varies across inputs."""
+
     variation: float
     """The largest change of any element from one input to another."""
     magnitude: float
@@ -36,7 +38,7 @@ class Scale:
     def variation_for(
         self, expected: Array, may_shrink: bool = True
     ) -> tuple[float, Array | float]:
-        """The variation that applies to this result: as a whole, and for each element.
+        """Return the variation that applies to this result: as a whole, and for each element.
 
         It grows with the result's magnitude, since a sum over a longer axis has larger errors too.
         """
@@ -54,7 +56,7 @@ class Scale:
 
 
 def measure_scale(results: Sequence[Array]) -> Scale:
-    """`results` are the values of one output on different inputs of the same size."""
+    """Measure one output's scale from its values on different inputs of the same size."""
     first, size = results[0], max(map(magnitude, results))
     change = np.zeros(first.shape, np.float32)
     for result in results[1:]:
@@ -74,7 +76,7 @@ def measure_scale(results: Sequence[Array]) -> Scale:
 
 
 def finite_abs(array: Array) -> Array:
-    """Absolute values, with zero in place of NaN and infinity."""
+    """Return absolute values, with zero in place of NaN and infinity."""
     sizes = np.asarray(np.abs(_as_float(array)))
     return sizes if np.isfinite(sizes.max(initial=0)) else np.nan_to_num(sizes, nan=0, posinf=0)
 
@@ -84,7 +86,7 @@ def magnitude(array: Array) -> float:
 
 
 def distance(expected: Array, actual: Array) -> Array:
-    """The absolute difference of each element.
+    """Return the absolute difference of each element.
 
     It is zero where both hold the same NaN or infinity, and infinite where only one does.
     """

@@ -36,7 +36,10 @@ def _start_up() -> None:
 
 
 def _may_fork() -> bool:
-    """A batch's job has imported the runtime already. A GPU cannot be used after a fork."""
+    """Return whether the child may be forked, which saves importing ONNX Runtime again.
+
+    A batch's job has imported it already. A GPU cannot be used after a fork.
+    """
     torch = sys.modules.get("torch")
     uses_gpu = torch is not None and torch.cuda.is_initialized()
     return children.is_child() and _SESSION in sys.modules and not uses_gpu

@@ -1,4 +1,4 @@
-"""Faults of the installation that pip allows."""
+"""Detects builds of ONNX Runtime that pip has installed over each other."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _RUNTIMES = re.compile(r"onnxruntime([-_](gpu|directml|openvino|qnn|rocm|trainin
 
 
 def rival_runtimes() -> str:
-    """The fault and its cure, if several builds of ONNX Runtime were installed over each other."""
+    """Return what to do if several builds of ONNX Runtime are installed, or else ""."""
     names = sorted(
         {found.name for found in distributions() if _RUNTIMES.fullmatch(found.name or "")}
     )

@@ -30,7 +30,10 @@ class OnnxRuntime(Settings):
 
     @classmethod
     def from_options(cls, options: Options, optimizes: bool = True) -> OnnxRuntime:
-        """It gets as many threads as torch has, so that one setting limits both."""
+        """Make the runtime that the options ask for.
+
+        It gets as many threads as torch has, so that one setting limits both.
+        """
         torch = sys.modules.get("torch")
         threads = torch.get_num_threads() if torch else 0
         return cls(provider_named(options.provider), options.custom_ops, threads, optimizes)
@@ -84,6 +87,7 @@ class OnnxRuntime(Settings):
 
 
 def provider_named(name: str) -> str:
+    """Return the full name of an execution provider, or raise if it is not available."""
     try:
         return providers.full_name(name)
     except providers.ProviderError as error:

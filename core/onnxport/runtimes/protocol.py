@@ -30,7 +30,7 @@ class Runtime(Protocol):
         """Load a file, or a serialized model. Raises `CannotLoad`."""
 
     def infer(self, inputs: Sequence[Array]) -> list[Array]:
-        """The outputs, for inputs in the file's order. Raises `InferenceFailed`."""
+        """Return the outputs for inputs in the file's order. Raises `InferenceFailed`."""
 
     def deactivate(self) -> None:
         """Free what `activate` took."""
@@ -41,6 +41,7 @@ R = TypeVar("R", bound=Runtime)
 
 @contextmanager
 def active(runtime: R, model: Path | bytes) -> Iterator[R]:
+    """Keep a file loaded in the runtime while the block runs."""
     runtime.activate(model)
     try:
         yield runtime

@@ -164,7 +164,7 @@ def _cannot_load(error: Exception) -> CannotLoad:
 
 
 def _explanation(error: Exception | str) -> str:
-    """The runtime's message without its error codes, C++ paths and signatures."""
+    """Return the runtime's message without its error codes, C++ paths and signatures."""
     text = " ".join(str(error)[:4000].split())
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from \S+ failed:)?", "", text)
     text = re.sub(r"/onnxruntime_src/\S+ (.*? was false\.|[^(]*\(.*?\)( const)?)", "", text)

@@ -14,9 +14,10 @@ ALWAYS_ALLOWED_BYTES = 2**30
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:
-    """A zip file that is safe to read whole. Its `extractall` writes nothing outside the folder.
+    """Open a zip file, after checking that it is safe to read whole.
 
-    Raises `zipfile.BadZipFile` for any other kind of file.
+    Its `extractall` writes nothing outside the folder. Raises `zipfile.BadZipFile` for any other
+    kind of file.
     """
     archive = zipfile.ZipFile(path)
     members = archive.infolist()

@@ -97,7 +97,10 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def read_mapping(path: Path, strict: bool) -> dict[str, Any]:
-    """With `strict`, mappings are `Located`, and a repeated key is an error."""
+    """Read a JSON or YAML file that holds names and their values.
+
+    With `strict`, mappings are `Located`, and a repeated key is an error.
+    """
     settings = parse_document(read_text(path), path, strict)
     if not isinstance(settings, dict):
         raise InputError(f"{path} does not hold names and their values.")

@@ -19,7 +19,10 @@ _CLUTTER = (".DS_Store", "Thumbs.db")
 
 
 def require_replaceable(folder: Path, may_go: Callable[[Path], bool], clobber: bool) -> None:
-    """Fail now rather than after the export. Creates nothing."""
+    """Raise `InputError` unless the folder can be replaced whole. Nothing is created.
+
+    `may_go` tells which of its entries may be deleted.
+    """
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and the model needs a folder.", "Choose another.")
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
@@ -37,7 +40,7 @@ def require_replaceable(folder: Path, may_go: Callable[[Path], bool], clobber: b
 
 @contextmanager
 def replacing(folder: Path, may_go: Callable[[Path], bool], clobber: bool) -> Iterator[Path]:
-    """Yields a new folder, which takes the place of `folder` if the block ends without an error."""
+    """Yield a new folder, which replaces `folder` if the block ends without an error."""
     target = folder.resolve()
     new = target.with_name(f".onnxport-{secrets.token_hex(6)}.tmp")
     try:
@@ -56,7 +59,10 @@ def replacing(folder: Path, may_go: Callable[[Path], bool], clobber: bool) -> It
 
 
 def _exchange(one: Path, other: Path) -> None:
-    """Linux does it in one step. Elsewhere, `other` is missing for a moment."""
+    """Swap two folders.
+
+    Linux does it in one step. Elsewhere, `other` is missing for a moment.
+    """
     swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     here = _AT_WORKING_DIRECTORY
     if swap and swap(here, os.fsencode(one), here, os.fsencode(other), _EXCHANGE) == 0:

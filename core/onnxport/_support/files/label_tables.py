@@ -56,7 +56,7 @@ def plain(cell: str) -> str:
 
 
 def counts_from(first: int, cells: list[str]) -> bool:
-    """Whether the cells are `first`, `first` + 1 and so on, in any order."""
+    """Return whether the cells are `first`, `first` + 1 and so on, in any order."""
     return set(map(id_in, cells)) == set(range(first, first + len(cells)))
 
 
@@ -132,7 +132,10 @@ def _classes_in(document: dict[Any, Any]) -> tuple[str, Any]:
 
 
 def _from_text(text: str, path: Path) -> Table:
-    """Split the lines only where that shows a header or ids, since names have commas too."""
+    """Parse plain text or CSV into a table.
+
+    The lines are split only where that shows a header or ids, since names have commas too.
+    """
     is_sheet = path.suffix.lower() in (".csv", ".tsv")
     splits = {mark: _split(text, mark) for mark in _DELIMITERS if mark in text}
     for delimiter, rows in splits.items():
@@ -155,7 +158,7 @@ def _from_text(text: str, path: Path) -> Table:
 
 
 def _split(text: str, delimiter: str) -> dict[str, list[str]]:
-    """The cells of each line that is neither empty, a comment, nor Excel's `sep=` line."""
+    """Return the cells of each line that is neither empty, a comment, nor Excel's `sep=` line."""
     reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter), {}
     try:
         for cells in reader:
@@ -168,9 +171,10 @@ def _split(text: str, delimiter: str) -> dict[str, list[str]]:
 
 
 def _with_header(rows: dict[str, list[str]], delimiter: str, is_sheet: bool) -> Table | None:
-    """The table under a header, which is the last row with a known title before the first id.
+    """Return the table under a header, or None if there is no header.
 
-    Only a spreadsheet may have a header and no ids. In other text, such a line is a name.
+    The header is the last row with a known title before the first id. Only a spreadsheet may have a
+    header and no ids. In other text, such a line is a name.
     """
     cells = list(rows.values())
     first_id = next((number for number, row in enumerate(cells) if _has_id(row)), 0)
@@ -185,7 +189,7 @@ def _with_header(rows: dict[str, list[str]], delimiter: str, is_sheet: bool) -> 
 
 
 def _with_ids(rows: dict[str, list[str]], delimiter: str) -> Table | None:
-    """The table without a header, if most lines have an id in the same place."""
+    """Return the table without a header, if most lines have an id in the same place."""
     rows = {place: _trimmed(cells) for place, cells in rows.items()}
     widths = {len(cells) for cells in rows.values()}
     inner = range(1, min(widths) - 1) if len(widths) == 1 else ()
@@ -202,7 +206,10 @@ def _with_ids(rows: dict[str, list[str]], delimiter: str) -> Table | None:
 
 
 def _with_spaced_ids(lines: dict[str, str], path: Path) -> Table | None:
-    """A name may start or end with a number too, so a space marks ids only if they count lines."""
+    """Return the table of lines such as `0 cat` or `cat 0`, or None for other lines.
+
+    A name may start or end with a number too, so a space marks ids only if they count lines.
+    """
     gap = r"\s+(?:->?\s+)?"
     for pattern in (rf"(?P<id>[0-9]+){gap}(?P<name>.+)", rf"(?P<name>.*?\S){gap}(?P<id>[0-9]+)"):
         matches = {p: match for p, line in lines.items() if (match := re.fullmatch(pattern, line))}
@@ -227,7 +234,7 @@ def _folded(cells: list[str], last: int, delimiter: str) -> list[str]:
 
 
 def _differ(names: list[str]) -> bool:
-    """Whether these can be names without their numbers, as "grade 1" and "grade 2" cannot."""
+    """Return whether the names differ without their numbers, unlike "grade 1" and "grade 2"."""
     return 2 * len(set(names)) > len(names)
 
 

@@ -70,18 +70,24 @@ class _Columns:
         return {index: name for index, name in labels.items() if name}
 
     def _holds_numbers(self, column: int) -> bool:
-        """Most is enough, so that a mistyped id is reported and does not turn ids into names."""
+        """Return whether most cells of the column are whole numbers.
+
+        Most is enough, so that a mistyped id is reported and does not turn ids into names.
+        """
         count = sum(index is not None for index in self._ids(column))
         is_titled = ID_TITLE.fullmatch(self.titles[column])
         return 2 * count > len(self.places) or bool(count and is_titled)
 
     def _is_for_ids(self, column: int) -> bool:
-        """Whether the header says so, or leaves it without a title as pandas does."""
+        """Return whether the header marks the column as ids, or has no title for it like pandas."""
         title = self.titles[column]
         return bool(self.table.titles and (not title or ID_TITLE.fullmatch(title)))
 
     def _name_columns(self) -> list[int]:
-        """Those that make up the name. Empty if all hold numbers, and no title tells them apart."""
+        """Return the columns that make up the name.
+
+        There are none if all hold numbers, and no title tells them apart.
+        """
         if not self.table.titles:
             # ImageNet's index has a synset and then the name.
             return self.texts if self.table.delimiter else self.texts[-1:]
@@ -101,7 +107,7 @@ class _Columns:
         return texts
 
     def _id_columns(self, named: list[int]) -> list[int]:
-        """Those that may hold the ids."""
+        """Return the columns that may hold the ids."""
         columns = [c for c in self.numbers if c not in named]
         if not self.table.titles:
             return [self.table.id_column] if self.table.id_column in columns else columns
@@ -162,7 +168,7 @@ class _Columns:
 
 
 def for_classes(labels: Sequence[str] | Mapping[int, str], count: int) -> list[str]:
-    """A name for each class. One that a mapping leaves out is named by its id."""
+    """Return a name for each class. One that a mapping leaves out is named by its id."""
     if isinstance(labels, Mapping):
         if max(labels) >= count:
             raise InputError(

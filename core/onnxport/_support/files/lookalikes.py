@@ -10,7 +10,10 @@ AGAIN = "Copy or download it again."
 
 
 def require_real_file(path: Path, what: str) -> bytes:
-    """Return the file's first bytes. `what` names the expected kind, such as "a checkpoint"."""
+    """Return the first bytes of a file, or raise if it is empty, a web page or the like.
+
+    `what` names the expected kind, such as "a checkpoint".
+    """
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder, not {what}.", "Name the file in it.")

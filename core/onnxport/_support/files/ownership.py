@@ -29,7 +29,7 @@ def require_replaceable(path: Path, flag: str, what: str, is_ours: Callable[[Pat
 
 
 def is_model(path: Path) -> bool:
-    """Whether it is an ONNX file of any maker, or by its name the remains of one."""
+    """Return whether it is an ONNX file of any maker, or by its name the remains of one."""
     if path.resolve().suffix.lower() == ".onnx":
         with path.open("rb") as stream:
             head = stream.read(10)
@@ -41,7 +41,7 @@ def is_model(path: Path) -> bool:
 
 
 def is_report(path: Path) -> bool:
-    """Whether it is a result that onnxport wrote, as JSON or as a page."""
+    """Return whether it is a result that onnxport wrote, as JSON or as a page."""
     content = _content(path)
     if content.lstrip().startswith(b"<!doctype html>"):
         return b"<footer>onnxport " in content[-500:]
@@ -52,7 +52,7 @@ def is_report(path: Path) -> bool:
 
 
 def is_junit_xml(path: Path) -> bool:
-    """Whether it has the form that a batch writes: one suite, which names each case's class."""
+    """Return whether it is JUnit XML as a batch writes it: one suite, named in each case."""
     try:
         root = ElementTree.fromstring(_content(path))
     except ElementTree.ParseError:

@@ -12,7 +12,10 @@ _PATH_IN_TEXT = re.compile(r"(?P<key>[\w.#]+=)?(?P<path>.+?)(?P<name>:[\w.]+)?",
 
 
 def rebased(value: Any, old: Path, new: Path, is_path: bool) -> Any:
-    """Text counts as a path where a part of it names a file, as in `net.py:Net` or `key=a.pt`."""
+    """Rewrite the paths in an option's value, from the folder `old` to the folder `new`.
+
+    Text counts as a path where a part of it names a file, as in `net.py:Net` or `key=a.pt`.
+    """
     if isinstance(value, list | tuple):
         return [rebased(item, old, new, is_path) for item in value]
     if isinstance(value, Mapping):
@@ -39,7 +42,10 @@ def _names_a_file(text: str, folder: Path) -> bool:
 
 
 def relative(text: str, old: Path, new: Path) -> str:
-    """A path from `old` as seen from `new`. An absolute path changes only if it is inside `new`."""
+    """Return a path from `old` as seen from `new`.
+
+    An absolute path changes only if it is inside `new`.
+    """
     path = Path(text)
     if path.is_absolute():
         return path.relative_to(new).as_posix() if path.is_relative_to(new) else text

@@ -15,7 +15,7 @@ def stamped(text: str) -> str:
 
 
 def may_become(path: Path, text: str) -> bool:
-    """Whether nothing is lost if the file is replaced by this text, with its stamp."""
+    """Return whether nothing is lost if the file is replaced by this text, with its stamp."""
     with path.open(encoding="utf-8", errors="replace") as stream:
         old = stream.read(_LONGEST_BYTES)
     return old in (text, stamped(old.partition("\n")[2]))

@@ -18,7 +18,7 @@ FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def require_writable(path: Path, flag: str) -> None:
-    """Fail now rather than after the export. Creates nothing."""
+    """Raise `InputError` unless a file can be written at the path. Nothing is created."""
     try:
         if path.is_dir():
             raise InputError(f"{flag} {path} is a folder.", "Give the path of a file.")
@@ -35,6 +35,7 @@ def require_writable(path: Path, flag: str) -> None:
 def require_distinct(
     outputs: Iterable[Path], inputs: Iterable[Path], user: str = "this run"
 ) -> None:
+    """Raise `InputError` if an output is the same file as an input or as another output."""
     taken = {identity: path for path in inputs for identity in _identities(path)}
     for path in outputs:
         for identity in _identities(path):
@@ -47,7 +48,7 @@ def require_distinct(
 
 
 def _identities(path: Path) -> list[object]:
-    """Two paths of one file share one of these, whether by a symbolic link or a hard link."""
+    """Return keys of which two paths share one if any kind of link makes them one file."""
     found: list[object] = [os.path.realpath(path)]
     with suppress(OSError):
         found.append((path.stat().st_dev, path.stat().st_ino))

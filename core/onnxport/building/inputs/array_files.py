@@ -21,6 +21,7 @@ LARGEST_IN_MEMORY_BYTES = 2**26
 
 
 def read(file: Path) -> dict[str, Array]:
+    """Read the arrays of a .npy or .npz file, by name."""
     if not require_real_file(file, "an array").startswith(b"PK"):
         size = file.stat().st_size
         with file.open("rb") as stream:
@@ -36,7 +37,10 @@ def read(file: Path) -> dict[str, Array]:
 
 
 def _array(stream: IO[bytes], size: int) -> Array:
-    """Checks the header first, because NumPy allocates whatever it claims before reading."""
+    """Read one array from a stream of `size` bytes.
+
+    Checks the header first, because NumPy allocates whatever it claims before reading.
+    """
     is_first_version = npy.read_magic(stream) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)

@@ -22,13 +22,13 @@ BATCH = "batch"
 
 
 def plan_for(returned: Any) -> Plan:
-    """The plan of what `make_dummy_inputs` returned, as far as it is known without the model."""
+    """Return the plan for the result of `make_dummy_inputs`, without asking the model."""
     given = returned.inputs if isinstance(returned, Inputs) else returned
     return _described(*as_written(given, []), _settings_of(returned))
 
 
 def plans_for(returned: Any, model: Model) -> list[Plan]:
-    """A plan for each call that `returned` may stand for, the likeliest first."""
+    """Return a plan for each call that `returned` may stand for, the likeliest first."""
     is_by_name = isinstance(returned, Inputs)
     readings = readings_of(returned.inputs if is_by_name else returned, model, is_by_name)
     if any(weight.dtype == torch.bfloat16 for weight in model.module.parameters()):
@@ -68,7 +68,10 @@ def _settings_of(returned: Any) -> Inputs:
 
 
 def _described(leaves: Mapping[str, Any], arguments: Arguments, settings: Inputs) -> Plan:
-    """The batch axis of a tensor is a first guess here, which `batch_axis` puts to the test."""
+    """Make the plan for one way to call the model.
+
+    The batch axis of a tensor is a first guess here, which `batch_axis` puts to the test.
+    """
     specs: dict[str, Input] = {}
     tensors: dict[str, Array] = {}
     guessed = []

@@ -22,7 +22,7 @@ class _Branch(dict[str, Any]):
 
 
 def lead_into(names: Collection[str], parameters: Collection[str]) -> bool:
-    """Whether each name with a dot starts with a parameter, and so most likely means its inside.
+    """Return whether each dotted name starts with a parameter, and so likely names its inside.
 
     Exporters give names like `input.1` to plain tensors, but a list would start at 0.
     """
@@ -35,7 +35,7 @@ def lead_into(names: Collection[str], parameters: Collection[str]) -> bool:
 
 
 def nestings(values: Mapping[str, Any], annotations: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The arguments by name, in each kind of container that the model may want."""
+    """Yield the arguments by name, in each kind of container that the model may want."""
     if (tree := _tree(values)) is None:
         return
     seen = []
@@ -50,7 +50,10 @@ def nestings(values: Mapping[str, Any], annotations: Mapping[str, Any]) -> Itera
 
 
 def _tree(values: Mapping[str, Any]) -> _Branch | None:
-    """None if one name is the start of another, so that it cannot stand for a container."""
+    """Nest the values by the parts of their names.
+
+    None if one name is the start of another, so that it cannot stand for a container.
+    """
     tree = _Branch()
     for name, value in values.items():
         *parents, last = name.split(".")
@@ -66,7 +69,10 @@ def _tree(values: Mapping[str, Any]) -> _Branch | None:
 
 
 def _container(item: Any, annotation: Any, numbered: type, keyed: type) -> Any:
-    """The annotation says which container it is, or else `numbered` or `keyed` is taken."""
+    """Turn a branch into the container that the model takes.
+
+    The annotation says which container it is, or else `numbered` or `keyed` is taken.
+    """
     if not isinstance(item, _Branch):
         return item
     if typing.get_origin(annotation) in (typing.Union, UnionType):

@@ -13,7 +13,10 @@ _DEFAULT_INTEGERS = (0, 9)
 
 
 def draw(plan: Plan, sizes: Sizes, seed: tuple[int, ...], gain: float = 1.0) -> Feed:
-    """`gain` scales the floats that have no declared range."""
+    """Return seeded random inputs at these sizes.
+
+    `gain` scales the floats that have no declared range.
+    """
     rng = np.random.default_rng(seed)
     independent = [
         np.asarray(random_values(spec, shape, rng, gain)).astype(numpy_dtype(spec.dtype))
@@ -23,7 +26,7 @@ def draw(plan: Plan, sizes: Sizes, seed: tuple[int, ...], gain: float = 1.0) -> 
 
 
 def made_consistent(plan: Plan, feed: Feed, rng: np.random.Generator) -> Feed:
-    """The inputs after the plugin's sampler, if it has one."""
+    """Return the inputs after the plugin's sampler, if it has one."""
     drawn = dict(zip(plan.described.inputs, feed, strict=True))
     if sampler := plan.described.sampler:
         try:
@@ -37,6 +40,7 @@ def made_consistent(plan: Plan, feed: Feed, rng: np.random.Generator) -> Feed:
 
 
 def takes_gain(spec: Input) -> bool:
+    """Return whether the input holds floats without a range, which `gain` scales."""
     return is_float(numpy_dtype(spec.dtype)) and spec.range is None and not spec.padding_mask
 
 
@@ -73,7 +77,7 @@ def random_values(
 
 
 def _upsampled(coarse: Array, shape: tuple[int, ...]) -> Array:
-    """Nearest-neighbour upsampling, along every axis."""
+    """Upsample to `shape` by nearest neighbour, along every axis."""
     coarse = np.asarray(coarse, np.float32)
     for axis, size in enumerate(shape):
         coarse = coarse.take(np.arange(size) * coarse.shape[axis] // size, axis)

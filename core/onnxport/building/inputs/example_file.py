@@ -22,7 +22,7 @@ _NAMESPACES = {"types.SimpleNamespace": SimpleNamespace, "argparse.Namespace": N
 
 
 def read_example(path: str | Path, code: Sequence[ModuleType] = ()) -> Any:
-    """The arguments of a call, in a form that `make_dummy_inputs` can return.
+    """Read the arguments of a saved call, in a form that `make_dummy_inputs` can return.
 
     The file is from `torch.save`, `numpy.save`, `numpy.savez` or safetensors, and none of it runs
     as code. It may use the dataclasses and named tuples of the modules in `code`.
@@ -45,7 +45,7 @@ def read_example(path: str | Path, code: Sequence[ModuleType] = ()) -> Any:
 
 
 def _contents(path: Path, head: bytes, code: Sequence[ModuleType]) -> Any:
-    """The kind of file is told by its contents, since its name may be any."""
+    """Load the file by its contents, since its name may be any."""
     members = _members(path) if head.startswith(b"PK") else []
     if head.startswith(b"\x93NUMPY") or (members and all(n.endswith(".npy") for n in members)):
         return _arrays(path)
@@ -84,7 +84,7 @@ def _arrays(path: Path) -> Any:
 
 
 class _NeedsCode(Exception):
-    """Holds the name of a class or function that the example cannot do without."""
+    """The example cannot be loaded without the class or function that the text names."""
 
 
 class _SavedRecord:
@@ -140,7 +140,7 @@ def _with_records_built(value: Any) -> Any:
 
 
 def _class(qualified_name: str, code: Sequence[ModuleType]) -> Any:
-    """What the file gets for a name that torch does not allow. No module is imported for it."""
+    """Return the stand-in for a name that torch does not allow. No module is imported for it."""
     if function := unpickle.numpy_function(qualified_name):
         return function
     kind = _NAMESPACES.get(qualified_name) or unpickle.find_in_code(

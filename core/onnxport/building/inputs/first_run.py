@@ -53,13 +53,16 @@ def given_sizes(plan: Plan) -> Sizes:
 
 
 def sizes_above_one(plan: Plan) -> Sizes:
-    """An exporter may take an axis of size 1 for a constant."""
+    """Return the given sizes raised to 2, since an exporter may take a 1 for a constant."""
     given = given_sizes(plan)
     return {name: nearest_allowed(plan.axes[name], max(size, 2)) for name, size in given.items()}
 
 
 def find_accepted_inputs(plan: Plan, call: Call, seed: int, at: Sizes | None = None) -> FirstRun:
-    """Runs the model `at` these sizes, or else at those that suit an exporter best."""
+    """Run the model on ever narrower values, until it accepts them.
+
+    It runs `at` these sizes, or else at those that suit an exporter best.
+    """
     given, above_one = given_sizes(plan), sizes_above_one(plan)
     usual = [above_one] if above_one == given else [above_one, given]
     failure: Exception | None = None
@@ -111,7 +114,7 @@ def _is_integer_without_range(spec: Input) -> bool:
 
 
 def _with_fallback_ranges(plan: Plan) -> list[Plan]:
-    """The plan itself, and then one in which inputs without a range lie between 0 and 1."""
+    """Return the plan, and then one in which inputs without a range lie between 0 and 1."""
     narrowed = [
         replace(spec, range=_POSITIVE if takes_gain(spec) else (0, 1))
         if takes_gain(spec) or _is_integer_without_range(spec)
@@ -122,7 +125,7 @@ def _with_fallback_ranges(plan: Plan) -> list[Plan]:
 
 
 def _with_integer_ranges(plan: Plan, sizes: Sizes, call: Call) -> Plan:
-    """An integer that indexes an embedding table takes the table's range, and a byte its own."""
+    """Give each integer input the range of the embedding table that it indexes, or a byte's."""
     if not any("int" in spec.dtype for spec in plan.specs):
         return plan
     lowest = [max(spec.range[0], 0) if spec.range else 0 for spec in plan.specs]

@@ -54,7 +54,7 @@ class _Lengths:
 
 
 def with_valid_lengths(plan: Plan, model: nn.Module, call: Call) -> Plan:
-    """The plan, with a sampler that constrains the lengths no more than the model requires."""
+    """Give the plan a sampler that constrains the lengths no more than the model requires."""
     if plan.described.sampler or not any(isinstance(m, nn.RNNBase) for m in model.modules()):
         return plan
     if not any(map(_may_hold_lengths, plan.specs)):
@@ -93,7 +93,7 @@ def _with_samplers(plan: Plan, found: list[_Lengths]) -> Plan:
 
 
 def _harmless_inputs(plan: Plan, sizes: Sizes) -> dict[str, Array]:
-    """Ids are kept small, since their range is not known yet."""
+    """Draw inputs whose ids are all 1, since their range is not known yet."""
     inputs = dict(zip(plan.described.inputs, draw(plan, sizes, (0,)), strict=True))
     for name, spec in plan.described.inputs.items():
         if "int" in spec.dtype and spec.range is None and not _may_hold_lengths(spec):
@@ -135,7 +135,7 @@ def _is_free(dim: int | Axis) -> bool:
 
 
 def _accepts(plan: Plan, sizes: Sizes, call: Call, lengths: _Lengths) -> bool:
-    """Whether the model runs on lengths that take every freedom which the sampler leaves."""
+    """Return whether the model runs on lengths that use every freedom that the sampler leaves."""
     inputs = _harmless_inputs(plan, sizes)
     values = inputs[lengths.name]
     if lengths.time:

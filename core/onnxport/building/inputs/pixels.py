@@ -31,13 +31,13 @@ def apply_options(plan: Plan, options: Options) -> Plan:
 
 
 def _from_range(spec: Input) -> dict[str, Any]:
-    """The fields of `Pixels` that an input's value range implies, if it is a common one."""
+    """Return the fields of `Pixels` that an input's value range implies, if it is a common one."""
     word = _BY_RANGE.get(tuple(spec.range or ()))
     return parse_pixels([word]) if word else {}
 
 
 def _image_index(plan: Plan) -> int | None:
-    """The first input that is marked as an image, or else the first that is shaped like one."""
+    """Return the first input that is marked as an image, or else that is shaped like one."""
     marked = [index for index, spec in enumerate(plan.specs) if spec.pixels]
     likely = [index for index, spec in enumerate(plan.specs) if _channel_axis(spec)]
     # A model that takes a list of images has no batch axis in them.
@@ -84,7 +84,10 @@ def _taking_bytes(plan: Plan) -> Plan:
     plugin_sampler = plan.described.sampler
 
     def sampler(drawn: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
-        """The plugin's sampler expects preprocessed images, and may change only other inputs."""
+        """Call the plugin's sampler with the images in the model's own form.
+
+        The plugin's sampler expects preprocessed images, and may change only other inputs.
+        """
         assert plugin_sampler is not None
         images = {name: prepared(drawn[name], spec) for name, spec in converted.items()}
         changed = plugin_sampler(drawn | images, rng)
@@ -115,7 +118,7 @@ def prepared(images: Array, spec: Input) -> Array:
 
 
 def metadata(plan: Plan, options: Options) -> dict[str, Any]:
-    """What the options change in the metadata for consumers."""
+    """Return what the options change in the metadata for consumers."""
     spec = next((spec for spec in plan.specs if spec.pixels), None)
     if spec is None or spec.pixels is None or not (plan.converted or options.pixels):
         return {}

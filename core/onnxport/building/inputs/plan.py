@@ -16,6 +16,8 @@ MAX_ELEMENTS = 2**31
 
 @dataclass(frozen=True)
 class Plan:
+    """The inputs of the file: their shapes, dtypes, names and places in the call of `forward`."""
+
     described: Inputs
     """Keyed by the names that the model knows."""
     names: tuple[str, ...]
@@ -72,7 +74,10 @@ class Plan:
         return self.map_dims(lambda _, __, dim: axis if name_of(dim) == name else dim)
 
     def map_dims(self, change: Callable[[int, int, int | Axis], int | Axis]) -> Plan:
-        """`change` gets the index of the input, the position in its shape, and what is there."""
+        """Return the plan with `change` applied to each dimension of each input.
+
+        `change` gets the index of the input, the position in its shape, and what is there.
+        """
         return self.with_specs(
             [
                 replace(spec, shape=[change(index, *item) for item in enumerate(spec.shape)])
@@ -90,7 +95,7 @@ def name_of(dim: int | Axis) -> str | None:
 
 
 def nearest_allowed(axis: Axis, size: float) -> int:
-    """The allowed size that is nearest to `size`."""
+    """Return the allowed size that is nearest to `size`."""
     step = axis.multiple
     low = math.ceil(max(axis.min, 0) / step)
     high = axis.max // step if axis.max is not None else math.inf
@@ -98,11 +103,12 @@ def nearest_allowed(axis: Axis, size: float) -> int:
 
 
 def multiples_between(first: int, last: int, step: int) -> range:
-    """Both ends are included."""
+    """Return the multiples of `step` from `first` to `last`, both included."""
     return range(math.ceil(first / step) * step, last + 1, step)
 
 
 def apply_options(plan: Plan, names: Sequence[str], static: bool, dynamic: Sequence[str]) -> Plan:
+    """Apply `--input-names`, `--static` and `--dynamic`."""
     if names:
         if len(set(names)) != len(plan.names) or len(names) != len(plan.names):
             raise InputError(
@@ -123,7 +129,7 @@ def apply_options(plan: Plan, names: Sequence[str], static: bool, dynamic: Seque
 
 
 def names_an_axis(text: str, plan: Plan) -> bool:
-    """Whether a `--dynamic` value applies to these inputs."""
+    """Return whether a `--dynamic` value applies to these inputs."""
     wanted = parse_dynamic(text)
     return bool(_places(plan, wanted.input, wanted.axis))
 
@@ -172,7 +178,7 @@ def _made_dynamic(plan: Plan, text: str) -> Plan:
 
 
 def _places(plan: Plan, input_name: str | None, axis: int | str) -> list[tuple[int, int]]:
-    """The (input index, position) of each dimension that `axis` refers to.
+    """Return the (input index, position) of each dimension that `axis` refers to.
 
     Without an input's name, an index refers to every input with the first one's size there.
     """

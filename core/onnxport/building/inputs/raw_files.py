@@ -28,7 +28,10 @@ _ANY_IMAGE = pipeline.Pipeline(vocabulary.parse([{"kind": "decode_image"}, {"kin
 
 
 def read(path: Path, plan: Plan, steps: pipeline.Pipeline | None, label: str) -> Feed | None:
-    """None for a kind of file that is no sample."""
+    """Turn an image, a video or a volume into inputs, by the steps that the file will record.
+
+    Returns None for a kind of file that is no sample.
+    """
     is_image = _ANY_IMAGE.takes(path) and not (steps and steps.takes_text)
     if steps and steps.can_prepare and steps.takes(path):
         try:
@@ -48,7 +51,7 @@ def read(path: Path, plan: Plan, steps: pipeline.Pipeline | None, label: str) ->
 
 
 def require_readable(path: Path, steps: pipeline.Pipeline | None) -> None:
-    """Hold a sample that the plugin has read to the decoder, as those that the steps read are."""
+    """Raise if the runner's decoder refuses a sample that the plugin has read."""
     if steps and steps.can_prepare and steps.takes(path) and not steps.takes_text:
         state = data.Data(path)
         with _as_input_error(str(path)), steps.blaming(0):
@@ -71,7 +74,10 @@ def _at_the_typical_size(path: Path, plan: Plan) -> Feed:
 
 
 def _fitted(rows: Feed, steps: pipeline.Pipeline, plan: Plan) -> Feed:
-    """With the types and the rank of the inputs. Raises `BadFile` if a size is out of range."""
+    """Give the rows the dtypes and ranks of the inputs.
+
+    Raises `BadFile` for a size out of range.
+    """
     takes = network_for(plan)
     if isinstance(steps.inference, generation.Generate):
         cache = generation.empty_cache(takes, rows=1)

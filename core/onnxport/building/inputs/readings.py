@@ -22,13 +22,18 @@ from onnxport.spec import Model
 
 
 class Reading(NamedTuple):
+    """One way to read an example as a call of `forward`."""
+
     inputs: dict[str, Any]
     """The tensors, arrays and `Input`s, by their names in the file."""
     arguments: Arguments
 
 
 def readings_of(example: Any, model: Model, is_by_name: bool) -> list[Reading]:
-    """The likeliest first. `is_by_name` says that the example is no argument itself."""
+    """Return the calls that an example may stand for, the likeliest first.
+
+    `is_by_name` says that the example is no argument itself.
+    """
     module = unwrapped(model.module)
     readings = list(_readings(example, module, is_by_name))
     if len(readings) == 1:
@@ -38,7 +43,7 @@ def readings_of(example: Any, model: Model, is_by_name: bool) -> list[Reading]:
 
 
 def as_written(example: Any, parameters: Sequence[str]) -> Reading:
-    """A tuple or list holds the arguments in order, and a dict holds them by name."""
+    """Read a tuple or list as the arguments in order, and a dict as the arguments by name."""
     if _has_names(example):
         return _call((), example, parameters)
     items = list(example) if isinstance(example, list | tuple) else [example]
@@ -70,7 +75,7 @@ def _has_names(example: Any) -> bool:
 
 
 def _with_keywords(example: Any) -> Iterator[tuple[Sequence[Any], Mapping[str, Any]]]:
-    """The usual ways to write down both positional and keyword arguments."""
+    """Yield each usual way to split the example into positional and keyword arguments."""
     if isinstance(example, Mapping):
         example = [example["args"], example["kwargs"]] if {*example} == {"args", "kwargs"} else None
     if type(example) in (list, tuple) and example and _has_names(example[-1]):
@@ -83,7 +88,7 @@ def _with_keywords(example: Any) -> Iterator[tuple[Sequence[Any], Mapping[str, A
 
 
 def _is_annotated_as(example: Any, annotation: Any, parameters: set[str]) -> bool:
-    """Whether the first parameter asks for just the kind of container that the example is."""
+    """Return whether the first parameter is annotated as the example's kind of container."""
     if type(example) is tuple or (isinstance(example, Mapping) and parameters & example.keys()):
         return False
     kind = typing.get_origin(annotation) or annotation

@@ -25,6 +25,8 @@ _LARGEST_BATCH_BYTES = 2**26
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """One batch of real inputs, with the file that it came from."""
+
     label: str
     feed: Feed
     sizes: Sizes
@@ -88,7 +90,10 @@ def read_samples(
 def _walk(
     path: Path, read: Callable[[Path], Contents | None], seen: set[Path]
 ) -> Iterator[tuple[Path, Contents | None]]:
-    """A folder inside the given one is entered unless the plugin reads it as a whole."""
+    """Yield each file under the path with its contents, or None if it is no sample.
+
+    A folder inside the given one is entered unless the plugin reads it as a whole.
+    """
     contents = None if path.is_dir() and not seen else read(path)
     if contents is not None or not path.is_dir():
         yield path, contents
@@ -157,7 +162,7 @@ def as_samples(label: str, arrays: Feed, plan: Plan, singly: bool = False) -> It
 
 
 def _batch_axes(plan: Plan) -> list[int | None]:
-    """Where each input has the batch. If no axis has that name, stacks lie along the first."""
+    """Return each input's batch axis. If no axis is named as one, stacks lie along the first."""
     names = [[name_of(dim) or "" for dim in spec.shape] for spec in plan.specs]
     batch = next((name for shape in names for name in shape if name.startswith("batch")), None)
     if batch is None:
@@ -166,7 +171,7 @@ def _batch_axes(plan: Plan) -> list[int | None]:
 
 
 def _taken(arrays: Feed, axes: Sequence[int | None], rows: Sequence[int]) -> Feed:
-    """These rows of each input. One that has no batch axis is shared by all rows."""
+    """Return these rows of each input. One that has no batch axis is shared by all rows."""
     return [
         array if axis is None else array[(slice(None),) * axis + (rows,)]
         for array, axis in zip(arrays, axes, strict=True)
@@ -176,7 +181,7 @@ def _taken(arrays: Feed, axes: Sequence[int | None], rows: Sequence[int]) -> Fee
 def _batches(
     arrays: Feed, axes: Sequence[int | None], plan: Plan, singly: bool
 ) -> Iterator[tuple[Feed, int]]:
-    """Each batch, with the number of samples that it counts as."""
+    """Yield each batch, with the number of samples that it counts as."""
     batched = [(index, axis) for index, axis in enumerate(axes) if axis is not None]
     lengths = {arrays[i].shape[axis] if axis < arrays[i].ndim else 0 for i, axis in batched}
     if len(lengths) > 1 or not (rows := lengths.pop()):

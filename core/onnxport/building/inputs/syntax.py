@@ -88,7 +88,7 @@ def format_dynamic(axis: Axis) -> str:
 
 
 def parse_pixels(words: Sequence[str]) -> dict[str, Any]:
-    """The fields of `Pixels` that `--pixels` sets."""
+    """Return the fields of `Pixels` that `--pixels` sets."""
     fields: dict[str, Any] = {}
     for word in " ".join(words).lower().split():
         fields |= _PIXEL_WORDS.get(word) or _pixel_numbers(word)
@@ -115,6 +115,6 @@ def _pixel_numbers(word: str) -> dict[str, Any]:
 
 
 def format_sizes(sizes: Sizes, unlike: Sizes | None = None) -> str:
-    """As in "batch=3, height=64". Sizes that are the same in `unlike` are left out."""
+    """Format sizes as "batch=3, height=64", without those that are the same in `unlike`."""
     changed = [name for name in sizes if unlike is None or sizes[name] != unlike[name]]
     return ", ".join(f"{name}={sizes[name]}" for name in changed)

@@ -12,7 +12,10 @@ from onnxport.errors import InputError
 
 
 def each_text_as_a_file(path: Path, folder: Path) -> Iterator[tuple[int, Path]]:
-    """Each with the number of its line. It holds a JSON list of the text, or of the pair."""
+    """Write each text of a file into a file of its own, and yield that with its line number.
+
+    A sample is known by its file. Each holds a JSON list of the text, or of the pair.
+    """
     try:
         found = texts.texts_in(path)
     except (errors.BadFile, OSError) as error:

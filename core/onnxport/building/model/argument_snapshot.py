@@ -20,6 +20,14 @@ _DEPTH = 6
 
 
 class ArgumentSnapshot:
+    """Undoes what a call of `forward` stores in its arguments.
+
+    An empty cache holds no tensor, so it is a constant, and every call gets the same object. If it
+    kept what the first call stored, the model and the file would both reuse that for any input, and
+    agree. The object is restored and not copied, because the model may recognize it by its
+    identity.
+    """
+
     def __init__(self, arguments: list[Any]) -> None:
         self._containers: list[tuple[Any, Any]] = []
         """Each dict, list, set or deque, with a shallow copy of it."""
@@ -32,7 +40,7 @@ class ArgumentSnapshot:
             level = [inner for value in level for inner in self._remember(value)]
 
     def _remember(self, value: Any) -> list[Any]:
-        """Returns what the value holds."""
+        """Save the state of one value, and return the values that it holds."""
         if isinstance(value, torch.Tensor | str | int | float | None) or id(value) in self._seen:
             return []
         self._seen.add(id(value))

@@ -34,7 +34,10 @@ class Nest:
 
 @dataclass(frozen=True)
 class Arguments:
-    """Each argument is a `Slot`, a `Nest` or a constant."""
+    """The arguments of a call of `forward`, with the tensors taken out.
+
+    Each argument is a `Slot`, a `Nest` or a constant.
+    """
 
     positional: Sequence[Any] = ()
     named: Mapping[str, Any] = field(default_factory=dict)
@@ -69,7 +72,7 @@ class Unpacker:
         self.constant_names: list[str] = []
 
     def unpack(self, value: Any, name: str, parents: tuple[int, ...] = ()) -> Any:
-        """A `Slot`, a `Nest` or the value itself."""
+        """Return a `Slot` for an input, a `Nest` for a container, and any other value as it is."""
         if isinstance(value, Slot):
             return value
         if is_input(value):
@@ -123,7 +126,10 @@ def _filled(item: Any, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _rebuilt(original: Any, keys: Sequence[Any], values: list[Any]) -> Any:
-    """Like `original`, with other values. An object is copied, so its `__init__` runs only once."""
+    """Return a container like `original` with other values.
+
+    An object is copied, so that its `__init__` runs only once.
+    """
     kind = type(original)
     if is_named_tuple(original):
         return kind._make(values)

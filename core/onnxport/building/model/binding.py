@@ -15,7 +15,7 @@ from onnxport.building.model.arguments import Arguments
 
 
 def bind(model: nn.Module, arguments: Arguments, constants: Mapping[str, Any]) -> Arguments:
-    """The call as it is made: by name where `forward` has that name, and the rest in order."""
+    """Match the arguments to `forward`: by name where it has that name, and the rest in order."""
     names = list(arguments.named)
     keywords = names if arguments.positional else _keywords(model, names, constants)
     positional, named = list(arguments.positional), dict(constants)
@@ -56,7 +56,7 @@ def can_bind(model: nn.Module, arguments: Arguments, constants: Mapping[str, Any
 
 
 def parameter_names(model: nn.Module, by_position: bool) -> list[str]:
-    """The parameters that can be given by position, or else those that can be given by name."""
+    """Return the parameters that can be given by position, or else those that can by name."""
     only = Parameter.POSITIONAL_ONLY if by_position else Parameter.KEYWORD_ONLY
     found = _signature(model).parameters.values()
     return [p.name for p in found if p.kind in (only, p.POSITIONAL_OR_KEYWORD)]

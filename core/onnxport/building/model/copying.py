@@ -10,6 +10,7 @@ from torch import nn
 
 
 def copy_sharing_weights(model: nn.Module) -> nn.Module:
+    """Copy a model for plugins to patch, without copying the memory of its weights."""
     memo: dict[int, Any] = {}
     for parameter in model.parameters():
         memo[id(parameter)] = nn.Parameter(parameter.data, parameter.requires_grad)

@@ -142,7 +142,7 @@ def _stand_ins() -> dict[str, Callable[..., Any]]:
 
 @contextmanager
 def moved_to(name: str, model: nn.Module) -> Iterator[None]:
-    """Run the model on this device inside. It stays there until its snapshot is restored.
+    """Move the model to a device for the block. It stays until its snapshot is restored.
 
     TF32 is off: its ten bits of precision would hide the errors that we look for.
     """

@@ -16,6 +16,7 @@ from onnxport.errors import InputError
 
 
 def for_inference(model: nn.Module, input_dtypes: Sequence[str]) -> nn.Module:
+    """Unwrap the model, and put it on the CPU, in eval mode and in the dtype of its inputs."""
     model = unwrapped(model)
     for module in list(model.modules()):
         if not tracer.is_scripted(module):
@@ -40,7 +41,7 @@ def for_inference(model: nn.Module, input_dtypes: Sequence[str]) -> nn.Module:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside DataParallel, DistributedDataParallel and `torch.compile`."""
+    """Return the module inside DataParallel, DistributedDataParallel and `torch.compile`."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     original = compiled.original_of(module)

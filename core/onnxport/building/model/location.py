@@ -26,6 +26,8 @@ _PROGRAM = program.Program.forward.__code__.co_filename
 
 @dataclass(frozen=True)
 class Location:
+    """A line of source code, with the module that was running it."""
+
     file: str
     line: int
     column: int = 0
@@ -39,7 +41,7 @@ class Location:
         return f"{Path(self.file).name}:{self.line}"
 
     def is_named_by(self, text: str) -> bool:
-        """Whether FILE:LINE means this place. FILE may be any tail of the path."""
+        """Return whether FILE:LINE means this place. FILE may be any tail of the path."""
         file, _, line = text.rpartition(":")
         tail = Path(file).parts
         own = Path(self.file)
@@ -59,7 +61,7 @@ class Location:
 
 @cache
 def is_user_code(file: str) -> bool:
-    """Whether a source file belongs to the model or its framework, and not to torch or to us."""
+    """Return whether a file belongs to the model or its framework, and not to torch or to us."""
     path, is_installed = Path(file), _is_installed(file)
     is_stdlib = file.startswith("<frozen") or (path.is_relative_to(_STDLIB) and not is_installed)
     return not is_stdlib and not any(map(path.is_relative_to, _LIBRARIES))
@@ -67,7 +69,7 @@ def is_user_code(file: str) -> bool:
 
 @cache
 def is_own_code(file: str) -> bool:
-    """Whether the user can be taken to know a source file, unlike one of an installed library."""
+    """Return whether a file is the user's own, and not of an installed library."""
     return is_user_code(file) and not _is_installed(file)
 
 
@@ -81,7 +83,7 @@ def _is_torch_layer(file: str) -> bool:
 
 
 def model_frames() -> list[FrameType]:
-    """The frames of the running model, innermost first: the user's, or else torch's layers."""
+    """Return the running model's frames, innermost first: the user's, or else torch's layers."""
     stack: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename != _PROGRAM:
@@ -95,7 +97,7 @@ def model_frames() -> list[FrameType]:
 
 
 def is_inside_torch_layer() -> bool:
-    """Whether a layer of `torch.nn` stands between the running code and the user's."""
+    """Return whether a layer of `torch.nn` stands between the running code and the user's."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_user_code(frame.f_code.co_filename):
         if _is_torch_layer(frame.f_code.co_filename):
@@ -105,7 +107,10 @@ def is_inside_torch_layer() -> bool:
 
 
 def locate(frames: list[FrameType], names: dict[int, str]) -> Location:
-    """`frames` are those of the running model. `names` maps the id of each module to its name."""
+    """Return where in the user's code the model is running.
+
+    `frames` are those of the running model. `names` maps the id of each module to its name.
+    """
     if not frames:
         return Location("<model>", 0)
     location = _place(frames[0], [*_torch_layers_called_by(frames[0]), *frames], names)
@@ -116,7 +121,7 @@ def locate(frames: list[FrameType], names: dict[int, str]) -> Location:
 
 
 def _place(frame: FrameType, stack: list[FrameType], names: dict[int, str]) -> Location:
-    """The line of `frame`, in the innermost module that is running in `stack`."""
+    """Return the line of `frame`, in the innermost module that is running in `stack`."""
     owners = (other.f_locals.get("self") for other in stack)
     owner = next((module for module in owners if id(module) in names), None)
     module = "" if owner is None else label(names[id(owner)], owner)
@@ -124,7 +129,7 @@ def _place(frame: FrameType, stack: list[FrameType], names: dict[int, str]) -> L
 
 
 def _torch_layers_called_by(caller: FrameType) -> list[FrameType]:
-    """The running `forward` of each, innermost first."""
+    """Return the running `forward` of each layer of torch below `caller`, innermost first."""
     layers = []
     frame: FrameType | None = sys._getframe(1)
     while frame and frame is not caller:
@@ -135,12 +140,15 @@ def _torch_layers_called_by(caller: FrameType) -> list[FrameType]:
 
 
 def call_site() -> Hashable:
-    """Identifies the running call by the whole stack of the model's code above it."""
+    """Return a key for the running call, made of the whole stack of the model's code above it."""
     return tuple((frame.f_code, position(frame)) for frame in model_frames())
 
 
 def position(frame: FrameType) -> tuple[int | None, ...]:
-    """The source span being run. Its bytecode offset shifts as Python specializes a function."""
+    """Return the source span that a frame is running.
+
+    Its bytecode offset would not do, since that shifts as Python specializes a function.
+    """
     return _positions(frame.f_code)[frame.f_lasti // 2]
 
 

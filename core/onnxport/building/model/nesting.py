@@ -20,7 +20,7 @@ def is_named_tuple(value: Any) -> bool:
 
 
 def items_of(value: Any) -> Items | None:
-    """The keys and values of a dict, dataclass, tuple or list. None for anything else."""
+    """Return the keys and values of a dict, dataclass, tuple or list, or else None."""
     if isinstance(value, Mapping):
         return list(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -34,7 +34,10 @@ def items_of(value: Any) -> Items | None:
 
 
 def attributes_of(value: Any) -> Items:
-    """What any other object holds, such as a cache. Layers, classes and functions hold nothing."""
+    """Return what any other object holds, such as a cache.
+
+    Layers, classes and functions hold nothing.
+    """
     if isinstance(value, _NOT_DATA):
         return []
     if isinstance(value, deque):
@@ -51,7 +54,10 @@ def attributes_of(value: Any) -> Items:
 
 
 def label_of(key: Any, position: int) -> str:
-    """A key as part of a name. One that would read differently on each run gives its position."""
+    """Format a key as part of a name.
+
+    One that would read differently on each run gives its position.
+    """
     if isinstance(key, Tensor):
         return str(position)
     text = f"{key}"

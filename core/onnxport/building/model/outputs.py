@@ -24,6 +24,8 @@ class Step(NamedTuple):
 
 
 class Leaf(NamedTuple):
+    """One value among those that a model returned, and where it stood."""
+
     value: Any
     path: tuple[Step, ...]
     is_attribute: bool = False
@@ -31,12 +33,18 @@ class Leaf(NamedTuple):
 
     @property
     def keys(self) -> Keys:
-        """The way to it. Inside a trace a key may be a tensor, for which its position stands."""
+        """The keys that lead to it.
+
+        In a trace a key may be a tensor, and its position stands in.
+        """
         return tuple(key if type(key) in (str, int) else position for _, key, position in self.path)
 
     @property
     def name(self) -> str:
-        """Only for a plain run. Inside a trace, a key that was made from a size is a tensor."""
+        """Its default name as an output.
+
+        Only for a plain run. Inside a trace, a key that was made from a size is a tensor.
+        """
         name = ""
         for container, key, position in self.path:
             if isinstance(container, list | tuple) and not is_named_tuple(container):
@@ -48,7 +56,7 @@ class Leaf(NamedTuple):
 
 
 def flatten(value: Any) -> list[Leaf]:
-    """The leaves of what a model returned.
+    """Return the leaves of what a model returned.
 
     The tensors in caches and other objects come last. Thus the position of every other output does
     not depend on how many of them such an object holds.
@@ -77,7 +85,7 @@ def _leaves(value: Any, path: tuple[Step, ...]) -> list[Leaf]:
 
 
 def _tensors_held(value: Any, path: tuple[Step, ...], seen: set[int]) -> list[Leaf]:
-    """An object's numbers are its settings and counters, so only its tensors count."""
+    """Return the tensors inside an object. Its numbers are only settings and counters."""
     is_tensor = isinstance(value, torch.Tensor)
     # Objects may refer to each other, and often keep a tensor under a private name as well.
     if id(value) in seen and (not is_tensor or _is_private(path[-1].key)):
@@ -116,7 +124,7 @@ def choose(
     renamed: Sequence[str],
     taken: Sequence[str],
 ) -> dict[int, str]:
-    """The outputs that the file gets: their positions and names.
+    """Choose the file's outputs, and return their names by their positions.
 
     The plugin's `given` names replace those of the first `tensors`. `keep` and `renamed` come from
     the user. `taken` are the names of the inputs.

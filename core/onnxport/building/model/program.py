@@ -37,13 +37,17 @@ class OutputsChanged(Exception):
 
 
 class Program(nn.Module):
+    """Wraps a model so that it takes and returns flat tuples of tensors.
+
+    `around` is entered inside `forward`, and so inside any modes that an exporter sets.
+    """
+
     def __init__(
         self,
         model: nn.Module,
         signature: Signature,
         around: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> None:
-        """`around` is entered inside `forward`, and so inside any modes that an exporter sets."""
         super().__init__()
         self.model = model
         self.signature = signature
@@ -56,7 +60,7 @@ class Program(nn.Module):
         return list(self.signature.outputs.values())
 
     def inside(self, outer: Callable[[], AbstractContextManager[Any]]) -> Program:
-        """The same program, with `outer` entered around its own context."""
+        """Return the same program, with `outer` entered around its own context."""
         inner = self.around or nullcontext
 
         @contextmanager
@@ -75,7 +79,7 @@ class Program(nn.Module):
         return Program(self.model.double(), replace(self.signature, from_bytes=images), self.around)
 
     def leaves(self, *tensors: torch.Tensor) -> list[Leaf]:
-        """All that the model returns, flattened, whether it is a tensor or not."""
+        """Call the model and return all its results, flattened, whether they are tensors or not."""
         values = []
         for index, tensor in enumerate(tensors):
             value = torch.view_as_complex(tensor) if self.signature.is_complex[index] else tensor
@@ -100,7 +104,7 @@ class Program(nn.Module):
     def kept(
         self, leaves: Sequence[Leaf], inputs: Sequence[torch.Tensor]
     ) -> tuple[torch.Tensor, ...]:
-        """The file's outputs, among the `leaves` that the model returned for these `inputs`."""
+        """Pick the file's outputs from the `leaves` that the model returned for these `inputs`."""
         found, keys, wanted = tensors_among(leaves), keys_of(leaves), self.signature.output_keys
         if len(found) != len(wanted):
             raise OutputsChanged(

@@ -16,7 +16,10 @@ from onnxport.errors import InputError, listing
 
 
 def require_observers_off(model: nn.Module) -> None:
-    """`eval()` leaves them on, and then each call moves the grid that it rounds to."""
+    """Raise if a fake quantizer still observes its inputs.
+
+    `eval()` leaves the observers on, and then each call moves the grid that it rounds to.
+    """
     classes = quantization_classes()
     observing = [
         name or type(module).__name__
@@ -33,7 +36,7 @@ def require_observers_off(model: nn.Module) -> None:
 
 
 def freeze_quantizers(model: nn.Module) -> None:
-    """Give each its scale as a constant. Restoring a snapshot undoes that.
+    """Give each fake quantizer its scale as a constant. Restoring a snapshot undoes that.
 
     Their switches are buffers, which `torch.export` cannot branch on, and the fused kind is an
     operator that no exporter has. An observer alone passes its input on, and is left out.

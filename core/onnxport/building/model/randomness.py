@@ -13,6 +13,7 @@ import torch
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
+    """Seed the generators of Python, NumPy and torch for the block, and restore them after."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -26,5 +27,5 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def fingerprint() -> bytes:
-    """Changes when any of the generators is used."""
+    """Return a value that changes when any of the three random generators is used."""
     return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))

@@ -10,7 +10,10 @@ from torch import nn
 
 
 class Snapshot:
-    """Restores the model in place. In a copy, hooks and closures would still use the original."""
+    """The state of a model, which can be restored in place.
+
+    A copy would not do, since its hooks and closures would still use the original.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._containers: list[tuple[Any, Any]] = []
@@ -49,7 +52,7 @@ class Snapshot:
         return [tensor for tensor, _ in self._data]
 
     def changed(self) -> list[str]:
-        """The attributes that no longer hold what they held."""
+        """Return the attributes that no longer hold what they held."""
         written = {id(t) for t, data, values in self._values if not _equal(data, values)}
         written |= {id(held) for held, contents in self._containers if not _same(held, contents)}
         return [
@@ -72,7 +75,7 @@ class Snapshot:
 
 
 def contents_of(container: Any) -> Any:
-    """A shallow copy of a dict, list, set or deque, for `put_back`."""
+    """Return a shallow copy of a dict, list, set or deque, for `put_back`."""
     return dict(container) if isinstance(container, dict) else list(container)
 
 

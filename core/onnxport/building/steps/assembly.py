@@ -28,6 +28,8 @@ _TRIAL_IMAGES = ((90, 200, 3), (200, 90, 3))
 
 @dataclass(frozen=True)
 class FileSteps:
+    """The steps that go into the file's metadata."""
+
     pipeline: pipeline.Pipeline
     unlike_framework: str = ""
     """Why they are not meant to give the framework's own answer, if they are not."""
@@ -44,7 +46,10 @@ def assemble(
     labels: Sequence[str],
     has_own_pixels: bool,
 ) -> FileSteps | None:
-    """`has_own_pixels` tells that the user has said with `--pixels` how an image is prepared."""
+    """Join the plugin's steps with those that follow from the options. None if there are none.
+
+    `has_own_pixels` tells that the user has said with `--pixels` how an image is prepared.
+    """
     entries = [dict(entry) for entry in given]
     call = next((i for i, entry in enumerate(entries) if entry.get("kind") in _CALLS), None)
     if call is None:
@@ -74,7 +79,10 @@ def assemble(
 
 
 def _from_pixels(plan: Plan, rest: list[Entry], reason: str) -> FileSteps | None:
-    """The image is brought to the input's typical size, and so needs no sliding window."""
+    """Return the steps that follow from the input's `Pixels`, and then those of `rest`.
+
+    The image is brought to the input's typical size, and so needs no sliding window.
+    """
     spec, (call, *after) = plan.specs[0], rest
     inputs = call.get("inputs", ["values"])
     if len(inputs) != len(plan.specs):
@@ -86,7 +94,10 @@ def _from_pixels(plan: Plan, rest: list[Entry], reason: str) -> FileSteps | None
 
 
 def _fitted(rest: list[Entry], kept_outputs: Sequence[int], labels: Sequence[str]) -> list[Entry]:
-    """`rest` starts with the call. A plugin counts all outputs, and the file may keep fewer."""
+    """Point the call at the file's own output, and give the labels to `classify`.
+
+    `rest` starts with the call. A plugin counts all outputs, and the file may keep fewer.
+    """
     output = rest[0].get("output", 0)
     if output not in kept_outputs:
         context.notice("--outputs leaves out the output that the answer is made from.")
@@ -99,7 +110,10 @@ def _fitted(rest: list[Entry], kept_outputs: Sequence[int], labels: Sequence[str
 
 
 def _parsed(entries: Sequence[Entry]) -> pipeline.Pipeline:
-    """A step with settings that the runner refuses counts as missing, and stops no export."""
+    """Parse the steps into a pipeline.
+
+    A step with settings that the runner refuses counts as missing, and stops no export.
+    """
     steps = []
     for number, entry in enumerate(entries, 1):
         try:
@@ -115,7 +129,7 @@ def _parsed(entries: Sequence[Entry]) -> pipeline.Pipeline:
 
 
 def as_json(value: Any) -> Any:
-    """A plugin may give tuples, and NumPy's numbers."""
+    """Turn the tuples and NumPy values that a plugin may give into lists and plain numbers."""
     if isinstance(value, dict):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -124,7 +138,7 @@ def as_json(value: Any) -> Any:
 
 
 def _has_other_size(steps: FileSteps, plan: Plan) -> bool:
-    """Whether some images come out of the steps at a size that a fixed axis rules out."""
+    """Return whether some images come out of the steps at a size that a fixed axis rules out."""
     if not steps.pipeline.can_prepare or steps.pipeline.steps[0].kind != "decode_image":
         return False
     declared = plan.declared_shapes()[0][1:]
@@ -144,7 +158,7 @@ def _trial_shapes(steps: pipeline.Pipeline) -> Iterator[tuple[int, ...]]:
 
 
 def network_for(plan: Plan, output_names: Sequence[str] = ()) -> network.Network:
-    """What the file takes. Replace its `infer` to run it."""
+    """Describe the file's inputs and outputs to the runner. Replace its `infer` to run it."""
     inputs = [
         network.Tensor(name, numpy_dtype(spec.dtype).name, shape)
         for name, spec, shape in zip(plan.names, plan.specs, plan.declared_shapes(), strict=True)
@@ -155,5 +169,5 @@ def network_for(plan: Plan, output_names: Sequence[str] = ()) -> network.Network
 
 
 def _nothing(feed: Feed) -> Feed:
-    """A lambda could not be sent to a child process."""
+    """Stand in for `infer`. A lambda could not be sent to a child process."""
     return []

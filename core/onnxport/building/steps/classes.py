@@ -12,6 +12,7 @@ from onnxport.spec import Array
 
 
 def labels_of(labels: Sequence[str] | Mapping[int, str], scores: Array, name: str) -> list[str]:
+    """Return a label for each column of the scores, or raise if the two do not fit."""
     if scores.ndim < 2 or set(scores.shape[2:]) - {1} or scores.dtype.kind in "iubc":
         raise InputError(
             f"Labels name the columns of scores as [batch, classes], and {name} is "
@@ -22,7 +23,10 @@ def labels_of(labels: Sequence[str] | Mapping[int, str], scores: Array, name: st
 
 
 def classifying_steps(scores_at: Callable[[float], Array]) -> list[Entry]:
-    """`scores_at` runs the model on noise of some gain. Logits would not stay within 0 and 1."""
+    """Return the steps that turn scores into a class, with a softmax if they are logits.
+
+    `scores_at` runs the model on noise of some gain. Logits would not stay within 0 and 1.
+    """
     # A single score says yes or no.
     is_single = scores_at(1.0).shape[1] == 1
     classify = {"kind": "classify", "threshold": 0.5 if is_single else None}

@@ -22,7 +22,7 @@ def call_of(spec: Input) -> Entry:
 
 
 def geometry_steps(spec: Input) -> list[Entry]:
-    """From an image file to RGB at the input's typical size."""
+    """Return the steps from an image file to RGB at the input's typical size."""
     pixels = spec.pixels
     assert pixels is not None
     sizes = list(map(size_of, spec.shape))
@@ -48,7 +48,7 @@ def geometry_steps(spec: Input) -> list[Entry]:
 
 
 def scaling_steps(spec: Input) -> list[Entry]:
-    """From RGB with the channels last to the input itself."""
+    """Return the steps from RGB with the channels last to the input itself."""
     pixels = spec.pixels
     assert pixels is not None
     # The steps keep an axis of rows, also for an image in a list, which has none.

@@ -28,7 +28,7 @@ class UnloadedWeights:
     """Those that were left out on purpose, and so need no notice."""
 
     def require_unused(self, unused: set[int]) -> None:
-        """`unused` holds the ids of the tensors that inference does not read."""
+        """Raise if inference reads one of them. `unused` has the ids of those that it does not."""
         if needed := [name for name, tensor in self.tensors.items() if id(tensor) not in unused]:
             raise self.error_for(needed)
 
@@ -57,6 +57,8 @@ class Load:
 
 @dataclass
 class Activity:
+    """What `read_checkpoint` and `load_weights` did during one call of `build_model`."""
+
     reads: list[Read] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
     unloaded: list[UnloadedWeights] = field(default_factory=list)
@@ -71,7 +73,7 @@ _current: ContextVar[Activity | None] = ContextVar("weights_activity", default=N
 
 
 def glimpses_of(module: nn.Module) -> set[tuple[object, ...]]:
-    """The first values of each parameter, which show at no cost that one was replaced."""
+    """Return the first values of each parameter, which show at no cost that one was replaced."""
     from torch import nn, strided
 
     dense = (p for p in module.parameters() if not nn.parameter.is_lazy(p) and p.layout == strided)
@@ -79,7 +81,7 @@ def glimpses_of(module: nn.Module) -> set[tuple[object, ...]]:
 
 
 def current() -> Activity | None:
-    """None outside `build_model`."""
+    """Return the log of the running `build_model`, or None outside it."""
     return _current.get()
 
 

@@ -24,15 +24,15 @@ Kind = Literal["safetensors", "pickle", "torchscript", "pt2"]
 def read_checkpoint(
     options: Options, path: Path | None = None, code: Sequence[ModuleType] = ()
 ) -> Any:
-    """What a checkpoint holds: a dict, a module, or a `torch.export.ExportedProgram`.
+    """Return what a checkpoint holds: a dict, a module, or a `torch.export.ExportedProgram`.
 
-    `path` defaults to `--weights`. A pickled model may use torch's layers and those of the
-    modules in `code`; anything else needs `--trust-pickle`. Most plugins want `load_weights`.
+    `path` defaults to `--weights`. A pickled model may use torch's layers and those of the modules
+    in `code`; anything else needs `--trust-pickle`. Most plugins want `load_weights`.
 
     Reading a TorchScript or `.pt2` archive runs none of its code, and nor does taking its
-    `state_dict` or passing it to `load_weights`. Its code runs, with a notice, once you use it
-    as a model: when you call it, return it from `build_model`, or ask a program for its
-    `module()`. Until then a TorchScript module lacks its other methods.
+    `state_dict` or passing it to `load_weights`. Its code runs, with a notice, once you use it as a
+    model: when you call it, return it from `build_model`, or ask a program for its `module()`.
+    Until then a TorchScript module lacks its other methods.
     """
     file, contents = read_and_record(options, path, code)
     if log := activity.current():
@@ -111,7 +111,10 @@ def _opened_by_name(file: CheckpointFile) -> Iterator[None]:
 
 
 def _native_code_can_open(path: Path) -> bool:
-    """torch passes file names on as UTF-8, which is wrong under an ASCII or Latin-1 locale."""
+    """Return whether torch can open the file by its name.
+
+    torch passes file names on as UTF-8, which is wrong under an ASCII or Latin-1 locale.
+    """
     return os.fsencode(path) == str(path).encode(errors="replace")
 
 
@@ -127,7 +130,7 @@ def _torch_can_map(file: CheckpointFile) -> bool:
 
 
 def kind_of(path: Path) -> Kind:
-    """Decided by the contents, since a file named best.pth can be any of them."""
+    """Tell the kind of a checkpoint by its contents, since a file named best.pth can be any."""
     head = require_real_file(path, "a checkpoint")
     if head.startswith(b"PK"):
         return _archive_kind(path)

@@ -51,7 +51,7 @@ def open_pt2(file: CheckpointFile, trusted: bool, code: Sequence[ModuleType]) ->
 
 
 def load_archives_in(model: nn.Module) -> None:
-    """An archive that is part of the model is needed as code."""
+    """Load the code of each TorchScript archive that is part of the model."""
     for module in list(model.modules()):
         if isinstance(module, DeferredScriptModule):
             module.load_archive()
@@ -169,7 +169,7 @@ class DeferredProgram(torch.export.ExportedProgram):
 
 
 def _is_data(value: object) -> bool:
-    """Whether an attribute of a TorchScript module means the same without the archive's code."""
+    """Return whether an attribute of a TorchScript module means the same without its code."""
     if isinstance(value, list | tuple):
         return all(map(_is_data, value))
     return value is None or isinstance(value, int | float | str | torch.Tensor)

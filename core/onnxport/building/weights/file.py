@@ -15,10 +15,11 @@ from onnxport.errors import InputError, OnnxportError, brief
 
 
 class CheckpointFile:
-    """Training may save over a checkpoint at any time, so the file is opened once and kept open.
+    """An open checkpoint, with the hash of its bytes.
 
-    A new file that is renamed onto the path then changes nothing. A write into this same file
-    does, and `require_unchanged` finds it. The file is closed when nothing refers to it any more.
+    Training may save over a checkpoint at any time, so the file is opened once and kept open. A new
+    file that is renamed onto the path then changes nothing. A write into this same file does, and
+    `require_unchanged` finds it. The file is closed when nothing refers to it any more.
     """
 
     def __init__(self, path: Path) -> None:
@@ -31,7 +32,7 @@ class CheckpointFile:
         self.sha256 = self._hash()
 
     def rewound(self) -> IO[bytes]:
-        """A buffered reader at the start of the file. Dropping it leaves the file open."""
+        """Return a buffered reader at the start of the file. Dropping it leaves the file open."""
         self._stream.seek(0)
         return open(self._stream.fileno(), "rb", closefd=False)
 
@@ -53,7 +54,7 @@ class CheckpointFile:
 
 
 def version_of(status: os.stat_result) -> tuple[int, ...]:
-    """A value that changes whenever a file is written or replaced."""
+    """Return a value that changes whenever a file is written or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

@@ -14,7 +14,10 @@ Fingerprint = tuple[int, int]
 
 
 def of_parameters(model: nn.Module) -> dict[str, Fingerprint]:
-    """Leaves out constant parameters, such as a bias of zeros, which match any checkpoint."""
+    """Return the fingerprint of each parameter, by its name.
+
+    Constant ones, such as a bias of zeros, are left out, since they match any checkpoint.
+    """
     return {
         name: _fingerprint(tensor)
         for name, tensor in model.named_parameters()

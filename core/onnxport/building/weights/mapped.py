@@ -7,8 +7,9 @@ from torch import nn
 
 
 def copy_into_memory(model: nn.Module) -> None:
-    """Otherwise, saving over the checkpoint would change the model in the middle of the run.
+    """Copy the model's tensors out of any memory that is mapped from a checkpoint.
 
+    Otherwise, saving over the checkpoint would change the model in the middle of the run.
     `load_state_dict` copies, so this concerns only a pickled model and tensors that a plugin
     assigns. Views of one storage, such as tied weights, still share their memory afterwards.
     """

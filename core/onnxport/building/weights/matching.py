@@ -20,7 +20,7 @@ WRAPPERS = ("module", "_orig_mod")
 
 
 def find_state(contents: Any, wanted: Collection[str], key: str | None) -> State:
-    """The checkpoint's tensors, renamed to the model's keys in `wanted` where they match."""
+    """Return the checkpoint's tensors, renamed to the model's keys in `wanted` that they match."""
     flat = _flatten(contents)
     if not flat:
         raise InputError("The checkpoint holds no tensors.", "Save the model's state_dict().")
@@ -81,7 +81,7 @@ def _without_wrappers(name: str) -> str:
 
 
 def _best_prefix(flat: State, wanted: Collection[str]) -> str:
-    """The key prefix, such as `state_dict.`, under which most of the wanted names are found."""
+    """Return the key prefix, such as `state_dict.`, under which most wanted names are found."""
     hits: dict[str, int] = {}
     for name in flat:
         parts = name.split(".")

@@ -33,7 +33,10 @@ from onnxport.options import Options
 
 
 class WeightsCheck:
-    """Create it before `build_model`, so that it can tell if the files change during the call."""
+    """Checks that a plugin's model holds the values of `--weights`.
+
+    Create it before `build_model`, so that it can tell if the files change during the call.
+    """
 
     def __init__(self, host: Host, options: Options, weights: Path) -> None:
         self._host, self._options, self._weights = host, options, weights
@@ -112,7 +115,10 @@ class WeightsCheck:
         return [UnloadedWeights(tensors, self._still_random)]
 
     def _rebuild(self, weights: Path, other_seed: bool) -> dict[str, Fingerprint] | None:
-        """The parameters of another model from the plugin, or None if it fails to build one."""
+        """Build the model again, and return its fingerprints.
+
+        None if the plugin fails to build it.
+        """
         shift = int(other_seed)
         seed = (self._options.seed + shift) % 2**32
         options = self._options.model_copy(update={"weights": weights})
@@ -154,7 +160,7 @@ class WeightsCheck:
 
 
 def _files_of(weights: Path) -> list[Path]:
-    """The file, or the files in the folder. Hidden ones belong to tools such as git."""
+    """Return the file, or those in the folder. Hidden ones belong to tools such as git."""
     files = [weights.absolute()]
     for folder, subfolders, names in os.walk(weights.absolute()):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
@@ -167,7 +173,7 @@ def _parts(model: nn.Module) -> set[int]:
 
 
 def _read_if_safe(path: Path) -> Any:
-    """None for a file that is in the plugin's own format, or that would need to run code."""
+    """Read a checkpoint. None if it is in the plugin's own format, or would need to run code."""
     try:
         return checkpoint.read(path, trusted=False, code=(), may_map=True)[1]
     except InputError:

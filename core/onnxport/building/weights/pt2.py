@@ -35,6 +35,11 @@ _MEMBERS_THAT_RUN_CODE = {
 
 
 def read_state_dict(file: CheckpointFile, unpickle: Unpickle) -> dict[str, torch.Tensor]:
+    """Read the weights of a `.pt2` archive without its program.
+
+    `torch.export.load` also evaluates the program's size expressions, which are Python source, so
+    it must not be used where only the weights are wanted.
+    """
     with zipfile.ZipFile(file.rewound()) as archive:
         names = archive.namelist()
         folder = f"{names[0].partition('/')[0]}/data/weights/"
@@ -71,7 +76,10 @@ def _tensor(entry: dict[str, Any], data: bytearray, unpickle: Unpickle) -> torch
 
 
 def refuse_unguarded_members(file: CheckpointFile) -> None:
-    """torch loads these members without `torch.load`, so the guard on pickles cannot see them."""
+    """Raise if a `.pt2` archive holds pickled objects or a compiled library.
+
+    torch loads these members without `torch.load`, so the guard on pickles cannot see them.
+    """
     with zipfile.ZipFile(file.rewound()) as archive:
         names = [name.lower().replace("\\", "/") for name in archive.namelist()]
     for marker, what in _MEMBERS_THAT_RUN_CODE.items():

@@ -46,7 +46,7 @@ _USUAL_GLOBALS = re.compile(
 
 
 class SavedModule:
-    """One module of the archive."""
+    """One module of a TorchScript archive, as plain data."""
 
     parameter_names: tuple[str, ...] = ()
     buffer_names: tuple[str, ...] = ()
@@ -75,13 +75,17 @@ def refuse_foreign_globals(file: CheckpointFile) -> None:
 
 
 def read_modules(file: CheckpointFile) -> Any:
-    """The root `SavedModule`."""
+    """Read a TorchScript archive without its code, and return the root `SavedModule`.
+
+    `torch.jit.load` runs each module's `__setstate__`, which can write files. The archive's
+    `data.pkl` holds the tree of modules with their tensors, so that is read into plain records.
+    """
     with zipfile.ZipFile(file.rewound()) as archive:
         return _Reader(archive).load()
 
 
 class _Reader(TorchScriptUnpickler):
-    """Imports nothing. Each name in the pickle gets an object that can only hold data."""
+    """Unpickles `data.pkl` without imports. Each name gets an object that can only hold data."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
@@ -115,7 +119,10 @@ class _Reader(TorchScriptUnpickler):
         return self._archive.read(f"{self._folder}/{name}")
 
     def _module_class(self, module: str, name: str) -> type[SavedModule] | None:
-        """The pickle does not say which tensors are parameters or buffers. The source does."""
+        """Make a record class for a module of the archive, from its source.
+
+        The pickle does not say which tensors are parameters or buffers. The source does.
+        """
         try:
             source = self._member(f"code/{module.replace('.', '/')}.py").decode()
         except KeyError:

@@ -27,6 +27,7 @@ class BuiltModel:
 
 
 def build_model(host: Host, options: Options) -> BuiltModel:
+    """Call the plugin's `build_model`, and check that it loaded the weights."""
     check = WeightsCheck(host, options, options.weights) if options.weights else None
     with activity.watching() as log:
         model = host.build_model(options)

@@ -97,7 +97,10 @@ def _torch_load(source: Path | IO[bytes], **options: Any) -> Any:
 def load_restricted(
     source: Path | IO[bytes], path: Path, resolve: Callable[[str], Any], fix: str
 ) -> Any:
-    """`resolve` gives what stands for a name that torch does not allow, or raises."""
+    """Load a checkpoint with torch's restricted unpickler.
+
+    `resolve` gives what stands for a name that torch does not allow, or raises.
+    """
     if restricted_unpickler_is_flawed():
         context.notice(FLAWED_UNPICKLER)
     # torch stops at the first name that it does not allow, so each attempt resolves one more.
@@ -132,7 +135,7 @@ def could_run_code(path: Path, name: str, advice: str = "") -> InputError:
 
 
 def numpy_function(qualified_name: str) -> Any:
-    """One of the functions that rebuild NumPy's arrays and scalars, or None."""
+    """Return one of the functions that rebuild NumPy's arrays and scalars, or None."""
     module_name, _, name = qualified_name.rpartition(".")
     is_numpy = module_name in ("numpy.core.multiarray", "numpy._core.multiarray")
     return _NUMPY_FUNCTIONS.get(name) if is_numpy else None
@@ -150,7 +153,7 @@ def _resolve(path: Path, qualified_name: str, code: Sequence[ModuleType]) -> Any
 
 
 def _find_layer(qualified_name: str, code: Sequence[ModuleType]) -> Any:
-    """A layer of torch or of the user's code. No module is imported, since that runs code."""
+    """Find a layer of torch or of the user's code. No module is imported, since that runs code."""
     module_name, _, name = qualified_name.rpartition(".")
     found = _already_imported(module_name, name)
     if (
@@ -171,7 +174,7 @@ def _already_imported(module_name: str, name: str) -> Any:
 def find_in_code(
     qualified_name: str, code: Sequence[ModuleType], is_allowed: Callable[[Any], bool]
 ) -> Any:
-    """A class that is defined in the folder of one of these modules, or None."""
+    """Return a class that is defined in the folder of one of these modules, or None."""
     module_name, _, name = qualified_name.rpartition(".")
     found = _already_imported(module_name, name)
     for module in code:
@@ -188,7 +191,7 @@ def _is_layer(value: Any) -> bool:
 
 
 def _pickle_module_for(code: Sequence[ModuleType]) -> Any:
-    """A pickle module that finds `__main__.Net` in the user's file."""
+    """Return a pickle module that finds `__main__.Net` in the user's file."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:

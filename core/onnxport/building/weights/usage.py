@@ -22,6 +22,6 @@ class Usage(OperatorMode):
         return func(*args, **kwargs)
 
     def unused(self, model: nn.Module) -> set[int]:
-        """The ids of the model's tensors that no operator read."""
+        """Return the ids of the model's tensors that no operator read."""
         tensors: list[torch.Tensor] = [*model.parameters(), *model.buffers()]
         return {id(tensor) for tensor in tensors if address(tensor) not in self._read}

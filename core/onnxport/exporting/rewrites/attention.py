@@ -56,7 +56,10 @@ def _attention_with_log_sums(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Any:
-    """dynamo returns something else in place of the second result."""
+    """Compute attention and the log-sum of each row's scores.
+
+    dynamo returns something else in place of the second result.
+    """
     scores = _scores(query, _for_each_head(key, query), attn_mask, is_causal, scale)
     log_sums = scores.logsumexp(-1, keepdim=True)
     sees_nothing = log_sums == -torch.inf
@@ -79,7 +82,7 @@ def _spelt_out(
 
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
-    """Repeats the keys or values that a group of heads has in common."""
+    """Repeat the keys or values that a group of heads has in common."""
     with untraced():
         groups = query.shape[-3] // shared.shape[-3]
     if groups == 1:

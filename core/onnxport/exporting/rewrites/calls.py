@@ -19,7 +19,7 @@ COMPARISONS = frozenset(
 def rewrite_calls(
     replacements: Mapping[Callable[..., Any], Rewrite],
 ) -> AbstractContextManager[Any]:
-    """Inside, a call to one of the torch functions goes to its replacement, however imported.
+    """Send each call of these torch functions to its replacement, however it was imported.
 
     A replacement takes the same arguments, and returns `NotImplemented` to leave the call alone.
     Enter this on the `stack` of `patch_for_export`.
@@ -50,7 +50,10 @@ class Intercepting(TorchFunctionMode):
 
 
 def call_name(func: Any) -> str:
-    """For a property such as `.shape`, that is its name, or "set shape" when it is assigned."""
+    """Return the name of a function that a torch function mode was given.
+
+    For a property such as `.shape`, that is its name, or "set shape" when it is assigned.
+    """
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", "")
@@ -60,6 +63,7 @@ def call_name(func: Any) -> str:
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute while the block runs."""
     original = getattr(owner, name)
     was_own = name in vars(owner)
     setattr(owner, name, value)

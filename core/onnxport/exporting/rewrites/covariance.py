@@ -29,6 +29,7 @@ def _covariances(
     fweights: Tensor | None = None,
     aweights: Tensor | None = None,
 ) -> Tensor:
+    """Compute the covariance matrix without reading values into Python, as torch's code does."""
     rows = as_float(input if input.ndim == 2 else input.reshape(1, -1))
     weights = torch.ones_like(rows[0])
     for given in (fweights, aweights):

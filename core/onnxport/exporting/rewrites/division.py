@@ -42,7 +42,10 @@ def _floor_divide(target: Target, input: Any, other: Any) -> Any:
 
 @rewrite("remainder")
 def _remainder(target: Target, input: Any, other: Any) -> Any:
-    """The exporters compute `a - floor(a / b) * b` for floats, which rounds twice."""
+    """Derive the remainder of floats from `fmod`, which is exact.
+
+    The exporters compute `a - floor(a / b) * b` for floats, which rounds twice.
+    """
     dtype = common_dtype(input, other)
     if not dtype.is_floating_point:
         # dynamo's translation cannot take a size as the divisor.
@@ -56,7 +59,10 @@ def _remainder(target: Target, input: Any, other: Any) -> Any:
 
 @rewrite("fmod", "fmod of integers")
 def _fmod(target: Target, input: Tensor, other: Any) -> Any:
-    """ONNX Runtime computes it in float64, which cannot hold every int64."""
+    """Compute `fmod` of int64 in integers.
+
+    ONNX Runtime computes it in float64, which cannot hold every int64.
+    """
     if common_dtype(input, other) != torch.int64:
         return NotImplemented
     input, other = as_tensor(input, torch.int64), as_tensor(other, torch.int64)
@@ -64,7 +70,10 @@ def _fmod(target: Target, input: Tensor, other: Any) -> Any:
 
 
 def _floor_of_quotient(input: Tensor, other: Tensor) -> Tensor:
-    """The floor of the exact quotient. That of the rounded one would make `1 // 0.1` 10, not 9."""
+    """Return the floor of the exact quotient.
+
+    That of the rounded one would make `1 // 0.1` 10, not 9.
+    """
     rest = torch.fmod(input, other)
     quotient = (input - rest) / other - _signs_differ(rest, other).to(input.dtype)
     # The quotient is a whole number but for rounding.

@@ -22,13 +22,16 @@ from onnxport.exporting.rewrites.table import Target, rewrite
 
 @rewrite("log_sigmoid", "logsigmoid")
 def _log_sigmoid(target: Target, input: Tensor) -> Any:
-    """Exported as the log of a sigmoid, it would be minus infinity from -18 down."""
+    """Use Softplus. As the log of a sigmoid, it would be minus infinity from -18 down."""
     return -functional.softplus(-input)
 
 
 @rewrite("atan2")
 def _atan2(target: Target, input: Tensor, other: Tensor) -> Any:
-    """The exporters' own translations are wrong where either argument is zero."""
+    """Compute the angle from `atan` and the signs of the arguments.
+
+    The exporters' own translations are wrong where either argument is zero.
+    """
     input, other = as_floats(input, other)
     at_origin = (input == 0) & (other == 0)
     angle = torch.atan(input / torch.where(at_origin, torch.ones_like(other), other))
@@ -37,13 +40,16 @@ def _atan2(target: Target, input: Tensor, other: Tensor) -> Any:
 
 
 def _has_minus_sign(input: Tensor) -> Tensor:
-    """Also true for -0.0, whose reciprocal is minus infinity."""
+    """Mark the negative values and -0.0, whose reciprocal is minus infinity."""
     return (input < 0) | (input.reciprocal() < 0)
 
 
 @rewrite("log1p")
 def _log1p(target: Target, input: Tensor) -> Any:
-    """The exporters compute `log(1 + x)`, and that sum drops the digits of a small `x`."""
+    """Compute `log1p` so that it is exact near zero.
+
+    The exporters compute `log(1 + x)`, and that sum drops the digits of a small `x`.
+    """
     return log1p(as_float(input))
 
 
@@ -57,7 +63,7 @@ def log1p(input: Tensor) -> Tensor:
 
 @rewrite("expm1")
 def _expm1(target: Target, input: Tensor) -> Any:
-    """The exporters compute `exp(x) - 1`, which cancels near zero. This product does not."""
+    """Use a product with `tanh` near zero, where the exporters' `exp(x) - 1` cancels."""
     input = as_float(input)
     power = input.exp()
     return torch.where(input.abs() < 1, torch.tanh(input / 2) * (power + 1), power - 1)
@@ -65,7 +71,7 @@ def _expm1(target: Target, input: Tensor) -> Any:
 
 @rewrite("logaddexp")
 def _logaddexp(target: Target, input: Tensor, other: Tensor) -> Any:
-    """dynamo takes the exponentials as they are, and they overflow from 89 up."""
+    """Factor out the larger term. dynamo does not, and its exponentials overflow from 89 up."""
     input, other = as_floats(input, other)
     return torch.maximum(input, other) + log1p(torch.exp(-_gap(input, other)))
 
@@ -78,13 +84,13 @@ def _logaddexp2(target: Target, input: Tensor, other: Tensor) -> Any:
 
 
 def _gap(input: Tensor, other: Tensor) -> Tensor:
-    """Zero between equal infinities, whose difference is NaN."""
+    """Return the absolute difference, which is zero and not NaN between equal infinities."""
     return (input - other).abs().masked_fill(input == other, 0.0)
 
 
 @rewrite("softplus", "softplus with a threshold", only="torchscript")
 def _softplus(target: Target, input: Tensor, beta: float = 1, threshold: float = 20) -> Any:
-    """The exporter ignores the threshold, which makes no difference from the default up."""
+    """Apply a threshold below the default, which the exporter ignores."""
     if threshold >= 20:
         return NotImplemented
     return torch.where(input * beta > threshold, input, functional.softplus(input, beta))
@@ -92,7 +98,7 @@ def _softplus(target: Target, input: Tensor, beta: float = 1, threshold: float =
 
 @rewrite("hypot")
 def _hypot(target: Target, input: Tensor, other: Tensor) -> Any:
-    """Scaled by the longer side, since the squares would overflow or vanish."""
+    """Scale by the longer side first, since the squares would overflow or vanish."""
     first, second = (side.abs() for side in as_floats(input, other))
     longer, shorter = torch.maximum(first, second), torch.minimum(first, second)
     ratio = (shorter / longer).masked_fill(shorter == longer, 1.0)

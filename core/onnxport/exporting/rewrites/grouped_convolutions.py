@@ -19,7 +19,7 @@ from onnxport.exporting.rewrites.table import Target, rewrite
 
 
 def has_free_groups(groups: Any) -> bool:
-    """Only `torch.export` tells a free size from a fixed one."""
+    """Return whether the number of groups is a dynamic size, which only `torch.export` tells."""
     return isinstance(groups, torch.SymInt)
 
 
@@ -34,6 +34,12 @@ def convolved(
     dilation: Any = 1,
     groups: Any = 1,
 ) -> Any:
+    """Convolve with a dynamic number of groups, where ONNX takes only a constant.
+
+    StyleGAN2 and Siamese trackers give each image its own kernel by folding the batch into the
+    groups. Here each group's windows are gathered and multiplied with its kernel. That is slower
+    than a Conv, and needs a copy of the input for each element of the kernel.
+    """
     if not has_free_groups(groups) or isinstance(padding, str) or input.ndim != rank + 2:
         return NotImplemented
     strides, margins, gaps = (for_each_axis(n, rank) for n in (stride, padding, dilation))
@@ -66,7 +72,10 @@ def convolved_transposed(
     groups: Any,
     dilation: Any,
 ) -> Any:
-    """That is a convolution with the mirrored kernel, of the input spread out with zeros."""
+    """Compute a transposed convolution with a dynamic number of groups.
+
+    That is a convolution with the mirrored kernel, of the input spread out with zeros.
+    """
     if input.ndim != rank + 2:
         return NotImplemented
     options = (for_each_axis(n, rank) for n in (stride, padding, output_padding, dilation))

@@ -13,7 +13,10 @@ from onnxport.exporting.rewrites.table import Target, rewrite
 
 
 def with_boolean_masks(call: str, args: Any) -> Any:
-    """Older code indexes with masks of bytes, which the exporters take for positions."""
+    """Turn masks of bytes among the indices into booleans.
+
+    Older code indexes with those, and the exporters take them for positions.
+    """
     if call not in ("__getitem__", "__setitem__", "index_put") or len(args) < 2:
         return args
 
@@ -35,7 +38,7 @@ def _diag(target: Target, input: Tensor, diagonal: int = 0) -> Any:
 
 @rewrite("take_along_dim")
 def _take_along_dim(target: Target, input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
-    """Unlike `gather`, it broadcasts the other axes and takes negative indices."""
+    """Gather, after broadcasting the other axes and wrapping negative indices."""
     if dim is None:
         input, indices, dim = input.reshape(-1), indices.reshape(-1), 0
     shape: list[Any] = list(input.shape)
@@ -81,7 +84,7 @@ def _diagonal_scatter(
 
 @rewrite("combinations")
 def _combinations(target: Target, input: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
-    """Keeps those of all tuples of positions that ascend."""
+    """Keep those of all tuples of positions that ascend."""
     if r < 2:
         return NotImplemented
     positions = torch.arange(input.size(0))

@@ -16,7 +16,10 @@ _EXPONENT_BITS = 7
 
 @rewrite("bitwise_left_shift", "bit shifts")
 def _left_shift(target: Target, input: Any, other: Any) -> Any:
-    """ONNX shifts only unsigned integers, and does not say what a shift past the width gives."""
+    """Multiply by a power of two.
+
+    ONNX shifts only unsigned integers, and does not say what a shift past the width gives.
+    """
     dtype = common_dtype(input, other)
     factors = [*(2**bits for bits in range(_SIGN_BIT)), -(2**_SIGN_BIT), 0]
     return as_tensor(as_tensor(input, torch.int64) * _looked_up(factors, other), dtype)
@@ -24,7 +27,10 @@ def _left_shift(target: Target, input: Any, other: Any) -> Any:
 
 @rewrite("bitwise_right_shift", "bit shifts")
 def _right_shift(target: Target, input: Any, other: Any) -> Any:
-    """TorchScript divides and rounds towards zero, so `-1 >> 1` would be 0."""
+    """Divide by a power of two, rounding down.
+
+    TorchScript divides and rounds towards zero, so `-1 >> 1` would be 0.
+    """
     dtype = common_dtype(input, other)
     divisors = [2**bits for bits in range(_SIGN_BIT)]
     shifted = torch.floor_divide(as_tensor(input, torch.int64), _looked_up(divisors, other))
@@ -35,7 +41,10 @@ def _right_shift(target: Target, input: Any, other: Any) -> Any:
 
 
 def _looked_up(values: list[int], bits: Any) -> Tensor:
-    """The last value stands for all longer shifts, and for negative ones, as in torch."""
+    """Return the value for each number of bits.
+
+    The last value stands for all longer shifts, and for negative ones, as in torch.
+    """
     last = len(values) - 1
     if isinstance(bits, int):
         return torch.tensor(values[bits if 0 <= bits < last else last])
@@ -46,7 +55,10 @@ def _looked_up(values: list[int], bits: Any) -> Tensor:
 
 @rewrite("pow", "powers of integers")
 def _pow(target: Target, input: Any, exponent: Any) -> Any:
-    """Computed in floats, a square would lose its last digits from 4097 up."""
+    """Raise integers to a power by multiplying.
+
+    Computed in floats, a square would lose its last digits from 4097 up.
+    """
     if isinstance(exponent, Tensor) and not common_dtype(input, exponent).is_floating_point:
         return _power_by_tensor(input, exponent)
     if not isinstance(exponent, int) or exponent < 1 or input.is_floating_point():
@@ -79,7 +91,7 @@ def _power_by_tensor(base: Any, exponent: Tensor) -> Tensor:
 
 
 def _wrapped(number: int) -> int:
-    """What int64 makes of it."""
+    """Wrap a number around as int64 does."""
     return (number + 2**_SIGN_BIT) % 2 ** (_SIGN_BIT + 1) - 2**_SIGN_BIT
 
 
@@ -92,7 +104,7 @@ def _threshold(target: Target, input: Tensor, threshold: float, value: float) ->
 
 @rewrite("logsumexp", "logsumexp of integers")
 def _logsumexp(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """torch turns them into floats first, and the exporters do not."""
+    """Turn integers into floats first, as torch does and the exporters do not."""
     if input.is_floating_point():
         return NotImplemented
     return as_float(input).logsumexp(*args, **kwargs)
@@ -103,5 +115,5 @@ def _logsumexp(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 @rewrite("round", "rounding of integers")
 @rewrite("trunc", "rounding of integers")
 def _rounded(target: Target, input: Tensor, decimals: int = 0) -> Any:
-    """ONNX rounds only floats."""
+    """Leave integers as they are, since ONNX rounds only floats."""
     return NotImplemented if input.is_floating_point() or decimals else input.clone()

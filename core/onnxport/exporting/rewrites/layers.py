@@ -18,7 +18,7 @@ from onnxport.exporting.rewrites.table import Target, rewrite
 def _instance_norm(
     target: Target, input: Tensor, *args: Any, use_input_stats: bool = True, **kwargs: Any
 ) -> Any:
-    """With running statistics this is batch normalization, which exports correctly.
+    """Use batch normalization, which is the same with running statistics and exports right.
 
     `functional.instance_norm` passes all its options on as keywords, however it was called.
     """
@@ -37,7 +37,10 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Any:
-    """The exporter needs the sizes as constants, though only their number matters."""
+    """Normalize with plain arithmetic where the shape comes from an input.
+
+    The exporter needs the sizes as constants, though only their number matters.
+    """
     if not any(isinstance(size, Tensor) for size in normalized_shape):
         return NotImplemented
     dims = list(range(-len(normalized_shape), 0))
@@ -51,7 +54,7 @@ def _layer_norm(
 def _conv3d(
     target: Target, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """Where there is no bias, dynamo adds one of the wrong shape."""
+    """Add a bias of zeros. Where there is none, dynamo adds one of the wrong shape."""
     if bias is not None:
         return NotImplemented
     return functional.conv3d(input, weight, weight.new_zeros(weight.shape[0]), *args, **kwargs)
@@ -62,7 +65,10 @@ def _conv3d(
 def _native_batch_norm(
     target: Target, input: Tensor, weight: Any, bias: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Where there are running statistics, dynamo uses those even if it is told not to."""
+    """Normalize by the batch's own statistics with plain arithmetic.
+
+    Where there are running statistics, dynamo uses those even if it is told not to.
+    """
     names = ("running_mean", "running_var", "training", "momentum", "eps")
     options = dict(zip(names, args, strict=False)) | kwargs
     if not isinstance(options.get("running_mean"), Tensor) or not options["training"]:
@@ -87,7 +93,10 @@ def _conv_transpose(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Any:
-    """ONNX Runtime refuses an output padding as large as the stride, which dilation allows."""
+    """Add a large output padding after the convolution, and handle dynamic groups.
+
+    ONNX Runtime refuses an output padding as large as the stride, which dilation allows.
+    """
     if has_free_groups(groups):
         options = stride, padding, output_padding, groups, dilation
         return convolved_transposed(rank, target, input, weight, bias, *options)
@@ -111,6 +120,9 @@ for _rank in (1, 2, 3):
 
 @rewrite("conv_tbc")
 def _conv_tbc(target: Target, input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Any:
-    """torch allows a result without any step, and ONNX's Conv does not. So one more is made."""
+    """Convolve with one extra step, and drop it.
+
+    torch allows a result without any step, and ONNX's Conv does not. So one more is made.
+    """
     padded = functional.pad(input.permute(1, 2, 0), (pad, pad + 1))
     return functional.conv1d(padded, weight.permute(2, 1, 0), bias)[..., :-1].permute(2, 0, 1)

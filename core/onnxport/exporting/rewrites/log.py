@@ -10,6 +10,8 @@ from onnxport.errors import brief
 
 
 class RewriteLog:
+    """Keeps track of what was rewritten, and of the rewrites that failed."""
+
     def __init__(self) -> None:
         self.used: list[str] = []
         self.failures: dict[str, str] = {}
@@ -18,7 +20,7 @@ class RewriteLog:
     def attempt(
         self, description: str, rewritten: Callable[[], Any], original: Callable[[], Any]
     ) -> Any:
-        """The result of `rewritten`, or of `original` if that raises or is `NotImplemented`."""
+        """Call `rewritten`, and fall back to `original` if that raises or is `NotImplemented`."""
         try:
             with surviving_errors():
                 result, failure = rewritten(), None

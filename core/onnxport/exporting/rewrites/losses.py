@@ -47,7 +47,10 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
     **reduction: Any,
 ) -> Any:
-    """SoftmaxCrossEntropyLoss takes only class numbers, and does not smooth them."""
+    """Compute the loss for soft or smoothed labels by its definition.
+
+    SoftmaxCrossEntropyLoss takes only class numbers, and does not smooth them.
+    """
     if not target.is_floating_point() and not label_smoothing:
         return NotImplemented
     dim = min(input.ndim - 1, 1)
@@ -78,7 +81,10 @@ def _gaussian_nll_loss(
     eps: float = 1e-6,
     reduction: str = "mean",
 ) -> Any:
-    """torch's own code branches on whether a variance is negative."""
+    """Compute the loss by its definition.
+
+    torch's own code branches on whether a variance is negative.
+    """
     var = as_tensor(var, input.dtype)
     var = (var.unsqueeze(-1) if 0 < var.ndim < input.ndim else var).clamp(min=eps)
     terms = (var.log() + (input - target) ** 2 / var) / 2
@@ -94,7 +100,10 @@ def _kl_div(
     log_target: bool = False,
     **deprecated: Any,
 ) -> Any:
-    """The exporter skips a negative target, for which torch gives NaN."""
+    """Compute the divergence by its definition.
+
+    The exporter skips a negative target, for which torch gives NaN.
+    """
     if log_target or any(value is not None for value in deprecated.values()):
         return NotImplemented
     terms = target * (target.masked_fill(target == 0, 1.0).log() - input)
@@ -113,7 +122,7 @@ def _reduced(terms: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def _reduction_name(
     reduction: str = "mean", size_average: bool | None = None, reduce: bool | None = None
 ) -> str:
-    """The two deprecated flags take precedence."""
+    """Return the reduction that the options ask for. The two deprecated flags take precedence."""
     if size_average is None and reduce is None:
         return reduction
     return "none" if reduce is False else "sum" if size_average is False else "mean"

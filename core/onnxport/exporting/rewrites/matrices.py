@@ -25,7 +25,7 @@ def _slogdet(target: Target, input: Tensor) -> Any:
 
 
 def _scaled_determinant(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The determinant with rows of about unit length, and the logarithm of what that took out.
+    """Scale the rows to about unit length. Return the determinant, and the log of the scale.
 
     The exporters take the logarithm of the plain determinant, which soon is zero or infinite. The
     rows are scaled by powers of two, which rounds nothing and so keeps a singular matrix singular.

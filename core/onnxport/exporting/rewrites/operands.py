@@ -13,7 +13,7 @@ _FIRST_OPSET_WITH_INTEGER_MAX = 12
 
 
 def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
-    """From a tensor, a number, or a size that `torch.export` keeps symbolic."""
+    """Convert a tensor, a number or a symbolic size into a tensor of this dtype."""
     if isinstance(value, Tensor):
         return value if value.dtype == dtype else value.to(dtype)
     if isinstance(value, torch.SymInt | torch.SymFloat):
@@ -22,7 +22,7 @@ def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
 
 
 def common_dtype(first: Any, second: Any) -> torch.dtype:
-    """The dtype in which torch computes with both."""
+    """Return the dtype in which torch computes with both."""
     stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0}
     return torch.result_type(*(stand_ins.get(type(value), value) for value in (first, second)))
 
@@ -38,13 +38,13 @@ def as_floats(first: Any, second: Any) -> tuple[Tensor, Tensor]:
 
 
 def reduced_dims(tensor: Tensor, dim: Any) -> list[int]:
-    """The axes that the `dim` of a reduction names. None and an empty list both mean all."""
+    """Return the axes that the `dim` of a reduction names. None and an empty list mean all."""
     dims = [dim] if isinstance(dim, int) else list(dim or range(tensor.ndim))
     return [index % tensor.ndim for index in dims] if tensor.ndim else []
 
 
 def is_nan(tensor: Tensor) -> Tensor:
-    """Also for the dtypes that IsNaN does not take."""
+    """Mark each NaN, also in the dtypes that IsNaN does not take."""
     return ~(tensor == tensor)
 
 
@@ -61,6 +61,6 @@ def smaller(target: Target, first: Tensor, second: Tensor) -> Tensor:
 
 
 def for_each_axis(value: Any, rank: int) -> list[Any]:
-    """An option such as a stride, which may be given once for all axes."""
+    """Expand an option such as a stride, which may be given once for all axes."""
     values = list(value) if isinstance(value, list | tuple) else [value]
     return values * rank if len(values) == 1 else values

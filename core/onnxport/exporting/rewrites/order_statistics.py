@@ -29,7 +29,10 @@ def _nanmedian(target: Target, input: Tensor, dim: Any = None, keepdim: bool = F
 
 
 def _median_of_all(input: Tensor, skips_nan: bool) -> Tensor:
-    """One more element, which sorts last, is the NaN that torch gives for an empty selection."""
+    """Return the median of all elements.
+
+    One more element, which sorts last, is the NaN that torch gives for an empty selection.
+    """
     values = input.reshape(-1)
     if not input.is_floating_point():
         return _median_along(values, 0, False, skips_nan)[0]
@@ -47,7 +50,7 @@ def _median_along(input: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> tu
 
 
 def _middle_rank(input: Tensor, dim: int, skips_nan: bool) -> Tensor:
-    """That of the lower of two middle numbers, or of the first NaN unless those are skipped."""
+    """Return the rank of the lower middle number, or of the first NaN unless those are skipped."""
     numbers, nans = _counts(input, dim)
     middle = torch.div(numbers - numbers.sign(), 2, rounding_mode="trunc")
     return middle if skips_nan else torch.where(nans > 0, numbers, middle)
@@ -64,7 +67,7 @@ def _kthvalue(target: Target, input: Tensor, k: Any, dim: int = -1, keepdim: boo
 
 @rewrite("mode")
 def _mode(target: Target, input: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
-    """The end of the first longest run among the sorted values."""
+    """Pick the end of the first longest run among the sorted values."""
     if not input.ndim:
         return torch.return_types.mode(_itself(input))
     dim %= input.ndim
@@ -94,7 +97,10 @@ def _quantiles(
     keepdim: bool = False,
     interpolation: str = "linear",
 ) -> Tensor:
-    """The reduced axis goes to the front, where the axis of the quantiles takes its place."""
+    """Interpolate the quantiles from the sorted values.
+
+    The reduced axis goes to the front, where the axis of the quantiles takes its place.
+    """
     is_whole = dim is None or not input.ndim
     values = input.reshape(-1) if dim is None or is_whole else input.movedim(dim % input.ndim, 0)
     q = as_tensor(q, input.dtype)
@@ -121,7 +127,7 @@ def _quantiles(
 
 
 def _counts(input: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """How many elements along the axis are numbers, and how many are NaN."""
+    """Count the numbers and the NaNs along the axis."""
     is_number = input == input
     return is_number.long().sum(dim, keepdim=True), (~is_number).long().sum(dim, keepdim=True)
 

@@ -46,14 +46,20 @@ class PackedSequences:
 
     @contextmanager
     def layers_replaced(self) -> Iterator[None]:
-        """The layers' own `forward` reads the size of the batch from a tensor's values."""
+        """Replace the `forward` of torch's recurrent layers while the block runs.
+
+        The layers' own `forward` reads the size of the batch from a tensor's values.
+        """
         with ExitStack() as stack:
             for layer in (nn.LSTM, nn.GRU, nn.RNN):
                 stack.enter_context(replaced(layer, "forward", self._forward(layer.forward)))
             yield
 
     def takes(self, func: Callable[..., Any]) -> bool:
-        """Once lengths have been seen, any call may concern them."""
+        """Return whether a call should go through `call`.
+
+        Once lengths have been seen, any call may concern them.
+        """
         has_begun = self._read or self._layouts
         return bool(has_begun) or call_name(func) in ("_pack_padded_sequence", "tolist", "numpy")
 
@@ -126,7 +132,7 @@ class PackedSequences:
         return data
 
     def _unpacked(self, data: Tensor, layout: _Layout) -> Tensor:
-        """The padding holds whatever is at hand."""
+        """Return packed data as a padded batch. The padding holds arbitrary values."""
         if data in self._padded:
             return self._padded[data]
         rows = layout.is_real.flatten().long().cumsum(0) - 1

@@ -38,7 +38,10 @@ def _register(rank: int) -> None:
 
 
 def adaptive_pool(input: Tensor, output_size: Any, rank: int, fixed: bool, kind: str) -> Any:
-    """`fixed` says that the pooled axes have the same sizes for every input."""
+    """Pool adaptively at any size, where the exporters need known ones that divide evenly.
+
+    `fixed` says that the pooled axes have the same sizes for every input.
+    """
     counts = for_each_axis(output_size, rank)
     if kind == "avg" and all(isinstance(count, int) and count == 1 for count in counts):
         return NotImplemented
@@ -53,7 +56,7 @@ def adaptive_pool(input: Tensor, output_size: Any, rank: int, fixed: bool, kind:
 
 
 def _even_kernel(input: Tensor, counts: list[Any]) -> list[int] | None:
-    """The size of the windows, if they divide the axes evenly."""
+    """Return the size of the windows, if they divide the axes evenly."""
     with untraced():
         lengths = input.shape[-len(counts) :]
         pairs = [(n, n if c is None else int(c)) for n, c in zip(lengths, counts, strict=True)]
@@ -74,7 +77,10 @@ def _pool_axis(input: Tensor, dim: int, count: Any, kind: str) -> Tensor:
 
 
 def _maxima_with_indices(input: Tensor, counts: list[Any]) -> tuple[Tensor, Tensor]:
-    """The last axis goes first, so that of equal maxima the first in memory wins, as in torch."""
+    """Return the maximum of each adaptive window, and its index.
+
+    The last axis goes first, so that of equal maxima the first in memory wins, as in torch.
+    """
     sizes = input.shape[-len(counts) :]
     indices = torch.arange(math.prod(sizes)).reshape(sizes).expand_as(input)
     for dim, count in reversed(list(enumerate(counts, input.ndim - len(counts)))):
@@ -87,7 +93,7 @@ def _maxima_with_indices(input: Tensor, counts: list[Any]) -> tuple[Tensor, Tens
 
 
 def _window_positions(length: Any, count: Any) -> tuple[Tensor, Tensor]:
-    """A row of positions for each window, and which of them lie inside it."""
+    """Return a row of positions for each window, and which of them lie inside it."""
     index = torch.arange(count)
     starts = index * length // count
     ends = ((index + 1) * length + count - 1) // count

@@ -32,7 +32,7 @@ _PARAMETERS = {
 
 @dataclass(frozen=True)
 class _Window:
-    """Along one axis. Each number may be a size, which is a tensor in a trace."""
+    """A pooling window along one axis. Each number may be a size, which is a tensor in a trace."""
 
     dim: int
     size: Any
@@ -50,6 +50,7 @@ class _Window:
 
 
 def _pool(kind: str, rank: int, target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Pool with windows that ONNX cannot hold: those taken from a size, or of padding alone."""
     options = dict(zip(_PARAMETERS[kind], args, strict=False)) | kwargs
     windows = _windows(input, rank, options)
     if all(window.is_constant for window in windows):
@@ -69,7 +70,10 @@ def _pool(kind: str, rank: int, target: Target, input: Tensor, *args: Any, **kwa
 
 
 def _with_empty_windows(input: Tensor, windows: list[_Window], options: dict[str, Any]) -> Any:
-    """A dilated window can step over a short axis. Its maximum is then finite in ONNX Runtime."""
+    """Give minus infinity for a window that holds only padding.
+
+    A dilated window can step over a short axis. Its maximum is then finite in ONNX Runtime.
+    """
     reaches_input = all(_is(window.padding, 0) or _is(window.dilation, 1) for window in windows)
     if reaches_input or not input.is_floating_point():
         return NotImplemented
@@ -88,10 +92,11 @@ def _windows(input: Tensor, rank: int, options: dict[str, Any]) -> list[_Window]
 
 
 def _seems_free(target: Target, input: Tensor, windows: list[_Window]) -> bool:
-    """A trace does not tell, and a fixed window is the better graph.
+    """Guess whether the size of a window differs from input to input.
 
-    So only a window over a whole axis is taken to be free. If another is, the file fails its
-    verification, and `torch.export` gets its turn.
+    A trace does not tell, and a fixed window is the better graph. So only a window over a whole
+    axis is taken to be free. If another is, the file fails its verification, and `torch.export`
+    gets its turn.
     """
     with untraced():
         return not target.only_batch_varies and any(
@@ -101,7 +106,7 @@ def _seems_free(target: Target, input: Tensor, windows: list[_Window]) -> bool:
 
 
 def _pooled_along(input: Tensor, window: _Window, kind: str, options: dict[str, Any]) -> Tensor:
-    """Gathers the windows into a new axis, and reduces that."""
+    """Gather the windows into a new axis, and reduce that."""
     dim, length = window.dim, input.size(window.dim)
     room = length + 2 * window.padding - (window.size - 1) * window.dilation - 1
     count = room // window.stride + 1
@@ -129,7 +134,10 @@ def _pooled_along(input: Tensor, window: _Window, kind: str, options: dict[str, 
 
 
 def _is(number: Any, constant: int) -> bool:
-    """A size is not compared, since that would put a condition on it."""
+    """Return whether the number is that constant.
+
+    A size is not compared, since that would put a condition on it.
+    """
     return isinstance(number, int) and number == constant
 
 

@@ -23,7 +23,10 @@ def _kron(target: Target, input: Tensor, other: Tensor) -> Any:
 
 @rewrite("cross", "cross without a dim")
 def _cross(target: Target, input: Tensor, other: Tensor, dim: int | None = None) -> Any:
-    """Without a `dim`, torch takes the first axis of length 3, even if that is the batch."""
+    """Choose the axis of the cross product inside the graph.
+
+    Without a `dim`, torch takes the first axis of length 3, even if that is the batch.
+    """
     if dim is not None:
         return NotImplemented
     # For each axis that may be the one, 1 if it is and else 0.

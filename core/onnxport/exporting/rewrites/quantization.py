@@ -49,7 +49,10 @@ def _per_channel(
 
 
 def _byte_dtype(input: Tensor, low: int, high: int) -> torch.dtype | None:
-    """The nodes turn float32 into bytes. Any other rounding is left as plain arithmetic."""
+    """Return the dtype for Q/DQ nodes with this range, or None if there is none.
+
+    The nodes turn float32 into bytes. Any other rounding is left as plain arithmetic.
+    """
     for dtype in (torch.uint8, torch.int8) if input.dtype == torch.float32 else ():
         if torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max:
             return dtype
@@ -57,19 +60,21 @@ def _byte_dtype(input: Tensor, low: int, high: int) -> torch.dtype | None:
 
 
 def _clipped(input: Tensor, step: Tensor, zero: Tensor, low: int, high: int) -> Tensor:
-    """Even a whole byte is clipped ahead of the nodes.
+    """Clip the values to the range of the quantizer.
 
-    Otherwise ONNX Runtime would fuse the layer before into an integer kernel, which rounds the
-    bias, and the weights too if the model leaves them as floats.
+    Even a whole byte is clipped ahead of the nodes. Otherwise ONNX Runtime would fuse the layer
+    before into an integer kernel, which rounds the bias, and the weights too if the model leaves
+    them as floats.
     """
     offset = zero.to(step.dtype)
     return input.maximum((low - offset) * step).minimum((high - offset) * step)
 
 
 def _rounded(input: Tensor, step: Tensor) -> Tensor:
-    """torch multiplies by the reciprocal where ONNX divides, so they differ at a tie.
+    """Round to a multiple of `step`, as torch does.
 
-    The largest weight of a symmetric range lies on one. So weights are rounded ahead of the
-    nodes, which costs nothing once the constants are folded.
+    torch multiplies by the reciprocal where ONNX divides, so they differ at a tie. The largest
+    weight of a symmetric range lies on one. So weights are rounded ahead of the nodes, which costs
+    nothing once the constants are folded.
     """
     return (input * step.reciprocal()).round() * step

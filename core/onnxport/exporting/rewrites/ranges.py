@@ -17,9 +17,10 @@ from onnxport.exporting.rewrites.table import Target, rewrite
 def _linspace(
     target: Target, start: Any, end: Any, steps: Any, dtype: Any = None, **options: Any
 ) -> Any:
-    """torch counts up from the start for one half, and down from the end for the other.
+    """Compute each element as torch does, since models often truncate them.
 
-    It rounds each element once, by a fused multiply-add. ONNX has none, so this uses wider numbers.
+    torch counts up from the start for one half, and down from the end for the other. It rounds each
+    element once, by a fused multiply-add. ONNX has none, so this uses wider numbers.
     """
     dtype = dtype or torch.get_default_dtype()
     if dtype not in (torch.float32, torch.float64, torch.int32, torch.int64):
@@ -45,7 +46,10 @@ def _linspace(
 
 @rewrite("arange", "arange with a fractional step")
 def _arange(target: Target, *bounds: Any, dtype: Any = None, **options: Any) -> Any:
-    """ONNX Runtime adds the step again and again in float32, and torch multiplies in float64."""
+    """Multiply a fractional step in float64.
+
+    ONNX Runtime adds the step again and again in float32, and torch multiplies in float64.
+    """
     names = ("end",) if len(bounds) == 1 and "end" not in options else ("start", "end", "step")
     given = dict(zip(names, bounds, strict=False)) | options
     start, end, step = given.pop("start", 0), given.pop("end"), given.pop("step", 1)
@@ -65,7 +69,10 @@ def _arange(target: Target, *bounds: Any, dtype: Any = None, **options: Any) -> 
 
 
 def _adds_exactly(number: Any) -> bool:
-    """Whole numbers, halves and quarters do, in any range that fits into memory."""
+    """Return whether adding the number again and again is exact in float32.
+
+    Whole numbers, halves and quarters do, in any range that fits into memory.
+    """
     if isinstance(number, Tensor):
         return not number.is_floating_point()
     return isinstance(number, int | torch.SymInt) or (
@@ -74,15 +81,18 @@ def _adds_exactly(number: Any) -> bool:
 
 
 def _is_constant(target: Target, *numbers: Any) -> bool:
-    """Then torch's own result can go into a trace as it is."""
+    """Return whether torch's own result can go into a trace as a constant."""
     return target.exporter == "torchscript" and not any(map(torch.is_tensor, numbers))
 
 
 def _vector(number: Any, dtype: torch.dtype) -> Tensor:
-    """TorchScript changes the dtype of a tensor without axes to suit the other operand."""
+    """Return the number as a tensor with one axis.
+
+    TorchScript changes the dtype of a tensor without axes to suit the other operand.
+    """
     return as_tensor(number, dtype).reshape(1)
 
 
 def _at_least_one(count: Tensor) -> Tensor:
-    """Without a comparison, which the trace analysis would take for a branch on a size."""
+    """Return `max(count, 1)` without a comparison, which would look like a branch on a size."""
     return (count + 1 + (count - 1).abs()) / 2

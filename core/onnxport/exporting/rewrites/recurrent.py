@@ -14,7 +14,10 @@ _GATE_ORDER = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN_TANH": (0,), "RNN_RE
 
 
 def run_layers(module: nn.RNNBase, padded: Tensor, lengths: Tensor, state: Any) -> tuple[Any, Any]:
-    """`padded` and the output are [time, batch, features]. The state is as `module` has it."""
+    """Run an LSTM, a GRU or an RNN on padded sequences, with ONNX's operators.
+
+    `padded` and the output are [time, batch, features]. The state is as `module` has it.
+    """
     directions, is_lstm = 2 if module.bidirectional else 1, module.mode == "LSTM"
     if state is None:
         zeros = padded.new_zeros(
@@ -43,7 +46,7 @@ def run_layers(module: nn.RNNBase, padded: Tensor, lengths: Tensor, state: Any) 
 
 
 def _weights(module: nn.RNNBase, directions: list[Any]) -> tuple[Tensor, Tensor, Tensor]:
-    """ONNX's W, R and B of one layer."""
+    """Return ONNX's W, R and B of one layer."""
     size, order = module.hidden_size, _GATE_ORDER[module.mode]
 
     def reordered(index: int) -> Tensor:

@@ -17,7 +17,10 @@ from onnxport.exporting.rewrites.table import Target, rewrite
 def _mean(
     target: Target, input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
-    """The mean of nothing is NaN in torch, and zero in ONNX Runtime."""
+    """Divide the sum by the count, where the tensor may be empty.
+
+    The mean of nothing is NaN in torch, and zero in ONNX Runtime.
+    """
     if not target.selections.may_be_empty(input) or not input.ndim:
         return NotImplemented
     input, dims = as_tensor(input, dtype or input.dtype), reduced_dims(input, dim)
@@ -64,12 +67,12 @@ def _std(target: Target, *args: Any, **kwargs: Any) -> Any:
 
 
 def _sum(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    """At least in float32, since a sum overflows float16 long before a mean does."""
+    """Sum in at least float32, since a sum overflows float16 long before a mean does."""
     return as_tensor(input, torch.promote_types(input.dtype, torch.float32)).sum(dims, keepdim)
 
 
 def _count(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    """Not from the shape, which would read the length of a selection into Python."""
+    """Count the reduced elements without the shape, which would read a length into Python."""
     return torch.ones_like(input, dtype=torch.int64).sum(dims, keepdim).float()
 
 
@@ -77,7 +80,7 @@ def _count(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
 def _cosine_similarity(
     target: Target, input: Tensor, other: Tensor, dim: int = 1, eps: float = 1e-8
 ) -> Any:
-    """torch keeps each norm above `eps`, and the exporters only their product."""
+    """Keep each norm above `eps`, as torch does. The exporters limit only their product."""
     input, other = as_floats(input, other)
     # An axis that is broadcast counts towards the norm as often as it is repeated.
     input, other = input + torch.zeros_like(other), other + torch.zeros_like(input)
@@ -94,7 +97,10 @@ def _pairwise_distance(
     eps: float = 1e-6,
     keepdim: bool = False,
 ) -> Any:
-    """TorchScript leaves `eps` out of the differences, and does not take their absolute values."""
+    """Take the norm of the differences.
+
+    TorchScript leaves `eps` out of the differences, and does not take their absolute values.
+    """
     return torch.linalg.vector_norm(as_float(input - other + eps), p, -1, keepdim)
 
 
@@ -102,7 +108,10 @@ def _pairwise_distance(
 def _cdist(
     target: Target, input: Tensor, other: Tensor, p: float = 2.0, compute_mode: Any = None
 ) -> Any:
-    """TorchScript takes no absolute values, which only squares can do without."""
+    """Take the norm of the differences, unless `p` is 2.
+
+    TorchScript takes no absolute values, which only squares can do without.
+    """
     if p == 2:
         return NotImplemented
     return torch.linalg.vector_norm(input.unsqueeze(-2) - other.unsqueeze(-3), p, -1)
@@ -110,7 +119,7 @@ def _cdist(
 
 @rewrite("pdist")
 def _pdist(target: Target, input: Tensor, p: float = 2.0) -> Any:
-    """The pairs are listed by arithmetic, since no exporter knows the length of a `nonzero`."""
+    """List the pairs by arithmetic, since no exporter knows the length of a `nonzero`."""
     size = input.size(0)
     rows, pairs = torch.arange(size), torch.arange(size * (size - 1) // 2)
     ends = (size - 1 - rows).cumsum(0)
@@ -122,7 +131,7 @@ def _pdist(target: Target, input: Tensor, p: float = 2.0) -> Any:
 
 @rewrite("cumsum", "cumsum of booleans")
 def _cumsum(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """CumSum takes neither booleans nor small integers."""
+    """Sum as int64, since CumSum takes neither booleans nor small integers."""
     if input.dtype not in (torch.bool, torch.uint8, torch.int8, torch.int16):
         return NotImplemented
     return input.long().cumsum(*args, **kwargs)
@@ -130,7 +139,10 @@ def _cumsum(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @rewrite("any", "any and all of numbers", only="torchscript")
 def _any(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The exporter asks whether the sum as integers is positive, and so misses 0.5 and -1."""
+    """Turn numbers into booleans first.
+
+    The exporter asks whether the sum as integers is positive, and so misses 0.5 and -1.
+    """
     return _on_truth_values(torch.any, input, *args, **kwargs)
 
 
@@ -149,7 +161,10 @@ def _on_truth_values(reduce: Any, input: Tensor, *args: Any, **kwargs: Any) -> A
 
 @rewrite("max", "max of booleans")
 def _max(target: Target, input: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """ArgMax takes no booleans, though models use it to find the first true value."""
+    """Take the maximum of booleans as integers.
+
+    ArgMax takes no booleans, though models use it to find the first true value.
+    """
     if input.dtype != torch.bool or not isinstance(dim, int):
         return NotImplemented
     values, indices = input.int().max(dim, *args, **kwargs)

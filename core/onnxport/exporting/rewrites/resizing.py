@@ -56,14 +56,17 @@ def _bilinear_antialiased(
 def _antialiased(
     input: Tensor, size: Any, mode: str, factors: Sequence[float | None] = (None, None)
 ) -> Tensor:
-    """Without `factors` the corners are aligned, and torch's filter is then not that of Resize."""
+    """Resize with antialiasing, as two products with matrices of weights.
+
+    Without `factors` the corners are aligned, and torch's filter is then not that of Resize.
+    """
     axes = zip(input.shape[2:], for_each_axis(size, 2), factors, strict=True)
     rows, columns = (_weights(*axis, mode).to(input.dtype) for axis in axes)
     return rows @ input @ columns.transpose(0, 1)
 
 
 def _weights(length: Any, count: Any, factor: float | None, mode: str) -> Tensor:
-    """For each new pixel, how much it takes of each old one."""
+    """Return for each new pixel, how much it takes of each old one."""
     if factor is None:
         old_gaps, new_gaps = (as_tensor(n - 1, torch.float32).reshape(1) for n in (length, count))
         scale = old_gaps / (1 + (new_gaps - 1).relu()) * new_gaps.sign()

@@ -19,7 +19,7 @@ Combine = Callable[[Tensor, Tensor], Tensor]
 
 @rewrite("cumprod")
 def _cumprod(target: Target, input: Tensor, dim: int, dtype: Any = None) -> Any:
-    """A sum of logarithms in float64 rounds to the same float32 as the product does."""
+    """Sum the logarithms in float64, which rounds to the same float32 as the product does."""
     input = as_tensor(input, dtype or (input.dtype if input.is_floating_point() else torch.int64))
     if not input.ndim:
         return input.clone()
@@ -48,7 +48,10 @@ def _cummin(target: Target, input: Tensor, dim: int) -> Any:
 
 @rewrite("logcumsumexp")
 def _logcumsumexp(target: Target, input: Tensor, dim: int) -> Any:
-    """dynamo subtracts the maximum of the whole axis, after which the early terms underflow."""
+    """Combine the terms in pairs.
+
+    dynamo subtracts the maximum of the whole axis, after which the early terms underflow.
+    """
     return _scan_from(target, -math.inf, input, dim, _log_sum) if input.ndim else input.clone()
 
 
@@ -72,7 +75,10 @@ def _running_extreme(target: Target, input: Tensor, dim: int, pick: Any) -> tupl
 
 
 def _scan_from(target: Target, neutral: float, input: Tensor, dim: int, combine: Combine) -> Tensor:
-    """The neutral element goes in front, where the steps that reach too far back end up."""
+    """Return the running totals under `combine`.
+
+    The neutral element goes in front, where the steps that reach too far back end up.
+    """
     length = axes.fixed_length(target, input, dim)
     input = axes.pinned(input, dim) if length else input
     later_axes = (0, 0) * (input.ndim - 1 - dim % input.ndim)
@@ -83,7 +89,7 @@ def _scan_from(target: Target, neutral: float, input: Tensor, dim: int, combine:
 
 
 def doubling_steps(tensor: Tensor, dim: int, length: int | None) -> Iterator[Tensor]:
-    """The positions 1, 2, 4 and so on before each one, or 0 where there are none.
+    """Yield the positions 1, 2, 4 and so on before each one, or 0 where there are none.
 
     Combining each element with these in turn takes in all that precede it, in linear memory. An
     axis of unknown length gets enough steps for any tensor.

@@ -104,7 +104,10 @@ def _scatter_reduce(
     reduce: str,
     include_self: bool = True,
 ) -> Any:
-    """ScatterElements has no mean, and always includes what the input holds."""
+    """Add the mean and `include_self=False` to what ScatterElements can do.
+
+    ScatterElements has no mean, and always includes what the input holds.
+    """
     if not input.ndim:
         return NotImplemented
     terms = _cropped(src, index)
@@ -140,19 +143,19 @@ def _index_reduce(
 
 
 def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
-    """From one index for each slice along `dim` to one for each element."""
+    """Expand one index for each slice along `dim` to one for each element."""
     shape = [-1 if axis == dim % source.ndim else 1 for axis in range(source.ndim)]
     return index.long().reshape(shape).expand_as(source)
 
 
 def _cropped(source: Tensor, index: Tensor) -> Tensor:
-    """torch ignores the part of the source that lies beyond the shape of the index."""
+    """Drop the part of the source that lies beyond the shape of the index, as torch does."""
     positions = torch.ones_like(index).cumsum(0) - 1
     return source.gather(0, positions)
 
 
 def _row_numbers(input: Tensor, indices: Any) -> tuple[Tensor, int]:
-    """The indexed places as positions in the flattened leading axes, and how many those are."""
+    """Return the indexed places as positions in the flattened leading axes, and their rank."""
     is_mask = [index.dtype in (torch.bool, torch.uint8) for index in indices]
     rank = sum(index.ndim if mask else 1 for index, mask in zip(indices, is_mask, strict=True))
     sizes = input.shape[:rank]
@@ -165,7 +168,7 @@ def _row_numbers(input: Tensor, indices: Any) -> tuple[Tensor, int]:
 
 
 def _added(target: Target, input: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
-    """`scatter_add`, for an index and terms of the same shape."""
+    """Compute `scatter_add` at any opset, for an index and terms of the same shape."""
     if target.opset >= _FIRST_OPSET_THAT_ADDS or target.exporter == "dynamo":
         return input.scatter_add(dim, index, terms)
     input, index, terms = (tensor.transpose(0, dim) for tensor in (input, index, terms))
@@ -175,7 +178,7 @@ def _added(target: Target, input: Tensor, dim: int, index: Tensor, terms: Tensor
 def _combined(
     target: Target, input: Tensor, dim: int, index: Tensor, terms: Tensor, reduce: str
 ) -> Tensor:
-    """`scatter_reduce` for a product or an extreme, with an index and terms of the same shape."""
+    """Compute `scatter_reduce` for a product or an extreme. The index has the terms' shape."""
     if target.opset >= _FIRST_OPSET_THAT_ADDS or target.exporter == "dynamo":
         result = input.scatter_reduce(dim, index, terms, reduce)
         if reduce == "prod" or not input.is_floating_point():
@@ -192,7 +195,7 @@ def _combined(
 
 
 def _sums_by_sorting(input: Tensor, index: Tensor, terms: Tensor) -> Tensor:
-    """The sum for each place along axis 0, at opsets that can only overwrite.
+    """Return the sum for each place along axis 0, at opsets that can only overwrite.
 
     Sorted by index, the terms of one place form a run. Their sum is the running total at the end
     of that run less the total before it. float64 keeps the digits that this would cancel in
@@ -215,14 +218,17 @@ def _sums_by_sorting(input: Tensor, index: Tensor, terms: Tensor) -> Tensor:
 
 
 def _extremes_by_sorting(input: Tensor, index: Tensor, terms: Tensor, reduce: str) -> Tensor:
-    """Sorted by value and then by index, each run ends in its extreme, or in NaN if it has one."""
+    """Return the extreme for each place along axis 0, at opsets that can only overwrite.
+
+    Sorted by value and then by index, each run ends in its extreme, or in NaN if it has one.
+    """
     order = stable_order(terms if reduce == "amax" else -terms, 0)
     index, terms = _sorted_by_index(index.gather(0, order), terms.gather(0, order))
     return _written(input, index, terms, _ends_run(index))
 
 
 def _products_by_sorting(input: Tensor, index: Tensor, terms: Tensor) -> Tensor:
-    """A running product that reaches back only to the start of its own run."""
+    """Return the product for each place, as a running product within each run of equal indices."""
     index, products = _sorted_by_index(index, terms)
     preceding = axes.positions(index, 0) - axes.last_marked(_starts_run(index), 0)
     for step, earlier in enumerate(doubling_steps(index, 0, None)):
@@ -244,5 +250,8 @@ def _ends_run(index: Tensor) -> Tensor:
 
 
 def _written(places: Tensor, index: Tensor, values: Tensor, is_written: Tensor) -> Tensor:
-    """Every other value goes to an extra first place, which is dropped."""
+    """Scatter those values that `is_written` marks.
+
+    Every other value goes to an extra first place, which is dropped.
+    """
     return torch.cat([places[:1], places]).scatter(0, (index + 1) * is_written.long(), values)[1:]

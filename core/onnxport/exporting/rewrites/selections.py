@@ -15,7 +15,10 @@ _SELECTING = {"masked_select", "nonzero", "argwhere", "nms", "repeat_interleave"
 
 
 class Selections:
-    """It errs towards "may be empty": all that is computed from a selection counts as one."""
+    """Follows which tensors may be empty, so that only those pay for being handled as such.
+
+    It errs towards "may be empty": all that is computed from a selection counts as one.
+    """
 
     def __init__(self, inputs_may_be_empty: bool) -> None:
         self._inputs_may_be_empty = inputs_may_be_empty
@@ -29,7 +32,7 @@ class Selections:
         return self._inputs_may_be_empty or id(tensor) in self._selected
 
     def is_length_of(self, size: Any, tensor: Tensor, dim: int) -> bool:
-        """Whether the size is known to be that axis's length for every input."""
+        """Return whether the size is known to be that axis's length for every input."""
         if isinstance(size, torch.SymInt):
             return str(size) == str(tensor.shape[dim])
         if id(size) not in self._sizes:
@@ -56,7 +59,10 @@ class Selections:
         return name in _SELECTING or (name == "where" and len(args) + len(kwargs) == 1)
 
     def _may_select_nothing(self, index: Any) -> bool:
-        """A mask may, and so may a slice whose bounds are computed, unless it is `[:length]`."""
+        """Return whether an index may select no element.
+
+        A mask may, and so may a slice whose bounds are computed, unless it is `[:length]`.
+        """
         if not isinstance(index, slice):
             return isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
         if index.start is None and self._is_a_length(index.stop):

@@ -29,6 +29,8 @@ class _NotSmall(Exception):
 
 
 def _if_small(function: Rewrite) -> Rewrite:
+    """Make a rewrite return `NotImplemented` for a matrix that is too large to unroll."""
+
     @functools.wraps(function)
     def attempt(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -147,7 +149,7 @@ def _cholesky(target: Target, input: Tensor, upper: bool = False) -> Any:
 def _cholesky_ex(
     target: Target, input: Tensor, upper: bool = False, check_errors: bool = False
 ) -> Any:
-    """Each column of the factor is taken out of the matrix in turn. Only one triangle is read."""
+    """Take each column of the factor out of the matrix in turn. Only one triangle is read."""
     rest, size = _prepared(target, _transposed(input) if upper else input)
     rows, columns, pivots = torch.arange(size)[:, None], [], []
     for k in range(size):
@@ -173,7 +175,7 @@ def _cholesky_solve(target: Target, input: Tensor, input2: Tensor, upper: bool =
 
 
 def _prepared(target: Target, matrix: Tensor) -> tuple[Tensor, int]:
-    """The matrix in float64 and at a fixed size, and that size."""
+    """Return the matrix in float64 and at a fixed size, and that size."""
     size = axes.example_length(matrix, -1)
     # No exporter tells which axis a size follows, so this guesses. A file fails beyond the guess.
     limits = [
@@ -198,14 +200,14 @@ def _padded(tensor: Tensor, dim: int, size: int) -> Tensor:
 
 
 def _cropped(tensor: Tensor, like: Tensor, *dims: int) -> Tensor:
-    """Not by slicing, which would not fail where `like` is the longer."""
+    """Cut these axes to their lengths in `like`. A slice would not fail if `like` is longer."""
     for dim in dims:
         tensor = tensor.index_select(dim, torch.arange(like.size(dim)))
     return tensor
 
 
 def _inverted(target: Target, input: Tensor) -> tuple[Tensor, Tensor]:
-    """Gauss-Jordan elimination with partial pivoting. The second result is LAPACK's `info`."""
+    """Return the inverse and LAPACK's `info`, by Gauss-Jordan elimination with partial pivoting."""
     matrix, size = _prepared(target, input)
     rows, row_axis, pivots = torch.arange(size)[:, None], matrix.ndim - 2, []
     table = torch.cat([matrix, _identity(size).expand_as(matrix)], -1)
@@ -225,7 +227,7 @@ def _inverted(target: Target, input: Tensor) -> tuple[Tensor, Tensor]:
 def _substituted(
     target: Target, triangle: Tensor, values: Tensor, upper: bool, has_unit_diagonal: bool = False
 ) -> Tensor:
-    """Solves a triangular system row by row. The other triangle is not read."""
+    """Solve a triangular system row by row. The other triangle is not read."""
     matrix, size = _prepared(target, triangle)
     rows, rest = torch.arange(size)[:, None], _padded(values.double(), -2, size)
     for k in reversed(range(size)) if upper else range(size):
@@ -248,7 +250,7 @@ def _applied(inverse: Tensor, values: Tensor, left: bool = True) -> Tensor:
 
 
 def _first_failure(failed: Tensor) -> Tensor:
-    """From one row of flags for each matrix to the number of the first, from 1, or else 0."""
+    """Return the number of the first flag that is set for each matrix, from 1, or else 0."""
     flags = failed.select(-2, 0).long()
     is_first = (flags.cumsum(-1) == 1).long() * flags
     return (is_first * (axes.positions(flags, -1) + 1)).sum(flags.ndim - 1).int()

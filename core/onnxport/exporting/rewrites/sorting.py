@@ -30,14 +30,17 @@ def _sort(
 def _argsort(
     target: Target, input: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
 ) -> Any:
-    """The exporters do not know the keyword, whatever its value."""
+    """Sort stably if `stable` is given. The exporters do not know that keyword at all."""
     if stable is None or not input.ndim:
         return NotImplemented
     return stable_order(input, dim, descending)
 
 
 def stable_order(input: Tensor, dim: int, descending: bool = False) -> Tensor:
-    """As in torch, NaN counts as the largest value. TopK would put it anywhere."""
+    """Return the indices of a stable sort, in which NaN is the largest value as in torch.
+
+    TopK keeps equal elements in their order, but would put NaN anywhere.
+    """
     dim %= input.ndim
     if not input.is_floating_point():
         return as_tensor(input, torch.int64).sort(dim, descending)[1]
@@ -68,7 +71,10 @@ def _searchsorted(
 def _bucketize(
     target: Target, input: Any, boundaries: Tensor, out_int32: bool = False, right: bool = False
 ) -> Any:
-    """TorchScript puts NaN into the first bucket, and torch into the last."""
+    """Count the boundaries below each value.
+
+    TorchScript puts NaN into the first bucket, and torch into the last.
+    """
     places = _places(boundaries, input, right, axes.example_length(boundaries, 0))
     return places.int() if out_int32 else places
 
@@ -77,7 +83,7 @@ def _bucketize(
 def _isin(
     target: Target, elements: Any, test_elements: Any, invert: bool = False, **hints: Any
 ) -> Any:
-    """A value is among others if it would be sorted in at two different places."""
+    """Find the values that would be sorted in among the others at two different places."""
     dtype = common_dtype(elements, test_elements)
     values, known = as_tensor(elements, dtype), as_tensor(test_elements, dtype).reshape(-1)
     length = axes.example_length(known, 0)
@@ -90,7 +96,7 @@ def _isin(
 
 
 def _places(boundaries: Tensor, values: Any, right: bool, length: int | None) -> Tensor:
-    """How many boundaries lie below each value, or with `right` not above it."""
+    """Count the boundaries that lie below each value, or with `right` not above it."""
     dtype = common_dtype(boundaries, values)
     dtype = dtype if dtype.is_floating_point else torch.int64
     boundaries, values = as_tensor(boundaries, dtype), as_tensor(values, dtype)
@@ -106,7 +112,7 @@ def _places(boundaries: Tensor, values: Any, right: bool, length: int | None) ->
 
 
 def merged_places(boundaries: Tensor, values: Tensor, right: bool) -> Tensor:
-    """Sorts both together along the last axis, and counts the boundaries ahead of each value."""
+    """Count the boundaries ahead of each value, by sorting both together along the last axis."""
     last = values.ndim - 1
 
     def joined(of_boundaries: Tensor, of_values: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ _STIRLING_SHIFT = 7
 
 
 def _of_float32(name: str) -> Callable[[Callable[[Tensor], Tensor]], Callable[[Tensor], Tensor]]:
-    """Registers a function of one tensor. float64 is left alone, since it needs more digits."""
+    """Register a function of one tensor. float64 is left alone, since it needs more digits."""
 
     def register(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         @rewrite(name)
@@ -42,7 +42,7 @@ def _of_float32(name: str) -> Callable[[Callable[[Tensor], Tensor]], Callable[[T
 
 @_of_float32("erfc")
 def _erfc(x: Tensor) -> Tensor:
-    """dynamo computes `1 - erf(x)`, which is zero from 4 up."""
+    """Compute the tail from a fit. dynamo computes `1 - erf(x)`, which is zero from 4 up."""
     factor, exponent = _scaled_tail(x)
     tail = factor * torch.exp(exponent - x * x)
     return torch.where(x < 0, 2 - tail, tail)
@@ -63,7 +63,7 @@ def _log_ndtr(x: Tensor) -> Tensor:
 
 
 def _scaled_tail(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`erfcx(abs(x))` is the first result times the exponential of the second."""
+    """Return a factor and an exponent, such that `erfcx(abs(x))` is `factor * exp(exponent)`."""
     t = 1 / (1 + x.abs() / 2)
     return t, _polynomial(_ERFC_FIT, t)
 
@@ -79,7 +79,7 @@ def _ndtri(p: Tensor) -> Tensor:
 
 
 def _erfinv_ratio(rest: Tensor) -> Tensor:
-    """`erfinv(x) / x` from `1 - x * x`, which keeps the digits of the tails."""
+    """Compute `erfinv(x) / x` from `1 - x * x`, which keeps the digits of the tails."""
     root = (4 - rest.log()).sqrt()
     fit = _erfinv_fit()
     offset, scale = map(float, fit.mapparms())
@@ -88,7 +88,10 @@ def _erfinv_ratio(rest: Tensor) -> Tensor:
 
 @functools.cache
 def _erfinv_fit() -> np.polynomial.Polynomial:
-    """That ratio over `root`, by `1 / root`. It is smooth down to the smallest float32."""
+    """Fit `erfinv(x) / x / root` as a polynomial in `1 / root`.
+
+    That is smooth down to the smallest float32.
+    """
 
     def exact(reciprocal: float) -> float:
         rest = math.exp(4 - reciprocal**-2)
@@ -103,7 +106,7 @@ def _erfinv_fit() -> np.polynomial.Polynomial:
 @_of_float32("gammaln")
 @_of_float32("lgamma")
 def _lgamma(input: Tensor) -> Tensor:
-    """Stirling's series at a larger argument, and the reflection formula below zero."""
+    """Use Stirling's series at a larger argument, and the reflection formula below zero."""
     x = input.double()
     z = torch.where(x < 0, 1 - x, x)
     shifted, skipped = z + _STIRLING_SHIFT, z
@@ -144,12 +147,12 @@ def _digamma(input: Tensor) -> Tensor:
 
 
 def _angle(x: Tensor) -> Tensor:
-    """Pi times the distance from the nearest whole number, in float64."""
+    """Return pi times the distance from the nearest whole number, in float64."""
     return (x - x.round()).double() * math.pi
 
 
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
-    """The coefficients run from the constant term up."""
+    """Evaluate a polynomial, whose coefficients run from the constant term up."""
     result = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         result = result * x + coefficient

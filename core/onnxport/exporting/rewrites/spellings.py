@@ -40,6 +40,8 @@ _RESHAPING = {"squeeze_"}
 
 @dataclass(frozen=True)
 class Spelling:
+    """How a call relates to the plain function, as `x.add_(y)` or `2 + x` do to `torch.add`."""
+
     name: str
     """That of the plain function."""
     is_in_place: bool = False
@@ -48,14 +50,17 @@ class Spelling:
     def arguments(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """As the plain function takes them."""
+        """Return the arguments as the plain function takes them."""
         keywords = {_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
         return (args[::-1] if self.is_reflected else args), keywords
 
 
 @cache
 def spelling_of(call: str) -> Spelling:
-    """`call` is the `__name__` of a function, a method or an operator of `torch.ops`."""
+    """Reduce one of the many ways to write a torch call to its plain function.
+
+    `call` is the `__name__` of a function, a method or an operator of `torch.ops`.
+    """
     for operator, function in _OPERATORS.items():
         if call in (f"__{operator}__", f"__r{operator}__", f"__i{operator}__"):
             return Spelling(function, call == f"__i{operator}__", call == f"__r{operator}__")

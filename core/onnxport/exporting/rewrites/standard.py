@@ -58,8 +58,12 @@ for _topic in _TOPICS:
 
 
 class StandardRewrites:
+    """The core's rewrites for one export.
+
+    `traced` is for an exporter that traces, which needs other help than `torch.export`.
+    """
+
     def __init__(self, plan: Plan, opset: int, traced: bool) -> None:
-        """`traced` is for an exporter that traces, which needs other help than `torch.export`."""
         self._target = Target(
             "torchscript" if traced else "dynamo",
             opset,
@@ -80,6 +84,7 @@ class StandardRewrites:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Rewrite the torch calls that are made inside the block."""
         checkpointing = torch.utils.checkpoint.CheckpointFunction
         packed, numbers = PackedSequences(self._log), ComplexLowering(self._target, self._log)
 
@@ -123,7 +128,10 @@ class StandardRewrites:
         return result
 
     def _applies(self, entry: Entry, args: Any, kwargs: dict[str, Any]) -> bool:
-        """The rewrites are written for real numbers, and for calls that return their result."""
+        """Return whether a rewrite is for this exporter and this call.
+
+        The rewrites are written for real numbers, and for calls that return their result.
+        """
         return (
             entry.only in (None, self._target.exporter)
             and kwargs.get("out") is None
@@ -141,7 +149,10 @@ class StandardRewrites:
         return result
 
     def _call_without_checkpoint(self, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
-        """Checkpointing matters only for the backward pass, and hides the function from a trace."""
+        """Call a checkpointed function directly.
+
+        Checkpointing matters only for the backward pass, and hides the function from a trace.
+        """
         self._log.used.append("activation checkpointing")
         return function(*args)
 

@@ -13,19 +13,22 @@ from onnxport.exporting.rewrites.table import Target, rewrite
 
 @rewrite("data", ".data")
 def _data(target: Target, input: Tensor) -> Any:
-    """An exporter takes the result of `.data` for a constant."""
+    """Detach the tensor, since an exporter takes the result of `.data` for a constant."""
     return NotImplemented if isinstance(input, torch.nn.Parameter) else input.detach()
 
 
 @rewrite("__deepcopy__", "a deep copy of a tensor")
 def _deepcopy(target: Target, input: Tensor, memo: Any) -> Any:
-    """An exporter takes a deep copy for a constant."""
+    """Clone the tensor, since an exporter takes a deep copy for a constant."""
     return NotImplemented if isinstance(input, torch.nn.Parameter) else input.clone()
 
 
 @rewrite("squeeze", only="torchscript")
 def _squeeze(target: Target, input: Tensor, dim: Any = None, *more_dims: int) -> Any:
-    """The exporter would add an If that tests whether the axis has the size 1."""
+    """Select the only element of an axis of size 1.
+
+    The exporter would add an If that tests whether the axis has the size 1.
+    """
     dims = [dim, *more_dims] if isinstance(dim, int) else dim
     if not isinstance(dims, list | tuple) or not input.ndim:
         return NotImplemented
@@ -42,7 +45,10 @@ def _squeeze(target: Target, input: Tensor, dim: Any = None, *more_dims: int) ->
 
 @rewrite("unflatten", only="torchscript")
 def _unflatten(target: Target, input: Tensor, dim: int, sizes: Any) -> Any:
-    """The exporter has no translation below opset 13, and its own loses dynamic sizes."""
+    """Reshape instead.
+
+    The exporter has no translation below opset 13, and its own loses dynamic sizes.
+    """
     if not isinstance(dim, int):
         return NotImplemented
     shape, position = list(input.shape), dim % input.ndim
@@ -51,7 +57,7 @@ def _unflatten(target: Target, input: Tensor, dim: int, sizes: Any) -> Any:
 
 @rewrite("masked_select", "masked_select with a larger mask")
 def _masked_select(target: Target, input: Tensor, mask: Tensor) -> Any:
-    """The exporters broadcast the mask to the input, but not the input to the mask."""
+    """Broadcast the input to the mask. The exporters only broadcast the mask to the input."""
     with untraced():
         pairs = zip(reversed(input.shape), reversed(mask.shape), strict=False)
         grows = mask.ndim > input.ndim or any(_is_one(a) and not _is_one(b) for a, b in pairs)
@@ -59,13 +65,16 @@ def _masked_select(target: Target, input: Tensor, mask: Tensor) -> Any:
 
 
 def _is_one(size: Any) -> bool:
-    """A symbolic size is not compared, since `torch.export` would then assume the answer."""
+    """Return whether a size is the constant 1.
+
+    A symbolic size is not compared, since `torch.export` would then assume the answer.
+    """
     return isinstance(size, int) and size == 1
 
 
 @rewrite("_chunk_cat")
 def _chunk_cat(target: Target, tensors: list[Tensor], dim: int, num_chunks: int) -> Any:
-    """torch's own decomposition pads only those tensors that need it in the example."""
+    """Pad every tensor. torch's own decomposition pads only those that need it in the example."""
     parts, dim = [], dim % tensors[0].ndim
     for tensor in tensors:
         length = (tensor.size(dim) + num_chunks - 1) // num_chunks * num_chunks

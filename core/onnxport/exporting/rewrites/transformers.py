@@ -13,9 +13,10 @@ from onnxport.exporting.rewrites.log import RewriteLog
 
 
 def masks_taken_as_given(log: RewriteLog) -> AbstractContextManager[Any]:
-    """torch compares a mask with the causal one in Python, only to choose a faster kernel.
+    """Keep the mask of `nn.Transformer`, its encoder and its decoder in the graph.
 
-    Applying the mask as it is gives the same result, whichever mask it is.
+    torch compares a mask with the causal one in Python, only to choose a faster kernel. Applying
+    the mask as it is gives the same result, whichever mask it is.
     """
 
     def detect(mask: Tensor | None, is_causal: bool | None = None, size: Any = None) -> bool:

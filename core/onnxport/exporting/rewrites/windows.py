@@ -13,7 +13,7 @@ from onnxport.exporting.rewrites.table import Target, rewrite
 
 
 def _positions(length: Any, periodic: bool, dtype: torch.dtype | None) -> Tensor:
-    """From 0 at the start of the window to 1 at its end. A single sample is the middle."""
+    """Return positions from 0 at the window's start to 1 at its end. One sample is the middle."""
     dtype = dtype or torch.get_default_dtype()
     size = as_tensor(length, dtype)
     span = size if periodic else (size - 1).clamp(min=1)
@@ -54,7 +54,7 @@ def _bartlett(target: Target, window_length: Any, periodic: bool = True, **optio
 def _kaiser(
     target: Target, window_length: Any, periodic: bool = True, beta: float = 12.0, **options: Any
 ) -> Any:
-    """ONNX has no Bessel function, so only a window of a fixed length can be stored."""
+    """Store a window of a fixed length as a constant. ONNX has no Bessel function for others."""
     if not isinstance(window_length, int) or window_length < 2:
         return NotImplemented
     values = np.kaiser(window_length + periodic, beta)[:window_length]

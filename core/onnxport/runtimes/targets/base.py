@@ -54,7 +54,10 @@ class TargetRuntime:
         """Free what `activate` took."""
 
     def time_call(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> float:
-        """The seconds of one `infer`. Override it to leave out work that is not the runtime's."""
+        """Return the seconds that one `infer` takes.
+
+        Override it to leave out work that is not the runtime's.
+        """
         started = time.perf_counter()
         self.infer(inputs, outputs)
         return time.perf_counter() - started

@@ -1,4 +1,4 @@
-"""Finds a target by its entry point or its path."""
+"""Finds a target by its entry point."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def installed() -> list[str]:
 
 
 def parse(text: str) -> tuple[str, str]:
-    """The name and the version of NAME or NAME==VERSION. This imports no target."""
+    """Return the name and the version in NAME or NAME==VERSION. This imports no target."""
     name, equals, version = (part.strip() for part in text.partition("=="))
     if equals and not re.fullmatch(r"[0-9]+(\.[0-9]+){1,2}", version):
         raise InputError(f"--target {text} has no valid version.", f"Write it like {name}==1.17")

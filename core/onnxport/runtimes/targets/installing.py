@@ -18,11 +18,11 @@ _LONGEST_REASON = 500
 
 
 class InstallFailed(Exception):
-    """The text is the end of what the installer printed."""
+    """The installer failed. The text is the end of what it printed."""
 
 
 def cached(name: str, what: str, install: Callable[[Path], None]) -> Path:
-    """The folder of this name in the cache. If there is none, `install` fills a new one."""
+    """Return the folder of this name in the cache. If there is none, `install` fills a new one."""
     root = Path(os.environ.get("ONNXPORT_CACHE") or platformdirs.user_cache_dir("onnxport"))
     folder = root.absolute() / "targets" / name
     if folder.is_dir():

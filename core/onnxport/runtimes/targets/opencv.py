@@ -1,4 +1,4 @@
-"""OpenCV's `dnn` module."""
+"""The target `opencv`: OpenCV's `dnn` module."""
 
 from __future__ import annotations
 
@@ -54,9 +54,9 @@ class OpenCv(TargetRuntime):
 
 
 def _as_declared(values: Array | None, declared: TensorInfo) -> Array:
-    """Undo what only comes from holding the tensor in a `Mat`, and changes no value.
+    """Give an output of OpenCV its declared shape and dtype, where that changes no value.
 
-    An empty one reaches Python as None. Before OpenCV 5, it has at least two axes and few dtypes.
+    An empty `Mat` reaches Python as None. Before OpenCV 5, it has at least two axes and few dtypes.
     """
     if values is None:
         sizes = [size if isinstance(size, int) else 0 for size in declared.shape]

@@ -66,7 +66,10 @@ class OnnxRuntimeRelease(PipedTarget):
 
 
 def _python_for(release: tuple[int, ...]) -> str:
-    """This one if the release has a wheel for it. uv finds or downloads any other."""
+    """Return the Python to install a release for: the running one, if there is a wheel for it.
+
+    uv finds or downloads any other.
+    """
     with suppress(StopIteration):
         newest = next(python for last, python in _NEWEST_PYTHON.items() if release <= last)
         if sys.version_info[:2] > tuple(map(int, newest.split("."))):

@@ -17,7 +17,10 @@ Shape = tuple[int, ...]
 
 
 class _Output(trt.IOutputAllocator):
-    """TensorRT asks for the memory while it runs, so the shape may depend on values."""
+    """The memory of one output on the GPU.
+
+    TensorRT asks for the memory while it runs, so the shape may depend on values.
+    """
 
     def __init__(self) -> None:
         trt.IOutputAllocator.__init__(self)
@@ -36,7 +39,7 @@ class _Output(trt.IOutputAllocator):
 
 
 class Engine:
-    """An engine holds for a range of sizes. It is built again when inputs fall outside that."""
+    """A file as a TensorRT engine, which is built again for inputs outside its range of sizes."""
 
     def __init__(self, path: Path, allows_tf32: bool) -> None:
         self._logger = trt.Logger(trt.Logger.ERROR)

@@ -54,7 +54,7 @@ class WebAssembly(PipedTarget):
         return f"{_PACKAGE} {_version_of(package)} in WebAssembly"
 
     def _users_own(self) -> Path | None:
-        """The one that Node would find from the working directory, if its version fits."""
+        """Return the package that Node would find from here, if its version fits."""
         for folder in (Path.cwd(), *Path.cwd().parents):
             package = folder / "node_modules" / _PACKAGE
             if (package / "package.json").is_file():
@@ -79,7 +79,7 @@ class WebAssembly(PipedTarget):
 
 
 class Web(WebAssembly):
-    """That build, and the one in the WebGPU bundle, which runs whatever the GPU does not.
+    """The plain build together with the WebGPU bundle's, which runs whatever the GPU does not.
 
     The second lacks some types. It must load and run each file, and agree with the first.
     """

@@ -54,6 +54,7 @@ def load() -> None:
 
 
 def start(name: str, threads: int) -> TargetInfo:
+    """Start the target in this process, and return what it can do."""
     global _state
     target = discovery.load(name)
     target.threads = threads
@@ -111,7 +112,10 @@ def deactivate() -> None:
 
 
 def _newest_opset(name: str, folder: Path) -> int:
-    """Found by trying, with the oldest IR version that each opset allows, as our files have."""
+    """Return the newest opset that the target loads, by trying each.
+
+    A trial file has the oldest IR version that its opset allows, as our files have.
+    """
     x, y = (helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1, 4]) for n in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "opset", [x], [y])
     reason = ""
@@ -130,7 +134,7 @@ def _newest_opset(name: str, folder: Path) -> int:
 
 
 def _reason(error: Exception) -> str:
-    """A runtime's message without the C++ paths and the rethrows that make up most of it."""
+    """Return a runtime's message without the C++ paths and the rethrows that make up most of it."""
     text = " ".join(str(error)[:8000].split())
     for noise in (
         r"Exception from \S+:",

@@ -80,7 +80,10 @@ def _adjoint(target: Target, input: Parts) -> Any:
 
 @lowers("abs", "absolute")
 def _abs(target: Target, input: Parts) -> Any:
-    """The squares of the parts could overflow or vanish, in half precision already at 256."""
+    """Scale by the larger part first.
+
+    The squares of the parts could overflow or vanish, in half precision already at 256.
+    """
     if not isinstance(input.real, Tensor):
         return math.hypot(input.real, input.imag)
     real, imag = input.real.abs(), input.imag.abs()
@@ -123,7 +126,7 @@ def _log10(target: Target, input: Parts) -> Any:
 
 @lowers("expm1")
 def _expm1(target: Target, input: Parts) -> Any:
-    """In a form that does not cancel near zero."""
+    """Use a form that does not cancel near zero."""
     half_sin = (input.imag / 2).sin()
     real = input.real.expm1() * input.imag.cos() - 2 * half_sin * half_sin
     return Parts(real, _exp(target, input).imag)
@@ -131,7 +134,7 @@ def _expm1(target: Target, input: Parts) -> Any:
 
 @lowers("sqrt")
 def _sqrt(target: Target, input: Parts) -> Any:
-    """The larger part is found first, since the formula for the smaller one cancels."""
+    """Find the larger part first, since the formula for the smaller one cancels."""
     larger = ((_abs(target, input) + input.real.abs()) / 2).sqrt()
     smaller = input.imag / (2 * larger.masked_fill(larger == 0, 1.0))
     is_left, is_below = input.real < 0, input.imag.reciprocal() < 0
@@ -171,7 +174,7 @@ def _pow(target: Target, input: Any, exponent: Any) -> Any:
 
 
 def _cosh_and_sinh(input: Tensor) -> tuple[Tensor, Tensor]:
-    """The TorchScript exporter has neither."""
+    """Compute both from `exp` and `tanh`, since the TorchScript exporter has neither."""
     cosh = (input.exp() + (-input).exp()) / 2
     return cosh, cosh * input.tanh()
 
@@ -208,7 +211,7 @@ def _tan(target: Target, input: Parts) -> Any:
 
 @lowers("tanh")
 def _tanh(target: Target, input: Parts) -> Any:
-    """By the addition theorem, in a form that cannot overflow."""
+    """Use the addition theorem, in a form that cannot overflow."""
     tanh, cos, sin = input.real.tanh(), input.imag.cos(), input.imag.sin()
     return _div(target, Parts(tanh * cos, sin), Parts(cos, tanh * sin))
 
@@ -269,7 +272,7 @@ def _vector_norm(target: Target, input: Parts, *args: Any, **kwargs: Any) -> Any
 
 @lowers("linalg_norm")
 def _linalg_norm(target: Target, input: Parts, ord: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Only the norms that go by singular values depend on the phases."""
+    """Take the norm of the absolute values, unless it goes by singular values."""
     dim = args[0] if args else kwargs.get("dim")
     axes = input.real.ndim if dim is None else 1 if isinstance(dim, int) else len(dim)
     if axes == 2 and ord in ("nuc", 2, -2):

@@ -21,7 +21,7 @@ FACTORIES = {
 
 
 def made(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of one of the `FACTORIES`."""
+    """Call one of the `FACTORIES` for the real part, and add the imaginary part."""
 
     def real_part(value: Any) -> Any:
         if isinstance(value, torch.dtype):

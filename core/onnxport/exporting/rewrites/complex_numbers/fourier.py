@@ -20,6 +20,8 @@ _lowers = partial(lowers, description="Fourier transforms", takes_real=True)
 
 @dataclass(frozen=True)
 class Kind:
+    """One of the six transforms of `torch.fft`."""
+
     inverse: bool = False
     halves_output: bool = False
     """The input is real, so half of the result mirrors the other and is left out."""
@@ -40,7 +42,7 @@ KINDS = {
 def along(
     kind: Kind, target: Target, input: Any, n: Any = None, dim: int = -1, norm: Any = None
 ) -> Any:
-    """The transform of one axis."""
+    """Transform one axis."""
     signal = _each(input, lambda part: _swapped(as_float(part), dim))
     if n is None:
         present = _first(signal).shape[-1]

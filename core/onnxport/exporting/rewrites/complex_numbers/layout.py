@@ -41,7 +41,7 @@ _SEVERAL_OPERANDS = {
 
 
 def on_each_part(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`NotImplemented` unless the call is of this kind."""
+    """Apply a call that only moves or adds values to each part. Others give `NotImplemented`."""
     if name in _READ_SIZES:
         return func(*_part("real", args), **kwargs)
     if name in _SEVERAL_OPERANDS and "reduce" not in kwargs:
@@ -76,7 +76,7 @@ def _part(name: str, value: Any) -> Any:
 
 @lowers("view")
 def _view(target: Target, input: Parts, *shape: Any, **keywords: Any) -> Any:
-    """The parts may lie otherwise in memory than the complex tensor would."""
+    """Reshape, since the parts may lie otherwise in memory than the complex tensor would."""
     if keywords or isinstance(shape[0], torch.dtype):
         return NotImplemented
     return input.map(lambda part: part.reshape(*shape))

@@ -51,7 +51,10 @@ class ComplexLowering:
         return bool(entry and entry.takes_real) or _holds_complex((*args, *kwargs.values()))
 
     def adopted(self, result: Any) -> Any:
-        """Another call, such as `eigvals`, may make a complex tensor, which is no constant."""
+        """Take apart any complex tensors in the result of a call that was not lowered.
+
+        Another call, such as `eigvals`, may make a complex tensor, which is no constant.
+        """
         if isinstance(result, Tensor | tuple) and _holds_complex(result):
             return _mapped(self._taken_apart, result)
         return result
@@ -135,6 +138,7 @@ class ComplexLowering:
 
 @contextmanager
 def parts_assignable() -> Iterator[None]:
+    """Make `z.real = x` and `z.imag = x` change the parts, while the block runs."""
     with (
         replaced(Tensor, "real", _AssignablePart("real")),
         replaced(Tensor, "imag", _AssignablePart("imag")),
@@ -143,7 +147,10 @@ def parts_assignable() -> Iterator[None]:
 
 
 class _AssignablePart:
-    """torch hides `z.real = x` from a function mode, so the handle would be changed instead."""
+    """Stands in for the property `real` or `imag`.
+
+    torch hides `z.real = x` from a function mode, so the handle would be changed instead.
+    """
 
     def __init__(self, name: str) -> None:
         self.__name__ = name
@@ -176,7 +183,10 @@ def _spelling_of(name: str) -> Spelling:
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """A `torch.Size` is not entered, and stays one. The named results of torch are."""
+    """Apply a function to each item of nested tuples and lists.
+
+    A `torch.Size` is not entered, and stays one. The named results of torch are.
+    """
     if type(value) in (list, tuple) or type(value).__module__ == "torch.return_types":
         return type(value)([_mapped(function, item) for item in value])
     return function(value)

@@ -26,7 +26,7 @@ class Parts:
 
 
 def as_parts(value: Any) -> Parts:
-    """A real tensor or number gets an imaginary part of zero."""
+    """Return a value as `Parts`. A real tensor or number gets an imaginary part of zero."""
     if isinstance(value, Parts):
         return value
     return Parts(value, torch.zeros_like(value) if isinstance(value, Tensor) else 0.0)

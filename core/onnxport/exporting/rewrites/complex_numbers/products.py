@@ -14,7 +14,10 @@ from onnxport.exporting.rewrites.table import Target
 
 
 def product(multiply: Callable[..., Any], *factors: Any) -> Parts:
-    """`multiply` is linear in each of its real arguments. Some of the factors may be real."""
+    """Multiply complex factors, by applying `multiply` to their parts.
+
+    `multiply` is linear in each of its real arguments. Some of the factors may be real.
+    """
     index = next(i for i, factor in enumerate(factors) if isinstance(factor, Parts))
     choices = [
         (*factors[:index], part, *factors[index + 1 :])
@@ -64,7 +67,7 @@ def _einsum(target: Target, equation: Any, *operands: Any) -> Any:
 
 @lowers("linalg_solve")
 def _solve(target: Target, input: Parts, B: Parts) -> Any:
-    """As a real system of twice the size, with the imaginary parts below the real ones."""
+    """Solve a real system of twice the size, with the imaginary parts below the real ones."""
     is_vector = B.real.ndim == 1 or (
         B.real.ndim == input.real.ndim - 1 and B.real.shape == input.real.shape[:-1]
     )

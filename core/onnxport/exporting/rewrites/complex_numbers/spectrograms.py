@@ -86,7 +86,7 @@ def _istft(
 
 
 def _full_window(window: Tensor | None, win_length: Any, n_fft: int, dtype: torch.dtype) -> Tensor:
-    """A window that is shorter than a frame lies in its middle."""
+    """Return the window at the length of a frame. A shorter one lies in the middle."""
     length = n_fft if win_length is None else int(win_length)
     window = torch.ones(length, dtype=dtype) if window is None else window
     left = (n_fft - length) // 2

@@ -33,7 +33,10 @@ _NOISE = 1e-11
 def transform(
     target: Target, signal: Tensor | Parts, length: Any, bins: Any, inverse: bool
 ) -> Parts:
-    """The first `bins` terms, unscaled. `signal` counts as padded with zeros to `length`."""
+    """Return the first `bins` terms of the unscaled DFT of the last axis.
+
+    `signal` counts as padded with zeros to `length`.
+    """
     first = signal.real if isinstance(signal, Parts) else signal
     if isinstance(length, int) and isinstance(bins, int) and length <= _MAX_STORED_LENGTH:
         # The callers have cut or padded the signal to a number of samples that `length` decides.
@@ -50,7 +53,7 @@ def transform(
 
 
 def resized(values: Tensor, length: Any) -> Tensor:
-    """Cut, or padded with zeros, to `length` along the last axis."""
+    """Cut the last axis to `length`, or pad it with zeros."""
     present = values.shape[-1]
     if isinstance(present, torch.SymInt) or isinstance(length, torch.SymInt):
         # `torch.export` would assume the sign of their difference.
@@ -63,7 +66,10 @@ def _padded(values: Tensor, count: Any) -> Tensor:
 
 
 def _is_short_and_likely_fixed(target: Target, length: Any) -> bool:
-    """In a trace every size is a tensor, even that of a fixed axis."""
+    """Return whether a traced length is short, and probably the same for every input.
+
+    In a trace every size is a tensor, even that of a fixed axis.
+    """
     with untraced():
         is_short = isinstance(length, Tensor) and int(length) <= _MAX_FOLDED_LENGTH
     return is_short and target.only_batch_varies
@@ -76,9 +82,10 @@ def _stored_matrix(samples: int, length: int, bins: int, dtype: torch.dtype) -> 
 
 
 def _computed_matrix(samples: Any, length: Any, bins: Any, dtype: torch.dtype) -> Parts:
-    """Whole turns are removed in integers, so that the angles keep their digits.
+    """Compute the matrix of the transform inside the graph.
 
-    Zeros are exact. A real bin with an imaginary part of -1e-8 would have the phase -pi, not pi.
+    Whole turns are removed in integers, so that the angles keep their digits. Zeros are exact. A
+    real bin with an imaginary part of -1e-8 would have the phase -pi, not pi.
     """
     turn = as_tensor(length, torch.int64)
     steps = torch.arange(samples)[:, None] * torch.arange(bins) % turn
@@ -91,7 +98,10 @@ def _computed_matrix(samples: Any, length: Any, bins: Any, dtype: torch.dtype) -
 
 
 def _with_operator(signal: Parts, length: Any, bins: Any, inverse: bool) -> Parts:
-    """In float64, since ONNX Runtime loses digits at lengths that are no power of two."""
+    """Transform with ONNX's DFT.
+
+    In float64, since ONNX Runtime loses digits at lengths that are no power of two.
+    """
     # Swapping the parts before and after a transform inverts its direction.
     order = [signal.imag, signal.real] if inverse else [signal.real, signal.imag]
     rows = [_padded(part, length - part.shape[-1]).reshape(-1, length) for part in order]
