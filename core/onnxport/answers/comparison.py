@@ -8,19 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from onnxport._runner import data, network, pipeline
-from onnxport.answers.distance import differences
-from onnxport.answers.generation import GenerationCheck, prepared_by_the_framework
-from onnxport.answers.ties import MARGIN, Ties
+from onnxport.answers.distance import ROUNDING_MARGIN, Differs, Ties, differences
+from onnxport.answers.tokens import GenerationCheck, prepared_by_the_framework
 from onnxport.building.inputs.pixels import prepared
 from onnxport.spec import Array, Input, Reference
 
 _BEFORE_THE_NETWORK = 1e-4
 """Of the largest value. One level of an image's 255 is forty times that."""
 _AFTER_THE_NETWORK = 1e-3
-
-
-class Differs(Exception):
-    """The file's steps do not give what the framework does. The message says where and how."""
 
 
 @dataclass
@@ -72,7 +67,9 @@ class FileComparison:
         if position < self.steps.call:
             problem = _problem(state.values, wanted, _BEFORE_THE_NETWORK)
         else:
-            problem = _problem(state.values, wanted, _AFTER_THE_NETWORK, MARGIN * self.noise)
+            problem = _problem(
+                state.values, wanted, _AFTER_THE_NETWORK, ROUNDING_MARGIN * self.noise
+            )
         if not problem:
             self._agreed = position
         elif any(map(_can_tie, self.steps.steps[self.steps.call : position + 1])):

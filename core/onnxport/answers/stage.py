@@ -14,13 +14,11 @@ import torch
 
 from onnxport._runner import errors, network, pipeline
 from onnxport._support import context
-from onnxport.answers.comparison import Differs, FileComparison
-from onnxport.answers.distance import is_empty
+from onnxport.answers.comparison import FileComparison
+from onnxport.answers.distance import Differs, is_empty
 from onnxport.answers.generated import MOST_TEXTS, write_raw_files
-from onnxport.answers.generation import GenerationCheck, OtherTokens
-from onnxport.answers.tokens import require_same_tokens, write_hard_texts
-from onnxport.building.inputs.samples import Sample
-from onnxport.building.inputs.text_files import each_text_as_a_file
+from onnxport.answers.tokens import GenerationCheck, require_same_tokens, write_hard_texts
+from onnxport.building.inputs.samples import Sample, each_text_as_a_file
 from onnxport.building.model.randomness import seeded
 from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps.assembly import FileSteps, network_for
@@ -188,7 +186,7 @@ def _compare_tokens(steps: pipeline.Pipeline, model: PreparedModel) -> None:
 def _compare_in_a_batch(generation: GenerationCheck) -> str:
     try:
         return generation.run_together()
-    except (OtherTokens, errors.BadFile) as error:
+    except (Differs, errors.BadFile) as error:
         raise VerificationError(
             f"In a padded batch, the file does not generate what the framework does: {error}.",
             "Alone it does. So fix the batch at 1, with --dynamic batch,1..1",
@@ -252,7 +250,7 @@ def _compare(
         raise _NotChecked("the steps cannot be run here") from error
     except errors.DoesNotFit as error:
         raise _NotChecked(_OUT_OF_RANGE) from error
-    except (Differs, OtherTokens, errors.BadFile) as error:
+    except (Differs, errors.BadFile) as error:
         if isinstance(error.__cause__, errors.DoesNotFit):
             raise _NotChecked(_OUT_OF_RANGE) from error.__cause__
         raise _other_answer(label, error) from error

@@ -22,10 +22,9 @@ import numpy as np
 import torch
 
 from onnxport.building.inputs.describe import BATCH
-from onnxport.building.inputs.first_run import FirstRun, given_sizes
 from onnxport.building.inputs.plan import Plan, name_of, size_of
 from onnxport.building.model.outputs import tensors_among
-from onnxport.building.runner import Runner
+from onnxport.building.trial_runs import FirstRun, TrialRunner, given_sizes
 from onnxport.spec import Axis
 
 Places = Mapping[int, int]
@@ -51,7 +50,7 @@ class Found:
     """The entries were seen not to affect each other."""
 
 
-def search(example: FirstRun, runner: Runner) -> Found:
+def search(example: FirstRun, runner: TrialRunner) -> Found:
     """Find the batch axis of each input. `example` is a run at the sizes that were given."""
     plan, count = example.plan, len(tensors_among(example.leaves))
     # Some models mix the entries of a batch. Then the first axis is taken if it can grow at all.

@@ -21,23 +21,30 @@ from onnxport.building.inputs.draw import draw
 from onnxport.building.inputs.plan import Plan, names_an_axis
 from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.building.model import outputs
+from onnxport.building.model.arguments import bind
 from onnxport.building.model.arrays import to_tensor
-from onnxport.building.model.binding import bind
-from onnxport.building.model.copying import copy_sharing_weights
 from onnxport.building.model.device import gpu_code_allowed, moved_to, while_building
-from onnxport.building.model.inference import for_inference, plain_execution
+from onnxport.building.model.inference import (
+    for_inference,
+    freeze_quantizers,
+    plain_execution,
+    require_observers_off,
+)
 from onnxport.building.model.outputs import Leaf
 from onnxport.building.model.program import Program, Signature
-from onnxport.building.model.quantizers import freeze_quantizers, require_observers_off
 from onnxport.building.model.randomness import seeded
-from onnxport.building.model.snapshot import Snapshot
-from onnxport.building.runner import Runner
-from onnxport.building.steps.assembly import FileSteps, assemble
-from onnxport.building.steps.classes import classifying_steps, labels_of
-from onnxport.building.steps.pixel_steps import takes_one_image
+from onnxport.building.model.snapshot import Snapshot, copy_sharing_weights
+from onnxport.building.steps.assembly import (
+    FileSteps,
+    assemble,
+    classifying_steps,
+    labels_for_scores,
+    takes_one_image,
+)
+from onnxport.building.trial_runs import TrialRunner
 from onnxport.building.weights import tracking
-from onnxport.building.weights.activity import UnloadedWeights
-from onnxport.building.weights.untrained import rescale_random_weights
+from onnxport.building.weights.checkpoint import UnloadedWeights
+from onnxport.building.weights.random_weights import rescale_random_weights
 from onnxport.building.working_call import find_working_call
 from onnxport.errors import InputError, listing
 from onnxport.host.host import Host
@@ -147,7 +154,7 @@ def prepare_model(
         require_observers_off(module)
 
         context.progress("Running the model")
-        runner = Runner(module, model.constants, options.seed, loaded.unloaded)
+        runner = TrialRunner(module, model.constants, options.seed, loaded.unloaded)
         plan, sizes, leaves = find_working_call(plans, runner, options, adapt)
         program = runner.program(plan)
         runner.require_unloaded_weights_unused()
@@ -210,7 +217,7 @@ def _with_steps(model: PreparedModel, has_own_pixels: bool) -> PreparedModel:
     given, kept = model.built.steps, list(model.program.signature.outputs)
     metadata, labels = dict(model.metadata), list[str]()
     if model.built.labels:
-        labels = labels_of(model.built.labels, scores_at(1.0), model.output_names[0])
+        labels = labels_for_scores(model.built.labels, scores_at(1.0), model.output_names[0])
         metadata["labels"] = labels
     run = {"kind": "run", "output": kept[0]}
     if labels and not given and takes_one_image(model.plan):

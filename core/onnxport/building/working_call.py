@@ -10,23 +10,23 @@ from onnxport._support import context
 from onnxport.building import batch_axis
 from onnxport.building.inputs import pixels
 from onnxport.building.inputs.describe import BATCH
-from onnxport.building.inputs.first_run import (
-    FirstRun,
-    InputsRejected,
-    given_sizes,
-    sizes_above_one,
-)
 from onnxport.building.inputs.plan import Plan, apply_options, name_of, nearest_allowed, size_of
 from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.building.model.outputs import tensors_among
-from onnxport.building.runner import Runner
+from onnxport.building.trial_runs import (
+    FirstRun,
+    InputsRejected,
+    TrialRunner,
+    given_sizes,
+    sizes_above_one,
+)
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.options import Options
 from onnxport.spec import Axis
 
 
 def find_working_call(
-    plans: Sequence[Plan], runner: Runner, options: Options, adapt: Callable[[Plan], Plan]
+    plans: Sequence[Plan], runner: TrialRunner, options: Options, adapt: Callable[[Plan], Plan]
 ) -> FirstRun:
     """The first plan that the model accepts, with the options and then `adapt` applied."""
     search = _Search(runner, options, adapt)
@@ -44,7 +44,9 @@ def find_working_call(
 
 
 class _Search:
-    def __init__(self, runner: Runner, options: Options, adapt: Callable[[Plan], Plan]) -> None:
+    def __init__(
+        self, runner: TrialRunner, options: Options, adapt: Callable[[Plan], Plan]
+    ) -> None:
         self.runner, self.options, self.adapt = runner, options, adapt
 
     def settle(self, plan: Plan) -> FirstRun:
@@ -236,7 +238,7 @@ def _with_fixed_batch(plan: Plan) -> Plan:
     return plan.with_axis(BATCH, replace(axis, dynamic=False))
 
 
-def _notice_ambiguous_list(run: FirstRun, plans: Sequence[Plan], runner: Runner) -> None:
+def _notice_ambiguous_list(run: FirstRun, plans: Sequence[Plan], runner: TrialRunner) -> None:
     """Give a notice if a list was taken for the arguments, and also works as one argument."""
     if not run.plan.arguments.is_flat:
         return

@@ -1,24 +1,33 @@
-"""Reads a saved call of `forward`, without running code from the file."""
+"""Reads saved inputs, such as a call of `forward` or a .npz file, without running any code."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
+import zipfile
+import zlib
 from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, Self
+from typing import IO, Any, Self
+
+from numpy.lib import format as npy
 
 from onnxport._support import context
 from onnxport._support.files.archives import open_archive
 from onnxport._support.files.lookalikes import AGAIN, require_real_file
-from onnxport.building.inputs import array_files
 from onnxport.building.weights import unpickle
 from onnxport.errors import InputError, brief
+from onnxport.spec import Array
 
 _SAVE = "Save the arguments of one call with default settings: torch.save((x, state), 'call.pt')."
 _NAMESPACES = {"types.SimpleNamespace": SimpleNamespace, "argparse.Namespace": Namespace}
+ARRAY_SUFFIXES = (".npy", ".npz")
+DAMAGED_FILE_ERRORS = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+"""What reading a damaged file may raise."""
+_LARGEST_IN_MEMORY_BYTES = 2**26
 
 
 def read_example(path: str | Path, code: Sequence[ModuleType] = ()) -> Any:
@@ -48,7 +57,7 @@ def _contents(path: Path, head: bytes, code: Sequence[ModuleType]) -> Any:
     """Load the file by its contents, since its name may be any."""
     members = _members(path) if head.startswith(b"PK") else []
     if head.startswith(b"\x93NUMPY") or (members and all(n.endswith(".npy") for n in members)):
-        return _arrays(path)
+        return _call_of_arrays(path)
     if head[8:9] == b"{" and not head.startswith((b"PK", b"{")) and b'"dtype"' in head:
         import safetensors.torch
 
@@ -70,9 +79,9 @@ def _members(path: Path) -> list[str]:
         return archive.namelist()
 
 
-def _arrays(path: Path) -> Any:
+def _call_of_arrays(path: Path) -> Any:
     try:
-        arrays = array_files.read(path)
+        arrays = read_arrays(path)
     except ValueError as error:
         if "allow_pickle" not in str(error) and "Python objects" not in str(error):
             raise
@@ -154,3 +163,33 @@ def _is_record(value: Any) -> bool:
         return False
     is_named_tuple = issubclass(value, tuple) and hasattr(value, "_fields")
     return is_named_tuple or dataclasses.is_dataclass(value)
+
+
+def read_arrays(file: Path) -> dict[str, Array]:
+    """Read the arrays of a .npy or .npz file, by name."""
+    if not require_real_file(file, "an array").startswith(b"PK"):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            if size <= _LARGEST_IN_MEMORY_BYTES:
+                return {"arr_0": _read_npy(stream, size)}
+        # A large stack is mapped, and then read one batch at a time.
+        return {"arr_0": npy.open_memmap(file, "r")}
+    with open_archive(file) as archive:
+        return {
+            member.filename.removesuffix(".npy"): _read_npy(archive.open(member), member.file_size)
+            for member in archive.infolist()
+        }
+
+
+def _read_npy(stream: IO[bytes], size: int) -> Array:
+    """Read one array from a stream of `size` bytes.
+
+    Checks the header first, because NumPy allocates whatever it claims before reading.
+    """
+    is_first_version = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if math.prod(shape) * dtype.itemsize > size and not dtype.hasobject:
+        raise ValueError(f"it is cut short, with too few bytes for the shape {list(shape)}")
+    stream.seek(0)
+    return npy.read_array(stream, allow_pickle=False)

@@ -1,26 +1,41 @@
-"""Reads `--samples`: the user's real inputs."""
+"""Reads `--samples`, the user's real inputs: arrays, texts, images, videos and volumes."""
 
 from __future__ import annotations
 
+import json
+import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from onnxport._runner import pipeline, texts
+from onnxport._runner import data, errors, network, pipeline, texts, vocabulary
+from onnxport._runner.steps import generation
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport._support.dtypes import numpy_dtype
-from onnxport.building.inputs import array_files, raw_files
+from onnxport.building.inputs.example_file import ARRAY_SUFFIXES, DAMAGED_FILE_ERRORS, read_arrays
+from onnxport.building.inputs.pixels import PIXELS_ADVICE
 from onnxport.building.inputs.plan import Plan, name_of, nearest_allowed, size_of
-from onnxport.building.inputs.text_files import each_text_as_a_file
+from onnxport.building.steps.assembly import (
+    geometry_steps,
+    network_for,
+    run_step,
+    scaling_steps,
+    takes_one_image,
+)
 from onnxport.errors import InputError, OnnxportError, brief, listing
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
 
 Contents = Iterable[Mapping[str, Array]]
 _LARGEST_BATCH_BYTES = 2**26
+_ROWS_PER_FILE = 3
+"""A video has dozens of views and a volume hundreds of windows, and they resemble each other."""
+_ANY_IMAGE = pipeline.Pipeline(vocabulary.parse([{"kind": "decode_image"}, {"kind": "run"}]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +84,7 @@ def read_samples(
         entries = [(name, found, contents)]
         if has_texts:
             entries = [
-                (f"{name}:{line}", file, _raw(file, plan, steps, f"{found}:{line}") or [])
+                (f"{name}:{line}", file, _read_raw_file(file, plan, steps, f"{found}:{line}") or [])
                 for line, file in each_text_as_a_file(found, store.folder)
             ]
         for label, file, rows in entries:
@@ -106,28 +121,30 @@ def _walk(
 
 def _read(file: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Contents | None:
     try:
-        if file.suffix.lower() not in array_files.SUFFIXES:
+        if file.suffix.lower() not in ARRAY_SUFFIXES:
             reader = plan.described.read_sample
             contents = reader(file) if reader else None
             if contents is None and file.is_file():
                 # The lines of a file of texts are read one by one, later.
                 has_texts = steps and steps.takes_text and steps.takes(file)
-                return [] if has_texts else _raw(file, plan, steps, str(file))
+                return [] if has_texts else _read_raw_file(file, plan, steps, str(file))
             if contents is None:
                 return None
-            raw_files.require_readable(file, steps)
+            _require_readable(file, steps)
             return list(contents)
-        return [array_files.read(file)]
+        return [read_arrays(file)]
     except OnnxportError:
         raise
-    except array_files.ERRORS as error:
+    except DAMAGED_FILE_ERRORS as error:
         raise InputError(
             f"The sample {file} cannot be read: {brief(error)}", "Save it again, or remove it."
         ) from error
 
 
-def _raw(file: Path, plan: Plan, steps: pipeline.Pipeline | None, label: str) -> Contents | None:
-    feed = raw_files.read(file, plan, steps, label)
+def _read_raw_file(
+    file: Path, plan: Plan, steps: pipeline.Pipeline | None, label: str
+) -> Contents | None:
+    feed = _feed_from_raw_file(file, plan, steps, label)
     return [{f"arr_{index}": array for index, array in enumerate(feed)}] if feed else None
 
 
@@ -232,3 +249,119 @@ def _sizes(label: str, arrays: list[Array], plan: Plan) -> Sizes:
                 "Resize the sample, or allow its size with --dynamic.",
             )
     return sizes
+
+
+def _feed_from_raw_file(
+    path: Path, plan: Plan, steps: pipeline.Pipeline | None, label: str
+) -> Feed | None:
+    """Turn an image, a video or a volume into inputs, by the steps that the file will record.
+
+    Returns None for a kind of file that is no sample.
+    """
+    is_image = _ANY_IMAGE.takes(path) and not (steps and steps.takes_text)
+    if steps and steps.can_prepare and steps.takes(path):
+        try:
+            # An image of another size is still of use, so no limit must stop its decoding.
+            takes = None if is_image else network_for(plan)
+            return _fitted(_prepared_rows(path, steps, label, takes), steps, plan)
+        except errors.BadFile as error:
+            if not (is_image and plan.specs[0].pixels and len(plan.specs) == 1):
+                raise InputError(
+                    f"The sample {label} does not fit: {error}.",
+                    "Remove it, or allow its size with --dynamic.",
+                ) from error
+            context.notice(
+                f"Some samples were resized to fit, and the runner refuses them: {error}."
+            )
+    return _at_the_typical_size(path, plan) if is_image else None
+
+
+def _require_readable(path: Path, steps: pipeline.Pipeline | None) -> None:
+    """Raise if the runner's decoder refuses a sample that the plugin has read."""
+    if steps and steps.can_prepare and steps.takes(path) and not steps.takes_text:
+        state = data.Data(path)
+        with _as_input_error(str(path)), steps.blaming(0):
+            steps.steps[0].apply(state)
+        _pass_on_notes(state, str(path))
+
+
+def _at_the_typical_size(path: Path, plan: Plan) -> Feed:
+    spec = plan.specs[0]
+    if len(plan.specs) > 1 or not takes_one_image(plan):
+        raise InputError(
+            f"The sample {path} is an image, and the model takes more than one image.",
+            "Give --samples as .npy files, or .npz files with an array for each input.",
+        )
+    if spec.pixels is None:
+        raise InputError(f"The sample {path} is an image, which must be prepared.", PIXELS_ADVICE)
+    entries = [*geometry_steps(spec), *scaling_steps(spec), run_step(spec)]
+    steps = pipeline.Pipeline(vocabulary.parse(entries))
+    return _fitted(_prepared_rows(path, steps, str(path)), steps, plan)
+
+
+def _fitted(rows: Feed, steps: pipeline.Pipeline, plan: Plan) -> Feed:
+    """Give the rows the dtypes and ranks of the inputs.
+
+    Raises `BadFile` for a size out of range.
+    """
+    takes = network_for(plan)
+    if isinstance(steps.inference, generation.Generate):
+        cache = generation.empty_cache(takes, rows=1)
+        rows = [*rows, *(cache[name] for name in plan.names if name in cache)]
+    steps.inference.adapted(takes).require_fit(rows)
+    return [
+        network.cast(array if array.ndim == len(tensor.shape) else array[0], tensor)
+        for array, tensor in zip(rows, takes.inputs, strict=True)
+    ]
+
+
+def _prepared_rows(
+    path: Path, steps: pipeline.Pipeline, label: str, takes: network.Network | None = None
+) -> Feed:
+    with _as_input_error(label):
+        state = steps.prepare(path, network=takes)
+        _pass_on_notes(state, label)
+        with steps.blaming(steps.call):
+            return steps.inference.some_rows(state, _ROWS_PER_FILE)
+
+
+def _pass_on_notes(state: data.Data, label: str) -> None:
+    """Make a notice of each kind of note, for the first sample that has it."""
+    run = context.current()
+    for note in state.notes:
+        if run and not any(_kind_of(told).endswith(_kind_of(note)) for told in run.notices):
+            context.notice(f"The sample {label}, and perhaps others: {note}")
+
+
+def _kind_of(note: str) -> str:
+    return re.sub(r"[-\d]", "", note)
+
+
+@contextmanager
+def _as_input_error(label: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.BadFile as error:
+        cure = "Save it again" if "cannot be read" in str(error) else "Change it"
+        raise InputError(
+            f"The sample {label} {str(error).removeprefix('It ')}", f"{cure}, or remove it."
+        ) from error
+    except errors.BadModel as error:
+        raise InputError(str(error)) from error
+
+
+def each_text_as_a_file(path: Path, folder: Path) -> Iterator[tuple[int, Path]]:
+    """Write each text of a file into a file of its own, and yield that with its line number.
+
+    A sample is known by its file. Each holds a JSON list of the text, or of the pair.
+    """
+    try:
+        found = texts.texts_in(path)
+    except (errors.BadFile, OSError) as error:
+        raise InputError(
+            f"The samples in {path} cannot be read: {error}.", "Save the file again, or remove it."
+        ) from error
+    own = Path(tempfile.mkdtemp(dir=folder))
+    for line, text in found.items():
+        (file := own / f"{line}.jsonl").write_text(json.dumps(text))
+        yield line, file

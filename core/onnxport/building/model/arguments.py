@@ -1,18 +1,77 @@
-"""A call of `forward` with its tensors taken out, which can be filled with others."""
+"""Takes the tensors out of a call of `forward`, and builds the same call around other tensors."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
+import inspect
+import typing
 from collections import deque
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
+from enum import Enum
+from inspect import Parameter
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from onnxport.building.model.nesting import Items, attributes_of, is_named_tuple, items_of, label_of
+from onnxport._torch import capture, tracer
 from onnxport.spec import Input
+
+Items = list[tuple[Any, Any]]
+_NOT_DATA = (nn.Module, type, ModuleType, FunctionType, MethodType, Enum)
+
+
+def is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def items_of(value: Any) -> Items | None:
+    """Return the keys and values of a dict, dataclass, tuple or list, or else None."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = dataclasses.fields(value)
+        return [(field.name, getattr(value, field.name, None)) for field in fields]
+    if is_named_tuple(value):
+        return list(zip(value._fields, value))  # noqa: B905 (dynamo cannot trace `strict`)
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    return None
+
+
+def attributes_of(value: Any) -> Items:
+    """Return what any other object holds, such as a cache.
+
+    Layers, classes and functions hold nothing.
+    """
+    if isinstance(value, _NOT_DATA):
+        return []
+    if isinstance(value, deque):
+        return list(enumerate(value))
+    slots = [
+        name
+        for kind in reversed(type(value).__mro__)
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, MemberDescriptorType) and hasattr(value, name)
+    ]
+    own = getattr(value, "__dict__", {})
+    return [*((name, getattr(value, name)) for name in slots), *own.items()]
+
+
+def label_of(key: Any, position: int) -> str:
+    """Format a key as part of a name.
+
+    One that would read differently on each run gives its position.
+    """
+    if isinstance(key, Tensor):
+        return str(position)
+    text = f"{key}"
+    return str(position) if " at 0x" in text or "tensor(" in text else text
 
 
 @dataclass(frozen=True)
@@ -161,3 +220,67 @@ def _rebuilt_mapping(original: MutableMapping[Any, Any], pairs: Items) -> Any:
         if key in attributes and vars(original).get(key) is original[key]:
             attributes[key] = value
     return rebuilt
+
+
+def bind(model: nn.Module, arguments: Arguments, constants: Mapping[str, Any]) -> Arguments:
+    """Match the arguments to `forward`: by name where it has that name, and the rest in order."""
+    names = list(arguments.named)
+    keywords = names if arguments.positional else _keywords(model, names, constants)
+    positional, named = list(arguments.positional), dict(constants)
+    for keyword, argument in zip(keywords, arguments.named.values(), strict=True):
+        if keyword is None:
+            positional.append(argument)
+        else:
+            named[keyword] = argument
+    return Arguments(positional, named)
+
+
+def _keywords(
+    model: nn.Module, names: Sequence[str], constants: Mapping[str, Any]
+) -> Sequence[str | None]:
+    if (keywords := capture.keyword_names(model)) is not None:
+        # An exported program must be called exactly as it was when it was captured.
+        return [name if name in keywords else None for name in names]
+    found = _signature(model).parameters.values()
+    kinds = {parameter.kind for parameter in found}
+    parameters = [p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    # With the first input named, a name that `forward` lacks is meant for **kwargs.
+    has_extras = Parameter.VAR_KEYWORD in kinds and bool(parameters) and parameters[0] in names
+    if has_extras or kinds == {Parameter.VAR_KEYWORD}:
+        return names
+    if not set(names) & set(parameters):
+        return [None] * len(names)
+    free = iter([name for name in parameters if name not in names and name not in constants])
+    return [name if name in parameters else next(free, name) for name in names]
+
+
+def can_bind(model: nn.Module, arguments: Arguments, constants: Mapping[str, Any]) -> bool:
+    bound = bind(model, arguments, constants)
+    try:
+        _signature(model).bind(*bound.positional, **bound.named)
+    except TypeError:
+        return False
+    return True
+
+
+def parameter_names(model: nn.Module, by_position: bool) -> list[str]:
+    """Return the parameters that can be given by position, or else those that can by name."""
+    only = Parameter.POSITIONAL_ONLY if by_position else Parameter.KEYWORD_ONLY
+    found = _signature(model).parameters.values()
+    return [p.name for p in found if p.kind in (only, p.POSITIONAL_OR_KEYWORD)]
+
+
+def annotations_of(function: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(function)
+    except Exception:  # They may name what only a type checker imports.
+        return {}
+
+
+def _signature(model: nn.Module) -> inspect.Signature:
+    if not tracer.is_scripted(model):
+        return inspect.signature(model.forward)
+    names = tracer.scripted_parameter_names(model)
+    return inspect.Signature(
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in names]
+    )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from onnxport.building.model.nesting import attributes_of, is_named_tuple, items_of, label_of
+from onnxport.building.model.arguments import attributes_of, is_named_tuple, items_of, label_of
 from onnxport.errors import InputError, did_you_mean
 
 Keys = tuple[str | int, ...]

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from onnxport.building.model.argument_snapshot import ArgumentSnapshot
 from onnxport.building.model.arguments import Arguments
 from onnxport.building.model.arrays import to_array, to_tensor
 from onnxport.building.model.device import redirected_to
 from onnxport.building.model.outputs import Keys, Leaf, flatten, keys_of, tensors_among
+from onnxport.building.model.snapshot import ArgumentSnapshot
 from onnxport.spec import Array, Feed, Input
 
 

@@ -1,12 +1,18 @@
-"""Puts a model back as it was, whatever running it has cached, counted or converted."""
+"""Protects a model and its arguments from what running or patching it changes."""
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from typing import Any
 
 import torch
 from torch import nn
+
+from onnxport.building.model.arguments import attributes_of
+
+_ARGUMENT_DEPTH = 6
+"""Enough for a cache of caches. Further down, an object may lead to half of the program."""
 
 
 class Snapshot:
@@ -42,7 +48,7 @@ class Snapshot:
                 self._values.append((value, value.data, value.detach().clone()))
         elif depth and isinstance(value, dict | list | set | deque):
             self._seen.add(id(value))
-            contents = contents_of(value)
+            contents = _contents_of(value)
             self._containers.append((value, contents))
             for item in contents.values() if isinstance(contents, dict) else contents:
                 self._remember(item, depth - 1)
@@ -66,7 +72,7 @@ class Snapshot:
 
     def restore(self) -> None:
         for container, contents in self._containers:
-            put_back(container, contents)
+            _put_back(container, contents)
         for tensor, data in self._data:
             tensor.data = data
         for _, data, values in self._values:
@@ -74,12 +80,12 @@ class Snapshot:
                 data.copy_(values)
 
 
-def contents_of(container: Any) -> Any:
-    """Return a shallow copy of a dict, list, set or deque, for `put_back`."""
+def _contents_of(container: Any) -> Any:
+    """Return a shallow copy of a dict, list, set or deque, for `_put_back`."""
     return dict(container) if isinstance(container, dict) else list(container)
 
 
-def put_back(container: Any, contents: Any) -> None:
+def _put_back(container: Any, contents: Any) -> None:
     if not _same(container, contents):
         container.clear()
         fill = container.extend if isinstance(container, list | deque) else container.update
@@ -98,3 +104,73 @@ def _same(container: Any, contents: Any) -> bool:
     if isinstance(contents, dict):
         return all(key in container and container[key] is item for key, item in contents.items())
     return all(now is before for now, before in zip(container, contents, strict=True))
+
+
+class ArgumentSnapshot:
+    """Undoes what a call of `forward` stores in its arguments.
+
+    An empty cache holds no tensor, so it is a constant, and every call gets the same object. If it
+    kept what the first call stored, the model and the file would both reuse that for any input, and
+    agree. The object is restored and not copied, because the model may recognize it by its
+    identity.
+    """
+
+    def __init__(self, arguments: list[Any]) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        """Each dict, list, set or deque, with a shallow copy of it."""
+        self._objects: list[tuple[Any, dict[str, Any]]] = []
+        """Each object with its attributes."""
+        self._seen: set[int] = set()
+        # A strict capture would trace this code too. It leaves the arguments alone in any case.
+        level = [] if torch.compiler.is_dynamo_compiling() else arguments
+        for _ in range(_ARGUMENT_DEPTH):
+            level = [inner for value in level for inner in self._remember(value)]
+
+    def _remember(self, value: Any) -> list[Any]:
+        """Save the state of one value, and return the values that it holds."""
+        if isinstance(value, torch.Tensor | str | int | float | None) or id(value) in self._seen:
+            return []
+        self._seen.add(id(value))
+        held = list(value) if isinstance(value, tuple | list | set | deque) else []
+        if isinstance(value, dict | list | set | deque):
+            self._containers.append((value, _contents_of(value)))
+            held += value.values() if isinstance(value, dict) else []
+        if not isinstance(value, deque):
+            attributes = dict(attributes_of(value))
+            self._objects.append((value, attributes))
+            held += attributes.values()
+        return held
+
+    def restore(self) -> None:
+        for container, contents in self._containers:
+            _put_back(container, contents)
+        for owner, saved in self._objects:
+            now = dict(attributes_of(owner))
+            for name in now.keys() - saved.keys():
+                object.__delattr__(owner, name)
+            for name, value in saved.items():
+                if name not in now or now[name] is not value:
+                    object.__setattr__(owner, name, value)
+
+
+def copy_sharing_weights(model: nn.Module) -> nn.Module:
+    """Copy a model for plugins to patch, without copying the memory of its weights."""
+    memo: dict[int, Any] = {}
+    for parameter in model.parameters():
+        memo[id(parameter)] = nn.Parameter(parameter.data, parameter.requires_grad)
+    for module in model.modules():
+        for value in (*vars(module).values(), *module.buffers(recurse=False)):
+            if isinstance(value, torch.Tensor):
+                memo.setdefault(id(value), value.detach())
+    try:
+        return copy.deepcopy(model, dict(memo))
+    except (TypeError, RuntimeError):
+        # Locks, open files and Python modules cannot be copied, so both models keep them.
+        blanks = {id(module): None for module in model.modules()}
+        for module in model.modules():
+            for value in vars(module).values():
+                try:
+                    copy.deepcopy(value, memo | blanks)
+                except (TypeError, RuntimeError):
+                    memo[id(value)] = value
+        return copy.deepcopy(model, memo)

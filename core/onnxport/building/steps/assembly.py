@@ -1,8 +1,9 @@
-"""Joins a plugin's steps with those that follow from the options, and holds them to the file."""
+"""Assembles the steps of a file from the plugin's, the input's `Pixels` and the labels."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,19 +12,14 @@ import numpy as np
 from onnxport._runner import errors, network, pipeline, vocabulary
 from onnxport._support import context
 from onnxport._support.dtypes import numpy_dtype
-from onnxport.building.inputs.plan import Plan
-from onnxport.building.steps.pixel_steps import (
-    Entry,
-    call_of,
-    geometry_steps,
-    scaling_steps,
-    takes_one_image,
-)
+from onnxport._support.files.labels import for_classes
+from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.errors import InputError, listing
-from onnxport.spec import Feed
+from onnxport.spec import Array, Feed, Input
 
 _CALLS = ("run", "sliding_window", "generate")
 _TRIAL_IMAGES = ((90, 200, 3), (200, 90, 3))
+Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -87,7 +83,7 @@ def _from_pixels(plan: Plan, rest: list[Entry], reason: str) -> FileSteps | None
     inputs = call.get("inputs", ["values"])
     if len(inputs) != len(plan.specs):
         return None
-    run = call_of(spec) | {"inputs": inputs, "output": call["output"]}
+    run = run_step(spec) | {"inputs": inputs, "output": call["output"]}
     votes = [{"kind": "one_hot", "classes": call["classes"]}] if call.get("classes") else []
     entries = [*geometry_steps(spec), *scaling_steps(spec), run, *votes, *after]
     return FileSteps(_parsed(entries), reason)
@@ -171,3 +167,83 @@ def network_for(plan: Plan, output_names: Sequence[str] = ()) -> network.Network
 def _nothing(feed: Feed) -> Feed:
     """Stand in for `infer`. A lambda could not be sent to a child process."""
     return []
+
+
+def takes_one_image(plan: Plan) -> bool:
+    shape = plan.specs[0].shape
+    is_in_list = len(shape) == 3 and next(iter(plan.described.inputs)).endswith(".0")
+    return len(shape) == 4 or is_in_list
+
+
+def run_step(spec: Input) -> Entry:
+    return {"kind": "run", "has_batch_axis": len(spec.shape) > 3}
+
+
+def geometry_steps(spec: Input) -> list[Entry]:
+    """Return the steps from an image file to RGB at the input's typical size."""
+    pixels = spec.pixels
+    assert pixels is not None
+    sizes = list(map(size_of, spec.shape))
+    channels = sizes.pop(pixels.channel_axis)
+    size = {"height": sizes[-2], "width": sizes[-1]}
+    # There is no framework to follow, so an odd file gives what a person sees in it.
+    as_seen = {"alpha": "blend", "depth": "fit", "pages": "refuse"}
+    color = "grey" if channels == 1 else "rgb"
+    steps: list[Entry] = [{"kind": "decode_image", "color": color, **as_seen}]
+    resize = {"kind": "resize", "filter": pixels.interpolation, **size}
+    if pixels.resize == "crop":
+        # This is how torchvision and timm do it. 224 / 0.875 must not come out below 256.
+        larger = {name: math.floor(side / pixels.crop_share + 1e-6) for name, side in size.items()}
+        steps.append(resize | larger | {"fit": "cover", "rounding": "down"})
+        steps.append({"kind": "crop", "rounding": "half_even", **size})
+    elif pixels.resize == "pad":
+        mean = list(map(float, pixels.mean))
+        steps.append(resize | {"fit": "inside"})
+        steps.append({"kind": "pad", "value": mean[::-1] if pixels.bgr else mean, **size})
+    else:
+        steps.append(resize)
+    return steps
+
+
+def scaling_steps(spec: Input) -> list[Entry]:
+    """Return the steps from RGB with the channels last to the input itself."""
+    pixels = spec.pixels
+    assert pixels is not None
+    # The steps keep an axis of rows, also for an image in a list, which has none.
+    rank = max(len(spec.shape), 4)
+    axis = pixels.channel_axis % len(spec.shape) + rank - len(spec.shape)
+    steps: list[Entry] = [{"kind": "reverse", "axis": -1}] if pixels.bgr else []
+    if axis != rank - 1:
+        steps.append({"kind": "move_axis", "axis": -1, "to": axis})
+    if set(pixels.mean) != {0} or set(pixels.std) != {1}:
+        mean, std = list(map(float, pixels.mean)), list(map(float, pixels.std))
+        steps.append({"kind": "normalize", "mean": mean, "std": std, "axis": axis})
+    return steps
+
+
+def labels_for_scores(
+    labels: Sequence[str] | Mapping[int, str], scores: Array, name: str
+) -> list[str]:
+    """Return a label for each column of the scores, or raise if the two do not fit."""
+    if scores.ndim < 2 or set(scores.shape[2:]) - {1} or scores.dtype.kind in "iubc":
+        raise InputError(
+            f"Labels name the columns of scores as [batch, classes], and {name} is "
+            f"{scores.dtype} {list(scores.shape)}.",
+            "Drop --labels, or choose the scores with --outputs.",
+        )
+    return for_classes(labels, scores.shape[1])
+
+
+def classifying_steps(scores_at: Callable[[float], Array]) -> list[Entry]:
+    """Return the steps that turn scores into a class, with a softmax if they are logits.
+
+    `scores_at` runs the model on noise of some gain. Logits would not stay within 0 and 1.
+    """
+    # A single score says yes or no.
+    is_single = scores_at(1.0).shape[1] == 1
+    classify = {"kind": "classify", "threshold": 0.5 if is_single else None}
+    runs = (scores_at(gain) for gain in (1.0, 100.0))
+    if all(0 <= scores.min() <= scores.max() <= 1 for scores in runs):
+        context.notice("The model's scores lie within 0 and 1, so its steps apply no softmax.")
+        return [classify]
+    return [{"kind": "sigmoid" if is_single else "softmax"}, classify]

@@ -1,24 +1,105 @@
-"""Opens a checkpoint of any kind."""
+"""Opens a checkpoint of any kind, and logs what was read during one call of `build_model`."""
 
 from __future__ import annotations
 
 import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from onnxport._support import context
 from onnxport._support.files.archives import open_archive
 from onnxport._support.files.lookalikes import AGAIN, require_real_file
-from onnxport.building.weights import activity
-from onnxport.building.weights.file import CheckpointFile, reading
-from onnxport.errors import InputError
+from onnxport.building.weights.checkpoint_file import CheckpointFile, reading
+from onnxport.errors import InputError, listing
 from onnxport.options import Options
 
-Kind = Literal["safetensors", "pickle", "torchscript", "pt2"]
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+_Kind = Literal["safetensors", "pickle", "torchscript", "pt2"]
+
+
+@dataclass(frozen=True)
+class UnloadedWeights:
+    """Tensors of the model that got no value from the checkpoint."""
+
+    tensors: Mapping[str, Tensor]
+    error_for: Callable[[list[str]], InputError]
+    """Makes the error from the names of those that inference reads."""
+    ignored: Sequence[str] = ()
+    """Those that were left out on purpose, and so need no notice."""
+
+    def require_unused(self, unused: set[int]) -> None:
+        """Raise if inference reads one of them. `unused` has the ids of those that it does not."""
+        if needed := [name for name, tensor in self.tensors.items() if id(tensor) not in unused]:
+            raise self.error_for(needed)
+
+    def give_notice(self) -> None:
+        if spare := [name for name in self.tensors if name not in self.ignored]:
+            context.notice(f"Not loaded, and not used by inference: {listing(spare)}.")
+
+
+@dataclass(frozen=True)
+class CheckpointRead:
+    """A checkpoint that was handed to the plugin. Its tensors may be mapped from the file."""
+
+    file: CheckpointFile
+    contents: Any
+
+
+@dataclass(frozen=True)
+class WeightsLoaded:
+    """A module that `load_weights` filled from a known file."""
+
+    path: Path
+    module: nn.Module
+    leading_values: set[tuple[object, ...]]
+    """Of its parameters just after the load."""
+
+
+@dataclass
+class WeightsLog:
+    """What `read_checkpoint` and `load_weights` did during one call of `build_model`."""
+
+    reads: list[CheckpointRead] = field(default_factory=list)
+    loads: list[WeightsLoaded] = field(default_factory=list)
+    unloaded: list[UnloadedWeights] = field(default_factory=list)
+    bytes_read: int = 0
+
+    def require_files_unchanged(self) -> None:
+        for read in self.reads:
+            read.file.require_unchanged()
+
+
+_current: ContextVar[WeightsLog | None] = ContextVar("weights_log", default=None)
+
+
+def leading_values(module: nn.Module) -> set[tuple[object, ...]]:
+    """Return the first values of each parameter, which show at no cost that one was replaced."""
+    from torch import nn, strided
+
+    dense = (p for p in module.parameters() if not nn.parameter.is_lazy(p) and p.layout == strided)
+    return {tuple(p.detach().flatten()[:4].tolist()) for p in dense if not p.is_meta}
+
+
+def current_log() -> WeightsLog | None:
+    """Return the log of the running `build_model`, or None outside it."""
+    return _current.get()
+
+
+@contextmanager
+def logging_weights() -> Iterator[WeightsLog]:
+    log = WeightsLog()
+    token = _current.set(log)
+    try:
+        yield log
+    finally:
+        _current.reset(token)
 
 
 def read_checkpoint(
@@ -35,8 +116,8 @@ def read_checkpoint(
     Until then a TorchScript module lacks its other methods.
     """
     file, contents = read_and_record(options, path, code)
-    if log := activity.current():
-        log.reads.append(activity.Read(file, contents))
+    if log := current_log():
+        log.reads.append(CheckpointRead(file, contents))
     return contents
 
 
@@ -52,30 +133,30 @@ def read_and_record(
         )
     # Mapping skips what the model does not need, such as the optimizer's state. But a mapped
     # tensor changes with its file, and only at the end of `build_model` is that checked for.
-    log = activity.current()
-    file, contents = read(path, options.trust_pickle, code, may_map=log is not None)
+    log = current_log()
+    file, contents = open_checkpoint(path, options.trust_pickle, code, may_map=log is not None)
     if log:
         log.bytes_read += file.size
-    record(file)
+    record_checkpoint(file)
     return file, contents
 
 
-def record(file: CheckpointFile) -> None:
+def record_checkpoint(file: CheckpointFile) -> None:
     context.file_read(file.absolute_path)
     if run := context.current():
         run.checkpoints.append(context.Checkpoint(file.absolute_path, file.sha256))
 
 
-def read(
+def open_checkpoint(
     path: Path, trusted: bool, code: Sequence[ModuleType], may_map: bool
 ) -> tuple[CheckpointFile, Any]:
-    kind = kind_of(path)
+    kind = _kind_of(path)
     file = CheckpointFile(path)
     with reading(file):
         if kind in ("torchscript", "pt2"):
-            from onnxport.building.weights import deferred
+            from onnxport.building.weights.archives import open_pt2, open_torchscript
 
-            opener = deferred.open_pt2 if kind == "pt2" else deferred.open_torchscript
+            opener = open_pt2 if kind == "pt2" else open_torchscript
             return file, opener(file, trusted, code)
         if kind == "safetensors":
             return file, _read_safetensors(file, may_map)
@@ -129,7 +210,7 @@ def _torch_can_map(file: CheckpointFile) -> bool:
         return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
 
 
-def kind_of(path: Path) -> Kind:
+def _kind_of(path: Path) -> _Kind:
     """Tell the kind of a checkpoint by its contents, since a file named best.pth can be any."""
     head = require_real_file(path, "a checkpoint")
     if head.startswith(b"PK"):
@@ -143,7 +224,7 @@ def kind_of(path: Path) -> Kind:
     )
 
 
-def _archive_kind(path: Path) -> Kind:
+def _archive_kind(path: Path) -> _Kind:
     try:
         with open_archive(path) as archive:
             names = archive.namelist()

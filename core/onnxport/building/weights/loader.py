@@ -1,21 +1,35 @@
-"""Loads a checkpoint into a model, and refuses one that does not fit."""
+"""Loads a checkpoint into a model without guessing, and refuses one that does not fit.
+
+Plugins import this for `--help` too, so torch is imported inside the functions.
+"""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxport.building.weights import activity
-from onnxport.building.weights.checkpoint import read_and_record
-from onnxport.errors import InputError, brief, listing
+from onnxport._support import context
+from onnxport.building.weights.checkpoint import (
+    UnloadedWeights,
+    WeightsLoaded,
+    current_log,
+    leading_values,
+    read_and_record,
+)
+from onnxport.errors import InputError, brief, did_you_mean, listing
 from onnxport.options import Options
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+_State = dict[str, "Tensor"]
+_USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module")
+_TRAINING_STATE = re.compile("optim|sched|scaler|loss|metric|callback|loop|rng|random|best|step")
+_WRAPPERS = ("module", "_orig_mod")
 
 
 def load_weights(
@@ -34,7 +48,7 @@ def load_weights(
     """
     if options.random_weights:
         return
-    log = activity.current()
+    log = current_log()
     if checkpoint is None or isinstance(checkpoint, Path):
         file, contents = read_and_record(options, checkpoint)
         _fill(model, options, contents, ignore, convert)
@@ -47,8 +61,8 @@ def load_weights(
         reads = log.reads if log else []
         files = [read.file for read in reads if read.contents is checkpoint]
     if log:
-        glimpses = activity.glimpses_of(model)
-        log.loads += [activity.Load(file.absolute_path, model, glimpses) for file in files]
+        values = leading_values(model)
+        log.loads += [WeightsLoaded(file.absolute_path, model, values) for file in files]
 
 
 def _fill(
@@ -58,14 +72,13 @@ def _fill(
     ignore: Sequence[str],
     convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None,
 ) -> None:
-    from onnxport.building.weights.matching import find_state
 
     def is_ignored(name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in (*ignore, *options.ignore_weights))
 
     state = {
         name: tensor
-        for name, tensor in find_state(checkpoint, model.state_dict(), options.weights_key).items()
+        for name, tensor in _find_state(checkpoint, model.state_dict(), options.weights_key).items()
         if not is_ignored(name)
     }
     state = convert(state) if convert else state
@@ -77,14 +90,14 @@ def _fill(
     missing, extra = _load(model, state)
     if not missing and not extra:
         return
-    log = activity.current()
+    log = current_log()
     if extra or not state.keys() & own.keys() or log is None:
         raise _mismatch(missing, wrong_shapes, extra)
     # Checkpoints often lack a head that only training uses. The first run shows which are used.
     tensors = {name: own[name] for name in missing}
     error_for = partial(_mismatch, wrong_shapes=wrong_shapes, extra=[])
     ignored = [name for name in missing if is_ignored(name)]
-    log.unloaded.append(activity.UnloadedWeights(tensors, error_for, ignored))
+    log.unloaded.append(UnloadedWeights(tensors, error_for, ignored))
 
 
 def _shapes_differ(own: Tensor, stored: Tensor) -> bool:
@@ -146,3 +159,91 @@ def _with_nearest(name: str, extra: list[str]) -> str:
 
 def _ignore_pattern(name: str) -> str:
     return ".".join(name.split(".")[:-1][:2]) + ".*" if "." in name else name
+
+
+def _find_state(contents: Any, wanted: Collection[str], key: str | None) -> _State:
+    """Return the checkpoint's tensors, renamed to the model's keys in `wanted` that they match."""
+    flat = _flatten(contents)
+    if not flat:
+        raise InputError("The checkpoint holds no tensors.", "Save the model's state_dict().")
+    if key is not None:
+        prefix = key.rstrip(".") + "."
+        if not (inside := _under(flat, prefix)):
+            top_keys = dict.fromkeys(name.partition(".")[0] for name in flat)
+            raise InputError(
+                f"The checkpoint has no weights under {key}.",
+                f"{did_you_mean(key, top_keys)}It has: {listing(top_keys)}.",
+            )
+        flat = inside
+    own_names = {_without_wrappers(name): name for name in wanted}
+    prefix = _best_prefix(flat, own_names)
+    _notice_other_weights(flat, prefix)
+    return {
+        own_names.get(_without_wrappers(name), name): value
+        for name, value in _under(flat, prefix).items()
+    }
+
+
+def _notice_other_weights(flat: _State, prefix: str) -> None:
+    depth = prefix.count(".")
+    others = {".".join(name.split(".")[:depth]) for name in flat if not name.startswith(prefix)}
+    if weights := sorted(name for name in others if not _TRAINING_STATE.search(name)):
+        context.notice(
+            f"Loaded the weights under {prefix[:-1]}, not {listing(weights, 3)}. "
+            "Choose others with --weights-key."
+        )
+
+
+def _flatten(value: Any, prefix: str = "", depth: int = 8) -> _State:
+    import numpy as np
+    import torch
+    from torch import nn
+
+    if isinstance(value, torch.export.ExportedProgram):
+        value = value.state_dict
+    elif isinstance(value, nn.Module):
+        value = value.state_dict()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fiub" and value.ndim:
+        value = torch.from_numpy(value.copy())
+    if isinstance(value, torch.Tensor):
+        return {prefix[:-1]: value} if prefix else {}
+    if isinstance(value, list | tuple) and not prefix:
+        value = dict(enumerate(value))
+    flat: _State = {}
+    if isinstance(value, Mapping) and depth:
+        for name, item in value.items():
+            flat |= _flatten(item, f"{prefix}{name}.", depth - 1)
+    return flat
+
+
+def _under(flat: _State, prefix: str) -> _State:
+    return {name[len(prefix) :]: value for name, value in flat.items() if name.startswith(prefix)}
+
+
+def _without_wrappers(name: str) -> str:
+    """Drop what `torch.compile` and DataParallel add to a key. They can wrap any submodule."""
+    *path, leaf = name.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])
+
+
+def _best_prefix(flat: _State, wanted: Collection[str]) -> str:
+    """Return the key prefix, such as `state_dict.`, under which most wanted names are found."""
+    hits: dict[str, int] = {}
+    for name in flat:
+        parts = name.split(".")
+        for cut in range(len(parts)):
+            if _without_wrappers(".".join(parts[cut:])) in wanted:
+                prefix = "".join(f"{part}." for part in parts[:cut])
+                hits[prefix] = hits.get(prefix, 0) + 1
+                break
+    if not hits:
+        usual = (f"{key}." for key in _USUAL_KEYS)
+        return next((prefix for prefix in usual if _under(flat, prefix)), "")
+    best = [prefix for prefix, count in hits.items() if count == max(hits.values())]
+    usual_ones = [prefix for prefix in best if prefix.partition(".")[0] in ("", *_USUAL_KEYS)]
+    if len(usual_ones) == 1 or len(best) == 1:
+        return (usual_ones or best)[0]
+    raise InputError(
+        f"The checkpoint holds several sets of weights: {listing(p[:-1] for p in best)}.",
+        "Choose one with --weights-key.",
+    )

@@ -1,23 +1,26 @@
-"""Fused attention, for masks that hide a whole row and for what TorchScript cannot translate."""
+"""Attention: masks that hide a whole row, what TorchScript cannot translate, and causal masks."""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnxport._torch.layers import causal_mask_detector
 from onnxport._torch.tracer import untraced
+from onnxport.exporting.rewrites.calls import RewriteLog, replaced
 from onnxport.exporting.rewrites.operands import as_tensor
-from onnxport.exporting.rewrites.table import Target, rewrite
+from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
-_FIRST_OPSET = 14
+_FIRST_OPSET_WITH_ATTENTION = 14
 
 
 @rewrite("scaled_dot_product_attention", "fused attention")
 def _attention(
-    target: Target,
+    export: ExportInfo,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -28,8 +31,8 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     has_traced_option = isinstance(is_causal, Tensor) or isinstance(scale, Tensor)
-    is_translated = target.exporter == "dynamo" or (
-        target.opset >= _FIRST_OPSET and not enable_gqa and not has_traced_option
+    is_translated = export.exporter == "dynamo" or (
+        export.opset >= _FIRST_OPSET_WITH_ATTENTION and not enable_gqa and not has_traced_option
     )
     if dropout_p or (is_translated and attn_mask is None):
         return NotImplemented
@@ -47,7 +50,7 @@ def _attention(
 
 @rewrite("_scaled_dot_product_flash_attention_for_cpu", "fused attention")
 def _attention_with_log_sums(
-    target: Target,
+    export: ExportInfo,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -106,3 +109,19 @@ def _scores(
     elif attn_mask is not None:
         scores = scores + attn_mask
     return scores
+
+
+def masks_taken_as_given(log: RewriteLog) -> AbstractContextManager[Any]:
+    """Keep the mask of `nn.Transformer`, its encoder and its decoder in the graph.
+
+    torch compares a mask with the causal one in Python, only to choose a faster kernel. Applying
+    the mask as it is gives the same result, whichever mask it is.
+    """
+
+    def detect(mask: Tensor | None, is_causal: bool | None = None, size: Any = None) -> bool:
+        if mask is not None and is_causal is None:
+            log.used.append("the test for a causal mask")
+        return is_causal is True
+
+    detector = causal_mask_detector()
+    return replaced(*detector, detect) if detector else nullcontext()

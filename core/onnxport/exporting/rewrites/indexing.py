@@ -1,4 +1,4 @@
-"""Gathers that the exporters lack, or translate only for the sizes of the example."""
+"""Gathers, copies and changes of shape that an exporter lacks, or freezes at one size."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnxport._torch.tracer import untraced
 from onnxport.exporting.rewrites.operands import as_tensor
 from onnxport.exporting.rewrites.sorting import merged_places
-from onnxport.exporting.rewrites.table import Target, rewrite
+from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 
 def with_boolean_masks(call: str, args: Any) -> Any:
@@ -29,15 +30,17 @@ def with_boolean_masks(call: str, args: Any) -> Any:
 
 
 @rewrite("diag", only="torchscript")
-def _diag(target: Target, input: Tensor, diagonal: int = 0) -> Any:
+def _diag(export: ExportInfo, input: Tensor, diagonal: int = 0) -> Any:
     if input.ndim == 2:
         return input.diagonal(diagonal)
     length = input.size(0) + abs(diagonal)
-    return _diagonal_scatter(target, input.new_zeros(length, length), input, diagonal)
+    return _diagonal_scatter(export, input.new_zeros(length, length), input, diagonal)
 
 
 @rewrite("take_along_dim")
-def _take_along_dim(target: Target, input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+def _take_along_dim(
+    export: ExportInfo, input: Tensor, indices: Tensor, dim: int | None = None
+) -> Any:
     """Gather, after broadcasting the other axes and wrapping negative indices."""
     if dim is None:
         input, indices, dim = input.reshape(-1), indices.reshape(-1), 0
@@ -51,7 +54,7 @@ def _take_along_dim(target: Target, input: Tensor, indices: Tensor, dim: int | N
 
 @rewrite("repeat_interleave", "repeat_interleave with an output size")
 def _repeat_interleave(
-    target: Target,
+    export: ExportInfo,
     input: Tensor,
     repeats: Any = None,
     dim: int | None = None,
@@ -68,7 +71,7 @@ def _repeat_interleave(
 
 @rewrite("diagonal_scatter")
 def _diagonal_scatter(
-    target: Target, input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+    export: ExportInfo, input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Any:
     matrices = input.movedim(
         (dim1 % input.ndim, dim2 % input.ndim), (input.ndim - 2, input.ndim - 1)
@@ -83,7 +86,9 @@ def _diagonal_scatter(
 
 
 @rewrite("combinations")
-def _combinations(target: Target, input: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
+def _combinations(
+    export: ExportInfo, input: Tensor, r: int = 2, with_replacement: bool = False
+) -> Any:
     """Keep those of all tuples of positions that ascend."""
     if r < 2:
         return NotImplemented
@@ -93,3 +98,76 @@ def _combinations(target: Target, input: Tensor, r: int = 2, with_replacement: b
     for _ in range(r - 2):
         kept = kept.unsqueeze(-1) & ascends
     return input[kept.nonzero()]
+
+
+@rewrite("data", ".data")
+def _data(export: ExportInfo, input: Tensor) -> Any:
+    """Detach the tensor, since an exporter takes the result of `.data` for a constant."""
+    return NotImplemented if isinstance(input, torch.nn.Parameter) else input.detach()
+
+
+@rewrite("__deepcopy__", "a deep copy of a tensor")
+def _deepcopy(export: ExportInfo, input: Tensor, memo: Any) -> Any:
+    """Clone the tensor, since an exporter takes a deep copy for a constant."""
+    return NotImplemented if isinstance(input, torch.nn.Parameter) else input.clone()
+
+
+@rewrite("squeeze", only="torchscript")
+def _squeeze(export: ExportInfo, input: Tensor, dim: Any = None, *more_dims: int) -> Any:
+    """Select the only element of an axis of size 1.
+
+    The exporter would add an If that tests whether the axis has the size 1.
+    """
+    dims = [dim, *more_dims] if isinstance(dim, int) else dim
+    if not isinstance(dims, list | tuple) or not input.ndim:
+        return NotImplemented
+    with untraced():
+        shape = tuple(input.shape)
+    positions = sorted({index % input.ndim for index in dims})
+    if isinstance(dim, int) and not more_dims and shape[dim] != 1:
+        return NotImplemented
+    for position in reversed(positions):
+        # A longer axis may be a dynamic one that is 1 for other inputs, and then the If is needed.
+        input = input.select(position, 0) if shape[position] == 1 else input.squeeze(position)
+    return input
+
+
+@rewrite("unflatten", only="torchscript")
+def _unflatten(export: ExportInfo, input: Tensor, dim: int, sizes: Any) -> Any:
+    """Reshape instead.
+
+    The exporter has no translation below opset 13, and its own loses dynamic sizes.
+    """
+    if not isinstance(dim, int):
+        return NotImplemented
+    shape, position = list(input.shape), dim % input.ndim
+    return input.reshape(*shape[:position], *sizes, *shape[position + 1 :])
+
+
+@rewrite("masked_select", "masked_select with a larger mask")
+def _masked_select(export: ExportInfo, input: Tensor, mask: Tensor) -> Any:
+    """Broadcast the input to the mask. The exporters only broadcast the mask to the input."""
+    with untraced():
+        pairs = zip(reversed(input.shape), reversed(mask.shape), strict=False)
+        grows = mask.ndim > input.ndim or any(_is_one(a) and not _is_one(b) for a, b in pairs)
+    return torch.masked_select(*torch.broadcast_tensors(input, mask)) if grows else NotImplemented
+
+
+def _is_one(size: Any) -> bool:
+    """Return whether a size is the constant 1.
+
+    A symbolic size is not compared, since `torch.export` would then assume the answer.
+    """
+    return isinstance(size, int) and size == 1
+
+
+@rewrite("_chunk_cat")
+def _chunk_cat(export: ExportInfo, tensors: list[Tensor], dim: int, num_chunks: int) -> Any:
+    """Pad every tensor. torch's own decomposition pads only those that need it in the example."""
+    parts, dim = [], dim % tensors[0].ndim
+    for tensor in tensors:
+        length = (tensor.size(dim) + num_chunks - 1) // num_chunks * num_chunks
+        padding = (0, 0) * (tensor.ndim - 1 - dim) + (0, length - tensor.size(dim))
+        padded = torch.nn.functional.pad(tensor, padding)
+        parts.append(padded.reshape(*tensor.shape[:dim], num_chunks, -1))
+    return torch.cat(parts, dim + 1)

@@ -1,4 +1,4 @@
-"""Layers of `torch.nn` that an exporter gets wrong in some settings."""
+"""Normalizations, convolutions and embeddings that an exporter gets wrong in some settings."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxport.exporting.rewrites.grouped_convolutions import convolved_transposed, has_free_groups
 from onnxport.exporting.rewrites.operands import for_each_axis
-from onnxport.exporting.rewrites.table import Target, rewrite
+from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 
 @rewrite("instance_norm", "instance normalization with running statistics")
 def _instance_norm(
-    target: Target, input: Tensor, *args: Any, use_input_stats: bool = True, **kwargs: Any
+    export: ExportInfo, input: Tensor, *args: Any, use_input_stats: bool = True, **kwargs: Any
 ) -> Any:
     """Use batch normalization, which is the same with running statistics and exports right.
 
@@ -29,7 +28,7 @@ def _instance_norm(
 
 @rewrite("layer_norm", "layer normalization over sizes of the input", only="torchscript")
 def _layer_norm(
-    target: Target,
+    export: ExportInfo,
     input: Tensor,
     normalized_shape: Any,
     weight: Any = None,
@@ -52,7 +51,7 @@ def _layer_norm(
 
 @rewrite("conv3d", "a 3D convolution without a bias", only="dynamo")
 def _conv3d(
-    target: Target, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
+    export: ExportInfo, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     """Add a bias of zeros. Where there is none, dynamo adds one of the wrong shape."""
     if bias is not None:
@@ -63,7 +62,7 @@ def _conv3d(
 @rewrite("native_batch_norm", "batch normalization with the batch's statistics")
 @rewrite("_native_batch_norm_legit", "batch normalization with the batch's statistics")
 def _native_batch_norm(
-    target: Target, input: Tensor, weight: Any, bias: Any, *args: Any, **kwargs: Any
+    export: ExportInfo, input: Tensor, weight: Any, bias: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Normalize by the batch's own statistics with plain arithmetic.
 
@@ -83,7 +82,7 @@ def _native_batch_norm(
 
 def _conv_transpose(
     rank: int,
-    target: Target,
+    export: ExportInfo,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -97,9 +96,9 @@ def _conv_transpose(
 
     ONNX Runtime refuses an output padding as large as the stride, which dilation allows.
     """
-    if has_free_groups(groups):
+    if _has_free_groups(groups):
         options = stride, padding, output_padding, groups, dilation
-        return convolved_transposed(rank, target, input, weight, bias, *options)
+        return _convolved_transposed(rank, export, input, weight, bias, *options)
     strides, cuts, extras = (for_each_axis(n, rank) for n in (stride, padding, output_padding))
     is_constant = all(isinstance(n, int) for n in (*strides, *extras))
     if not is_constant or all(a < b for a, b in zip(extras, strides, strict=True)):
@@ -119,10 +118,122 @@ for _rank in (1, 2, 3):
 
 
 @rewrite("conv_tbc")
-def _conv_tbc(target: Target, input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Any:
+def _conv_tbc(export: ExportInfo, input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Any:
     """Convolve with one extra step, and drop it.
 
     torch allows a result without any step, and ONNX's Conv does not. So one more is made.
     """
     padded = functional.pad(input.permute(1, 2, 0), (pad, pad + 1))
     return functional.conv1d(padded, weight.permute(2, 1, 0), bias)[..., :-1].permute(2, 0, 1)
+
+
+def _has_free_groups(groups: Any) -> bool:
+    """Return whether the number of groups is a dynamic size, which only `torch.export` tells."""
+    return isinstance(groups, torch.SymInt)
+
+
+def _convolved(
+    rank: int,
+    export: ExportInfo,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> Any:
+    """Convolve with a dynamic number of groups, where ONNX takes only a constant.
+
+    StyleGAN2 and Siamese trackers give each image its own kernel by folding the batch into the
+    groups. Here each group's windows are gathered and multiplied with its kernel. That is slower
+    than a Conv, and needs a copy of the input for each element of the kernel.
+    """
+    if not _has_free_groups(groups) or isinstance(padding, str) or input.ndim != rank + 2:
+        return NotImplemented
+    strides, margins, gaps = (for_each_axis(n, rank) for n in (stride, padding, dilation))
+    windows = functional.pad(input, [n for margin in reversed(margins) for n in (margin, margin)])
+    lengths: list[Any] = []
+    # From the last axis on, each becomes two: the place in the kernel, and the place in the result.
+    for axis in reversed(range(rank)):
+        taps = weight.size(2 + axis)
+        length = (windows.size(2 + axis) - gaps[axis] * (taps - 1) - 1) // strides[axis] + 1
+        places = torch.arange(taps)[:, None] * gaps[axis] + torch.arange(length) * strides[axis]
+        windows = windows[(slice(None),) * (2 + axis) + (places,)]
+        lengths.insert(0, length)
+    windows = windows.permute(0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2))
+    kernels = weight.flatten(1)
+    columns = windows.reshape(input.size(0), groups, kernels.size(1), -1)
+    products = kernels.reshape(groups, -1, kernels.size(1)) @ columns
+    result = products.reshape(input.size(0), weight.size(0), *lengths)
+    return result if bias is None else result + bias.reshape(-1, *[1] * rank)
+
+
+def _convolved_transposed(
+    rank: int,
+    export: ExportInfo,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    groups: Any,
+    dilation: Any,
+) -> Any:
+    """Compute a transposed convolution with a dynamic number of groups.
+
+    That is a convolution with the mirrored kernel, of the input spread out with zeros.
+    """
+    if input.ndim != rank + 2:
+        return NotImplemented
+    options = (for_each_axis(n, rank) for n in (stride, padding, output_padding, dilation))
+    for axis, (step, cut, extra, gap) in enumerate(zip(*options, strict=True), 2):
+        row = input.movedim(axis, -1)
+        spread = functional.pad(row.unsqueeze(-1), (0, step - 1)).flatten(-2)
+        margin = gap * (weight.size(axis) - 1) - cut
+        input = functional.pad(spread, (margin, margin + extra - step + 1)).movedim(-1, axis)
+    by_group = weight.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2).flatten(0, 1)
+    mirrored = by_group.flip(list(range(2, 2 + rank)))
+    return _convolved(rank, export, input, mirrored, bias, 1, 0, dilation, groups)
+
+
+for _rank in (1, 2):
+    _register = rewrite(f"conv{_rank}d", "a convolution with a free number of groups", "dynamo")
+    _register(partial(_convolved, _rank))
+
+
+@rewrite("embedding", "an embedding with max_norm")
+def _embedding(export: ExportInfo, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Look up with `max_norm`, without writing to the table. Its options come as keywords."""
+    if kwargs.get("max_norm") is None:
+        return NotImplemented
+    return functional.embedding(input, _shrunk(weight, kwargs), **_without_limit(kwargs))
+
+
+@rewrite("embedding_bag", "a bag of embeddings")
+def _embedding_bag(
+    export: ExportInfo, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Reduce the bags without the exporters' loop, on which ONNX Runtime may crash."""
+    has_limit = kwargs.get("max_norm") is not None
+    table = _shrunk(weight, kwargs) if has_limit else weight
+    if input.ndim == 2 and not input.is_nested and kwargs.get("padding_idx") is None:
+        rows = functional.embedding(input, table)
+        if (factors := kwargs.get("per_sample_weights")) is not None:
+            rows = rows * factors.unsqueeze(-1)
+        return getattr(rows, "amax" if kwargs["mode"] == "max" else kwargs["mode"])(1)
+    if not has_limit:
+        return NotImplemented
+    return functional.embedding_bag(input, table, **_without_limit(kwargs))
+
+
+def _without_limit(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"max_norm": None}
+
+
+def _shrunk(weight: Tensor, options: dict[str, Any]) -> Tensor:
+    """Return the table as it is once every row has been read."""
+    limit = options["max_norm"]
+    norms = torch.linalg.vector_norm(weight, options["norm_type"], dim=1, keepdim=True)
+    return weight * torch.where(norms > limit, limit / (norms + 1e-7), torch.ones_like(norms))

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnxport.exporting.rewrites.operands import as_tensor
-from onnxport.exporting.rewrites.table import Target, rewrite
+from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 
 @rewrite("binary_cross_entropy_with_logits")
 def _binary_cross_entropy_with_logits(
-    _: Target,
+    export: ExportInfo,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -31,7 +31,11 @@ def _binary_cross_entropy_with_logits(
 
 @rewrite("multilabel_soft_margin_loss")
 def _multilabel_soft_margin_loss(
-    _: Target, input: Tensor, target: Tensor, weight: Tensor | None = None, **reduction: Any
+    export: ExportInfo,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    **reduction: Any,
 ) -> Any:
     terms = target * functional.softplus(-input) + (1 - target) * functional.softplus(input)
     return _reduced((terms if weight is None else terms * weight).mean(-1), **reduction)
@@ -39,7 +43,7 @@ def _multilabel_soft_margin_loss(
 
 @rewrite("cross_entropy", "cross-entropy with soft labels")
 def _cross_entropy(
-    _: Target,
+    export: ExportInfo,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -73,7 +77,7 @@ def _cross_entropy(
 
 @rewrite("gaussian_nll_loss")
 def _gaussian_nll_loss(
-    _: Target,
+    export: ExportInfo,
     input: Tensor,
     target: Tensor,
     var: Any,
@@ -93,7 +97,7 @@ def _gaussian_nll_loss(
 
 @rewrite("kl_div", only="torchscript")
 def _kl_div(
-    _: Target,
+    export: ExportInfo,
     input: Tensor,
     target: Tensor,
     reduction: str = "mean",

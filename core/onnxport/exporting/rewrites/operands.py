@@ -1,4 +1,4 @@
-"""Brings the arguments of a call into the form that a rewrite computes with."""
+"""Helpers for writing rewrites: converting operands, and working along an axis of any length."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxport.exporting.rewrites.table import Target
+from onnxport._torch.tracer import untraced
+from onnxport.exporting.rewrites.table import ExportInfo
 
 _FIRST_OPSET_WITH_INTEGER_MAX = 12
 
@@ -48,14 +49,14 @@ def is_nan(tensor: Tensor) -> Tensor:
     return ~(tensor == tensor)
 
 
-def larger(target: Target, first: Tensor, second: Tensor) -> Tensor:
-    if first.is_floating_point() or target.opset >= _FIRST_OPSET_WITH_INTEGER_MAX:
+def larger(export: ExportInfo, first: Tensor, second: Tensor) -> Tensor:
+    if first.is_floating_point() or export.opset >= _FIRST_OPSET_WITH_INTEGER_MAX:
         return torch.maximum(first, second)
     return torch.where(first > second, first, second)
 
 
-def smaller(target: Target, first: Tensor, second: Tensor) -> Tensor:
-    if first.is_floating_point() or target.opset >= _FIRST_OPSET_WITH_INTEGER_MAX:
+def smaller(export: ExportInfo, first: Tensor, second: Tensor) -> Tensor:
+    if first.is_floating_point() or export.opset >= _FIRST_OPSET_WITH_INTEGER_MAX:
         return torch.minimum(first, second)
     return torch.where(first < second, first, second)
 
@@ -64,3 +65,61 @@ def for_each_axis(value: Any, rank: int) -> list[Any]:
     """Expand an option such as a stride, which may be given once for all axes."""
     values = list(value) if isinstance(value, list | tuple) else [value]
     return values * rank if len(values) == 1 else values
+
+
+def example_length(tensor: Tensor, dim: int) -> int | None:
+    """Return an axis's length in this run, or None where `torch.export` keeps it symbolic."""
+    with untraced():
+        length = tensor.shape[dim]
+    return int(length) if isinstance(length, int) else None
+
+
+def fixed_length(export: ExportInfo, tensor: Tensor, dim: int) -> int | None:
+    """Return the length if it is the same for every input, or else None.
+
+    `torch.export` knows. A trace does not, so there it is a guess: a graph that is only right at
+    that length has to take the tensor through `with_fixed_lengths`.
+    """
+    may_vary = (
+        not export.only_batch_varies
+        or dim % tensor.ndim == 0
+        or export.selections.may_be_empty(tensor)
+    )
+    return None if export.exporter == "torchscript" and may_vary else example_length(tensor, dim)
+
+
+def with_fixed_lengths(tensor: Tensor, *dims: int) -> Tensor:
+    """Return the same tensor, in a graph that fails if one of these axes has another length."""
+    shape: list[Any] = list(tensor.shape)
+    for dim in dims:
+        shape[dim] = example_length(tensor, dim)
+    return tensor.reshape(shape)
+
+
+def positions_along(tensor: Tensor, dim: int) -> Tensor:
+    """Return each element's position along the axis, in a shape that broadcasts with it."""
+    trailing = [1] * (tensor.ndim - 1 - dim % tensor.ndim)
+    return torch.arange(tensor.size(dim)).reshape(-1, *trailing)
+
+
+def last_marked(marks: Tensor, dim: int) -> Tensor:
+    """Return for each element, the position of the last mark up to it.
+
+    The first element is marked.
+    """
+    numbers = marks.long().cumsum(dim)
+    everywhere = positions_along(marks, dim).expand_as(marks)
+    # The position of the n-th mark goes to place n, and all others to place 0, which nobody reads.
+    places = torch.zeros_like(torch.cat([numbers.narrow(dim, 0, 1), numbers], dim))
+    return places.scatter(dim, numbers * marks.long(), everywhere).gather(dim, numbers)
+
+
+def previous_along(tensor: Tensor, dim: int) -> Tensor:
+    """Return each element's predecessor. The first element stands for its own."""
+    return tensor.index_select(dim, previous_positions(tensor, dim))
+
+
+def previous_positions(tensor: Tensor, dim: int) -> Tensor:
+    """Return 0, 0, 1, 2 and so on, as long as the axis."""
+    index = torch.arange(tensor.size(dim))
+    return index - index.sign()

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from onnxport.exporting.primitives import quantized
 from onnxport.exporting.rewrites.operands import as_tensor
-from onnxport.exporting.rewrites.table import Target, rewrite
+from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 _PER_CHANNEL_OPSET = 13
 
 
 @rewrite("fake_quantize_per_tensor_affine", "fake quantization")
 def _per_tensor(
-    target: Target, input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int
+    export: ExportInfo, input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int
 ) -> Any:
     step, zero = as_tensor(scale, torch.float32), as_tensor(zero_point, torch.int32)
     step, zero = step.reshape(()), zero.reshape(())
@@ -29,7 +29,7 @@ def _per_tensor(
 
 @rewrite("fake_quantize_per_channel_affine", "fake quantization")
 def _per_channel(
-    target: Target,
+    export: ExportInfo,
     input: Tensor,
     scale: Tensor,
     zero_point: Tensor,
@@ -43,7 +43,7 @@ def _per_channel(
     step, zero = scale.reshape(shape), zero_point.reshape(shape)
     values = _rounded(_clipped(input, step, zero, quant_min, quant_max), step)
     dtype = _byte_dtype(input, quant_min, quant_max)
-    if dtype is None or target.opset < _PER_CHANNEL_OPSET:
+    if dtype is None or export.opset < _PER_CHANNEL_OPSET:
         return values.to(input.dtype)
     return quantized(values, scale, zero_point.to(dtype), dim)
 

@@ -1,21 +1,22 @@
-"""Evenly spaced numbers, rounded as torch rounds them, since models often truncate them."""
+"""Evenly spaced numbers and window functions, rounded as torch rounds them."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from onnxport._torch.tracer import untraced
 from onnxport.exporting.rewrites.operands import as_tensor
-from onnxport.exporting.rewrites.table import Target, rewrite
+from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 
 @rewrite("linspace")
 def _linspace(
-    target: Target, start: Any, end: Any, steps: Any, dtype: Any = None, **options: Any
+    export: ExportInfo, start: Any, end: Any, steps: Any, dtype: Any = None, **options: Any
 ) -> Any:
     """Compute each element as torch does, since models often truncate them.
 
@@ -25,7 +26,7 @@ def _linspace(
     dtype = dtype or torch.get_default_dtype()
     if dtype not in (torch.float32, torch.float64, torch.int32, torch.int64):
         return NotImplemented
-    if _is_constant(target, start, end, steps):
+    if _is_constant(export, start, end, steps):
         with untraced():
             return torch.linspace(start, end, steps, dtype=dtype, **options)
     step_dtype = dtype if dtype.is_floating_point else torch.float64
@@ -45,7 +46,7 @@ def _linspace(
 
 
 @rewrite("arange", "arange with a fractional step")
-def _arange(target: Target, *bounds: Any, dtype: Any = None, **options: Any) -> Any:
+def _arange(export: ExportInfo, *bounds: Any, dtype: Any = None, **options: Any) -> Any:
     """Multiply a fractional step in float64.
 
     ONNX Runtime adds the step again and again in float32, and torch multiplies in float64.
@@ -56,7 +57,7 @@ def _arange(target: Target, *bounds: Any, dtype: Any = None, **options: Any) -> 
     dtype = dtype or torch.get_default_dtype()
     if not dtype.is_floating_point or (_adds_exactly(start) and _adds_exactly(step)):
         return NotImplemented
-    if _is_constant(target, start, end, step):
+    if _is_constant(export, start, end, step):
         with untraced():
             return torch.arange(start, end, step, dtype=dtype, **given)
     first, last, stride = (_vector(bound, torch.float64) for bound in (start, end, step))
@@ -80,9 +81,9 @@ def _adds_exactly(number: Any) -> bool:
     )
 
 
-def _is_constant(target: Target, *numbers: Any) -> bool:
+def _is_constant(export: ExportInfo, *numbers: Any) -> bool:
     """Return whether torch's own result can go into a trace as a constant."""
-    return target.exporter == "torchscript" and not any(map(torch.is_tensor, numbers))
+    return export.exporter == "torchscript" and not any(map(torch.is_tensor, numbers))
 
 
 def _vector(number: Any, dtype: torch.dtype) -> Tensor:
@@ -96,3 +97,56 @@ def _vector(number: Any, dtype: torch.dtype) -> Tensor:
 def _at_least_one(count: Tensor) -> Tensor:
     """Return `max(count, 1)` without a comparison, which would look like a branch on a size."""
     return (count + 1 + (count - 1).abs()) / 2
+
+
+def _positions(length: Any, periodic: bool, dtype: torch.dtype | None) -> Tensor:
+    """Return positions from 0 at the window's start to 1 at its end. One sample is the middle."""
+    dtype = dtype or torch.get_default_dtype()
+    size = as_tensor(length, dtype)
+    span = size if periodic else (size - 1).clamp(min=1)
+    return torch.arange(length).to(dtype) / span + (size == 1).to(dtype) / 2
+
+
+@rewrite("hamming_window", "a window function")
+def _hamming(
+    export: ExportInfo,
+    window_length: Any,
+    periodic: bool = True,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    *,
+    dtype: torch.dtype | None = None,
+    **placement: Any,
+) -> Any:
+    return alpha - beta * torch.cos(2 * torch.pi * _positions(window_length, periodic, dtype))
+
+
+@rewrite("hann_window", "a window function")
+def _hann(export: ExportInfo, window_length: Any, periodic: bool = True, **options: Any) -> Any:
+    return _hamming(export, window_length, periodic, 0.5, 0.5, **options)
+
+
+@rewrite("blackman_window", "a window function")
+def _blackman(export: ExportInfo, window_length: Any, periodic: bool = True, **options: Any) -> Any:
+    angles = 2 * torch.pi * _positions(window_length, periodic, options.get("dtype"))
+    return 0.08 * torch.cos(2 * angles) - 0.5 * torch.cos(angles) + 0.42
+
+
+@rewrite("bartlett_window", "a window function")
+def _bartlett(export: ExportInfo, window_length: Any, periodic: bool = True, **options: Any) -> Any:
+    return 1 - (2 * _positions(window_length, periodic, options.get("dtype")) - 1).abs()
+
+
+@rewrite("kaiser_window", "a window function")
+def _kaiser(
+    export: ExportInfo,
+    window_length: Any,
+    periodic: bool = True,
+    beta: float = 12.0,
+    **options: Any,
+) -> Any:
+    """Store a window of a fixed length as a constant. ONNX has no Bessel function for others."""
+    if not isinstance(window_length, int) or window_length < 2:
+        return NotImplemented
+    values = np.kaiser(window_length + periodic, beta)[:window_length]
+    return torch.tensor(values, dtype=options.get("dtype") or torch.get_default_dtype())

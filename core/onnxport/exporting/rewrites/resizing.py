@@ -11,14 +11,14 @@ from torch import Tensor
 
 from onnxport.exporting.rewrites.operands import as_tensor, for_each_axis
 from onnxport.exporting.rewrites.pooling import adaptive_pool
-from onnxport.exporting.rewrites.table import Target, rewrite
+from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 _DESCRIPTION = "resizing by area or with antialiasing"
 
 
 @rewrite("interpolate", _DESCRIPTION)
 def _interpolate(
-    target: Target,
+    export: ExportInfo,
     input: Tensor,
     size: Any = None,
     scale_factor: Any = None,
@@ -27,9 +27,9 @@ def _interpolate(
     antialias: bool = False,
     **others: Any,
 ) -> Any:
-    if mode == "area" and size is not None and target.exporter == "torchscript":
+    if mode == "area" and size is not None and export.exporter == "torchscript":
         # It is adaptive average pooling, called where that rewrite does not see it.
-        return adaptive_pool(input, size, input.ndim - 2, target.only_batch_varies, "avg")
+        return adaptive_pool(input, size, input.ndim - 2, export.only_batch_varies, "avg")
     if not (antialias and mode in _FILTERS):
         return NotImplemented
     if size is not None:
@@ -46,7 +46,7 @@ def _interpolate(
 
 @rewrite("_upsample_bilinear2d_aa", _DESCRIPTION)
 def _bilinear_antialiased(
-    target: Target, input: Tensor, output_size: Any, align_corners: bool, *_: Any, **__: Any
+    export: ExportInfo, input: Tensor, output_size: Any, align_corners: bool, *_: Any, **__: Any
 ) -> Any:
     if not align_corners or output_size is None:
         return NotImplemented

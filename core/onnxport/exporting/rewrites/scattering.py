@@ -11,11 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxport.exporting.rewrites import axes
-from onnxport.exporting.rewrites.operands import as_tensor, larger, smaller
-from onnxport.exporting.rewrites.scans import doubling_steps
+from onnxport.exporting.rewrites.operands import (
+    as_tensor,
+    larger,
+    last_marked,
+    positions_along,
+    smaller,
+)
+from onnxport.exporting.rewrites.reductions import doubling_steps
 from onnxport.exporting.rewrites.sorting import stable_order
-from onnxport.exporting.rewrites.table import Target, rewrite
+from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 _FIRST_OPSET_THAT_ADDS = 16
 _DESCRIPTION = "sums over repeated indices"
@@ -23,61 +28,61 @@ _DESCRIPTION = "sums over repeated indices"
 
 @rewrite("index_add", _DESCRIPTION)
 def _index_add(
-    target: Target, input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1
+    export: ExportInfo, input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1
 ) -> Any:
     if not input.ndim or source.ndim != input.ndim:
         return NotImplemented
     dim %= input.ndim
     if not (isinstance(alpha, int | float) and alpha == 1):
         source = source * as_tensor(alpha, source.dtype)
-    return _added(target, input, dim, _spread(index, dim, source), source)
+    return _added(export, input, dim, _spread(index, dim, source), source)
 
 
 @rewrite("index_put", _DESCRIPTION)
 def _index_put(
-    target: Target, input: Tensor, indices: Any, values: Tensor, accumulate: bool = False
+    export: ExportInfo, input: Tensor, indices: Any, values: Tensor, accumulate: bool = False
 ) -> Any:
     if not accumulate or not all(map(torch.is_tensor, indices)):
         return NotImplemented
     rows, rank = _row_numbers(input, indices)
     table = input.flatten(0, rank - 1)
     terms = as_tensor(values, input.dtype).expand_as(table[rows.unsqueeze(0)])
-    added = _index_add(target, table, 0, rows, terms.flatten(0, rows.ndim))
+    added = _index_add(export, table, 0, rows, terms.flatten(0, rows.ndim))
     return added.reshape(input.shape)
 
 
 @rewrite("put", _DESCRIPTION)
 def _put(
-    target: Target, input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
+    export: ExportInfo, input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
 ) -> Any:
     places, index, source = (tensor.reshape(-1) for tensor in (input, index, source))
     if accumulate:
-        return _index_put(target, places, [index], source, True).reshape(input.shape)
+        return _index_put(export, places, [index], source, True).reshape(input.shape)
     return places.scatter(0, _row_numbers(places, [index])[0], source).reshape(input.shape)
 
 
 @rewrite("bincount", _DESCRIPTION, only="dynamo")
 def _bincount(
-    target: Target, input: Tensor, weights: Tensor | None = None, minlength: int = 0
+    export: ExportInfo, input: Tensor, weights: Tensor | None = None, minlength: int = 0
 ) -> Any:
     if weights is None:
         return NotImplemented
     weights = weights if weights.dtype == torch.float32 else weights.double()
     bins = torch.zeros_like(torch.bincount(input, minlength=minlength), dtype=weights.dtype)
-    return _added(target, bins, 0, input.long(), weights)
+    return _added(export, bins, 0, input.long(), weights)
 
 
 @rewrite("scatter_add", _DESCRIPTION)
-def _scatter_add(target: Target, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
-    is_right = target.exporter == "torchscript" and target.opset >= _FIRST_OPSET_THAT_ADDS
+def _scatter_add(export: ExportInfo, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
+    is_right = export.exporter == "torchscript" and export.opset >= _FIRST_OPSET_THAT_ADDS
     if is_right or not input.ndim:
         return NotImplemented
-    return _added(target, input, dim, index, _cropped(src, index))
+    return _added(export, input, dim, index, _cropped(src, index))
 
 
 @rewrite("scatter", _DESCRIPTION)
 def _scatter(
-    target: Target,
+    export: ExportInfo,
     input: Tensor,
     dim: int,
     index: Tensor,
@@ -90,13 +95,13 @@ def _scatter(
     terms = as_tensor(value if src is None else src, input.dtype)
     terms = _cropped(terms, index) if terms.ndim else terms.expand_as(index)
     if reduce == "multiply":
-        return _combined(target, input, dim, index, terms, "prod")
-    return _added(target, input, dim, index, terms)
+        return _combined(export, input, dim, index, terms, "prod")
+    return _added(export, input, dim, index, terms)
 
 
 @rewrite("scatter_reduce", "reductions over repeated indices")
 def _scatter_reduce(
-    target: Target,
+    export: ExportInfo,
     input: Tensor,
     dim: int,
     index: Tensor,
@@ -117,19 +122,19 @@ def _scatter_reduce(
         start = terms if neutral is None else torch.full_like(terms, neutral)
         input = input.scatter(dim, index, start)
     if reduce not in ("sum", "mean"):
-        return _combined(target, input, dim, index, terms, reduce)
-    sums = _added(target, input, dim, index, terms)
+        return _combined(export, input, dim, index, terms, reduce)
+    sums = _added(export, input, dim, index, terms)
     if reduce == "sum":
         return sums
     own = torch.full_like(input, int(include_self), dtype=torch.int64)
-    counts = _added(target, own, dim, index, torch.ones_like(index, dtype=torch.int64))
+    counts = _added(export, own, dim, index, torch.ones_like(index, dtype=torch.int64))
     counts = as_tensor(counts.masked_fill(counts < 1, 1), input.dtype)
     return sums / counts if input.is_floating_point() else torch.floor_divide(sums, counts)
 
 
 @rewrite("index_reduce", "reductions over repeated indices")
 def _index_reduce(
-    target: Target,
+    export: ExportInfo,
     input: Tensor,
     dim: int,
     index: Tensor,
@@ -139,7 +144,7 @@ def _index_reduce(
 ) -> Any:
     if not input.ndim or source.ndim != input.ndim:
         return NotImplemented
-    return _scatter_reduce(target, input, dim, _spread(index, dim, source), source, *args, **kwargs)
+    return _scatter_reduce(export, input, dim, _spread(index, dim, source), source, *args, **kwargs)
 
 
 def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
@@ -167,19 +172,19 @@ def _row_numbers(input: Tensor, indices: Any) -> tuple[Tensor, int]:
     return rows, rank
 
 
-def _added(target: Target, input: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
+def _added(export: ExportInfo, input: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
     """Compute `scatter_add` at any opset, for an index and terms of the same shape."""
-    if target.opset >= _FIRST_OPSET_THAT_ADDS or target.exporter == "dynamo":
+    if export.opset >= _FIRST_OPSET_THAT_ADDS or export.exporter == "dynamo":
         return input.scatter_add(dim, index, terms)
     input, index, terms = (tensor.transpose(0, dim) for tensor in (input, index, terms))
     return (input + _sums_by_sorting(input, index, terms)).transpose(0, dim)
 
 
 def _combined(
-    target: Target, input: Tensor, dim: int, index: Tensor, terms: Tensor, reduce: str
+    export: ExportInfo, input: Tensor, dim: int, index: Tensor, terms: Tensor, reduce: str
 ) -> Tensor:
     """Compute `scatter_reduce` for a product or an extreme. The index has the terms' shape."""
-    if target.opset >= _FIRST_OPSET_THAT_ADDS or target.exporter == "dynamo":
+    if export.opset >= _FIRST_OPSET_THAT_ADDS or export.exporter == "dynamo":
         result = input.scatter_reduce(dim, index, terms, reduce)
         if reduce == "prod" or not input.is_floating_point():
             return result
@@ -190,7 +195,7 @@ def _combined(
         result = input * _products_by_sorting(input, index, terms)
     else:
         pick = larger if reduce == "amax" else smaller
-        result = pick(target, input, _extremes_by_sorting(input, index, terms, reduce))
+        result = pick(export, input, _extremes_by_sorting(input, index, terms, reduce))
     return result.transpose(0, dim)
 
 
@@ -230,7 +235,7 @@ def _extremes_by_sorting(input: Tensor, index: Tensor, terms: Tensor, reduce: st
 def _products_by_sorting(input: Tensor, index: Tensor, terms: Tensor) -> Tensor:
     """Return the product for each place, as a running product within each run of equal indices."""
     index, products = _sorted_by_index(index, terms)
-    preceding = axes.positions(index, 0) - axes.last_marked(_starts_run(index), 0)
+    preceding = positions_along(index, 0) - last_marked(_starts_run(index), 0)
     for step, earlier in enumerate(doubling_steps(index, 0, None)):
         products = products * products.index_select(0, earlier).masked_fill(preceding < 2**step, 1)
     return _written(torch.ones_like(input), index, products, _ends_run(index))

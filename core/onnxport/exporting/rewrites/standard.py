@@ -13,43 +13,35 @@ import torch.utils.checkpoint
 from onnxport._torch import tracer
 from onnxport._torch.dispatch import tensors_in
 from onnxport.building.inputs.plan import Plan
-from onnxport.exporting.rewrites.calls import Intercepting, call_name, replaced
+from onnxport.exporting.rewrites.attention import masks_taken_as_given
+from onnxport.exporting.rewrites.calls import (
+    Intercepting,
+    RewriteLog,
+    Spelling,
+    call_name,
+    replaced,
+    spelling_of,
+)
 from onnxport.exporting.rewrites.complex_numbers.lowering import ComplexLowering, parts_assignable
 from onnxport.exporting.rewrites.indexing import with_boolean_masks
-from onnxport.exporting.rewrites.log import RewriteLog
 from onnxport.exporting.rewrites.packed_sequences import PackedSequences
-from onnxport.exporting.rewrites.selections import Selections
-from onnxport.exporting.rewrites.spellings import Spelling, spelling_of
-from onnxport.exporting.rewrites.table import TABLE, Entry, Target
-from onnxport.exporting.rewrites.transformers import masks_taken_as_given
+from onnxport.exporting.rewrites.table import TABLE, Entry, ExportInfo, Selections
 
 _TOPICS = (
+    "arithmetic",
     "attention",
-    "covariance",
-    "division",
     "elementwise",
-    "embeddings",
-    "grouped_convolutions",
     "indexing",
-    "integers",
     "layers",
+    "linear_algebra",
     "losses",
-    "matrices",
-    "order_statistics",
     "pooling",
-    "pooling_windows",
-    "products",
     "quantization",
     "ranges",
     "reductions",
     "resizing",
-    "scans",
     "scattering",
-    "solving",
     "sorting",
-    "special_functions",
-    "tensors",
-    "windows",
 )
 """The files whose rewrites make up the table."""
 
@@ -64,7 +56,7 @@ class StandardRewrites:
     """
 
     def __init__(self, plan: Plan, opset: int, traced: bool) -> None:
-        self._target = Target(
+        self._export = ExportInfo(
             "torchscript" if traced else "dynamo",
             opset,
             _only_batch_varies(plan),
@@ -86,7 +78,7 @@ class StandardRewrites:
     def active(self) -> Iterator[None]:
         """Rewrite the torch calls that are made inside the block."""
         checkpointing = torch.utils.checkpoint.CheckpointFunction
-        packed, numbers = PackedSequences(self._log), ComplexLowering(self._target, self._log)
+        packed, numbers = PackedSequences(self._log), ComplexLowering(self._export, self._log)
 
         # Each step passes the calls that it makes on to the next. It enters a mode for that only
         # when it has work, since a mode slows down every call.
@@ -124,7 +116,7 @@ class StandardRewrites:
             )
         else:
             result = func(*args, **kwargs)
-        self._target.selections.note_call(spelling.name, args, kwargs, result)
+        self._export.selections.note_call(spelling.name, args, kwargs, result)
         return result
 
     def _applies(self, entry: Entry, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -133,7 +125,7 @@ class StandardRewrites:
         The rewrites are written for real numbers, and for calls that return their result.
         """
         return (
-            entry.only in (None, self._target.exporter)
+            entry.only in (None, self._export.exporter)
             and kwargs.get("out") is None
             and not any(tensor.dtype.is_complex for tensor in tensors_in((args, kwargs)))
         )
@@ -141,7 +133,7 @@ class StandardRewrites:
     def _rewritten(self, entry: Entry, spelling: Spelling, args: Any, kwargs: Any) -> Any:
         args, kwargs = spelling.arguments(args, kwargs)
         is_in_place = kwargs.pop("inplace", False) or spelling.is_in_place
-        result = entry.function(self._target, *args, **kwargs)
+        result = entry.function(self._export, *args, **kwargs)
         if result is NotImplemented:
             return result
         if is_in_place:

@@ -15,9 +15,9 @@ from onnxport.runtimes.targets import discovery
 from onnxport.spec import Array
 
 if TYPE_CHECKING:
-    from onnxport.runtimes.targets.worker import TargetInfo
+    from onnxport.runtimes.targets.in_child import TargetInfo
 
-_WORKER = "onnxport.runtimes.targets.worker"
+_WORKER = "onnxport.runtimes.targets.in_child"
 """Named in a string, so that the parent can start the child before it imports onnx itself."""
 _TIME_LIMIT_SECONDS = 3600
 """For any one call. That may install a runtime, or build an engine."""

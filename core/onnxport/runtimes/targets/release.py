@@ -10,8 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from onnxport.errors import InputError
-from onnxport.runtimes.targets.installing import InstallFailed, cached, run_installer
-from onnxport.runtimes.targets.piped import SERVERS, PipedTarget
+from onnxport.runtimes.targets.external import (
+    SERVERS,
+    ExternalTarget,
+    InstallFailed,
+    installed_in_cache,
+    run_installer,
+)
 
 _FIRST_FOR_NUMPY_2 = (1, 19)
 _NEWEST_PYTHON = {
@@ -24,7 +29,7 @@ _NEWEST_PYTHON = {
 """For the releases up to each, the newest Python that they have wheels for."""
 
 
-class OnnxRuntimeRelease(PipedTarget):
+class OnnxRuntimeRelease(ExternalTarget):
     TAKES_VERSION = True
 
     def start(self) -> str:
@@ -35,7 +40,9 @@ class OnnxRuntimeRelease(PipedTarget):
             )
         what = f"ONNX Runtime {self.version}"
         try:
-            folder = cached(f"onnxruntime-{self.version}", f"{what} with uv", self._install)
+            folder = installed_in_cache(
+                f"onnxruntime-{self.version}", f"{what} with uv", self._install
+            )
         except InstallFailed as error:
             raise InputError(
                 f"Installing {what} failed: {error}",

@@ -11,8 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.errors import InputError
-from onnxport.runtimes.targets.installing import InstallFailed, cached, run_installer
-from onnxport.runtimes.targets.piped import SERVERS, PipedTarget
+from onnxport.runtimes.targets.external import (
+    SERVERS,
+    ExternalTarget,
+    InstallFailed,
+    installed_in_cache,
+    run_installer,
+)
 from onnxport.spec import Array
 
 IN_WEBGPU_BUNDLE = "in the WebGPU bundle"
@@ -31,7 +36,7 @@ _ROUNDING = 1e-5
 """Two builds of the same kernels may differ by this share of an output's largest value."""
 
 
-class WebAssembly(PipedTarget):
+class WebAssembly(ExternalTarget):
     """The plain WebAssembly build, which has the kernels for every type."""
 
     TAKES_VERSION = True
@@ -71,7 +76,11 @@ class WebAssembly(PipedTarget):
             run_installer([npm, "install", "--prefix", folder, *_QUIET_NPM, wanted], folder)
 
         try:
-            return cached(wanted, f"{wanted} with npm", install) / "node_modules" / _PACKAGE
+            return (
+                installed_in_cache(wanted, f"{wanted} with npm", install)
+                / "node_modules"
+                / _PACKAGE
+            )
         except InstallFailed as error:
             raise InputError(
                 f"Installing {wanted} failed: {error}", f"In this folder, run: npm install {wanted}"
@@ -84,14 +93,14 @@ class Web(WebAssembly):
     The second lacks some types. It must load and run each file, and agree with the first.
     """
 
-    _webgpu: PipedTarget | None = None
+    _webgpu: ExternalTarget | None = None
 
     def start(self) -> str:
         description = super().start()
         release = tuple(map(int, _version_of(self._package).split(".")[:2]))
         if release < _FIRST_WITH_WEBGPU_BUNDLE_FOR_NODE:
             return description
-        self._webgpu = PipedTarget()
+        self._webgpu = ExternalTarget()
         self._webgpu.command = [*self.command[:-1], f"{_PACKAGE}/webgpu"]
         return f"{description} (the plain and the WebGPU bundle)"
 

@@ -18,14 +18,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from onnxport._torch.tracer import untraced
-from onnxport.exporting.rewrites.calls import call_name, replaced
-from onnxport.exporting.rewrites.complex_numbers import creation, layout
+from onnxport.exporting.rewrites.calls import RewriteLog, Spelling, call_name, replaced, spelling_of
+from onnxport.exporting.rewrites.complex_numbers import layout
+from onnxport.exporting.rewrites.complex_numbers.layout import FACTORIES, call_factory
 from onnxport.exporting.rewrites.complex_numbers.parts import TABLE, Parts
-from onnxport.exporting.rewrites.log import RewriteLog
-from onnxport.exporting.rewrites.spellings import Spelling, spelling_of
-from onnxport.exporting.rewrites.table import Target
+from onnxport.exporting.rewrites.table import ExportInfo
 
-for _topic in ("arithmetic", "fourier", "products", "spectrograms"):
+for _topic in ("arithmetic", "fourier"):
     importlib.import_module(f"{__package__}.{_topic}")
 
 _OPERATORS = {"add", "sub", "mul", "div", "truediv", "matmul", "neg", "abs", "eq", "ne"}
@@ -38,8 +37,8 @@ _ASK_THE_HANDLE = {
 
 
 class ComplexLowering:
-    def __init__(self, target: Target, log: RewriteLog) -> None:
-        self._target, self._log = target, log
+    def __init__(self, export: ExportInfo, log: RewriteLog) -> None:
+        self._export, self._log = export, log
         self._parts = WeakIdKeyDictionary()
         """Of each handle."""
 
@@ -76,12 +75,12 @@ class ComplexLowering:
         split_kwargs = {key: _mapped(self._split, value) for key, value in kwargs.items()}
         if entry := TABLE.get(spelling.name):
             split_args, split_kwargs = spelling.arguments(split_args, split_kwargs)
-            result = entry.function(self._target, *split_args, **split_kwargs)
+            result = entry.function(self._export, *split_args, **split_kwargs)
             if spelling.is_in_place and result is not NotImplemented:
                 split_args[0].real.copy_(result.real)
                 split_args[0].imag.copy_(result.imag)
-        elif spelling.name in creation.FACTORIES:
-            result = creation.made(func, spelling.name, split_args, split_kwargs)
+        elif spelling.name in FACTORIES:
+            result = call_factory(func, spelling.name, split_args, split_kwargs)
         else:
             result = layout.on_each_part(func, spelling.name, split_args, split_kwargs)
         if spelling.is_in_place and result is not NotImplemented:

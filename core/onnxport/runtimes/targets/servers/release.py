@@ -1,4 +1,4 @@
-"""Answers the messages of `piped.py` with the ONNX Runtime of the environment that runs it.
+"""Answers the messages of `external.py` with the ONNX Runtime of the environment that runs it.
 
 That may have Python 3.8, and has no onnxport.
 """

@@ -1,4 +1,4 @@
-// Answers the messages of piped.py with the onnxruntime-web of the folder that is its first
+// Answers the messages of external.py with the onnxruntime-web of the folder that is its first
 // argument. The second is the bundle to load, as a page would name it in its import.
 "use strict";
 

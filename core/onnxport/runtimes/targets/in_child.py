@@ -1,4 +1,4 @@
-"""The side of a target that runs in the child process."""
+"""Loads and calls a target inside its child process. `TargetProcess` is the parent's side."""
 
 from __future__ import annotations
 

@@ -1,30 +1,37 @@
-"""A target that runs in another program, such as Node or another environment's Python.
+"""Targets that run in another program, such as Node or another environment's Python.
 
-Each message, in both directions, is a line of JSON followed by the bytes of the `tensors` that it
-lists. The programs that answer are in `servers/`, and end when their input does.
+That program is installed into the user's cache once, and is then driven over a pipe. Each message,
+in both directions, is a line of JSON followed by the bytes of the `tensors` that it lists. The
+programs that answer are in `servers/`, and end when their input does.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import platformdirs
 
+from onnxport._support import context
+from onnxport.errors import InputError
 from onnxport.graph import store
 from onnxport.runtimes.targets.base import TargetRuntime
 from onnxport.spec import Array
 
 SERVERS = Path(__file__).parent / "servers"
+_SECONDS_TO_INSTALL = 1500
+_LONGEST_REASON = 500
 
 
-class PipedTarget(TargetRuntime):
+class ExternalTarget(TargetRuntime):
     command: Sequence[str | Path] = ()
     """Set this before the first request."""
     _server: subprocess.Popen[bytes] | None = None
@@ -103,3 +110,48 @@ class PipedTarget(TargetRuntime):
         lines = self._log.read().decode(errors="replace").splitlines()
         errors = [line.strip() for line in lines if "Error" in line and len(line) < 500]
         return f"it crashed (exit {code})" + (f": {errors[-1]}" if errors else "")
+
+
+class InstallFailed(Exception):
+    """The installer failed. The text is the end of what it printed."""
+
+
+def installed_in_cache(name: str, what: str, install: Callable[[Path], None]) -> Path:
+    """Return the folder of this name in the cache. If there is none, `install` fills a new one."""
+    root = Path(os.environ.get("ONNXPORT_CACHE") or platformdirs.user_cache_dir("onnxport"))
+    folder = root.absolute() / "targets" / name
+    if folder.is_dir():
+        return folder
+    context.announce(f"Installing {what} into {folder}, where it stays for later runs.")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        # The folder gets its name last, so that no run finds a half-made one.
+        with tempfile.TemporaryDirectory(prefix=f".{name}-", dir=folder.parent) as temporary:
+            (unfinished := Path(temporary, name)).mkdir()
+            install(unfinished)
+            unfinished.rename(folder)
+    except OSError as error:
+        # Another run may have installed the same at the same time.
+        if not folder.is_dir():
+            raise InputError(
+                f"Cannot install {what} into {folder}: {error.strerror}.",
+                "Set ONNXPORT_CACHE to a folder that you can write to.",
+            ) from error
+    return folder
+
+
+def run_installer(command: Sequence[str | Path], folder: Path) -> None:
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS_TO_INSTALL,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise InstallFailed(f"It took over {_SECONDS_TO_INSTALL} s.") from error
+    if done.returncode:
+        raise InstallFailed(" ".join(done.stderr.split())[-_LONGEST_REASON:])

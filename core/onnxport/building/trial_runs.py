@@ -1,23 +1,34 @@
-"""Finds inputs that the model takes, where their description leaves that open."""
+"""Runs the model while its inputs are being settled.
+
+The description of an input may leave its values open, so these runs find some that the model takes.
+"""
 
 from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from onnxport._support import context
 from onnxport._torch.dispatch import OperatorMode, address
 from onnxport.building.inputs.draw import draw, takes_gain
+from onnxport.building.inputs.lengths import with_valid_lengths
 from onnxport.building.inputs.plan import Plan, nearest_allowed
+from onnxport.building.model.arguments import bind
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.outputs import Leaf, tensors_among
+from onnxport.building.model.program import Program, Signature
+from onnxport.building.model.snapshot import Snapshot
+from onnxport.building.weights.checkpoint import UnloadedWeights
+from onnxport.building.weights.usage import Usage
 from onnxport.errors import InputError, brief
-from onnxport.spec import Input, Sizes
+from onnxport.spec import Feed, Input, Sizes
 
 _OTHER_CAUSES = {
     r"CUDA|NVIDIA|is_cuda|torch\.cuda|No viable backend": (
@@ -31,7 +42,7 @@ _OTHER_CAUSES = {
 }
 """By a pattern in the error or its line, failures for which the inputs are not to blame."""
 
-Call = Callable[..., list[Leaf]]
+_Call = Callable[..., list[Leaf]]
 _POSITIVE = (0.01, 1.0)
 
 
@@ -58,7 +69,7 @@ def sizes_above_one(plan: Plan) -> Sizes:
     return {name: nearest_allowed(plan.axes[name], max(size, 2)) for name, size in given.items()}
 
 
-def find_accepted_inputs(plan: Plan, call: Call, seed: int, at: Sizes | None = None) -> FirstRun:
+def _find_accepted_inputs(plan: Plan, call: _Call, seed: int, at: Sizes | None = None) -> FirstRun:
     """Run the model on ever narrower values, until it accepts them.
 
     It runs `at` these sizes, or else at those that suit an exporter best.
@@ -124,7 +135,7 @@ def _with_fallback_ranges(plan: Plan) -> list[Plan]:
     return [plan] if narrowed == plan.specs else [plan, plan.with_specs(narrowed)]
 
 
-def _with_integer_ranges(plan: Plan, sizes: Sizes, call: Call) -> Plan:
+def _with_integer_ranges(plan: Plan, sizes: Sizes, call: _Call) -> Plan:
     """Give each integer input the range of the embedding table that it indexes, or a byte's."""
     if not any("int" in spec.dtype for spec in plan.specs):
         return plan
@@ -169,3 +180,83 @@ class _EmbeddingLookups(OperatorMode):
         elif "embedding" in name and (source := self._copies.get(address(args[1]))):
             self.rows[source[0]] = min(len(args[0]), self.rows.get(source[0], len(args[0])))
         return result
+
+
+class _OperatorCounter(OperatorMode):
+    count = 0
+
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.count += 1
+        return func(*args, **kwargs)
+
+
+class TrialRunner:
+    """Runs the model while its inputs are being settled, and leaves it as it was."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        constants: Mapping[str, Any],
+        seed: int,
+        unloaded: Sequence[UnloadedWeights],
+    ) -> None:
+        self._module, self._constants, self._seed = module, constants, seed
+        self._unloaded, self._usage = unloaded, Usage()
+        self._snapshot = Snapshot(module)
+        # A lazy layer creates its weights on the first call, which must not be undone.
+        self._has_lazy_layers = any(map(nn.parameter.is_lazy, module.parameters()))
+
+    @property
+    def needs_run_at_traced_size(self) -> bool:
+        """Whether a run settles more than the inputs, so that one at another size will not do."""
+        return self._has_lazy_layers or bool(self._unloaded)
+
+    def program(self, plan: Plan) -> Program:
+        names = list(plan.described.inputs)
+        signature = Signature(
+            bind(self._module, plan.arguments, self._constants),
+            is_complex=[spec.dtype.startswith("complex") for spec in plan.specs],
+            from_bytes={names.index(name): spec for name, spec in plan.converted.items()},
+        )
+        return Program(self._module, signature)
+
+    def first_run(self, plan: Plan, at: Sizes | None = None) -> FirstRun:
+        """Run the model on values that it accepts. Raises `InputsRejected` if there are none."""
+        program = self.program(plan)
+
+        def call(*given: torch.Tensor) -> list[Leaf]:
+            return self._call(program, given)
+
+        plan = with_valid_lengths(plan, self._module, call)
+        return _find_accepted_inputs(plan, call, self._seed, at)
+
+    def draw(self, plan: Plan, sizes: Sizes) -> Feed:
+        return draw(plan, sizes, (self._seed, 0))
+
+    def try_run(self, plan: Plan, feed: Feed) -> list[Leaf] | None:
+        """Run the model and return its outputs, or None if it raises."""
+        try:
+            return self._call(self.program(plan), list(map(to_tensor, feed)))
+        except Exception:
+            return None
+
+    def operator_count(self, plan: Plan, sizes: Sizes) -> int:
+        feed = self.draw(plan, sizes)
+        with _OperatorCounter() as counter:
+            self.try_run(plan, feed)
+        return counter.count
+
+    def require_unloaded_weights_unused(self) -> None:
+        """Raise if a run has read a weight that got no trained value."""
+        for weights in self._unloaded:
+            weights.require_unused(self._usage.unused(self._module))
+            weights.give_notice()
+
+    @torch.no_grad()
+    def _call(self, program: Program, tensors: Sequence[torch.Tensor]) -> list[Leaf]:
+        try:
+            with self._usage if self._unloaded else nullcontext():
+                return program.leaves(*tensors)
+        finally:
+            if not self._has_lazy_layers:
+                self._snapshot.restore()

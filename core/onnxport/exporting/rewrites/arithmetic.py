@@ -1,4 +1,8 @@
-"""Operators on integers that the exporters compute in the wrong dtype, or not at all."""
+"""Division that rounds, remainders, and the operators on integers that the exporters get wrong.
+
+TorchScript's floor division of integers is repaired in `symbolics.py`, which sees the graph and
+can leave it alone where it divides sizes.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +11,86 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxport.exporting.rewrites.operands import as_float, as_tensor, common_dtype
-from onnxport.exporting.rewrites.table import Target, rewrite
+from onnxport.exporting.rewrites.operands import as_float, as_floats, as_tensor, common_dtype
+from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 _SIGN_BIT = 63
 _EXPONENT_BITS = 7
 
 
+@rewrite("div", "division with rounding")
+def _div(export: ExportInfo, input: Any, other: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None:
+        return NotImplemented
+    dtype = common_dtype(input, other)
+    if not dtype.is_floating_point and export.exporter == "torchscript":
+        return NotImplemented
+    input, other = as_tensor(input, dtype), as_tensor(other, dtype)
+    if dtype.is_floating_point and rounding_mode == "floor":
+        return _floor_of_quotient(input, other)
+    if dtype.is_floating_point:
+        # TorchScript truncates by a cast to int64, which cannot hold every float.
+        quotient = input / other
+        return torch.where(quotient < 0, quotient.ceil(), quotient.floor())
+    # dynamo divides integers as float32, which has only 24 bits.
+    if rounding_mode == "floor":
+        return torch.floor_divide(input, other)
+    return torch.floor_divide(input.abs(), other.abs()) * input.sign() * other.sign()
+
+
+@rewrite("floor_divide", "division with rounding")
+def _floor_divide(export: ExportInfo, input: Any, other: Any) -> Any:
+    return _div(export, input, other, "floor")
+
+
+@rewrite("remainder")
+def _remainder(export: ExportInfo, input: Any, other: Any) -> Any:
+    """Derive the remainder of floats from `fmod`, which is exact.
+
+    The exporters compute `a - floor(a / b) * b` for floats, which rounds twice.
+    """
+    dtype = common_dtype(input, other)
+    if not dtype.is_floating_point:
+        # dynamo's translation cannot take a size as the divisor.
+        return (
+            input % as_tensor(other, dtype) if isinstance(other, torch.SymInt) else NotImplemented
+        )
+    input, other = as_floats(input, other)
+    rest = torch.fmod(input, other)
+    return torch.where(_signs_differ(rest, other), rest + other, rest)
+
+
+@rewrite("fmod", "fmod of integers")
+def _fmod(export: ExportInfo, input: Tensor, other: Any) -> Any:
+    """Compute `fmod` of int64 in integers.
+
+    ONNX Runtime computes it in float64, which cannot hold every int64.
+    """
+    if common_dtype(input, other) != torch.int64:
+        return NotImplemented
+    input, other = as_tensor(input, torch.int64), as_tensor(other, torch.int64)
+    return torch.remainder(input.abs(), other.abs()) * input.sign()
+
+
+def _floor_of_quotient(input: Tensor, other: Tensor) -> Tensor:
+    """Return the floor of the exact quotient.
+
+    That of the rounded one would make `1 // 0.1` 10, not 9.
+    """
+    rest = torch.fmod(input, other)
+    quotient = (input - rest) / other - _signs_differ(rest, other).to(input.dtype)
+    # The quotient is a whole number but for rounding.
+    whole = quotient.floor()
+    whole = whole + (quotient - whole > 0.5).to(input.dtype)
+    return torch.where(other.bool(), whole, input / other)
+
+
+def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
+    return rest * divisor.sign() < 0
+
+
 @rewrite("bitwise_left_shift", "bit shifts")
-def _left_shift(target: Target, input: Any, other: Any) -> Any:
+def _left_shift(export: ExportInfo, input: Any, other: Any) -> Any:
     """Multiply by a power of two.
 
     ONNX shifts only unsigned integers, and does not say what a shift past the width gives.
@@ -26,7 +101,7 @@ def _left_shift(target: Target, input: Any, other: Any) -> Any:
 
 
 @rewrite("bitwise_right_shift", "bit shifts")
-def _right_shift(target: Target, input: Any, other: Any) -> Any:
+def _right_shift(export: ExportInfo, input: Any, other: Any) -> Any:
     """Divide by a power of two, rounding down.
 
     TorchScript divides and rounds towards zero, so `-1 >> 1` would be 0.
@@ -54,7 +129,7 @@ def _looked_up(values: list[int], bits: Any) -> Tensor:
 
 
 @rewrite("pow", "powers of integers")
-def _pow(target: Target, input: Any, exponent: Any) -> Any:
+def _pow(export: ExportInfo, input: Any, exponent: Any) -> Any:
     """Raise integers to a power by multiplying.
 
     Computed in floats, a square would lose its last digits from 4097 up.
@@ -96,14 +171,14 @@ def _wrapped(number: int) -> int:
 
 
 @rewrite("threshold", "threshold of integers")
-def _threshold(target: Target, input: Tensor, threshold: float, value: float) -> Any:
+def _threshold(export: ExportInfo, input: Tensor, threshold: float, value: float) -> Any:
     if input.is_floating_point():
         return NotImplemented
     return input.masked_fill(input <= int(threshold), int(value))
 
 
 @rewrite("logsumexp", "logsumexp of integers")
-def _logsumexp(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _logsumexp(export: ExportInfo, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Turn integers into floats first, as torch does and the exporters do not."""
     if input.is_floating_point():
         return NotImplemented
@@ -114,6 +189,6 @@ def _logsumexp(target: Target, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 @rewrite("floor", "rounding of integers")
 @rewrite("round", "rounding of integers")
 @rewrite("trunc", "rounding of integers")
-def _rounded(target: Target, input: Tensor, decimals: int = 0) -> Any:
+def _rounded(export: ExportInfo, input: Tensor, decimals: int = 0) -> Any:
     """Leave integers as they are, since ONNX rounds only floats."""
     return NotImplemented if input.is_floating_point() or decimals else input.clone()
