@@ -21,10 +21,21 @@ class Resident:
     """Runs calls in one child process.
 
     `start_up` imports what the child needs. If `may_fork` says so, a fork shares the imports.
+    `is_job` and `on_message` are those of `Child`.
     """
 
-    def __init__(self, start_up: Callable[[], None], may_fork: Callable[[], bool]) -> None:
-        self._start_up, self._may_fork = start_up, may_fork
+    def __init__(
+        self,
+        start_up: Callable[[], None],
+        may_fork: Callable[[], bool] = lambda: False,
+        *,
+        is_job: bool = False,
+        on_message: Callable[[Any], None] = lambda message: None,
+    ) -> None:
+        self._may_fork = may_fork
+        self._new_child = partial(
+            children.Child, start_up, log=children.NOWHERE, is_job=is_job, on_message=on_message
+        )
         self._child: children.Child | None = None
         self._is_fork = False
 
@@ -32,8 +43,7 @@ class Resident:
         """Return the child at once. It starts up while the parent does other work."""
         if self._child is None:
             self._is_fork = children.can_fork() and self._may_fork()
-            work = partial(_settle_in, self._start_up)
-            self._child = children.Child(work, fork=self._is_fork, log=children.NOWHERE)
+            self._child = self._new_child(fork=self._is_fork)
         return self._child
 
     def serves_as(self, child: children.Child | None) -> bool:
@@ -72,7 +82,7 @@ class Keeper:
     """Shares one `Resident` among nested uses, and keeps it for the next run of this process."""
 
     def __init__(self, start_up: Callable[[], None], may_fork: Callable[[], bool]) -> None:
-        self._new = partial(Resident, start_up, may_fork)
+        self._new = partial(Resident, partial(_settle_in, start_up), may_fork)
         # A child belongs to no fork of this process, so each is known by its parent's id.
         self._shared = ContextVar[tuple[int, Resident] | None]("resident", default=None)
         self._kept: dict[int, Resident] = {}

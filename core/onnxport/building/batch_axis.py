@@ -15,17 +15,16 @@ the first that looks like a batch is taken, or else simply the first.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
-from onnxport.building.inputs.describe import BATCH
-from onnxport.building.inputs.plan import Plan, name_of, size_of
+from onnxport.building.inputs.plan import BATCH, Plan, given_sizes, name_of, size_of
 from onnxport.building.model.outputs import tensors_among
-from onnxport.building.trial_runs import FirstRun, TrialRunner, given_sizes
-from onnxport.spec import Axis
+from onnxport.building.trial_runs import FirstRun, TrialRunner
+from onnxport.spec import Axis, Feed
 
 Places = Mapping[int, int]
 """The batch axis of each input that has one, by the input's index."""
@@ -67,11 +66,7 @@ def search(example: FirstRun, runner: TrialRunner) -> Found:
                 if is_leading and not fallback.places:
                     fallback = Found(places, size, is_one_for_each=True)
                 continue
-            middle = [
-                array[tuple(slice(1, -1) if dim == BATCH else slice(None) for dim in shape)]
-                for array, shape in zip(feed, trial.declared_shapes(), strict=True)
-            ]
-            part = runner.try_run(trial, [np.asarray(array) for array in middle])
+            part = runner.try_run(trial, _middle_entries(trial, feed, BATCH))
             if part is not None and _are_independent(whole, tensors_among(part), size):
                 found = Found(places, size, is_independent=True)
                 if _looks_like_a_batch(plan, places, whole[0], tensors_among(part)[0]):
@@ -80,6 +75,42 @@ def search(example: FirstRun, runner: TrialRunner) -> Found:
             elif is_leading and not fallback.places:
                 fallback = Found(places, size)
     return unusual or fallback
+
+
+def with_batches_recognized(plan: Plan, new_runner: Callable[[], TrialRunner]) -> Plan:
+    """Return the plan with its `other_batches`, if no dynamic axis is anything but a batch.
+
+    Their names do not tell: `n` may be a batch, and `batch_len` the length of a sequence. The model
+    is run only if the answer can make `only_batch_varies` true.
+    """
+    names = [name for name in plan.axes if name != BATCH]
+    if not names or not plan.only_first_axes_vary:
+        return plan
+    runner = new_runner()
+    if all(_is_batch(plan, name, runner) for name in names):
+        return replace(plan, other_batches=frozenset(names))
+    return plan
+
+
+def _is_batch(plan: Plan, name: str, runner: TrialRunner) -> bool:
+    """Return whether every output has a part for each entry, which no other entry affects."""
+    sizes = given_sizes(plan)
+    size = min(sizes[name], 2)
+    feed = runner.draw(plan, sizes | {name: size + 2})
+    whole = runner.try_run(plan, feed)
+    part = whole and runner.try_run(plan, _middle_entries(plan, feed, name))
+    if not whole or not part or len(whole) != len(part):
+        return False
+    pairs = zip(tensors_among(whole), tensors_among(part), strict=False)
+    return all(_are_independent([large], [small], size) for large, small in pairs)
+
+
+def _middle_entries(plan: Plan, feed: Feed, name: str) -> Feed:
+    """Return the inputs without their first and last entry along an axis."""
+    return [
+        np.asarray(array[tuple(slice(1, -1) if dim == name else slice(None) for dim in shape)])
+        for array, shape in zip(feed, plan.declared_shapes(), strict=True)
+    ]
 
 
 def placed(plan: Plan, places: Places, size: int) -> Plan:

@@ -15,10 +15,11 @@ from torch import nn
 
 from onnxport._runner import vocabulary
 from onnxport._support import context
+from onnxport.building.batch_axis import with_batches_recognized
 from onnxport.building.inputs import pixels
 from onnxport.building.inputs.describe import plans_for
 from onnxport.building.inputs.draw import draw
-from onnxport.building.inputs.plan import Plan, names_an_axis
+from onnxport.building.inputs.plan import InputChoices, Plan, names_an_axis
 from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.building.model import outputs
 from onnxport.building.model.arguments import bind
@@ -146,8 +147,15 @@ def prepare_model(
         plans = plans_for(example, model)
         if host.part:
             # The other values are for other parts.
-            own = [text for text in options.dynamic if _is_for_part(text, plans[0], options)]
+            own = _dynamic_for_part(options.dynamic, plans[0])
             options = options.model_copy(update={"dynamic": own})
+        choices = InputChoices(
+            options.input_names,
+            options.static,
+            options.dynamic,
+            options.pixels,
+            options.input_format,
+        )
         stack.callback(Snapshot(model.module).restore)
         stack.enter_context(plain_execution())
         module = for_inference(model.module, _input_dtypes(plans[0]))
@@ -155,15 +163,20 @@ def prepare_model(
 
         context.progress("Running the model")
         runner = TrialRunner(module, model.constants, options.seed, loaded.unloaded)
-        plan, sizes, leaves = find_working_call(plans, runner, options, adapt)
+        plan, sizes, leaves = find_working_call(plans, runner, choices, adapt)
         program = runner.program(plan)
         runner.require_unloaded_weights_unused()
         if options.random_weights:
             feed = draw(plan, sizes, (options.seed, 0))
             rescale_random_weights(module, lambda: program.leaves(*map(to_tensor, feed)))
             context.notice("The weights are random. This file shows only that the model exports.")
+        plan = with_batches_recognized(
+            plan, partial(TrialRunner, module, model.constants, options.seed, ())
+        )
         _notice_input_forms(plan)
-        signature = _with_outputs(program.signature, leaves, model, plan, options)
+        signature = _with_outputs(
+            program.signature, leaves, model, plan, options.outputs, options.output_names
+        )
 
         def patch(copy: nn.Module, undo: ExitStack) -> nn.Module:
             return host.patch_for_export(options, copy, model.context, undo)
@@ -179,7 +192,7 @@ def prepare_model(
             seed=options.seed,
             device=options.device,
             measure=options.measure or model.measure,
-            metadata={**model.metadata, **pixels.metadata(plan, options)},
+            metadata={**model.metadata, **pixels.metadata(plan, bool(options.pixels))},
             built=model,
             unloaded=loaded.unloaded,
             held_outputs=[
@@ -197,16 +210,18 @@ def prepare_model(
         yield _with_steps(prepared, has_own_pixels=bool(options.pixels))
 
 
-def _is_for_part(text: str, plan: Plan, options: Options) -> bool:
-    """Return whether a `--dynamic` value is about an axis of this part of the model.
+def _dynamic_for_part(dynamic: Sequence[str], plan: Plan) -> list[str]:
+    """Return the `--dynamic` values that are about an axis of this part of the model.
 
     That may also be an axis to which another value gives its name.
     """
-    named = {parse_dynamic(other).name for other in options.dynamic if names_an_axis(other, plan)}
-    return names_an_axis(text, plan) or parse_dynamic(text).axis in named
+    named = {parse_dynamic(text).name for text in dynamic if names_an_axis(text, plan)}
+    return [t for t in dynamic if names_an_axis(t, plan) or parse_dynamic(t).axis in named]
 
 
 def _with_steps(model: PreparedModel, has_own_pixels: bool) -> PreparedModel:
+    """Add the labels and the steps to the model's metadata."""
+
     @cache
     def scores_at(gain: float) -> Array:
         try:
@@ -246,8 +261,14 @@ def _is_tensor(leaf: Leaf) -> bool:
 
 
 def _with_outputs(
-    signature: Signature, leaves: list[Leaf], model: Model, plan: Plan, options: Options
+    signature: Signature,
+    leaves: list[Leaf],
+    model: Model,
+    plan: Plan,
+    keep: Sequence[str],
+    renamed: Sequence[str],
 ) -> Signature:
+    """Choose and name the outputs. `keep` is `--outputs`, and `renamed` is `--output-names`."""
     tensors = list(filter(_is_tensor, leaves))
     others = [
         f"{leaf.name} ({type(leaf.value).__name__})" for leaf in leaves if not _is_tensor(leaf)
@@ -259,10 +280,8 @@ def _with_outputs(
         )
     if others:
         context.notice(f"Outputs that are not tensors were left out: {listing(others)}.")
-    kept = outputs.choose(
-        tensors, list(model.outputs), options.outputs, options.output_names, plan.names
-    )
-    if not options.outputs:
+    kept = outputs.choose(tensors, list(model.outputs), keep, renamed, plan.names)
+    if not keep:
         # No comparison could check an empty tensor, such as a buffer that an object has not filled.
         unfilled = [i for i in kept if tensors[i].is_attribute and not tensors[i].value.numel()]
         kept = {i: name for i, name in kept.items() if i not in unfilled} or kept

@@ -19,7 +19,7 @@ from onnxport._support import context
 from onnxport._torch.dispatch import OperatorMode, address
 from onnxport.building.inputs.draw import draw, takes_gain
 from onnxport.building.inputs.lengths import with_valid_lengths
-from onnxport.building.inputs.plan import Plan, nearest_allowed
+from onnxport.building.inputs.plan import Plan, given_sizes, sizes_above_one
 from onnxport.building.model.arguments import bind
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.outputs import Leaf, tensors_among
@@ -57,16 +57,6 @@ class FirstRun(NamedTuple):
 
 class InputsRejected(InputError):
     """The model raises an error on every input that was tried."""
-
-
-def given_sizes(plan: Plan) -> Sizes:
-    return {name: nearest_allowed(axis, max(axis.size, 1)) for name, axis in plan.axes.items()}
-
-
-def sizes_above_one(plan: Plan) -> Sizes:
-    """Return the given sizes raised to 2, since an exporter may take a 1 for a constant."""
-    given = given_sizes(plan)
-    return {name: nearest_allowed(plan.axes[name], max(size, 2)) for name, size in given.items()}
 
 
 def _find_accepted_inputs(plan: Plan, call: _Call, seed: int, at: Sizes | None = None) -> FirstRun:

@@ -9,27 +9,29 @@ from dataclasses import replace
 from onnxport._support import context
 from onnxport.building import batch_axis
 from onnxport.building.inputs import pixels
-from onnxport.building.inputs.describe import BATCH
-from onnxport.building.inputs.plan import Plan, apply_options, name_of, nearest_allowed, size_of
+from onnxport.building.inputs.plan import (
+    BATCH,
+    InputChoices,
+    Plan,
+    given_sizes,
+    name_of,
+    nearest_allowed,
+    size_of,
+    sizes_above_one,
+    with_names_and_axes,
+)
 from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.building.model.outputs import tensors_among
-from onnxport.building.trial_runs import (
-    FirstRun,
-    InputsRejected,
-    TrialRunner,
-    given_sizes,
-    sizes_above_one,
-)
+from onnxport.building.trial_runs import FirstRun, InputsRejected, TrialRunner
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
-from onnxport.options import Options
 from onnxport.spec import Axis
 
 
 def find_working_call(
-    plans: Sequence[Plan], runner: TrialRunner, options: Options, adapt: Callable[[Plan], Plan]
+    plans: Sequence[Plan], runner: TrialRunner, choices: InputChoices, adapt: Callable[[Plan], Plan]
 ) -> FirstRun:
-    """The first plan that the model accepts, with the options and then `adapt` applied."""
-    search = _Search(runner, options, adapt)
+    """Run the first plan that the model accepts, with `choices` and then `adapt` applied."""
+    search = _CallSearch(runner, choices, adapt)
     errors: list[OnnxportError] = []
     for plan in plans:
         try:
@@ -43,11 +45,13 @@ def find_working_call(
     raise errors[0]
 
 
-class _Search:
+class _CallSearch:
+    """Settles the batch axis of one plan after another, by running the model."""
+
     def __init__(
-        self, runner: TrialRunner, options: Options, adapt: Callable[[Plan], Plan]
+        self, runner: TrialRunner, choices: InputChoices, adapt: Callable[[Plan], Plan]
     ) -> None:
-        self.runner, self.options, self.adapt = runner, options, adapt
+        self.runner, self.choices, self.adapt = runner, choices, adapt
 
     def settle(self, plan: Plan) -> FirstRun:
         if self._may_have_inner_batch(plan) and (settled := self._with_inner_batch(plan)):
@@ -61,28 +65,27 @@ class _Search:
         return run
 
     def _with_options(self, plan: Plan) -> Plan:
-        options = self.options
-        return apply_options(plan, options.input_names, options.static, options.dynamic)
+        return with_names_and_axes(plan, self.choices)
 
     def _finished(self, plan: Plan) -> Plan:
-        return self.adapt(pixels.apply_options(self._with_options(plan), self.options))
+        return self.adapt(pixels.with_image_options(self._with_options(plan), self.choices))
 
     def _is_batch_open(self, plan: Plan) -> bool:
-        if not plan.guessed or (self.options.static and not self.options.dynamic):
+        if not plan.guessed or (self.choices.static and not self.choices.dynamic):
             return False
         return not plan.arguments.is_flat or self._guessed_axis(plan) is not None
 
     def _may_have_inner_batch(self, plan: Plan) -> bool:
         """Return whether flat inputs could have a sequence or shared matrix before the batch."""
-        options = self.options
-        is_placed_by_user = any(parse_dynamic(text).name == BATCH for text in options.dynamic)
+        choices = self.choices
+        is_placed_by_user = any(parse_dynamic(text).name == BATCH for text in choices.dynamic)
         is_declared = any(
             isinstance(dim, Axis)
             for index, spec in enumerate(plan.specs)
             if index not in plan.guessed
             for dim in spec.shape
         )
-        is_static = options.static and not options.dynamic
+        is_static = choices.static and not choices.dynamic
         if not plan.arguments.is_flat or is_placed_by_user or is_declared or is_static:
             return False
         shapes = [shape for index in plan.guessed if len(shape := plan.specs[index].shape) > 1]
@@ -138,7 +141,7 @@ class _Search:
         if not found.places and plan.arguments.is_flat and plan.specs[0].shape:
             return plan  # The probes show that its first axis is fixed, and say how to go on.
         settled = batch_axis.placed(plan, found.places, found.size)
-        _notice_unusual_batch(settled, self.options)
+        _notice_unusual_batch(settled, self.choices)
         return settled
 
     def _with_inner_batch(self, plan: Plan) -> Plan | None:
@@ -168,7 +171,7 @@ class _Search:
             self._finished(settled)
         except VerificationError:
             return None  # The file to verify fixes this batch, so it is held to the first axis.
-        _notice_unusual_batch(settled, self.options)
+        _notice_unusual_batch(settled, self.choices)
         return settled
 
     def _loops_over_batch(self, plan: Plan) -> bool:
@@ -252,10 +255,10 @@ def _notice_ambiguous_list(run: FirstRun, plans: Sequence[Plan], runner: TrialRu
                 )
 
 
-def _notice_unusual_batch(plan: Plan, options: Options) -> None:
-    if options.static:
+def _notice_unusual_batch(plan: Plan, choices: InputChoices) -> None:
+    if choices.static:
         return
-    plan = apply_options(plan, options.input_names, static=False, dynamic=())
+    plan = with_names_and_axes(plan, InputChoices(choices.input_names))
     shapes = plan.declared_shapes()
     if BATCH not in plan.axes:
         context.notice(

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from onnxport._support import children
 from onnxport._support.allocator import reuse_large_blocks
 from onnxport._support.resident import Keeper
-from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
+from onnxport.runtimes.protocol import CannotLoad, as_inference_failure
 from onnxport.spec import Array
 
 if TYPE_CHECKING:
@@ -85,16 +85,12 @@ class ChildSession:
             raise CannotLoad(f"ONNX Runtime {reason} as it loaded the file.") from error
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        try:
+        with as_inference_failure("ONNX Runtime"):
             if not self._process.serves_as(self._child):
                 self._load()
             _post(arguments, self._mailbox)
             work = partial(_answer, self._key, method, self._mailbox)
             self._process.call(work, _TIME_LIMIT_SECONDS)
-        except (children.Crashed, children.TimedOut) as error:
-            raise InferenceFailed(f"ONNX Runtime {children.in_words(error)}") from error
-        except CannotLoad as error:
-            raise InferenceFailed(error.message) from error
         return _collect(self._mailbox)
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from onnxport._support import children
 from onnxport.errors import VerificationError
 from onnxport.spec import Array
 
@@ -47,3 +48,17 @@ def active(runtime: R, model: Path | bytes) -> Iterator[R]:
         yield runtime
     finally:
         runtime.deactivate()
+
+
+@contextmanager
+def as_inference_failure(subject: str) -> Iterator[None]:
+    """Raise `InferenceFailed` if a runtime's process dies, or cannot load its file again.
+
+    `subject` names the runtime in the message.
+    """
+    try:
+        yield
+    except (children.Crashed, children.TimedOut) as error:
+        raise InferenceFailed(f"{subject} {children.in_words(error)}") from error
+    except CannotLoad as error:
+        raise InferenceFailed(error.message) from error

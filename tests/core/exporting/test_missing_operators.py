@@ -280,3 +280,16 @@ def test_a_function_that_is_scripted_only_while_it_is_traced(monkeypatch):
     export(model, exporter="torchscript")
     assert_matches("model.onnx", model, torch.randn(3, 3, 16, 16))
     assert not hasattr(torch.jit, "script")
+
+
+def test_a_batch_under_any_name_leaves_the_other_axes_fixed():
+    model = Lambda(lambda x: F.adaptive_avg_pool2d(x, (2, 3)))
+    export(model, Input([Axis("n", 2), 2, 4, 6]), verify=False)
+    assert operators("model.onnx") == ["AveragePool"]
+
+
+def test_an_axis_that_is_only_named_like_a_batch_may_be_pooled_over():
+    model = Lambda(lambda x: (x * 2, F.adaptive_avg_pool1d(x.T[None], 2)))
+    export(model, Input([Axis("batch_len", 8), 3]), exporter="torchscript", verify=False)
+    for length in (1, 5, 8, 21):
+        assert_matches("model.onnx", model, torch.randn(length, 3))

@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 from onnxport._support import context
-from onnxport.building.inputs.plan import Plan
+from onnxport.building.inputs.plan import BATCH, Plan
 from onnxport.building.inputs.syntax import parse_dtype
 from onnxport.building.model.arguments import (
     Arguments,
@@ -36,8 +36,6 @@ from onnxport.building.model.arrays import to_array
 from onnxport.building.model.inference import unwrapped
 from onnxport.errors import InputError, brief
 from onnxport.spec import Array, Axis, Input, Inputs, Model
-
-BATCH = "batch"
 
 
 class _Reading(NamedTuple):

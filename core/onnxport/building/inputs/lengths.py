@@ -19,7 +19,7 @@ from torch import nn
 from onnxport._support import context
 from onnxport._torch.dispatch import OperatorMode, address, tensors_in
 from onnxport.building.inputs.draw import draw
-from onnxport.building.inputs.plan import Plan, nearest_allowed
+from onnxport.building.inputs.plan import Plan, sizes_above_one
 from onnxport.building.model.arrays import to_tensor
 from onnxport.spec import Array, Axis, Input, Sizes
 
@@ -59,7 +59,7 @@ def with_valid_lengths(plan: Plan, model: nn.Module, call: Call) -> Plan:
         return plan
     if not any(map(_may_hold_lengths, plan.specs)):
         return plan
-    sizes = {name: nearest_allowed(axis, max(axis.size, 2)) for name, axis in plan.axes.items()}
+    sizes = sizes_above_one(plan)
     found: list[_Lengths] = []
     # A run may end at the first lengths that it packs by, so the next needs another run.
     while more := _find_lengths(_with_samplers(plan, found), sizes, call, found):

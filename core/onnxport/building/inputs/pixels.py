@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.building.inputs.plan import Plan, size_of
+from onnxport.building.inputs.plan import InputChoices, Plan, size_of
 from onnxport.building.inputs.syntax import parse_pixels
 from onnxport.errors import InputError
-from onnxport.options import Options
 from onnxport.spec import Array, Input, Pixels
 
 PIXELS_ADVICE = "Say how the model expects them, as in --pixels imagenet or --pixels 0..1"
 _BY_RANGE: dict[tuple[float, ...], str] = {(0, 255): "0..255", (0, 1): "0..1", (-1, 1): "-1..1"}
 
 
-def apply_options(plan: Plan, options: Options) -> Plan:
-    if options.pixels:
-        plan = _with_pixels(plan, parse_pixels(options.pixels))
+def with_image_options(plan: Plan, choices: InputChoices) -> Plan:
+    """Apply `--pixels` and `--input-format`."""
+    if choices.pixels:
+        plan = _with_pixels(plan, parse_pixels(choices.pixels))
         plan = replace(plan, described=replace(plan.described, read_sample=None))
     elif (index := _image_index(plan)) is not None:
         # A range such as 0..1 implies the scale of the pixels. That is not assumed for a plugin
@@ -27,7 +27,7 @@ def apply_options(plan: Plan, options: Options) -> Plan:
         spec = plan.specs[index]
         if not spec.pixels and not plan.described.read_sample and (fields := _from_range(spec)):
             plan = _with_pixels(plan, fields)
-    return _taking_bytes(plan) if options.input_format == "uint8-nhwc" else plan
+    return _taking_bytes(plan) if choices.input_format == "uint8-nhwc" else plan
 
 
 def _from_range(spec: Input) -> dict[str, Any]:
@@ -117,10 +117,10 @@ def prepared(images: Array, spec: Input) -> Array:
     return np.moveaxis((ordered.astype(np.float32) - mean) / std, -1, pixels.channel_axis)
 
 
-def metadata(plan: Plan, options: Options) -> dict[str, Any]:
+def metadata(plan: Plan, has_own_pixels: bool) -> dict[str, Any]:
     """Return what the options change in the metadata for consumers."""
     spec = next((spec for spec in plan.specs if spec.pixels), None)
-    if spec is None or spec.pixels is None or not (plan.converted or options.pixels):
+    if spec is None or spec.pixels is None or not (plan.converted or has_own_pixels):
         return {}
     pixels = spec.pixels
     if len(spec.shape) == 4:

@@ -12,6 +12,19 @@ from onnxport.errors import InputError
 from onnxport.spec import Array, Axis, Feed, Input, Inputs, Sizes
 
 MAX_ELEMENTS = 2**31
+BATCH = "batch"
+"""The name that declares an axis as the batch, and that the core gives to one that it finds."""
+
+
+@dataclass(frozen=True)
+class InputChoices:
+    """The options that change the inputs, under the names that `Options` has for them."""
+
+    input_names: Sequence[str] = ()
+    static: bool = False
+    dynamic: Sequence[str] = ()
+    pixels: Sequence[str] = ()
+    input_format: str | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,8 @@ class Plan:
     """Where each input stands in the call of `forward`."""
     guessed: tuple[int, ...] = ()
     """The inputs whose batch axis was not declared, and is found by running the model."""
+    other_batches: frozenset[str] = frozenset()
+    """The axes that are not named `BATCH`, and that running the model has shown to be batches."""
 
     @property
     def specs(self) -> list[Input]:
@@ -50,6 +65,15 @@ class Plan:
                 if isinstance(dim, Axis) and dim.dynamic:
                     found.setdefault(dim.name, dim)
         return found
+
+    @property
+    def only_first_axes_vary(self) -> bool:
+        return all(isinstance(dim, int) for shape in self.declared_shapes() for dim in shape[1:])
+
+    @property
+    def only_batch_varies(self) -> bool:
+        """Whether each dynamic axis is a batch that comes first in its inputs."""
+        return self.only_first_axes_vary and self.axes.keys() <= {BATCH, *self.other_batches}
 
     def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
         return [
@@ -102,29 +126,38 @@ def nearest_allowed(axis: Axis, size: float) -> int:
     return int(min(max(math.floor(size / step + 0.5), low), high)) * step
 
 
+def given_sizes(plan: Plan) -> Sizes:
+    """Return the example's size for each dynamic axis, or the nearest that is allowed."""
+    return {name: nearest_allowed(axis, max(axis.size, 1)) for name, axis in plan.axes.items()}
+
+
+def sizes_above_one(plan: Plan) -> Sizes:
+    """Return the given sizes raised to 2, since an exporter may take a 1 for a constant."""
+    given = given_sizes(plan)
+    return {name: nearest_allowed(plan.axes[name], max(size, 2)) for name, size in given.items()}
+
+
 def multiples_between(first: int, last: int, step: int) -> range:
     """Return the multiples of `step` from `first` to `last`, both included."""
     return range(math.ceil(first / step) * step, last + 1, step)
 
 
-def apply_options(plan: Plan, names: Sequence[str], static: bool, dynamic: Sequence[str]) -> Plan:
+def with_names_and_axes(plan: Plan, choices: InputChoices) -> Plan:
     """Apply `--input-names`, `--static` and `--dynamic`."""
-    if names:
+    if names := choices.input_names:
         if len(set(names)) != len(plan.names) or len(names) != len(plan.names):
             raise InputError(
                 f"--input-names needs one distinct name for each of: {', '.join(plan.names)}."
             )
         plan = replace(plan, names=tuple(names))
-    if static:
+    if choices.static:
         plan = plan.map_dims(
             lambda _, __, dim: replace(dim, dynamic=False) if isinstance(dim, Axis) else dim
         )
     # Indices first, so that `--dynamic height,32..64` can narrow what `2=height` has named.
-    for text in sorted(dynamic, key=lambda text: isinstance(parse_dynamic(text).axis, str)):
+    for text in sorted(choices.dynamic, key=lambda text: isinstance(parse_dynamic(text).axis, str)):
         plan = _made_dynamic(plan, text)
-    # A dynamic axis is traced at 2 or more, since exporters treat a size of 1 as fixed.
-    traced = {name: nearest_allowed(axis, max(axis.size, 2)) for name, axis in plan.axes.items()}
-    require_within_limit(plan, traced)
+    require_within_limit(plan, sizes_above_one(plan))
     return plan
 
 
@@ -154,7 +187,7 @@ def _made_dynamic(plan: Plan, text: str) -> Plan:
         raise InputError(f"--dynamic {text} names no axis of the inputs.", f"They are: {shapes}.")
     index, position = places[0]
     old = plan.specs[index].shape[position]
-    default_name = "batch" if position == 0 else f"{plan.names[index]}_{position}"
+    default_name = BATCH if position == 0 else f"{plan.names[index]}_{position}"
     axis = old if isinstance(old, Axis) else Axis(default_name, old)
     if wanted.name in plan.axes:
         axis = plan.axes[wanted.name]

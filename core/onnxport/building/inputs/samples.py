@@ -21,13 +21,7 @@ from onnxport._support.dtypes import numpy_dtype
 from onnxport.building.inputs.example_file import ARRAY_SUFFIXES, DAMAGED_FILE_ERRORS, read_arrays
 from onnxport.building.inputs.pixels import PIXELS_ADVICE
 from onnxport.building.inputs.plan import Plan, name_of, nearest_allowed, size_of
-from onnxport.building.steps.assembly import (
-    geometry_steps,
-    network_for,
-    run_step,
-    scaling_steps,
-    takes_one_image,
-)
+from onnxport.building.steps.assembly import image_steps, network_for, takes_one_image
 from onnxport.errors import InputError, OnnxportError, brief, listing
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
 
@@ -76,7 +70,7 @@ def read_samples(
     samples, skipped = [], []
     for found, contents in _walk(path, partial(_read, plan=plan, steps=steps), set()):
         name = found.relative_to(path).as_posix() if found != path else found.name
-        has_texts = steps and steps.takes_text and steps.takes(found)
+        has_texts = _holds_texts(found, steps)
         if contents is None or (has_texts and found != path and texts.is_other_table(found)):
             skipped.append(name)
             continue
@@ -126,8 +120,11 @@ def _read(file: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Contents |
             contents = reader(file) if reader else None
             if contents is None and file.is_file():
                 # The lines of a file of texts are read one by one, later.
-                has_texts = steps and steps.takes_text and steps.takes(file)
-                return [] if has_texts else _read_raw_file(file, plan, steps, str(file))
+                return (
+                    []
+                    if _holds_texts(file, steps)
+                    else _read_raw_file(file, plan, steps, str(file))
+                )
             if contents is None:
                 return None
             _require_readable(file, steps)
@@ -139,6 +136,10 @@ def _read(file: Path, plan: Plan, steps: pipeline.Pipeline | None) -> Contents |
         raise InputError(
             f"The sample {file} cannot be read: {brief(error)}", "Save it again, or remove it."
         ) from error
+
+
+def _holds_texts(file: Path, steps: pipeline.Pipeline | None) -> bool:
+    return steps is not None and steps.takes_text and steps.takes(file)
 
 
 def _read_raw_file(
@@ -277,7 +278,10 @@ def _feed_from_raw_file(
 
 
 def _require_readable(path: Path, steps: pipeline.Pipeline | None) -> None:
-    """Raise if the runner's decoder refuses a sample that the plugin has read."""
+    """Raise if the runner's decoder refuses a sample that the plugin has read.
+
+    The framework's decoder passes over what the runner's reports, such as a file that is cut short.
+    """
     if steps and steps.can_prepare and steps.takes(path) and not steps.takes_text:
         state = data.Data(path)
         with _as_input_error(str(path)), steps.blaming(0):
@@ -294,8 +298,7 @@ def _at_the_typical_size(path: Path, plan: Plan) -> Feed:
         )
     if spec.pixels is None:
         raise InputError(f"The sample {path} is an image, which must be prepared.", PIXELS_ADVICE)
-    entries = [*geometry_steps(spec), *scaling_steps(spec), run_step(spec)]
-    steps = pipeline.Pipeline(vocabulary.parse(entries))
+    steps = pipeline.Pipeline(vocabulary.parse(image_steps(spec)))
     return _fitted(_prepared_rows(path, steps, str(path)), steps, plan)
 
 

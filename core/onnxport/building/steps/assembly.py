@@ -59,7 +59,7 @@ def assemble(
 
     steps = None
     if before or rest[0]["kind"] == "generate":
-        scaling = scaling_steps(spec) if spec.pixels else []
+        scaling = _scaling_steps(spec) if spec.pixels else []
         steps = FileSteps(_parsed([*before, *scaling, *rest]), reason)
     is_image = spec.pixels is not None and takes_one_image(plan)
     if is_image and (steps is None or has_own_pixels):
@@ -83,9 +83,8 @@ def _from_pixels(plan: Plan, rest: list[Entry], reason: str) -> FileSteps | None
     inputs = call.get("inputs", ["values"])
     if len(inputs) != len(plan.specs):
         return None
-    run = run_step(spec) | {"inputs": inputs, "output": call["output"]}
     votes = [{"kind": "one_hot", "classes": call["classes"]}] if call.get("classes") else []
-    entries = [*geometry_steps(spec), *scaling_steps(spec), run, *votes, *after]
+    entries = [*image_steps(spec, inputs=inputs, output=call["output"]), *votes, *after]
     return FileSteps(_parsed(entries), reason)
 
 
@@ -175,11 +174,13 @@ def takes_one_image(plan: Plan) -> bool:
     return len(shape) == 4 or is_in_list
 
 
-def run_step(spec: Input) -> Entry:
-    return {"kind": "run", "has_batch_axis": len(spec.shape) > 3}
+def image_steps(spec: Input, **run_settings: Any) -> list[Entry]:
+    """Return the steps that bring an image file to the input's typical size and run the network."""
+    run = {"kind": "run", "has_batch_axis": len(spec.shape) > 3, **run_settings}
+    return [*_geometry_steps(spec), *_scaling_steps(spec), run]
 
 
-def geometry_steps(spec: Input) -> list[Entry]:
+def _geometry_steps(spec: Input) -> list[Entry]:
     """Return the steps from an image file to RGB at the input's typical size."""
     pixels = spec.pixels
     assert pixels is not None
@@ -205,7 +206,7 @@ def geometry_steps(spec: Input) -> list[Entry]:
     return steps
 
 
-def scaling_steps(spec: Input) -> list[Entry]:
+def _scaling_steps(spec: Input) -> list[Entry]:
     """Return the steps from RGB with the channels last to the input itself."""
     pixels = spec.pixels
     assert pixels is not None

@@ -291,8 +291,7 @@ class _TorchScriptReader(TorchScriptUnpickler):
             return None
         if key not in self._storages:
             data = bytearray(self._member(f"data/{key}"))
-            flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
-            self._storages[key] = flat
+            self._storages[key] = _flat_tensor(data, dtype)
         return self._storages[key]
 
     def _member(self, name: str) -> bytes:
@@ -371,8 +370,7 @@ def _pt2_tensor(entry: dict[str, Any], data: bytearray, unpickle: _Unpickle) -> 
         return unpickle(io.BytesIO(data))
     layout = entry["tensor_meta"]
     dtype = getattr(torch, _PT2_DTYPES[layout["dtype"]])
-    flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
-    tensor = flat.as_strided(
+    tensor = _flat_tensor(data, dtype).as_strided(
         [size["as_int"] for size in layout["sizes"]],
         [stride["as_int"] for stride in layout["strides"]],
         layout["storage_offset"]["as_int"],
@@ -390,3 +388,7 @@ def _refuse_unguarded_members(file: CheckpointFile) -> None:
     for marker, what in _MEMBERS_THAT_RUN_CODE.items():
         if any(marker in name.partition("/")[2] for name in names):
             raise InputError(f"{file.path} holds {what}, and loading that could run code.", TRUST)
+
+
+def _flat_tensor(data: bytearray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)

@@ -115,17 +115,16 @@ def read_checkpoint(
     model: when you call it, return it from `build_model`, or ask a program for its `module()`.
     Until then a TorchScript module lacks its other methods.
     """
-    file, contents = read_and_record(options, path, code)
+    file, contents = read_and_record(path or options.weights, options.trust_pickle, code)
     if log := current_log():
         log.reads.append(CheckpointRead(file, contents))
     return contents
 
 
 def read_and_record(
-    options: Options, path: Path | None, code: Sequence[ModuleType] = ()
+    path: Path | None, trusted: bool, code: Sequence[ModuleType] = ()
 ) -> tuple[CheckpointFile, Any]:
     """Read a checkpoint, and add it to the record of the run."""
-    path = path or options.weights
     if path is None:
         raise InputError(
             "No weights were given.",
@@ -134,7 +133,7 @@ def read_and_record(
     # Mapping skips what the model does not need, such as the optimizer's state. But a mapped
     # tensor changes with its file, and only at the end of `build_model` is that checked for.
     log = current_log()
-    file, contents = open_checkpoint(path, options.trust_pickle, code, may_map=log is not None)
+    file, contents = open_checkpoint(path, trusted, code, may_map=log is not None)
     if log:
         log.bytes_read += file.size
     record_checkpoint(file)

@@ -48,16 +48,17 @@ def load_weights(
     """
     if options.random_weights:
         return
-    log = current_log()
+    log, key = current_log(), options.weights_key
+    ignore = [*ignore, *options.ignore_weights]
     if checkpoint is None or isinstance(checkpoint, Path):
-        file, contents = read_and_record(options, checkpoint)
-        _fill(model, options, contents, ignore, convert)
+        file, contents = read_and_record(checkpoint or options.weights, options.trust_pickle)
+        _fill(model, contents, key, ignore, convert)
         file.require_unchanged()  # the tensors were mapped, so their bytes were read only now
         files = [file]
     else:
         if log:
             log.require_files_unchanged()
-        _fill(model, options, checkpoint, ignore, convert)
+        _fill(model, checkpoint, key, ignore, convert)
         reads = log.reads if log else []
         files = [read.file for read in reads if read.contents is checkpoint]
     if log:
@@ -67,18 +68,18 @@ def load_weights(
 
 def _fill(
     model: nn.Module,
-    options: Options,
     checkpoint: Any,
+    key: str | None,
     ignore: Sequence[str],
     convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None,
 ) -> None:
 
     def is_ignored(name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in (*ignore, *options.ignore_weights))
+        return any(fnmatchcase(name, pattern) for pattern in ignore)
 
     state = {
         name: tensor
-        for name, tensor in _find_state(checkpoint, model.state_dict(), options.weights_key).items()
+        for name, tensor in _find_state(checkpoint, model.state_dict(), key).items()
         if not is_ignored(name)
     }
     state = convert(state) if convert else state

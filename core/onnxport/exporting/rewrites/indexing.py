@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onnxport._torch.tracer import untraced
-from onnxport.exporting.rewrites.operands import as_tensor
+from onnxport.exporting.rewrites.operands import as_tensor, is_constant_size
 from onnxport.exporting.rewrites.sorting import merged_places
 from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
@@ -149,16 +149,10 @@ def _masked_select(export: ExportInfo, input: Tensor, mask: Tensor) -> Any:
     """Broadcast the input to the mask. The exporters only broadcast the mask to the input."""
     with untraced():
         pairs = zip(reversed(input.shape), reversed(mask.shape), strict=False)
-        grows = mask.ndim > input.ndim or any(_is_one(a) and not _is_one(b) for a, b in pairs)
+        grows = mask.ndim > input.ndim or any(
+            is_constant_size(a, 1) and not is_constant_size(b, 1) for a, b in pairs
+        )
     return torch.masked_select(*torch.broadcast_tensors(input, mask)) if grows else NotImplemented
-
-
-def _is_one(size: Any) -> bool:
-    """Return whether a size is the constant 1.
-
-    A symbolic size is not compared, since `torch.export` would then assume the answer.
-    """
-    return isinstance(size, int) and size == 1
 
 
 @rewrite("_chunk_cat")

@@ -123,3 +123,11 @@ def previous_positions(tensor: Tensor, dim: int) -> Tensor:
     """Return 0, 0, 1, 2 and so on, as long as the axis."""
     index = torch.arange(tensor.size(dim))
     return index - index.sign()
+
+
+def is_constant_size(size: Any, value: int) -> bool:
+    """Return whether a size is the constant `value`.
+
+    A dynamic size is not compared, since the exporter would then assume the answer.
+    """
+    return isinstance(size, int) and size == value

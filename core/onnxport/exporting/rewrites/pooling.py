@@ -13,7 +13,12 @@ from torch.nn import functional
 
 from onnxport._torch.dispatch import map_tensors
 from onnxport._torch.tracer import untraced
-from onnxport.exporting.rewrites.operands import as_tensor, example_length, for_each_axis
+from onnxport.exporting.rewrites.operands import (
+    as_tensor,
+    example_length,
+    for_each_axis,
+    is_constant_size,
+)
 from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 _PARAMETERS = {
@@ -144,7 +149,7 @@ class _Window:
 
     @property
     def is_plain(self) -> bool:
-        return _is(self.padding, 0) and _is(self.dilation, 1)
+        return is_constant_size(self.padding, 0) and is_constant_size(self.dilation, 1)
 
 
 def _pool(
@@ -164,7 +169,11 @@ def _pool(
         if window.is_plain and export.selections.is_length_of(window.size, input, window.dim):
             reduce = torch.amax if kind == "max" else torch.sum if divisor else torch.mean
             input = reduce(input, window.dim, keepdim=True)
-        elif not (window.is_plain and _is(window.size, 1) and _is(window.stride, 1)):
+        elif not (
+            window.is_plain
+            and is_constant_size(window.size, 1)
+            and is_constant_size(window.stride, 1)
+        ):
             input = _pooled_along(input, window, kind, options)
     return input / divisor if divisor else input
 
@@ -174,7 +183,10 @@ def _with_empty_windows(input: Tensor, windows: list[_Window], options: dict[str
 
     A dilated window can step over a short axis. Its maximum is then finite in ONNX Runtime.
     """
-    reaches_input = all(_is(window.padding, 0) or _is(window.dilation, 1) for window in windows)
+    reaches_input = all(
+        is_constant_size(window.padding, 0) or is_constant_size(window.dilation, 1)
+        for window in windows
+    )
     if reaches_input or not input.is_floating_point():
         return NotImplemented
     pool = partial(getattr(functional, f"max_pool{len(windows)}d"), **options)
@@ -231,14 +243,6 @@ def _pooled_along(input: Tensor, window: _Window, kind: str, options: dict[str, 
         positions < end + window.padding if options.get("count_include_pad", True) else ~is_outside
     )
     return total / counted.to(input.dtype).sum(1).reshape(-1, *trailing)
-
-
-def _is(number: Any, constant: int) -> bool:
-    """Return whether the number is that constant.
-
-    A size is not compared, since that would put a condition on it.
-    """
-    return isinstance(number, int) and number == constant
 
 
 for _kind in _PARAMETERS:

@@ -59,7 +59,7 @@ class StandardRewrites:
         self._export = ExportInfo(
             "torchscript" if traced else "dynamo",
             opset,
-            _only_batch_varies(plan),
+            plan.only_batch_varies,
             Selections(any(axis.min == 0 for axis in plan.axes.values())),
             tuple(plan.axes.values()),
         )
@@ -147,8 +147,3 @@ class StandardRewrites:
         """
         self._log.used.append("activation checkpointing")
         return function(*args)
-
-
-def _only_batch_varies(plan: Plan) -> bool:
-    rest_is_fixed = all(isinstance(d, int) for shape in plan.declared_shapes() for d in shape[1:])
-    return rest_is_fixed and all(name.startswith("batch") for name in plan.axes)

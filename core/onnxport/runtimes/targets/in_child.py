@@ -50,7 +50,7 @@ _state: _State
 
 
 def load() -> None:
-    """Calling this imports the module, which is most of the time that a start takes."""
+    """Do nothing. The call imports this module, which is most of the time that a start takes."""
 
 
 def start(name: str, threads: int) -> TargetInfo:

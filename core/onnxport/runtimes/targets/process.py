@@ -10,21 +10,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxport._support import children, context
-from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
+from onnxport._support.resident import Resident
+from onnxport.runtimes.protocol import CannotLoad, as_inference_failure
 from onnxport.runtimes.targets import discovery
 from onnxport.spec import Array
 
 if TYPE_CHECKING:
     from onnxport.runtimes.targets.in_child import TargetInfo
 
-_WORKER = "onnxport.runtimes.targets.in_child"
+_IN_CHILD = "onnxport.runtimes.targets.in_child"
 """Named in a string, so that the parent can start the child before it imports onnx itself."""
 _TIME_LIMIT_SECONDS = 3600
 """For any one call. That may install a runtime, or build an engine."""
 
 
 class TargetProcess:
-    """Its child loads at once, and is made again after a crash."""
+    """A `Runtime` that runs a target in a child process.
+
+    The child begins its imports at once. After a crash, the next call gets a new child, which
+    starts the target and loads the file again.
+    """
 
     def __init__(self, name: str, threads: int = 0) -> None:
         self.name, self._threads = name, threads
@@ -32,22 +37,14 @@ class TargetProcess:
         """Set this before `activate`."""
         self._info: TargetInfo | None = None
         self._path: Path | None = None
-        self._child: children.Child | None = _new_child()
-
-    def _start(self) -> TargetInfo:
-        """The child does nothing before this call, so an install is never begun unannounced."""
-        child = self._child = self._child or _new_child()
-        try:
-            child.result(_TIME_LIMIT_SECONDS)
-            child.submit(partial(_in_child, "start", self.name, self._threads))
-            self._info = child.result(_TIME_LIMIT_SECONDS)
-        except (children.Crashed, children.TimedOut) as error:
-            raise discovery.broken(self.name, f"it {children.in_words(error)}.") from error
-        return self._info
+        self._started_in: children.Child | None = None
+        # As a job, the child takes an installer or a server with it when it is stopped.
+        self._process = Resident(partial(_in_child, "load"), is_job=True, on_message=_relay)
+        self._process.start()
 
     @property
     def info(self) -> TargetInfo:
-        """The first use starts the runtime, and raises `InputError` if that is missing."""
+        """What the target can do. The first use starts it, and raises `InputError` if it fails."""
         return self._info or self._start()
 
     @property
@@ -57,6 +54,8 @@ class TargetProcess:
     def activate(self, model: Path | bytes) -> None:
         assert isinstance(model, Path), "Targets only get files."
         self._path = model.absolute()
+        if not self._is_started:
+            self._start()
         try:
             self._call("activate", self._path, self.at_default_precision)
         except (children.Crashed, children.TimedOut) as error:
@@ -69,7 +68,7 @@ class TargetProcess:
         return self._on_active_file("time_calls", list(inputs), seconds, fewest)
 
     def deactivate(self) -> None:
-        if self._child:
+        if self._is_started:
             # A runtime that fails here is replaced, and the file is not to blame.
             try:
                 self._call("deactivate")
@@ -77,36 +76,36 @@ class TargetProcess:
                 self.stop()
 
     def stop(self) -> None:
-        if self._child:
-            self._child.stop()
-            self._child = None
+        self._process.stop()
+
+    @property
+    def _is_started(self) -> bool:
+        return self._process.serves_as(self._started_in)
+
+    def _start(self) -> TargetInfo:
+        """Start the target in the child. Only this call may install a runtime, and it says so."""
+        child = self._process.start()
+        try:
+            info: TargetInfo = self._call("start", self.name, self._threads)
+        except (children.Crashed, children.TimedOut) as error:
+            raise discovery.broken(self.name, f"it {children.in_words(error)}.") from error
+        self._info, self._started_in = info, child
+        return info
 
     def _on_active_file(self, function: str, *arguments: Any) -> Any:
         assert self._path is not None
-        try:
-            if self._child is None:
+        with as_inference_failure("it"):
+            if not self._is_started:
                 self.activate(self._path)
             return self._call(function, *arguments)
-        except (children.Crashed, children.TimedOut) as error:
-            raise InferenceFailed(f"it {children.in_words(error)}") from error
-        except CannotLoad as error:
-            raise InferenceFailed(error.message) from error
 
     def _call(self, function: str, *arguments: Any) -> Any:
-        if self._child is None or self._info is None:
-            self._start()
-        assert self._child is not None
-        try:
-            self._child.submit(partial(_in_child, function, *arguments))
-            return self._child.result(_TIME_LIMIT_SECONDS)
-        except (children.Crashed, children.TimedOut):
-            self.stop()
-            raise
+        return self._process.call(partial(_in_child, function, *arguments), _TIME_LIMIT_SECONDS)
 
 
 @contextmanager
 def starting(names: Sequence[str], threads: int = 0) -> Iterator[list[TargetProcess]]:
-    """Returns at once. The children load while the caller does other work."""
+    """Yield a process for each target, at once. They load while the caller does other work."""
     for name in names:
         discovery.parse(name)
     with ExitStack() as stack:
@@ -117,14 +116,8 @@ def starting(names: Sequence[str], threads: int = 0) -> Iterator[list[TargetProc
         yield targets
 
 
-def _new_child() -> children.Child:
-    # As a job, it takes an installer or a server with it when it is stopped.
-    load = partial(_in_child, "load")
-    return children.Child(load, fork=False, log=children.NOWHERE, is_job=True, on_message=_relay)
-
-
 def _in_child(function: str, *arguments: Any) -> Any:
-    return pkgutil.resolve_name(f"{_WORKER}:{function}")(*arguments)
+    return pkgutil.resolve_name(f"{_IN_CHILD}:{function}")(*arguments)
 
 
 def _relay(message: str) -> None:
