@@ -52,7 +52,7 @@ def export(
     progress: Progress | None = None,
     **options: Any,
 ) -> Result:
-    """Like `run`, for a model in memory, which is left as it was.
+    """Export a model in memory, verify the file and write it. The model is left as it was.
 
     `inputs` is one argument of `forward`, a tuple of them, a dict of them by name, or an `Inputs`.
     Arguments may nest in dicts, lists, tuples and dataclasses. Each tensor, array or `Input` in
@@ -86,7 +86,7 @@ def _recipe(plugin: str | Path, others: Sequence[str | Path], options: dict[str,
 
 
 def _in_memory(given: nn.Module | Model, inputs: Any) -> discovery.Plugin:
-    """The caller wrote no plugin, so these hooks raise only errors that do not speak of one."""
+    """Wrap a model and its inputs as a plugin, whose errors do not speak of a plugin."""
     model = given if isinstance(given, Model) else Model(given)
 
     @hookimpl

@@ -35,12 +35,15 @@ Words = Annotated[list[str], Flag("many")]
 
 
 class Options(BaseModel):
-    """Subclass this as `Options` in a plugin, and add fields.
+    """The options of a run. A plugin subclasses this as `Options`, and adds fields.
 
     To change a core default, declare the field again with the same type. `aliases` maps more
     flags to fields. Override `output_path` to derive the file's name.
 
-    Two optional class attributes shape `--help`. They are in capitals to stay clear of fields.
+    `--help` shows a plugin's first eight fields, each with the first sentence of its description,
+    and `--help-all` shows all.
+
+    Two optional class attributes shape the help. They are in capitals to stay clear of fields.
     """
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
@@ -190,7 +193,7 @@ class Options(BaseModel):
 
 
 def field_named(options: type[Options], key: object) -> str | None:
-    """The field that a flag's name or an alias stands for, with `-` or `_`."""
+    """Return the field that a flag's name or an alias stands for, with `-` or `_`, or None."""
     name = str(key).replace("-", "_")
     aliases = options.aliases.items()
     renamed = {flag.lstrip("-").replace("-", "_"): field for flag, field in aliases}
@@ -233,7 +236,7 @@ def _literal(value: Any) -> str:
 
 
 def value_types(annotation: Any) -> list[Any]:
-    """The innermost types of an annotation: `list[Path] | None` gives `Path` and `NoneType`."""
+    """Return an annotation's innermost types: `list[Path] | None` has `Path` and `NoneType`."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return value_types(arguments[0])

@@ -65,7 +65,7 @@ class PathInfo:
     """One path through the branches that became If nodes, and how it was checked."""
 
     decisions: list[str]
-    """Such as "net.py:12 is true"."""
+    """The outcome of each branch on the path, such as "net.py:12 is true"."""
     taken_by: int
     """How many of the probes take it by themselves."""
     forced_on: int
@@ -102,13 +102,13 @@ class AnswerCheck:
     tied: int = 0
     """On how many of those the answers differ by no more than rounding explains."""
     tied_share: float = 0.0
-    """The most of one answer that so differs, as of the elements of a mask."""
+    """The largest share of one answer, such as of a mask's elements, that differs in that way."""
     caveats: list[str] = field(default_factory=list)
     """Each way in which the check says less than it seems to."""
     not_checked: str = ""
-    """The reason, if none was checked."""
+    """Why no answer was checked, if none was."""
     tokens: int = 0
-    """How many generated ones were compared."""
+    """How many generated tokens were compared."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Score:
     same_neighbour: float | None = None
     """For embeddings, the share of samples whose nearest neighbour among the others stays."""
     raw_files: int | None = None
-    """How many there were, if the figure is about the answers to whole raw files."""
+    """The number of raw files, if the figure is about the answers to whole files."""
 
     @property
     def margin(self) -> float:
@@ -143,7 +143,7 @@ class TargetCheck:
 
     target: str
     runtime: str
-    """Its name, version and device."""
+    """The runtime's name, version and device."""
     verdict: Literal["verified", "approximation", "not run", "failed"]
     """"not run" means that only the graph's operators and types were checked."""
     reason: str = ""
@@ -159,7 +159,7 @@ class TargetCheck:
     gate: list[Score] = field(default_factory=list)
     """The figures of the fp16 or int8 file on this target."""
     speed: float | None = None
-    """As for a `Trial`."""
+    """The time of the float32 file on this target, over that of the fp16 or int8 file."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,7 @@ class Approximation:
 class LayerError:
     name: str
     error: float | None
-    """As a fraction of the layer's largest value. None if the file has no tensor of its shape."""
+    """The error over the layer's largest value. None if the file has no tensor of its shape."""
     diverges: bool
 
 
@@ -223,6 +223,8 @@ class Failure:
 
 @dataclass
 class Result:
+    """What a run or a verification found."""
+
     plugin: str
     path: Path | None = None
     verified: bool = False
@@ -237,19 +239,19 @@ class Result:
     nodes_after: int | None = None
     verification: Verification | None = None
     approximation: Approximation | None = None
-    """With one, `verified` is false, and `verification` is about the float32 graph behind it."""
+    """Set for fp16 and int8. `verified` is then false, and `verification` is about float32."""
     notices: list[str] = field(default_factory=list)
     failure: Failure | None = None
     seconds: float = 0.0
     answers: AnswerCheck | None = None
-    """None for a file that records no steps."""
+    """The check against the framework's own inference. None for a file that records no steps."""
     targets: list[TargetCheck] = field(default_factory=list)
     parts: dict[str, Result] = field(default_factory=dict)
     """For a model of several, the result of each. `path` is then their folder."""
     options: dict[str, Any] = field(default_factory=dict)
-    """As the user gave them. The file's record withholds most of their text."""
+    """The options as the user gave them. The file's record withholds most of their text."""
     weights: dict[str, Any] = field(default_factory=dict)
-    """Where they came from. The file's record withholds the names."""
+    """Where the weights came from. The file's record withholds the names."""
 
     @property
     def status(self) -> str:

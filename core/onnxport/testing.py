@@ -25,7 +25,7 @@ from onnxport.building.model.randomness import seeded
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.comparing.compare import TOLERANCE, Comparison
 from onnxport.errors import OnnxportError, brief, listing
-from onnxport.host.heavy_imports import heavy_imports_of
+from onnxport.host.discovery import heavy_imports_of
 from onnxport.host.host import Host
 from onnxport.host.usermodules import imports_restored
 from onnxport.options import Options
@@ -42,10 +42,11 @@ _IMPORT_SECONDS = 300
 def check_plugin(
     plugin: str | Path, *, with_plugins: Sequence[str | Path] = (), **options: Any
 ) -> Result:
-    """Raise `AssertionError` with the rule that is broken, or return the result of an export.
+    """Check a plugin against the rules of the hooks, and return the result of an export with it.
 
-    It takes the arguments of `onnxport.run`, and writes into a temporary folder. Check a plugin
-    that is no adapter by naming it in `with_plugins`.
+    It takes the arguments of `onnxport.run`, writes into a temporary folder, and raises
+    `AssertionError` with the rule that is broken. To check a plugin that builds no model, name it
+    in `with_plugins`.
     """
     try:
         host = Host.load(plugin, with_plugins)
@@ -104,7 +105,10 @@ def _require_quick_import(name: str) -> None:
 
 
 def _require_inputs_follow(model: PreparedModel, host: Host, options: Options) -> None:
-    """`draw` itself refuses a sampler that returns another shape than it was asked for."""
+    """Check that the inputs depend on the seed alone, and that their shapes are stable.
+
+    `draw` itself refuses a sampler that returns another shape than it was asked for.
+    """
     plan, usual = model.plan, model.sizes
     for sizes in [
         usual,
@@ -170,7 +174,7 @@ def _require_harmless_patch(model: PreparedModel, options: Options, store: Array
 
 
 def _code(model: PreparedModel) -> dict[str, object]:
-    """The functions and methods of torch, and of the packages that the model's layers are from."""
+    """Return the functions and methods of torch and of the packages of the model's layers."""
     kinds = {kind for module in model.program.modules() for kind in type(module).__mro__}
     roots = {"torch", *(kind.__module__.partition(".")[0] for kind in kinds)}
     modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] in roots]

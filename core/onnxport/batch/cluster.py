@@ -82,7 +82,7 @@ def _outcomes(
 
 
 def _has_workers(client: Client) -> bool:
-    """Ask the scheduler, which also shows that it is alive. Raises OSError if it is not."""
+    """Ask the scheduler whether it has workers. Raise OSError if it does not answer."""
     if client.status != "running" or (scheduler := client.scheduler) is None:
         raise ConnectionError(f"The client is {client.status}.")
     return bool(client.sync(scheduler.ncores, callback_timeout=REPLY_SECONDS))
@@ -98,7 +98,7 @@ def _outcome(client: Client, name: str, future: Future[Outcome]) -> Outcome:
 
 
 def _work(job: Job, limits: Limits, version: str) -> Outcome:
-    """Runs on a worker. That has threads, so the job's process is spawned and not forked."""
+    """Run a job on a Dask worker. That has threads, so the job's process is not forked."""
     if version != __version__:
         return Outcome(job.name, "failed", f"A worker has onnxport {__version__}, not {version}.")
     if not job.folder.is_dir():

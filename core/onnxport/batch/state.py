@@ -46,7 +46,7 @@ def _ignored_file_test() -> Callable[[str], bool]:
 
 
 def imported() -> set[Path]:
-    """Code outside the installed packages. Some of it was imported before the job was forked."""
+    """Return the imported files outside installed packages, also those from before the fork."""
     files = (
         getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
     )
@@ -102,7 +102,7 @@ def record(job: Job, outcome: Outcome, read: Iterable[Path], made: Iterable[Path
 
 
 def unchanged(job: Job) -> Outcome | None:
-    """The recorded outcome, if the job's options, packages and files are all still the same."""
+    """Return the recorded outcome, if the job's options, packages and files are unchanged."""
     try:
         entry = json.loads(job.state.read_bytes())
         if entry["format"] != FORMAT_VERSION or entry["key"] != _key(job):
@@ -122,7 +122,7 @@ def _key(job: Job) -> str:
 
 @cache
 def _versions() -> list[str]:
-    """The versions of Python and of every installed package, as any could affect the export."""
+    """Return the versions of Python and of all packages, as any could affect the export."""
     # setuptools puts its own copies of packages on the path, but only in a process that imports it.
     installed = distributions(path=[entry for entry in sys.path if Path(entry).name != "_vendor"])
     return sorted({sys.version, *(f"{found.name} {found.version}" for found in installed)})
@@ -149,7 +149,7 @@ def _status(path: Path) -> dict[str, Any]:
 
 
 def _is_same(path: Path, before: dict[str, Any] | None) -> bool:
-    """The same size and times save hashing. A file that was only touched still has its hash."""
+    """Return whether a file is unchanged. It is hashed only if its size or times differ."""
     if before and path.is_file() and _status(path).items() <= before.items():
         return True
     return (_fingerprint(path) or {}).get("sha256") == (before or {}).get("sha256")

@@ -36,7 +36,10 @@ class Zoo:
 
 
 def read(path: Path) -> Zoo:
-    """A mistake in the file's structure raises. A missing plugin or bad value fails one model."""
+    """Read a zoo into a job for each model.
+
+    A mistake in the file's structure raises. A missing plugin or a bad value fails only its model.
+    """
     path = path.resolve() if path.is_symlink() else path
     document = read_mapping(path, strict=True)
     recipe.require_format(path, document)
@@ -72,7 +75,7 @@ def _place(path: Path, entry: Any) -> str:
 
 
 def _expanded(path: Path, defaults: Mapping[str, Any], entry: Any) -> Iterator[tuple[str, Recipe]]:
-    """The name and recipe of each model that one entry stands for."""
+    """Yield the name and recipe of each model that one entry stands for."""
     entry = {"recipe": entry} if isinstance(entry, str) else entry
     if not isinstance(entry, dict):
         raise InputError(

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxport._support.files import ownership, writing
-from onnxport.batch import cluster, formats, local, state, zoo
-from onnxport.batch.job import Job, Limits, Outcome
+from onnxport.batch import cluster, local, state, zoo
+from onnxport.batch.job import Job, Limits, Outcome, as_json, as_junit
 from onnxport.cli.display import Board, board
 from onnxport.cli.tables import print_table
 from onnxport.report.text import one_line, printable
@@ -62,7 +62,7 @@ def run_batch(path: Path, settings: Settings) -> int:
         print(f"\nError: {printable(str(cluster_error))}", file=sys.stderr)
     if settings.junit:
         with writing.replacing(settings.junit) as stream:
-            stream.write(formats.as_junit(path.stem, outcomes).encode())
+            stream.write(as_junit(path.stem, outcomes).encode())
     if is_interrupted:
         return 130
     return 0 if all(outcome.is_good for outcome in outcomes) else 1
@@ -81,7 +81,7 @@ def _outcomes(
 
 def _show(outcomes: list[Outcome], settings: Settings) -> None:
     if settings.as_json:
-        print(formats.as_json(outcomes))
+        print(as_json(outcomes))
     elif not settings.quiet:
         print_table(["model", "outcome", "seconds", "file"], list(map(_row, outcomes)), numbers=[2])
         counts = Counter("unchanged" if o.unchanged else o.status for o in outcomes)

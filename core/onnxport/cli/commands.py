@@ -49,7 +49,7 @@ def plugin_command(name: str, arguments: list[str]) -> PluginCommand:
         given = {key: values[key] for key in options_class.model_fields}
         wanted = chosen.overridden_by(recipe.from_arguments(None, None, (), given))
         if name == "bench":
-            from onnxport.cli.timings import bench
+            from onnxport.cli.bench import bench
 
             options = options_class._parse(wanted.values(options_class))
             return bench(files, host, options, wanted.folder, values)
@@ -78,8 +78,7 @@ def _starts_with_recipe(arguments: list[str]) -> bool:
 
 
 def _export_or_verify(wanted: recipe.Recipe, host: Host, values: dict[str, Any]) -> None:
-    from onnxport.cli.display import displayed
-    from onnxport.cli.summary import show_result
+    from onnxport.cli.display import displayed, show_result
     from onnxport.pipeline.runs import run_recipe
     from onnxport.pipeline.time_limit import run_within
 

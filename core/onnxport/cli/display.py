@@ -1,9 +1,11 @@
-"""Progress on stderr: a live line on a terminal, and plain lines elsewhere."""
+"""What a run shows: its progress on stderr, live on a terminal, and its summary or error."""
 
 from __future__ import annotations
 
+import json
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,14 +20,17 @@ from onnxport._support.context import Announcement, Setback
 from onnxport._support.quiet import output_sent_to
 from onnxport._support.ticker import repeating
 from onnxport.cli.streams import open_output
-from onnxport.report.text import one_line, printable
+from onnxport.errors import OnnxportError
+from onnxport.report.saving import failure_of
+from onnxport.report.text import VERDICTS, one_line, printable, rows_of, target_rows
+from onnxport.result import Result
 
 _SECONDS_PER_FRAME = 0.1
 
 
 @contextmanager
 def _own_stderr(verbose: bool) -> Iterator[IO[str]]:
-    """A private copy of stderr. All other output is hidden, or with `verbose` sent to stderr."""
+    """Yield a private copy of stderr. Other output is hidden, or with `verbose` goes to stderr."""
     with (
         open_output(os.dup(2)) as stream,
         output_sent_to(sys.stderr if verbose else None),
@@ -39,7 +44,7 @@ def _console(stream: IO[str]) -> Console:
 
 @contextmanager
 def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None]]:
-    """Yields the function that shows each step of one run."""
+    """Yield the function that shows each step of one run."""
     with ExitStack() as stack:
         stream = stack.enter_context(_own_stderr(verbose))
         if quiet:
@@ -80,7 +85,7 @@ def _show_step(live: Progress, task: TaskID, step: str) -> None:
 
 
 class Board:
-    """For a batch: a line for each finished job, and on a terminal one for each running job."""
+    """A batch's progress: a line for each finished job, and on a terminal each running one."""
 
     def __init__(self, stream: IO[str] | None, live: Live | None) -> None:
         self.stream, self.live = stream, live
@@ -117,3 +122,29 @@ def board(quiet: bool) -> Iterator[Board]:
             )
             stack.enter_context(live)
         yield Board(None if quiet else stream, live)
+
+
+def show_result(result: Result, as_json: bool, quiet: bool) -> None:
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2))
+    elif not quiet:
+        verdict = VERDICTS[result.status], "bold green" if result.verified else "bold yellow"
+        console = Console(soft_wrap=True)
+        console.print(Text.assemble(verdict, printable(f" {result.path}")))
+        for label, text in rows_of(result):
+            console.print(Text.assemble((f"  {label:9}", "dim"), printable(text)))
+
+
+def show_error(error: OnnxportError, as_json: bool, verbose: bool) -> None:
+    if verbose:
+        traceback.print_exception(error)
+    console = Console(stderr=True, soft_wrap=True)
+    console.print(Text.assemble(("Error: ", "bold red"), printable(str(error))))
+    result = error.result or Result("", failure=failure_of(error))
+    unharmed = [check for check in result.targets if check.verdict != "failed"]
+    for _, text in target_rows(unharmed, result.approximation):
+        console.print(Text.assemble(("Target ", "dim"), text))
+    for notice in result.notices:
+        console.print(Text.assemble(("Note: ", "dim"), printable(notice)))
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2))

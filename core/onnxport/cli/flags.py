@@ -16,14 +16,14 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 
 
 def flags_of(options: type[Options], name: str) -> list[str]:
-    """Every spelling of a field's flag."""
+    """Return every spelling of a field's flag."""
     short = ["-o"] if name == "output" else []
     aliases = [flag.replace("_", "-") for flag, field in options.aliases.items() if field == name]
     return [*short, flag_of(name), *aliases]
 
 
 def parameters(options: type[Options]) -> list[inspect.Parameter]:
-    """Typer only splits the line. Values stay text, or None, for pydantic to validate."""
+    """Return a typer parameter for each field. Values stay text, for pydantic to validate."""
     return [_parameter(options, name) for name in options.model_fields]
 
 
@@ -45,7 +45,7 @@ def negated(flag: str) -> str:
 
 
 def values_of(arguments: Sequence[str], flag: str) -> list[str]:
-    """The values of one flag, read before the other flags are known."""
+    """Return the values of one flag, read before the other flags are known."""
     words = []
     for word in arguments:
         words += word.split("=", 1) if word.startswith("--") else [word]

@@ -72,7 +72,7 @@ def _record_rows(record: Record, is_changed: bool) -> list[tuple[str, str]]:
 
 
 def _checkpoint_texts(checkpoints: object) -> list[str]:
-    """Anyone can edit a record, so this may hold anything."""
+    """Describe each checkpoint. Anyone can edit a record, so the value may be of any type."""
     entries = checkpoints if isinstance(checkpoints, list) else []
     return [
         ", ".join(f"{key} {value}" for key, value in _shown(entry))

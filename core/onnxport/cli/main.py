@@ -1,4 +1,4 @@
-"""The `onnxport` command."""
+"""The `onnxport` command. Each subcommand imports its work only when it runs."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
-from onnxport.cli import plain
 from onnxport.errors import InputError, OnnxportError
 from onnxport.version import __version__
 
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 _PLUGIN_COMMANDS = {
     "run": "Export a model, verify the file and write it.",
     "verify": "Compare an ONNX file, made by any tool, with its model.",
@@ -22,7 +24,10 @@ _PLUGIN_COMMANDS = {
 
 
 def build_app(arguments: Sequence[str]) -> tuple[typer.Typer, list[str]]:
-    """The flags of some commands depend on the plugin, so the app is built for each line."""
+    """Return the app for one command line, and that line in a form that typer can parse.
+
+    The flags of some commands depend on the plugin, so the app is built anew for each line.
+    """
     app = typer.Typer(
         help="Turn a trained PyTorch model into an ONNX file that you can trust.",
         no_args_is_help=True,
@@ -42,13 +47,13 @@ def build_app(arguments: Sequence[str]) -> tuple[typer.Typer, list[str]]:
             app.command(name, help=summary, cls=built.command_class)(built.function)
         else:
             app.command(name, help=summary)(_placeholder)
-    for command in plain.COMMANDS:
+    for command in (batch, inspect, plugins, doctor, new_plugin):
         app.command()(command)
     return app, line
 
 
 def _root(
-    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+    version: Annotated[bool, Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
     if version:
         print(f"onnxport {__version__}")
@@ -56,7 +61,7 @@ def _root(
 
 
 def _placeholder() -> None:
-    """Stands for a command that is only listed in `onnxport --help`."""
+    """Stand for a command that is only listed in `onnxport --help`."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -67,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             with _unencodable_names_explained():
                 app(rewritten, prog_name="onnxport")
         except OnnxportError as error:
-            from onnxport.cli.summary import show_error
+            from onnxport.cli.display import show_error
 
             show_error(error, "--json" in line, verbose=bool({"-v", "--verbose"} & set(line)))
             sys.exit(error.exit_code)
@@ -112,3 +117,68 @@ def _signals_as_interrupts() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def batch(
+    zoo: Annotated[Path, Argument(metavar="ZOO.yaml")],
+    jobs: Annotated[int, Option("--jobs", "-j", min=1, metavar="N", help="Models at a time.")] = 1,
+    timeout: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="The time limit for each model.")
+    ] = None,
+    memory: Annotated[
+        float | None, Option(min=0, metavar="GB", help="The memory limit for each model.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Export unchanged models too.")] = False,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Use a Dask cluster.")] = None,
+    junit: Annotated[Path | None, Option(metavar="PATH", help="Also write JUnit XML.")] = None,
+    as_json: AsJson = False,
+    quiet: Annotated[bool, Option("-q", "--quiet", help="Print errors only.")] = False,
+) -> None:
+    """Export the models of a YAML file, each in its own process."""
+    from onnxport.batch.job import Limits
+    from onnxport.cli.batch import Settings, run_batch
+
+    limits = Limits(timeout, memory and memory * 1e9)
+    raise typer.Exit(
+        run_batch(zoo, Settings(jobs, limits, force, scheduler, junit, as_json, quiet))
+    )
+
+
+def inspect(file: Annotated[Path, Argument(metavar="FILE")], as_json: AsJson = False) -> None:
+    """Show an ONNX file's inputs, outputs, operators and metadata."""
+    from onnxport.cli.inspection import show_file
+
+    show_file(file, as_json)
+
+
+def plugins() -> None:
+    """List the installed plugins."""
+    from onnxport.cli.tables import list_plugins
+
+    list_plugins()
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Check the libraries, the providers and each plugin's framework."""
+    from onnxport.cli.tables import show_health
+
+    raise typer.Exit(show_health(as_json))
+
+
+def new_plugin(
+    name: Annotated[str, Argument(metavar="NAME")],
+    folder: Annotated[Path | None, Option(metavar="PATH", help="Default: onnxport-NAME.")] = None,
+) -> None:
+    """Write a plugin package to start from."""
+    import shlex
+
+    from onnxport.tools.new_plugin import write_plugin
+
+    written = shlex.quote(str(write_plugin(name, folder)))
+    print(
+        f"Wrote {written}. Next:\n\n"
+        f"    cd {written}\n"
+        "    pip install -e '.[test]'\n"
+        f"    onnxport run --plugin {name} --random-weights\n"
+        "    pytest"
+    )

@@ -1,4 +1,4 @@
-"""The command as a whole process, which unlike a library may tune the interpreter."""
+"""The entry point of the `onnxport` program, which unlike a library may tune the interpreter."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def console() -> None:
 
 
 def _log_frameworks_to_stderr() -> None:
-    """Plugins pass their framework's log to this logger. A run hides stderr unless given `-v`."""
+    """Send the log that plugins pass on to stderr, which a run hides unless given `-v`."""
     logger = logging.getLogger("onnxport.frameworks")
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.StreamHandler())

@@ -14,7 +14,7 @@ _READER_IS_GONE = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (e
 
 
 def open_output(descriptor: int, encoding: str | None = None, closefd: bool = True) -> TextIO:
-    """A text stream that takes any character, and drops its output once nobody reads it.
+    """Open a text stream that takes any character, and drops its output once nobody reads it.
 
     Without this, `onnxport run ... | head -1` would exit with 1 although the file was written.
     Catching `BrokenPipeError` further up is too late, since rich and typer each exit on it.
@@ -34,6 +34,7 @@ class _PipeTolerantFile(io.FileIO):
 
 
 def standard_stream(descriptor: int, stream: TextIO | None) -> TextIO:
+    """Return a replacement for stdout or stderr that works even if it is closed or unread."""
     if stream is None or _has_no_reader(descriptor):
         # Child processes and C++ code write to the descriptor directly, so it must be usable too.
         null = os.open(os.devnull, os.O_WRONLY)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points, requires
 from pathlib import Path
@@ -16,6 +17,7 @@ from onnxport.host.usermodules import imports_restored
 from onnxport.version import API_VERSION, __version__
 
 GROUP = "onnxport.plugins"
+_HEAVY_MODULES = {"torch", "onnx", "onnxruntime", "tensorflow", "jax"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Plugin:
 
     @property
     def reference(self) -> str:
-        """What `--plugin` takes to find it again."""
+        """The name or path with which `--plugin` finds this plugin again."""
         return os.path.relpath(str(self.module.__file__)) if self.folder else self.name
 
 
@@ -49,6 +51,12 @@ def load(name: str) -> Plugin:
             "Install a newer onnxport." if is_later else "Install a newer version of the plugin.",
         )
     return plugin
+
+
+def heavy_imports_of(name: str) -> list[str]:
+    """Load a plugin, and return the slow libraries that came with it. Call it in a new process."""
+    load(name)
+    return sorted(_HEAVY_MODULES & sys.modules.keys())
 
 
 def _from_file(path: Path) -> Plugin:
@@ -96,7 +104,7 @@ def _unknown(name: str) -> InputError:
 
 
 def _shipped() -> list[str]:
-    """The project's own plugins, which are listed as extras of its distribution."""
+    """Return the project's own plugins, which are listed as extras of its distribution."""
     lines = requires("onnxport") or []
     names = (line.split(";")[0].strip() for line in lines if line.startswith("onnxport-"))
     return [name.removeprefix("onnxport-") for name in names]

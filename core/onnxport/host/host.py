@@ -1,4 +1,4 @@
-"""The plugins of one run: one typed method per hook."""
+"""The plugins of one run, with their merged options and one typed method for each hook."""
 
 from __future__ import annotations
 
@@ -9,24 +9,34 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxport.errors import InputError
+from onnxport.errors import InputError, did_you_mean
 from onnxport.host import discovery
-from onnxport.host.calling import HookCall, wrong_type
 from onnxport.host.discovery import Plugin
-from onnxport.host.implementations import ADAPTER_HOOKS, Implementation, find_implementations
-from onnxport.host.merging import merged_options
-from onnxport.options import Options
+from onnxport.host.hooks import (
+    ADAPTER_HOOKS,
+    HookCall,
+    Implementation,
+    find_implementations,
+    wrong_type,
+)
+from onnxport.options import Options, flag_of
 from onnxport.spec import Model, Reference
 
 if TYPE_CHECKING:
     from onnx import ModelProto
     from torch import nn
 
+_COMMAND_FLAGS = (
+    *("--plugin", "--with", "--recipe", "--json", "--quiet", "--verbose", "--timeout"),
+    *("--help", "--help-all", "-q", "-v", "-o"),
+)
 CONSTANTS = (int, float, str, type(None))
 """Values that can hold no input."""
 
 
 class Host:
+    """The adapter of a run, which builds the model, and the plugins that `--with` adds."""
+
     def __init__(self, adapter: Plugin, others: Sequence[Plugin] = ()) -> None:
         self.adapter = adapter
         self.plugins = [adapter, *others]
@@ -52,9 +62,9 @@ class Host:
                     )
         self.options_class = merged_options(self.plugins)
         self.parts: Sequence[str] = ()
-        """Those of a model that has several, once `with_parts` has asked."""
+        """The names of the model's parts, if it has several. `with_parts` sets them."""
         self.part: str | None = None
-        """The one that `build_model` gives."""
+        """The name of the part that `build_model` builds."""
 
     @classmethod
     def load(cls, adapter: str | Path, others: Sequence[str | Path] = ()) -> Host:
@@ -62,13 +72,14 @@ class Host:
 
     @property
     def folders(self) -> list[Path]:
-        """The folders of plugins that are plain files, whose hooks may import their siblings."""
+        """The folders of the plugins that are plain files. Their hooks may import from there."""
         return [plugin.folder for plugin in self.plugins if plugin.folder]
 
     def implements(self, hook: str) -> bool:
         return bool(self._of(hook))
 
     def with_parts(self, options: Options) -> Host:
+        """Return a copy that knows the model's parts, from the `list_parts` hook."""
         # The runner imports NumPy, which `onnxport run --help` must not.
         from onnxport._runner.parts import is_valid_name
 
@@ -145,8 +156,54 @@ class Host:
 
 
 def implementations(plugin: Plugin) -> set[str]:
-    """The hooks that a plugin implements, not counting those that it only wraps.
+    """Return the names of the hooks that a plugin implements, less those that it only wraps.
 
-    Raises `InputError` if any of them does not fit its specification.
+    Raise `InputError` if any of them does not fit its specification.
     """
     return {found.hook for found in find_implementations(plugin) if not found.is_wrapper}
+
+
+def merged_options(plugins: Sequence[Plugin]) -> type[Options]:
+    """Return one class with the options of all plugins. Raise `InputError` if two flags clash."""
+    owners = dict.fromkeys([*_COMMAND_FLAGS, *map(flag_of, Options.model_fields)], "the core")
+    classes: list[type[Options]] = []
+    aliases: dict[str, str] = {}
+    for plugin in plugins:
+        declared = getattr(plugin.module, "Options", Options)
+        if not (isinstance(declared, type) and issubclass(declared, Options)):
+            raise InputError(
+                f"Options of the plugin {plugin.name} does not extend onnxport.Options.",
+                "Declare it as `class Options(onnxport.Options)`.",
+            )
+        if declared is Options:
+            continue
+        for flag, name in declared.aliases.items():
+            if name not in declared.model_fields:
+                raise InputError(
+                    f"The alias {flag} of the plugin {plugin.name} stands for no option: {name}.",
+                    f"{did_you_mean(name, declared.model_fields)}Map it to the name of a field.",
+                )
+        for flag in _new_flags(declared):
+            if flag in owners:
+                raise InputError(
+                    f"The option {flag} of the plugin {plugin.name} clashes with {owners[flag]}.",
+                    "Rename it in the plugin's Options. To change only the default of a core "
+                    "option, keep that field's type.",
+                )
+            owners[flag] = f"the plugin {plugin.name}"
+        classes.append(declared)
+        aliases |= declared.aliases
+    if len(classes) < 2:
+        return classes[0] if classes else Options
+    return type("Options", tuple(classes), {"aliases": aliases, "__module__": __name__})
+
+
+def _new_flags(declared: type[Options]) -> list[str]:
+    """Return the flags that a plugin adds, as opposed to core ones that it declares again."""
+    core = Options.model_fields
+    names = [
+        name
+        for name, field in declared.model_fields.items()
+        if name not in core or field.annotation != core[name].annotation
+    ]
+    return [*map(flag_of, names), *(flag.replace("_", "-") for flag in declared.aliases)]

@@ -62,7 +62,7 @@ def import_code(source: str | Path) -> ModuleType:
 
 
 def _notice_if_outdated(module: ModuleType) -> None:
-    """A module that the caller imported is never unloaded, so an edit to it has no effect."""
+    """Give a notice if the module was edited after the caller imported it, and so is stale."""
     file, spec = getattr(module, "__file__", None), getattr(module, "__spec__", None)
     if not file or Path(file).suffix != ".py":
         return

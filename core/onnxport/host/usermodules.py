@@ -34,7 +34,10 @@ class _KeptModules:
     sources: dict[Path, bytes] = field(default_factory=dict)
 
     def unload_if_stale(self) -> None:
-        """All or none, since an unchanged module may hold a class from an edited one."""
+        """Unload the modules if one was edited, or the working directory has changed.
+
+        All go together, since an unchanged module may hold a class from an edited one.
+        """
         is_edited = any(read_source(path) != source for path, source in self.sources.items())
         if is_edited or self.working_directory != Path.cwd():
             _unload([name for name, old in self.modules.items() if sys.modules.get(name) is old])
@@ -88,9 +91,10 @@ def read_source(path: Path) -> bytes:
 
 
 def without_undecodable_bytes(name: str) -> str:
-    """Under an ASCII locale, a file name with an accent holds characters that are not valid UTF-8.
+    """Replace the characters of a name that are not valid UTF-8.
 
-    The exporters pass the names of modules and source files to C++ code, which rejects those.
+    Under an ASCII locale, a file name with an accent has such characters. The exporters pass the
+    names of modules and source files to C++ code, which rejects them.
     """
     return re.sub("[\udc80-\udcff]", "_", name)
 
@@ -159,7 +163,7 @@ def _is_from(name: str, folders: set[Path]) -> bool:
 
 
 def _is_installed(package: str, folder: Path) -> bool:
-    """Whether an installer put it there. `pip install --target` does that in any folder."""
+    """Return whether an installer put a package there, as `pip --target` can in any folder."""
     site_folders = [*site.getsitepackages(), site.getusersitepackages()]
     if package == "onnxport" or folder.resolve() in {Path(at).resolve() for at in site_folders}:
         return True
@@ -171,7 +175,7 @@ def _is_installed(package: str, folder: Path) -> bool:
 
 
 def _folder_of(module: ModuleType | None) -> Path | None:
-    """The entry of `sys.path` in which a top-level module was found."""
+    """Return the entry of `sys.path` in which a top-level module was found."""
     attributes = getattr(module, "__dict__", {})
     try:
         location = next(iter(attributes.get("__path__") or []), None) or attributes.get("__file__")

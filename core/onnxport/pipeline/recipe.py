@@ -50,11 +50,11 @@ class Recipe:
     """A later layer overrides an earlier one."""
 
     def with_defaults(self, defaults: Recipe) -> Recipe:
-        """This recipe on top of `defaults`. The result runs in this recipe's folder."""
+        """Return this recipe on top of `defaults`. The result runs in this recipe's folder."""
         return defaults._moved_to(self.folder).overridden_by(self)
 
     def overridden_by(self, later: Recipe) -> Recipe:
-        """`later` on top of this recipe. The result runs in this recipe's folder."""
+        """Return `later` on top of this recipe. The result runs in this recipe's folder."""
         later = later._moved_to(self.folder)
         others = dict.fromkeys([*self.with_plugins, *later.with_plugins])
         layers = [*self.layers, *later.layers]
@@ -109,7 +109,7 @@ def read(path: Path) -> Recipe:
 def from_arguments(
     file: Path | None, plugin: str | None, others: Sequence[str], options: Mapping[str, Any]
 ) -> Recipe:
-    """What the user gave as flags or keywords, on top of a recipe if they named one."""
+    """Make a recipe of the user's flags or keywords, on top of the recipe in `file` if any."""
     given = {key: value for key, value in options.items() if value is not None}
     own = Recipe(Path.cwd(), plugin, others, [Values(given, Path.cwd())])
     return read(file).overridden_by(own) if file else own
@@ -140,7 +140,7 @@ def _with_current_names(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def place(path: Path | None, mapping: Mapping[str, Any], key: object) -> str:
-    """The start of a message about a key, such as "zoo.yaml, line 8: "."""
+    """Return the start of a message about a key, such as "zoo.yaml, line 8: "."""
     if path is None:
         return ""
     line = getattr(mapping, "lines", {}).get(str(key))
@@ -167,7 +167,7 @@ def require_keys(path: Path, entry: Mapping[str, Any], known: Collection[str]) -
 
 
 def expect(path: Path, entry: Mapping[str, Any], key: str, kind: Any, what: str) -> Any:
-    """The value of an optional key, which must be of type `kind`. `what` describes that type."""
+    """Return the value of an optional key. It must be of type `kind`, which `what` describes."""
     if (value := entry.get(key)) is not None and not isinstance(value, kind):
         raise InputError(f"{place(path, entry, key)}{key} must hold {what}.")
     return value
@@ -210,7 +210,11 @@ def text_of(path: Path, host: Host, options: Options) -> str:
 
 
 def _joined(options: type[Options], name: str, earlier: Any, later: Any) -> Any:
-    """`later` replaces `earlier`, but a plugin's KEY=VALUE lists are joined to override one key."""
+    """Return the value of an option that two layers set.
+
+    `later` replaces `earlier`, but a plugin's KEY=VALUE lists are joined
+    so that one key can be changed alone.
+    """
     if not earlier or not later or name in Options.model_fields:
         return later
     parts = [as_typed(options, name, value) for value in (earlier, later)]

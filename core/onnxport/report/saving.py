@@ -35,7 +35,10 @@ def save_report(
     pictures: Sequence[Picture],
     files_read: Iterable[Path],
 ) -> Result:
-    """Returns the result as it was saved, which names the file of a mismatch's inputs."""
+    """Write the report, and beside it the inputs on which the file was wrong, if any.
+
+    Return the result as it was saved, which names the file of those inputs.
+    """
     if (
         isinstance(error, Mismatch)
         and result.failure

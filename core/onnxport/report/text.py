@@ -32,16 +32,17 @@ _FASTER = 1.1
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, since names come from models and files."""
+    """Escape control characters, since names come from models and files."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def one_line(text: str) -> str:
-    """Also escapes line breaks, with which a name could fake a line of the summary."""
+    """Escape control characters and line breaks, with which a name could fake a summary line."""
     return printable(text).replace("\n", "\\n")
 
 
 def rows_of(result: Result) -> list[tuple[str, str]]:
+    """Return the lines of a run's summary, each as a label and a text."""
     rows = [] if result.parts else _file_rows(result)
     for name, part in result.parts.items():
         rows += [("part", one_line(name)), *_file_rows(part)]
@@ -50,7 +51,7 @@ def rows_of(result: Result) -> list[tuple[str, str]]:
 
 
 def tensor_rows(label: str, infos: list[TensorInfo]) -> list[tuple[str, str]]:
-    """Numbered tensors that are alike, such as those of a cache, share a row."""
+    """Return a row for each tensor. Numbered ones that are alike, as in a cache, share one."""
 
     def kind(info: TensorInfo) -> tuple[object, ...]:
         return re.split(r"\d", info.name)[0], info.dtype, info.shape, info.range
@@ -205,7 +206,7 @@ def axis_text(axis: AxisInfo) -> str:
 
 
 def _runs(sizes: list[int]) -> str:
-    """Writes consecutive sizes as `1-17`, and shortens a long list."""
+    """Write consecutive sizes as `1-17`, and shorten a long list."""
     groups = itertools.groupby(enumerate(sizes), lambda item: item[1] - item[0])
     runs = [[size for _, size in group] for _, group in groups]
     words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]

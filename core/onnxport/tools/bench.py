@@ -68,14 +68,14 @@ class _Runner:
     size_bytes: int
     plan: Plan
     prepare: Callable[[dict[str, int], int, ExitStack], Timer]
-    """From sizes and a number of threads. What it starts lasts until the stack is closed."""
+    """Makes a timer for these sizes and threads. What it starts lasts until the stack is closed."""
     target: str = ""
 
 
 def measure(
     files: Sequence[Path], host: Host | None, options: Options, folder: Path, settings: Settings
 ) -> list[Row]:
-    """The model is built in `folder`."""
+    """Time each file, and the model if there is a `host`, which builds it in `folder`."""
     provider = provider_named(options.provider)
     for name in options.target:
         discovery.parse(name)
@@ -109,7 +109,7 @@ def measure(
 def _rows(
     runners: list[_Runner], batch: int, threads: int, axes: dict[str, int], seconds: float
 ) -> Iterator[Row]:
-    """The runners take turns, so that a busy moment does not fall on one of them."""
+    """Time the runners in turns, so that a busy moment does not fall on one of them."""
     context.progress(f"Timing a batch of {batch} on {threads} threads")
     sizes = [_sizes(runner, batch, axes) for runner in runners]
     times: list[list[float]] = [[] for _ in runners]
@@ -128,7 +128,7 @@ def _rows(
 
 
 def _sizes(runner: _Runner, batch: int, axes: dict[str, int]) -> dict[str, int]:
-    """A file with a fixed batch is timed at that."""
+    """Return the size at which to time each dynamic axis. A fixed batch stays as it is."""
     first = next(iter(runner.plan.declared_shapes()[0]), None)
     sizes = {name: batch if name == first else axes.get(name, 0) for name in runner.plan.axes}
     if unknown := [f"{name}=N" for name, size in sizes.items() if not size]:
@@ -155,7 +155,7 @@ def _warm(runner: _Runner, sizes: dict[str, int], threads: int, stack: ExitStack
 
 
 def _file(path: Path, provider: str, options: Options) -> list[_Runner]:
-    """In the installed ONNX Runtime, and on each target."""
+    """Return a file's runners: the installed ONNX Runtime, and each target."""
     model = opening.open_file(path)
     record = metadata.recorded(model)
     inputs, usual = {}, record.traced_sizes if record else {}
@@ -191,8 +191,8 @@ def _file(path: Path, provider: str, options: Options) -> list[_Runner]:
         return partial(target.time_calls, draw(plan, sizes, (options.seed,)))
 
     plain = _Runner(str(path), store.size_of(path, model), plan, in_onnx_runtime)
-    targets = options.target
-    return [plain, *(replace(plain, prepare=partial(on_target, n), target=n) for n in targets)]
+    others = [replace(plain, prepare=partial(on_target, n), target=n) for n in options.target]
+    return [plain, *others]
 
 
 def _model(model: PreparedModel, stack: ExitStack) -> _Runner:

@@ -32,7 +32,7 @@ class Inspection:
     code: str
     format: int = FORMAT_VERSION
     steps: list[str] = field(default_factory=list)
-    """In words. The metadata has them as data."""
+    """The steps in words. The metadata has them as data."""
     runner_code: str | None = None
     """Python that runs a raw file, if the steps allow that."""
     is_changed: bool = False
@@ -105,7 +105,7 @@ def _runner_code(path: Path, entries: list[object]) -> str | None:
 
 
 def _code(path: Path, inputs: list[TensorInfo], sizes: dict[str, int]) -> str:
-    """Python that runs the file. Names are quoted with `ascii`, so they cannot inject code."""
+    """Return Python that runs the file. Names are quoted, so that they cannot inject code."""
     lines = [
         "import numpy as np",
         "import onnxruntime",

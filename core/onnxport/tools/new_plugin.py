@@ -1,4 +1,4 @@
-"""Writes a new plugin's package."""
+"""`onnxport new-plugin`: writes a plugin's package from the templates in `scaffold/`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def write_plugin(name: str, folder: Path | None) -> Path:
         for template, place in _FILES.items():
             path = folder / Template(place).substitute(words)
             path.parent.mkdir(parents=True, exist_ok=True)
-            text = files(__package__).joinpath(template).read_text("utf-8")
+            text = files(__package__).joinpath("scaffold", template).read_text("utf-8")
             path.write_text(Template(text).substitute(words), "utf-8")
     except OSError as error:
         if is_new:

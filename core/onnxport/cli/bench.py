@@ -1,4 +1,4 @@
-"""Reads the flags of `onnxport bench`, and prints its table."""
+"""`onnxport bench`: reads its flags, and prints its table."""
 
 from __future__ import annotations
 

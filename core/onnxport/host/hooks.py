@@ -1,4 +1,4 @@
-"""Calls one hook across the plugins of a run, in pluggy's order and inside its wrappers.
+"""Finds the hooks that a plugin implements, and calls one hook across the plugins of a run.
 
 pluggy gives every implementation the same arguments, but `patch_for_export` and `post_process`
 pass a model from one to the next. So the plain implementations are called from here, and pluggy
@@ -7,7 +7,8 @@ runs the wrappers around them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,13 +17,91 @@ from typing import Any
 
 import pluggy
 
-from onnxport.errors import ExportError, InputError, OnnxportError, brief
+from onnxport import hookspec
+from onnxport.errors import ExportError, InputError, OnnxportError, brief, did_you_mean
 from onnxport.hookspec import hookimpl
-from onnxport.host.implementations import ADAPTER_HOOKS, Implementation
+from onnxport.host.discovery import Plugin
+
+ADAPTER_HOOKS = ("build_model", "make_dummy_inputs")
+HOOKS = (
+    *ADAPTER_HOOKS,
+    "list_parts",
+    "patch_for_export",
+    "post_process",
+    "infer_with_framework",
+    "import_framework",
+)
+
+
+@dataclass(frozen=True)
+class Implementation:
+    hook: str
+    plugin: str
+    options: pluggy.HookImpl
+    """The function, with the options that `@hookimpl` was given."""
+
+    @property
+    def is_wrapper(self) -> bool:
+        return self.options.wrapper or self.options.hookwrapper
+
+    @property
+    def priority(self) -> int:
+        """Return the place in the order of calls. Lower ones are called earlier."""
+        return 1 if self.options.trylast else -1 if self.options.tryfirst else 0
+
+    def call(self, arguments: Mapping[str, Any]) -> Any:
+        # pluggy passes no argument that has a default, and every part would then be the same.
+        part = arguments.get("part")
+        named = {"part": part} if part and "part" in self.options.kwargnames else {}
+        return self.options.function(*(arguments[name] for name in self.options.argnames), **named)
+
+
+def find_implementations(plugin: Plugin) -> list[Implementation]:
+    """Return a plugin's hooks. Raise `InputError` if one does not fit its specification."""
+    manager = pluggy.PluginManager("onnxport")
+    manager.add_hookspecs(hookspec)
+    try:
+        manager.register(plugin.module, plugin.name)
+    except pluggy.PluginValidationError as error:
+        reason = " ".join(str(error).split())
+        fix = "Give each hook only arguments that its specification has."
+        if "wrapper=True" in reason:
+            fix = "Mark a wrapper with either wrapper=True or hookwrapper=True, and let it yield."
+        raise InputError(f"The plugin {plugin.name} is broken: {reason}", fix) from error
+    callers = {caller.name: caller for caller in manager.get_hookcallers(plugin.module) or []}
+    if name := min(callers.keys() - set(HOOKS), default=None):
+        raise InputError(
+            f"The plugin {plugin.name} implements {name}, which is not a hook.",
+            f"{did_you_mean(name, HOOKS)}The hooks are {', '.join(HOOKS)}.",
+        )
+    for name in sorted(set(HOOKS) - callers.keys()):
+        if getattr(vars(plugin.module).get(name), "__module__", None) == plugin.module.__name__:
+            raise InputError(
+                f"{name} of the plugin {plugin.name} is not marked as a hook, so it would not run.",
+                "Put @onnxport.hookimpl above it, or rename it.",
+            )
+    found = [
+        Implementation(name, plugin.name, options)
+        for name, caller in callers.items()
+        for options in reversed(caller.get_hookimpls())  # pluggy calls them from the last
+    ]
+    for implementation in found:
+        _require_wrapper_mark(implementation)
+    return found
+
+
+def _require_wrapper_mark(found: Implementation) -> None:
+    if inspect.isgeneratorfunction(found.options.function) and not found.is_wrapper:
+        raise InputError(
+            f"{found.hook} of the plugin {found.plugin} yields, but is not marked as a wrapper.",
+            "Mark it with @onnxport.hookimpl(wrapper=True), or return the result.",
+        )
 
 
 @dataclass
 class HookCall:
+    """One call of a hook, whose errors name the plugin at fault."""
+
     hook: str
     implementations: Sequence[Implementation]
     """In the order of the plugins: the adapter's, then those of each `--with`."""
@@ -33,7 +112,7 @@ class HookCall:
     _failures: list[tuple[Exception, str]] = field(default_factory=list, init=False)
 
     def run(self) -> Any:
-        """The hook's result, or None if no implementation returned one."""
+        """Call the hook. Return its result, or None if no implementation returned one."""
         ordered = sorted(self.implementations, key=lambda found: found.priority)
         plain = [found for found in ordered if not found.is_wrapper]
         wrappers = [found for found in ordered if found.is_wrapper]
@@ -77,7 +156,7 @@ class HookCall:
         return result
 
     def _wrapping(self, wrapper: Implementation) -> list[Callable[[], Any]]:
-        """The functions to register for a wrapper, the innermost first."""
+        """Return the functions to register for a wrapper, the innermost first."""
 
         def new_style() -> Generator[None, Any, Any]:
             with self._blaming(wrapper):

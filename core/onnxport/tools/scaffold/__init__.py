@@ -1,1 +1,0 @@
-"""`onnxport new-plugin`, and the files that it starts from."""
