@@ -63,8 +63,9 @@ class Options(BaseModel):
     )
     dynamic: list[str] = Field(
         [],
-        description="Make an axis dynamic: [INPUT:]AXIS[=NAME][,MIN..MAX][,multiple=N], where AXIS "
-        "is an index or a name. Examples: 2=height,multiple=32 and batch,1..16. Repeatable.",
+        description="Make an axis dynamic, as in 2=height. The full form is "
+        "[INPUT:]AXIS[=NAME][,MIN..MAX][,multiple=N], where AXIS is an index or a name: "
+        "2=height,multiple=32 or batch,1..16. Repeatable.",
     )
     static: bool = Field(False, description="Fix every axis that --dynamic does not name.")
     weights: Path | None = Field(None, description="The checkpoint.")
@@ -80,18 +81,21 @@ class Options(BaseModel):
     output_names: Words = Field([], description="New names for the outputs that are kept.")
     outputs: Words = Field([], description="Keep only these outputs, by name or index.")
     samples: Path | None = Field(
-        None, description="Real inputs: raw files such as images, .npy, .npz, or a folder of them."
+        None,
+        description="Real inputs to check with: a file or a folder. They may be .npy, .npz, or "
+        "raw files such as images.",
     )
     pixels: Words = Field(
         [],
-        description="How an image becomes the input: imagenet, 0..1, -1..1, 0..255, or mean=R,G,B "
-        "std=R,G,B out of 255; then any of bgr, crop=0.875, pad, bicubic.",
+        description="How an image becomes the input, such as imagenet. Give imagenet, 0..1, -1..1, "
+        "0..255, or mean=R,G,B std=R,G,B out of 255; then any of bgr, crop=0.875, pad, bicubic.",
     )
     input_format: Literal["model", "uint8-nhwc"] = Field(
         "model", description="uint8-nhwc takes decoded RGB images and preprocesses in the graph."
     )
     precision: Literal["fp32", "fp16", "int8"] = Field(
-        "fp32", description="fp16 and int8 must pass an accuracy gate on held-out samples."
+        "fp32",
+        description="Make a smaller file. It must pass an accuracy gate on held-out samples.",
     )
     quantization: Literal["auto", "static", "dynamic"] = Field(
         "auto", description="For int8. auto is static for convolutional models."
@@ -133,14 +137,15 @@ class Options(BaseModel):
     custom_ops: list[Path] = Field([], description="A library of ONNX Runtime operators.")
     target: list[str] = Field(
         [],
-        description="Also check the file on this runtime, and repair it for that: openvino, "
-        "opencv, web, web-wasm, onnxruntime==1.17 or tensorrt. Repeatable.",
+        description="The runtime that you ship, such as openvino. The file is checked there, and "
+        "repaired for it. The others are opencv, web, web-wasm, onnxruntime==1.17 and tensorrt. "
+        "Repeatable.",
     )
     forbid_op: Words = Field([], description="ONNX operators that your runtime lacks.")
     keep_failed: Path | None = Field(None, description="Keep a rejected file here, marked as such.")
     triton: Path | None = Field(None, description="Also write into this Triton model repository.")
     report: Path | None = Field(
-        None, description="Write the result as JSON or .html, on failure too."
+        None, description="Write the result as .json or .html. A failure is reported too."
     )
     save_recipe: Path | None = Field(None, description="Save this run as YAML, for --recipe.")
 

@@ -2,7 +2,8 @@
 
 The JSON, ONNX and recipe files in `released/` were written by the first release, so never make them
 again with newer code. `{folder}` stands where they had an absolute path, and the state file's
-entries for files outside that folder are removed.
+entries for files outside that folder are removed. `targeted.*` are from commit df0db7d, which
+stored `--target` as `target_runtimes`.
 """
 
 import json
@@ -65,6 +66,43 @@ def test_a_saved_recipe_runs_and_its_report_has_every_key(cli):
     assert cli("run recipes/net.yaml")[0] == 0
     assert_same_file("verified.onnx")
     assert_has_every_key(json.loads(Path("verified.json").read_text()), released("verified.json"))
+
+
+def test_a_recipe_with_target_runtimes_runs_on_its_targets():
+    Path("targeted.onnx").unlink()
+    (check,) = onnxport.run("targeted.yaml", static=True).targets
+    assert check.target == "tensorrt"
+
+
+def test_a_zoo_with_target_runtimes_keeps_its_targets(write):
+    write(
+        "targets.yaml",
+        """
+        defaults:
+          plugin: generic
+          options: {model: "net.py:Net", input: "x:1x3x8x8", target-runtimes: opencv}
+        models:
+          - name: by-default
+          - {name: own, options: {target_runtimes: [web]}}
+          - {name: overridden, recipe: targeted.yaml, options: {target: web, output: other.onnx}}
+          - recipe: targeted.yaml
+        """,
+    )
+    targets = [job.options["target"] for job in zoo.read(Path("targets.yaml")).jobs]
+    assert targets == ["opencv", ["web"], "web", ["tensorrt"]]
+
+
+def test_a_recipe_with_both_names_of_target_loses_neither(cli):
+    with Path("targeted.yaml").open("a") as recipe:
+        recipe.write("  target: web\n")
+    code, _, err = cli("run targeted.yaml")
+    assert code == 2 and "line 6" in err and "target_runtimes" in err
+
+
+def test_a_record_with_target_runtimes_is_read_whole(cli):
+    shown = json.loads(cli("inspect targeted.onnx --json")[1])["record"]
+    assert_has_every_key(shown, record("targeted.onnx"))
+    assert shown["options"]["target_runtimes"] == [shown["targets"][0]["target"]] == ["tensorrt"]
 
 
 @pytest.mark.parametrize(

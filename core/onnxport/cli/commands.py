@@ -20,6 +20,8 @@ from onnxport.host.host import Host
 from onnxport.options import Options
 from onnxport.pipeline import recipe
 
+_HELP_ALL = {"--help-all", "--help_all"}
+
 
 @dataclass(frozen=True)
 class PluginCommand:
@@ -31,6 +33,8 @@ class PluginCommand:
 
 def plugin_command(name: str, arguments: list[str]) -> PluginCommand:
     """Load the plugins that the line names, and build the command that has their flags."""
+    shows_all = not _HELP_ALL.isdisjoint(arguments)
+    arguments = ["--help" if word in _HELP_ALL else word for word in arguments]
     adapter, file = _last_value(arguments, "--plugin"), _last_value(arguments, "--recipe")
     if name == "run" and not adapter and not file and _starts_with_recipe(arguments):
         file, *arguments = arguments
@@ -63,7 +67,7 @@ def plugin_command(name: str, arguments: list[str]) -> PluginCommand:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return PluginCommand(
-        command, command_class(name, host), flags.rewritten(arguments, options_class)
+        command, command_class(name, host, shows_all), flags.rewritten(arguments, options_class)
     )
 
 
@@ -100,7 +104,7 @@ def _split_off_files(arguments: list[str]) -> tuple[list[Path], list[str]]:
 
 
 def _command_parameters(name: str) -> list[inspect.Parameter]:
-    adapter = "The plugin that builds the model: a name or a .py file. It adds options to --help."
+    adapter = "What builds the model: a plugin, or a .py file."
     others = "A further plugin that patches or post-processes. Repeatable."
     parameters = [
         _option("--plugin", str, "", "NAME", adapter),
@@ -111,10 +115,10 @@ def _command_parameters(name: str) -> list[inspect.Parameter]:
         parameters.insert(0, _parameter("file_", Path, typer.Argument(metavar="FILE")))
     if name == "bench":
         parameters[:0] = [
-            _option("--batches", str, "1,8", "N,N", "The batch sizes. Default: 1,8."),
-            _option("--threads", str, "", "N,N", "The thread counts. Default: 1 and all cores."),
+            _option("--batches", str, "1,8", "N,N", "The batch sizes, by default 1,8."),
+            _option("--threads", str, "", "N,N", "The thread counts, by default 1 and all cores."),
             _option("--axes", str, "", "NAME=N,NAME=N", "The sizes of other dynamic axes."),
-            _option("--seconds", float, 2.0, "X", "How long each row is timed. Default: 2."),
+            _option("--seconds", float, 2.0, "X", "How long each row is timed, by default 2."),
         ]
     return parameters
 

@@ -1,9 +1,14 @@
-"""The `--help` page of `run`, `verify` and `bench`: the options in groups, then an example."""
+"""The help of `run`, `verify` and `bench`.
+
+`--help` fits a screen, with the options that most people need. `--help-all` has every option, in
+groups. Both end with an example.
+"""
 
 from __future__ import annotations
 
 import re
 import shlex
+import textwrap
 from collections.abc import Iterable
 from typing import Any, Literal, get_args, get_origin
 
@@ -17,6 +22,8 @@ from onnxport.options import Options, flag_of, holds_paths, style_of, value_type
 
 Row = tuple[str, str]
 """A flag as it is typed, and its description."""
+Section = tuple[str, list[Row]]
+"""A heading and its options."""
 
 # A name that ends in an underscore is a parameter of the command. The others are fields of Options.
 _FIRST_GROUPS = {
@@ -39,12 +46,25 @@ _NOT_FOR_BENCH = {"samples", "measure", "tolerance", "accept", "forbid_op", "rep
 _HIDDEN = {"run": set(), "verify": _ONLY_FOR_RUN, "bench": _ONLY_FOR_RUN | _NOT_FOR_BENCH}
 """These are still accepted, so that the command line of a run can be reused."""
 
+_COMMON = {
+    "run": "weights output dynamic static samples pixels precision target opset report",
+    "verify": "weights dynamic static samples pixels tolerance target report",
+    "bench": "batches_ threads_ axes_ seconds_ target provider json_",
+}
+"""What `--help` shows of each command, beside the plugins' own options."""
+_COMMON_OF_A_PLUGIN = 8
+"""How many of a plugin's options `--help` shows. Required ones are always among them."""
+
 _DEFAULT_EXAMPLE = "--plugin generic --model net.py:Net --weights best.pt --input x:1x3x224x224"
 _FLAG_COLUMN_WIDTH = 24
+_LONGEST_CHOICES = 40
 
 
-def command_class(command: str, host: Host | None) -> type[TyperCommand]:
-    """Typer groups options only in its rich mode, which is slow to import and draws boxes."""
+def command_class(command: str, host: Host | None, shows_all: bool) -> type[TyperCommand]:
+    """Return a typer command that writes this help.
+
+    Typer groups options only in its rich mode, which is slow to import and draws boxes.
+    """
 
     # The context and formatter come from click, or in a newer typer from its own copy of click.
     class GroupedCommand(TyperCommand):
@@ -63,13 +83,17 @@ def command_class(command: str, host: Host | None) -> type[TyperCommand]:
                 if parameter.name and parameter.name not in (*fields, "file_")
                 if (row := parameter.get_help_record(ctx))
             }
-            for heading, rows in _sections(command, host, own_rows):
+            sections = _all_sections if shows_all else _common_sections
+            for heading, rows in sections(command, host, own_rows):
                 with formatter.section(heading):
                     formatter.write_dl(rows, col_max=_FLAG_COLUMN_WIDTH)
 
         def format_epilog(self, ctx: Any, formatter: Any) -> None:
             with formatter.section("Example"):
                 formatter.write(_wrapped(_example(command, host), formatter.width))
+            if not shows_all:
+                formatter.write_paragraph()
+                formatter.write(_pointer_to_the_rest(host, formatter.width))
 
     return GroupedCommand
 
@@ -79,22 +103,59 @@ def _options_class(host: Host | None) -> type[Options]:
 
 
 def _declared_by(plugin: Plugin) -> type[Options]:
-    """A plugin's own options, before they were merged with those of the other plugins."""
+    """Return a plugin's own options, before they were merged with those of the other plugins."""
     return getattr(plugin.module, "Options", Options)
 
 
-def _sections(
-    command: str, host: Host | None, own_rows: dict[str, Row]
-) -> list[tuple[str, list[Row]]]:
+def _added_by(plugin: Plugin) -> list[str]:
+    return [name for name in _declared_by(plugin).model_fields if name not in Options.model_fields]
+
+
+def _common_sections(command: str, host: Host | None, own_rows: dict[str, Row]) -> list[Section]:
+    """Return the sections of `--help`, where each option has only its first sentence."""
+    options = _options_class(host)
+    rows = {name: (usage, _first_sentence(text)) for name, (usage, text) in own_rows.items()}
+    rows |= {
+        name: _row(options, name, flags, is_brief=True)
+        for name, flags in _current_flags(host).items()
+    }
+    sections = [
+        (f"Options of the plugin {plugin.name}", [rows[name] for name in _common_of(plugin)])
+        for plugin in (host.plugins if host else [])
+    ]
+    names = [*([] if host else ["plugin_", "recipe_"]), *_COMMON[command].split()]
+    sections.append(("Common options", [rows[name] for name in names if name in rows]))
+    return [(heading, rows) for heading, rows in sections if rows]
+
+
+def _common_of(plugin: Plugin) -> list[str]:
+    """Return those of a plugin's fields that `--help` shows."""
+    fields, legacy = _declared_by(plugin).model_fields, _legacy_flags(plugin)
+    current = [name for name in _added_by(plugin) if flag_of(name) not in legacy]
+    first = current[:_COMMON_OF_A_PLUGIN]
+    return [name for name in current if name in first or fields[name].is_required()]
+
+
+def _pointer_to_the_rest(host: Host | None, width: int) -> str:
+    """Return the last lines of `--help`, which name the plugins' flags that it left out."""
+    if host is None:
+        return "--help-all lists every option. With --plugin NAME, both add that plugin's.\n"
+    left_out = []
+    for plugin in host.plugins:
+        shown = _common_of(plugin)
+        left_out += [flag_of(name) for name in _added_by(plugin) if name not in shown]
+    more = f" The plugin also takes {', '.join(left_out)}." if left_out else ""
+    text = f"--help-all lists every option.{more}"
+    return textwrap.fill(text, width, break_on_hyphens=False) + "\n"
+
+
+def _all_sections(command: str, host: Host | None, own_rows: dict[str, Row]) -> list[Section]:
+    """Return the sections of `--help-all`."""
     options, plugins = _options_class(host), host.plugins if host else []
     legacy = {plugin.name: _legacy_flags(plugin) for plugin in plugins}
-    legacy_flags = {flag for flags in legacy.values() for flag in flags}
     shown = [name for name in options.model_fields if name not in _HIDDEN[command]]
-    unplaced = {
-        name: _row(options, name, flags)
-        for name in shown
-        if (flags := [flag for flag in flags_of(options, name) if flag not in legacy_flags])
-    }
+    current = _current_flags(host)
+    unplaced = {name: _row(options, name, current[name]) for name in shown if name in current}
     unplaced |= own_rows
 
     def take(names: Iterable[str]) -> list[Row]:
@@ -102,14 +163,24 @@ def _sections(
 
     sections = [(heading, take(names.split())) for heading, names in _FIRST_GROUPS.items()]
     for plugin in plugins:
-        added = [n for n in _declared_by(plugin).model_fields if n not in Options.model_fields]
-        sections.append((f"Options of the plugin {plugin.name}", take(added)))
+        sections.append((f"Options of the plugin {plugin.name}", take(_added_by(plugin))))
     sections += [(heading, take(names.split())) for heading, names in _GROUPS_AFTER_PLUGINS.items()]
     sections.append(("General", list(unplaced.values())))
     for plugin_name, fields in legacy.items():
         rows = [_legacy_row(options, name, flag) for flag, name in fields.items() if name in shown]
         sections.append((f"Flags of the script that {plugin_name} replaces", rows))
     return [(heading, rows) for heading, rows in sections if rows]
+
+
+def _current_flags(host: Host | None) -> dict[str, list[str]]:
+    """Map each field to its flags, less those that are only there for a replaced script."""
+    options = _options_class(host)
+    legacy = {flag for plugin in (host.plugins if host else []) for flag in _legacy_flags(plugin)}
+    return {
+        name: flags
+        for name in options.model_fields
+        if (flags := [flag for flag in flags_of(options, name) if flag not in legacy])
+    }
 
 
 def _legacy_flags(plugin: Plugin) -> dict[str, str]:
@@ -131,16 +202,24 @@ def _legacy_row(options: type[Options], name: str, flag: str) -> Row:
     return usage, description if flag == flag_of(name) else f"The same as {flag_of(name)}."
 
 
-def _row(options: type[Options], name: str, flags: list[str]) -> Row:
+def _row(options: type[Options], name: str, flags: list[str], is_brief: bool = False) -> Row:
     field = options.model_fields[name]
     # A plugin that declares a core field again, for another default, need not describe it again.
     core_field = Options.model_fields.get(name, field)
     description = field.description or core_field.description or ""
+    if is_brief:
+        description = _first_sentence(description)
+    elif len("|".join(choices := _choices(options, name))) > _LONGEST_CHOICES:
+        description += f" One of: {', '.join(choices)}."
     if field.is_required():
         description += " Required."
     elif field.default not in (None, False, [], "") and field.default_factory is None:
         description += f" Default: {'on' if field.default is True else field.default}."
     return _usage(options, name, flags), description.strip()
+
+
+def _first_sentence(text: str) -> str:
+    return re.split(r"(?<=[^.]\.) +(?=[A-Z\[])", text, maxsplit=1)[0]
 
 
 def _usage(options: type[Options], name: str, flags: list[str]) -> str:
@@ -157,9 +236,14 @@ def _metavar(options: type[Options], name: str) -> str:
     kinds = value_types(options.model_fields[name].annotation)
     if holds_paths(options, name):
         return "PATH"
-    if get_origin(kinds[0]) is Literal:
-        return "|".join(map(str, get_args(kinds[0])))
+    if choices := "|".join(_choices(options, name)):
+        return choices if len(choices) <= _LONGEST_CHOICES else "NAME"
     return "N" if int in kinds else "X" if float in kinds else "TEXT"
+
+
+def _choices(options: type[Options], name: str) -> list[str]:
+    kind = value_types(options.model_fields[name].annotation)[0]
+    return list(map(str, get_args(kind))) if get_origin(kind) is Literal else []
 
 
 def _example(command: str, host: Host | None) -> str:
@@ -172,7 +256,7 @@ def _example(command: str, host: Host | None) -> str:
 
 
 def _model_flags(host: Host) -> str:
-    """Each plugin's own example, or else the options that it requires."""
+    """Return each plugin's own example, or else the options that it requires."""
     words = []
     for plugin in host.plugins:
         options, is_adapter = _declared_by(plugin), plugin is host.adapter

@@ -113,6 +113,7 @@ def test_a_plugin_of_ours_that_is_not_installed_gets_its_install_command(monkeyp
         ("plugins", "generic"),
         ("run --help", "--plugin"),
         ("run --plugin generic --help", "--call-arg"),
+        ("run --plugin generic --help-all", "--min-agreement"),
         ("bench --help", "--batches"),
         ("batch --help", "--jobs"),
     ],

@@ -42,8 +42,8 @@ EXTRA = """
 """
 
 
-def sections(cli, line):
-    code, out, err = cli(f"{line} --help")
+def sections(cli, line, flag="--help-all"):
+    code, out, err = cli(f"{line} {flag}")
     assert code == 0, err
     _, *parts = re.split(r"^(\S.*):\n", out, flags=re.MULTILINE)
     return dict(zip(parts[::2], parts[1::2], strict=True))
@@ -56,6 +56,27 @@ def flags_in(section):
 def example(page):
     assert list(page)[-1] == "Example"
     return shlex.split(page["Example"].replace("\\\n", ""))
+
+
+@pytest.mark.parametrize("command", ["run", "verify", "bench"])
+@pytest.mark.parametrize(
+    "plugin", ["", "generic", "transformers", "fastreid", "monai", "mmaction", "mmocr"]
+)
+def test_help_fits_a_screen(cli, monkeypatch, command, plugin):
+    monkeypatch.setenv("COLUMNS", "80")
+    code, out, _ = cli(f"{command} {plugin and '--plugin'} {plugin} --help")
+    listing = out.partition("Example:")[0].splitlines()
+    assert code == 0 and len(out.splitlines()) <= 40 and max(map(len, listing)) <= 80
+    assert "--help-all" in out
+
+
+def test_help_has_the_common_options_and_a_plugin_s_first_and_required_ones(cli, write):
+    fields = "; ".join(f"early_{number}: int = 0" for number in range(8))
+    write("my.py", ADAPTER.format(declared=fields))
+    page = sections(cli, "run --plugin my.py", "--help")
+    assert flags_in(page["Options of the plugin my"])[7:] == ["--early-7", "--config"]
+    assert {"--weights", "--output", "--dynamic"} <= set(flags_in(page["Common options"]))
+    assert "--gpus" in page["Example"].partition("--help-all")[2]
 
 
 def test_each_option_is_in_one_short_group(cli):

@@ -139,3 +139,23 @@ def test_a_faulty_plugin_is_named(adapter, write, body, says):
     with pytest.raises(InputError, match=says) as caught:
         onnxport.run(adapter, with_plugins=[addon(write, body)])
     assert "addon" in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("declared", "flag"),
+    [
+        ("target: str = ''", "--target"),
+        ("timeout: float = 0", "--timeout"),
+        ("aliases = {'--timeout': 'seed'}", "--timeout"),
+    ],
+)
+def test_a_plugin_cannot_take_a_flag_of_the_core(cli, write, declared, flag):
+    write("own.py", f"import onnxport\nclass Options(onnxport.Options):\n    {declared}\n")
+    code, _, err = cli("run --plugin generic --with own.py")
+    assert code == 2 and f"{flag} of the plugin own" in err and "Rename" in err
+
+
+def test_an_unmarked_list_parts_is_refused(cli, write):
+    write("own.py", "def list_parts(): ...\n")
+    code, _, err = cli("run --plugin generic --with own.py")
+    assert code == 2 and "list_parts" in err and "@onnxport.hookimpl" in err
