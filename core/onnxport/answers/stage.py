@@ -27,7 +27,7 @@ from onnxport.errors import OnnxportError, VerificationError
 from onnxport.result import AnswerCheck, Result
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import Runtime, active
-from onnxport.spec import Reference
+from onnxport.spec import Feed, Reference
 
 _MAX_FILES = 32
 """A fault in a step shows on almost any file, and calibration may bring hundreds."""
@@ -72,7 +72,7 @@ def with_answers(
             calls = network_for(model.plan, model.output_names)
             if upstream and upstream.feeds(model):
                 earlier = running(replace(runtime), upstream.path, upstream.calls)
-                calls = replace(calls, upstream=stack.enter_context(earlier))
+                calls = replace(calls, upstream=_reusing_last_call(stack.enter_context(earlier)))
             files = raw_files(samples, steps.pipeline)
             if _generates_unprepared(steps.pipeline):
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxport-")))
@@ -82,6 +82,24 @@ def with_answers(
         return replace(result, verified=False), error
     verification = result.verification and replace(result.verification, caveats=context.caveats())
     return replace(result, answers=check, verification=verification), None
+
+
+def _reusing_last_call(calls: network.Network) -> network.Network:
+    """Return a network that does not run again on the inputs of its last call.
+
+    Generation is compared with and without stop tokens, and the encoder's outputs serve both.
+    """
+    last_feed: Feed | None = None
+    last_outputs: Feed = []
+
+    def infer(feed: Feed) -> Feed:
+        nonlocal last_feed, last_outputs
+        if last_feed is None or not all(map(np.array_equal, feed, last_feed)):
+            last_outputs = calls.infer(feed)
+            last_feed = [array.copy() for array in feed]
+        return last_outputs
+
+    return replace(calls, infer=infer)
 
 
 def _generates_unprepared(steps: pipeline.Pipeline) -> bool:

@@ -265,9 +265,11 @@ class Comparison:
             overflows = magnitude(expected) > _NEAR_OVERFLOW or np.isinf(instability.largest_change)
             gap = np.where(overflows | ~np.isfinite(expected.astype(np.float64)), 0, gap)
         variation, allowed = self._limits(output, kind)
+        if not (wrong := gap > allowed).any():
+            # This is how nearly every probe ends, and the rest takes many passes over the output.
+            return _passing(float(gap.max(initial=0)), variation)
 
         # Where the model's own answer flips with a tie, the file may have either answer.
-        wrong = gap > allowed
         tied = wrong & (instability.tie_change > allowed)
         if is_float:
             tied &= gap <= 2 * np.max(instability.tie_change, initial=0)
@@ -280,8 +282,7 @@ class Comparison:
             wrong, gap = wrong & ~aside, np.where(aside, 0, gap)
 
         worst = float(np.max(gap, where=~tied, initial=0))
-        error = worst / variation if variation else float(worst > 0)
-        verdict = Verdict(True, error if np.isfinite(error) else None, worst, int(tied.sum()))
+        verdict = _passing(worst, variation, int(tied.sum()))
         if not wrong.any() or (gross_only and not is_float and wrong.mean() < _GROSS_ERROR):
             return replace(verdict, set_aside=int(aside.sum()))
         # A few elements that jump make no model noisy, so many must move nearly as far.
@@ -291,6 +292,7 @@ class Comparison:
         if not np.isfinite(worst):
             problem = "has NaN or infinity in other places than the model's"
         elif is_float:
+            error = _relative(worst, variation)
             problem = f"is off by {worst:.2g} (relative {error:.2g}, limit {self.tolerance:g})"
         else:
             problem = f"differs in {int(wrong.sum())} of {wrong.size} values"
@@ -318,6 +320,15 @@ class Comparison:
         last_digits = _ULPS * eps * finite_abs(output.expected)
         noise = min(_NOISE_FACTOR * instability.noise, _noise_cap(eps) * overall)
         return overall, gross + relative + last_digits + noise
+
+
+def _relative(error: float, variation: float) -> float:
+    return error / variation if variation else float(error > 0)
+
+
+def _passing(absolute_error: float, variation: float, ties: int = 0) -> Verdict:
+    error = _relative(absolute_error, variation)
+    return Verdict(True, error if np.isfinite(error) else None, absolute_error, ties)
 
 
 def _ill_conditioned(

@@ -82,7 +82,11 @@ def finite_abs(array: Array) -> Array:
 
 
 def magnitude(array: Array) -> float:
-    return float(finite_abs(array).max(initial=0))
+    """Return the largest finite absolute value."""
+    values = _as_float(array)
+    # The two extremes need no copy of a large output. Each is NaN if any value is.
+    largest = float(np.maximum(values.max(initial=0), abs(values.min(initial=0))))
+    return largest if np.isfinite(largest) else float(finite_abs(values).max(initial=0))
 
 
 def distance(expected: Array, actual: Array) -> Array:
@@ -92,11 +96,12 @@ def distance(expected: Array, actual: Array) -> Array:
     """
     left, right = _as_float(expected), _as_float(actual)
     with np.errstate(all="ignore"):
-        gap = np.asarray(np.abs(left - right))
+        gap = np.asarray(left - right)
+        np.abs(gap, out=gap)
     if not epsilon(expected.dtype):
         # float64 cannot tell large integers apart.
         return np.maximum(gap, expected != actual)
-    if not np.isfinite(gap).all():
+    if not np.isfinite(gap.max(initial=0)):
         same = (left == right) | (np.isnan(left) & np.isnan(right))
         gap = np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
     return gap
