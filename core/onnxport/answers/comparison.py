@@ -14,7 +14,7 @@ from onnxport.building.inputs.pixels import prepared
 from onnxport.spec import Array, Input, Reference
 
 _BEFORE_THE_NETWORK = 1e-4
-"""Of the largest value. One level of an image's 255 is forty times that."""
+"""The allowed error, as a share of the largest value. A pixel's step is 40 times that."""
 _AFTER_THE_NETWORK = 1e-3
 
 

@@ -17,7 +17,7 @@ from onnxport.spec import Array
 Answer = Mapping[str, Any]
 
 _NUMBERS = 1e-4
-"""Of the largest of them. More is allowed where rounding is seen to move the answer further."""
+"""The allowed error, as a share of the largest number. `Ties` may excuse more."""
 _PIXELS = 0.01
 _FINDINGS = ("text", "polygons", "entities", "boxes")
 _SAME_REGION = 0.5
@@ -172,7 +172,7 @@ class Ties:
 
     steps: pipeline.Pipeline
     state: data.Data
-    """As the network left it."""
+    """The state just after the network ran."""
     noise: float
     """How far the file's outputs were seen to be from the model's."""
 

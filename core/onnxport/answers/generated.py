@@ -25,7 +25,7 @@ _TEXTS = (
     "A short one",
 )
 MOST_TEXTS = len(_TEXTS) + 1
-"""With the pair of `write_pair`."""
+"""The most texts that are generated, including the pair of `write_pair`."""
 
 
 def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:

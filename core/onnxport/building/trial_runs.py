@@ -48,7 +48,7 @@ _POSITIVE = (0.01, 1.0)
 
 class FirstRun(NamedTuple):
     plan: Plan
-    """With its ranges filled in."""
+    """The plan, with the ranges that the model accepted."""
     sizes: Sizes
     """The sizes to trace at."""
     leaves: list[Leaf]

@@ -27,7 +27,7 @@ _SESSION = "onnxport.runtimes.session"
 _TIME_LIMIT_SECONDS = 3600
 _keys = itertools.count()
 _sessions: dict[int, Session] = {}
-"""In the child."""
+"""In the child, the open sessions by their keys."""
 
 
 def _start_up() -> None:

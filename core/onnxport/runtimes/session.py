@@ -23,7 +23,7 @@ from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
 from onnxport.spec import Array
 
 _STANDARD_DOMAINS = re.compile(r"|ai\.onnx(\.ml)?|aten|prim|org\.pytorch\..*|pkg\..*")
-"""Those of ONNX, and those in which an exporter leaves what it could not translate."""
+"""The domains of ONNX, and those in which an exporter leaves what it could not translate."""
 _LISTS_ASSIGNMENTS = hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info")
 
 
@@ -36,9 +36,9 @@ class Settings:
     optimizes: bool = True
     """Without its graph optimizations, the runtime computes every tensor as the file states it."""
     keeps_memory: bool = False
-    """Between calls, as by default. That is faster, but a large probe's memory is never freed."""
+    """Whether memory is kept between calls. That is faster, but a large probe's is never freed."""
     spins: bool = False
-    """While idle, as by default. That is a little faster, and starves all other work."""
+    """Whether idle threads spin. That is a little faster, and starves all other work."""
 
     @property
     def is_on_cpu(self) -> bool:

@@ -21,12 +21,17 @@ ON_A_GPU = {
 }
 
 
-@pytest.mark.parametrize("exporter", ["auto", "dynamo"])
-@pytest.mark.parametrize("way", ON_A_GPU)
-def test_a_forward_that_names_a_gpu(way, exporter):
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_a_forward_that_names_a_gpu(exporter):
     net, tensor_type = Net().eval(), torch.cuda.FloatTensor
-    export(Lambda(lambda x: ON_A_GPU[way](net(x)), net=net), exporter=exporter)
-    assert_matches("model.onnx", Lambda(lambda x: net(x) + OFFSETS), torch.randn(3, 3, 16, 16))
+
+    def in_every_way(x):
+        y = net(x)
+        return {name: way(y) for name, way in ON_A_GPU.items()}
+
+    export(Lambda(in_every_way, net=net), exporter=exporter)
+    on_the_cpu = Lambda(lambda x: [net(x) + OFFSETS] * len(ON_A_GPU))
+    assert_matches("model.onnx", on_the_cpu, torch.randn(3, 3, 16, 16))
     assert torch.cuda.FloatTensor is tensor_type
 
 

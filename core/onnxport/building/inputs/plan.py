@@ -32,7 +32,7 @@ class Plan:
     """The inputs of the file: their shapes, dtypes, names and places in the call of `forward`."""
 
     described: Inputs
-    """Keyed by the names that the model knows."""
+    """The description of each input, under the name that the model knows."""
     names: tuple[str, ...]
     """The names in the file."""
     tensors: Mapping[str, Array] = field(default_factory=dict)

@@ -59,7 +59,7 @@ _PT2_DTYPES = {
     **dict(enumerate(["uint16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"], 28)),
     **dict(enumerate(["float8_e5m2fnuz", "float8_e8m0fnu", "uint32", "uint64"], 32)),
 }
-"""By their numbers in the archive format."""
+"""The names of the dtypes, by their numbers in a `.pt2` archive."""
 _MEMBERS_THAT_RUN_CODE = {
     "opaque_obj_": "a pickled Python object",
     "custom_obj_": "a pickled C++ object",

@@ -59,7 +59,7 @@ class WeightsLoaded:
     path: Path
     module: nn.Module
     leading_values: set[tuple[object, ...]]
-    """Of its parameters just after the load."""
+    """The first values of its parameters, just after the load."""
 
 
 @dataclass

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnxport._torch.layers import causal_mask_detector
-from onnxport._torch.tracer import untraced
 from onnxport.exporting.rewrites.calls import RewriteLog, replaced
-from onnxport.exporting.rewrites.operands import as_tensor
+from onnxport.exporting.rewrites.operands import as_tensor, example_shape
 from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 _FIRST_OPSET_WITH_ATTENTION = 14
@@ -86,8 +85,7 @@ def _spelt_out(
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
     """Repeat the keys or values that a group of heads has in common."""
-    with untraced():
-        groups = query.shape[-3] // shared.shape[-3]
+    groups = example_shape(query)[-3] // example_shape(shared)[-3]
     if groups == 1:
         return shared
     return shared.index_select(shared.ndim - 3, torch.arange(int(query.shape[-3])) // groups)

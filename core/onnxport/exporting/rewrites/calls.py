@@ -18,7 +18,7 @@ Rewrite = Callable[..., Any]
 COMPARISONS = frozenset(
     spelling for name in ("gt", "ge", "lt", "le", "eq", "ne") for spelling in (name, f"__{name}__")
 )
-"""By `call_name`."""
+"""The comparison operators, as `call_name` names them."""
 _ALIASES = {
     "_threshold": "threshold",
     "arctan2": "atan2",
@@ -112,7 +112,7 @@ class Spelling:
     """How a call relates to the plain function, as `x.add_(y)` or `2 + x` do to `torch.add`."""
 
     name: str
-    """That of the plain function."""
+    """The name of the plain function."""
     is_in_place: bool = False
     is_reflected: bool = False
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxport._torch.tracer import untraced
-from onnxport.exporting.rewrites.operands import as_tensor, is_constant_size
+from onnxport.exporting.rewrites.operands import as_tensor, example_shape, is_constant_size
 from onnxport.exporting.rewrites.sorting import merged_places
 from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
@@ -121,8 +120,7 @@ def _squeeze(export: ExportInfo, input: Tensor, dim: Any = None, *more_dims: int
     dims = [dim, *more_dims] if isinstance(dim, int) else dim
     if not isinstance(dims, list | tuple) or not input.ndim:
         return NotImplemented
-    with untraced():
-        shape = tuple(input.shape)
+    shape = example_shape(input)
     positions = sorted({index % input.ndim for index in dims})
     if isinstance(dim, int) and not more_dims and shape[dim] != 1:
         return NotImplemented
@@ -147,11 +145,10 @@ def _unflatten(export: ExportInfo, input: Tensor, dim: int, sizes: Any) -> Any:
 @rewrite("masked_select", "masked_select with a larger mask")
 def _masked_select(export: ExportInfo, input: Tensor, mask: Tensor) -> Any:
     """Broadcast the input to the mask. The exporters only broadcast the mask to the input."""
-    with untraced():
-        pairs = zip(reversed(input.shape), reversed(mask.shape), strict=False)
-        grows = mask.ndim > input.ndim or any(
-            is_constant_size(a, 1) and not is_constant_size(b, 1) for a, b in pairs
-        )
+    pairs = zip(reversed(example_shape(input)), reversed(example_shape(mask)), strict=False)
+    grows = mask.ndim > input.ndim or any(
+        is_constant_size(a, 1) and not is_constant_size(b, 1) for a, b in pairs
+    )
     return torch.masked_select(*torch.broadcast_tensors(input, mask)) if grows else NotImplemented
 
 

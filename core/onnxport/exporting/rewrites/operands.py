@@ -67,10 +67,21 @@ def for_each_axis(value: Any, rank: int) -> list[Any]:
     return values * rank if len(values) == 1 else values
 
 
+def example_shape(tensor: Tensor) -> tuple[Any, ...]:
+    """Return the shape in this run, without a trace recording that it was read."""
+    with untraced():
+        return tuple(tensor.shape)
+
+
+def example_int(size: Any) -> int:
+    """Return a size as an int, without a trace recording that it was read."""
+    with untraced():
+        return int(size)
+
+
 def example_length(tensor: Tensor, dim: int) -> int | None:
     """Return an axis's length in this run, or None where `torch.export` keeps it symbolic."""
-    with untraced():
-        length = tensor.shape[dim]
+    length = example_shape(tensor)[dim]
     return int(length) if isinstance(length, int) else None
 
 

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnxport._torch.dispatch import map_tensors
-from onnxport._torch.tracer import untraced
 from onnxport.exporting.rewrites.operands import (
     as_tensor,
+    example_int,
     example_length,
+    example_shape,
     for_each_axis,
     is_constant_size,
 )
@@ -77,9 +78,8 @@ def adaptive_pool(input: Tensor, output_size: Any, rank: int, fixed: bool, kind:
 
 def _even_kernel(input: Tensor, counts: list[Any]) -> list[int] | None:
     """Return the size of the windows, if they divide the axes evenly."""
-    with untraced():
-        lengths = input.shape[-len(counts) :]
-        pairs = [(n, n if c is None else int(c)) for n, c in zip(lengths, counts, strict=True)]
+    lengths = example_shape(input)[-len(counts) :]
+    pairs = [(n, n if c is None else example_int(c)) for n, c in zip(lengths, counts, strict=True)]
     if any(length % count for length, count in pairs):
         return None
     return [length // count for length, count in pairs]
@@ -161,8 +161,7 @@ def _pool(
     if all(window.is_constant for window in windows):
         return _with_empty_windows(input, windows, options) if kind == "max" else NotImplemented
     if export.exporter == "torchscript" and not _seems_free(export, input, windows):
-        with untraced():
-            options = map_tensors(int, options)
+        options = map_tensors(example_int, options)
         return getattr(functional, f"{kind}_pool{rank}d")(input, **options)
     divisor = options.get("divisor_override")
     for window in windows:
@@ -210,11 +209,10 @@ def _seems_free(export: ExportInfo, input: Tensor, windows: list[_Window]) -> bo
     axis is taken to be free. If another is, the file fails its verification, and `torch.export`
     gets its turn.
     """
-    with untraced():
-        return not export.only_batch_varies and any(
-            not window.is_constant and int(window.size) == example_length(input, window.dim)
-            for window in windows
-        )
+    return not export.only_batch_varies and any(
+        not window.is_constant and example_int(window.size) == example_length(input, window.dim)
+        for window in windows
+    )
 
 
 def _pooled_along(input: Tensor, window: _Window, kind: str, options: dict[str, Any]) -> Tensor:

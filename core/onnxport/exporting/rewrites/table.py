@@ -103,7 +103,7 @@ class Entry:
 
 
 TABLE: dict[str, Entry] = {}
-"""By the name of a torch function, as `spelling_of` gives it."""
+"""The rewrites, by the name of a torch function as `spelling_of` gives it."""
 
 
 def rewrite(

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _IN_CHILD = "onnxport.runtimes.targets.in_child"
 """Named in a string, so that the parent can start the child before it imports onnx itself."""
 _TIME_LIMIT_SECONDS = 3600
-"""For any one call. That may install a runtime, or build an engine."""
+"""The limit for any one call, which may install a runtime, or build an engine."""
 
 
 class TargetProcess:

@@ -59,7 +59,7 @@ class Engine:
         outputs = map(self._network.get_output, range(self._network.num_outputs))
         self._outputs = {tensor.name: _Output() for tensor in outputs}
         self.last_seconds = 0.0
-        """Of the last run, without the copies to and from the GPU."""
+        """The time of the last run, without the copies to and from the GPU."""
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         ranges = {name: self._widened(name, array.shape) for name, array in inputs.items()}

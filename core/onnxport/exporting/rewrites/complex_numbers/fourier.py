@@ -18,11 +18,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxport._torch.tracer import untraced
 from onnxport.exporting.primitives import DFT_OPSET, dft
 from onnxport.exporting.rewrites.complex_numbers.arithmetic import product
 from onnxport.exporting.rewrites.complex_numbers.parts import Parts, as_parts, lowers
-from onnxport.exporting.rewrites.operands import as_float, as_tensor
+from onnxport.exporting.rewrites.operands import as_float, as_tensor, example_int, example_shape
 from onnxport.exporting.rewrites.table import ExportInfo
 
 _MAX_STORED_LENGTH = 1024
@@ -44,8 +43,7 @@ def _transform(
     first = signal.real if isinstance(signal, Parts) else signal
     if isinstance(length, int) and isinstance(bins, int) and length <= _MAX_STORED_LENGTH:
         # The callers have cut or padded the signal to a number of samples that `length` decides.
-        with untraced():
-            samples = int(first.shape[-1])
+        samples = int(example_shape(first)[-1])
         matrix = _stored_matrix(samples, length, bins, first.dtype)
     elif export.opset < DFT_OPSET or _is_short_and_likely_fixed(export, length):
         matrix = _computed_matrix(first.shape[-1], length, bins, first.dtype)
@@ -74,8 +72,7 @@ def _is_short_and_likely_fixed(export: ExportInfo, length: Any) -> bool:
 
     In a trace every size is a tensor, even that of a fixed axis.
     """
-    with untraced():
-        is_short = isinstance(length, Tensor) and int(length) <= _MAX_FOLDED_LENGTH
+    is_short = isinstance(length, Tensor) and example_int(length) <= _MAX_FOLDED_LENGTH
     return is_short and export.only_batch_varies
 
 
@@ -234,7 +231,10 @@ def _rfftfreq(
 
 
 def _frequencies(bins: Tensor, n: Any, spacing: Any, dtype: torch.dtype | None) -> Tensor:
-    """The step is rounded once, as in torch, so that a cutoff falls between the same bins."""
+    """Return the frequency of each bin.
+
+    The step is rounded once, as in torch, so that a cutoff falls between the same bins.
+    """
     dtype = dtype or torch.get_default_dtype()
     step = 1 / (as_tensor(n, torch.float64) * as_tensor(spacing, torch.float64))
     return bins.to(dtype) * step.to(dtype)

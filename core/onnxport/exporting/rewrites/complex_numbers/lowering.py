@@ -40,7 +40,7 @@ class ComplexLowering:
     def __init__(self, export: ExportInfo, log: RewriteLog) -> None:
         self._export, self._log = export, log
         self._parts = WeakIdKeyDictionary()
-        """Of each handle."""
+        """The parts that each handle stands for."""
 
     def takes(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
         name = call_name(func)

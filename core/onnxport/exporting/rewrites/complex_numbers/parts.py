@@ -42,7 +42,7 @@ class Entry:
 
 
 TABLE: dict[str, Entry] = {}
-"""By the name of a torch function."""
+"""The real forms, by the name of a torch function."""
 
 
 def lowers(
