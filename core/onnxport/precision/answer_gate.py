@@ -90,7 +90,10 @@ def answer_gate(
     runtime: Runtime,
     store: ArrayStore,
 ) -> AnswerGate | None:
-    """None unless all that is held out are raw files, of which the steps make an answer."""
+    """Work out the float32 file's answers to the held-out raw files.
+
+    Return None unless all that is held out are raw files, of which the steps make an answer.
+    """
     if model.steps is None or model.steps.pipeline.missing:
         return None
     # One other token changes all that follows, so a generator is judged by its next token.
@@ -123,7 +126,7 @@ def answer_gate(
 
 
 def on_answers(requirements: list[Requirement], asked: float | None) -> list[Requirement]:
-    """The answers take the place of the task's measure of the first output, if there is one."""
+    """Put the answers in place of the first output's task measure, or add them if it has none."""
     first = replace(requirements[0], name="the answers", basis=Basis.ANSWERS)
     if first.measure == "r2":
         return [*requirements, replace(first, required=asked or 0.97)]

@@ -11,11 +11,13 @@ A channel that is merely quiet on these samples never starts one.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport.precision.channel_stats import ChannelStats
+from onnxport._support.array_store import LazyList
+from onnxport.comparing.measures import finite_float64, mean_output
 from onnxport.spec import Array
 
 _WIDE = 32
@@ -32,6 +34,89 @@ _FINEST_SCALE = 0.01
 _UNDERFLOW = 1e-6
 _EDGE = 8
 """A few columns of another kind are joined to the start or the end of a wide vector."""
+_ALL_WHOLE_FROM = 2**23
+"""Every float32 of this size is a whole number, whatever it stands for."""
+
+
+@dataclass
+class ChannelStats:
+    """What the model's output holds at each index of `axis`. Each array has an entry for each."""
+
+    axis: int
+    total: Array
+    squared_deviation: Array
+    """From the mean over the samples, so that a fixed offset of a position does not count."""
+    low: Array
+    high: Array
+    nonzero: Array
+    fractions: Array
+    """The number of values that are not whole."""
+    count: int = 0
+    samples: int = 0
+
+    @classmethod
+    def empty(cls, axis: int, width: int) -> ChannelStats:
+        total, deviation, nonzero, fractions = np.zeros((4, width))
+        low, high = np.full(width, np.inf), np.full(width, -np.inf)
+        return cls(axis, total, deviation, low, high, nonzero, fractions)
+
+    def add(self, values: Array, squared_deviation: Array, is_fraction: Array) -> None:
+        others = other_axes(values, self.axis)
+        self.total += values.sum(others)
+        self.squared_deviation += squared_deviation.sum(others)
+        self.low = np.minimum(self.low, values.min(others))
+        self.high = np.maximum(self.high, values.max(others))
+        self.nonzero += (values != 0).sum(others)
+        self.fractions += is_fraction.sum(others)
+        self.count += values.size // len(self.total)
+        self.samples += 1
+
+    @property
+    def mean(self) -> Array:
+        return self.total / self.count
+
+    @property
+    def spread(self) -> Array:
+        return np.sqrt(self.squared_deviation / self.count)
+
+    @property
+    def magnitude(self) -> Array:
+        return np.maximum(-self.low, self.high)
+
+    @property
+    def is_whole(self) -> Array:
+        """Tell which channels hold whole numbers. One that is always 0 or 1 is just saturated."""
+        says_something = (self.low < self.high) | (self.magnitude > 1)
+        return (self.fractions == 0) & says_something & (self.magnitude < _ALL_WHOLE_FROM)
+
+
+def other_axes(values: Array, axis: int) -> tuple[int, ...]:
+    return tuple(other for other in range(values.ndim) if other != axis)
+
+
+def channel_stats(outputs: Sequence[Array], shape: Sequence[int | str]) -> list[ChannelStats]:
+    """Measure the channels along each fixed axis of an output.
+
+    `outputs` come from different samples, and `shape` is the one that the file declares.
+    Axes count from a new first axis of size 1, whose only channel is the output as a whole.
+    """
+    stacked = LazyList(outputs, lambda output: output[None])
+    shapes = [values.shape for values in stacked if values.size]
+    if not shapes or any(len(seen) != len(shape) + 1 for seen in shapes):
+        return []
+    found = [ChannelStats.empty(0, 1)]
+    for axis, size in enumerate(shape, 1):
+        if isinstance(size, int) and size > 1 and all(seen[axis] == size for seen in shapes):
+            found.append(ChannelStats.empty(axis, size))
+    if len(found) == 1 and len(set(shapes)) == 1 and len(shape) == 1 and shapes[0][1] > 1:
+        # The columns of a flattened table are told apart element by element.
+        found.append(ChannelStats.empty(1, shapes[0][1]))
+    mean = mean_output(stacked)
+    for values in (finite_float64(output) for output in stacked if output.size):
+        squared_deviation, is_fraction = np.square(values - mean), values != np.rint(values)
+        for stats in found:
+            stats.add(values, squared_deviation, is_fraction)
+    return found
 
 
 @dataclass(frozen=True)
@@ -78,7 +163,7 @@ def group_channels(stats: ChannelStats) -> ChannelGroups:
 
 
 def _with_rare_classes_raised(stats: ChannelStats, spread: Array) -> Array:
-    """The score of a class that the samples hardly show has the scale of a class that they do."""
+    """Give the score of a class that the samples hardly show the scale of one that they do."""
     is_score = (stats.low >= 0) & (stats.high <= 1) & ~stats.is_whole
     if not is_score.any():
         return spread
@@ -92,7 +177,7 @@ def _with_rare_classes_raised(stats: ChannelStats, spread: Array) -> Array:
 
 
 def _is_quiet(stats: ChannelStats, scale: Array) -> Array:
-    """Channels that are constant, seldom on, or pruned to nearly nothing."""
+    """Tell which channels are constant, seldom on, or pruned to nearly nothing."""
     loudest = scale.argmax()
     is_seldom_on = stats.nonzero < 0.25 * stats.nonzero[loudest]
     # Scores that a threshold has zeroed are seldom on too, and they matter.
@@ -126,7 +211,7 @@ def _split_by_scale(stats: ChannelStats, scale: Array, is_quiet: Array) -> list[
 
 
 def _are_stragglers(indices: Array, width: int) -> bool:
-    """Whether these are the few faintest units of a wide vector, scattered by chance."""
+    """Tell whether these are the few faintest units of a wide vector, scattered by chance."""
     if width < _WIDE or len(indices) > width / 10:
         return False
     is_at_an_end = indices.max() < _EDGE or indices.min() >= width - _EDGE

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from onnx import TensorProto
+import onnx_ir as ir
 
 from onnxport._support import context
 from onnxport.errors import ExportError, InputError, listing
-from onnxport.graph import store
-from onnxport.options import Options
-from onnxport.precision import half, ranges
-from onnxport.precision.int8.blocks import blocks_of
-from onnxport.precision.int8.dynamic import dynamic_nodes, dynamic_settings, reading_raw, weight_of
+from onnxport.graph.queries import input_of, name_of
+from onnxport.precision import fp16
+from onnxport.precision.float_layers import Block, Layer, each_alone, split_into_layers
+from onnxport.precision.int8.dynamic import dynamic_nodes, dynamic_settings, reading_raw, weights_of
 from onnxport.precision.int8.static import StaticInt8
-from onnxport.precision.islands import Block, each_alone
 from onnxport.precision.positions import position_nodes
-from onnxport.precision.source import WEIGHTED_OPS, Layer, Setting, Source
-from onnxport.probing.probes import Probe
+from onnxport.precision.source import WEIGHTED_OPS, Setting, Source, stored_tensors
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
-from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.spec import Feed
 
 
 @dataclass(frozen=True)
@@ -40,22 +36,20 @@ class Choices:
         return [layer for block in self.blocks for layer in block.layers]
 
 
-def method_for(
-    source: Source, options: Options, targets: Sequence[TargetProcess], has_samples: bool
+def choose_method(
+    source: Source, precision: str, quantization: str, prefers_static: bool, has_samples: bool
 ) -> str:
-    """One of "fp16", "static" and "dynamic"."""
-    if not any(t.data_type == TensorProto.FLOAT and t.dims for t in store.tensors(source.model)):
+    """Return "fp16", "static" or "dynamic"."""
+    if not any(t.dtype == ir.DataType.FLOAT and len(t.shape) for t in stored_tensors(source.model)):
         raise InputError(
             "--precision converts float32 weights, and this graph has none.",
             "Drop it, or give the model float32 weights and inputs.",
         )
-    if options.precision == "fp16":
+    if precision == "fp16":
         return "fp16"
-    method = options.quantization
+    method = quantization
     if method == "auto":
-        is_preferred = has_samples and any(target.info.int8 == "static" for target in targets)
-        is_static = options.symmetric or is_preferred or _is_convolutional(source)
-        method = "static" if is_static else "dynamic"
+        method = "static" if prefers_static or _is_convolutional(source.model.graph) else "dynamic"
     if method == "static" and not has_samples:
         raise InputError(
             "Static int8 needs real inputs. It fixes the range of every tensor from them, and the "
@@ -65,89 +59,67 @@ def method_for(
     return method
 
 
-def choices_for(
-    source: Source,
-    method: str,
-    calibration: Sequence[Probe],
-    further: Sequence[Probe],
-    unseen_columns: Sequence[bool],
-    options: Options,
-) -> Choices:
-    """`unseen_columns` tells for each input whether it is a table whose real values are unknown."""
-    if method == "fp16":
-        choices = _for_fp16(source, [*calibration, *further], options)
-    elif method == "dynamic":
-        choices = _for_dynamic_int8(source, unseen_columns, options)
-    else:
-        choices = _for_static_int8(source, calibration, options)
-    if not choices.blocks:
-        raise ExportError(
-            f"The graph has no layer that {method} int8 applies to.",
-            "Try the other --quantization, or --precision fp16.",
-        )
-    return choices
-
-
-def _for_fp16(source: Source, probes: Sequence[Probe], options: Options) -> Choices:
-    runtime = OnnxRuntime.from_options(options, optimizes=False)
-    seen = ranges.observe(source, [probe.feed for probe in probes], runtime)
-    out_of_range = half.out_of_range(source, seen)
-    positions = position_nodes(source.model.graph, seen)
-    blocks = each_alone(source.layers(list(source.model.graph.node)))
-    return Choices(half.settings(source, out_of_range | positions), blocks, out_of_range, positions)
-
-
-def _for_dynamic_int8(source: Source, unseen_columns: Sequence[bool], options: Options) -> Choices:
-    nodes = dynamic_nodes(source, is_portable=bool(options.target))
-    inputs = zip(source.model.graph.input, unseen_columns, strict=False)
-    raw = reading_raw(source.model.graph, {value.name for value, unseen in inputs if unseen})
-    if spared := [node for node in nodes if node.name in raw]:
-        why = "Only --samples show whether one scale suits all the columns of the input."
-        nodes = [node for node in nodes if node.name not in raw]
-        if not nodes:
-            raise InputError(f"Every layer reads the input itself. {why}", "Pass a few hundred.")
-        names = listing([layer.name for layer in source.layers(spared)], 3)
-        context.notice(f"The first layers stay in float32, and are not counted: {names}. {why}")
-    sizes = {tensor.name: math.prod(tensor.dims) for tensor in source.model.graph.initializer}
-    weights = {node.name: sizes[weight_of(node)] for node in nodes}
-    blocks = [
-        replace(block, cost=max(sum(weights[name] for name in block.layers[0].nodes), 1))
-        for block in each_alone(source.layers(nodes))
-    ]
-    return Choices(dynamic_settings(source, nodes, raw), blocks)
-
-
-def _for_static_int8(source: Source, calibration: Sequence[Probe], options: Options) -> Choices:
-    feeds = [probe.feed for probe in calibration]
-    runtime = OnnxRuntime.from_options(options)
-    static = StaticInt8(source, feeds, runtime, options.symmetric, options.forbid_op)
-    if not static.nodes:
-        return Choices([], [])
-    unfit = [
-        node.name
-        for node in store.nodes(source.model)
-        if node.op_type in WEIGHTED_OPS and node.name not in static.layers
-        if not static.facts.varies(node.input[1])
-    ]
-    if unfit:
-        context.notice(
-            f"Static int8 leaves these layers in float32, and does not count them: "
-            f"{listing(unfit, 3)}. They are recurrent, inside a branch or of an unusual form."
-        )
-    layers = source.layers(static.nodes, at_most=len(static.nodes))
-    blocks = blocks_of(source.model.graph, layers, static.layers, static.seen.elements)
-    return Choices(static.settings(), blocks)
-
-
-def _is_convolutional(source: Source) -> bool:
-    """Whether at least half of the operators with weights are convolutions.
+def _is_convolutional(graph: ir.Graph) -> bool:
+    """Tell whether at least half of the operators with weights are convolutions.
 
     Static quantization suits those. In attention, the ranges vary more between inputs.
     """
-    graph = source.model.graph
-    weights = {tensor.name for tensor in graph.initializer}
+    weights = set(graph.initializers.values())
     operators = [
-        n.op_type for n in graph.node if n.op_type in WEIGHTED_OPS and n.input[1] in weights
+        n.op_type for n in graph if n.op_type in WEIGHTED_OPS and input_of(n, 1) in weights
     ]
     convolutions = sum(operator.startswith("Conv") for operator in operators)
     return convolutions > 0 and 2 * convolutions >= len(operators)
+
+
+def fp16_choices(source: Source, feeds: Sequence[Feed], runtime: OnnxRuntime) -> Choices:
+    graph = source.model.graph
+    ranges = fp16.measure_ranges(source, feeds, replace(runtime, optimizes=False))
+    out_of_range, positions = fp16.out_of_range(graph, ranges), position_nodes(graph, ranges)
+    setting = fp16.fp16_setting(source, out_of_range | positions)
+    return Choices([setting], each_alone(split_into_layers(list(graph))), out_of_range, positions)
+
+
+def dynamic_choices(source: Source, unseen_columns: Sequence[bool], is_portable: bool) -> Choices:
+    """Return the choices for dynamic int8.
+
+    `unseen_columns` tells for each input whether it is a table whose real values are unknown.
+    """
+    graph = source.model.graph
+    if not (nodes := dynamic_nodes(graph, is_portable)):
+        raise _no_layer("dynamic")
+    inputs = zip(graph.inputs, unseen_columns, strict=False)
+    raw = set(reading_raw(graph, [value for value, is_unseen in inputs if is_unseen]))
+    if spared := [node for node in nodes if node in raw]:
+        why = "Only --samples show whether one scale suits all the columns of the input."
+        nodes = [node for node in nodes if node not in raw]
+        if not nodes:
+            raise InputError(f"Every layer reads the input itself. {why}", "Pass a few hundred.")
+        names = listing([layer.name for layer in split_into_layers(spared)], 3)
+        context.notice(f"The first layers stay in float32, and are not counted: {names}. {why}")
+    sizes = {name_of(n): t.size for n in nodes if (t := weights_of(n)[0].const_value) is not None}
+    blocks = [
+        Block((layer,), cost=max(sum(sizes[name] for name in layer.nodes), 1))
+        for layer in split_into_layers(nodes)
+    ]
+    return Choices(dynamic_settings(source, nodes), blocks)
+
+
+def static_choices(
+    source: Source,
+    feeds: Sequence[Feed],
+    runtime: OnnxRuntime,
+    symmetric: bool,
+    forbidden: Collection[str],
+) -> Choices:
+    static = StaticInt8(source, feeds, runtime, symmetric, forbidden)
+    if not static.blocks:
+        raise _no_layer("static")
+    return Choices(static.settings(), static.blocks)
+
+
+def _no_layer(method: str) -> ExportError:
+    return ExportError(
+        f"The graph has no layer that {method} int8 applies to.",
+        "Try the other --quantization, or --precision fp16.",
+    )

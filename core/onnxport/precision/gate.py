@@ -9,25 +9,26 @@ from pathlib import Path
 import numpy as np
 
 from onnxport._support import context
-from onnxport._support.array_store import LazyList
 from onnxport.comparing import measures
 from onnxport.comparing.measures import Pair
 from onnxport.errors import listing
 from onnxport.precision.answer_gate import AnswerGate, on_answers
-from onnxport.precision.channels import OutputErrors, OutputLayout, Part
-from onnxport.precision.comparable import comparable
-from onnxport.precision.example_check import NAME, ExampleCheck
-from onnxport.precision.other_sizes import Problem, SizeCheck
+from onnxport.precision.gate_inputs import EXAMPLE, Example, GateInputs
+from onnxport.precision.other_inputs import Problem, SizeCheck, score_example
+from onnxport.precision.output_errors import (
+    OutputErrors,
+    OutputLayout,
+    Part,
+    comparable,
+    layouts_of,
+)
 from onnxport.precision.requirements import (
     SINGLE_CHANNEL_SLACK,
     Basis,
     Requirement,
+    Task,
     requirements_for,
 )
-from onnxport.precision.size_probes import SizeProbes
-from onnxport.precision.split import Split
-from onnxport.precision.task import Task
-from onnxport.probing.baseline import Baseline
 from onnxport.probing.probes import Probe
 from onnxport.result import Score, TensorInfo
 from onnxport.runtimes.answers import Answers
@@ -40,14 +41,14 @@ class Gate:
     requirements: list[Requirement]
     layouts: list[OutputLayout]
     other_sizes: SizeCheck
-    example: ExampleCheck
+    example: Example
     on_outputs: list[Requirement]
     """The requirements before answers took the place of any. The example is held to these."""
     answer_gate: AnswerGate | None = None
 
     @property
     def probes(self) -> list[Probe]:
-        """What a file must be run on, in the order in which the methods below take its answers."""
+        """The probes that a file must be run on, in the order of the `answers` below."""
         return [*self.held_out, *self.other_sizes.probes, *self.example.probes]
 
     def scores(self, answers: Answers, runtime: Runtime, path: Path) -> list[Score]:
@@ -59,7 +60,7 @@ class Gate:
                 scores[wanted], embeddings = self.answer_gate.score(wanted, runtime, path)
             elif wanted.basis is Basis.EXAMPLE:
                 own = answers[-len(self.example.probes) :]
-                scores[wanted] = self.example.score(self.on_outputs, self.layouts, own)
+                scores[wanted] = score_example(self.example, self.on_outputs, self.layouts, own)
         for index, layout in enumerate(self.layouts):
             probes, pairs = comparable(self.held_out, answers[: len(self.held_out)], index)
             errors = layout.errors(pairs)
@@ -116,35 +117,20 @@ def _score_of_part(wanted: Requirement, part: Part, errors: OutputErrors) -> Sco
     return Score(wanted.name, measure, max(1 - worst.error, 0.0), wanted.required, worst.where)
 
 
-def layouts_of(probes: Sequence[Probe], outputs: Sequence[TensorInfo]) -> list[OutputLayout]:
-    def layout(index: int) -> OutputLayout:
-        answers = LazyList(probes, lambda probe: probe.expected[index])
-        return OutputLayout.of(answers, outputs[index])
-
-    return [layout(index) for index in range(len(outputs))]
-
-
 def build_gate(
-    baseline: Baseline,
-    split: Split,
-    sized: SizeProbes,
-    example: ExampleCheck,
+    inputs: GateInputs,
+    outputs: Sequence[TensorInfo],
+    has_varying_shape: Sequence[bool],
     task: Task,
     answer_gate: AnswerGate | None,
     min_agreement: float | None,
 ) -> Gate:
-    layouts = layouts_of(split.held_out, baseline.outputs)
-    on_outputs = requirements_for(baseline.outputs, layouts, split, task, min_agreement)
-
-    assert baseline.comparison is not None
-    scales = baseline.comparison.scales
-    is_data_dependent = baseline.analysis.has_data_dependent_shape
+    """Build the gate. `has_varying_shape` tells whether each output's shape depends on values."""
+    split, sized, example = inputs.split, inputs.sized, inputs.example
+    layouts = layouts_of(split.held_out, outputs)
+    on_outputs = requirements_for(outputs, layouts, split, task, min_agreement)
     main = on_outputs[: len(layouts)]
-    fixed = [
-        wanted
-        for wanted in main
-        if not (scales[wanted.output].variable_length or is_data_dependent[wanted.output])
-    ]
+    fixed = [wanted for wanted in main if not has_varying_shape[wanted.output]]
     if sized.by_size and (others := [wanted.name for wanted in main if wanted not in fixed]):
         context.caveat(
             f"The shape of {listing(others)} depends on the input's values, so the gate compared "
@@ -153,14 +139,14 @@ def build_gate(
     other_sizes = SizeCheck(sized, layouts, fixed)
     requirements = on_answers(on_outputs, min_agreement) if answer_gate else [*on_outputs]
     if example.probes:
-        requirements.append(replace(main[0], name=NAME, basis=Basis.EXAMPLE))
+        requirements.append(replace(main[0], name=EXAMPLE, basis=Basis.EXAMPLE))
     return Gate(
         split.held_out, requirements, layouts, other_sizes, example, on_outputs, answer_gate
     )
 
 
 def loss(probes: Sequence[Probe], answers: Answers, layouts: Sequence[OutputLayout]) -> float:
-    """A smooth figure to rank by, where a task's measure would move in steps."""
+    """Return a smooth figure to rank by, where a task's measure would move in steps."""
     total = 0.0
     for index, layout in enumerate(layouts):
         _, pairs = comparable(probes, answers, index)

@@ -19,6 +19,7 @@ _LOWEST_ADVISED = 0.5
 
 
 def missed_gate(found: Approximation) -> VerificationError:
+    """Return the error that lists each trial."""
     best = max(found.trials, key=lambda t: (not t.problem, t.weakest.margin))
     rows = [
         f"  {len(trial.float_layers):3} of {found.layers} layers in float32, "
@@ -35,14 +36,14 @@ def missed_gate(found: Approximation) -> VerificationError:
 
 
 def _faults(trial: Trial) -> str:
-    """A fault at another size must not hide one on the samples."""
+    """Describe a trial's faults, so that one at another size does not hide one on the samples."""
     weakest = trial.weakest
     on_samples = str(weakest) if weakest.value < weakest.required else ""
     return "; ".join(filter(None, (on_samples, trial.problem)))
 
 
 def _advice(found: Approximation) -> str:
-    """It offers only what has been run."""
+    """Word the advice, which offers only what has been run."""
     exact = "The float32 graph was verified, so an export without --precision succeeds."
     if not found.passing_agreement:
         return exact
@@ -56,7 +57,7 @@ def passing_agreement(
     gate_for: Callable[[float], Gate],
     search: Callable[[TrialRunner], list[TrialRun]],
 ) -> float | None:
-    """A `--min-agreement` under which a trial passes, shown by running it again.
+    """Find a `--min-agreement` under which a trial passes, and show that by running it again.
 
     The scores alone do not tell: the option leaves some outputs as they are, and a lower figure can
     bring in a further requirement. This is no `Suggestion`, whose trial ends at the float32 file.

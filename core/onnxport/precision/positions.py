@@ -8,20 +8,22 @@ such large numbers, and backward from the operators that need every digit of the
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
-import onnx
-from onnx import NodeProto, TensorProto
+import numpy as np
+import onnx_ir as ir
 
-from onnxport.precision.ranges import Range
-from onnxport.precision.source import WEIGHTED_OPS
+from onnxport.graph.queries import name_of
+from onnxport.precision.source import FLOAT32, WEIGHTED_OPS
+from onnxport.spec import Array
 
 MOVING_OPS = frozenset(
     {"Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad"}
     | {"Reshape", "ScatterElements", "ScatterND", "Slice", "Split", "Squeeze", "Tile"}
     | {"Transpose", "Unsqueeze", "Where"}
 )
+"""These only move or pick values."""
 _BOUNDING = frozenset(
     {"Sin", "Cos", "Tanh", "Sigmoid", "Softmax", "LayerNormalization", "InstanceNormalization"}
     | {"GroupNormalization", "RMSNormalization", "GridSample", "RoiAlign", "Resize"}
@@ -38,10 +40,10 @@ _EXACT_INPUTS = {
 }
 """The inputs of each operator in which a small relative error changes the result altogether."""
 _WIDE_INTEGERS = frozenset(
-    {TensorProto.INT16, TensorProto.INT32, TensorProto.INT64}
-    | {TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64}
+    {ir.DataType.INT16, ir.DataType.INT32, ir.DataType.INT64}
+    | {ir.DataType.UINT16, ir.DataType.UINT32, ir.DataType.UINT64}
 )
-_INTEGERS = _WIDE_INTEGERS | {TensorProto.INT8, TensorProto.UINT8}
+_INTEGERS = _WIDE_INTEGERS | {ir.DataType.INT8, ir.DataType.UINT8}
 _EXACT_UP_TO = 2048
 _BOUNDED = 32
 """Once it is mixed with activations, a value below this is one of them. fp16 rounds it by 0.01."""
@@ -51,92 +53,108 @@ MAX_CONSTANT_ELEMENTS = 2**14
 """A larger table is an embedding, and what is read from it is an activation."""
 
 
-def position_nodes(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> frozenset[str]:
-    flow = _Flow(graph)
-    readers, constants = flow.from_sizes_and_integers(ranges)
-    needed = [name for node in readers for name in node.input if name in constants]
-    for node in graph.node:
-        if inputs := flow.exact_inputs(node):
+@dataclass
+class Range:
+    """The lowest and the highest finite value that a tensor has held. It spans 0."""
+
+    low: float = 0.0
+    high: float = 0.0
+
+    @property
+    def largest(self) -> float:
+        return max(-self.low, self.high)
+
+    def add(self, values: Array) -> None:
+        if not np.isfinite(values.min(initial=0) + values.max(initial=0)):
+            values = values[np.isfinite(values)]
+        self.low = min(self.low, float(values.min(initial=0)))
+        self.high = max(self.high, float(values.max(initial=0)))
+
+
+def position_nodes(graph: ir.Graph, ranges: Mapping[ir.Value, Range]) -> frozenset[str]:
+    """Name the nodes that make or read a position or an index."""
+    readers, constants = _follow_positions(graph, ranges)
+    needed = [value for node in readers for value in _floats(node.inputs) if value in constants]
+    for node in graph:
+        if inputs := _exact_inputs(node):
             readers.append(node)
             needed += inputs
-    return frozenset(node.name for node in (*readers, *flow.producers_of(needed)))
+    return frozenset(map(name_of, (*readers, *_producers_after_layers(graph, needed))))
 
 
-class _Flow:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self._graph = graph
-        self._weights = {tensor.name: tensor for tensor in graph.initializer}
-        self._types = {
-            value.name: value.type.tensor_type.elem_type
-            for value in (*graph.input, *graph.value_info, *graph.output)
-        } | {name: tensor.data_type for name, tensor in self._weights.items()}
+def is_small_constant(value: ir.Value) -> bool:
+    return value.const_value is not None and value.const_value.size <= MAX_CONSTANT_ELEMENTS
 
-    def from_sizes_and_integers(
-        self, ranges: Mapping[str, Range]
-    ) -> tuple[list[NodeProto], set[str]]:
-        """The nodes that make or read a position, and the tensors that come from constants only."""
-        constants = {
-            name
-            for name, tensor in self._weights.items()
-            if math.prod(tensor.dims) <= MAX_CONSTANT_ELEMENTS
-        }
-        large = {name for name, seen in ranges.items() if seen.high > _EXACT_UP_TO}
-        positions = large & {value.name for value in self._graph.input}
-        masks: set[str] = set()
-        nodes = []
-        for node in self._graph.node:
-            inputs, outputs = set(self._floats(node.input)), self._floats(node.output)
-            is_constant = inputs <= constants and not self._is_layer(node)
-            if self._starts_a_position(node, masks) or (is_constant and large & {*outputs}):
-                nodes.append(node)
-                positions.update(outputs)
-            elif node.op_type == "Cast" and not inputs:
-                masks.update(outputs)
-            elif inputs & positions and not self._is_layer(node):
-                nodes.append(node)
-                is_pure = inputs <= positions | constants | masks
-                positions.update(
-                    name
-                    for name in outputs
-                    if node.op_type not in _BOUNDING
-                    and (is_pure or name not in ranges or ranges[name].largest > _BOUNDED)
-                )
-            elif is_constant:
-                constants.update(outputs)
-            elif inputs <= masks | constants and node.op_type in MOVING_OPS:
-                masks.update(outputs)
-        return nodes, constants
 
-    def exact_inputs(self, node: NodeProto) -> list[str]:
-        if node.op_type == "Cast" and self._types.get(node.output[0]) in _INTEGERS:
-            return self._floats(node.input)
-        indices = _EXACT_INPUTS.get(node.op_type, ())
-        names = self._floats([name for i, name in enumerate(node.input) if i in indices])
-        # The converter already leaves the constant scales of a Resize in float32.
-        return [name for name in names if node.op_type != "Resize" or name not in self._weights]
+def _follow_positions(
+    graph: ir.Graph, ranges: Mapping[ir.Value, Range]
+) -> tuple[list[ir.Node], set[ir.Value]]:
+    """Return the nodes that positions flow through, and the values that come from constants."""
+    constants = set(filter(is_small_constant, graph.initializers.values()))
+    large = {value for value, seen in ranges.items() if seen.high > _EXACT_UP_TO}
+    positions = large.intersection(graph.inputs)
+    masks: set[ir.Value] = set()
+    nodes = []
+    for node in graph:
+        inputs, outputs = set(_floats(node.inputs)), _floats(node.outputs)
+        is_constant = inputs <= constants and not _is_layer(node)
+        if _starts_a_position(node, masks) or (is_constant and large.intersection(outputs)):
+            nodes.append(node)
+            positions.update(outputs)
+        elif node.op_type == "Cast" and not inputs:
+            masks.update(outputs)
+        elif inputs & positions and not _is_layer(node):
+            nodes.append(node)
+            is_pure = inputs <= positions | constants | masks
+            positions.update(
+                value
+                for value in outputs
+                if node.op_type not in _BOUNDING
+                and (is_pure or value not in ranges or ranges[value].largest > _BOUNDED)
+            )
+        elif is_constant:
+            constants.update(outputs)
+        elif inputs <= masks | constants and node.op_type in MOVING_OPS:
+            masks.update(outputs)
+    return nodes, constants
 
-    def producers_of(self, names: list[str]) -> list[NodeProto]:
-        """The nodes that these tensors come from, back to the nearest layers."""
-        needed, nodes = set(names), []
-        for node in reversed(self._graph.node):
-            if needed.intersection(node.output) and not self._is_layer(node):
-                nodes.append(node)
-                needed.update(self._floats(node.input))
-        return nodes
 
-    def _starts_a_position(self, node: NodeProto, masks: set[str]) -> bool:
-        if not self._floats(node.output):
-            return False
-        if node.op_type == "Cast":
-            return self._types.get(node.input[0]) in _WIDE_INTEGERS
-        is_count = node.op_type in ("CumSum", "ReduceSum") and node.input[0] in masks
-        return is_count or node.op_type == "Range"
+def _exact_inputs(node: ir.Node) -> list[ir.Value]:
+    """Return the inputs of which a node needs every digit."""
+    if node.op_type == "Cast" and node.outputs[0].dtype in _INTEGERS:
+        return _floats(node.inputs)
+    positions = _EXACT_INPUTS.get(node.op_type, ())
+    values = _floats(value for position, value in enumerate(node.inputs) if position in positions)
+    # The constant scales of a Resize stay in float32 anyway.
+    return [value for value in values if node.op_type != "Resize" or not value.is_initializer()]
 
-    def _is_layer(self, node: NodeProto) -> bool:
-        if node.op_type not in ("MatMul", "Gemm"):
-            return node.op_type in WEIGHTED_OPS
-        matrices = [self._weights[name] for name in node.input[:2] if name in self._weights]
-        return any(min(matrix.dims[-2:]) > _MAX_COORDINATES for matrix in matrices)
 
-    def _floats(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if self._types.get(name) == TensorProto.FLOAT]
+def _producers_after_layers(graph: ir.Graph, values: list[ir.Value]) -> list[ir.Node]:
+    """Return the nodes that these values come from, back to the nearest layers."""
+    needed, nodes = set(values), []
+    for node in reversed(graph):
+        if needed.intersection(node.outputs) and not _is_layer(node):
+            nodes.append(node)
+            needed.update(_floats(node.inputs))
+    return nodes
+
+
+def _starts_a_position(node: ir.Node, masks: set[ir.Value]) -> bool:
+    if not _floats(node.outputs):
+        return False
+    if node.op_type == "Cast":
+        return node.inputs[0] is not None and node.inputs[0].dtype in _WIDE_INTEGERS
+    is_count = node.op_type in ("CumSum", "ReduceSum") and node.inputs[0] in masks
+    return is_count or node.op_type == "Range"
+
+
+def _is_layer(node: ir.Node) -> bool:
+    if node.op_type not in ("MatMul", "Gemm"):
+        return node.op_type in WEIGHTED_OPS
+    stored = [value.const_value for value in node.inputs[:2] if value is not None]
+    shapes = [tensor.shape.numpy() for tensor in stored if tensor is not None]
+    return any(min(shape[-2:]) > _MAX_COORDINATES for shape in shapes)
+
+
+def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    return [value for value in values if value is not None and value.type == FLOAT32]

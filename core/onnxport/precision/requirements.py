@@ -1,7 +1,8 @@
-"""The figures that an approximation must reach on the held-out samples."""
+"""Works out what a model's outputs are for, and from that the figures that a file must reach."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,11 +14,12 @@ import numpy as np
 from onnxport._support import context
 from onnxport._support.array_store import LazyList
 from onnxport._support.dtypes import is_float, numpy_dtype
-from onnxport.comparing.measures import Pair, agreement, count_vectors, mean_output
+from onnxport.building.prepared import PreparedModel
+from onnxport.comparing.measures import Pair, agreement, count_vectors, mean_output, top1
 from onnxport.errors import InputError
-from onnxport.precision.channels import OutputLayout, Part
-from onnxport.precision.split import Split
-from onnxport.precision.task import Task, with_themselves
+from onnxport.precision.gate_inputs import Split
+from onnxport.precision.output_errors import OutputLayout, Part
+from onnxport.probing.probes import Probe
 from onnxport.result import TensorInfo
 from onnxport.spec import Array, Measure
 
@@ -38,6 +40,83 @@ FEWEST_EMBEDDINGS = 16
 """Among fewer, a bad file often keeps all neighbours by luck."""
 _EMBEDDING_SLACK = 0.2
 """Embeddings keep their neighbours with about this share of the error that `r2` allows."""
+_NARROWEST_EMBEDDING = 32
+_NAME_OF_SCORES = re.compile("logit|score|prob", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the outputs are for, which decides what the gate measures."""
+
+    measure: Measure | None
+    """The measure of the first output, if one is known."""
+    embeddings: Sequence[int]
+    """The outputs whose rows are compared with each other, as in a search."""
+    is_answer: bool
+    """Whether the measure of the first output is already that of the steps' answers."""
+
+
+def task_of(model: PreparedModel, split: Split) -> Task:
+    steps = model.steps.pipeline if model.steps else None
+    after = [step.to_dict() for step in steps.steps[steps.call :]] if steps else []
+    first = split.held_out[0].expected[0]
+    is_described = bool(model.built.labels) or [step["kind"] for step in after] not in ([], ["run"])
+
+    of_answers = _measure_of_answers(after, first)
+    measure = model.measure or of_answers
+    if not model.measure:
+        if model.built.labels and not after and _has_classes(first):
+            measure = "top1"
+        if measure == "top1" and split.is_generated:
+            measure = None  # The classes of noise say less than the scores do.
+
+    embeddings = []
+    for index, name in enumerate(model.output_names):
+        if index == 0 and (measure == "cosine" or (after and after[-1]["kind"] == "embedding")):
+            is_embedding = measure in (None, "cosine")
+        elif is_described or (index == 0 and measure) or _NAME_OF_SCORES.search(name):
+            is_embedding = False
+        else:
+            is_embedding = model.measure != "r2" and _may_be_embeddings(split.held_out, index)
+            if is_embedding:
+                context.notice(
+                    f"The gate takes {name} for embeddings. If it holds class scores or other "
+                    "values, --measure top1 or --measure r2 says so."
+                )
+        if is_embedding and count_vectors(_with_themselves(split.held_out, index)):
+            embeddings.append(index)
+    return Task(measure, embeddings, is_answer=measure is not None and measure == of_answers)
+
+
+def _with_themselves(probes: Sequence[Probe], index: int) -> Sequence[Pair]:
+    """Pair one output of the model with itself, to ask whether a measure applies to it."""
+    return LazyList(probes, lambda probe: Pair(*[probe.expected[index]] * 2))
+
+
+def _measure_of_answers(after: list[dict[str, object]], first: Array) -> Measure | None:
+    """Return the measure of the output that equals that of the answers, if the steps allow one."""
+    kinds = [step["kind"] for step in after]
+    if kinds in (["run", "embedding"], ["run", "unit_length", "embedding"]):
+        return "cosine"
+    picks_the_best = kinds in (["run", "classify"], ["run", "softmax", "classify"])
+    if picks_the_best and after[-1].get("threshold") is None and _has_classes(first):
+        return "top1"
+    return None
+
+
+def _has_classes(scores: Array) -> bool:
+    return scores.size > 0 and bool(top1(scores, scores))
+
+
+def _may_be_embeddings(probes: Sequence[Probe], index: int) -> bool:
+    """Tell whether each row is of unit length, or a long vector that is no softmax."""
+    is_unit = is_softmax = True
+    for rows in (probe.expected[index] for probe in probes):
+        if rows.ndim < 2 or set(rows.shape[2:]) - {1} or rows.dtype.kind != "f":
+            return False
+        is_unit &= np.allclose(np.linalg.norm(rows, axis=1), 1, atol=1e-3)
+        is_softmax &= bool((rows >= 0).all()) and np.allclose(rows.sum(1), 1, atol=1e-3)
+    return not is_softmax and rows.shape[1] >= (2 if is_unit else _NARROWEST_EMBEDDING)
 
 
 class Basis(Enum):
@@ -61,7 +140,7 @@ class Requirement:
     basis: Basis = Basis.OUTPUT
 
     def agreement_needed(self, value: float) -> float:
-        """The highest `--min-agreement` under which this value would pass, if it applies."""
+        """Return the highest `--min-agreement` under which this value would pass, if it applies."""
         if self.basis is Basis.FEW_EMBEDDINGS:
             return 1 - (1 - value) / _EMBEDDING_SLACK
         return 1 - (1 - value) / SINGLE_CHANNEL_SLACK if self.part is Part.CHANNELS else value
@@ -74,7 +153,10 @@ def requirements_for(
     task: Task,
     min_agreement: float | None,
 ) -> list[Requirement]:
-    """The task's measure applies to the first output, and one that fits any task to the others."""
+    """Return a requirement for each output, in their order, and then those for their parts.
+
+    The task's measure applies to the first output, and one that fits any task to the others.
+    """
     requirements, of_parts, held_out, measure = [], [], split.held_out, task.measure
     for index, info in enumerate(outputs):
         has_floats = is_float(numpy_dtype(info.dtype))
@@ -88,7 +170,7 @@ def requirements_for(
             of_parts.append(_for_embeddings(requirements[-1], split))
 
     first, answers = requirements[0], LazyList(held_out, lambda probe: probe.expected[0])
-    if agreement(first.measure, with_themselves(held_out, 0)) is None:
+    if agreement(first.measure, _with_themselves(held_out, 0)) is None:
         raise InputError(
             f"The measure {first.measure} does not apply to {first.name}, which has the shape "
             f"{list(answers[0].shape)} on the samples.",
@@ -105,7 +187,7 @@ def requirements_for(
 
 def _for_embeddings(whole: Requirement, split: Split) -> Requirement:
     """Require the neighbours to stay, or the r2 at which they do where they cannot be counted."""
-    count = count_vectors(with_themselves(split.held_out, whole.output))
+    count = count_vectors(_with_themselves(split.held_out, whole.output))
     if count >= FEWEST_EMBEDDINGS and not split.is_generated:
         return replace(whole, required=min(whole.required, _NEIGHBOURS), basis=Basis.NEIGHBOURS)
     figure = round(1 - _EMBEDDING_SLACK * (1 - min(whole.required, REQUIRED["r2"])), 12)
@@ -136,7 +218,7 @@ def _for_parts(whole: Requirement, layout: OutputLayout, asked: float | None) ->
 
 
 def constant_answer_passes(requirement: Requirement, outputs: Sequence[Array]) -> bool:
-    """Whether a file that ignored its input could pass, with the mean or one sample's answer."""
+    """Tell whether a file could pass by always giving the mean, or one sample's answer."""
 
     def beside(constant: Array, output: Array) -> Pair:
         own = np.atleast_1d(output)

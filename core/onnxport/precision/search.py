@@ -13,23 +13,29 @@ from onnxport._support import context
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import ExportError, OnnxportError, brief
-from onnxport.graph import store
 from onnxport.graph.model_file import ModelFile
 from onnxport.options import Options
 from onnxport.precision.answer_gate import answer_gate
-from onnxport.precision.choices import Choices, choices_for, method_for
-from onnxport.precision.cost import counting_elements
-from onnxport.precision.example_check import example_check
-from onnxport.precision.gate import build_gate, layouts_of
-from onnxport.precision.islands import growing_choices, spread
+from onnxport.precision.choices import (
+    Choices,
+    choose_method,
+    dynamic_choices,
+    fp16_choices,
+    static_choices,
+)
+from onnxport.precision.float_layers import Layer, growing_choices, nodes_of, spread
+from onnxport.precision.gate import build_gate
+from onnxport.precision.gate_inputs import (
+    count_samples,
+    gather_inputs,
+    holds_columns,
+    split_samples,
+)
 from onnxport.precision.missed import passing_agreement
-from onnxport.precision.paths import with_each_path
-from onnxport.precision.size_probes import holds_columns, in_batches, probe_sizes
-from onnxport.precision.source import Layer, Setting, Source, nodes_of
-from onnxport.precision.speed import speed_in, speed_on
-from onnxport.precision.split import count_samples, split_samples
-from onnxport.precision.task import task_of
-from onnxport.precision.trials import TrialRun, TrialRunner
+from onnxport.precision.output_errors import layouts_of
+from onnxport.precision.requirements import task_of
+from onnxport.precision.source import Setting, Source, counting_elements
+from onnxport.precision.trials import TrialRun, TrialRunner, speed_in, speed_on
 from onnxport.probing.baseline import Baseline
 from onnxport.result import Approximation, TargetCheck
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
@@ -44,7 +50,7 @@ _MAX_SHARE_IN_FLOAT = 0.75
 class Approximated:
     approximation: Approximation
     file: ModelFile | None
-    """That of the trial which passed the gate, if any did."""
+    """The file of the trial which passed the gate, if any did."""
     targets: list[TargetCheck]
 
 
@@ -58,32 +64,51 @@ def approximate(
     options: Options,
     targets: Mapping[TargetProcess, TargetCheck],
 ) -> Approximated:
-    """`targets` has each with its check of the float32 graph."""
-    source = Source.open(exact.graph_path)
-    method = method_for(source, options, list(targets), has_samples=bool(samples or held_out))
-    split = split_samples(model, baseline.probes, samples, held_out)
-    with _library_errors(), counting_elements(source, options) as cost_of:
-        real = [] if split.is_generated and not model.plan.tensors else split.calibration
-        sized = with_each_path(probe_sizes(baseline, real, cost_of), paths, method == "fp16")
-    if method == "dynamic":
-        sized = replace(sized, batches=in_batches(baseline, split.held_out))
-    runtime, answers = OnnxRuntime.from_options(options), None
-    task, example = task_of(model, split), example_check(baseline.probes, method == "static")
+    """Search for a file at the precision of the options. `targets` have checked the `exact` one.
+
+    This is the one function of the package that reads the options.
+    """
+    source, runtime = Source.open(exact.graph_path), OnnxRuntime.from_options(options)
+    has_samples = bool(samples or held_out)
+    is_wanted_by_target = has_samples and any(target.info.int8 == "static" for target in targets)
+    prefers_static = options.symmetric or is_wanted_by_target
+    method = choose_method(
+        source, options.precision, options.quantization, prefers_static, has_samples
+    )
+
+    split = split_samples(baseline, samples, held_out)
+    with _library_errors(), counting_elements(source, replace(runtime, optimizes=False)) as cost_of:
+        inputs = gather_inputs(baseline, split, [path.probes for path in paths], method, cost_of)
+    task, answers = task_of(model, split), None
     if not (options.measure or task.is_answer):
         answers = answer_gate(model, split.held_out, exact.path, runtime, baseline.probes.store)
-    gate_for = partial(build_gate, baseline, split, sized, example, task, answers)
-    gate = gate_for(options.min_agreement)
-    layouts = layouts_of(split.calibration, baseline.outputs)
-    runner = TrialRunner(source, gate, split.calibration, layouts, options, list(targets))
-    feed = split.held_out[0].feed
-    timed = partial(speed_in, runtime, exact.path, feed=feed)
+    varying = _has_varying_shape(baseline)
+    gate_for = partial(build_gate, inputs, baseline.outputs, varying, task, answers)
+    runner = TrialRunner(
+        source,
+        gate_for(options.min_agreement),
+        split.calibration,
+        layouts_of(split.calibration, baseline.outputs),
+        runtime,
+        is_fp16=method == "fp16",
+        forbidden=options.forbid_op,
+        output=options.output_path(),
+        targets=list(targets),
+    )
+
+    feed, feeds = split.held_out[0].feed, [probe.feed for probe in split.calibration]
     with _library_errors():
-        further = [*gate.other_sizes.probes, *example.probes]
-        is_blind = split.is_generated and not example.is_varied
-        unseen = [is_blind and holds_columns(spec) for spec in model.plan.specs]
-        choices = choices_for(source, method, split.calibration, further, unseen, options)
-        search = partial(_search, choices=choices, options=options)
-        runs = search(runner, timed=timed)
+        if method == "fp16":
+            further = [*runner.gate.other_sizes.probes, *inputs.example.probes]
+            choices = fp16_choices(source, [*feeds, *(probe.feed for probe in further)], runtime)
+        elif method == "static":
+            choices = static_choices(source, feeds, runtime, options.symmetric, options.forbid_op)
+        else:
+            is_blind = split.is_generated and not inputs.example.is_varied
+            unseen = [is_blind and holds_columns(spec) for spec in model.plan.specs]
+            choices = dynamic_choices(source, unseen, is_portable=bool(targets))
+        search = partial(_search, choices=choices, most_trials=options.trials)
+        runs = search(runner, timed=partial(speed_in, runtime, exact.path, feed=feed))
         passed = runs[-1].trial.passed
         advised = None if passed else passing_agreement(runner, runs, gate_for, search)
     approximation = Approximation(
@@ -96,10 +121,10 @@ def approximate(
         generated_samples=split.is_generated,
         layers=len(choices.layers),
         out_of_range=sorted(choices.out_of_range),
-        float32_bytes=store.total_bytes(source.model),
+        float32_bytes=source.size_bytes,
         trials=[run.trial for run in runs],
         positions=sorted(choices.positions),
-        compared_sizes=sized.sizes(),
+        compared_sizes=inputs.sized.sizes(),
         passing_agreement=advised,
     )
     if not passed:
@@ -113,18 +138,25 @@ def approximate(
     return Approximated(approximation, file, checks)
 
 
+def _has_varying_shape(baseline: Baseline) -> list[bool]:
+    """Tell for each output whether its shape depends on the values of the inputs."""
+    assert baseline.comparison is not None
+    both = zip(baseline.comparison.scales, baseline.analysis.has_data_dependent_shape, strict=False)
+    return [scale.variable_length or is_data_dependent for scale, is_data_dependent in both]
+
+
 def _search(
     runner: TrialRunner,
     choices: Choices,
-    options: Options,
+    most_trials: int,
     timed: Callable[[Path], float | None] = lambda path: None,
 ) -> list[TrialRun]:
-    """Each trial, up to the first that passes. The first keeps no layer in float32."""
+    """Run trials until one passes, and return them all. The first keeps no layer in float32."""
     runs: list[TrialRun] = []
 
     def run(setting: Setting, kept: list[Layer]) -> None:
         context.progress(
-            f"Trial {len(runs) + 1} of at most {options.trials}: "
+            f"Trial {len(runs) + 1} of at most {most_trials}: "
             f"{len(kept)} of {len(choices.layers)} layers in float32"
             + (f", after {runs[-1].trial.problem or runs[-1].trial.weakest}" if runs else "")
         )
@@ -134,11 +166,12 @@ def _search(
 
     run(_best_setting(runner, choices.settings, []), [])
     if not runs:
+        precision = "fp16" if runner.is_fp16 else "int8"
         raise ExportError(
-            f"No weight of this graph can be held in {options.precision}.", "Drop --precision."
+            f"No weight of this graph can be held in {precision}.", "Drop --precision."
         )
     if not runs[0].trial.passed:
-        for setting, kept in _candidates(runner, choices, runs[0], options.trials - 1):
+        for setting, kept in _candidates(runner, choices, runs[0], most_trials - 1):
             run(setting, kept)
             if runs[-1].trial.passed:
                 break
@@ -148,7 +181,7 @@ def _search(
 def _candidates(
     runner: TrialRunner, choices: Choices, first: TrialRun, steps: int
 ) -> Iterator[tuple[Setting, list[Layer]]]:
-    """Each setting to try after the first, with ever more layers that stay in float32.
+    """Yield each setting to try after the first, with ever more layers that stay in float32.
 
     Settings and layers are ranked on the calibration samples, never on the held-out ones.
     """
@@ -165,7 +198,7 @@ def _candidates(
 
 
 def _best_setting(runner: TrialRunner, settings: list[Setting], kept: list[Layer]) -> Setting:
-    """The fastest setting whose loss is within a tenth of the lowest."""
+    """Return the fastest setting whose loss is within a tenth of the lowest."""
     losses = []
     for number, setting in enumerate(settings if len(settings) > 1 else (), 1):
         context.progress(f"Trying {setting.label} ({number} of {len(settings)})")
@@ -175,7 +208,7 @@ def _best_setting(runner: TrialRunner, settings: list[Setting], kept: list[Layer
 
 
 def _losses(runner: TrialRunner, first: TrialRun, choices: Choices) -> list[float]:
-    """For each block, the loss when it alone is converted."""
+    """Return for each block the loss when it alone is converted."""
     every, losses = nodes_of(choices.layers), []
     for number, block in enumerate(choices.blocks, 1):
         context.progress(f"Ranking the layers by their error ({number} of {len(choices.blocks)})")

@@ -1,34 +1,41 @@
-"""Converts the graph with one setting, runs the result, and puts it to the gate."""
+"""One trial: converts the graph with one setting, puts the file to the gate, and times it."""
 
 from __future__ import annotations
 
 import shutil
+import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto
+import onnx_ir as ir
 
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
-from onnxport.graph import store
+from onnxport.graph import editing, store
 from onnxport.graph.model_file import ModelFile
-from onnxport.options import Options
-from onnxport.precision import gate, half
-from onnxport.precision.channels import OutputLayout
+from onnxport.graph.queries import nodes_in
+from onnxport.precision import fp16, gate
+from onnxport.precision.float_layers import Layer, nodes_of
 from onnxport.precision.gate import Gate
-from onnxport.precision.source import Layer, Setting, Source, nodes_of
+from onnxport.precision.output_errors import OutputLayout
+from onnxport.precision.source import Setting, Source, stored_tensors
 from onnxport.probing.probes import Probe
 from onnxport.result import Score, Trial
 from onnxport.runtimes.answers import Answers, infer_all
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
-from onnxport.runtimes.protocol import CannotLoad, Runtime, active
+from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.spec import Feed
 from onnxport.verifying.check import require_valid
 from onnxport.verifying.explain.operators import forbidden_operator
+
+_NARROW_TYPES = (ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
+_TIMED_SECONDS = 0.4
+_FEWEST_CALLS, _MOST_CALLS = 4, 30
 
 
 @dataclass(frozen=True)
@@ -40,17 +47,17 @@ class TrialRun:
     failed_probe: Probe | None
     """The example or the probe of another size on which the file missed the gate."""
     on_targets: dict[str, list[Score]]
-    """By each target that ran the file."""
+    """The scores on each target that ran the file."""
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    """Of one file in one runtime."""
+    """How one file fared in one runtime."""
 
     scores: list[Score] = field(default_factory=list)
     problem: str = ""
     probe: Probe | None = None
-    """The one of another size that shows the problem."""
+    """The probe of another size that shows the problem."""
 
     @property
     def has_passed(self) -> bool:
@@ -59,52 +66,61 @@ class _Outcome:
 
 @dataclass(frozen=True)
 class TrialRunner:
-    """Each conversion overwrites the files of the one before."""
+    """Runs trials. Each conversion overwrites the files of the one before."""
 
     source: Source
     gate: Gate
     calibration: Sequence[Probe]
     layouts: Sequence[OutputLayout]
-    """Those of the calibration samples, since nothing is ranked on the held-out ones."""
-    options: Options
+    """The layouts of the calibration samples, since nothing is ranked on the held-out ones."""
+    runtime: OnnxRuntime
+    is_fp16: bool
+    forbidden: Collection[str]
+    """The operators that the file must not have."""
+    output: Path
+    """Where the file is to be written in the end."""
     targets: Sequence[TargetProcess] = ()
 
     def loss(
         self, setting: Setting, kept: frozenset[str], count: int, failed_probe: Probe | None = None
     ) -> float:
-        """On `count` calibration samples, with the nodes in `kept` left in float32.
+        """Return the loss on `count` calibration samples, with the nodes in `kept` in float32.
 
         `failed_probe` adds a probe at which a trial failed, for a fault that the samples lack.
         """
         picks = np.unique(np.linspace(0, len(self.calibration) - 1, count).astype(int))
         probes = [self.calibration[index] for index in picks]
-        self._convert(setting, kept)
+        model = setting.convert(kept)
+        if self.is_fp16:
+            runtime, path = self._as_fp16_hardware(model)
+        else:
+            runtime, path = self._own_runtime, editing.save(model, self._graph_path)
         extra = [failed_probe] if failed_probe else []
-        with self._answers(
-            *self._runnable(self._graph_path, self._is_fp16), probes + extra
-        ) as answers:
+        with self._answers(runtime, path, probes + extra) as answers:
             loss = gate.loss(probes, answers[: len(probes)], self.layouts)
             if failed_probe:
                 loss += gate.loss_on_one(failed_probe, answers[-1:], self.layouts)
             return loss
 
     def run(self, setting: Setting, kept: list[Layer]) -> TrialRun | None:
-        """None if the result has no weight at the lower precision."""
-        model = self._convert(setting, nodes_of(kept))
-        if error := forbidden_operator(model, self.options.forbid_op, {}):
+        """Put one file to the gate. Return None if it has no weight at the lower precision."""
+        model = setting.convert(nodes_of(kept))
+        proto = editing.to_proto(model)
+        if error := forbidden_operator(proto, self.forbidden, {}):
             raise error
-        if not self.source.is_narrowed_in(model):
+        if _count_narrow_weights(model) <= _count_narrow_weights(self.source.model):
             return None
-        if any(node.op_type == "DynamicQuantizeLSTM" for node in store.nodes(model)):
+        if any(node.op_type == "DynamicQuantizeLSTM" for node in nodes_in(model.graph)):
             context.notice("An int8 LSTM is an operator that only ONNX Runtime has.")
         # This removes the last trial's data file.
         shutil.rmtree(self._graph_path.with_suffix(""), ignore_errors=True)
-        file = ModelFile.pack(self._graph_path, self.options.output_path())
+        file = ModelFile.pack(store.save(proto, self._graph_path), self.output)
         require_valid(file.path)
 
-        # An fp16 file must pass both as this runtime computes it and as fp16 hardware would.
-        modes = (False, True) if self._is_fp16 else (False,)
-        outcomes = [self._put_to_gate(*self._runnable(file.path, mode)) for mode in modes]
+        outcomes = [self._put_to_gate(self._own_runtime, file.path)]
+        if self.is_fp16:
+            # It must pass both as this runtime computes it and as fp16 hardware would.
+            outcomes.append(self._put_to_gate(*self._as_fp16_hardware(model)))
         on_targets = {}
         for target in self.targets:
             # A target is only asked about a file that is good so far.
@@ -140,26 +156,17 @@ class TrialRunner:
         return replace(outcome, problem=f"{where}, {outcome.problem or 'it misses the gate'}")
 
     @property
-    def _is_fp16(self) -> bool:
-        return self.options.precision == "fp16"
-
-    @property
     def _graph_path(self) -> Path:
         return self.source.folder / "approximation.onnx"
 
-    def _convert(self, setting: Setting, kept: frozenset[str]) -> ModelProto:
-        model = setting.convert(kept)
-        self.source.restore_metadata(model)
-        store.save(model, self._graph_path)
-        return model
-
-    def _runnable(self, path: Path, as_hardware: bool) -> tuple[OnnxRuntime, Path]:
-        if as_hardware:
-            model = half.rounding_each_tensor(store.load(self._graph_path, weights=False))
-            path = store.save(model, self.source.folder / "rounded.onnx")
-        runtime = OnnxRuntime.from_options(self.options, optimizes=not as_hardware)
+    @property
+    def _own_runtime(self) -> OnnxRuntime:
         # Nothing else runs meanwhile, and the memory is freed with the file.
-        return replace(runtime, keeps_memory=True, spins=True), path
+        return replace(self.runtime, keeps_memory=True, spins=True)
+
+    def _as_fp16_hardware(self, model: ir.Model) -> tuple[OnnxRuntime, Path]:
+        path = editing.save(fp16.rounding_each_tensor(model), self.source.folder / "rounded.onnx")
+        return replace(self._own_runtime, optimizes=False), path
 
     @contextmanager
     def _answers(self, runtime: Runtime, path: Path, probes: Sequence[Probe]) -> Iterator[Answers]:
@@ -167,3 +174,46 @@ class TrialRunner:
         with tempfile.TemporaryDirectory(dir=self.source.folder) as folder:
             arrays = ArrayStore(Path(folder))
             yield infer_all(runtime, path, feeds, output_count, arrays)
+
+
+def _count_narrow_weights(model: ir.Model) -> int:
+    return sum(tensor.size for tensor in stored_tensors(model) if tensor.dtype in _NARROW_TYPES)
+
+
+def speed_in(runtime: OnnxRuntime, exact: Path, smaller: Path, feed: Feed) -> float | None:
+    """Return the time of `exact` over that of `smaller`, or None if the runtime fails."""
+    try:
+        return _in_turns(runtime, (exact, smaller), feed)
+    except (CannotLoad, InferenceFailed):
+        return None
+
+
+def speed_on(target: TargetProcess, exact: Path, smaller: Path, feed: Feed) -> float | None:
+    """Do as `speed_in` on a target, which holds one file at a time."""
+    medians = []
+    try:
+        for path in (exact, smaller):
+            with active(target, path):
+                target.infer(feed)
+                medians.append(
+                    statistics.median(target.time_calls(feed, _TIMED_SECONDS, _FEWEST_CALLS))
+                )
+    except (CannotLoad, InferenceFailed):
+        return None
+    return medians[0] / medians[1]
+
+
+def _in_turns(runtime: OnnxRuntime, paths: tuple[Path, Path], feed: Feed) -> float:
+    """Time two files in turns, so that a busy moment does not fall on one of them."""
+    with ExitStack() as stack:
+        sessions = [
+            stack.enter_context(active(replace(runtime, keeps_memory=True), p)) for p in paths
+        ]
+        times: list[list[float]] = [[], []]
+        for call in range(_MOST_CALLS):
+            if call >= _FEWEST_CALLS and sum(map(sum, times)) > 2 * _TIMED_SECONDS:
+                break
+            for session, taken in zip(sessions, times, strict=True):
+                taken += session.time_calls(feed, 0, 1)
+    # The first call of each is slow.
+    return statistics.median(times[0][1:]) / statistics.median(times[1][1:])

@@ -10,11 +10,13 @@ from helpers import Lambda, export, run_file
 from onnxport import Axis, Input, Model, VerificationError
 from onnxport.comparing.measures import Pair, agreement
 from onnxport.precision import choices
-from onnxport.precision.channels import OutputLayout, Part
 from onnxport.precision.int8 import static
+from onnxport.precision.output_errors import OutputLayout, Part
 from onnxport.result import TensorInfo
 
-PHOTOS = Input((Axis("batch"), 3, 32, 32), range=(0, 1))
+BATCH = Axis("batch", max=2)
+"""The gate runs at dozens of sizes along an open axis, which these tests are not about."""
+PHOTOS = Input((BATCH, 3, 32, 32), range=(0, 1))
 VECTORS = Input((Axis("batch"), 64))
 
 
@@ -199,13 +201,15 @@ def test_ids_pass_through_unchanged_and_a_file_that_rounds_them_is_not_written(m
     rows[:, 0] = np.arange(9000, 9040)
     rows[::2, 0] -= 5000
     np.save("rows.npy", rows)
-    inputs, options = Input((Axis("batch"), 65)), {"samples": "rows.npy", "trials": 1}
+    inputs, options = Input((BATCH, 65)), {"samples": "rows.npy", "trials": 1}
     export(model, inputs, precision="fp16", **options)
     assert (run_file("model.onnx", rows)[0][:, 8] == rows[:, 0]).all()
 
     monkeypatch.setattr(choices, "position_nodes", lambda *_: frozenset())
-    with pytest.raises(VerificationError, match=r"equal 0\.\d+ on output \(channel 8 of axis 1\)"):
+    with pytest.raises(VerificationError) as caught:
         export(model, inputs, precision="fp16", **options)
+    weakest = caught.value.result.approximation.trials[0].weakest
+    assert (weakest.measure, weakest.part) == ("equal", "channel 8 of axis 1")
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

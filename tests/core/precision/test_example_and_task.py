@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 from torch import nn
 
-from helpers import Lambda, Net, export, run_file
+from helpers import Lambda, Net, export, prepared, run_file
 from onnxport import Axis, Input, Model, VerificationError
+from onnxport.building.inputs.example import drawing_like_example, is_placeholder
 
 
 def table(rows, column=3):
@@ -42,7 +43,7 @@ def test_int8_is_right_on_columns_like_those_of_the_example(rows, column):
 def test_int8_is_right_on_columns_that_nothing_has_shown(inputs):
     model = tabular()
     result = export(model, inputs, precision="int8")
-    assert "first layers stay in float32" in str(result.notices)
+    assert result.approximation.layers == 2 and "/model/model.0/Gemm" in str(result.notices)
     assert r2(model, table(500)) > 0.98
 
 
@@ -58,10 +59,46 @@ def test_samples_that_pass_alone_must_pass_in_a_batch():
     assert r2(model, values) > 0.98
 
 
-@pytest.mark.parametrize(
-    "row", [[230, 0.02, 0.3, 0.01, 0.2], [54, 1, 140, 239, 0, 1, 160, 0, 1.2, 2, 0, 2, 1]]
-)
+SHORT_ROWS = [[230, 0.02, 0.3, 0.01, 0.2], [54, 1, 140, 239, 0, 1, 160, 0, 1.2, 2, 0, 2, 1]]
+
+
+def plan_for(example):
+    with prepared(nn.Linear(example.shape[1], 2), example) as model:
+        return model.plan
+
+
+def drawn_like(example):
+    return drawing_like_example(plan_for(example))({"batch": 2000}, (0,))[0]
+
+
+@pytest.mark.parametrize("row", SHORT_ROWS)
 def test_a_short_row_within_the_range_of_pixels_is_no_noise(row):
+    assert not is_placeholder(plan_for(torch.tensor([row])))
+
+
+@pytest.mark.parametrize("noise", [torch.rand, torch.randn])
+def test_noise_is_told_from_128_values_on(noise):
+    assert not is_placeholder(plan_for(noise(1, 127)))
+    assert is_placeholder(plan_for(noise(1, 128)))
+
+
+def test_inputs_like_one_row_vary_in_each_column_and_least_in_the_large_one():
+    row = np.array([5000.5, 0.5, -0.25, 0.02], np.float32)
+    drawn = drawn_like(torch.from_numpy(row)[None])
+    assert (np.sign(drawn) == np.sign(row)).all()
+    large, *small = drawn.std(0) / np.abs(row)
+    assert 0.05 < large < 0.15 and min(small) > 0.25
+
+
+def test_inputs_like_a_few_rows_have_their_spread_and_go_beyond_them():
+    rows = np.array([[4000.5, -1.5], [5000.5, 0.5], [5500.5, 0.25], [6000.5, 1.5]], np.float32)
+    drawn = drawn_like(torch.from_numpy(rows))
+    assert (abs(np.log2(drawn.std(0) / rows.std(0))) < 1).all()
+    assert drawn[:, 0].min() < rows[:, 0].min()
+
+
+@pytest.mark.parametrize("row", SHORT_ROWS)
+def test_int8_is_right_around_one_short_row(row):
     example = torch.tensor([row])
     model = nn.Sequential(nn.Linear(len(row), 64), nn.ReLU(), nn.Linear(64, 3)).eval()
     model[0].weight.data /= example.where(example > 0, 1)
@@ -82,7 +119,9 @@ def test_a_classifier_with_labels_is_gated_on_its_answers():
     for number in range(24):
         Image.new("RGB", (16, 16), tuple(rng.integers(0, 256, 3))).save(f"photos/{number}.png")
     model = Model(Net().eval(), labels=list("abcde"))
-    result = export(model, precision="fp16", samples="photos", pixels="imagenet")
+    result = export(
+        model, Input((1, 3, 16, 16)), precision="fp16", samples="photos", pixels="imagenet"
+    )
     assert result.approximation.trials[-1].scores[0].measure == "top1"
 
 
@@ -100,12 +139,14 @@ def test_an_embedding_keeps_its_neighbours_or_is_not_written():
     """All vectors share a large offset, so the cosine to the right one is high for any file."""
     layers = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64))
     layers[0].bias.data[0], layers[2].weight.data[:, 0] = 60, 0.1
-    model, inputs = Lambda(layers, layers=layers).eval(), Input((Axis("batch"), 64))
+    model, inputs = Lambda(layers, layers=layers).eval(), Input((Axis("batch", max=2), 64))
     np.save("samples.npy", torch.randn(400, 64))
     options = {"precision": "int8", "samples": "samples.npy", "measure": "cosine"}
-    with pytest.raises(VerificationError, match="neighbours") as caught:
+    with pytest.raises(VerificationError) as caught:
         export(model, inputs, trials=1, **options)
-    cosine = caught.value.result.approximation.trials[0].scores[0]
+    (trial,) = caught.value.result.approximation.trials
+    cosine = trial.scores[0]
+    assert trial.weakest.measure == "neighbours"
     assert cosine.measure == "cosine" and cosine.margin > 0
     export(model, inputs, **options)
     assert kept_neighbours(model, torch.randn(300, 64)) > 0.93

@@ -12,7 +12,8 @@ from helpers import Lambda, export, record, run_file
 from onnxport import Axis, Input, Model, VerificationError
 from onnxport.comparing.measures import Pair, agreement_of_each, same_nearest_neighbour
 
-VECTORS = Input((Axis("batch"), 64))
+VECTORS = Input((Axis("batch", max=2), 64))
+"""The gate runs at dozens of sizes along an open axis, which these tests are not about."""
 
 
 def nearest(rows):

@@ -11,12 +11,11 @@ from torch import nn
 
 from helpers import export, run_file
 from onnxport import Input
-from onnxport.graph import store
-from onnxport.precision.int8.moments import Moments
-from onnxport.precision.int8.rounding import rounded
+from onnxport.graph import editing, store
+from onnxport.precision.float_layers import Block, Layer, growing_choices
+from onnxport.precision.int8.rounding import Moments, rounded
 from onnxport.precision.int8.static import StaticInt8
-from onnxport.precision.islands import Block, growing_choices
-from onnxport.precision.source import Layer, Source
+from onnxport.precision.source import Source
 from onnxport.report.text import rows_of
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 
@@ -56,19 +55,19 @@ def images(count, seed=0):
 
 
 def quantizer(model, symmetric=False):
-    export(model.eval(), IMAGE)
+    export(model.eval(), IMAGE, verify=False)
     source = Source.open(store.save(onnx.load("model.onnx"), Path("work/source.onnx")))
-    return StaticInt8(source, [(x,) for x in images(16)], OnnxRuntime(), symmetric)
+    return StaticInt8(source, [(x,) for x in images(16)], OnnxRuntime(is_isolated=False), symmetric)
 
 
 def converted(static, kept=frozenset()):
     # The last kind of weights never saturates.
-    return store.save(static.settings()[-1].convert(kept), Path("work/int8.onnx"))
+    return editing.save(static.settings()[-1].convert(kept), Path("work/int8.onnx"))
 
 
 def test_equalizing_changes_no_result():
     static, (x,) = quantizer(Mixed()), images(1, seed=1)
-    path = converted(static, frozenset(node.name for node in static.nodes))
+    path = converted(static, static.nodes)
     assert sum("/scaled" in node.output[0] for node in onnx.load(path).graph.node) > 8
     for got, wanted in zip(run_file(path, x), run_file("model.onnx", x), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
@@ -95,7 +94,7 @@ def test_a_capped_relu_keeps_its_cap():
     static, (x,) = quantizer(model), images(1, seed=1)
     (got,), (wanted,) = run_file(converted(static), x), run_file("model.onnx", x)
     assert np.square(got - wanted).mean() < 1e-3 * wanted.var()
-    in_float = converted(static, frozenset(node.name for node in static.nodes))
+    in_float = converted(static, static.nodes)
     np.testing.assert_allclose(run_file(in_float, 9 * x), run_file("model.onnx", 9 * x), atol=1e-5)
 
 

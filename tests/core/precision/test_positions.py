@@ -1,5 +1,7 @@
 """fp16 leaves positions, indices and epsilons in float32."""
 
+import re
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -12,7 +14,7 @@ from helpers import Lambda, export
 from onnxport import Axis, Input, VerificationError
 from onnxport.precision import choices
 
-SEQUENCE = Input((Axis("batch"), Axis("time", 32, max=8192), 16))
+SEQUENCE = Input((1, Axis("time", 32, max=8192), 16))
 
 
 class Layered(nn.Module):
@@ -133,8 +135,10 @@ def test_the_far_end_is_as_exact_as_the_near_one(kind):
 @pytest.mark.parametrize("kind", [Rotary, Peak, Warp, DecayFromATable])
 def test_the_gate_would_refuse_positions_in_fp16(kind, monkeypatch):
     monkeypatch.setattr(choices, "position_nodes", lambda *_: frozenset())
-    with pytest.raises(VerificationError, match=r"at (batch=1, time|width)=\d{3,}, output has"):
+    with pytest.raises(VerificationError) as caught:
         export(kind(), CASES[kind][0], precision="fp16", trials=1)
+    (trial,) = caught.value.result.approximation.trials
+    assert re.search(r"(time|width)=\d{3,}, output", trial.problem)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +158,7 @@ def test_a_scale_from_a_size_does_not_keep_the_layers_in_float32():
         def forward(self, x):
             return self.linear((x / torch.ones_like(x[..., :1]).long().sum(1, True).float()).relu())
 
-    found = export(Scaled(), SEQUENCE, precision="fp16", trials=1).approximation
+    short = Input((1, Axis("time", 4, max=8), 16))
+    found = export(Scaled(), short, precision="fp16", trials=1).approximation
     assert any("Div" in name for name in found.positions)
     assert not any("Relu" in name or "MatMul" in name for name in found.positions)

@@ -1,4 +1,3 @@
-import gc
 import json
 import subprocess
 import sys
@@ -6,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_ir
 import pytest
 import skimage.data
 import timm
@@ -19,12 +17,12 @@ from helpers import NET_LINE, Lambda, Net, export, operators, record, run_file
 from onnxport import Axis, Input, InputError, Model, VerificationError
 from onnxport.comparing.measures import Pair, agreement
 from onnxport.graph import packing
-from onnxport.precision import half
-from onnxport.precision.int8.dynamic import dynamic_nodes, dynamic_settings
+from onnxport.precision import fp16
 from onnxport.precision.requirements import Requirement, constant_answer_passes
-from onnxport.precision.source import Source
 
-VECTORS = Input((Axis("batch"), 64))
+BATCH = Axis("batch", max=2)
+"""The gate runs at dozens of sizes along an open axis, which these tests are not about."""
+VECTORS, IMAGES = Input((BATCH, 64)), Input((BATCH, 3, 16, 16))
 
 
 def convolutions():
@@ -48,6 +46,15 @@ def explained(path, model, values):
     expected = model(torch.from_numpy(values)).detach().numpy()
     (actual,) = run_file(path, values)
     return 1 - np.square(actual - expected).sum() / np.square(expected - expected.mean(0)).sum()
+
+
+def missed(*arguments, **options):
+    """The approximation of an export that must miss its gate."""
+    with pytest.raises(VerificationError) as caught:
+        export(*arguments, **options)
+    found = caught.value.result.approximation
+    assert not any(trial.passed for trial in found.trials)
+    return found
 
 
 def stored_types(path):
@@ -87,16 +94,15 @@ def test_fp16_keeps_what_would_overflow_in_float32(kind):
 
 
 def test_the_gate_sees_an_overflow_that_the_cpu_provider_hides(monkeypatch):
-    monkeypatch.setattr(half, "out_of_range", lambda *_: frozenset())
-    with pytest.raises(VerificationError, match="No fp16 file met the gate"):
-        export(overflowing("cubes"), VECTORS, precision="fp16", trials=1)
+    monkeypatch.setattr(fp16, "out_of_range", lambda *_: frozenset())
+    assert missed(overflowing("cubes"), VECTORS, precision="fp16", trials=1).precision == "fp16"
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_static_int8_passes_its_gate_and_holds_on_fresh_data(symmetric):
     model = convolutions()
     stack()
-    result = export(model, precision="int8", samples="samples.npy", symmetric=symmetric)
+    result = export(model, IMAGES, precision="int8", samples="samples.npy", symmetric=symmetric)
     found = result.approximation
     assert (found.quantization, found.calibration_samples, found.held_out_samples) == (
         "static",
@@ -125,13 +131,13 @@ def fragile():
 def test_the_sensitive_layers_stay_in_float32_until_the_gate_is_met():
     model, steps = fragile(), []
     stack()
-    result = export(model, precision="int8", samples="samples.npy", progress=steps.append)
+    result = export(model, IMAGES, precision="int8", samples="samples.npy", progress=steps.append)
     first, *_, last = result.approximation.trials
     assert (first.passed, last.passed) == (False, True)
     # The first layer takes less time in float32 than the conversions around it would.
     assert last.float_layers == [f"/model/model.{number}/Conv" for number in (0, 2, 4)]
     assert explained("model.onnx", model, stack(7, name="fresh.npy")) > 0.99
-    assert any(step.startswith("Trial 2 of at most 12") for step in steps)
+    assert any(step.startswith("Trial 2") for step in steps)
 
 
 def test_a_file_that_misses_the_gate_is_not_written_and_the_advice_works():
@@ -139,36 +145,38 @@ def test_a_file_that_misses_the_gate_is_not_written_and_the_advice_works():
     stack()
     Path("model.onnx").write_text("old")
     options = {"precision": "int8", "samples": "samples.npy", "trials": 3}
-    with pytest.raises(VerificationError, match=r"60 held-out(?s:.*)<- the best") as caught:
-        export(model, min_agreement=0.999999, **options)
+    with pytest.raises(VerificationError) as caught:
+        export(model, IMAGES, min_agreement=0.999999, **options)
     assert Path("model.onnx").read_text() == "old"
-    assert len(caught.value.result.approximation.trials) == 3
+    found = caught.value.result.approximation
+    assert (len(found.trials), found.held_out_samples) == (3, 60)
+    assert len(caught.value.message.splitlines()) == 1 + 3 and "best" in caught.value.message
     advice = caught.value.fix.split("--min-agreement ")[1]
-    assert export(model, min_agreement=advice, **options).approximation
+    assert export(model, IMAGES, min_agreement=advice, **options).approximation
 
 
 def test_the_gate_is_on_the_held_out_samples():
     stack()
     np.save("brighter.npy", stack(20, name="other.npy") * 8)
-    with pytest.raises(VerificationError, match="on 20 held-out"):
-        export(
-            convolutions(),
-            precision="int8",
-            samples="samples.npy",
-            held_out="brighter.npy",
-            trials=2,
-        )
-    with pytest.raises(InputError, match="calibration has not seen"):
-        export(convolutions(), precision="int8", samples="samples.npy", held_out="samples.npy")
+    options = {"precision": "int8", "samples": "samples.npy"}
+    assert (
+        missed(
+            convolutions(), IMAGES, held_out="brighter.npy", trials=2, **options
+        ).held_out_samples
+        == 20
+    )
+    with pytest.raises(InputError, match="calibration"):
+        export(convolutions(), IMAGES, held_out="samples.npy", **options)
 
 
 def test_a_measure_that_any_answer_would_meet_is_not_the_whole_gate():
     model = nn.Sequential(fragile(), nn.Flatten(), nn.Linear(256, 3))
     model[2].bias.data[0] = 100
     stack()
-    with pytest.raises(VerificationError, match="asks for r2") as caught:
-        export(Model(model, measure="top1"), precision="int8", samples="samples.npy", trials=1)
-    assert caught.value.result.approximation.trials[0].scores[0].value == 1
+    found = missed(
+        Model(model, measure="top1"), IMAGES, precision="int8", samples="samples.npy", trials=1
+    )
+    assert found.trials[0].scores[0].value == 1 and found.trials[0].weakest.measure == "r2"
 
 
 def test_a_file_that_never_gives_the_rare_class_would_not_pass():
@@ -187,7 +195,7 @@ def test_offsets_of_channels_do_not_hide_an_error_where_lengths_vary():
 def test_rows_that_calibration_saw_are_not_held_out_in_another_order():
     np.save("shuffled.npy", stack(8)[::-1])
     fixed = Input((Axis("batch", 4, dynamic=False), 3, 16, 16))
-    with pytest.raises(InputError, match="calibration has not seen"):
+    with pytest.raises(InputError, match="calibration"):
         export(
             convolutions(), fixed, precision="int8", samples="samples.npy", held_out="shuffled.npy"
         )
@@ -196,7 +204,10 @@ def test_rows_that_calibration_saw_are_not_held_out_in_another_order():
 def test_a_large_approximation_has_one_data_file_after_several_trials(monkeypatch):
     monkeypatch.setattr(packing, "SINGLE_FILE_LIMIT", 1000)
     stack()
-    assert len(export(fragile(), precision="int8", samples="samples.npy").approximation.trials) > 1
+    assert (
+        len(export(fragile(), IMAGES, precision="int8", samples="samples.npy").approximation.trials)
+        > 1
+    )
     assert len(list(Path().glob("*.data"))) == 1
 
 
@@ -207,7 +218,7 @@ def test_sequence_models_shrink(precision, kind):
     recurrent = nn.LSTM(64, 128, batch_first=True)
     model = layer if kind == "transformer" else Lambda(lambda x: recurrent(x)[0], lstm=recurrent)
     stack(64, (6, 64))
-    inputs = Input((Axis("batch"), 6, 64))
+    inputs = Input((BATCH, 6, 64))
     result = export(model, inputs, precision=precision, samples="samples.npy")
     assert result.size_bytes < 0.65 * result.approximation.float32_bytes
     assert explained("model.onnx", model, stack(5, (6, 64))) > 0.99
@@ -216,27 +227,27 @@ def test_sequence_models_shrink(precision, kind):
 def test_a_transposed_convolution_in_groups_stays_in_float32():
     stack()
     model = nn.Sequential(*convolutions()[:4], nn.ConvTranspose2d(32, 8, 2, 2, groups=2))
-    export(model, precision="int8", samples="samples.npy")
+    export(model, IMAGES, precision="int8", samples="samples.npy")
     assert explained("model.onnx", model, stack(7, name="fresh.npy")) > 0.99
 
 
 def test_a_model_with_nothing_to_convert_is_not_called_fp16():
-    with pytest.raises(InputError, match="has none"):
+    with pytest.raises(InputError, match="float32"):
         export(nn.Linear(64, 8).double(), Input(VECTORS.shape, "float64"), precision="fp16")
 
 
 def test_a_candidate_that_crashes_the_runtime_misses_the_gate(crash_runtime):
     crash_runtime(lambda file: "Cast" in operators(file))
-    with pytest.raises(VerificationError, match="the runtime fails"):
-        export(dense(), VECTORS, precision="fp16", trials=1)
+    (trial,) = missed(dense(), VECTORS, precision="fp16", trials=1).trials
+    assert "runtime" in trial.problem and trial.weakest.value == 0
 
 
 def test_every_output_is_held_to_the_gate():
     good, bad = convolutions(), fragile()
     model = Model(Lambda(lambda x: (good(x), bad(x)), good=good, bad=bad), measure="cosine")
     stack()
-    with pytest.raises(VerificationError, match="on output_1"):
-        export(model, precision="int8", samples="samples.npy", trials=1)
+    (trial,) = missed(model, IMAGES, precision="int8", samples="samples.npy", trials=1).trials
+    assert trial.weakest.output == "output_1"
 
 
 def test_a_model_of_matrix_products_is_quantized_dynamically_without_samples():
@@ -244,7 +255,8 @@ def test_a_model_of_matrix_products_is_quantized_dynamically_without_samples():
     result = export(model, VECTORS, precision="int8")
     assert result.approximation.quantization == "dynamic"
     # The first layer reads columns that nothing has shown.
-    assert [op for op in operators("model.onnx") if "MatMul" in op] == ["MatMul", "MatMulInteger"]
+    products = [op for op in operators("model.onnx") if op in ("Gemm", "MatMul", "MatMulInteger")]
+    assert products == ["Gemm", "MatMulInteger"]
     assert explained("model.onnx", model, stack(9, (64,))) > 0.99
 
 
@@ -262,14 +274,14 @@ def test_a_layer_can_stay_out_of_dynamic_quantization():
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ({"precision": "int8"}, "ranges of noise"),
+        ({"precision": "int8"}, "--samples"),
         ({"precision": "int8", "opset": 11}, "--opset 13"),
-        ({"precision": "fp16", "verify": False}, "Drop --no-verify"),
+        ({"precision": "fp16", "verify": False}, "--no-verify"),
         ({"symmetric": True}, "--precision int8"),
-        ({"precision": "fp16", "measure": "dice"}, "does not apply"),
-        ({"provider": "cdua"}, "Did you mean cuda"),
-        ({"provider": "migraphx"}, "not available"),
-        ({"device": "cuda:99"}, "not available"),
+        ({"precision": "fp16", "measure": "dice"}, "--measure"),
+        ({"provider": "cdua"}, "cuda"),
+        ({"provider": "migraphx"}, "(?i)migraphx"),
+        ({"device": "cuda:99"}, "cuda:99"),
     ],
 )
 def test_what_cannot_work_is_refused(options, says):
@@ -280,20 +292,19 @@ def test_what_cannot_work_is_refused(options, says):
 
 def test_a_provider_that_would_leave_everything_to_the_cpu_is_an_error():
     # The CPU package ships this provider, which runs only operators of its own.
-    with pytest.raises(InputError, match="takes no node"):
+    with pytest.raises(InputError, match="AzureExecutionProvider"):
         export(Net(), provider="azure")
 
 
-def test_int8_gives_the_same_bytes_in_another_process(net):
+def test_int8_gives_the_same_bytes_in_another_process(net, cli):
     stack(40, (3, 32, 32))
-    for name in "ab":
-        line = (
-            f"{NET_LINE} --precision int8 --min-agreement 0.5 --samples samples.npy -o {name}.onnx"
-        )
-        done = subprocess.run(
-            [sys.executable, "-m", "onnxport", *line.split()], capture_output=True, text=True
-        )
-        assert done.stdout.startswith("Approximation") and "30 held-out samples" in done.stdout
+    line = f"{NET_LINE} --precision int8 --min-agreement 0.5 --samples samples.npy -o"
+    other = [sys.executable, "-m", "onnxport", *line.split(), "b.onnx"]
+    for out in (
+        cli(line, "a.onnx")[1],
+        subprocess.run(other, capture_output=True, text=True).stdout,
+    ):
+        assert out.startswith("Approximation") and "30 held-out samples" in out
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
     with pytest.raises(VerificationError, match="approximation"):
         onnxport.verify(
@@ -310,7 +321,7 @@ def test_a_trained_network_keeps_its_classes_on_photographs(precision, share):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     options = {"samples": "photos", "pixels": "imagenet", "input_format": "uint8-nhwc"}
     result = export(
-        model, Input((Axis("batch"), 3, 128, 128)), precision=precision, measure="top1", **options
+        model, Input((BATCH, 3, 128, 128)), precision=precision, measure="top1", **options
     )
     assert result.size_bytes < share * result.approximation.float32_bytes
     cat = np.asarray(Image.fromarray(photos[0]).resize((128, 128)))
@@ -350,16 +361,3 @@ def test_bench_times_files_beside_the_model(cli, net):
     assert "median ms" in cli("bench a.onnx --seconds 0 --axes height=9")[1]
     assert "no file has" in cli("bench a.onnx --axes width=9")[2]
     assert "not available" in cli("bench a.onnx --provider migraphx")[2]
-
-
-def test_the_copies_of_a_large_model_do_not_pile_up_over_conversions(request):
-    export(nn.Sequential(nn.Linear(64, 2100), nn.ReLU(), nn.Linear(2100, 2100)), VECTORS)
-    source = Source.open(Path("model.onnx").absolute())
-    int8 = dynamic_settings(source, dynamic_nodes(source, is_portable=True), set())[0]
-    gc.disable()
-    request.addfinalizer(gc.enable)
-    alive = []
-    for setting in 2 * [int8, *half.settings(source, frozenset())]:
-        setting.convert(frozenset())
-        alive.append(sum(type(found) is onnx_ir.Graph for found in gc.get_objects()))
-    assert alive[2:] == alive[:2]

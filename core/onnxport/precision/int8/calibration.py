@@ -1,4 +1,10 @@
-"""One pass over the calibration samples, which measures all that static int8 needs."""
+"""Measures a graph on the calibration samples, and foretells the values that it must hold.
+
+In early layers a channel has about the same peak on every sample, so the samples tell its range. In
+deep layers a channel answers to few things, and one that was quiet on all samples may be the
+loudest on the next input. So the more the peaks vary between samples, the less a channel's own peak
+is trusted over that of the whole tensor, and the more room is left above it.
+"""
 
 from __future__ import annotations
 
@@ -7,42 +13,49 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import TensorProto, helper
+import onnx_ir as ir
 
-from onnxport._support import context
-from onnxport._support.dtypes import as_real
-from onnxport.graph import interface, store
-from onnxport.precision.int8.moments import Moments
+from onnxport.graph.queries import constant, input_of, inputs_of, name_of, readers_of
+from onnxport.precision.int8.rounding import Moments
 from onnxport.precision.int8.weighted import Weighted
-from onnxport.precision.source import Source
-from onnxport.runtimes.protocol import Runtime, active
+from onnxport.precision.source import Source, observe
+from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Array, Feed
 
-_PATCHES = 3072
-"""For each layer, over all samples."""
+View = tuple[ir.Value, int | None]
+"""A tensor and its axis of channels, counted from the end. None takes it as a whole."""
+Bounds = dict[View, Array]
+"""For each view, [2, channels]: the lowest and the highest value that each channel must hold."""
 
-View = tuple[str, int | None]
-"""A tensor's name and its axis of channels, counted from the end. None takes it as a whole."""
+_PATCHES = 3072
+"""So many of each layer's input vectors are taken, over all samples."""
+_QUIET = 0.02
+"""Peaks below this share of the tensor's largest count as equal."""
+_UNLIKE_SAMPLES = 3
+"""Samples may be crops of only this many scenes, whose luck makes the channels seem to differ."""
+_SILENT_SHARE = 0.3
+"""Where peaks cannot be trusted, a silent channel is taken to reach this share of the largest."""
+_HEADROOM = 0.5
+"""The room above the largest value, if the logarithms of the peaks have a variance of 1 or more."""
 
 
 @dataclass
 class Calibration:
     ends: dict[View, list[Array]] = field(default_factory=dict)
     """For each sample, [2, channels]: the lowest and highest value of each. They span 0."""
-    elements: dict[str, int] = field(default_factory=dict)
-    """By tensor, on the last sample."""
-    moments: dict[str, Moments] = field(default_factory=dict)
-    """By node."""
+    elements: dict[ir.Value, int] = field(default_factory=dict)
+    """The size of each tensor on the last sample."""
+    moments: dict[ir.Node, Moments] = field(default_factory=dict)
 
     def add(self, view: View, values: Array) -> None:
-        name, axis = view
+        tensor, axis = view
         others = tuple(n for n in range(-values.ndim, 0) if n != axis)
         ends = np.stack([values.min(others, initial=0), values.max(others, initial=0)])
         if not np.isfinite(ends).all():
             # A mask may hold infinities, which int8 saturates.
             return self.add(view, np.nan_to_num(values, nan=0, posinf=0, neginf=0))
         self.ends.setdefault(view, []).append(ends.reshape(2, -1))
-        self.elements[name] = values.size
+        self.elements[tensor] = values.size
 
 
 def calibrate(
@@ -52,25 +65,69 @@ def calibrate(
     feeds: Sequence[Feed],
     runtime: Runtime,
 ) -> Calibration:
-    model, found, rng = source.copy(weights=False), Calibration(), np.random.default_rng(0)
-    inputs = [info.name for info in interface.inputs_of(model)]
-    made = sorted({name for name, _ in views} - set(inputs))
-    del model.graph.output[:]
-    for name in made:
-        model.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    """Measure the views, and the inputs of the layers, in one pass over the feeds."""
+    found, rng = Calibration(), np.random.default_rng(0)
     for layer in layers:
         columns = layer.channels // layer.groups * layer.taps
-        found.moments[layer.node.name] = Moments(layer.groups, columns)
-    count = math.ceil(_PATCHES / len(feeds))
-    with active(runtime, store.save(model, source.folder / "observed.onnx")):
-        for number, feed in enumerate(feeds, 1):
-            if number % 16 == 1:
-                context.progress(f"Calibrating ({number} of {len(feeds)})")
-            arrays = list(map(as_real, feed))
-            values = dict(zip([*inputs, *made], [*arrays, *runtime.infer(arrays)], strict=True))
-            for view in views:
-                found.add(view, values[view[0]])
-            for layer in layers:
-                if (rows := layer.patches(values[layer.node.input[0]], count, rng)) is not None:
-                    found.moments[layer.node.name].add(rows)
+        found.moments[layer.node] = Moments(layer.groups, columns)
+    count, names = math.ceil(_PATCHES / len(feeds)), {name_of(value) for value, _ in views}
+    for arrays in observe(source, names, feeds, runtime, "Calibrating"):
+        for view in views:
+            found.add(view, arrays[name_of(view[0])])
+        for layer in layers:
+            if (rows := layer.patches(arrays[name_of(layer.input)], count, rng)) is not None:
+                found.moments[layer.node].add(rows)
     return found
+
+
+def expected_bounds(seen: Calibration, nodes: Sequence[ir.Node]) -> Bounds:
+    """Return the bounds for inputs that calibration has not seen. `nodes` compute in int8."""
+    bounds = {}
+    for view, ends in seen.ends.items():
+        lows, highs = np.stack(ends, 1)
+        bounds[view] = np.stack([-_widened(-lows), _widened(highs)])
+    views = {view[0]: view for view in bounds}
+    for node in reversed(nodes):
+        read, made = inputs_of(node)[0], node.outputs[0]
+        output = bounds[views[made]]
+        if node.op_type == "Clip" and (cap := constant(input_of(node, 2))) is not None:
+            np.minimum(output, cap.clip(0), out=output)
+        is_activation = node.op_type in ("Relu", "Clip") and only_reader(read) is node
+        if is_activation and views[read][1] == views[made][1]:
+            # What the activation cuts off anyway needs no room.
+            bounds[views[read]] = output
+    for node in nodes:
+        follower = only_reader(node.outputs[0])
+        if node.op_type == "Add" and follower is not None and follower.op_type == "Relu":
+            _trim_summands(node, [bounds[views[value]] for value in inputs_of(node)])
+    return bounds
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """Return the one node that needs a value, if there is just one and it is in the same graph."""
+    readers = readers_of(value)
+    is_alone = len(readers) == 1 and not value.is_graph_output()
+    return readers[0] if is_alone and readers[0].graph is value.graph else None
+
+
+def _widened(peaks: Array) -> Array:
+    """Foretell each channel's peak on one side of 0, from `peaks` of [samples, channels]."""
+    if not (top := peaks.max()):
+        return peaks.max(0)
+    logs = np.log(np.maximum(peaks / top, _QUIET))
+    logs -= logs.mean(1, keepdims=True)
+    of_samples = logs.var(0).mean()
+    of_channels = max(logs.mean(0).var() - of_samples / _UNLIKE_SAMPLES, 0)
+    trust = of_channels / (of_channels + of_samples + 1e-12)
+    shares = np.maximum(peaks.max(0) / top, _SILENT_SHARE * (1 - trust))
+    return top * shares**trust * (1 + _HEADROOM * min(of_samples, 1))
+
+
+def _trim_summands(node: ir.Node, summands: list[Array]) -> None:
+    """Raise the lower bound of each summand before a ReLU to what the other can make up for.
+
+    The branch of a residual block often goes far lower, which would waste most of its steps.
+    """
+    for value, own, other in zip(inputs_of(node), summands, summands[::-1], strict=True):
+        if only_reader(value) is node:
+            np.maximum(own[0], -other[1] if own.shape == other.shape else -other.max(), out=own[0])

@@ -1,80 +1,201 @@
-"""Dynamic int8, with ONNX Runtime's quantizer: int8 weights, and ranges found on each call."""
+"""Dynamic int8: weights in int8, and the range of each layer's input found anew on each call.
+
+The graph has the form that ONNX Runtime's own quantizer writes, which runtimes know how to fuse.
+That quantizer would hold several copies of all weights, and round them again for each trial.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
-import onnx
-import onnx_ir
-from onnxruntime import quantization
-from onnxruntime.quantization import QuantType
+import onnx_ir as ir
 
-from onnxport.graph import store
-from onnxport.graph.dataflow import inputs_read
-from onnxport.precision.int8.weight_kinds import SEVEN_BITS, WeightKind, kinds_to_try
-from onnxport.precision.source import WEIGHTED_OPS, Setting, Source
+from onnxport.graph.builder import Builder, Expr
+from onnxport.graph.queries import attributes_of, constant, downstream, input_of, inputs_of, name_of
+from onnxport.graph.rules import Outputs, Rule, apply_rules, each_node
+from onnxport.precision.int8.weighted import SEVEN_BITS, UNSIGNED, WeightKind, kinds_to_try
+from onnxport.precision.source import WEIGHTED_OPS, Setting, Source, add_initializer
+from onnxport.spec import Array
 
-_PORTABLE = ("Gemm", "MatMul", "Gather")
 _WITHOUT_VALUES = ("Shape", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 """Their results keep nothing of their input's scale."""
+_RUNTIME_DOMAIN = "com.microsoft"
+_LSTM_INPUTS = 8
 
 
-def dynamic_nodes(source: Source, is_portable: bool) -> list[onnx.NodeProto]:
-    """An int8 LSTM is an operator of ONNX Runtime's own, which a portable file does without."""
-    graph, kinds = source.model.graph, _PORTABLE if is_portable else (*_PORTABLE, "LSTM")
-    floats = {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
-    return [node for node in graph.node if node.op_type in kinds and weight_of(node) in floats]
+def dynamic_nodes(graph: ir.Graph, is_portable: bool) -> list[ir.Node]:
+    """Return the nodes whose weights can be held in int8.
 
-
-def reading_raw(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
-    """Name the nodes that get the columns of these inputs before any layer has mixed them."""
-    raw, readers = set(inputs), set()
-    for node in graph.node:
-        if node.op_type not in _WITHOUT_VALUES and raw.intersection(inputs_read(node)):
-            if node.op_type in WEIGHTED_OPS:
-                readers |= {node.name} if node.input[0] in raw else set()
-            else:
-                raw.update(node.output)
-    return readers
-
-
-def weight_of(node: onnx.NodeProto) -> str:
-    return node.input[0] if node.op_type == "Gather" else node.input[1]
-
-
-def dynamic_settings(
-    source: Source, nodes: list[onnx.NodeProto], spared: set[str]
-) -> list[Setting]:
-    """Return the ways to convert `nodes`. Those named in `spared` always stay in float32."""
-    # The quantizer turns each Gemm into a MatMul first.
-    operators = sorted({"MatMul", *(node.op_type for node in nodes)})
+    An int8 LSTM is an operator of ONNX Runtime's own, which a portable file does without.
+    """
+    kinds = ("Gemm", "MatMul", "Gather", *(() if is_portable else ("LSTM",)))
     return [
-        Setting(kind.label, partial(_convert, source, operators, kind, spared))
-        for kind in kinds_to_try(symmetric=False)
+        node
+        for node in graph
+        if node.op_type in kinds and not node.domain and _has_usual_form(node)
+        if all(w.is_initializer() and w.dtype == ir.DataType.FLOAT for w in weights_of(node))
     ]
 
 
-def _convert(
-    source: Source, operators: list[str], kind: WeightKind, spared: set[str], kept: frozenset[str]
-) -> onnx.ModelProto:
-    path, kept = source.folder / "dynamic.onnx", kept | spared
-    model = source.copy()
-    model.graph.ClearField("value_info")  # stale once the weights of a Gemm are transposed
-    quantization.quantize_dynamic(
-        model,
-        path,
-        operators,
-        per_channel=True,
-        reduce_range=kind is SEVEN_BITS,
-        weight_type=QuantType.QInt8 if kind.dtype is np.int8 else QuantType.QUInt8,
-        nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],  # what a Gemm becomes
-    )
-    return _sorted(store.load(path))
+def _has_usual_form(node: ir.Node) -> bool:
+    given, usual = attributes_of(node), {"alpha": 1, "beta": 1, "transA": 0, "layout": 0}
+    return all(given.get(name, value) == value for name, value in usual.items())
 
 
-def _sorted(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The quantizer's own sort overlooks the tensors that the bodies of an If read."""
-    editable = onnx_ir.from_proto(model)
-    editable.graph.sort()
-    return onnx_ir.to_proto(editable)
+def weights_of(node: ir.Node) -> list[ir.Value]:
+    inputs = inputs_of(node)
+    return {"Gather": inputs[:1], "LSTM": inputs[1:3]}.get(node.op_type, inputs[1:2])
+
+
+def reading_raw(graph: ir.Graph, inputs: Iterable[ir.Value]) -> list[ir.Node]:
+    """Return the layers that get the columns of these inputs before any other has mixed them."""
+    stops = WEIGHTED_OPS.union(_WITHOUT_VALUES)
+    raw = downstream(graph, inputs, lambda node: node.op_type not in stops)
+    return [node for node in graph if node.op_type in WEIGHTED_OPS and node.inputs[0] in raw]
+
+
+def dynamic_settings(source: Source, nodes: Collection[ir.Node]) -> list[Setting]:
+    """Return the ways to convert these nodes of the source, the fastest first."""
+    weights = _Weights(source)
+
+    def convert(kind: WeightKind, kept: frozenset[str]) -> ir.Model:
+        chosen = {node.name: node for node in nodes if node.name not in kept}
+        tables = {name_of(weights_of(n)[0]) for n in chosen.values() if n.op_type == "Gather"}
+        model = source.copy()
+        rewrite = each_node(_Writer(model, weights, kind, tables).write)
+        apply_rules(model, [Rule("computed in int8", None, rewrite, lambda _, n: n.name in chosen)])
+        return model
+
+    return [Setting(kind.label, partial(convert, kind)) for kind in kinds_to_try(symmetric=False)]
+
+
+@dataclass(frozen=True)
+class _Form:
+    """How a weight is stored."""
+
+    largest: int | None
+    """The largest signed integer, or None for unsigned ones with a zero point."""
+    by_column: bool = True
+    """Whether each column has a step of its own."""
+    transposed: bool = False
+    for_lstm: bool = False
+    """An LSTM takes its steps as [directions, columns], and a MatMul with an axis between."""
+
+
+_TABLE = _Form(None, by_column=False)
+
+
+class _Weights:
+    """Rounds each weight once for all trials."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._rounded: dict[tuple[str, _Form], list[ir.TensorProtocol]] = {}
+
+    def rounded(self, weight: ir.Value, form: _Form) -> list[ir.TensorProtocol]:
+        """Return the integers, the steps and the zero points."""
+        if (key := (name_of(weight), form)) not in self._rounded:
+            arrays = _quantize(np.asarray(constant(weight)), form)
+            self._rounded[key] = [self._source.keep(array) for array in arrays]
+        return self._rounded[key]
+
+
+def _quantize(weight: Array, form: _Form) -> list[Array]:
+    """Round a weight to the nearest integers, and return them with their steps and zero points."""
+    weight = weight.swapaxes(-1, -2) if form.transposed else weight
+    axis = -2 if form.by_column and weight.ndim > 1 else None
+    low = weight.min(axis, initial=0, keepdims=True).astype(np.float64)
+    high = weight.max(axis, initial=0, keepdims=True).astype(np.float64)
+    if form.largest:
+        ends, dtype = (-form.largest, form.largest), np.dtype(np.int8)
+        steps = np.maximum(-low, high) / form.largest
+    else:
+        ends, dtype = (0, 255), np.dtype(np.uint8)
+        steps = (high - low) / 255
+    steps = np.where(steps < np.finfo(np.float32).tiny, 1, steps)
+    zeros = np.zeros_like(steps) if form.largest else np.rint(-low / steps)
+    steps, zeros = steps.astype(np.float32), zeros.astype(dtype)
+    # This works in place, since one table may be half of a model.
+    units = np.asarray(weight / steps)
+    np.rint(units, out=units)
+    units += zeros
+    integers = units.clip(*ends, out=units).astype(dtype)
+    if axis is None or weight.ndim == 2 or form.for_lstm:
+        steps, zeros = steps.squeeze(axis), zeros.squeeze(axis)
+    return [integers, steps, zeros]
+
+
+@dataclass
+class _Writer:
+    """Builds the int8 form of each node of one trial."""
+
+    model: ir.Model
+    weights: _Weights
+    kind: WeightKind
+    tables: Collection[str]
+    """The weights that a Gather reads in int8. A product with one of them shares its integers."""
+    _inputs: dict[ir.Value, list[ir.Value]] = field(default_factory=dict)
+    """The integers, the step and the zero point of each activation that has been quantized."""
+    _stored: dict[tuple[ir.Value, _Form], list[ir.Value]] = field(default_factory=dict)
+
+    def write(self, builder: Builder, node: ir.Node) -> Outputs:
+        if node.op_type == "Gather":
+            return self._lookup(builder, node)
+        if node.op_type == "LSTM":
+            return self._lstm(builder, node)
+        return self._product(builder, node)
+
+    @property
+    def _largest(self) -> int:
+        # Two products of 255 and 64 still fit in 16 bits.
+        return 64 if self.kind is SEVEN_BITS else 127
+
+    def _lookup(self, builder: Builder, node: ir.Node) -> Expr:
+        table, indices = inputs_of(node)
+        integers, step, zero = self._store(table, _TABLE)
+        rows = builder.add("Gather", [integers, indices], np.uint8, **attributes_of(node))
+        self._inputs[node.outputs[0]] = [rows.value, step, zero]
+        return builder.add("DequantizeLinear", [rows, step, zero], np.float32)
+
+    def _product(self, builder: Builder, node: ir.Node) -> Expr:
+        data, weight = inputs_of(node)[:2]
+        if data not in self._inputs:
+            types = [np.uint8, np.float32, np.uint8]
+            made = builder.add_with_outputs("DynamicQuantizeLinear", [data], types)
+            self._inputs[data] = [each.value for each in made]
+        is_transposed = bool(attributes_of(node).get("transB"))
+        form = _Form(None if self.kind is UNSIGNED else self._largest, transposed=is_transposed)
+        is_table = weight.name in self.tables and not is_transposed
+        left, left_step, left_zero = self._inputs[data]
+        right, right_step, right_zero = self._store(weight, _TABLE if is_table else form)
+        sums = builder.add("MatMulInteger", [left, right, left_zero, right_zero], np.int32)
+        result = sums.to(np.float32) * builder.add("Mul", [left_step, right_step], np.float32)
+        bias = input_of(node, 2)
+        return result if bias is None else builder.add("Add", [result, bias], np.float32)
+
+    def _lstm(self, builder: Builder, node: ir.Node) -> list[Expr]:
+        inputs, scaling = [input_of(node, position) for position in range(_LSTM_INPUTS)], []
+        for position, weight in enumerate(weights_of(node), 1):
+            form = _Form(self._largest, transposed=True, for_lstm=True)
+            inputs[position], step, zero = self._store(weight, form)
+            scaling += [step, zero]
+        attributes = {k: v for k, v in attributes_of(node).items() if k != "layout"}
+        types = [np.float32] * len(node.outputs)
+        made = builder.add_with_outputs(
+            "DynamicQuantizeLSTM", [*inputs, *scaling], types, **attributes
+        )
+        builder.nodes[-1].domain = _RUNTIME_DOMAIN
+        self.model.opset_imports.setdefault(_RUNTIME_DOMAIN, 1)
+        return made
+
+    def _store(self, weight: ir.Value, form: _Form) -> list[ir.Value]:
+        """Return initializers with the integers, the steps and the zero points of a weight."""
+        if (weight, form) not in self._stored:
+            earlier = sum(other is weight for other, _ in self._stored)
+            names = [f"{weight.name}/{part}{earlier or ''}" for part in ("int8", "step", "zero")]
+            tensors = zip(names, self.weights.rounded(weight, form), strict=True)
+            self._stored[weight, form] = [add_initializer(self.model.graph, *t) for t in tensors]
+        return self._stored[weight, form]

@@ -1,22 +1,25 @@
-"""Writes a graph with QuantizeLinear and DequantizeLinear around the chosen nodes.
+"""Writes QuantizeLinear and DequantizeLinear around the nodes that are to compute in int8.
 
 Runtimes recognize a node between such pairs, and run it with an int8 kernel.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
-from onnxport.graph.dataflow import inputs_read
-from onnxport.precision.int8.stored_weights import StoredWeights
+from onnxport.graph.builder import END, Builder, Expr
+from onnxport.graph.queries import Facts, attributes_of, constant, inputs_of, name_of
+from onnxport.graph.rules import Rule, each_node
+from onnxport.precision.int8.calibration import only_reader
+from onnxport.precision.source import add_initializer, interpose, named_node
 from onnxport.spec import Array
 
-FLOAT_RESULTS = ("Gemm", "MatMul")
+_FLOAT_RESULTS = ("Gemm", "MatMul")
 """Runtimes let these take int8 and give float32."""
 _ACTIVATIONS = ("Relu", "Clip")
 _SAME_STEPS = ("MaxPool",)
@@ -24,77 +27,109 @@ _SAME_STEPS = ("MaxPool",)
 _SMALLEST_RANGE = 1e-12
 
 
-@dataclass
-class QdqWriter:
-    ranges: Mapping[str, tuple[float, float]]
-    weights: StoredWeights
-    symmetric: bool
-    nodes: list[onnx.NodeProto] = field(default_factory=list)
-    constants: list[onnx.TensorProto] = field(default_factory=list)
-    _rounded: dict[str, str] = field(default_factory=dict)
-    """For each tensor that has been through a pair, the name of the result."""
-    _ends: dict[str, tuple[float, float]] = field(default_factory=dict)
+@dataclass(frozen=True)
+class Int8Weights:
+    """The rounded weights of one layer."""
 
-    def write(
-        self, nodes: Collection[onnx.NodeProto], chosen: Collection[str], outputs: Collection[str]
-    ) -> None:
-        """The nodes named in `chosen` compute in int8. `outputs` are those of the graph."""
-        readers: dict[str, list[onnx.NodeProto]] = {}
+    integers: ir.TensorProtocol
+    steps: Array
+    zeros: Array
+    axis: int
+    """The weight's axis that has an entry in `steps` and `zeros` for each index."""
+    bias: Array
+    """In float32, with what the rounding takes from the mean of each output."""
+
+
+def qdq_rule(
+    chosen: Collection[str],
+    ranges: Mapping[str, tuple[float, float]],
+    weights: Mapping[str, Int8Weights],
+    symmetric: bool,
+) -> Rule:
+    """Return the rule that makes the named nodes compute in int8."""
+
+    def rewrite(facts: Facts, nodes: Sequence[ir.Node]) -> bool:
+        writer = _Writer(facts.model.graph, dict(ranges), weights, symmetric)
         for node in nodes:
-            for name in inputs_read(node):
-                readers.setdefault(name, []).append(node)
-        for original in nodes:
-            node = onnx.NodeProto()
-            node.CopyFrom(original)
-            if node.name not in chosen:
-                self._add(node, self.weights.in_float(node))
-                continue
-            output, followers = node.output[0], readers.get(node.output[0], [])
-            is_fused = output not in outputs and _only_activation(followers, chosen)
-            self._add_in_int8(node, followers[0].output[0] if is_fused else None)
+            follower = only_reader(node.outputs[0])
+            if follower and follower.op_type in _ACTIVATIONS and follower.name in chosen:
+                writer.quantize(node, name_of(follower.outputs[0]))
+            else:
+                writer.quantize(node, None)
+        return True
 
-    def _add_in_int8(self, node: onnx.NodeProto, activated: str | None) -> None:
-        """`activated` is the output of a ReLU that alone reads this node."""
-        source, output = node.input[0], node.output[0]
-        count = 1 if node.op_type in _ACTIVATIONS or node.name in self.weights else len(node.input)
-        node.input[:count] = [self._as_rounded(name) for name in node.input[:count]]
-        step = self._step_and_zero(source)[0] if node.name in self.weights else None
-        before = [] if step is None else self.weights.in_int8(node, step, self.symmetric)
-        self._add(node, before)
-        if node.op_type in FLOAT_RESULTS:
+    return Rule("computed in int8", None, rewrite, lambda _, node: node.name in chosen)
+
+
+@dataclass
+class _Writer:
+    graph: ir.Graph
+    ranges: dict[str, tuple[float, float]]
+    weights: Mapping[str, Int8Weights]
+    symmetric: bool
+    _rounded: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    """For each tensor that has been through a pair, the result."""
+
+    def quantize(self, node: ir.Node, activated: str | None) -> None:
+        """Put pairs around a node. `activated` is the output of a ReLU that alone reads it."""
+        inputs, weights = inputs_of(node), self.weights.get(name_of(node))
+        read, output = name_of(inputs[0]), node.outputs[0]
+        count = 1 if weights or node.op_type in _ACTIVATIONS else len(inputs)
+        for position, value in enumerate(inputs[:count]):
+            if value not in self._rounded:
+                pair = self._pair(value)
+                node.prepend(pair)
+                self._rounded[value] = pair[-1].outputs[0]
+            node.replace_input_with(position, self._rounded[value])
+        if weights:
+            self._read_int8_weights(node, weights, self._step_and_zero(read)[0])
+        if node.op_type in _FLOAT_RESULTS:
             return
-        if activated and not self.symmetric:
-            # The range of unsigned integers starts at 0, so the conversion is the ReLU.
-            self._rounded[output] = output
+        # The range of unsigned integers starts at 0, so the conversion after a ReLU is the ReLU.
+        if self.symmetric or not activated:
+            name = name_of(output)
+            like = read if node.op_type in _SAME_STEPS else activated or name
+            self.ranges[name] = self.ranges[like]
+            output = interpose(output, f"{name}/exact", self._pair)
+        self._rounded[output] = output
+
+    def _pair(self, value: ir.Value) -> list[ir.Node]:
+        name = name_of(value)
+        step, zero = self._step_and_zero(name)
+        scaling = [self._store(f"{name}/step", step), self._store(f"{name}/zero", zero)]
+        down = named_node("QuantizeLinear", [value, *scaling], f"{name}/int8")
+        return [down, named_node("DequantizeLinear", [*down.outputs, *scaling], f"{name}/rounded")]
+
+    def _read_int8_weights(self, node: ir.Node, weights: Int8Weights, input_step: Array) -> None:
+        dequantized = partial(self._dequantized, node)
+        stored = {"int8": weights.integers, "step": weights.steps, "zero": weights.zeros}
+        node.replace_input_with(1, dequantized(f"{node.name}/weight", weights.axis, stored))
+        if node.op_type == "MatMul":
             return
-        picks = node.op_type in _SAME_STEPS
-        self._ends[output] = self._range(source if picks else activated or output)
-        node.output[0] = f"{output}/exact"
-        self._add_pair(node.output[0], output, output)
+        if self.symmetric:
+            # This is for TensorRT, which dequantizes no int32.
+            bias = self._store(f"{node.name}/bias", weights.bias)
+        else:
+            steps = weights.steps * input_step
+            whole = np.rint(weights.bias.astype(np.float64) / steps).clip(-(2**31), 2**31 - 1)
+            stored = {"int32": whole.astype(np.int32), "step": steps}
+            bias = dequantized(f"{node.name}/bias", 0, stored)
+        node.resize_inputs(3)
+        node.replace_input_with(2, bias)
 
-    def _add(self, node: onnx.NodeProto, before: list[onnx.NodeProto | onnx.TensorProto]) -> None:
-        self.nodes += [part for part in (*before, node) if isinstance(part, onnx.NodeProto)]
-        self.constants += [part for part in before if isinstance(part, onnx.TensorProto)]
+    def _dequantized(
+        self, reader: ir.Node, name: str, axis: int, stored: Mapping[str, ir.TensorProtocol | Array]
+    ) -> ir.Value:
+        inputs = [self._store(f"{name}/{part}", tensor) for part, tensor in stored.items()]
+        node = named_node("DequantizeLinear", inputs, name, axis=axis)
+        reader.prepend(node)
+        return node.outputs[0]
 
-    def _as_rounded(self, name: str) -> str:
-        if name not in self._rounded:
-            self._add_pair(name, name, f"{name}/rounded")
-        return self._rounded[name]
-
-    def _add_pair(self, source: str, tensor: str, result: str) -> None:
-        names, integers = [f"{tensor}/step", f"{tensor}/zero"], f"{tensor}/int8"
-        self.constants += map(numpy_helper.from_array, self._step_and_zero(tensor), names)
-        self.nodes += [
-            helper.make_node("QuantizeLinear", [source, *names], [integers], f"{tensor}/Q"),
-            helper.make_node("DequantizeLinear", [integers, *names], [result], f"{tensor}/DQ"),
-        ]
-        self._rounded[tensor] = result
-
-    def _range(self, tensor: str) -> tuple[float, float]:
-        return self._ends.get(tensor) or self.ranges[tensor]
+    def _store(self, name: str, tensor: ir.TensorProtocol | Array) -> ir.Value:
+        return add_initializer(self.graph, name, tensor)
 
     def _step_and_zero(self, tensor: str) -> tuple[Array, Array]:
-        low, high = self._range(tensor)
+        low, high = self.ranges[tensor]
         if self.symmetric:
             step = max(-low, high, _SMALLEST_RANGE) / 127
             return np.array(step, np.float32), np.array(0, np.int8)
@@ -102,5 +137,26 @@ class QdqWriter:
         return np.array(step, np.float32), np.array(round(-low / step), np.uint8)
 
 
-def _only_activation(readers: list[onnx.NodeProto], chosen: Collection[str]) -> bool:
-    return len(readers) == 1 and readers[0].op_type in _ACTIVATIONS and readers[0].name in chosen
+def _picks_one_position(facts: Facts, gather: ir.Node) -> bool:
+    data, index = gather.inputs
+    is_activation = facts.varies(data) and facts.dtype(data) == ir.DataType.FLOAT
+    is_fixed = facts.rank(index) == 0 and constant(index) is not None
+    return is_activation and is_fixed and gather.graph is facts.model.graph
+
+
+def _as_slice(builder: Builder, gather: ir.Node) -> Expr:
+    start, axis = int(np.asarray(constant(gather.inputs[1]))), attributes_of(gather).get("axis", 0)
+    return builder.input(0).sliced(axis, start, start + 1 or END).squeezed(axis)
+
+
+WITHOUT_GATHER = Rule(
+    "wrote the pick of one position as a slice",
+    {"Gather"},
+    each_node(_as_slice),
+    _picks_one_position,
+)
+"""Writes `x[..., 0, 0]` with Slice and Squeeze.
+
+OpenVINO moves the scales of an int8 tensor past the nodes that follow it. A Gather that drops an
+axis leaves them on the wrong one, so the file then fails there, or silently gives other values.
+"""

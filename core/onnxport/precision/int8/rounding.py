@@ -7,17 +7,66 @@ then remains of the error's mean is taken out of the bias.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch.nn import functional
 
-from onnxport.precision.int8.moments import Moments
 from onnxport.spec import Array
 
 _DAMPING = 0.05
 """Added to each variance, as a share of their mean, since the samples show only some inputs."""
 _COLUMNS_PER_UPDATE = 64
+_LARGEST_BLOCK = 768
+"""Covariances are kept within blocks of columns. Their cost grows with the cube of this."""
+_ROWS_PER_PRODUCT = 512
+
+
+class Moments:
+    """The means and covariances of the vectors that a layer's weights are multiplied with."""
+
+    def __init__(self, groups: int, columns: int) -> None:
+        """Start with no vectors, for `columns` in each group."""
+        self.groups, self.columns = groups, columns
+        self.blocks = math.ceil(columns / _LARGEST_BLOCK)
+        self.width = math.ceil(columns / self.blocks)
+        self.count = 0
+        self._waiting: list[Array] = []
+        self._sums = torch.zeros(groups * self.blocks, self.width)
+        self._products = torch.zeros(groups * self.blocks, self.width, self.width)
+
+    def add(self, rows: Array) -> None:
+        self._waiting.append(rows)
+        self.count += len(rows)
+        if sum(map(len, self._waiting)) >= _ROWS_PER_PRODUCT:
+            self._take_in()
+
+    def mean_and_covariance(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return them as [blocks of all groups, width] and [blocks of all groups, width, width]."""
+        self._take_in()
+        mean = self._sums / self.count
+        return mean, self._products / self.count - mean[:, :, None] * mean[:, None]
+
+    def in_blocks(self, matrices: Array) -> torch.Tensor:
+        """Rearrange [groups, rows, columns] as [blocks of all groups, rows, width]."""
+        padded = functional.pad(
+            torch.tensor(matrices), (0, self.blocks * self.width - self.columns)
+        )
+        return padded.unflatten(2, (self.blocks, self.width)).transpose(1, 2).flatten(0, 1)
+
+    def from_blocks(self, blocks: torch.Tensor) -> Array:
+        whole = blocks.unflatten(0, (self.groups, self.blocks)).transpose(1, 2).flatten(2)
+        return whole[:, :, : self.columns].numpy()
+
+    def _take_in(self) -> None:
+        if self._waiting:
+            rows = np.concatenate(self._waiting).reshape(-1, self.groups, self.columns)
+            blocks = self.in_blocks(rows.swapaxes(0, 1)).nan_to_num(0, 0, 0)
+            self._sums += blocks.sum(1)
+            self._products.baddbmm_(blocks.mT, blocks)
+            self._waiting = []
 
 
 @dataclass(frozen=True)
@@ -31,7 +80,7 @@ class Rounded:
 def rounded(
     matrices: Array, steps: Array, largest: int, moments: Moments | None, input_scales: Array
 ) -> Rounded:
-    """Each row becomes multiples of its step, of at most `largest`.
+    """Round each row to multiples of its step, of at most `largest`.
 
     The `moments` are those of inputs that have since been divided by `input_scales`.
     """
@@ -47,7 +96,7 @@ def rounded(
 
 
 def _compensating(weights: torch.Tensor, covariance: torch.Tensor, largest: int) -> torch.Tensor:
-    """`weights` are [blocks, rows, columns], and `covariance` is [blocks, columns, columns]."""
+    """Round [blocks, rows, columns] of weights, for a covariance of [blocks, columns, columns]."""
     variances = covariance.diagonal(dim1=1, dim2=2)
     # The columns that matter most go first, while many are left to make up for them.
     order = variances.argsort(dim=1, descending=True, stable=True)
@@ -67,7 +116,7 @@ def _compensating(weights: torch.Tensor, covariance: torch.Tensor, largest: int)
 
 
 def _shares(covariance: torch.Tensor) -> torch.Tensor:
-    """For each column, how much it takes over of the error of each earlier one.
+    """Return how much each column takes over of the error of each earlier one.
 
     These are the coefficients of the covariance's Cholesky factor, taken from the last column on.
     """

@@ -1,33 +1,46 @@
-"""Static int8: calibrate, equalize, round the weights, and write a graph for each trial."""
+"""Static int8: calibrates and equalizes a graph once, and then writes a graph for each trial."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
-import onnx
+import numpy as np
+import onnx_ir as ir
 
-from onnxport.graph.dataflow import remove_unused_nodes, remove_unused_weights
-from onnxport.graph.facts import GraphFacts
-from onnxport.precision.int8.bounds import expected_bounds
-from onnxport.precision.int8.calibration import View, calibrate
-from onnxport.precision.int8.channel_flow import ChannelFlow
-from onnxport.precision.int8.channel_scales import channel_scales
-from onnxport.precision.int8.equalizing import Equalized
-from onnxport.precision.int8.indexing import without_gather
-from onnxport.precision.int8.qdq import QdqWriter
-from onnxport.precision.int8.stored_weights import StoredWeights
-from onnxport.precision.int8.weight_kinds import WeightKind, kinds_to_try
-from onnxport.precision.int8.weighted import Weighted
-from onnxport.precision.source import Setting, Source
+from onnxport._support import context
+from onnxport.errors import listing
+from onnxport.graph import editing
+from onnxport.graph.queries import Facts, input_of, inputs_of, name_of, nodes_in, values_read
+from onnxport.graph.rules import Rule, apply_rules, each_node
+from onnxport.precision.float_layers import Block, split_into_layers
+from onnxport.precision.int8.calibration import View, calibrate, expected_bounds
+from onnxport.precision.int8.equalizing import ChannelFlow, channel_scales, equalize
+from onnxport.precision.int8.qdq import WITHOUT_GATHER, Int8Weights, qdq_rule
+from onnxport.precision.int8.rounding import rounded
+from onnxport.precision.int8.weighted import Weighted, WeightKind, kinds_to_try
+from onnxport.precision.source import WEIGHTED_OPS, Setting, Source
 from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Feed
 
 _BETWEEN = ("Add", "Relu", "Clip", "MaxPool", "Concat")
 """Operators between convolutions. In float32 each would need a conversion on both sides."""
+_LARGEST_BIAS = 2**28
+"""In steps. The int32 of a sum must also hold the products."""
+_SMALLEST_STEP = 1e-20
+_MOST_BLOCKS = 20
+"""Ranking takes a conversion and several runs for each."""
+_PRODUCTS_PER_WEIGHT = 8
+"""Reading a weight from memory takes as long as this many multiplications."""
+_PRODUCTS_PER_CONVERSION = 60
+"""So many take as long as converting and transposing one element."""
 
 
 class StaticInt8:
+    """A calibrated and equalized copy of the float32 graph."""
+
     def __init__(
         self,
         source: Source,
@@ -36,64 +49,145 @@ class StaticInt8:
         symmetric: bool,
         forbidden: Collection[str] = (),
     ) -> None:
-        self._source, self._feeds, self._runtime = source, feeds, runtime
-        self._symmetric, self._forbidden = symmetric, forbidden
-        self.facts = facts = GraphFacts(source.model, source.folder)
-        graph = source.model.graph
-        self.layers = {n.name: layer for n in graph.node if (layer := Weighted.of(n, facts))}
-        self.nodes = _quantizable(graph, self.layers, facts)
-        """Those that compute in int8, unless a trial keeps them in float32."""
-        if not self.nodes:
+        self._source, self._symmetric, self._model = source, symmetric, source.copy()
+        if {"Slice", "Squeeze"}.isdisjoint(forbidden):
+            apply_rules(self._model, [WITHOUT_GATHER])
+        facts, graph = Facts(self._model), self._model.graph
+        layers = {node: layer for node in graph if (layer := Weighted.of(node, facts))}
+        nodes = _quantizable(facts, layers)
+        self.nodes = frozenset(map(name_of, nodes))
+        """The names of those that compute in int8, unless a trial keeps them in float32."""
+        self.blocks: list[Block] = []
+        if not nodes:
             return
-        flow = ChannelFlow.of(graph, self.layers, facts)
-        self.seen = calibrate(source, self._views(flow), self.layers.values(), feeds, runtime)
-        bounds = expected_bounds(self.seen, self.nodes, facts)
-        scales = channel_scales(flow, self.layers.values(), bounds, facts)
-        self._equalized = Equalized.of(graph, self.layers, flow, scales, bounds)
-        self._weights: dict[WeightKind, StoredWeights] = {}
+        flow = ChannelFlow.of(facts, layers)
+        seen = calibrate(source, _views(facts, flow, nodes), layers.values(), feeds, runtime)
+        _tell_unfit_layers(facts, layers)
+        self.blocks = _blocks(graph, nodes, layers, seen.elements)
+
+        bounds = expected_bounds(seen, nodes)
+        scales = channel_scales(flow, layers.values(), bounds)
+        self._equalized = equalize(source, layers.values(), flow, scales, bounds)
+        editing.remove_unused(self._model)
+        self._layers, self._moments = layers, seen.moments
+        self._input_scales = {node: scales[flow.read_by[node].ids] for node in layers}
+        self._weights: dict[WeightKind, dict[str, Int8Weights]] = {}
 
     def settings(self) -> list[Setting]:
         kinds = kinds_to_try(self._symmetric)
         return [Setting(kind.label, partial(self._convert, kind)) for kind in kinds]
 
-    def _views(self, flow: ChannelFlow) -> list[View]:
-        by_channel = {name: (name, channels.axis) for name, channels in flow.scaled_tensors()}
-        names = [name for node in self.nodes for name in (*node.input, node.output[0])]
-        whole = [(n, None) for n in names if self.facts.varies(n) and n not in by_channel]
-        return list(dict.fromkeys([*((n, c.axis) for n, c in flow.scaled_tensors()), *whole]))
-
-    def _convert(self, kind: WeightKind, kept: frozenset[str]) -> onnx.ModelProto:
-        source, equalized = self._source, self._equalized
+    def _convert(self, kind: WeightKind, kept: frozenset[str]) -> ir.Model:
         if kind not in self._weights:
-            self._weights[kind] = StoredWeights(source, self.facts, equalized, self.seen, kind)
-        writer = QdqWriter(equalized.ranges, self._weights[kind], self._symmetric)
-        model = source.copy(weights=False)
-        chosen = {node.name for node in self.nodes} - kept
-        unchosen = {name: new for name, new in equalized.in_float.items() if name not in chosen}
-        nodes = [new for node in equalized.nodes for new in unchosen.get(node.name, [node])]
-        writer.write(nodes, chosen, {value.name for value in model.graph.output})
-        del model.graph.node[:]
-        for node in writer.nodes:
-            model.graph.node.extend(without_gather(node, self.facts, self._forbidden))
-        model.graph.initializer.extend([*equalized.factors, *writer.constants])
-        model.graph.ClearField("value_info")
-        remove_unused_nodes(model.graph)
-        remove_unused_weights(model.graph)
+            context.progress("Rounding the weights")
+            layers = self._layers.items()
+            self._weights[kind] = {name_of(n): self._rounded(layer, kind) for n, layer in layers}
+        model, chosen = editing.copy(self._model), self.nodes - kept
+        caps = Rule(
+            "scaled the cap of a ReLU",
+            {"Clip"},
+            each_node(self._equalized.cap_each_channel),
+            lambda _, node: node.name not in chosen,
+        )
+        pairs = qdq_rule(chosen, self._equalized.ranges, self._weights[kind], self._symmetric)
+        apply_rules(model, [caps, pairs])
         return model
 
+    def _rounded(self, layer: Weighted, kind: WeightKind) -> Int8Weights:
+        matrices, bias = layer.matrices(), layer.biases()
+        low, high = self._equalized.ranges[name_of(layer.input)]
+        steps = np.abs(matrices).max(2).ravel() / kind.largest
+        fitting = np.abs(bias) / (_LARGEST_BIAS * max(high - low, 1e-12) / 255)
+        steps = np.maximum(steps, fitting).clip(min=_SMALLEST_STEP).astype(np.float32)
+        scales = layer.per_column(self._input_scales[layer.node])
+        found = rounded(matrices, steps, kind.largest, self._moments[layer.node], scales)
+        integers = (found.integers.astype(np.int16) + kind.zero).astype(kind.dtype)
+        return Int8Weights(
+            self._source.keep(layer.as_weight(integers)),
+            steps,
+            np.full(steps.shape, kind.zero, kind.dtype),
+            layer.output_axis,
+            bias + found.mean_error,
+        )
 
-def _quantizable(
-    graph: onnx.GraphProto, layers: Mapping[str, Weighted], facts: GraphFacts
-) -> list[onnx.NodeProto]:
-    """The layers, and the operators that lie between convolutions or end the last one."""
-    nodes, in_int8 = [], set[str]()
-    for node in graph.node:
-        if layer := layers.get(node.name):
+
+def _quantizable(facts: Facts, layers: Mapping[ir.Node, Weighted]) -> list[ir.Node]:
+    """Return the layers, and the operators that lie between convolutions or end the last one."""
+    nodes, in_int8 = [], set[ir.Value]()
+    for node in facts.model.graph:
+        if layer := layers.get(node):
             nodes.append(node)
-            in_int8.update(node.output if layer.is_convolution else ())
-        elif node.op_type in _BETWEEN and not node.domain and not any(node.output[1:]):
-            data = node.input[:1] if node.op_type == "Clip" else node.input
+            in_int8.update(node.outputs if layer.is_convolution else ())
+        elif node.op_type in _BETWEEN and not (node.domain or any(map(name_of, node.outputs[1:]))):
+            data = node.inputs[:1] if node.op_type == "Clip" else node.inputs
             if all(map(facts.varies, data)) and not in_int8.isdisjoint(data):
                 nodes.append(node)
-                in_int8.add(node.output[0])
+                in_int8.add(node.outputs[0])
     return nodes
+
+
+def _views(facts: Facts, flow: ChannelFlow, nodes: Sequence[ir.Node]) -> list[View]:
+    """Return what to measure: scaled tensors by channel, and the nodes' other tensors whole."""
+    by_channel = [(value, channels.axis) for value, channels in flow.scaled_tensors()]
+    scaled = {value for value, _ in by_channel}
+    values = [value for node in nodes for value in (*inputs_of(node), node.outputs[0])]
+    whole = [(value, None) for value in values if facts.varies(value) and value not in scaled]
+    return list(dict.fromkeys([*by_channel, *whole]))
+
+
+def _tell_unfit_layers(facts: Facts, layers: Collection[ir.Node]) -> None:
+    unfit = [
+        name_of(node)
+        for node in nodes_in(facts.model.graph)
+        if node.op_type in WEIGHTED_OPS and node not in layers
+        if not facts.varies(input_of(node, 1))
+    ]
+    if unfit:
+        context.notice(
+            f"Static int8 leaves these layers in float32, and does not count them: "
+            f"{listing(unfit, 3)}. They are recurrent, inside a branch or of an unusual form."
+        )
+
+
+def _blocks(
+    graph: ir.Graph,
+    nodes: Sequence[ir.Node],
+    weighted: Mapping[ir.Node, Weighted],
+    elements: Mapping[ir.Value, int],
+) -> list[Block]:
+    """Group the layers into blocks, and count what each would cost in float32.
+
+    A block starts where few tensors are alive, as between two residual blocks.
+    """
+    layers, order = split_into_layers(nodes, at_most=len(nodes)), list(graph)
+    positions = {node.name: number for number, node in enumerate(order)}
+    products = {node.name: _products(layer, elements) for node, layer in weighted.items()}
+    alive = [_alive_before(order, positions[layer.name], elements) for layer in layers]
+    counts = [math.inf, *map(len, alive[1:]), math.inf]
+    starts = [0, *(n for n in range(1, len(layers)) if counts[n] <= min(counts[n - 1 : n + 2]))]
+    starts = starts[:: math.ceil(len(starts) / _MOST_BLOCKS)]
+    blocks = []
+    for start, end in itertools.pairwise([*starts, len(layers)]):
+        cost = sum(products.get(name, 0) for layer in layers[start:end] for name in layer.nodes)
+        # The graph's input is float32, so a float block at the start needs no conversion.
+        border = _PRODUCTS_PER_CONVERSION * sum(alive[start]) if start else 0
+        blocks.append(Block(tuple(layers[start:end]), max(cost, 1), border))
+    return blocks
+
+
+def _alive_before(
+    nodes: Sequence[ir.Node], position: int, elements: Mapping[ir.Value, int]
+) -> list[int]:
+    """Return the size of each measured tensor that is made before a node and read from there on."""
+    made = {value for node in nodes[:position] for value in node.outputs}
+    read = {value for node in nodes[position:] for value in values_read(node)}
+    return [elements[value] for value in made & read & elements.keys()]
+
+
+def _products(layer: Weighted, elements: Mapping[ir.Value, int]) -> int:
+    """Return the time that a layer takes, counted in multiplications."""
+    if layer.node.op_type == "Conv":
+        places = elements[layer.node.outputs[0]] // layer.outputs
+    else:
+        places = elements[layer.input] // layer.channels
+    return math.prod(layer.shape) * (places + _PRODUCTS_PER_WEIGHT)

@@ -8,12 +8,19 @@ from enum import Enum
 
 import numpy as np
 
+from onnxport._support.array_store import LazyList
 from onnxport._support.dtypes import is_float, numpy_dtype
 from onnxport.comparing.measures import Pair, finite_float64
 from onnxport.comparing.scale import distance
-from onnxport.precision.channel_groups import ChannelGroups, group_channels
-from onnxport.precision.channel_stats import channel_stats, other_axes
+from onnxport.precision.channel_groups import (
+    ChannelGroups,
+    channel_stats,
+    group_channels,
+    other_axes,
+)
+from onnxport.probing.probes import Probe
 from onnxport.result import TensorInfo
+from onnxport.runtimes.answers import Answers
 from onnxport.spec import Array
 
 _MAX_WHOLE_COLUMNS = 8
@@ -36,12 +43,12 @@ class PartError:
 
 @dataclass
 class _Sums:
-    """Over the values of each channel along one axis."""
+    """Sums over the values of each channel along one axis."""
 
     channels: ChannelGroups
     squared_error: Array
     squared_offset: Array
-    """Of the model's values from their mean on the samples."""
+    """The distance of the model's values from their mean on the samples."""
     squared_values: Array
     unequal: Array
     compared: Array
@@ -93,7 +100,7 @@ class OutputErrors:
         return int(max(counts, default=0))
 
     def at_any_size(self) -> PartError:
-        """The worst error of the whole or of a group, for inputs unlike the samples in size.
+        """Return the worst error of the whole or of a group, for inputs unlike the samples in size.
 
         A sum over a longer axis, or a mean over a shorter one, strays further than it did on the
         samples, and so does its error. Then that distance takes the place of the variance.
@@ -113,8 +120,35 @@ class OutputErrors:
         return max(found, key=lambda part: part.error)
 
 
+def layouts_of(probes: Sequence[Probe], outputs: Sequence[TensorInfo]) -> list[OutputLayout]:
+    def layout(index: int) -> OutputLayout:
+        answers = LazyList(probes, lambda probe: probe.expected[index])
+        return OutputLayout.of(answers, outputs[index])
+
+    return [layout(index) for index in range(len(outputs))]
+
+
+def comparable(
+    probes: Sequence[Probe], answers: Answers, index: int
+) -> tuple[list[Probe], Sequence[Pair]]:
+    """Pair one output of the model with the file's, on the probes where they can be compared."""
+    usable = [
+        (probe, answer)
+        for probe, answer in zip(probes, answers, strict=True)
+        if answer is not None and can_be_compared(probe.expected[index], answer[index])
+    ]
+    pairs = LazyList(usable, lambda both: Pair(both[0].expected[index], both[1][index]))
+    return [probe for probe, _ in usable], pairs
+
+
+def can_be_compared(expected: Array, actual: Array) -> bool:
+    if expected.shape != actual.shape:
+        return False
+    return not (is_float(expected.dtype) and (np.isfinite(expected) > np.isfinite(actual)).any())
+
+
 def _as_whole_numbers(whole_output: ChannelGroups) -> ChannelGroups:
-    """Integer outputs are compared value by value, zeros included, as `top1` does."""
+    """Describe an integer output, which is compared value by value, zeros included."""
     zero = np.zeros(1)
     return ChannelGroups(whole_output.axis, [], np.array([0]), np.array([True]), zero, zero, zero)
 
@@ -141,7 +175,7 @@ def _add(all_sums: list[_Sums], pair: Pair) -> None:
 
 
 def _index_sets(part: Part, channels: ChannelGroups) -> Sequence[Array] | Array:
-    """The sets of channels that each get a figure of their own."""
+    """Return the sets of channels that each get a figure of their own."""
     groups, whole = channels.groups, channels.whole
     if part is Part.WHOLE_NUMBERS:
         return whole[:, None] if len(whole) <= _MAX_WHOLE_COLUMNS else [whole]
@@ -169,7 +203,7 @@ def _errors(part: Part, sums: _Sums, sets: Sequence[Array] | Array) -> Array:
 
 
 def _ratio(error: Array | float, scale: Array | float) -> Array:
-    """Where the model gives only zeros there is no scale, and the whole output's figure decides."""
+    """Divide errors by their scales. Where there is none, the whole output's figure decides."""
     with np.errstate(all="ignore"):
         return np.where(np.greater(scale, 0), np.divide(error, scale), 0.0)
 

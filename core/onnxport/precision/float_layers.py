@@ -13,12 +13,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 
-from onnxport.precision.source import Layer
+from onnxport.graph.queries import name_of
+from onnxport.precision.source import WEIGHTED_OPS
 
+_MAX_LAYERS = 64
+"""Ranking layers by sensitivity takes a conversion for each, so a deeper model's are grouped."""
 _PRICES = 200
 """So many exchange rates between loss and time are tried."""
 _LARGEST_LOSS = 1e6
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An operator with weights, and the operators without weights that follow it."""
+
+    name: str
+    nodes: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,23 @@ class Block:
     """The time of the conversions, if it and the block before it differ in precision."""
 
 
+def split_into_layers(nodes: Sequence[ir.Node], at_most: int = _MAX_LAYERS) -> list[Layer]:
+    """Split the nodes into runs, each named after a node with weights."""
+    if not nodes:
+        return []
+    heavy = [index for index, node in enumerate(nodes) if node.op_type in WEIGHTED_OPS] or [0]
+    starts = heavy[:: math.ceil(len(heavy) / at_most)]
+    bounds = itertools.pairwise([0, *starts[1:], len(nodes)])
+    return [
+        Layer(name_of(nodes[start]), frozenset(map(name_of, nodes[low:high])))
+        for start, (low, high) in zip(starts, bounds, strict=True)
+    ]
+
+
+def nodes_of(layers: Sequence[Layer]) -> frozenset[str]:
+    return frozenset().union(*(layer.nodes for layer in layers))
+
+
 def each_alone(layers: Sequence[Layer]) -> list[Block]:
     return [Block((layer,)) for layer in layers]
 
@@ -39,9 +68,10 @@ def each_alone(layers: Sequence[Layer]) -> list[Block]:
 def growing_choices(
     blocks: Sequence[Block], losses: Sequence[float], most_layers: int
 ) -> list[list[Layer]]:
-    """Choices of float layers, each slower and more exact than the last, and the best for its time.
+    """Return choices of float layers, each slower and more exact than the one before.
 
-    `losses` has that of each block when it alone is converted. Such losses roughly add up.
+    Each is the best for its time. `losses` has the loss of each block when it alone is converted.
+    Such losses roughly add up.
     """
     gains = np.clip(losses, 0, _LARGEST_LOSS) + 1e-12
     rates = gains / [block.cost for block in blocks]
@@ -66,7 +96,7 @@ def _time_of(blocks: Sequence[Block], choice: tuple[int, ...]) -> float:
 
 
 def _cheapest(blocks: Sequence[Block], penalties: Sequence[float]) -> tuple[int, ...]:
-    """The float blocks for which their time, plus the penalties of the others, is lowest."""
+    """Choose the float blocks so that their time, plus the penalties of the others, is lowest."""
     # For the blocks so far: the best total if the last one is converted, and if it is not.
     converted: tuple[float, tuple[int, ...]] = (0.0, ())
     in_float = converted
@@ -79,7 +109,7 @@ def _cheapest(blocks: Sequence[Block], penalties: Sequence[float]) -> tuple[int,
 
 
 def spread(choices: list[list[Layer]], count: int) -> list[list[Layer]]:
-    """At most `count` of them, and more of the small ones, as a few layers cause most error."""
+    """Pick at most `count` choices, most of them small, since a few layers cause most error."""
     if len(choices) <= count:
         return choices
     picks = (math.ceil(len(choices) * (step / count) ** 2) for step in range(1, count + 1))

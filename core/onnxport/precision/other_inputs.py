@@ -1,19 +1,25 @@
-"""Judges a file at the sizes that the samples do not have."""
+"""Judges a file on the inputs besides the samples: at other sizes, and on the user's example."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxport.comparing import measures
 from onnxport.comparing.measures import Pair
-from onnxport.precision.channels import OutputLayout, Part, PartError
-from onnxport.precision.comparable import can_be_compared, comparable
-from onnxport.precision.requirements import Requirement
-from onnxport.precision.size_probes import SizeProbes
+from onnxport.precision.gate_inputs import EXAMPLE, Example, SizeProbes
+from onnxport.precision.output_errors import (
+    OutputLayout,
+    Part,
+    PartError,
+    can_be_compared,
+    comparable,
+)
+from onnxport.precision.requirements import FEWEST_EMBEDDINGS, REQUIRED, Basis, Requirement
 from onnxport.probing.probes import Probe
+from onnxport.result import Score
 from onnxport.runtimes.answers import Answers
 
 _SLACK = 4
@@ -22,6 +28,8 @@ _MAX_ERROR = 0.5
 """However bad that sample was, an error above this means that the output is lost."""
 _FLIPS = 2
 """So many whole numbers may differ on any input, since a near tie can fall either way."""
+_LOWEST_R2 = 0.9
+"""One input can keep its class by luck, so its values must be near as well."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class SizeCheck:
+    """Holds a file at other sizes to about the error that it has on the held-out samples."""
+
     sized: SizeProbes
     layouts: Sequence[OutputLayout]
     outputs: list[Requirement]
@@ -91,7 +101,7 @@ def _limits(layout: OutputLayout, held_out: Sequence[Pair], required: float) -> 
 
 
 def _fault(layout: OutputLayout, pair: Pair, limits: _Limits, inputs: int) -> str:
-    """`inputs` is the number of inputs of this size, which must all show the fault."""
+    """Describe what is wrong with one of so many `inputs` of a size. Return "" if nothing is."""
     errors = layout.errors([pair])
     if (worst := errors.at_any_size()).error > limits.error:
         return f"has r2 {max(1 - worst.error, 0):.4f}{_in(worst)}, under {1 - limits.error:.4f}"
@@ -105,3 +115,56 @@ def _fault(layout: OutputLayout, pair: Pair, limits: _Limits, inputs: int) -> st
 
 def _in(part: PartError) -> str:
     return f" in {part.where}" if part.where else ""
+
+
+def score_example(
+    example: Example,
+    wanted: Sequence[Requirement],
+    layouts: Sequence[OutputLayout],
+    answers: Answers,
+) -> Score:
+    """Return the example's weakest score under the requirements on the held-out samples."""
+    scores: list[Score] = []
+    for each in wanted:
+        _, pairs = comparable(example.probes, answers, each.output)
+        if len(pairs) < len(example.probes):
+            return Score(each.name, each.measure, 0.0, each.required, EXAMPLE)
+        scores += _example_scores(each, layouts[each.output], pairs, example.is_varied)
+    return min(scores, key=lambda score: score.margin)
+
+
+def _example_scores(
+    wanted: Requirement, layout: OutputLayout, pairs: Sequence[Pair], is_varied: bool
+) -> Iterator[Score]:
+    def score(measure: str, value: float, required: float, where: str = "") -> Score:
+        part = f"{EXAMPLE}, {where}" if where else EXAMPLE
+        return Score(wanted.name, measure, max(value, 0.0), required, part)
+
+    if wanted.basis is Basis.NEIGHBOURS:
+        if is_varied and measures.count_vectors(pairs) >= FEWEST_EMBEDDINGS:
+            yield score("neighbours", measures.kept_neighbours(pairs), wanted.required)
+        return
+    errors = layout.errors(pairs)
+    if wanted.part is Part.WHOLE_NUMBERS:
+        changed = errors.worst(wanted.part)
+        yield score("equal", 1 - changed.error, wanted.required, changed.where)
+    if wanted.part or wanted.basis is not Basis.OUTPUT:
+        return
+
+    found = None if wanted.measure == "r2" else measures.agreement(wanted.measure, pairs)
+    if found is not None and pairs[0].expected.dtype.kind in "iub":
+        yield score(wanted.measure, found, wanted.required)
+        return
+    # A few rows have no variance to speak of, so that of the held-out samples is their scale.
+    worst = errors.at_any_size()
+    r2, where = 1 - worst.error, worst.where
+    if is_varied or not errors.sums:
+        r2, where = min((r2, where), (1 - measures.unexplained_variance(pairs), ""))
+    if found is None:
+        yield score("r2", r2, wanted.required, where)
+    elif found < wanted.required and r2 >= (close := max(REQUIRED["r2"], wanted.required)):
+        # The values are right, so the answer that changed was a near tie.
+        yield score("r2", r2, close, where)
+    else:
+        yield score(wanted.measure, found, wanted.required)
+        yield score("r2", r2, min(_LOWEST_R2, wanted.required), where)
