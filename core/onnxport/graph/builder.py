@@ -130,11 +130,11 @@ class Builder:
         output = next(value.name for value in node.outputs if value.name)
         self._prefix = f"{node.name or ''}{REPLACES}{output}"
 
-    def input(self, position: int) -> Expr:
-        """Return an input that the node must have."""
+    def input(self, position: int, dtype: DTypeLike | None = None) -> Expr:
+        """Return an input that the node must have. Give its `dtype` if the operator fixes that."""
         value = self._node.inputs[position]
         assert value is not None
-        return self.read(value)
+        return self.read(value) if dtype is None else Expr(self, value, np.dtype(dtype))
 
     def optional_input(self, position: int) -> Expr | None:
         return None if input_of(self._node, position) is None else self.input(position)

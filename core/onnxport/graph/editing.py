@@ -5,14 +5,15 @@ Modules that only read a finished file use `store` instead, which does not impor
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from onnx import helper
 
 from onnxport.graph import store
-from onnxport.graph.queries import bodies_of, graphs_in, nodes_in
+from onnxport.graph.queries import bodies_of, graphs_in, nodes_in, values_read
 
 
 def load(path: Path) -> ir.Model:
@@ -21,10 +22,37 @@ def load(path: Path) -> ir.Model:
 
 def from_proto(proto: onnx.ModelProto, folder: Path | None = None) -> ir.Model:
     """Convert a model whose external data is in `folder`. Without it, that data cannot be read."""
-    model = ir.from_proto(proto)
+    model = ir.from_proto(_with_sparse_tensors_unread(proto))
     if folder is not None:
         ir.external_data.set_base_dir(model.graph, folder)
     return model
+
+
+def _with_sparse_tensors_unread(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Declare each sparse tensor as data that cannot be read, since onnx-ir has no such tensors.
+
+    Only a file from elsewhere has any, and such a file is analysed but never rewritten.
+    """
+
+    def constants(graph: onnx.GraphProto) -> list[onnx.AttributeProto]:
+        nodes = (node for node in graph.node if node.op_type == "Constant")
+        return [a for node in nodes for a in node.attribute if a.name == "sparse_value"]
+
+    def unread(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+        values = sparse.values
+        tensor = onnx.TensorProto(name=values.name, dims=sparse.dims, data_type=values.data_type)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        return tensor
+
+    if not any(graph.sparse_initializer or constants(graph) for graph in store.graphs(proto.graph)):
+        return proto
+    changed = onnx.ModelProto()
+    changed.CopyFrom(proto)
+    for graph in store.graphs(changed.graph):
+        graph.initializer.extend(map(unread, graph.sparse_initializer))
+        for attribute in constants(graph):
+            attribute.CopyFrom(helper.make_attribute("value", unread(attribute.sparse_tensor)))
+    return changed
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -57,6 +85,28 @@ def with_only_outputs(model: ir.Model, names: Collection[str]) -> ir.Model:
     model.graph.outputs.extend(outputs)
     remove_unused(model)
     return model
+
+
+def part_as_proto(
+    model: ir.Model,
+    nodes: Sequence[ir.Node],
+    inputs: Sequence[onnx.ValueInfoProto],
+    outputs: Sequence[onnx.ValueInfoProto],
+) -> onnx.ModelProto:
+    """Return a model of some nodes of the main graph, with the initializers that they read."""
+    read = {value for node in nodes for value in values_read(node)}
+    weights = [value for value in model.graph.initializers.values() if value in read]
+    view = ir.GraphView([], [], nodes=nodes, initializers=weights, name=model.graph.name)
+    graph = ir.serde.serialize_graph(view)
+    del graph.value_info[:]
+    graph.input.extend(inputs)
+    graph.output.extend(outputs)
+    return helper.make_model(
+        graph,
+        ir_version=model.ir_version,
+        opset_imports=[helper.make_opsetid(*entry) for entry in model.opset_imports.items()],
+        functions=[ir.serde.serialize_function(function) for function in model.functions.values()],
+    )
 
 
 def remove_unused(model: ir.Model) -> None:

@@ -27,6 +27,15 @@ def inputs_of(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def has_more_outputs(node: ir.Node) -> bool:
+    """Tell whether a node has an optional output besides its first."""
+    return any(value.name for value in node.outputs[1:])
+
+
+def opset_of(model: ir.Model) -> int:
+    return next(v for domain, v in model.opset_imports.items() if domain in ("", "ai.onnx"))
+
+
 def name_of(part: ir.Value | ir.Node) -> str:
     return part.name or ""
 
@@ -72,7 +81,7 @@ def constant(value: ir.Value | None) -> Array | None:
     tensor = stored_tensor(value)
     if not isinstance(tensor, ir.ExternalTensor):
         return None if tensor is None else tensor.numpy()
-    if not tensor.base_dir:
+    if not (tensor.base_dir and tensor.location):
         return None
     # The tensor's own `numpy` would keep the whole data file mapped for as long as the model lives.
     proto = ir.serde.serialize_tensor(tensor)
@@ -115,13 +124,19 @@ def values_read(node: ir.Node) -> list[ir.Value]:
     return values
 
 
-def ancestors(graph: ir.Graph, wanted: Iterable[ir.Value]) -> list[ir.Node]:
-    """Return the nodes of a graph that the wanted values are computed by, in the graph's order."""
+def ancestors(
+    graph: ir.Graph, wanted: Iterable[ir.Value], through: Callable[[ir.Node], bool] | None = None
+) -> list[ir.Node]:
+    """Return the nodes of a graph that the wanted values are computed by, in the graph's order.
+
+    With `through`, the search ends at the nodes that it does not accept.
+    """
     needed, found = set(wanted), []
     for node in reversed(graph):
         if not needed.isdisjoint(node.outputs):
             found.append(node)
-            needed.update(values_read(node))
+            if through is None or through(node):
+                needed.update(values_read(node))
     return found[::-1]
 
 
@@ -164,9 +179,14 @@ def fed_values(graph: ir.Graph) -> list[ir.Value]:
     return [v for inner in graphs_in(graph) for v in inner.inputs if not v.is_initializer()]
 
 
+def reads_values(node: ir.Node) -> bool:
+    """Tell whether a node's result may depend on the numbers in its input, beyond their shape."""
+    return node.op_type not in ("Shape", "Size")
+
+
 def from_input_values(graph: ir.Graph) -> set[ir.Value]:
     """Return the values that may depend on the numbers in an input, and not only on its shape."""
-    return downstream(graph, fed_values(graph), lambda node: node.op_type not in ("Shape", "Size"))
+    return downstream(graph, fed_values(graph), reads_values)
 
 
 class Facts:
@@ -179,7 +199,7 @@ class Facts:
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self.opset = model.opset_imports[""]
+        self.opset = opset_of(model)
 
     def varies(self, value: ir.Value | None) -> bool:
         """Tell whether a value is computed from an input of the graph or of a body."""

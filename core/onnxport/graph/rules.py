@@ -19,11 +19,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import onnx
 import onnx_ir as ir
 
-from onnxport.graph import editing
+from onnxport.graph import editing, store
 from onnxport.graph.builder import Builder, Expr
-from onnxport.graph.queries import Facts, bodies_of, nodes_in
+from onnxport.graph.queries import Facts, nodes_in
 
 Check = Callable[[Facts, ir.Node], bool]
 Rewrite = Callable[[Facts, Sequence[ir.Node]], bool]
@@ -47,10 +48,11 @@ class Rule:
     def looks_at(self, node: ir.Node) -> bool:
         return self.operators is None or (node.op_type in self.operators and not node.domain)
 
-    def is_for(self, node: ir.Node) -> bool:
-        """Tell whether the rule looks at this node, or at one in its bodies."""
-        inside = (inner for body in bodies_of(node) for inner in nodes_in(body))
-        return self.looks_at(node) or any(map(self.looks_at, inside))
+    def is_for(self, node: onnx.NodeProto) -> bool:
+        """Tell whether the rule looks at this node of a finished file, or at one in its bodies."""
+        graphs = store.graphs(onnx.GraphProto(node=[node]))
+        operators = {inner.op_type for graph in graphs for inner in graph.node}
+        return self.operators is None or not operators.isdisjoint(self.operators)
 
 
 def apply_rules(model: ir.Model, rules: Iterable[Rule]) -> list[Rule]:

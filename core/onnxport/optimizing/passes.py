@@ -17,7 +17,7 @@ _MAX_GROWTH = 1.25
 
 
 def optimize(source: Path, skip: Collection[str], forbidden: Collection[str]) -> dict[str, Path]:
-    """The model after each pass that worked, in order. `source` stays as it is."""
+    """Run the passes, and return the model after each one that worked. `source` stays as it is."""
     done: dict[str, Path] = {}
     may_share = SHARING not in skip and not {"Transpose", "Reshape"} & set(forbidden)
     for name, function in PASSES.items():
@@ -44,7 +44,7 @@ def report_left_out(name: str, problem: str) -> None:
 
 
 def _damage(source: Path, result: Path, forbidden: Collection[str]) -> str | None:
-    """What a pass made worse, as far as that shows without running the file."""
+    """Say what a pass made worse, as far as that shows without running the file."""
     before, after = store.load(source, weights=False), store.load(result, weights=False)
     if store.total_bytes(after) > _MAX_GROWTH * store.total_bytes(before) + 2**20:
         return "made the file much larger"

@@ -20,7 +20,7 @@ _TIME_LIMIT_SECONDS = 1800
 
 
 def run_pass(process: Resident, function: str, source: Path, destination: Path) -> str | None:
-    """Apply the pass MODULE:FUNCTION to a file. Returns what went wrong, if anything."""
+    """Apply the pass MODULE:FUNCTION to a file, and return what went wrong, if anything."""
     work = partial(_apply, function, source.absolute(), destination.absolute())
     try:
         return process.call(work, _TIME_LIMIT_SECONDS)
@@ -29,7 +29,7 @@ def run_pass(process: Resident, function: str, source: Path, destination: Path) 
 
 
 def import_passes() -> None:
-    """A library that fails to import fails again in its own pass, which is then left out."""
+    """Import the optimizers. One that fails does so again in its own pass, which is left out."""
     for name in _LIBRARIES:
         with suppress(Exception):
             importlib.import_module(name)
@@ -42,7 +42,7 @@ def _start_up() -> None:
 
 
 def _has_imported_passes() -> bool:
-    """A batch has, and a fork shares them."""
+    """Tell whether a fork would share the optimizers, as in a batch."""
     return all(name in sys.modules for name in _LIBRARIES)
 
 

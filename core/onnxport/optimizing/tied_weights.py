@@ -8,76 +8,96 @@ again. A runtime folds that node as it loads the file.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
+from onnx import TensorProto, helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from onnxport.graph import store
+from onnxport.graph import editing, store
+from onnxport.graph.queries import Facts
+from onnxport.graph.rules import Rule, apply_rules
 from onnxport.spec import Array
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
+_Lookalikes = Sequence[Sequence[TensorProto]]
+"""Groups of weights that may be copies of each other."""
+
 
 def share(source: Path, destination: Path) -> bool:
-    """Write the model without its copies, beside `source` or over it. False if it has none."""
-    model = store.load(source, weights=False)
-    graph, folder = model.graph, source.parent
-    outputs = {value.name for inner in store.graphs(graph) for value in inner.output}
-    # Transposing and reshaping keep the first and the last value, so few weights are read whole.
-    originals: dict[tuple[object, ...], list[TensorProto]] = defaultdict(list)
-    copies: set[str] = set()
-    for tensor in list(graph.initializer):
-        if not _is_large_weight(tensor) or tensor.name in outputs:
-            continue
-        alike = originals[tensor.data_type, store.external_length(tensor), _ends(tensor, folder)]
-        if any(_derive(model, tensor, original, folder) for original in alike):
-            copies.add(tensor.name)
-        else:
-            alike.append(tensor)
-    if not copies:
+    """Write the model without its copies, beside `source` or over it. Tell whether it had any."""
+    proto, folder = store.load(source, weights=False), source.parent
+    # Most models have none, and are not converted.
+    if not (groups := _lookalikes(proto, folder)):
         return False
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name in copies:
-            del graph.initializer[index]
-    destination.write_bytes(model.SerializeToString(deterministic=True))
+    model = editing.from_proto(proto, folder)
+    rule = Rule("stored a tied weight once", None, partial(_derive_copies, groups, folder))
+    if not apply_rules(model, [rule]):
+        return False
+    # `editing.save` would start a new data file, under the name of one that is still in use.
+    destination.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
     return True
+
+
+def _lookalikes(model: onnx.ModelProto, folder: Path) -> _Lookalikes:
+    """Group the weights by their first and last value, which transposing and reshaping keep.
+
+    So few weights have to be read whole.
+    """
+    outputs = {value.name for graph in store.graphs(model.graph) for value in graph.output}
+    groups: dict[tuple[object, ...], list[TensorProto]] = defaultdict(list)
+    for tensor in model.graph.initializer:
+        if _is_large_weight(tensor) and tensor.name not in outputs:
+            values = _bits(tensor, folder).ravel()
+            groups[tensor.data_type, values.size, int(values[0]), int(values[-1])].append(tensor)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _is_large_weight(tensor: TensorProto) -> bool:
     return len(tensor.dims) > 1 and tensor.data_type in _FLOATS and uses_external_data(tensor)
 
 
-def _derive(model: onnx.ModelProto, copy: TensorProto, original: TensorProto, folder: Path) -> bool:
-    """Make the graph compute `copy` from `original`, if it has the same values."""
+def _derive_copies(groups: _Lookalikes, folder: Path, facts: Facts, _: Sequence[ir.Node]) -> bool:
+    has_copies = False
+    for group in groups:
+        originals: list[TensorProto] = []
+        for tensor in group:
+            if any(_derive(facts.model.graph, tensor, original, folder) for original in originals):
+                has_copies = True
+            else:
+                originals.append(tensor)
+    return has_copies
+
+
+def _derive(graph: ir.Graph, copy: TensorProto, original: TensorProto, folder: Path) -> bool:
+    """Make the graph compute `copy` from `original`, and tell whether their values allow that."""
     values, stored = _bits(copy, folder), _bits(original, folder)
+    old, source = graph.initializers[copy.name], graph.initializers[original.name]
     if np.array_equal(values, stored):
         # The readers take the original itself, since converters look for a layer's weight there.
-        for node in store.nodes(model):
-            node.input[:] = [original.name if name == copy.name else name for name in node.input]
+        old.replace_all_uses_with(source)
         return True
     if stored.ndim == 2 and np.array_equal(values, stored.T):
-        node = helper.make_node("Transpose", [original.name], [copy.name], perm=[1, 0])
+        node = ir.node("Transpose", [source], {"perm": [1, 0]})
     elif values.shape != stored.shape and np.array_equal(values.ravel(), stored.ravel()):
-        shape = numpy_helper.from_array(np.array(copy.dims, np.int64), f"{copy.name}/shape")
-        model.graph.initializer.append(shape)
-        node = helper.make_node("Reshape", [original.name, shape.name], [copy.name])
+        sizes = ir.Tensor(np.array(copy.dims, np.int64))
+        graph.register_initializer(shape := ir.Value(name=f"{copy.name}/shape", const_value=sizes))
+        node = ir.node("Reshape", [source, shape])
     else:
         return False
-    node.name = f"{copy.name}/tied"
-    model.graph.node.insert(0, node)
+    node.name, node.outputs[0].name = f"{copy.name}/tied", copy.name
+    graph[0].prepend(node)
+    old.replace_all_uses_with(node.outputs[0])
     return True
 
 
-def _ends(tensor: TensorProto, folder: Path) -> bytes:
-    values = _bits(tensor, folder).ravel()
-    return values[0].tobytes() + values[-1].tobytes()
-
-
 def _bits(tensor: TensorProto, folder: Path) -> Array:
-    """The values as integers, mapped from their file. So they compare exactly, and NaN as well."""
+    """Map a weight from its file as integers, which compare exactly, and NaN as well."""
     info = ExternalDataInfo(tensor)
     dtype = f"u{helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize}"
     return np.memmap(folder / info.location, dtype, "r", info.offset or 0, tuple(tensor.dims))

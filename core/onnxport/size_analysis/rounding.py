@@ -13,15 +13,18 @@ has the last word on the repair.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from onnxport._support import context
 from onnxport.errors import listing
-from onnxport.graph import store
-from onnxport.graph.dataflow import with_nodes_replaced
+from onnxport.graph import editing
+from onnxport.graph.queries import nodes_in, opset_of
+from onnxport.graph.rules import Rule, apply_rules, rewritten
 from onnxport.size_analysis import arithmetic, resizes
 from onnxport.size_analysis.resizes import AxisTrial, Resize
 from onnxport.size_analysis.space import SizeSpace
@@ -34,13 +37,17 @@ EVALUATIONS_PER_SWEEP = 60_000
 
 @dataclass(frozen=True)
 class Repair:
-    model: onnx.ModelProto
+    """A graph to try, and what was done to it."""
+
+    model: Any  # ADAPTOR: ir.Model
     descriptions: list[str] = field(default_factory=list)
     """Empty if the model is the one that was exported."""
 
 
 @dataclass(frozen=True)
 class Rounding:
+    """What the search for sizes that round otherwise has found."""
+
     repairs: list[Repair]
     """The graphs to try, likeliest first."""
     suspects: list[list[Sizes]] = field(default_factory=list)
@@ -57,11 +64,21 @@ class Rounding:
 
 
 def analyse_rounding(
-    model: onnx.ModelProto, space: SizeSpace, python_floats: Collection[float]
+    model: ir.Model | onnx.ModelProto, space: SizeSpace, python_floats: Collection[float]
 ) -> Rounding:
-    """`python_floats` are the numbers that the model was seen to pass to torch."""
+    """Find the sizes at which a graph rounds otherwise than torch, and repair copies of it.
+
+    `python_floats` are the numbers that the model was seen to pass to torch.
+    """
+    if isinstance(model, onnx.ModelProto):  # ADAPTOR
+        found = analyse_rounding(editing.from_proto(model), space, python_floats)
+        repairs = [
+            replace(r, model=editing.to_proto(r.model) if r.descriptions else model)
+            for r in found.repairs
+        ]
+        return replace(found, repairs=repairs)
     roundings = arithmetic.roundings(model) if space.axes else []
-    if not roundings and not any(map(resizes.may_round, store.nodes(model))):
+    if not roundings and not any(map(resizes.may_round, nodes_in(model.graph))):
         return Rounding([Repair(model)])
     return _Search(model, space, roundings, python_floats).run()
 
@@ -69,21 +86,21 @@ def analyse_rounding(
 class _Search:
     def __init__(
         self,
-        model: onnx.ModelProto,
+        model: ir.Model,
         space: SizeSpace,
         roundings: list[str],
         python_floats: Collection[float],
     ) -> None:
         self._model, self._space, self._evaluator = model, space, Evaluator(model)
-        opset = store.opset_of(model)
-        nodes = [node for node in model.graph.node if resizes.may_round(node)]
+        opset = opset_of(model)
+        nodes = [node for node in model.graph if resizes.may_round(node)]
         nodes = nodes if opset >= resizes.OLDEST_OPSET else []
-        wanted = [*roundings, *(name for node in nodes for name in node.input)]
+        wanted = [*roundings, *resizes.names_read(nodes)]
         tensors = Walker(model, wanted, self._evaluator).at(space.shapes(space.base))
 
         read = [Resize.read(n, tensors, python_floats) for n in nodes]
         known = [resize for resize in read if resize]
-        self._resizes = {r.node.output[0]: r for r in known if not r.is_always_exact}
+        self._resizes = {r.name: r for r in known if not r.is_always_exact}
         self._trials = {
             (name, axis): AxisTrial(resize, axis, opset)
             for name, resize in self._resizes.items()
@@ -92,18 +109,21 @@ class _Search:
         # Those inside a branch or a loop are not among the tensors.
         found = {name: tensors.get(name, UNKNOWN) for name in roundings}
         self._roundings = [name for name, tensor in found.items() if tensor.value is not None]
+        resize_count = sum(map(resizes.may_round, nodes_in(model.graph)))
         self._unchecked = [
-            *(["Resize"] if sum(map(resizes.may_round, store.nodes(model))) > len(known) else []),
+            *(["Resize"] if resize_count > len(known) else []),
             *(["arithmetic"] if any(tensor.shape is None for tensor in found.values()) else []),
         ]
 
-        self._wide = arithmetic.in_float64(model, tensors, python_floats) if roundings else model
         self._rounds_positions = any((tensor.count or 0) > 1 for tensor in found.values())
-        if self._wide.graph.node == model.graph.node:
+        self._in_float64 = arithmetic.float64_rule(model, tensors, python_floats)
+        watched = {*self._roundings, *self._resizes}
+        wide = _rewritten_keeping(model, self._in_float64, watched) if roundings else None
+        if wide is None:
             self._roundings = []  # The graph would only be compared with itself.
-        wanted = [*self._roundings, *(n for r in self._resizes.values() for n in r.node.input)]
+        wanted = [*self._roundings, *resizes.names_read([r.node for r in self._resizes.values()])]
         self._as_exported = Walker(model, self._roundings, self._evaluator)
-        self._as_python = Walker(self._wide, wanted, self._evaluator)
+        self._as_python = Walker(wide or model, wanted, self._evaluator)
         self._wrong_arithmetic: list[Sizes] = []
         self._wrong_resizes: dict[str, list[Sizes]] = {}
         self._still_wrong: list[Sizes] = []
@@ -149,7 +169,7 @@ class _Search:
         return any(seen_at(sizes) != at_base for sizes in self._space.spread_along(axis))
 
     def _sweep(self, candidates: Iterator[Sizes]) -> list[Sizes]:
-        """Returns the sizes that the budget was enough for."""
+        """Check the sizes in turn, and return those that the budget was enough for."""
         limit, done = self._evaluator.evaluations + EVALUATIONS_PER_SWEEP, []
         for sizes in candidates:
             if self._evaluator.evaluations > limit:
@@ -164,7 +184,7 @@ class _Search:
         if any(_differ(exported, python, name) for name in self._roundings):
             self._wrong_arithmetic.append(sizes)
         for name, resize in self._resizes.items():
-            if any(python[source].failure for source in resize.node.input if source):
+            if any(python[source].failure for source in resize.inputs if source):
                 continue
             if (lengths := resize.lengths(python)) is None:
                 # It is not known to be right, and its exact form does no harm.
@@ -177,20 +197,28 @@ class _Search:
                     self._still_wrong.append(sizes)
 
     def _repairs(self, is_complete: bool, has_combinations: bool) -> list[Repair]:
-        """Where the range was too large to go through, nothing is known to be right as it is."""
-        exact = {
-            name: resize.exact_nodes()
-            for name, resize in self._resizes.items()
-            if name in self._wrong_resizes or not is_complete
-        }
-        descriptions = ["made resizing round as torch does"] if exact else []
-        repairs = [Repair(with_nodes_replaced(self._model, exact), descriptions)]
+        """Return the graphs to try, likeliest first."""
+        # Where the range was too large to go through, nothing is known to be right as it is.
+        exact = [
+            r for r in self._resizes.values() if r.name in self._wrong_resizes or not is_complete
+        ]
+        choices = [[resizes.exact_resize_rule(exact)]]
         # Arithmetic may mix the axes, and only a sample of their combinations was looked at.
         if self._wrong_arithmetic or (self._roundings and (has_combinations or not is_complete)):
             # The model may itself compute in float32, with tensors. Then the probes refuse this.
-            descriptions = [*descriptions, "computed sizes in float64, as Python does"]
-            repairs.insert(0, Repair(with_nodes_replaced(self._wide, exact), descriptions))
-        return repairs
+            choices.insert(0, [*choices[0], self._in_float64])
+        results = (rewritten(self._model, rules) for rules in choices)
+        return [Repair(model, [rule.description for rule in done]) for model, done in results]
+
+
+def _rewritten_keeping(model: ir.Model, rule: Rule, names: Collection[str]) -> ir.Model | None:
+    """Apply a rule to a copy in which the named tensors stay, even if nothing reads them then.
+
+    Return None if the rule changes nothing.
+    """
+    copy = editing.copy(model)
+    copy.graph.outputs.extend(v for node in copy.graph for v in node.outputs if v.name in names)
+    return copy if apply_rules(copy, [rule]) else None
 
 
 def _differ(exported: Tensors, python: Tensors, name: str) -> bool:

@@ -29,7 +29,7 @@ class SizeSpace:
     """What the file calls the model's input at each position. It may lack an unused one."""
 
     def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
-        """The shapes of the file's inputs, in which a complex number is a pair."""
+        """Return the shapes of the file's inputs, in which a complex number is a pair."""
         inputs = enumerate(zip(self.plan.specs, self.plan.shapes(sizes), strict=True))
         return {
             self.input_names[index]: (*shape, 2) if spec.dtype.startswith("complex") else shape
@@ -44,20 +44,23 @@ class SizeSpace:
         return multiples_between(axis.min, end, axis.multiple)
 
     def along(self, name: str) -> Iterator[Sizes]:
-        """Every size of one axis, with the others at the example's."""
+        """Yield every size of one axis, with the others at the example's."""
         sizes = self.range_of(name)
         rest = sizes[_MAX_IN_A_ROW:]
         picks = random.Random(0).sample(rest, min(len(rest), _RANDOM_PICKS))
         return (self.base | {name: size} for size in (*sizes[:_MAX_IN_A_ROW], *picks))
 
     def spread_along(self, name: str) -> list[Sizes]:
-        """A few sizes that show whether something depends on this axis at all."""
+        """Return a few sizes that show whether something depends on this axis at all."""
         sizes = self.range_of(name)
         picks = [sizes[(len(sizes) - 1) * eighths // 8] for eighths in (0, 1, 3, 5, 8)]
         return [self.base | {name: size} for size in picks]
 
     def combinations(self, names: Sequence[str]) -> Iterator[Sizes]:
-        """Every other one has a common factor, where a ratio of sizes more often lands on a tie."""
+        """Yield random sizes for several axes at once.
+
+        Every other one has a common factor, where a ratio of sizes more often lands on a tie.
+        """
         rng = random.Random(0)
         for number in range(2 * _RANDOM_PICKS):
             factor = rng.randint(2, _LARGEST_COMMON_FACTOR) if number % 2 else 1

@@ -10,17 +10,19 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from onnxport.errors import brief
-from onnxport.graph import store
-from onnxport.graph.dataflow import ancestors
+from onnxport.graph import editing
+from onnxport.graph.queries import ancestors, opset_of
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
-from onnxport.size_analysis.fragments import Fragment
 from onnxport.spec import Array
 
 _MAX_VALUES = 2**14
@@ -55,11 +57,40 @@ UNKNOWN = Tensor(onnx.TypeProto(), None)
 Tensors = dict[str, Tensor]
 
 
-class Evaluator:
-    """Remembers each result. From one size to the next, most nodes get inputs that they had."""
+class Fragment:
+    """A few nodes that run on their own. Raises `CannotLoad` if the runtime refuses them."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.opset, self._imports = store.opset_of(model), list(model.opset_import)
+    def __init__(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        inputs: Mapping[str, np.dtype[Any]],
+        outputs: Sequence[str],
+        opset: int,
+    ) -> None:
+        declared = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+            for name, dtype in inputs.items()
+        ]
+        results = [onnx.ValueInfoProto(name=name) for name in outputs]
+        model = helper.make_model_gen_version(
+            helper.make_graph(nodes, "fragment", declared, results),
+            opset_imports=[helper.make_opsetid("", opset)],
+        )
+        self._runtime = OnnxRuntime(threads=1, optimizes=False, is_isolated=False)
+        self._runtime.activate(model.SerializeToString())
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._runtime.infer(inputs)
+
+
+class Evaluator:
+    """Computes single nodes and keeps the results, since most recur from one size to the next."""
+
+    def __init__(self, model: ir.Model | onnx.ModelProto) -> None:
+        if isinstance(model, onnx.ModelProto):  # ADAPTOR
+            model = editing.from_proto(onnx.ModelProto(opset_import=model.opset_import))
+        self.opset = opset_of(model)
+        self._imports = [helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
         self.evaluations = 0
         """How many results had to be computed, which is a measure of the work done."""
         self._tensors: dict[tuple[bytes, bytes | None], Tensor] = {}
@@ -134,7 +165,7 @@ class Evaluator:
         return [self._tensor(types[name]) if name in types else UNKNOWN for name in step.outputs]
 
     def _run(self, step: Step, values: list[Array]) -> list[Tensor]:
-        """Empty if the runtime lacks the operator for these types, or it gives no tensors."""
+        """Run a node. Return nothing if the runtime lacks it, or if it gives no tensors."""
         named = dict(zip(step.inputs, values, strict=True))
         key = step.signature, *(value.dtype for value in values)
         try:
@@ -149,7 +180,7 @@ class Evaluator:
 
 
 class Step:
-    """A node, with what the walk needs of it read out of protobuf once."""
+    """A node in protobuf, as ONNX's inference takes it, with what the walk needs read out once."""
 
     def __init__(self, node: onnx.NodeProto) -> None:
         self.node = node
@@ -169,15 +200,23 @@ class Step:
 
 
 class Walker:
+    """Walks the nodes that lead to the `wanted` tensors, at any sizes of the inputs."""
+
     def __init__(
-        self, model: onnx.ModelProto, wanted: Collection[str], evaluator: Evaluator
+        self, model: ir.Model | onnx.ModelProto, wanted: Collection[str], evaluator: Evaluator
     ) -> None:
-        """Only the nodes that lead to the `wanted` tensors are walked."""
-        self._evaluator = evaluator
-        self._dtypes = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
-        constants = self._initializers(model.graph)
+        if isinstance(model, onnx.ModelProto):  # ADAPTOR
+            model = editing.from_proto(model)
+        graph, names, self._evaluator = model.graph, set(wanted), evaluator
+        self._dtypes = {value.name: int(value.dtype or 0) for value in graph.inputs}
+        constants = {
+            name: evaluator.of_constant(ir.serde.serialize_tensor(value.const_value))
+            for name, value in graph.initializers.items()
+            if value.const_value is not None
+        }
         self._steps: list[Step] = []
-        for step in map(Step, ancestors(model.graph, wanted)):
+        ends = [value for node in graph for value in node.outputs if value.name in names]
+        for step in (Step(ir.serde.serialize_node(node)) for node in ancestors(graph, ends)):
             if not step.branches and all(name in constants for name in step.inputs):
                 self._walk([step], constants)
             else:
@@ -185,14 +224,12 @@ class Walker:
         self._constants = constants
 
     def at(self, input_shapes: Mapping[str, Sequence[int]]) -> Tensors:
+        """Return what is known of each tensor, by name, when the inputs have these shapes."""
         tensors = dict(self._constants)
         for name, shape in input_shapes.items():
             tensors[name] = self._evaluator.of_shape(self._dtypes[name], shape)
         self._walk(self._steps, tensors)
         return tensors
-
-    def _initializers(self, graph: onnx.GraphProto) -> Tensors:
-        return {tensor.name: self._evaluator.of_constant(tensor) for tensor in graph.initializer}
 
     def _walk(self, steps: Sequence[Step], tensors: Tensors) -> None:
         for step in steps:
@@ -204,11 +241,11 @@ class Walker:
             tensors.update(zip(step.outputs, outputs, strict=True))
 
     def _taken_branch(self, step: Step, inputs: Sequence[Tensor], tensors: Tensors) -> list[Tensor]:
-        """Nothing is known behind a loop, or behind a branch on the values of an input."""
+        """Walk the branch that an If takes. Nothing is known behind a loop or an unknown If."""
         if step.node.op_type != "If" or inputs[0].value is None:
             return [UNKNOWN] * len(step.outputs)
         graph, steps = step.branches["then_branch" if inputs[0].value.item() else "else_branch"]
-        inner = tensors | self._initializers(graph)
+        inner = tensors | {t.name: self._evaluator.of_constant(t) for t in graph.initializer}
         self._walk(steps, inner)
         return [inner.get(value.name, UNKNOWN) for value in graph.output]
 
@@ -226,7 +263,7 @@ def _read_sizes(node: onnx.NodeProto, source: Tensor) -> Array | None:
 def _require_runnable(
     node: onnx.NodeProto, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> None:
-    """Two faults that shape inference lets through, and that a frozen size causes."""
+    """Raise for two faults that a frozen size causes, and that shape inference lets through."""
     if node.op_type == "Reshape":
         before, after = inputs[0].count, outputs[0].count
         if None not in (before, after) and before != after:

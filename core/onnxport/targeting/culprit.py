@@ -15,15 +15,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper
 
 from onnxport._support import context
 from onnxport._support.dtypes import is_float
 from onnxport.comparing.scale import distance, magnitude
-from onnxport.graph import interface, store
-from onnxport.graph.dataflow import ancestors, inputs_read, with_only_outputs
-from onnxport.graph.facts import GraphFacts
+from onnxport.graph import editing, store
 from onnxport.graph.model_file import ModelFile
+from onnxport.graph.queries import Facts, ancestors, inputs_of, name_of, values_read
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.spec import Array
 from onnxport.targeting.check import Finding
@@ -36,35 +36,36 @@ _ROUNDING = 1e-5
 
 
 def find_culprit(finding: Finding, check: FileCheck, graph_path: Path) -> onnx.NodeProto | None:
-    """`graph_path` is the checked file with external data, in a folder that may be written to."""
+    """Return the first node at which a target goes wrong, or None if no node is to blame.
+
+    `graph_path` is the checked file with external data, in a folder that may be written to.
+    """
     if finding.is_loaded and finding.probe is None:
         return None
     context.progress(f"Looking for the operator at which {finding.target.description} goes wrong")
-    model = store.load(graph_path, weights=False)
-    feed = None
+    facts = Facts(editing.load(graph_path))
+    graph, feed = facts.model.graph, None
     if finding.probe:
-        names = [info.name for info in interface.inputs_of(model)]
+        names = [name_of(value) for value in graph.inputs if not value.is_initializer()]
         feed = dict(zip(names, check.inputs_for(finding.probe), strict=True))
     limit = min(max((finding.error or 1) / 10, _ROUNDING), _PLAIN_DIFFERENCE)
-    cuts = _Cuts(model, GraphFacts(model), graph_path, finding.target, check.runtime, feed, limit)
+    cuts = _Cuts(facts, graph_path, finding.target, check.runtime, feed, limit)
     # A tensor that no input leads to may not be allowed as an output, so no cut ends at one.
-    ends = [
-        n for n, node in enumerate(model.graph.node) if any(map(cuts.facts.varies, node.output))
-    ]
+    ends = [n for n, node in enumerate(graph) if any(map(facts.varies, node.outputs))]
     first = bisect.bisect_left(ends, True, key=cuts.is_wrong_after)
     if first == len(ends):
         return None
-    culprit = model.graph.node[ends[first]]
+    last = graph[ends[first]]
     # The cut also brought in the nodes that compute this one's constants, as by splitting a weight.
-    constants = [name for name in culprit.input if not cuts.facts.varies(name)]
-    earlier = (n for n in ancestors(model.graph, constants) if n.op_type != "Constant")
-    return next((node for node in earlier if cuts.is_wrong_at(node.output)), culprit)
+    constants = [value for value in inputs_of(last) if not facts.varies(value)]
+    earlier = (node for node in ancestors(graph, constants) if node.op_type != "Constant")
+    culprit = next((node for node in earlier if cuts.is_wrong_at(node.outputs)), last)
+    return ir.serde.serialize_node(culprit)
 
 
 @dataclass(frozen=True)
 class _Cuts:
-    model: onnx.ModelProto
-    facts: GraphFacts
+    facts: Facts
     graph_path: Path
     target: Runtime
     reference: Runtime
@@ -73,15 +74,16 @@ class _Cuts:
     limit: float
 
     def is_wrong_after(self, position: int) -> bool:
-        graph = self.model.graph
-        wanted = {name for node in graph.node[position + 1 :] for name in inputs_read(node)}
-        wanted |= {value.name for value in graph.output}
-        made = [name for node in graph.node[: position + 1] for name in node.output]
-        return self.is_wrong_at([n for n in made if n in wanted and self.facts.varies(n)])
+        graph = self.facts.model.graph
+        nodes = list(graph)
+        wanted = {value for node in nodes[position + 1 :] for value in values_read(node)}
+        wanted.update(graph.outputs)
+        made = [value for node in nodes[: position + 1] for value in node.outputs]
+        return self.is_wrong_at([v for v in made if v in wanted and self.facts.varies(v)])
 
-    def is_wrong_at(self, names: Sequence[str]) -> bool:
+    def is_wrong_at(self, values: Sequence[ir.Value]) -> bool:
         # A sequence has no element type here. Its nodes come in with the first that reads it.
-        if not (tensors := list(filter(self.facts.element_type, names))):
+        if not (tensors := list(filter(self.facts.dtype, values))):
             return False
         part = self._computing(tensors)
         path = self.graph_path.with_stem("cut")
@@ -97,24 +99,18 @@ class _Cuts:
             return True
         return any(map(self._differs, expected, actual))
 
-    def _computing(self, crossing: Sequence[str]) -> onnx.ModelProto:
-        facts = self.facts
-        part = onnx.ModelProto()
-        part.CopyFrom(self.model)
-        del part.graph.output[:]
-        for name in crossing:
-            shape = None if (rank := facts.rank(name)) is None else [None] * rank
-            part.graph.output.append(
-                helper.make_tensor_value_info(name, facts.element_type(name), shape)
-            )
-        part = with_only_outputs(part, crossing)
-        read = {name for node in part.graph.node for name in inputs_read(node)}
-        used = [value for value in part.graph.input if value.name in read]
-        used = [value for value in used if not facts.is_stored(value.name)]
-        del part.graph.input[:]
-        part.graph.input.extend(used)
-        part.functions.extend(self.model.functions)
-        return part
+    def _computing(self, crossing: Sequence[ir.Value]) -> onnx.ModelProto:
+        """Return a model that computes these tensors, and has only the inputs that they need."""
+        model, outputs = self.facts.model, []
+        for value in crossing:
+            shape = None if (rank := self.facts.rank(value)) is None else [None] * rank
+            element = int(self.facts.dtype(value) or 0)
+            outputs.append(helper.make_tensor_value_info(name_of(value), element, shape))
+        nodes = ancestors(model.graph, crossing)
+        read = {value for node in nodes for value in values_read(node)}
+        used = [v for v in model.graph.inputs if v in read and not v.is_initializer()]
+        inputs = list(map(ir.serde.serialize_value, used))
+        return editing.part_as_proto(model, nodes, inputs, outputs)
 
     def _differs(self, expected: Array, actual: Array) -> bool:
         if expected.size != actual.size:

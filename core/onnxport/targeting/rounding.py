@@ -14,10 +14,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
+from onnx import helper
 
-from onnxport.graph import store
-from onnxport.graph.dataflow import with_only_outputs
+from onnxport.graph import editing, store
 from onnxport.graph.model_file import ModelFile
+from onnxport.graph.queries import ancestors, name_of, opset_of, reads_values
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.size_analysis import arithmetic, resizes
 from onnxport.size_analysis.resizes import AxisTrial, Resize
@@ -40,16 +42,20 @@ class _Piece:
 
 
 class RoundingSweep:
+    """The pieces of a graph that round, each with its right results at every size."""
+
     def __init__(
-        self, model: onnx.ModelProto, space: SizeSpace, python_floats: Collection[float]
+        self, model: ir.Model | onnx.ModelProto, space: SizeSpace, python_floats: Collection[float]
     ) -> None:
+        if isinstance(model, onnx.ModelProto):  # ADAPTOR
+            model = editing.from_proto(model)
         self._model, self._pieces = model, dict[object, _Piece]()
         roundings = arithmetic.roundings(model)
-        nodes = [node for node in model.graph.node if resizes.may_round(node)]
+        nodes = [node for node in model.graph if resizes.may_round(node)]
         if not (space.axes and (roundings or nodes)):
             return
         evaluator = Evaluator(model)
-        walker = Walker(model, [*roundings, *(n for node in nodes for n in node.input)], evaluator)
+        walker = Walker(model, [*roundings, *resizes.names_read(nodes)], evaluator)
         tensors = walker.at(space.shapes(space.base))
         self._roundings = [n for n in roundings if tensors.get(n, UNKNOWN).value is not None]
         read = (Resize.read(node, tensors, python_floats) for node in nodes)
@@ -66,9 +72,10 @@ class RoundingSweep:
                 self._add_cases(sizes, walker.at(space.shapes(sizes)))
 
     def suspects(self, target: Runtime, beside: Path) -> list[list[Sizes]] | None:
-        """For each piece, the sizes at which it is wrong. None if the target cannot run one alone.
+        """Return for each piece the sizes at which the target computes it wrongly.
 
-        `beside` is the graph's path, in whose folder the pieces are written.
+        Return None if the target cannot run a piece alone. `beside` is the graph's path, in whose
+        folder the pieces are written.
         """
         path = beside.with_stem("piece")
         try:
@@ -92,8 +99,8 @@ class RoundingSweep:
                     self._add_resize(sizes, resize, axis, before, after)
 
     def _add_resize(self, sizes: Sizes, resize: Resize, axis: int, before: int, after: int) -> None:
-        if (key := (resize.node.output[0], axis)) not in self._trials:
-            trial = self._trials[key] = AxisTrial(resize, axis, store.opset_of(self._model))
+        if (key := (resize.name, axis)) not in self._trials:
+            trial = self._trials[key] = AxisTrial(resize, axis, opset_of(self._model))
             self._pieces[key] = _Piece(trial.as_model(), tolerance=resizes.ALLOWED_SHIFT)
         if (before, after) not in (cases := self._pieces[key].cases):
             inputs, expected = self._trials[key].case(before, after)
@@ -104,22 +111,20 @@ class RoundingSweep:
             )
 
     def _arithmetic(self, tensors: Tensors) -> onnx.ModelProto:
-        """The nodes between the shapes, which become the inputs, and the roundings."""
-        model, graph = onnx.ModelProto(), self._model.graph
-        model.CopyFrom(self._model)
-        reading = [node for node in graph.node if node.op_type in ("Shape", "Size")]
-        del model.graph.node[:], model.graph.input[:], model.graph.output[:]
-        model.graph.node.extend(
-            node for node in graph.node if node.op_type not in ("Shape", "Size")
-        )
-        for name in self._roundings:
-            element, shape = tensors[name].dtype, [None] * len(tensors[name].shape or ())
-            model.graph.output.append(onnx.helper.make_tensor_value_info(name, element, shape))
-        model = with_only_outputs(model, self._roundings)
-        read = {name for node in model.graph.node for name in node.input}
-        for name in (node.output[0] for node in reading if node.output[0] in read):
-            model.graph.input.append(onnx.helper.make_value_info(name, tensors[name].type))
-        return model
+        """Return the nodes between the shapes, which become the inputs, and the roundings."""
+        graph = self._model.graph
+        ends = [value for node in graph for value in node.outputs if value.name in self._roundings]
+        found = ancestors(graph, ends, through=reads_values)
+        shapes = [name_of(node.outputs[0]) for node in found if not reads_values(node)]
+        inputs = [helper.make_value_info(name, tensors[name].type) for name in shapes]
+        outputs = [
+            helper.make_tensor_value_info(
+                name, tensors[name].dtype, [None] * len(tensors[name].shape or ())
+            )
+            for name in self._roundings
+        ]
+        nodes = list(filter(reads_values, found))
+        return editing.part_as_proto(self._model, nodes, inputs, outputs)
 
 
 def _wrong_sizes(piece: _Piece, target: Runtime, path: Path) -> Iterator[Sizes]:

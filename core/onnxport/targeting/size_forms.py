@@ -1,70 +1,79 @@
-"""The forms that make a target round sizes and indices as torch does."""
+"""The rules that make a target round sizes and indices as torch does."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from functools import partial
 
-import numpy as np
-from onnx import NodeProto, TensorProto
+import onnx_ir as ir
 
-from onnxport.graph.facts import GraphFacts, attributes_of, input_of
-from onnxport.graph.portable.builder import Builder, Value
+from onnxport.graph.builder import Builder, Expr
 from onnxport.graph.portable.form import Form
+from onnxport.graph.queries import Facts, attributes_of, constant, input_of, producer_of
+from onnxport.graph.rules import Rule, each_node
 from onnxport.size_analysis.arithmetic import as_written
-from onnxport.size_analysis.resizes import OLDEST_OPSET, Resize
+from onnxport.size_analysis.resizes import OLDEST_OPSET, SCALES, SIZES, Resize
 
-_SCALES, _SIZES = 2, 3
 _FRACTIONS = 2**11
 """float32 holds every multiple of one in so many exactly, up to a size of 8192."""
 
 
-def size_forms(python_floats: Collection[float]) -> list[Form]:
-    """`python_floats` are the numbers that the model was seen to pass to torch."""
+def size_rules(python_floats: Collection[float]) -> list[Rule]:
+    """Return the rules. `python_floats` are the numbers that the model was seen to give torch."""
+    gathers = each_node(partial(_gathers, python_floats))
     return [
-        Form("wrote a nearest Resize as gathers", {"Resize": partial(_gathers, python_floats)}),
-        Form("kept the division of a size exact", {"Div": _true_division}),
+        Rule("wrote a nearest Resize as gathers", {"Resize"}, gathers, _is_torchs_nearest),
+        Rule("kept the division of a size exact", {"Div"}, each_node(_division), _divides_sizes),
     ]
 
 
-def _gathers(python_floats: Collection[float], builder: Builder, node: NodeProto) -> Value | None:
-    facts, settings = builder.facts, attributes_of(node)
-    is_torchs = settings.get("mode") == "nearest" and settings.get("nearest_mode") == "floor"
-    is_torchs &= settings.get("coordinate_transformation_mode") == "asymmetric"
-    scales = facts.constant(input_of(node, _SCALES))
-    if not is_torchs or "axes" in settings or facts.opset < OLDEST_OPSET:
+# ADAPTOR
+def size_forms(python_floats: Collection[float]) -> list[Form]:
+    return list(map(Form, size_rules(python_floats)))
+
+
+def _is_torchs_nearest(facts: Facts, node: ir.Node) -> bool:
+    settings = attributes_of(node)
+    return (
+        settings.get("mode") == "nearest"
+        and settings.get("nearest_mode") == "floor"
+        and settings.get("coordinate_transformation_mode") == "asymmetric"
+        and "axes" not in settings
+        and facts.opset >= OLDEST_OPSET
+    )
+
+
+def _gathers(python_floats: Collection[float], builder: Builder, node: ir.Node) -> Expr | None:
+    if input_of(node, SIZES) is not None and (rank := builder.facts.rank(node.inputs[0])):
+        return Resize(node, rank, None).write_exact(builder)
+    scales = constant(input_of(node, SCALES))
+    if scales is None or (scales[:2] != 1).any() or (scales == 1).all():
         return None
-    if input_of(node, _SIZES) and (rank := facts.rank(node.input[0])):
-        resize = Resize(node, rank, None)
-    elif scales is not None and scales.size and (scales[:2] == 1).all() and (scales != 1).any():
-        resize = Resize(
-            node, len(scales), tuple(as_written(s, python_floats) for s in scales.tolist())
-        )
-    else:
-        return None
-    resize.write_gathers(builder)
-    return builder.tensor(builder.nodes[-1].output[0])
+    factors = tuple(as_written(scale, python_floats) for scale in scales.tolist())
+    return Resize(node, len(factors), factors).write_exact(builder)
 
 
-def _true_division(builder: Builder, node: NodeProto) -> Value | None:
-    """A runtime may multiply by the reciprocal, and so miss the quotient's last bit.
+def _divides_sizes(facts: Facts, node: ir.Node) -> bool:
+    are_sizes = all(_is_a_whole_number(facts, value) for value in node.inputs)
+    is_float32 = facts.dtype(node.inputs[0]) == ir.DataType.FLOAT
+    return are_sizes and is_float32 and facts.varies(node.outputs[0])
 
-    The quotient's leading digits are few enough to be multiplied back exactly. The error then
-    falls on the small remainder alone, and is lost when the two are added.
+
+def _is_a_whole_number(facts: Facts, value: ir.Value | None) -> bool:
+    if (number := constant(value)) is not None:
+        return bool(number.size == 1 and number.item() > 0 and number.item() % 1 == 0)
+    cast = producer_of(value, "Cast")
+    is_cast_size = cast is not None and facts.dtype(cast.inputs[0]) == ir.DataType.INT64
+    return is_cast_size and facts.shape(value) in ([], [1])
+
+
+def _division(builder: Builder, node: ir.Node) -> Expr:
+    """Write a division that is right even if a runtime multiplies by the reciprocal.
+
+    That can miss the quotient's last bit. But the quotient's leading digits are few enough to be
+    multiplied back exactly. The error then falls on the small remainder alone, and is lost when the
+    two are added.
     """
-    facts, (dividend, divisor) = builder.facts, map(builder.tensor, node.input)
-    are_sizes = all(_is_a_whole_number(name, facts) for name in node.input)
-    if dividend.dtype != np.float32 or not (are_sizes and facts.varies(node.output[0])):
-        return None
+    dividend, divisor = builder.input(0), builder.input(1)
     leading = (dividend / divisor * _FRACTIONS).op("Floor") / _FRACTIONS
     return leading + (dividend - leading * divisor) / divisor
-
-
-def _is_a_whole_number(name: str, facts: GraphFacts) -> bool:
-    if (constant := facts.constant(name)) is not None:
-        return constant.size == 1 and constant.item() > 0 and constant.item() % 1 == 0
-    node = facts.producers.get(name)
-    is_cast = (
-        node and node.op_type == "Cast" and facts.element_type(node.input[0]) == TensorProto.INT64
-    )
-    return bool(is_cast) and facts.shape(name) in ([], [1])

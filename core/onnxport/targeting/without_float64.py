@@ -9,20 +9,21 @@ whether it was needed.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 from onnx import TensorProto, helper
 
 from onnxport._torch.dispatch import OperatorMode, tensors_in
-from onnxport.graph import store
-from onnxport.graph.dataflow import inputs_read
-from onnxport.graph.facts import GraphFacts
-from onnxport.graph.portable.float64 import Region, float64_regions, retyped
+from onnxport.graph import editing
+from onnxport.graph.portable.float64 import Region, float64_regions, retyping_rule
+from onnxport.graph.queries import Facts, constant, from_input_values, input_of, name_of
+from onnxport.graph.rules import rewritten
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.reruns import run_in
 from onnxport.runtimes.protocol import CannotLoad, Runtime, active
@@ -32,7 +33,7 @@ from onnxport.size_analysis.stage import SizeAnalysis
 from onnxport.size_analysis.walker import UNKNOWN, Evaluator, Walker
 
 _OLDEST_OPSET_FOR_INTEGERS = 11
-_WHOLE = (TensorProto.INT32, TensorProto.INT64)
+_WHOLE = (ir.DataType.INT32, ir.DataType.INT64)
 _SAMPLED = (
     "Some sizes are computed in float32, which was compared with Python's float64 only at a sample "
     "of sizes."
@@ -42,7 +43,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 @dataclass(frozen=True)
 class Rewritten:
-    model: onnx.ModelProto
+    model: Any  # ADAPTOR: ir.Model
     description: str
     caveat: str = ""
 
@@ -64,20 +65,26 @@ def lacks_float64(target: Runtime, folder: Path) -> bool:
         return True
 
 
+# ADAPTOR
 def without_float64(model: onnx.ModelProto, folder: Path, sizes: SizeAnalysis) -> Rewritten | None:
-    """Replace all float64 in a graph. Return None if it has none, or some of it has to stay."""
-    facts, of_values = GraphFacts(model, folder), _from_values(model)
-    edges = {value.name for value in (*model.graph.input, *model.graph.output)}
-    regions = float64_regions(model, facts)
-    if not regions or any(r.tensors & edges or not _fits_float32(r, facts) for r in regions):
+    found = replace_float64(editing.from_proto(model, folder), sizes.space, sizes.baseline)
+    return found and replace(found, model=editing.to_proto(found.model))
+
+
+def replace_float64(model: ir.Model, space: SizeSpace, baseline: Baseline) -> Rewritten | None:
+    """Replace all float64 in a copy of a graph. Return None if it has none, or some has to stay."""
+    facts, of_values = Facts(model), from_input_values(model.graph)
+    edges = {*model.graph.inputs, *model.graph.outputs}
+    regions = float64_regions(facts)
+    if not regions or any(r.tensors & edges or not _fits_float32(r) for r in regions):
         return None
     of_sizes = [region for region in regions if region.tensors.isdisjoint(of_values)]
     narrow, exact, caveat = list[Region](), list[Region](), ""
-    has_own_float64 = len(of_sizes) < len(regions) and _computes_in_float64(sizes.baseline)
+    has_own_float64 = len(of_sizes) < len(regions) and _computes_in_float64(baseline)
     for region in regions:
         can_be_exact = region.has_integer_form and facts.opset >= _OLDEST_OPSET_FOR_INTEGERS
         if region in of_sizes:
-            agrees, is_complete = _sweep(model, facts, region, sizes.space)
+            agrees, is_complete = _sweep(model, region, space)
             if can_be_exact and not (agrees and is_complete):
                 exact.append(region)
             elif agrees:
@@ -89,14 +96,13 @@ def without_float64(model: onnx.ModelProto, folder: Path, sizes: SizeAnalysis) -
             narrow.append(region)
     if len(narrow) + len(exact) < len(regions):
         return None
-    kinds = [kind for kind, chosen in (("float32", narrow), ("integers", exact)) if chosen]
-    description = f"replaced float64 by {' and '.join(kinds)}"
-    return Rewritten(retyped(model, facts, narrow, exact, finite=of_sizes), description, caveat)
+    rule = retyping_rule(narrow, exact, finite=of_sizes)
+    return Rewritten(rewritten(model, [rule])[0], rule.description, caveat)
 
 
-def _fits_float32(region: Region, facts: GraphFacts) -> bool:
-    """Whether each float64 constant lies within the range of float32."""
-    for stored in map(facts.constant, region.inputs):
+def _fits_float32(region: Region) -> bool:
+    """Tell whether each float64 constant lies within the range of float32."""
+    for stored in map(constant, region.inputs):
         if stored is not None and stored.dtype == np.float64:
             magnitudes = np.abs(stored[np.isfinite(stored) & (stored != 0)])
             if ((magnitudes < _FLOAT32.tiny) | (magnitudes > _FLOAT32.max)).any():
@@ -104,35 +110,25 @@ def _fits_float32(region: Region, facts: GraphFacts) -> bool:
     return True
 
 
-def _from_values(model: onnx.ModelProto) -> set[str]:
-    """Find the tensors that may depend on the values of an input, and not only on its shape."""
-    found = {value.name for graph in store.graphs(model.graph) for value in graph.input}
-    for node in store.nodes(model):
-        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(inputs_read(node)):
-            found.update(node.output)
-    return found
-
-
-def _needs_every_bit(region: Region, facts: GraphFacts, of_values: set[str]) -> bool:
-    """Whether it casts integer values, which may be large, rounds to integers, or decides an If."""
+def _needs_every_bit(region: Region, facts: Facts, of_values: set[ir.Value]) -> bool:
+    """Tell whether it casts integers, which may be large, rounds to them, or steers an If."""
     for node in region.nodes:
-        source, result = node.input[0], node.output[0]
+        source, result = input_of(node, 0), node.outputs[0]
         if node.op_type in ("Cast", "CastLike"):
-            reads_whole = source in of_values and facts.element_type(source) in _WHOLE
-            if reads_whole or facts.element_type(result) in _WHOLE:
+            reads_whole = source in of_values and facts.dtype(source) in _WHOLE
+            if reads_whole or facts.dtype(result) in _WHOLE:
                 return True
-        elif facts.element_type(result) == TensorProto.BOOL and facts.shape(result) in ([], [1]):
+        elif facts.dtype(result) == ir.DataType.BOOL and facts.shape(result) in ([], [1]):
             return True
     return False
 
 
-def _sweep(
-    model: onnx.ModelProto, facts: GraphFacts, region: Region, space: SizeSpace
-) -> tuple[bool, bool]:
+def _sweep(model: ir.Model, region: Region, space: SizeSpace) -> tuple[bool, bool]:
     """Return whether float32 gave the same at all sizes tried, and whether those were all sizes."""
-    evaluator, outputs = Evaluator(model), region.outputs
+    evaluator = Evaluator(model)
+    outputs, tensors = set(map(name_of, region.outputs)), set(map(name_of, region.tensors))
     wide = Walker(model, outputs, evaluator)
-    narrow = Walker(retyped(model, facts, [region]), outputs, evaluator)
+    narrow = Walker(rewritten(model, [retyping_rule([region])])[0], outputs, evaluator)
     at_base, moving, is_complete = wide.at(space.shapes(space.base)), [], True
     sweeps = {name: list(space.along(name)) for name in space.axes}
     for axis, sweep in (*sweeps.items(), ("", [space.base, *space.combinations(list(sweeps))])):
@@ -144,7 +140,7 @@ def _sweep(
             # The evaluator gives equal tensors as one object.
             if any(one.get(n, UNKNOWN).value is None or one[n] is not other[n] for n in outputs):
                 return False, False
-            moves |= any(one.get(name) is not at_base.get(name) for name in region.tensors)
+            moves |= any(one.get(name) is not at_base.get(name) for name in tensors)
             count += 1
         if axis and moves:
             moving.append(axis)

@@ -5,9 +5,11 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
-from onnxport.graph.facts import GraphFacts
-from onnxport.graph.portable.float64 import float64_regions, retyped
+from onnxport.graph import editing
+from onnxport.graph.portable.float64 import float64_regions, retyping_rule
 from onnxport.graph.portable.integer_floats import encoded
+from onnxport.graph.queries import Facts
+from onnxport.graph.rules import apply_rules
 
 RANDOM = np.random.default_rng(0)
 SPECIAL = [0, 0.1, 0.7, 0.5, 1, 1.5, 2.5, 3, 90, 1 - 2**-53, 2**52 + 1, 2**60, np.inf, np.nan]
@@ -28,8 +30,9 @@ def in_integers(operator, arrays, result, **attributes):
     inputs = [declared(name, array.dtype) for name, array in feed.items()]
     graph = helper.make_graph([node], "one", inputs, [declared("y", result.dtype)])
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
-    facts = GraphFacts(model)
-    model = retyped(model, facts, [], float64_regions(model, facts))
+    converted = editing.from_proto(model)
+    apply_rules(converted, [retyping_rule([], float64_regions(Facts(converted)))])
+    model = editing.to_proto(converted)
     feed = {name: encoded(x) if x.dtype == np.float64 else x for name, x in feed.items()}
     (got,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
     return np.abs(got).view(np.float64) * np.sign(got) if result.dtype == np.float64 else got

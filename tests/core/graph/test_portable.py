@@ -1,7 +1,6 @@
 """Each exact form against the operator that it replaces, over the operator's settings."""
 
 import itertools
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,8 +8,10 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxport.graph.portable import folding, fourier, pooling, recurrent, resizing, sampling
+from onnxport.graph import editing
+from onnxport.graph.portable import fourier, images, recurrent, sampling
 from onnxport.graph.portable import sequences as sequence_forms
+from onnxport.graph.rules import apply_rules
 
 node = helper.make_node
 
@@ -19,7 +20,7 @@ def values(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def check(form, nodes, inputs, constants=None, opset=20, tolerance=2e-5):
+def check(rule, nodes, inputs, constants=None, opset=20, tolerance=2e-5):
     """The first axis of each input is free. The last node's outputs are compared."""
 
     def declared(name, array):
@@ -34,7 +35,9 @@ def check(form, nodes, inputs, constants=None, opset=20, tolerance=2e-5):
         [numpy_helper.from_array(np.array(v), name) for name, v in (constants or {}).items()],
     )
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", opset)])
-    rewritten = form.applied_to(model, Path())
+    converted = editing.from_proto(model)
+    assert apply_rules(converted, [rule])
+    rewritten = editing.to_proto(converted)
     assert not any(old in rewritten.graph.node for old in nodes)
     both = [
         onnxruntime.InferenceSession(each.SerializeToString()).run(None, inputs)
@@ -91,7 +94,7 @@ def test_col2im(stride, dilation, pad):
     settings = {"strides": [stride] * 2, "dilations": [dilation] * 2, "pads": [pad] * 4}
     col2im = node("Col2Im", ["x", "image", "block"], ["y"], **settings)
     constants = {"image": image, "block": block}
-    check(folding.AS_CONVOLUTION, [col2im], {"x": values(2, 12, int(places))}, constants)
+    check(images.COL2IM_AS_CONVOLUTION, [col2im], {"x": values(2, 12, int(places))}, constants)
 
 
 @pytest.mark.parametrize("size", [(5, 7), (30, 9)])
@@ -99,7 +102,9 @@ def test_col2im(stride, dilation, pad):
 def test_antialiased_resize(mode, size):
     settings = {"mode": mode, "antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
     resize = node("Resize", ["x", "", "", "sizes"], ["y"], **settings)
-    check(resizing.AS_PRODUCTS, [resize], {"x": values(2, 3, 17, 20)}, {"sizes": [2, 3, *size]})
+    check(
+        images.RESIZE_AS_PRODUCTS, [resize], {"x": values(2, 3, 17, 20)}, {"sizes": [2, 3, *size]}
+    )
 
 
 @pytest.mark.parametrize("aligned", [0, 1])
@@ -138,4 +143,4 @@ def test_ceil_mode(kind, settings):
     for width, stride, pad, size in itertools.product((2, 3), (2, 3), (0, 1), (6, 7)):
         window = {"kernel_shape": [width] * 2, "strides": [stride] * 2, "pads": [pad] * 4}
         pool = node(kind, ["x"], ["y"], ceil_mode=1, **window, **settings)
-        check(pooling.WITHOUT_CEIL_MODE, [pool], {"x": values(1, 2, size, size + 2)})
+        check(images.POOL_WITHOUT_CEIL_MODE, [pool], {"x": values(1, 2, size, size + 2)})

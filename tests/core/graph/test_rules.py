@@ -1,5 +1,8 @@
 """The engine of graph rules, its builder and its queries, on small graphs written as text."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -151,3 +154,28 @@ def test_weights_stay_in_their_file(tmp_path):
     assert store.locations(store.load(saved, weights=False)) == ["raw.weights"]
     assert np.array_equal(queries.constant(values(editing.load(saved))["w"]), weight)
     assert queries.constant(values(editing.from_proto(proto))["w"]) is None
+
+
+def test_a_sparse_constant_has_a_type_and_no_known_values(tmp_path):
+    proto = editing.to_proto(parsed("g () => (float[] y) { y = Constant<value_float = 1.0>() }"))
+    parts = map(onnx.numpy_helper.from_array, (np.float32([5]), np.int64([2])))
+    sparse = onnx.helper.make_sparse_tensor(*parts, [2, 3])
+    proto.graph.node[0].attribute[0].CopyFrom(onnx.helper.make_attribute("sparse_value", sparse))
+    model = editing.from_proto(proto, tmp_path)
+    (value,) = model.graph.outputs
+    assert Facts(model).shape(value) == [2, 3] and queries.constant(value) is None
+
+
+def test_onnx_ir_gets_sympy_only_when_it_uses_it():
+    script = """
+import sys
+from onnxport.graph.quick_import import import_onnx_ir
+import_onnx_ir()
+import onnx_ir
+assert "sympy" not in sys.modules
+if hasattr(onnx_ir.SymbolicDim, "evaluate"):
+    assert (onnx_ir.SymbolicDim("max(n, 3)") + 1).evaluate({"n": 7}) == 8
+import sympy
+assert isinstance(sympy.Max, type)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import onnx
 
-from onnxport.graph.dataflow import inputs_read
 from onnxport.graph.store import graphs
 
 
@@ -112,8 +111,11 @@ def upstream(
 def outer_inputs(node: onnx.NodeProto) -> list[str]:
     """The node's own inputs, and then the tensors that its bodies take from outside."""
     own, inside = [name for name in node.input if name], set(_names_inside(node))
-    captured = [name for name in inputs_read(node)[len(own) :] if name not in inside]
-    return [*own, *dict.fromkeys(captured)]
+    read: list[str] = []
+    for body in _bodies(node):
+        read += [name for inner in body.node for name in inner.input]
+        read += [value.name for value in body.output]
+    return [*own, *dict.fromkeys(name for name in read if name and name not in inside)]
 
 
 def renamed(

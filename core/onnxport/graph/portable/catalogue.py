@@ -1,26 +1,20 @@
-"""The forms, in the order in which they are tried."""
+"""The portable rules, in the order in which they are tried on a target that fails."""
 
-from onnxport.graph.portable import (
-    broadcasting,
-    folding,
-    fourier,
-    pooling,
-    recurrent,
-    resizing,
-    sampling,
-    sequences,
-)
+from onnxport.graph.portable import fourier, images, recurrent, sampling, sequences
+from onnxport.graph.portable.form import Form
 
-FORMS = (
+PORTABLE_RULES = (
     sequences.AS_SLICES,
     fourier.STFT_AS_CONVOLUTION,
     fourier.DFT_AS_PRODUCTS,
-    folding.AS_CONVOLUTION,
-    resizing.AS_PRODUCTS,
+    images.COL2IM_AS_CONVOLUTION,
+    images.RESIZE_AS_PRODUCTS,
     sampling.GRID_AS_GATHERS,
     sampling.DEFORMED_AS_GATHERS,
     recurrent.WITHOUT_LENGTHS,
     recurrent.WITHOUT_ZERO_STATES,
-    pooling.WITHOUT_CEIL_MODE,
-    broadcasting.EXPANDED_FIRST,
+    images.POOL_WITHOUT_CEIL_MODE,
+    images.SUMMAND_EXPANDED,
 )
+
+FORMS = tuple(map(Form, PORTABLE_RULES))  # ADAPTOR

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
-from onnxport.graph.portable.builder import INT64, Builder, Value
+from onnxport.graph.builder import INT64, Builder, Expr
 from onnxport.spec import Array
 
 _ONE = 2**52
@@ -28,12 +28,12 @@ _FLOAT32_POWERS = np.array([0, *2.0 ** np.arange(-149, 128), np.inf])
 
 
 def encoded(numbers: Array) -> Array:
-    """The integers that stand for these float64 numbers."""
+    """Return the integers that stand for these float64 numbers."""
     bits = np.array(np.abs(numbers)).view(np.int64)
     return np.where(numbers < 0, -bits, bits)
 
 
-def write(builder: Builder, node: NodeProto, inputs: list[Value], is_finite: bool) -> Value:
+def write(builder: Builder, node: ir.Node, inputs: list[Expr], is_finite: bool) -> Expr:
     """Write one of the `OPERATORS`, and return its result.
 
     Those `inputs` that were float64 hold encoded numbers. `is_finite` leaves out the nodes that
@@ -41,13 +41,12 @@ def write(builder: Builder, node: NodeProto, inputs: list[Value], is_finite: boo
     """
     name = node.op_type
     if name in ("Cast", "CastLike"):
-        source, target = (builder.tensor(n).dtype for n in (node.input[0], node.output[0]))
+        source, target = builder.input(0).dtype, builder.read(node.outputs[0]).dtype
         return _cast(inputs[0], source, target)
     if name == "Reciprocal":
-        name, inputs = "Div", [builder.numbers(encoded(np.array(1.0))), *inputs]
+        name, inputs = "Div", [builder.constant(encoded(np.array(1.0))), *inputs]
     if name in _COMPARISONS:
-        result = builder.add(name, *(value.name for value in inputs))
-        holds = Value(builder, result, np.dtype(bool))
+        holds = builder.add(name, inputs, bool)
         return holds if is_finite else holds.op("And", _all_below(inputs, _INFINITY + 1))
     exact = _ARITHMETIC[name](*inputs)
     if is_finite:
@@ -62,16 +61,16 @@ def write(builder: Builder, node: NodeProto, inputs: list[Value], is_finite: boo
     return exact.where(is_ordinary, _from_float32(first.op(name, *others)))
 
 
-def _all_below(numbers: list[Value], limit: int) -> Value:
+def _all_below(numbers: list[Expr], limit: int) -> Expr:
     return reduce(lambda a, b: a.op("And", b), (number.op("Abs") < limit for number in numbers))
 
 
-def _cast(value: Value, source: np.dtype[np.generic], target: np.dtype[np.generic]) -> Value:
+def _cast(value: Expr, source: np.dtype[np.generic], target: np.dtype[np.generic]) -> Expr:
     if source == np.float64:
         number = value
     elif source.kind in "iub":
         whole = value.to(INT64)
-        number = _rounded(whole.op("Abs"), value.builder.numbers(_BIAS)) * _sign(whole)
+        number = _rounded(whole.op("Abs"), value.builder.constant(_BIAS)) * _sign(whole)
     else:
         number = _from_float32(value.to(np.float32))
     if target == np.float64:
@@ -85,28 +84,28 @@ def _cast(value: Value, source: np.dtype[np.generic], target: np.dtype[np.generi
     return _to_float32(number).to(target)
 
 
-def _from_float32(value: Value) -> Value:
+def _from_float32(value: Expr) -> Expr:
     builder, magnitude = value.builder, value.op("Abs")
-    powers, is_finite = builder.numbers(_NORMAL_FLOAT32_POWERS, np.float32), magnitude < np.inf
+    powers, is_finite = builder.constant(_NORMAL_FLOAT32_POWERS, np.float32), magnitude < np.inf
     position = (_count_reached(magnitude, powers) - 1).at_least(0)
     mantissa = (magnitude.where(is_finite, 0) / powers.op("Gather", position) * 2**23).to(INT64)
     number = _rounded(mantissa, position + (_BIAS - 126 - 23))
-    special = builder.numbers(_INFINITY).where(magnitude > 0, _INFINITY + 1)
+    special = builder.constant(_INFINITY).where(magnitude > 0, _INFINITY + 1)
     return number.where(is_finite, special) * _sign(value)
 
 
-def _to_float32(number: Value) -> Value:
+def _to_float32(number: Expr) -> Expr:
     mantissa, exponent = _parts(number)
     position = (exponent + (52 - _BIAS + 150)).at_least(0).at_most(len(_FLOAT32_POWERS) - 1)
-    power = number.builder.numbers(_FLOAT32_POWERS, np.float32).op("Gather", position)
+    power = number.builder.constant(_FLOAT32_POWERS, np.float32).op("Gather", position)
     result = (mantissa * _sign(number)).to(np.float32) / _ONE * power
     return result.where(number.op("Abs") < _INFINITY + 1, np.nan)
 
 
-def _sum(left: Value, right: Value) -> Value:
+def _sum(left: Expr, right: Expr) -> Expr:
     largest = _parts(left)[1].at_least(_parts(right)[1])
 
-    def aligned(number: Value) -> Value:
+    def aligned(number: Expr) -> Expr:
         mantissa, exponent = _parts(number)
         return _marked(*_divided(mantissa * 2**6, _power(largest - exponent))) * _sign(number)
 
@@ -114,16 +113,16 @@ def _sum(left: Value, right: Value) -> Value:
     return _rounded(total.op("Abs"), largest - 7) * _sign(total)
 
 
-def _difference(left: Value, right: Value) -> Value:
+def _difference(left: Expr, right: Expr) -> Expr:
     return _sum(left, 0 - right)
 
 
-def _signum(number: Value) -> Value:
+def _signum(number: Expr) -> Expr:
     return (_sign(number) * ((_BIAS - 52) * _ONE)).where(number.op("Abs") > 0, 0)
 
 
-def _product(left: Value, right: Value) -> Value:
-    """The mantissas are multiplied in halves, since their product has 106 bits."""
+def _product(left: Expr, right: Expr) -> Expr:
+    """Multiply the mantissas in halves, since their product has 106 bits."""
     (a, a_exponent), (b, b_exponent) = _parts(left), _parts(right)
     (a_high, a_low), (b_high, b_low) = _divided(a, 2**26), _divided(b, 2**26)
     carry, lowest = _divided(a_low * b_low, 2**26)
@@ -132,10 +131,10 @@ def _product(left: Value, right: Value) -> Value:
     return _rounded(leading, a_exponent + b_exponent + (47 - _BIAS)) * _sign(left) * _sign(right)
 
 
-def _quotient(left: Value, right: Value) -> Value:
-    """Long division, with the eight bits at a time for which int64 has room."""
+def _quotient(left: Expr, right: Expr) -> Expr:
+    """Divide by long division, with the eight bits at a time for which int64 has room."""
     (rest, a_exponent), (divisor, b_exponent) = _parts(left), _parts(right)
-    digits, divisor = left.builder.numbers(0), divisor.at_least(1)
+    digits, divisor = left.builder.constant(0), divisor.at_least(1)
     for _ in range(7):
         digit, rest = _divided(rest * 2**8, divisor)
         digits = digits * 2**8 + digit
@@ -143,10 +142,13 @@ def _quotient(left: Value, right: Value) -> Value:
     return _rounded(_marked(digits, rest), exponent) * _sign(left) * _sign(right)
 
 
-def _to_whole(divide: Callable[[Value, Value, Value], Value]) -> Callable[..., Value]:
-    """`divide` rounds the quotient of a mantissa and a unit. It also gets the number itself."""
+def _to_whole(divide: Callable[[Expr, Expr, Expr], Expr]) -> Callable[..., Expr]:
+    """Return a function that rounds a number to a whole one.
 
-    def rounding(number: Value) -> Value:
+    `divide` rounds the quotient of a mantissa and a unit. It also gets the number itself.
+    """
+
+    def rounding(number: Expr) -> Expr:
         mantissa, exponent = _parts(number)
         whole = divide(mantissa, _power(_BIAS - exponent), number)
         return _rounded(whole, exponent.at_least(_BIAS)) * _sign(number)
@@ -154,58 +156,58 @@ def _to_whole(divide: Callable[[Value, Value, Value], Value]) -> Callable[..., V
     return rounding
 
 
-def _parts(number: Value) -> tuple[Value, Value]:
-    """The mantissa and the exponent of the magnitude."""
+def _parts(number: Expr) -> tuple[Expr, Expr]:
+    """Return the mantissa and the exponent of the magnitude."""
     magnitude = number.op("Abs")
     exponent, fraction = _divided(magnitude, _ONE)
     return (fraction + _ONE).where(magnitude > 0, 0), exponent
 
 
-def _rounded(digits: Value, exponent: Value) -> Value:
-    """The float64 that is nearest to `digits` * 2 ** (`exponent` - _BIAS)."""
-    surplus = _count_reached(digits, digits.builder.numbers(_POWERS)) - 53
+def _rounded(digits: Expr, exponent: Expr) -> Expr:
+    """Return the float64 that is nearest to `digits` * 2 ** (`exponent` - _BIAS)."""
+    surplus = _count_reached(digits, digits.builder.constant(_POWERS)) - 53
     mantissa = _nearest_even(digits, _power(surplus)) * _power(0 - surplus)
     # The mantissa's leading bit adds one to the exponent.
     return ((exponent + surplus - 1) * _ONE + mantissa).where(digits > 0, 0)
 
 
-def _nearest_even(dividend: Value, divisor: Value) -> Value:
+def _nearest_even(dividend: Expr, divisor: Expr) -> Expr:
     quotient, rest = _divided(dividend, divisor)
     return quotient + (rest * 2 + _divided(quotient, 2)[1] > divisor).to(INT64)
 
 
-def _marked(digits: Value, rest: Value) -> Value:
+def _marked(digits: Expr, rest: Expr) -> Expr:
     """Append a bit that says whether anything was cut off, so that no false tie is rounded."""
     return digits * 2 + (rest > 0).to(INT64)
 
 
-def _divided(dividend: Value, divisor: Value | int) -> tuple[Value, Value]:
+def _divided(dividend: Expr, divisor: Expr | int) -> tuple[Expr, Expr]:
     quotient = dividend / divisor
     return quotient, dividend - quotient * divisor
 
 
-def _power(exponent: Value) -> Value:
-    """2 ** `exponent`, kept within 1 and 2 ** 62."""
-    return exponent.builder.numbers(_POWERS).op("Gather", exponent.at_least(0).at_most(62))
+def _power(exponent: Expr) -> Expr:
+    """Return 2 ** `exponent`, kept within 1 and 2 ** 62."""
+    return exponent.builder.constant(_POWERS).op("Gather", exponent.at_least(0).at_most(62))
 
 
-def _count_reached(values: Value, steps: Value) -> Value:
-    """For each value, how many of the `steps` are no larger."""
+def _count_reached(values: Expr, steps: Expr) -> Expr:
+    """Count for each value how many of the `steps` are no larger."""
     return (values.unsqueezed(-1) < steps).op("Not").to(INT64).summed(-1).squeezed(-1)
 
 
-def _sign(value: Value) -> Value:
-    return value.builder.numbers(-1).where(value < 0, 1)
+def _sign(value: Expr) -> Expr:
+    return value.builder.constant(-1).where(value < 0, 1)
 
 
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-_ARITHMETIC: dict[str, Callable[..., Value]] = {
+_ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "Add": _sum,
     "Sub": _difference,
     "Mul": _product,
     "Div": _quotient,
-    "Min": lambda *numbers: reduce(Value.at_most, numbers),
-    "Max": lambda *numbers: reduce(Value.at_least, numbers),
+    "Min": lambda *numbers: reduce(Expr.at_most, numbers),
+    "Max": lambda *numbers: reduce(Expr.at_least, numbers),
     "Sign": _signum,
     "Floor": _to_whole(lambda digits, unit, x: (digits + (unit - 1).where(x < 0, 0)) / unit),
     "Ceil": _to_whole(lambda digits, unit, x: (digits + (unit - 1).where(x > 0, 0)) / unit),

@@ -1,4 +1,4 @@
-"""Reading a tensor between its elements: GridSample in 3D, and deformable convolutions."""
+"""Rules for the operators that read between a tensor's elements: GridSample and DeformConv."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ from functools import reduce
 from operator import add
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
-from onnxport.graph.facts import attributes_of
-from onnxport.graph.portable.builder import Builder, Value
-from onnxport.graph.portable.form import Form
+from onnxport.graph.builder import Builder, Expr
+from onnxport.graph.queries import Facts, attributes_of
+from onnxport.graph.rules import Rule, each_node
 
 
-def _grid_sample(builder: Builder, node: NodeProto) -> Value | None:
-    settings, volume, grid = attributes_of(node), *map(builder.tensor, node.input)
+def _samples_a_volume(facts: Facts, node: ir.Node) -> bool:
+    return 5 in map(facts.rank, node.inputs) and "cubic" not in attributes_of(node).get("mode", "")
+
+
+def _grid_sample(builder: Builder, node: ir.Node) -> Expr:
+    settings, volume, grid = attributes_of(node), builder.input(0), builder.input(1)
     mode, padding = settings.get("mode", "linear"), settings.get("padding_mode", "zeros")
-    if 5 not in map(builder.facts.rank, node.input) or "cubic" in mode:
-        return None
     is_aligned = bool(settings.get("align_corners", 0))
     sizes, points = [volume.size(axis) for axis in (2, 3, 4)], grid.reshaped(0, 1, -1, 3)
     places = []
@@ -36,16 +38,16 @@ def _grid_sample(builder: Builder, node: NodeProto) -> Value | None:
     return values.reshaped(0, 0, grid.shape().sliced(0, 1, 4))
 
 
-def _reflected(place: Value, span: Value) -> Value:
-    """Folded into 0 to `span`."""
+def _reflected(place: Expr, span: Expr) -> Expr:
+    """Fold a coordinate into the range from 0 to `span`."""
     period = span.at_least(1) * 2
     return (place - (place / period).op("Round") * period).op("Abs")
 
 
-def _deform_conv(builder: Builder, node: NodeProto) -> Value | None:
-    """The image is read at each moved tap, and a convolution of size 1 adds the taps up."""
-    settings, (image, weight, offsets) = attributes_of(node), map(builder.tensor, node.input[:3])
-    shape = builder.facts.shape(weight.name) or []
+def _deform_conv(builder: Builder, node: ir.Node) -> Expr | None:
+    """Read the image at each moved tap, and add the taps up with a convolution of size 1."""
+    settings, (image, weight, offsets) = attributes_of(node), map(builder.input, range(3))
+    shape = builder.facts.shape(weight.value) or []
     if len(shape) != 4 or None in shape:
         return None
     outputs, inputs, *kernel = (size or 0 for size in shape)
@@ -57,13 +59,13 @@ def _deform_conv(builder: Builder, node: NodeProto) -> Value | None:
     for axis, (count, tap) in enumerate(zip((rows, columns), np.indices(kernel), strict=True)):
         first = tap.reshape(taps, 1, 1) * dilations[axis] - settings.get("pads", [0, 0])[axis]
         steps = (builder.counting(count) * strides[axis]).unsqueezed(1 - axis)
-        unmoved = (builder.numbers(first) + steps).to(image.dtype)
+        unmoved = (builder.constant(first) + steps).to(image.dtype)
         places.append((moves.sliced(2, axis, axis + 1).squeezed(2) + unmoved).reshaped(0, 1, -1))
     sizes, channels = [image.size(2), image.size(3)], inputs * settings.get("group", 1)
     read = _read(image.reshaped(-1, channels // groups, sizes[0] * sizes[1]), sizes, places, False)
-    if mask := builder.input(4):
+    if mask := builder.optional_input(4):
         read = read * mask.reshaped(-1, 1, rows * columns * taps)
-    bias = [found] if (found := builder.input(3)) else []
+    bias = [found] if (found := builder.optional_input(3)) else []
     return read.reshaped(-1, channels * taps, rows, columns).op(
         "Conv",
         weight.reshaped(outputs, inputs * taps, 1, 1),
@@ -73,8 +75,8 @@ def _deform_conv(builder: Builder, node: NodeProto) -> Value | None:
     )
 
 
-def _read(flat: Value, sizes: Sequence[Value], places: Sequence[Value], is_nearest: bool) -> Value:
-    """[batch, channels, points], with zeros outside.
+def _read(flat: Expr, sizes: Sequence[Expr], places: Sequence[Expr], is_nearest: bool) -> Expr:
+    """Interpolate at the places, with zeros outside, and return [batch, channels, points].
 
     `flat` is [batch, channels, elements], and each axis has its `places` as [batch, 1, points].
     """
@@ -89,10 +91,10 @@ def _read(flat: Value, sizes: Sequence[Value], places: Sequence[Value], is_neare
     return reduce(add, terms)
 
 
-def _neighbours(place: Value, size: Value, is_nearest: bool) -> list[tuple[Value, Value]]:
-    """The index and the weight of each element beside a place. One outside has the weight 0."""
+def _neighbours(place: Expr, size: Expr, is_nearest: bool) -> list[tuple[Expr, Expr]]:
+    """Return the index and the weight of each element beside a place. One outside weighs 0."""
     low = place.op("Round" if is_nearest else "Floor")
-    one = place.builder.numbers(1, place.dtype)
+    one = place.builder.constant(1, place.dtype)
     weighted = [(low, one)] if is_nearest else [(low, low + 1 - place), (low + 1, place - low)]
     found = []
     for position, weight in weighted:
@@ -101,5 +103,7 @@ def _neighbours(place: Value, size: Value, is_nearest: bool) -> list[tuple[Value
     return found
 
 
-GRID_AS_GATHERS = Form("wrote a 5D GridSample as gathers", {"GridSample": _grid_sample})
-DEFORMED_AS_GATHERS = Form("wrote DeformConv as gathers", {"DeformConv": _deform_conv})
+GRID_AS_GATHERS = Rule(
+    "wrote a 5D GridSample as gathers", {"GridSample"}, each_node(_grid_sample), _samples_a_volume
+)
+DEFORMED_AS_GATHERS = Rule("wrote DeformConv as gathers", {"DeformConv"}, each_node(_deform_conv))
