@@ -1,1 +1,1 @@
-"""Reading, finishing and writing ONNX files."""
+"""Reads, rewrites, joins and writes ONNX graphs."""

@@ -93,7 +93,7 @@ def read(values: Sequence[onnx.ValueInfoProto]) -> list[TensorInfo]:
 
 
 def of_any_size(name: str, like: TensorInfo) -> TensorInfo:
-    """A tensor of that dtype and rank, with a name of its own for each axis."""
+    """Describe a tensor of that dtype and rank, with a name of its own for each axis."""
     return TensorInfo(name, like.dtype, [f"{name}_{axis}" for axis in range(len(like.shape))])
 
 
@@ -104,7 +104,7 @@ def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str:
 
 
 def _dtype(declared: onnx.TypeProto) -> str:
-    """NumPy's name for a tensor's dtype, or else one of `NOT_TENSORS`."""
+    """Return NumPy's name for a tensor's dtype, or else one of `NOT_TENSORS`."""
     kind = (declared.WhichOneof("value") or "tensor").removesuffix("_type")
     if kind != "tensor":
         return kind

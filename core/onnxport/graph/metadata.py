@@ -92,7 +92,7 @@ class Record:
     """Of the graph and the weights that the record is about."""
 
     def is_about(self, file: Path) -> bool:
-        """Whether the file is unchanged, as far as the record can tell."""
+        """Tell whether the file is unchanged, as far as the record can tell."""
         try:
             return self.digest is None or self.digest == digest.digest_of(file)
         except (ValueError, OSError):
@@ -116,7 +116,7 @@ def recorded(model: onnx.ModelProto) -> Record | None:
 
 
 def _with_probe_kinds(record: Record) -> Record:
-    """The records of onnxport 0.1.0 have no `kind`, and mark a sample by its label alone."""
+    """Fill in the kinds of probes, which the records of onnxport 0.1.0 tell by label alone."""
     if record.verification is None:
         return record
     probes = [
@@ -132,6 +132,6 @@ def _with_probe_kinds(record: Record) -> Record:
 
 
 def inputs_of(model: onnx.ModelProto, record: Record | None) -> list[TensorInfo]:
-    """As the graph declares them, with the value ranges that only the record has."""
+    """Return the graph's inputs, with the value ranges that only the record has."""
     ranges = {info.name: info.range for info in record.inputs} if record else {}
     return [replace(info, range=ranges.get(info.name)) for info in interface.inputs_of(model)]

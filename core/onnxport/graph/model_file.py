@@ -19,10 +19,13 @@ class ModelFile:
 
     @classmethod
     def pack(cls, graph_path: Path, output: Path) -> ModelFile:
-        """A model over 2 GB names its data file after itself, so it takes the output's name now."""
+        """Pack a model with external data into the file that users get.
+
+        A model over 2 GB names its data file after itself, so it already takes the output's name.
+        """
         path = graph_path.with_suffix("") / output.resolve().name
         return cls(packing.pack(graph_path, path), graph_path)
 
     def graph(self) -> onnx.ModelProto:
-        """The model without its weights."""
+        """Load the model without its weights."""
         return store.load(self.graph_path, weights=False)

@@ -49,7 +49,7 @@ def _pack_in_one(model: onnx.ModelProto, folder: Path, path: Path) -> None:
 
 
 def _prefix(tensor: onnx.TensorProto) -> bytes:
-    """The encoding of an initializer as a field of its graph, up to where its data starts."""
+    """Encode an initializer as a field of its graph, up to where its data starts."""
     bare, length = onnx.TensorProto(), store.external_length(tensor)
     bare.CopyFrom(tensor)
     bare.ClearField("data_location")
@@ -61,7 +61,7 @@ def _prefix(tensor: onnx.TensorProto) -> bytes:
 
 
 def _field_header(number: int, length: int) -> bytes:
-    """Protobuf's tag for a length-delimited field, and the length as a varint."""
+    """Return protobuf's tag for a length-delimited field, and the length as a varint."""
     groups = [length >> shift & 0x7F for shift in range(0, max(length.bit_length(), 1), 7)]
     return bytes([number << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]])
 
@@ -76,7 +76,7 @@ def _blocks(tensor: onnx.TensorProto, folder: Path) -> Iterator[bytes]:
 
 
 def _pack_with_data_file(model: onnx.ModelProto, folder: Path, path: Path) -> None:
-    """The data file is named after its hash, so it never overwrites that of an older model."""
+    """Write the weights to a file that is named after its hash, and so spares an older model's."""
     external = list(filter(uses_external_data, store.tensors(model)))
     digest, offsets = hashlib.sha256(), []
     unnamed = path.with_name(f"{path.name}.data")

@@ -73,7 +73,7 @@ def _with_data_files(source: Path, target: Path) -> Iterator[None]:
 
 
 def _is_named_by_a_neighbour(data: Path) -> bool:
-    """The old model may live on as a copy, or under another name."""
+    """Tell whether a model nearby names a data file, as a copy of the old model would."""
     neighbours = (path for path in data.parent.iterdir() if ".onnx" in path.name.lower())
     small = (p for p in neighbours if p.is_file() and p.stat().st_size < _LARGEST_GRAPH_BYTES)
     return any(os.fsencode(data.name) in path.read_bytes() for path in small if path.name[0] != ".")
@@ -85,7 +85,7 @@ def _inode(path: Path) -> int | None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Without this, a second run could remove the data file that the first is about to name."""
+    """Lock a folder, so that no other run removes a data file that this one is about to name."""
     with ExitStack() as stack:
         # Windows and some network disks have no such lock.
         with suppress(OSError, ImportError):
@@ -116,6 +116,6 @@ def _copy(source: Path, stream: IO[bytes]) -> None:
 
 
 def _flush_to_disk(stream: IO[bytes]) -> None:
-    """A full disk must show now, before any file is renamed."""
+    """Flush a file, so that a full disk shows before any file is renamed."""
     stream.flush()
     os.fsync(stream.fileno())

@@ -4,8 +4,8 @@ Between stages a model has external data: its large tensors only point into data
 folder. So no stage copies weights that it does not change, and `packing` streams them into the
 finished file.
 
-The stages work on protobuf messages, not on onnx-ir. Importing onnx-ir loads sympy, which a
-TorchScript export otherwise never needs, and `onnx_ir.save` writes all the weights again each time.
+This module works on protobuf messages, as the readers of a finished file do. `editing` converts a
+model to onnx-ir, for rules to rewrite.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _INLINE_INDEX_BYTES = 2**20
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """A graph and all those nested in its control flow."""
+    """Yield a graph and all those nested in its control flow."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -56,7 +56,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """The initializers, and the tensors in attributes such as a Constant's value."""
+    """Yield the initializers, and the tensors in attributes such as a Constant's value."""
     for graph in graphs(model.graph):
         yield from graph.initializer
         yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
@@ -86,7 +86,7 @@ def save(model: onnx.ModelProto, path: Path, more: Iterable[onnx.TensorProto] = 
 def save_with_arrays(
     model: onnx.ModelProto, path: Path, arrays: Iterable[tuple[str, np.ndarray]]
 ) -> Path:
-    """Like `save`, with further initializers. A detour through protobuf would copy each thrice."""
+    """Save a model with further initializers, each of which protobuf would copy thrice."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".arrays").open("wb") as stream:
         for name, array in arrays:
@@ -105,7 +105,7 @@ def save_with_arrays(
 
 
 def save_ir(model: onnx_ir.Model, path: Path) -> Path:
-    """Like `save`, for an onnx-ir model. Its large initializers become external data.
+    """Save an onnx-ir model whose weights are in memory. The large ones become external data.
 
     onnx-ir streams them there. Converting to protobuf first would copy all the weights in memory.
     """
@@ -154,7 +154,7 @@ def load_tensor(tensor: onnx.TensorProto, folder: Path) -> None:
 
 
 def total_bytes(model: onnx.ModelProto) -> int:
-    """The size in bytes of a model together with its external data."""
+    """Return the size in bytes of a model together with its external data."""
     return model.ByteSize() + sum(map(external_length, tensors(model)))
 
 
@@ -165,12 +165,12 @@ def external_length(tensor: onnx.TensorProto) -> int:
 
 
 def data_files(path: Path) -> list[Path]:
-    """The files beside `path` that packing could have written for it."""
+    """List the files beside `path` that packing could have written for it."""
     return sorted(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.data"))
 
 
 def locations(model: onnx.ModelProto) -> list[str]:
-    """The data files that a model refers to.
+    """List the data files that a model refers to.
 
     This walks every field, unlike `tensors`, because a file from elsewhere may also have tensors
     in functions, sparse initializers or training info, and each could point outside its folder.
@@ -189,6 +189,6 @@ def locations(model: onnx.ModelProto) -> list[str]:
 
 
 def size_of(path: Path, model: onnx.ModelProto | None = None) -> int:
-    """The size on disk with the data files: those of `model`, or else those that packing wrote."""
+    """Return the size on disk with the data files: those of `model`, or else those of packing."""
     data = [path.parent / name for name in locations(model)] if model else data_files(path)
     return sum(file.stat().st_size for file in (path, *data))

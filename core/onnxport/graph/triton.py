@@ -30,9 +30,10 @@ def config_path(repository: Path, name: str) -> Path:
 
 
 def config(name: str, result: Result, inferred_shapes: Sequence[Sequence[object]]) -> str:
-    """`inferred_shapes` are the output shapes that ONNX Runtime reports for the file.
+    """Return the text of a model's config.
 
-    Triton's back end compares `dims` with those, and refuses -1 where the runtime has a number.
+    `inferred_shapes` are the output shapes that ONNX Runtime reports for the file. Triton's back
+    end compares `dims` with those, and refuses -1 where the runtime has a number.
     """
     outputs = list(map(_with_inferred_sizes, result.outputs, inferred_shapes))
     batch = batch_axis(replace(result, outputs=outputs))

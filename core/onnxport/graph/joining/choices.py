@@ -18,7 +18,7 @@ Pair = tuple[Value, Value]
 def merged(
     expressions: Expressions, branch: Branch, condition: Value, outputs: Sequence[Pair]
 ) -> list[Value]:
-    """For each pair, a value that equals its first or its second, as the condition says."""
+    """Return for each pair a value that equals its first or its second, as the condition says."""
     return _Merge(expressions, branch, condition, outputs).run()
 
 
@@ -44,7 +44,7 @@ class _Merge:
         return [self._merged.get(pair, pair[0]) for pair in self._outputs]
 
     def _pairs(self) -> list[Pair]:
-        """Those that differ, each after the pairs of its inputs."""
+        """List the pairs that differ, each after the pairs of its inputs."""
         found, pending = dict[Pair, None](), list(self._outputs)
         while pending:
             pair = pending.pop()
@@ -87,6 +87,9 @@ def _input_pairs(pair: Pair) -> list[Pair]:
 
 
 def _may_be_chosen_between(one: Value, other: Value) -> bool:
-    """An If needs one type. And a weight or an axis must stay a constant, or runtimes suffer."""
+    """Tell whether an If may choose between two values.
+
+    It needs one type. And a weight or an axis must stay a constant, or runtimes suffer.
+    """
     has_one_type = one.element_type != 0 and one.element_type == other.element_type
     return has_one_type and not (one.operation.is_constant or other.operation.is_constant)

@@ -50,7 +50,7 @@ class Expressions:
         self._operations: dict[tuple[Hashable, tuple[Value, ...]], Operation] = {}
 
     def read(self, model: onnx.ModelProto) -> dict[str, Value]:
-        """The value of each tensor of the model's main graph."""
+        """Return the value of each tensor of the model's main graph."""
         inferred = onnx.shape_inference.infer_shapes(model).graph
         described = (*inferred.value_info, *inferred.output)
         types = {value.name: value.type.tensor_type.elem_type for value in described}
@@ -98,7 +98,7 @@ class Expressions:
 def upstream(
     values: Iterable[Value], stops_at: Callable[[Value], bool] = lambda value: False
 ) -> list[Operation]:
-    """The operations that the values may need, each after those that it reads."""
+    """List the operations that the values may need, each after those that it reads."""
     found, pending = set[Operation](), list(values)
     while pending:
         value = pending.pop()
@@ -109,7 +109,7 @@ def upstream(
 
 
 def outer_inputs(node: onnx.NodeProto) -> list[str]:
-    """The node's own inputs, and then the tensors that its bodies take from outside."""
+    """Name a node's own inputs, and then the tensors that its bodies take from outside."""
     own, inside = [name for name in node.input if name], set(_names_inside(node))
     read: list[str] = []
     for body in _bodies(node):
@@ -121,7 +121,7 @@ def outer_inputs(node: onnx.NodeProto) -> list[str]:
 def renamed(
     node: onnx.NodeProto, inputs: Sequence[str], new_name: Callable[[str], str]
 ) -> onnx.NodeProto:
-    """A copy that reads `inputs` as its `outer_inputs`, and has a `new_name` for all it defines."""
+    """Copy a node, with `inputs` as its `outer_inputs` and a `new_name` for all it defines."""
     copy = onnx.NodeProto()
     copy.CopyFrom(node)
     own = iter(inputs)
@@ -141,7 +141,7 @@ def renamed(
 
 
 def _kind_of(node: onnx.NodeProto) -> bytes:
-    """The node with numbers for names."""
+    """Serialize a node with numbers in place of its names."""
     inputs = [f"input {number}" for number in range(len(outer_inputs(node)))]
     names: list[str] = []
 

@@ -20,7 +20,7 @@ _Names = dict[Value, str]
 
 
 def as_model(template: onnx.ModelProto, outputs: Mapping[str, Value]) -> onnx.ModelProto:
-    """The inputs and the opsets are those of `template`. The outputs have no shapes yet."""
+    """Write a model with the inputs and opsets of `template`. The outputs have no shapes yet."""
     graph = _Writer(template.graph.input, outputs).graph()
     return helper.make_model(
         graph,
@@ -32,7 +32,7 @@ def as_model(template: onnx.ModelProto, outputs: Mapping[str, Value]) -> onnx.Mo
 
 
 def _is_setting(operation: Operation) -> bool:
-    """Whether it is a constant as small as a shape or a list of axes."""
+    """Tell whether an operation is a constant as small as a shape or a list of axes."""
     form = operation.form
     return isinstance(form, onnx.TensorProto) and math.prod(form.dims) <= _MAX_SETTING_LENGTH
 
@@ -97,7 +97,7 @@ class _Writer:
         return tensor
 
     def _steps(self, wanted: Sequence[Value], known: _Names) -> list[list[Operation]]:
-        """What the values need for certain. Each step is one node, or the choices of one If.
+        """List what the values need for certain. Each step is a node, or the choices of one If.
 
         Choices share an If where they can, since their sides often share their work. They can if
         the same number of choices comes before each, because then none depends on another.

@@ -1,1 +1,1 @@
-"""Exact forms, in common operators, of the operators that some runtimes lack or get wrong."""
+"""Rules that write in common operators what some runtimes lack or get wrong."""
