@@ -1,6 +1,7 @@
 """The integer form of float64 is held to NumPy, bit by bit."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
@@ -9,7 +10,7 @@ from onnxport.graph import editing
 from onnxport.graph.portable.float64 import float64_regions, retyping_rule
 from onnxport.graph.portable.integer_floats import encoded
 from onnxport.graph.queries import Facts
-from onnxport.graph.rules import apply_rules
+from onnxport.graph.rules import apply_rules, rewritten
 
 RANDOM = np.random.default_rng(0)
 SPECIAL = [0, 0.1, 0.7, 0.5, 1, 1.5, 2.5, 3, 90, 1 - 2**-53, 2**52 + 1, 2**60, np.inf, np.nan]
@@ -70,3 +71,27 @@ def test_arithmetic_is_exact(operator):
 def test_casts_are_exact(values, to):
     wanted = values.astype(helper.tensor_dtype_to_np_dtype(to))
     np.testing.assert_array_equal(in_integers("Cast", [values], wanted, to=to), wanted)
+
+
+@pytest.mark.parametrize("taken", [True, False])
+@pytest.mark.parametrize("as_integers", [False, True])
+def test_float64_is_replaced_in_both_branches_of_an_if(as_integers, taken):
+    original = editing.from_proto(
+        onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (float x, bool c) => (float y) <double half = {0.5}> {
+            wide = Cast<to = 11>(x)
+            chosen = If(c) <
+                then_branch = yes () => (double t) { t = Mul(wide, half) },
+                else_branch = no () => (double e) { e = Constant<value = double {7}>() }
+            >
+            y = Cast<to = 1>(chosen)
+        }""")
+    )
+    before, regions = editing.to_proto(original), float64_regions(Facts(original))
+    rule = retyping_rule([], regions) if as_integers else retyping_rule(regions)
+    model, _ = rewritten(original, [rule])
+    assert not float64_regions(Facts(model)) and editing.to_proto(original) == before
+    session = onnxruntime.InferenceSession(editing.to_proto(model).SerializeToString())
+    feed = {"x": np.array(3, np.float32), "c": np.array(taken)}
+    assert session.run(None, feed)[0] == (1.5 if taken else 7)

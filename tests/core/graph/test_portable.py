@@ -144,3 +144,18 @@ def test_ceil_mode(kind, settings):
         window = {"kernel_shape": [width] * 2, "strides": [stride] * 2, "pads": [pad] * 4}
         pool = node(kind, ["x"], ["y"], ceil_mode=1, **window, **settings)
         check(images.POOL_WITHOUT_CEIL_MODE, [pool], {"x": values(1, 2, size, size + 2)})
+
+
+def test_a_layer_that_starts_from_zeros():
+    nodes = [
+        node("ConstantOfShape", ["shape"], ["zeros"]),
+        node("GRU", ["x", "w", "r", "", "", "zeros"], ["y", "h"], hidden_size=2),
+    ]
+    constants = {"w": values(1, 6, 4), "r": values(1, 6, 2), "shape": [1, 3, 2]}
+    check(recurrent.WITHOUT_ZERO_STATES, nodes, {"x": values(5, 3, 4)}, constants)
+
+
+@pytest.mark.parametrize("summands", ["ab", "ba"])
+def test_a_summand_for_each_channel(summands):
+    inputs = {"a": values(2, 3, 1, 1), "b": values(2, 3, 4, 5)}
+    check(images.SUMMAND_EXPANDED, [node("Add", list(summands), ["y"])], inputs)
