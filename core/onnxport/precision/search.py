@@ -106,7 +106,7 @@ def approximate(
         else:
             is_blind = split.is_generated and not inputs.example.is_varied
             unseen = [is_blind and holds_columns(spec) for spec in model.plan.specs]
-            choices = dynamic_choices(source, unseen, is_portable=bool(targets))
+            choices = dynamic_choices(source, unseen, is_portable=bool(options.target))
         search = partial(_search, choices=choices, most_trials=options.trials)
         runs = search(runner, timed=partial(speed_in, runtime, exact.path, feed=feed))
         passed = runs[-1].trial.passed

@@ -83,8 +83,8 @@ def stored_tensors(model: ir.Model) -> list[ir.TensorProtocol]:
 
 def add_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol | Array) -> ir.Value:
     stored = ir.Tensor(tensor) if isinstance(tensor, np.ndarray) else tensor
-    value = ir.Value(name=name, type=ir.TensorType(stored.dtype), shape=stored.shape)
-    value.const_value = stored
+    shape = ir.Shape(stored.shape.numpy())
+    value = ir.Value(name=name, type=ir.TensorType(stored.dtype), shape=shape, const_value=stored)
     graph.register_initializer(value)
     return value
 

@@ -110,11 +110,10 @@ def _quantize(weight: Array, form: _Form) -> list[Array]:
     low = weight.min(axis, initial=0, keepdims=True).astype(np.float64)
     high = weight.max(axis, initial=0, keepdims=True).astype(np.float64)
     if form.largest:
-        ends, dtype = (-form.largest, form.largest), np.dtype(np.int8)
-        steps = np.maximum(-low, high) / form.largest
+        ends, steps = (-form.largest, form.largest), np.maximum(-low, high) / form.largest
     else:
-        ends, dtype = (0, 255), np.dtype(np.uint8)
-        steps = (high - low) / 255
+        ends, steps = (0, 255), (high - low) / 255
+    dtype = np.int8 if form.largest else np.uint8
     steps = np.where(steps < np.finfo(np.float32).tiny, 1, steps)
     zeros = np.zeros_like(steps) if form.largest else np.rint(-low / steps)
     steps, zeros = steps.astype(np.float32), zeros.astype(dtype)

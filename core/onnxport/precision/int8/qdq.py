@@ -102,8 +102,10 @@ class _Writer:
 
     def _read_int8_weights(self, node: ir.Node, weights: Int8Weights, input_step: Array) -> None:
         dequantized = partial(self._dequantized, node)
-        stored = {"int8": weights.integers, "step": weights.steps, "zero": weights.zeros}
-        node.replace_input_with(1, dequantized(f"{node.name}/weight", weights.axis, stored))
+        weight = dequantized(
+            "weight", weights.axis, int8=weights.integers, step=weights.steps, zero=weights.zeros
+        )
+        node.replace_input_with(1, weight)
         if node.op_type == "MatMul":
             return
         if self.symmetric:
@@ -112,14 +114,15 @@ class _Writer:
         else:
             steps = weights.steps * input_step
             whole = np.rint(weights.bias.astype(np.float64) / steps).clip(-(2**31), 2**31 - 1)
-            stored = {"int32": whole.astype(np.int32), "step": steps}
-            bias = dequantized(f"{node.name}/bias", 0, stored)
+            bias = dequantized("bias", 0, int32=whole.astype(np.int32), step=steps)
         node.resize_inputs(3)
         node.replace_input_with(2, bias)
 
     def _dequantized(
-        self, reader: ir.Node, name: str, axis: int, stored: Mapping[str, ir.TensorProtocol | Array]
+        self, reader: ir.Node, role: str, axis: int, **stored: ir.TensorProtocol | Array
     ) -> ir.Value:
+        """Store the inputs of a DequantizeLinear, put it before `reader`, and return its result."""
+        name = f"{reader.name}/{role}"
         inputs = [self._store(f"{name}/{part}", tensor) for part, tensor in stored.items()]
         node = named_node("DequantizeLinear", inputs, name, axis=axis)
         reader.prepend(node)
