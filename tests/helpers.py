@@ -80,13 +80,17 @@ def run_file(path, *arrays):
 
 
 def assert_matches(path, model, *tensors, tolerance=1e-4):
-    """An oracle that shares no code with the verifier."""
+    """Assert that the file gives the model's dtypes, shapes and values.
+
+    This oracle shares no code with the verifier.
+    """
     actual = run_file(path, *tensors)
     with torch.no_grad():
         returned = model.eval()(*(tensor.clone() for tensor in tensors))
     expected = [leaf for leaf in torch.utils._pytree.tree_leaves(returned) if leaf is not None]
     assert len(actual) == len(expected)
     for got, tensor in zip(actual, expected, strict=True):
+        assert (got.dtype, got.shape) == (tensor.numpy().dtype, tuple(tensor.shape))
         if _is_plainly_close(got, tensor.numpy(), tolerance):
             continue
         wanted = tensor.numpy().astype(np.float64)
@@ -95,8 +99,8 @@ def assert_matches(path, model, *tensors, tolerance=1e-4):
 
 
 def _is_plainly_close(got, wanted, tolerance):
-    """The same test for finite float32 values, many times faster on large outputs."""
-    if got.shape != wanted.shape or not (got.dtype == wanted.dtype == np.float32 and got.size):
+    """Make the same test for finite float32 values, many times faster on large outputs."""
+    if got.dtype != np.float32 or not got.size:
         return False
     with np.errstate(all="ignore"):
         return np.abs(got - wanted).max() < tolerance * np.abs(wanted).max() < np.inf

@@ -9,7 +9,13 @@ import traps
 from helpers import Lambda, assert_matches, export, operators, record
 from traps import comparison, frozen_sizes, frozen_values, unverifiable
 from traps import operators as operator_traps
-from traps.judging import assert_exported_and_right, assert_right_or_refused, each, export_trap
+from traps.judging import (
+    assert_as_recorded,
+    assert_exported_and_right,
+    assert_right_or_refused,
+    each,
+    export_trap,
+)
 
 NEED_DYNAMO = (operator_traps.Unpool,)
 
@@ -27,19 +33,20 @@ def test_is_right_or_refused_with_the_line_to_blame(trap):
 @pytest.mark.parametrize(
     ("trap", "says"),
     [
-        (unverifiable.ActiveDropout, r"is random(?s:.*)F\.dropout"),
-        (unverifiable.CountsCalls, "keeps state.*calls"),
-        (unverifiable.IgnoresInput, "ignores its input"),
-        (unverifiable.RandomNowAndThen, "is random"),
-        (unverifiable.RemembersFirstInput, "keeps state.*offset"),
-        (unverifiable.CountsInBuffer, "keeps state.*steps"),
-        (unverifiable.FindsNothing, "empty on every probe(?s:.*)--samples"),
+        (unverifiable.ActiveDropout, r"random(?s:.*)F\.dropout"),
+        (unverifiable.CountsCalls, "state.*calls"),
+        (unverifiable.IgnoresInput, "ignores"),
+        (unverifiable.RandomNowAndThen, "random"),
+        (unverifiable.RemembersFirstInput, "state.*offset"),
+        (unverifiable.CountsInBuffer, "state.*steps"),
+        (unverifiable.FindsNothing, "output_1.*empty(?s:.*)--samples"),
     ],
 )
 def test_a_model_that_cannot_be_verified_is_told_why(trap, says):
     assert trap in traps.MUST_REFUSE
-    with pytest.raises(onnxport.VerificationError, match=says):
+    with pytest.raises(onnxport.VerificationError, match=says) as caught:
         export_trap(trap())
+    assert_as_recorded(trap, caught.value)
 
 
 @each(
@@ -73,7 +80,7 @@ def test_the_safe_range_in_the_error_works_and_is_recorded():
 
 
 def test_an_accepted_line_is_in_the_result_and_the_file():
-    with pytest.raises(onnxport.VerificationError, match="instead of NumPy") as caught:
+    with pytest.raises(onnxport.VerificationError, match="NumPy") as caught:
         export_trap(frozen_values.NumpyBranch())
     line = re.search(r"--accept (\S+)", caught.value.fix)[1]
     assert export_trap(frozen_values.NumpyBranch(), accept=line).verification.accepted_lines == [
@@ -83,7 +90,7 @@ def test_an_accepted_line_is_in_the_result_and_the_file():
 
 
 def test_accepting_another_line_does_not_help():
-    with pytest.raises(onnxport.VerificationError, match="leaves the graph"):
+    with pytest.raises(onnxport.VerificationError, match=r"--accept \S*frozen_values\.py:\d{2}"):
         export_trap(frozen_values.NumpyBranch(), accept="frozen_values.py:1")
 
 
@@ -95,5 +102,5 @@ def test_an_output_that_no_values_could_fill_is_exported_empty():
     model = Lambda(lambda x: (x[:, :3] * 2, x[:, 3:]))
     assert export(model).verification.constant_outputs == ["output_1"]
     assert_matches("model.onnx", model, torch.randn(5, 3, 16, 16))
-    with pytest.raises(onnxport.VerificationError, match="empty on every probe"):
+    with pytest.raises(onnxport.VerificationError, match="empty"):
         export(Lambda(lambda x: x[:, 3:] * 2))

@@ -10,7 +10,7 @@ def must_export(trap):
 
 
 def right_or_refused(trap):
-    """It is exported right, or refused with the line that is marked as blamed."""
+    """It is exported right, or refused with the line marked as blamed. Its rows say which."""
     RIGHT_OR_REFUSED.append(trap)
     return trap
 
