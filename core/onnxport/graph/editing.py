@@ -97,7 +97,7 @@ def part_as_proto(
     read = {value for node in nodes for value in values_read(node)}
     weights = [value for value in model.graph.initializers.values() if value in read]
     view = ir.GraphView([], [], nodes=nodes, initializers=weights, name=model.graph.name)
-    graph = ir.serde.serialize_graph(view)
+    graph = ir.serde.serialize_graph(view)  # type: ignore[arg-type]
     del graph.value_info[:]
     graph.input.extend(inputs)
     graph.output.extend(outputs)

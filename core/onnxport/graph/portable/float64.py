@@ -117,14 +117,14 @@ def _declare_types(graph: ir.Graph, types: Mapping[str, ir.DataType]) -> None:
     """Correct the declared types, and convert the constants that a body returns."""
     for position, value in enumerate(graph.outputs):
         if value.name in types and (stored := constant(value)) is not None:
-            tensor = ir.Tensor(_converted(stored, types[value.name]))
+            tensor = ir.Tensor(_converted(stored, types[name_of(value)]))
             graph.append(node := ir.node("Constant", [], {"value": tensor}))
             result = graph.outputs[position] = node.outputs[0]
             node.name = result.name = f"{value.name}/retyped"
             result.type, result.shape = ir.TensorType(tensor.dtype), value.shape
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
         if value.name in types and value.type is not None and not is_stored(value):
-            value.type = ir.TensorType(types[value.name])
+            value.type = ir.TensorType(types[name_of(value)])
 
 
 def _in_integers(
