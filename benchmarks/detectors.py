@@ -2,7 +2,7 @@
 
 usage: detectors.py [NAME...]
 
-It exits with 1 if a detector is refused or its file is wrong. docs/branches.md has the method.
+It exits with 1 if a detector is refused or its file is wrong. docs/figures.md has the method.
 """
 
 from __future__ import annotations

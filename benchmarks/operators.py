@@ -3,7 +3,7 @@
 usage: operators.py [--only REGEX] [--exporter NAME] [--opset N] [--no-verify] [--resume FILE]
 
 torch's table imports `expecttest`, which has to be installed.
-It exits with 1 if a file was verified and is wrong. docs/operators.md describes the method.
+It exits with 1 if a file was verified and is wrong. docs/figures.md describes the method.
 """
 
 from __future__ import annotations

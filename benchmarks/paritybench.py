@@ -4,7 +4,7 @@ usage: paritybench.py CHECKOUT [--seed N] [--count N] [--case NAME...] [--export
                       [--resume FILE] [-j N]
 
 It runs the code in CHECKOUT, and needs Linux. It exits with 1 if a file of onnxport's is wrong.
-docs/paritybench.md describes the method.
+docs/figures.md describes the method.
 """
 
 from __future__ import annotations

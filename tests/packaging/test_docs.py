@@ -14,7 +14,7 @@ import yaml
 from PIL import Image
 
 import onnxport
-from helpers import NET_LINE, interface
+from helpers import interface
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -33,6 +33,7 @@ def reader_s_files(net):
     for index in range(24):
         photo = getattr(skimage.data, ("coffee", "rocket", "chelsea")[index % 3])()
         Image.fromarray(photo[index * 9 :, index * 9 :][:90, :90]).save(f"photos/{index}.jpg")
+    Path("classes.txt").write_text("cat\ndog\ncup\nrocket\ntree\n")
     Path("runs/first").mkdir(parents=True)
     shutil.copy("best.pt", "runs/first/last.pt")
 
@@ -45,8 +46,6 @@ def test_the_commands_of_a_page_work_in_order(cli, reader_s_files, write, page):
         named = re.match(r"# (\S+)\n", block)
         if named and f"--save-recipe {named[1]}" not in " ".join(commands(page)):
             write(named[1], block)
-    if page == "verification.md":
-        cli(f"{NET_LINE} -o net.onnx")
     for line in commands(page):
         if " batch " in line:  # it forks, and this process has threads
             done = subprocess.run([sys.executable, "-m", *line.split()], capture_output=True)
@@ -57,7 +56,7 @@ def test_the_commands_of_a_page_work_in_order(cli, reader_s_files, write, page):
     if page == "recipes.md":
         shown = blocks(page, "yaml")[0]
         assert yaml.safe_load(Path("recipes/net.yaml").read_text()) == yaml.safe_load(shown)
-    if page == "tutorial.md":
+    if page == "plugins.md":
         runpy.run_path("test_mine.py")["test_the_plugins_keep_the_rules"]()
         write("no_hardswish.py", Path("no_hardswish.py").read_text().replace("/ 6", "/ 5"))
         assert (
@@ -73,13 +72,24 @@ def test_the_readme_s_own_line_works(cli, net):
     assert cli(line)[1].startswith("Verified")
 
 
+def anchors(text):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
 def test_every_link_leads_somewhere():
-    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
-        for target, _, anchor in (
-            link.partition("#") for link in re.findall(r"\]\((?!https:)(\S+?)\)", page.read_text())
-        ):
-            text = (page.parent / (target or page.name)).read_text()
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (page, anchor)
+    for page in (*DOCS.parent.glob("*.md"), *DOCS.glob("*.md")):
+        for link in re.findall(r"\]\((?!https:)(\S+?)\)", page.read_text()):
+            target, _, anchor = link.partition("#")
+            path = page.parent / (target or page.name)
+            assert path.exists(), (page, link)
+            assert not anchor or anchor in anchors(path.read_text()), (page, link)
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\]\(docs/(\S+?\.md)", (DOCS.parent / "README.md").read_text())
+    assert set(linked) == {page.name for page in DOCS.glob("*.md")}
 
 
 def test_the_python_example_works(net):
