@@ -35,7 +35,7 @@ from onnxport.precision.missed import passing_agreement
 from onnxport.precision.output_errors import layouts_of
 from onnxport.precision.requirements import task_of
 from onnxport.precision.source import Setting, Source, counting_elements
-from onnxport.precision.trials import TrialRun, TrialRunner, speed_in, speed_on
+from onnxport.precision.trials import TrialRun, TrialRunner, speed_of
 from onnxport.probing.baseline import Baseline
 from onnxport.result import Approximation, TargetCheck
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
@@ -108,7 +108,7 @@ def approximate(
             unseen = [is_blind and holds_columns(spec) for spec in model.plan.specs]
             choices = dynamic_choices(source, unseen, is_portable=bool(options.target))
         search = partial(_search, choices=choices, most_trials=options.trials)
-        runs = search(runner, timed=partial(speed_in, runtime, exact.path, feed=feed))
+        runs = search(runner, timed=partial(speed_of, runtime, exact.path, feed=feed))
         passed = runs[-1].trial.passed
         advised = None if passed else passing_agreement(runner, runs, gate_for, search)
     approximation = Approximation(
@@ -132,7 +132,7 @@ def approximate(
     file, checks = runs[-1].file, []
     for target, check in targets.items():
         if scores := runs[-1].on_targets.get(target.name):
-            speed = speed_on(target, exact.path, file.path, feed)
+            speed = speed_of(target, exact.path, file.path, feed)
             check = replace(check, verdict="approximation", gate=scores, speed=speed)
         checks.append(check)
     return Approximated(approximation, file, checks)

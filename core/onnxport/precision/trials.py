@@ -36,6 +36,8 @@ from onnxport.verifying.explain.operators import forbidden_operator
 _NARROW_TYPES = (ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
 _TIMED_SECONDS = 0.4
 _FEWEST_CALLS, _MOST_CALLS = 4, 30
+_LARGEST_TIMED_IN_TURNS_BYTES = 2**28
+"""Holding a larger file beside its approximation would be the peak of the run's memory."""
 
 
 @dataclass(frozen=True)
@@ -180,35 +182,31 @@ def _count_narrow_weights(model: ir.Model) -> int:
     return sum(tensor.size for tensor in stored_tensors(model) if tensor.dtype in _NARROW_TYPES)
 
 
-def speed_in(runtime: OnnxRuntime, exact: Path, smaller: Path, feed: Feed) -> float | None:
+def speed_of(
+    runtime: OnnxRuntime | TargetProcess, exact: Path, smaller: Path, feed: Feed
+) -> float | None:
     """Return the time of `exact` over that of `smaller`, or None if the runtime fails."""
     try:
-        return _in_turns(runtime, (exact, smaller), feed)
+        if isinstance(runtime, OnnxRuntime):
+            runtime = replace(runtime, keeps_memory=True)
+            if store.size_of(exact) <= _LARGEST_TIMED_IN_TURNS_BYTES:
+                return _in_turns(runtime, (exact, smaller), feed)
+        # A target holds only one file at a time.
+        return _median_time(runtime, exact, feed) / _median_time(runtime, smaller, feed)
     except (CannotLoad, InferenceFailed):
         return None
 
 
-def speed_on(target: TargetProcess, exact: Path, smaller: Path, feed: Feed) -> float | None:
-    """Do as `speed_in` on a target, which holds one file at a time."""
-    medians = []
-    try:
-        for path in (exact, smaller):
-            with active(target, path):
-                target.infer(feed)
-                medians.append(
-                    statistics.median(target.time_calls(feed, _TIMED_SECONDS, _FEWEST_CALLS))
-                )
-    except (CannotLoad, InferenceFailed):
-        return None
-    return medians[0] / medians[1]
+def _median_time(runtime: OnnxRuntime | TargetProcess, path: Path, feed: Feed) -> float:
+    with active(runtime, path):
+        runtime.infer(feed)
+        return statistics.median(runtime.time_calls(feed, _TIMED_SECONDS, _FEWEST_CALLS))
 
 
 def _in_turns(runtime: OnnxRuntime, paths: tuple[Path, Path], feed: Feed) -> float:
     """Time two files in turns, so that a busy moment does not fall on one of them."""
     with ExitStack() as stack:
-        sessions = [
-            stack.enter_context(active(replace(runtime, keeps_memory=True), p)) for p in paths
-        ]
+        sessions = [stack.enter_context(active(replace(runtime), p)) for p in paths]
         times: list[list[float]] = [[], []]
         for call in range(_MOST_CALLS):
             if call >= _FEWEST_CALLS and sum(map(sum, times)) > 2 * _TIMED_SECONDS:

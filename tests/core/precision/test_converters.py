@@ -10,7 +10,7 @@ from onnxruntime import quantization
 
 from helpers import operators, run_file
 from onnxport.graph import editing, store
-from onnxport.precision import fp16
+from onnxport.precision import fp16, trials
 from onnxport.precision.int8 import dynamic
 from onnxport.precision.int8.weighted import SEVEN_BITS, SIGNED, UNSIGNED
 from onnxport.precision.source import Source, counting_elements
@@ -143,6 +143,14 @@ def test_the_cost_of_a_run_is_the_elements_of_its_float_tensors():
     with counting_elements(source, OnnxRuntime(optimizes=False, is_isolated=False)) as cost_of:
         assert cost_of([ROWS]) == 3 * (16 + 64)
         assert cost_of([ROWS[:, :5]]) == np.inf
+
+
+def test_large_files_are_loaded_one_at_a_time_to_compare_their_speed(monkeypatch):
+    smaller = saved(in_int8(source_of(TWO_LAYERS, w=(32, 64), v=(64, 64))).convert(frozenset()))
+    monkeypatch.setattr(trials, "_LARGEST_TIMED_IN_TURNS_BYTES", 1000)
+    monkeypatch.setattr(trials, "_TIMED_SECONDS", 0)
+    monkeypatch.delattr(trials, "_in_turns")
+    assert trials.speed_of(OnnxRuntime(is_isolated=False), Path("float.onnx"), smaller, [ROWS]) > 0
 
 
 FP16 = {
