@@ -1,10 +1,13 @@
+import ctypes
 import gc
 import os
+import platform
 import textwrap
 from pathlib import Path
+from unittest.mock import patch
 
+import psutil
 import pytest
-import torch
 from hypothesis import settings
 
 from onnxport.optimizing.process import shared_process
@@ -24,6 +27,21 @@ QUICK = (
     *("probing/test_sizes.py", "probing/test_trace_analysis.py", "probing/test_value_ranges.py"),
 )
 
+BYTES_PER_WORKER = 3_500_000_000
+GROWTH_WORTH_COLLECTING_BYTES = 250_000_000
+SETTLED_BYTES = pytest.StashKey[int]()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Start a worker for each core, as far as the memory goes."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    memory = psutil.virtual_memory().total
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    return max(1, min(cores, memory // BYTES_PER_WORKER))
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -33,15 +51,37 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.quick)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Give memory back after a test, if the worker has grown since it last did.
+
+    Python's collector counts objects and not bytes, and after a fork it takes every object for old.
+    So models in reference cycles would pile up, and each fork would get slower with them.
+    """
+    process, stash = psutil.Process(), item.session.stash
+    settled = stash.setdefault(SETTLED_BYTES, process.memory_info().rss)
+    result = yield
+    if process.memory_info().rss > settled + GROWTH_WORTH_COLLECTING_BYTES:
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+        stash[SETTLED_BYTES] = process.memory_info().rss
+    return result
+
+
 @pytest.fixture(scope="session", autouse=True)
 def one_optimizer_process():
-    """Starting it for each export would take longer than most tests do."""
-    with shared_process():
+    """Share one among all exports, since starting it takes longer than most tests do."""
+    # A fork would keep a copy of the worker's memory for the rest of the session.
+    with shared_process() as process, patch.object(process, "_may_fork", lambda: False):
         yield
 
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
+    # Imported here, since the process that only hands out the tests has no use for it.
+    import torch
+
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
 
@@ -74,6 +114,8 @@ def cli(capfd):
 @pytest.fixture
 def net(write):
     """net.py with a small classifier, and its weights in best.pt."""
+    import torch
+
     from helpers import NET_SOURCE, Net
 
     write("net.py", NET_SOURCE)
