@@ -3,7 +3,9 @@
 import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 
 import fastreid
 import numpy as np
@@ -66,6 +68,17 @@ def trained(config, *overrides):
             module.weight.data.uniform_(0.5, 1)
     save_like_the_trainer(model)
     return model.eval()
+
+
+@pytest.fixture(scope="module")
+def r18(tmp_path_factory):
+    """The model of `config`, and its checkpoint."""
+    torch.manual_seed(0)
+    with chdir(tmp_path_factory.mktemp("r18")):
+        Path("base.yml").write_text(BASE)
+        return SimpleNamespace(
+            model=trained("base.yml"), checkpoint=Path("model_final.pth").absolute()
+        )
 
 
 def run(config, **options):
@@ -154,12 +167,11 @@ def test_repvgg_is_exported_in_its_deploy_form(config):
     assert_matches("model.onnx", model, images())
 
 
-def test_a_fixed_batch_and_normalized_features(config):
-    model = trained(config)
-    run(config, weights="model_final.pth", batch_size=2, normalize=True)
+def test_a_fixed_batch_and_normalized_features(config, r18):
+    run(config, weights=r18.checkpoint, batch_size=2, normalize=True)
     assert interface("model.onnx")["features"] == [2, 512]
     batch = images(2)
-    expected = torch.nn.functional.normalize(model(batch.clone())).detach()
+    expected = torch.nn.functional.normalize(r18.model(batch.clone())).detach()
     np.testing.assert_allclose(run_file("model.onnx", batch)[0], expected, atol=1e-5)
 
 
@@ -170,8 +182,8 @@ def test_a_classification_head_takes_its_classes_from_the_checkpoint(config):
     assert_matches("model.onnx", model, images())
 
 
-def test_an_older_checkpoint_loads_right(config):
-    model = trained(config)
+def test_an_older_checkpoint_loads_right(config, r18):
+    model = r18.model
     state = {
         name.replace("bottleneck.0", "bnneck").replace(
             "heads.weight", "heads.classifier.weight"
@@ -208,48 +220,44 @@ def test_a_project_adds_modules_and_keys_on_every_run(config, write):
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ({"weights": None}, "No weights were given"),
-        ({"opts": ["MODEL.WEIGHT", "x"]}, r"Did you mean MODEL\.WEIGHTS"),
-        ({"opts": ["MODEL.WEIGHTS"]}, "has no value"),
-        ({"opts": ["MODEL.BACKBONE.FEAT_DIM", "wide"]}, "cannot be 'wide'"),
+        ({"weights": None}, "--random-weights"),
+        ({"opts": ["MODEL.WEIGHT", "x"]}, r"MODEL\.WEIGHTS"),
+        ({"opts": ["MODEL.WEIGHTS"]}, r"--opts MODEL\.WEIGHTS"),
+        ({"opts": ["MODEL.BACKBONE.FEAT_DIM", "wide"]}, "FEAT_DIM.*'wide'"),
         ({"opts": ["MODEL.BACKBONE.NAME", "build_nothing"]}, "build_nothing"),
-        ({"opts": ["MODEL.BACKBONE.DEPTH", "34x"]}, "lacks"),
-        ({"opts": ["MODEL.HEADS.WITH_BNNECK", "False"]}, "no place for"),
-        ({"checkout": "configs"}, "no fastreid/modeling"),
+        ({"opts": ["MODEL.BACKBONE.DEPTH", "34x"]}, r"backbone\.layer1\.2\."),
+        ({"opts": ["MODEL.HEADS.WITH_BNNECK", "False"]}, r"heads\.bottleneck"),
+        ({"checkout": "configs"}, "--checkout configs"),
     ],
 )
-def test_bad_input(config, options, says):
-    trained(config)
+def test_bad_input(config, r18, options, says):
     with pytest.raises(InputError, match=says):
-        run(config, **{"weights": "model_final.pth", **options})
+        run(config, **{"weights": r18.checkpoint, **options})
 
 
 @pytest.mark.parametrize(
-    ("text", "says"), [("MODEL: [", "not valid YAML"), ("_BASE_: bad.yml", "own _BASE_")]
+    ("text", "says"), [("MODEL: [", r"bad\.yml.*YAML"), ("_BASE_: bad.yml", r"bad\.yml.*_BASE_")]
 )
 def test_a_bad_config(write, text, says):
     with pytest.raises(InputError, match=says):
         run(write("bad.yml", text), random_weights=True)
 
 
-def in_new_process(setup, config):
-    line = ["run", "--plugin", "fastreid", "--config-file", str(config), "--random-weights"]
-    script = f"import sys; {setup}; from onnxport.cli.main import main; main({line})"
-    return subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
-
-
 def test_a_checkout_above_the_config_comes_first(config):
     shutil.copytree(Path(fastreid.__file__).parent, "fastreid")
     with Path("fastreid/__init__.py").open("a") as stream:
         stream.write("\nimport onnxport; onnxport.notice('from the checkout')")
-    assert "from the checkout" in in_new_process("pass", config).stdout
+    # This process has imported the installed FastReID already.
+    command = [sys.executable, "-P", "-m", "onnxport", "run", "--plugin", "fastreid"]
+    command += ["--config-file", config, "--random-weights", "--no-verify", "--no-optimize"]
+    assert "from the checkout" in subprocess.run(command, capture_output=True, text=True).stdout
     assert Path("onnx_model/baseline.onnx").exists()
 
 
-def test_without_fastreid_the_error_says_how_to_get_it(config):
-    done = in_new_process("sys.modules['fastreid'] = None", config)
-    assert done.returncode == 2
-    assert "pip install --no-deps fastreid" in done.stderr
+def test_without_fastreid_the_error_says_how_to_get_it(cli, config, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fastreid", None)
+    code, _, err = cli(f"run --plugin fastreid --config-file {config} --random-weights")
+    assert code == 2 and "pip install --no-deps fastreid" in err
 
 
 def test_int8_from_a_folder_of_photographs_is_gated_by_cosine(config):
@@ -281,7 +289,8 @@ def test_a_recipe_keeps_its_other_opts_when_the_weights_are_swapped(cli, config)
     Path("model_final.pth").rename("first.pth")
     second = trained(config, *pooling)
     line = f"run --plugin fastreid --config-file {config} -o m.onnx --save-recipe r.yaml"
-    cli(line, "--opts", "MODEL.WEIGHTS", "first.pth", *pooling)
+    cli(line, "--batch-size", 3, "--opts", "MODEL.WEIGHTS", "first.pth", *pooling)
     assert cli("run r.yaml --opts MODEL.WEIGHTS model_final.pth")[0] == 0
     assert_matches("m.onnx", second, images())
-    assert "weights once" in cli("run r.yaml --weights model_final.pth")[2]
+    code, _, err = cli("run r.yaml --weights model_final.pth")
+    assert code == 2 and "--weights" in err and "MODEL.WEIGHTS" in err

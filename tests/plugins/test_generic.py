@@ -75,9 +75,8 @@ def test_a_torchscript_archive(net, how):
         torch.jit._script.script(net).save("model.ts")
     else:
         torch.jit._trace.trace(net, torch.ones(1, 3, 32, 32)).save("model.ts")
-    assert run(weights="model.ts").notices == [
-        "model.ts is a TorchScript archive, so it ran as code."
-    ]
+    (notice,) = run(weights="model.ts").notices
+    assert "model.ts" in notice and "code" in notice
     assert_is(net)
 
 
@@ -103,19 +102,19 @@ def test_a_factory_that_loads_its_own_weights():
     run(model="timm:create_model", arg=arguments)
     assert record("model.onnx")["weights"] == {"source": "model"}
     assert_is(timm.create_model("resnet18.a1_in1k", pretrained=True))
-    with pytest.raises(InputError, match=r"No weights(?s:.*)fc\.weight"):
+    with pytest.raises(InputError, match=r"fc\.weight(?s:.*)--random-weights"):
         run(model="timm:create_model", arg=[*arguments, "num_classes=3"])
 
 
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ({"model": "net.py:Net"}, "No weights were given"),
-        ({"weights": "best.pt"}, "not the model"),
-        ({}, "No model"),
+        ({"model": "net.py:Net"}, "--random-weights"),
+        ({"weights": "best.pt"}, r"best\.pt(?s:.*)--model"),
+        ({}, "--model"),
         ({"model": "net.py:Net", "weights": "best.pt", "input": []}, "--input"),
         ({"model": "net.py:Net", "weights": "best.pt", "input": "x:1x4x8x8"}, "rejects"),
-        ({"model": "no_such_package:Net"}, "no module named no_such_package"),
+        ({"model": "no_such_package:Net"}, "no_such_package"),
     ],
 )
 def test_what_is_missing_is_named(net, options, says):

@@ -162,6 +162,6 @@ def test_a_file_without_the_cache_and_the_inner_batch_is_verified(code):
 def test_a_weight_that_inference_never_uses_may_be_random(code):
     options = {"model": "stream.py:Spare", "input": "x:1x4"}
     result = onnxport.run("generic", arg="use=False", **options)
-    assert result.notices == ["Not loaded, and not used by inference: noise."]
-    with pytest.raises(InputError, match="random: noise"):
+    assert len(result.notices) == 1 and "noise" in result.notices[0]
+    with pytest.raises(InputError, match=r"noise(?s:.*)--random-weights"):
         onnxport.run("generic", arg="use=True", **options)

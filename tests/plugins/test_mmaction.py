@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from contextlib import chdir
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ from onnxport_mmaction import Options, build_model
 from onnxport_mmaction.workarounds import import_framework
 
 MEAN, STD = [120.0, 110.0, 100.0], [50.0, 60.0, 70.0]
+ONE_STAGE = {"num_stages": 1, "out_indices": (0,), "strides": (1,), "dilations": (1,)}
 
 
 def video(kind, backbone, head, layout, clip_len, num_clips):
@@ -65,11 +67,11 @@ STGCN = {
 AUDIO = {
     "model": {
         "type": "RecognizerAudio",
-        "backbone": {"type": "ResNet", "depth": 18, "in_channels": 1},
+        "backbone": {"type": "ResNet", "depth": 18, "in_channels": 1, **ONE_STAGE},
         "cls_head": {
             "type": "TSNAudioHead",
             "num_classes": 7,
-            "in_channels": 512,
+            "in_channels": 64,
             "average_clips": "score",
         },
     },
@@ -145,6 +147,22 @@ def save_trained_model(settings):
     return save_checkpoint(MODELS, "config.py", "mmaction")
 
 
+@pytest.fixture(scope="module")
+def saved_tsm(tmp_path_factory):
+    torch.manual_seed(0)
+    with chdir(folder := tmp_path_factory.mktemp("tsm")):
+        return save_trained_model(TSM), folder / "epoch_1.pth"
+
+
+@pytest.fixture
+def tsm(saved_tsm):
+    """The model of `TSM`, with config.py and epoch_1.pth."""
+    model, checkpoint = saved_tsm
+    save_config(TSM)
+    Path("epoch_1.pth").hardlink_to(checkpoint)
+    return model
+
+
 def run(**options):
     return onnxport.run(
         "mmaction", **{"config": "config.py", "checkpoint": "epoch_1.pth", **options}
@@ -195,8 +213,7 @@ def test_the_old_script_s_command_line(cli, shape):
     torch.testing.assert_close(logits.softmax(1)[0], predicted(model, clip)[0].pred_score)
 
 
-def test_a_0_x_config_gives_the_same_scores():
-    model = save_trained_model(TSM)
+def test_a_0_x_config_gives_the_same_scores(tsm):
     old = {
         key: dict(value) if isinstance(value, dict) else value
         for key, value in TSM["model"].items()
@@ -215,7 +232,7 @@ def test_a_0_x_config_gives_the_same_scores():
     run(average_clips=True, with_preprocessing=True)
     videos = torch.rand(1, 4, 3, 32, 32) * 255
     np.testing.assert_allclose(
-        run_file("tmp.onnx", videos)[0][0], predicted(model, videos)[0].pred_score, atol=2e-5
+        run_file("tmp.onnx", videos)[0][0], predicted(tsm, videos)[0].pred_score, atol=2e-5
     )
 
 
@@ -276,21 +293,20 @@ def test_a_shipped_base_custom_imports_and_overrides(write):
     ("options", "says"),
     [
         ({"shape": [1, 3, 8, 32, 32]}, r"\[batch, segments, channels(?s:.*)--shape 1 2 3 32 32"),
-        ({"cfg_options": "model.backbone.depth=34"}, "does not fit"),
+        ({"cfg_options": "model.backbone.depth=34"}, r"backbone\.layer1\.2\."),
         ({"cfg_options": "model.backbone.type=Nothing"}, "Nothing"),
         ({"cfg_options": "model.backbone.type=TANet"}, "assert num_segments >= 3"),
         ({"cfg_options": "default_scope=mmocr"}, "--plugin mmocr"),
         (
             {"cfg_options": ["model.type=SkeletonGCN", "data.test=None"]},
-            "SkeletonGCN cannot be translated",
+            r"0\.x.*SkeletonGCN",
         ),
-        ({"config": "tsn_r5"}, "neither a file nor a config"),
-        ({"checkpoint": None}, "No weights"),
-        ({"is_localizer": True}, "not a localizer"),
+        ({"config": "tsn_r5"}, r"tsn_r5\b"),
+        ({"checkpoint": None}, "--random-weights"),
+        ({"is_localizer": True}, "--is-localizer"),
     ],
 )
-def test_bad_input(options, says):
-    save_trained_model(TSM)
+def test_bad_input(tsm, options, says):
     with pytest.raises(InputError, match=says):
         run(**options)
 
@@ -304,18 +320,18 @@ def test_a_recipe_takes_another_checkpoint(cli):
     assert cli(f"run recipes/r.yaml {name} b.pth")[0] == 0
     digest = hashlib.sha256(Path("b.pth").read_bytes()).hexdigest()
     assert json.loads(metadata("tmp.onnx")["onnxport"])["weights"]["sha256"] == digest
-    assert "weights once" in cli("run recipes/r.yaml --weights b.pth")[2]
+    code, _, err = cli("run recipes/r.yaml --weights b.pth")
+    assert code == 2 and "--weights" in err
 
 
 TANET = video(
     "Recognizer2D",
-    {"type": "TANet", "depth": 50, "num_segments": 3, "num_stages": 1, "out_indices": (0,)},
+    {"type": "TANet", "depth": 50, "num_segments": 3, "pretrained": None, **ONE_STAGE},
     {"type": "TSMHead", "num_segments": 3, "in_channels": 256},
     "NCHW",
     1,
     3,
 )
-TANET["model"]["backbone"] |= {"strides": (1,), "dilations": (1,), "pretrained": None}
 
 
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])

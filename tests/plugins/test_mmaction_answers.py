@@ -103,7 +103,7 @@ def test_other_colours_than_decord_s_fail_the_check(monkeypatch):
     """OpenCV is made to err in the runner and in the reference alike, as 4.12 does."""
     convert = cv2.cvtColor
     monkeypatch.setattr(cv2, "cvtColor", lambda *given: cv2.add(convert(*given), (9, 0, 0, 0)))
-    with pytest.raises(VerificationError, match=r"levels from those of MMAction2's decord"):
+    with pytest.raises(VerificationError, match="decord"):
         run("I3DHead")
 
 

@@ -216,8 +216,11 @@ def test_the_old_script_s_command_line(cli, generation):
 @pytest.mark.parametrize(
     ("damage", "says"),
     [
-        (lambda: Path("prep/mask/receipt.npy").unlink(), r"lacks prep/mask/receipt\.npy"),
-        (lambda: np.save("prep/texts/receipt.npy", np.ones((3, 3), np.int32)), "do not match"),
+        (lambda: Path("prep/mask/receipt.npy").unlink(), r"prep/mask/receipt\.npy"),
+        (
+            lambda: np.save("prep/texts/receipt.npy", np.ones((3, 3), np.int32)),
+            r"receipt.*\b3, 3\b",
+        ),
         (
             lambda: np.save("prep/mask/receipt.npy", np.ones((4, 40, 256), np.float32)),
             "last character",
@@ -234,12 +237,12 @@ def test_a_damaged_prep_dir(damage, says):
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ({"config": "crnn_mini-vgg_5e_mj"}, "does not fit"),
-        ({"config": "crnn_mini_vgg_5e_mj"}, "Did you mean crnn_mini-vgg_5e_mj"),
+        ({"config": "crnn_mini-vgg_5e_mj"}, r"kie_head\."),
+        ({"config": "crnn_mini_vgg_5e_mj"}, "crnn_mini-vgg_5e_mj"),
         ({"cfg_options": "default_scope=mmaction"}, "--plugin mmaction"),
         (
             {"cfg_options": ["model.type=SARNet", "model.label_convertor=1"]},
-            "SARNet cannot be translated",
+            r"0\.x.*SARNet",
         ),
     ],
 )

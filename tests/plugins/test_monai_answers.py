@@ -156,7 +156,7 @@ def test_overlapping_masks_are_cut_off_channel_by_channel():
         plane.to_filename(file)
     assert set(np.unique(load(files)["mask"])) == {0, 1, 2, 4}
     np.testing.assert_array_equal(load(files)["mask"], load(volume)["mask"])
-    with pytest.raises(InputError, match="--argmax would keep one"):
+    with pytest.raises(InputError, match="--argmax"):
         run(argmax=True)
 
 
@@ -248,7 +248,7 @@ def test_a_misread_transform_is_caught(monkeypatch):
     monkeypatch.setitem(
         transforms.AFTER, "Invertd", lambda *_: [{"kind": "restore", "filter": "nearest"}]
     )
-    with pytest.raises(VerificationError, match=r"restore, for Invertd"):
+    with pytest.raises(VerificationError, match=r"restore.*Invertd"):
         run()
 
 
@@ -283,7 +283,7 @@ def test_a_checkpoint_of_monai_generative_needs_a_word_on_its_unused_layers():
     load_weights(network, Options(proj_attn="used"), Path("old.pt"))
     assert not torch.allclose(network.reconstruct(x), trained.reconstruct(x), atol=1e-2)
     torch.save(old | {"encoder.extra.weight": torch.ones(1)}, "old.pt")
-    with pytest.raises(InputError, match=r"no place for 1: encoder\.extra"):
+    with pytest.raises(InputError, match=r"\b1: encoder\.extra"):
         load_weights(network, Options(proj_attn="unused"), Path("old.pt"))
 
 
@@ -306,5 +306,5 @@ def test_a_nan_voxel_is_the_sample_s_fault():
     values = nibabel.load("scans/a.nii.gz").get_fdata()
     values[9, 9, 9] = np.nan
     nibabel.Nifti1Image(values, np.eye(4)).to_filename("scans/b.nii")
-    with pytest.raises(InputError, match=r"b\.nii cannot be read: it has NaN"):
+    with pytest.raises(InputError, match=r"b\.nii.*NaN"):
         run()

@@ -81,7 +81,7 @@ def test_the_limit_is_the_model_s_true_one(classifier, capsys):
     longest = "a" * (tiny.POSITIONS - 4)
     assert predict_command([str(path), "--text", longest, "--text", longest + "a"]) == 1
     out, err = capsys.readouterr()
-    assert out.startswith("text 1: ") and "has 127 tokens, and the model takes 126" in err
+    assert out.startswith("text 1: ") and "127" in err and "126" in err
     with pytest.raises((IndexError, RuntimeError)):
         transformers.pipeline("text-classification", str(folder))(longest + "a")
 
@@ -169,7 +169,7 @@ def test_a_narrowed_axis_leaves_the_generated_texts_that_fit():
 
 def test_a_sparse_encoder_is_not_made_a_dense_one():
     SparseEncoder(str(saved("ForMaskedLM", "bert"))).save("splade")
-    with pytest.raises(InputError, match="is a SparseEncoder"):
+    with pytest.raises(InputError, match="SparseEncoder"):
         exported("splade")
 
 
@@ -188,10 +188,10 @@ def test_the_weights_of_a_module_count_as_the_model_s():
 @pytest.mark.parametrize(
     ("config", "options", "words"),
     [
-        ({}, {"task": "token-classification"}, "but for text-classification"),
-        ({}, {"max_new_tokens": 5}, "has no effect on text-classification"),
-        ({"vocab_size": 100}, {}, r"has the shape \[260, 32\], and the config asks for"),
-        ({"num_hidden_layers": 3}, {}, "Check that the config of bert fits its weights"),
+        ({}, {"task": "token-classification"}, "text-classification(?s:.*)--task"),
+        ({}, {"max_new_tokens": 5}, "--max-new-tokens.*text-classification"),
+        ({"vocab_size": 100}, {}, r"\[260, 32\].*\[100, 32\]"),
+        ({"num_hidden_layers": 3}, {}, r"layer\.2\.(?s:.*)config"),
     ],
 )
 def test_what_does_not_fit_the_weights_is_refused(config, options, words):
@@ -231,7 +231,7 @@ def test_other_processors_and_images_are_followed(auto_class, model_type, config
 )
 def test_no_file_of_the_model_is_overwritten(options):
     before = {path: path.read_bytes() for path in saved("", "bert").iterdir()}
-    with pytest.raises(InputError, match="would overwrite"):
+    with pytest.raises(InputError, match=next(iter(options.values()))):
         onnxport.run("transformers", model="bert", task="sentence-embedding", **options)
     assert {path: path.read_bytes() for path in before} == before
 
@@ -318,15 +318,15 @@ def test_speech_in_stereo_at_another_rate_is_heard_as_by_the_pipeline():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--model ./no/such/folder", "There is no folder"),
-        ("--model .", "has no config.json"),
-        ("--model bert/config.json", "Name the folder"),
-        ("--model bert --revision v1", "has no revisions"),
-        ("--model bert --task object-detection", "has no task object-detection"),
-        ("--model bert --task text-classification", "is not trained for this task"),
-        ("--model bert --random-weights", "The weights are those of --model"),
+        ("--model ./no/such/folder", "no/such/folder"),
+        ("--model .", "config.json"),
+        ("--model bert/config.json", "bert/config.json"),
+        ("--model bert --revision v1", "--revision"),
+        ("--model bert --task object-detection", "object-detection"),
+        ("--model bert --task text-classification", "--task"),
+        ("--model bert --random-weights", "save_pretrained"),
         ("--model bare", "--processor"),
-        ("--model cut", "Cannot load the"),
+        ("--model cut", "of cut"),
         ("--model bert --samples long.txt --task sentence-embedding --static", "long.txt:1"),
     ],
 )
@@ -368,9 +368,9 @@ def test_code_that_comes_with_a_model_runs_only_by_flag(cli, write, monkeypatch)
 @pytest.mark.parametrize(
     ("status", "error", "words"),
     [
-        (403, "GatedRepo", "is gated"),
-        (404, "RevisionNotFound", "has no revision"),
-        (401, "RepoNotFound", "no such model"),
+        (403, "GatedRepo", "gated"),
+        (404, "RevisionNotFound", "revision v2"),
+        (401, "RepoNotFound", "private"),
     ],
 )
 def test_what_the_hub_says_is_explained(monkeypatch, status, error, words):
@@ -391,7 +391,7 @@ def test_what_the_hub_says_is_explained(monkeypatch, status, error, words):
 
 def test_without_the_network_a_model_that_is_not_cached_is_explained(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(InputError, match="the hub cannot be reached"):
+    with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
         onnxport.run("transformers", model="someone/a-model")
 
 

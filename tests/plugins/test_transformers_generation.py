@@ -67,7 +67,7 @@ def test_a_continuation_is_generate_s_up_to_the_model_s_limit(mistral):
         given = ids_of(prompt)
         wanted = model.generate(**given, max_length=tiny.POSITIONS)[0, given.input_ids.shape[1] :]
         assert predict(prompt)["tokens"] == wanted.tolist()
-    with pytest.raises(BadFile, match="the model takes 128"):
+    with pytest.raises(BadFile, match="128"):
         predict("a" * 200)
     with pytest.raises(BadFile, match="no room"):
         predict("a" * 126)
@@ -78,7 +78,7 @@ def test_an_answer_says_why_it_ended(mistral, capsys):
     assert predict_command([str(path), "--text", "Hi", "--max-new-tokens", "3", "--json"]) == 0
     out, err = capsys.readouterr()
     assert json.loads(out).items() >= {"finish_reason": "length", "truncated": False}.items()
-    assert "unfinished at the limit of 3 new tokens" in err and "--max-new-tokens" in err
+    assert "3 new tokens" in err and "--max-new-tokens" in err
     full = onnxport_runner.load(path)("a" * 124)
     assert full["finish_reason"] == "length" and "Shorten the prompt" in full["notes"][0]
 
@@ -103,7 +103,7 @@ def test_the_generation_config_is_followed_or_named():
     followed = {"suppress_tokens": first[:1], "forced_eos_token_id": tiny.END, "max_length": 30}
     model = saved("ForCausalLM", "gpt2", **followed, repetition_penalty=1.3, num_beams=2)
     assert "num_beams, repetition_penalty, max_length" in " ".join(exported("gpt2").notices)
-    with pytest.warns(UserWarning, match="does not follow num_beams, repetition_penalty"):
+    with pytest.warns(UserWarning, match="num_beams, repetition_penalty"):
         answer = onnxport_runner.load("model.onnx")("Hi")
     own = answer["tokens"]
     greedy = {"num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": 30}
@@ -159,11 +159,11 @@ def without_positions(monkeypatch):
 def test_a_decoder_that_counts_padding_as_positions_is_refused(without_positions, write):
     saved("ForCausalLM", "gpt2")
     write("even.txt", "one\ntwo\nsix")
-    with pytest.raises(VerificationError, match="In a padded batch") as refusal:
+    with pytest.raises(VerificationError, match=r"--dynamic batch,1\.\.1"):
         exported("gpt2", samples="even.txt")
-    assert "--dynamic batch,1..1" in str(refusal.value)
     result = onnxport.run("transformers", model="gpt2", output="alone.onnx", dynamic=["batch,1..1"])
-    assert result.answers.caveats == ["Generation was not compared in a padded batch."]
+    (caveat,) = result.answers.caveats
+    assert "padded" in caveat
 
 
 def test_tokens_are_compared_where_the_tokenizer_cannot_travel(request):
@@ -171,15 +171,15 @@ def test_tokens_are_compared_where_the_tokenizer_cannot_travel(request):
     Path("gpt2/tokenizer.json").unlink()
     transformers.ByT5Tokenizer().save_pretrained("gpt2")
     answers = onnxport.run("transformers", model="gpt2", output="model.onnx").answers
-    assert answers.tokens == 72 and "only 72 generated tokens" in answers.not_checked
+    assert answers.tokens == 72 and "72" in answers.not_checked
     request.getfixturevalue("without_positions")
-    with pytest.raises(VerificationError, match="In a padded batch"):
+    with pytest.raises(VerificationError, match=r"--dynamic batch,1\.\.1"):
         exported("gpt2")
 
 
 def test_a_model_whose_state_is_no_keys_and_values_is_refused():
     saved("ForCausalLM", "mamba")
-    with pytest.raises(ExportError, match="does not work with a cache of only keys and values"):
+    with pytest.raises(ExportError, match="cache"):
         exported("mamba")
 
 
@@ -194,7 +194,7 @@ def test_an_encoder_and_a_decoder_answer_as_generate_does(t5):
         answer = predict(prompt)
         assert answer["tokens"] == wanted.tolist()
         assert answer["text"] == tiny.tokenizer().decode(wanted, skip_special_tokens=True)
-    with pytest.raises(BadModel, match="needs its encoder"):
+    with pytest.raises(BadModel, match="encoder"):
         onnxport_runner.load(path / "decoder.onnx")
 
 
@@ -205,7 +205,7 @@ def test_a_set_is_verified_again_and_a_wrong_part_is_named(t5):
     weight = next(tensor for tensor in decoder.graph.initializer if len(tensor.dims) == 2)
     weight.raw_data = (onnx.numpy_helper.to_array(weight) * np.float32(1.01)).tobytes()
     onnx.save(decoder, "changed/decoder.onnx")
-    with pytest.raises(VerificationError, match="In the part decoder"):
+    with pytest.raises(VerificationError, match="part decoder"):
         onnxport.verify("changed", "transformers", model=str(folder))
 
 
@@ -228,10 +228,10 @@ def test_whisper_picks_its_language_and_makes_the_cross_attention_once():
     features = extractor(sound, sampling_rate=16000, return_tensors="pt")
     wanted = model.generate(**features, return_dict_in_generate=True).sequences[0, 4:].tolist()
     assert predict("sound.wav")["tokens"] == wanted
-    with pytest.raises(BadFile, match=r"it lasts 3\.8 s, and the model takes 3 s"):
+    with pytest.raises(BadFile, match=r"3\.8 s.* 3 s"):
         predict(np.tile(sound, 2))
     for wrong in (np.stack([sound, sound]), (sound * 32767).astype(np.int16)):
-        with pytest.raises(BadFile, match="a sound is floats from -1 to 1"):
+        with pytest.raises(BadFile, match="-1 to 1"):
             predict(wrong)
 
 

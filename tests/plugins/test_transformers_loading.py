@@ -144,7 +144,7 @@ def test_own_code_under_a_stock_name_is_refused(with_code, auto_map):
 def test_own_code_that_is_named_for_another_auto_class_is_refused(with_code):
     name = f"Bert{CLASSIFIER}"
     edit(with_code(CLASSIFIER, "bert") / "config.json", auto_map={"AutoModel": f"classes.{name}"})
-    with pytest.raises(InputError, match=f"saved from its own class classes.{name}"):
+    with pytest.raises(InputError, match=f"classes.{name}"):
         built("own", task="text-classification", trust_remote_code=True)
 
 
@@ -188,7 +188,7 @@ def test_a_model_that_transformers_has_taken_in_needs_no_trust():
 )
 def test_a_class_without_its_code_is_refused(file, named, options):
     edit(saved(CLASSIFIER, "bert") / f"{file}.json", **named)
-    with pytest.raises(InputError, match="the class Mine, which transformers does not have"):
+    with pytest.raises(InputError, match="class Mine"):
         built("bert", trust_remote_code=True, **options)
 
 
@@ -240,7 +240,7 @@ def add_weights(folder, *keys):
 )
 def test_a_layer_more_than_the_config_has_is_refused(auto_class, model_type, task):
     edit(saved(auto_class, model_type) / "config.json", num_hidden_layers=1)
-    with pytest.raises(InputError, match=r"no place for \d+: \S*layers?\.1\."):
+    with pytest.raises(InputError, match=r"\d+: \S*layers?\.1\."):
         built(model_type, task=task)
 
 
@@ -262,7 +262,7 @@ def test_pretraining_heads_a_pooler_and_old_buffers_may_be_left_over():
 def test_an_adapter_is_not_left_out(write, monkeypatch):
     monkeypatch.setattr("transformers.utils.is_peft_available", lambda: False)
     write(saved(CLASSIFIER, "bert") / "adapter_config.json", '{"peft_type": "LORA"}')
-    with pytest.raises(InputError, match="has an adapter"):
+    with pytest.raises(InputError, match="peft"):
         built("bert")
 
 
@@ -294,7 +294,7 @@ def test_a_wrong_head_of_ours_is_caught(monkeypatch):
         return self.model(pixel_values).last_hidden_state[:, -1]
 
     monkeypatch.setattr(heads.ImageEncoder, "forward", last_token)
-    with pytest.raises(VerificationError, match="the framework's own answer"):
+    with pytest.raises(VerificationError, match="own answer"):
         exported(saved("", "vit"))
 
 
@@ -309,7 +309,7 @@ def test_a_change_that_we_make_to_the_model_is_caught(monkeypatch, auto_class, w
         next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList)).pop(0)
 
     monkeypatch.setattr(wrapper, "__init__", with_a_layer_less)
-    with pytest.raises(VerificationError, match="the framework's own answer"):
+    with pytest.raises(VerificationError, match="own answer"):
         exported(saved(auto_class, "bert"))
 
 

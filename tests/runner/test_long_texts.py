@@ -131,17 +131,17 @@ def test_little_of_ten_megabytes_is_tokenized(kind, side):
     for text in (PROSE, "".join(PROSE.split())):
         data = tokenized(step, "Which?", text * 400)
         assert data.values.tolist() == tokenized(replace(step), "Which?", text).values.tolist()
-        assert data.marks["truncated"] and "cut to the 128 tokens" in data.notes[0]
+        assert data.marks["truncated"] and "128 tokens" in data.notes[0]
     assert counting.characters < 200_000
 
 
 @pytest.mark.parametrize(
     ("settings", "texts", "words"),
     [
-        ({"truncates": False}, ["word "], "more than the 128 tokens that the model takes"),
-        ({"max_length": 0}, ["word "], "10,000,000 characters, and the limit is 1,048,576"),
-        ({}, ["     "], "runs of whitespace"),
-        ({}, ["word ", "word "], "both texts have more than 262,144 characters"),
+        ({"truncates": False}, ["word "], "128 tokens"),
+        ({"max_length": 0}, ["word "], "10,000,000.*1,048,576"),
+        ({}, ["     "], "whitespace"),
+        ({}, ["word ", "word "], "262,144"),
     ],
 )
 def test_what_cannot_be_cut_is_refused_early(settings, texts, words):

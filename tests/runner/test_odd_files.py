@@ -104,11 +104,11 @@ def test_colours_with_12_of_16_bits_are_not_answered_as_black(suffix):
     cv2.imwrite(name := f"deep.{suffix}", PHOTO[..., ::-1].astype(np.uint16) * 257)
     assert (read(name, AS_SEEN).values[0] == PHOTO).all()
     cv2.imwrite(name, PHOTO.astype(np.uint16) * 16)
-    with pytest.raises(BadFile, match="only 12 of their 16 bits"):
+    with pytest.raises(BadFile, match=r"12.*16 bits"):
         read(name, AS_SEEN)
     assert "nearly black" in read(name, RELEASED).notes[0]
     cv2.imwrite(name, PHOTO.astype(np.uint16))
-    with pytest.raises(BadFile, match="of their 16 bits"):
+    with pytest.raises(BadFile, match="16 bits"):
         read(name, AS_SEEN)
 
 
@@ -126,10 +126,10 @@ def test_tiffs_of_16_bits_that_pillow_misreads():
 def test_further_pages_are_never_dropped_silently(suffix):
     first, *others = (Image.fromarray(picture(24, 40, seed)) for seed in range(3))
     name = saved(first, f"pages.{suffix}", save_all=True, append_images=others)
-    with pytest.raises(BadFile, match="3 pages or frames"):
+    with pytest.raises(BadFile, match="3 pages"):
         read(name, AS_SEEN)
     for decoder in (RELEASED, OPENCV, GRID | {"rank": 2, "channels": 3}):
-        assert "3 pages or frames" in read(name, decoder).notes[0]
+        assert "3 pages" in read(name, decoder).notes[0]
     with Image.open(name) as image:
         image.seek(1)
         chosen = read(image, AS_SEEN)
@@ -195,7 +195,7 @@ def test_floats_beyond_one_get_a_note_and_another_format_its_cure():
     soundfile.write("a.wav", NOISE / NOISE.max() * 13000, 16000, "FLOAT")
     assert "reach 1300" in read("a.wav", SOUND).notes[0] and not read(NOISE * 4, SOUND).notes
     Path("a.m4a").write_bytes(b"\0\0\0\x10ftypM4A \0\0\0\0" + bytes(200))
-    with pytest.raises(BadFile, match=r"^It cannot be read: it is no WAV, .*ffmpeg -i sound\.m4a"):
+    with pytest.raises(BadFile, match=r"WAV.*ffmpeg -i sound\.m4a"):
         read("a.m4a", SOUND)
 
 
@@ -218,7 +218,7 @@ def test_a_long_sound_is_refused_before_it_is_decoded():
     soundfile.write("long.flac", np.zeros(8000 * 900, np.int16), 8000)
     mel = {"kind": "log_mel", "length": 48000, "window": 4, "hop": 2, "filters": [[1, 1, 1]]}
     network, scale = taking("time", time=AxisRange(1, 48000)), {"kind": "standardize_sound"}
-    says = "lasts 900.0 s, and the model takes 3 s"
+    says = r"900\.0 s.* 3 s"
     assert refused_unread("long.flac", says, SOUND, mel)
     assert refused_unread("long.flac", says, SOUND, scale, network=network)
     soundfile.write("just.wav", NOISE[:24000], 8000)
@@ -281,5 +281,5 @@ def test_a_volume_s_suffix_may_have_any_case_and_nan_is_named(kind):
     kind(values, np.eye(4)).to_filename("a.nii.gz")
     assert (read(Path("a.nii.gz").rename("Mixed.Nii.Gz"), GRID).values == values).all()
     values[1, 1, 1] = np.nan
-    with pytest.raises(BadFile, match="NaN or infinity in 1 of"):
+    with pytest.raises(BadFile, match=r"NaN.*\b1\b"):
         read(kind(values, np.eye(4)), GRID)

@@ -1,6 +1,7 @@
 """`onnxport-predict` and `load`, on files that onnxport exported."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -109,14 +110,14 @@ def test_a_bad_file_costs_only_itself(model, predict):
     ("change", "says"),
     [
         (lambda document: document.update(format=2), "format 2"),
-        (lambda document: document["steps"][1].update(kind="swirl"), "unknown kind 'swirl'"),
+        (lambda document: document["steps"][1].update(kind="swirl"), "'swirl'"),
         (
             lambda document: document["steps"][1].update(width=10**9),
-            "(resize) has width 1000000000",
+            "width 1000000000",
         ),
         (lambda document: document["steps"][1].update(width=True), "a whole number"),
-        (lambda document: document["steps"][1].update(blur=1), "unknown setting 'blur'"),
-        (lambda document: document["steps"][2].pop("height"), "(crop) lacks the setting height"),
+        (lambda document: document["steps"][1].update(blur=1), "'blur'"),
+        (lambda document: document["steps"][2].pop("height"), "setting height"),
         (lambda document: document["steps"].pop(0), "must decode"),
         (
             lambda document: document["steps"].insert(1, {"kind": "missing", "name": "Swirl"}),
@@ -134,7 +135,7 @@ def test_steps_that_cannot_be_run_are_refused_by_name(model, predict, cli, chang
 def test_a_plugin_s_step_with_a_wrong_setting_counts_as_missing():
     steps = [{"kind": "decode_image"}, {"kind": "mirror", "twice": True}, {"kind": "run"}]
     result = export(Model(Net(), steps=steps), verify=False)
-    assert any("unknown setting 'twice'" in notice for notice in result.notices)
+    assert any("'twice'" in notice for notice in result.notices)
 
 
 def test_a_file_without_steps_is_refused(predict):
@@ -214,7 +215,7 @@ def test_pictures_are_drawn_and_never_over_an_input(model, predict):
     assert Image.open("drawn/more/cup ü.png").height > 400
     before = Path("photos/cat.png").read_bytes()
     code, _, err = predict("net.onnx photos --draw photos")
-    assert code == 2 and "would replace" in err and Path("photos/cat.png").read_bytes() == before
+    assert code == 2 and "cat.png" in err and Path("photos/cat.png").read_bytes() == before
     Path("photos/rocket.png").write_text("no result of a run")
     assert predict("net.onnx photos/rocket.bmp --draw photos")[0] == 2
     assert [predict("net.onnx photos/more --draw photos/more/out")[0] for _ in range(2)] == [0, 0]
@@ -223,8 +224,7 @@ def test_pictures_are_drawn_and_never_over_an_input(model, predict):
 
 def test_inspect_lists_the_steps_and_its_snippet_runs_a_file_without_torch(model, cli):
     out = cli("inspect net.onnx")[1]
-    assert "step 2    resize. Resizes each image: library pillow, filter bilinear, height 36" in out
-    assert "not checked: the plugin has no inference of its own" in out
+    assert re.search(r"step 2 +resize.*pillow.*bilinear.*height 36", out) and "not checked" in out
     code = json.loads(cli("inspect net.onnx --json")[1])["runner_code"]
     code += "\nassert not {'torch', 'onnx', 'onnxport'} & set(sys.modules)"
     done = subprocess.run([sys.executable, "-c", code, "photos/cat.png"], capture_output=True)

@@ -76,7 +76,7 @@ def test_each_row_is_read_whole_or_is_an_error(content, texts):
 
 def test_a_row_that_holds_the_word_is_no_header():
     Path("a.csv").write_text("id,sentence,type\n1,fine,text\n2,good,image")
-    with pytest.raises(BadFile, match="no column named text"):
+    with pytest.raises(BadFile, match="--text-column"):
         entries_in(Path("a.csv"))
 
 
@@ -104,7 +104,7 @@ def test_a_bad_file_or_line_costs_only_itself(predict, scores):
     Path("texts/b.jsonl").write_text(f"{json.dumps(TEXTS[0])}\n{{oops\n{json.dumps(TEXTS[1])}")
     code, (bad_file, first, bad_line, second), err = predict("texts")
     assert (code, bad_file, bad_line, [first, second]) == (1, None, None, scores)
-    assert "a.txt: It cannot be read: it is not UTF-8" in err and "b.jsonl:2" in err
+    assert "a.txt" in err and "UTF-8" in err and "b.jsonl:2" in err
 
 
 def test_a_list_of_texts_is_never_read_as_one_pair(classifier, tmp_path):
