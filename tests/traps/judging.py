@@ -46,8 +46,6 @@ def recorded_verdict(trap):
 
 def assert_as_recorded(trap, outcome):
     """Assert that a result or an error is the one in the trap's row."""
-    if not hasattr(torch._C, "_create_graph_by_tracing"):
-        return
     recorded = recorded_verdict(trap)
     # An older dynamo captures and translates less, so it may refuse more, or in another way.
     if IS_OLDER_TORCH and recorded.exporter != "torchscript":
