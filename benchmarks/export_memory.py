@@ -6,7 +6,7 @@ counts for as much of it as was read.
 By default it measures widened ResNets above the imports, beside the old recipe. With --run it
 measures any export of one file as a whole, and shows at which step the memory is held:
 
-    python benchmarks/export_memory.py --run --plugin transformers \\
+    python benchmarks/export_memory.py --weights-mb 328 --run --plugin transformers \\
         --model distilbert/distilgpt2 --precision int8
 """
 
@@ -54,7 +54,7 @@ def peak(arguments: list[str], folder: str) -> tuple[int, float]:
     return max(map(sum, peaks.values())), time.perf_counter() - started
 
 
-def show_steps(options: list[str]) -> None:
+def show_steps(options: list[str], weights_mb: float | None) -> None:
     """Print the peak of each step of `onnxport run`. One that misses its gate counts too."""
     with tempfile.TemporaryDirectory() as folder:
         log, report = Path(folder, "log"), Path(folder, "report.json")
@@ -64,6 +64,7 @@ def show_steps(options: list[str]) -> None:
         size = (result.get("approximation") or {}).get("float32_bytes") or result.get("size_bytes")
         if not size:
             sys.exit(f"{options} failed:\n{log.read_text()[-2000:]}")
+    size = weights_mb * 1e6 if weights_mb else size
     print("| Step | Peak | Times the weights | Each process, in MB |\n|---|---|---|---|")
     for step, held in [*peaks.items(), ("The whole run", max(peaks.values(), key=sum))]:
         each = " + ".join(f"{part / 1e6:.0f}" for part in held)
@@ -75,10 +76,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("widths", nargs="*", type=int, default=[64, 272], help="of a ResNet-50")
     parser.add_argument("--no-baseline", action="store_true", help="it fails past 2 GB")
+    parser.add_argument(
+        "--weights-mb",
+        type=float,
+        help="for --run; by default the float32 file's size, which may hold tied weights twice",
+    )
     parser.add_argument("--run", nargs=argparse.REMAINDER, help="the options of `onnxport run`")
     arguments = parser.parse_args()
     if arguments.run:
-        return show_steps(arguments.run)
+        return show_steps(arguments.run, arguments.weights_mb)
     print(
         "| Weights | Tool | Peak above imports | Times the weights | Time |\n|---|---|---|---|---|"
     )
