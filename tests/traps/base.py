@@ -22,11 +22,16 @@ def must_refuse(trap):
 
 
 class Trap(nn.Module):
-    shape = (1, 3, 16, 16)
+    # The probes and the oracle run batches of many thousands, so the images are small.
+    shape = (1, 3, 4, 4)
 
     def __init__(self):
         super().__init__()
         self.conv = nn.Conv2d(3, 4, 3, padding=1)
+
+
+class Large(Trap):
+    shape = (1, 3, 16, 16)
 
 
 class Small(Trap):

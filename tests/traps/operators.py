@@ -7,23 +7,23 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from traps.base import Trap, must_export
+from traps.base import Large, must_export
 
 
 @must_export
-class UnevenAdaptivePool(Trap):
+class UnevenAdaptivePool(Large):
     def forward(self, x):
         return F.adaptive_avg_pool2d(self.conv(x), 3)
 
 
 @must_export
-class Spectrum(Trap):
+class Spectrum(Large):
     def forward(self, x):
         return torch.fft.rfft2(self.conv(x)).abs()
 
 
 @must_export
-class Unpool(Trap):
+class Unpool(Large):
     def forward(self, x):
         pooled, indices = F.max_pool2d(self.conv(x), 2, return_indices=True)
         return F.max_unpool2d(pooled, indices, 2)
@@ -42,7 +42,7 @@ class Encoder(nn.Module):
 
 
 @must_export
-class SyncNorm(Trap):
+class SyncNorm(Large):
     def __init__(self):
         super().__init__()
         self.flat, self.deep = nn.SyncBatchNorm(4), nn.SyncBatchNorm(4)
@@ -53,7 +53,7 @@ class SyncNorm(Trap):
 
 
 @must_export
-class Wrapped(Trap):
+class Wrapped(Large):
     def __init__(self):
         super().__init__()
         self.conv = nn.DataParallel(torch.compile(self.conv))
@@ -63,33 +63,33 @@ class Wrapped(Trap):
 
 
 @must_export
-class Checkpointed(Trap):
+class Checkpointed(Large):
     def forward(self, x):
         y = checkpoint(self.conv, x, use_reentrant=True)
         return checkpoint(torch.tanh, y, use_reentrant=False)
 
 
 @must_export
-class CausalAttention(Trap):
+class CausalAttention(Large):
     def forward(self, x):
         y = self.conv(x)
         return F.scaled_dot_product_attention(y, y, y, is_causal=True)
 
 
 @must_export
-class Squeezes(Trap):
+class Squeezes(Large):
     def forward(self, x):
         return self.conv(x).view(x.shape[0], 4, -1).mean(-1, keepdim=True).squeeze(-1)
 
 
 @must_export
-class UnevenMaxPool(Trap):
+class UnevenMaxPool(Large):
     def forward(self, x):
         return F.adaptive_max_pool2d(self.conv(x), (5, 7)), F.adaptive_avg_pool1d(x[:, 0], 20)
 
 
 @must_export
-class TrackedInstanceNorm(Trap):
+class TrackedInstanceNorm(Large):
     def __init__(self):
         super().__init__()
         self.norm = nn.InstanceNorm2d(4, affine=True, track_running_stats=True)
@@ -100,6 +100,6 @@ class TrackedInstanceNorm(Trap):
 
 
 @must_export
-class DeepCopies(Trap):
+class DeepCopies(Large):
     def forward(self, x):
         return self.conv(x) * copy.deepcopy(x > 0).cumsum(-1)[:, :1], (x > 1).max(-1)[1]

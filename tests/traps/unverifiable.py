@@ -5,17 +5,17 @@ import random
 import torch
 import torch.nn.functional as F
 
-from traps.base import Trap, must_refuse
+from traps.base import Large, must_refuse
 
 
 @must_refuse
-class ActiveDropout(Trap):
+class ActiveDropout(Large):
     def forward(self, x):
         return F.dropout(self.conv(x), 0.5)
 
 
 @must_refuse
-class CountsCalls(Trap):
+class CountsCalls(Large):
     calls = 0
 
     def forward(self, x):
@@ -24,19 +24,19 @@ class CountsCalls(Trap):
 
 
 @must_refuse
-class IgnoresInput(Trap):
+class IgnoresInput(Large):
     def forward(self, x):
         return self.conv(x * 0)
 
 
 @must_refuse
-class RandomNowAndThen(Trap):
+class RandomNowAndThen(Large):
     def forward(self, x):
         return self.conv(x.flip(3) if random.random() < 0.05 else x)
 
 
 @must_refuse
-class RemembersFirstInput(Trap):
+class RemembersFirstInput(Large):
     offset = None
 
     def forward(self, x):
@@ -46,7 +46,7 @@ class RemembersFirstInput(Trap):
 
 
 @must_refuse
-class CountsInBuffer(Trap):
+class CountsInBuffer(Large):
     def __init__(self):
         super().__init__()
         self.register_buffer("steps", torch.zeros(()))
@@ -57,7 +57,7 @@ class CountsInBuffer(Trap):
 
 
 @must_refuse
-class FindsNothing(Trap):
+class FindsNothing(Large):
     def forward(self, x):
         y = self.conv(x)
         return y, y[y > 1e6]
