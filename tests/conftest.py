@@ -61,12 +61,19 @@ def pytest_runtest_protocol(item):
     process, stash = psutil.Process(), item.session.stash
     settled = stash.setdefault(SETTLED_BYTES, process.memory_info().rss)
     result = yield
-    if process.memory_info().rss > settled + GROWTH_WORTH_COLLECTING_BYTES:
+    limit = settled + GROWTH_WORTH_COLLECTING_BYTES
+    # Trimming is quick and often enough, whereas a collection takes most of a second.
+    if process.memory_info().rss > limit and trimmed_bytes(process) > limit:
         gc.collect()
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
-        stash[SETTLED_BYTES] = process.memory_info().rss
+        stash[SETTLED_BYTES] = trimmed_bytes(process)
     return result
+
+
+def trimmed_bytes(process):
+    """Hand glibc's freed blocks back to the system, and return the resident size."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return process.memory_info().rss
 
 
 @pytest.fixture(scope="session", autouse=True)
