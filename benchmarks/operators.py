@@ -35,10 +35,11 @@ from operator_judge import DOES_NOT_LOAD, fault, why_not_judged
 import onnxport
 from onnxport._support import resident
 from onnxport.exporting import jobs
-from onnxport.exporting.strategies import StrategyQueue
+from onnxport.exporting.strategies import Constraints
 from onnxport.optimizing import process
-from onnxport.pipeline.attempts import ExportSearch
-from onnxport.pipeline.candidates import Candidate
+from onnxport.pipeline import stages
+from onnxport.pipeline.candidates import Attempt
+from onnxport.pipeline.search import History
 
 TIME_LIMIT_SECONDS = 120
 WRONG, UNFINISHED, RIGHT, REFUSED = "verified and wrong", "crashed or hung", "right", "refused"
@@ -52,11 +53,11 @@ Outcome = dict[str, Any]
 class Mismatches(Exception):
     """onnxport found every exported file wrong. The judge gets its own look at them."""
 
-    def __init__(self, candidates: list[Candidate]) -> None:
-        super().__init__("; ".join(f"{c.exporter} on {c.failed.label}" for c in candidates))
-        self.paths = [Path(f"refused{number}.onnx") for number in range(len(candidates))]
-        for candidate, path in zip(candidates, self.paths, strict=True):
-            onnx.save(onnx.load(candidate.file.path), path)
+    def __init__(self, attempts: list[Attempt]) -> None:
+        super().__init__("; ".join(f"{a.strategy.export}: {a.reason}" for a in attempts))
+        self.paths = [Path(f"refused{number}.onnx") for number in range(len(attempts))]
+        for attempt, path in zip(attempts, self.paths, strict=True):
+            onnx.save(onnx.load(attempt.outcome.candidate.file.path), path)
 
 
 def judge_case(case: Case, options: dict[str, Any]) -> Outcome:
@@ -134,20 +135,18 @@ def prepare() -> None:
             path = Path(folder, "model.onnx")
             onnxport.export(torch.nn.Linear(2, 2), torch.ones(1, 2), path, exporter=exporter)
 
-    def short_rejection(self: ExportSearch, failures: list[Any], *_: Any, **__: Any) -> Candidate:
-        if wrong := [attempt.candidate for attempt in failures if attempt.candidate.failed]:
+    def short_refusal(history: History) -> tuple[onnxport.OnnxportError, None]:
+        if wrong := [a for a in history.exports if a.outcome and a.outcome.wrong_on]:
             raise Mismatches(wrong)
-        last = failures[-1].candidate if failures else Candidate()
-        return Candidate(error=last.error or onnxport.ExportError("No exporter can trace it."))
+        last = history.last.error if history.attempts else None
+        return last or onnxport.ExportError("No exporter can trace it."), None
 
-    def take_unless_strict(self: StrategyQueue) -> Any:
+    def without_strict(self: Constraints, *strategies: Any) -> list[Any]:
         # The strict capture translates the same operators as the one before it, only slower.
-        while (strategy := take(self)) and (strategy.strict or not self.meets_request(strategy)):
-            continue
-        return strategy
+        return [s for s in untried(self, *strategies) if not s.strict and self.are_met_by(s)]
 
-    take = StrategyQueue.take
-    ExportSearch._rejection, StrategyQueue.take = short_rejection, take_unless_strict
+    untried = Constraints.untried
+    stages.refusal, Constraints.untried = short_refusal, without_strict
     # Otherwise the forked worker copies all memory as soon as it collects garbage.
     gc.freeze()
 

@@ -23,7 +23,7 @@ QUICK = (
     *("_support", "comparing", "graph/test_store.py", "host", "runtimes", "test_released.py"),
     *("_torch/test_boundary.py", "building/test_syntax.py", "building/test_weights.py"),
     *("cli/test_cli.py", "cli/test_flags.py", "pipeline/test_export.py"),
-    *("exporting/test_rewrites.py", "exporting/test_strategies.py"),
+    *("exporting/test_rewrites.py", "probing/test_prober.py"),
     *("probing/test_sizes.py", "probing/test_trace_analysis.py", "probing/test_value_ranges.py"),
 )
 

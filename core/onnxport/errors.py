@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onnxport.exporting.protocol import ExportStrategy
     from onnxport.result import LayerError, Result
 
 
@@ -22,8 +21,8 @@ class Suggestion:
     options: Mapping[str, Any]
     """By field. `dynamic` and `accept` add to the user's own, but beside `static`, `dynamic` has
     all the axes that stay free."""
-    strategy: ExportStrategy | None = None
-    """The strategy that is expected to work, so that the trial can skip the others."""
+    capture: str | None = None
+    """The exporter and mode that are expected to work, so that the trial can skip the others."""
     is_measured_range: bool = False
     """The options narrow an axis to the sizes at which a wrong file was found to be right."""
 
@@ -85,7 +84,7 @@ class Mismatch(VerificationError):
 
 
 def brief(error: BaseException, limit: int = 300) -> str:
-    """One line from another library's exception, whose text can run to megabytes."""
+    """Return one line from another library's exception, whose text can run to megabytes."""
     lines = re.sub(r"\x1b\[[0-9;]*m", "", str(error)[:20_000]).strip().splitlines()
     text = lines[0] if lines else ""
     if "TorchScript interpreter" in text:

@@ -29,7 +29,7 @@ from onnxport.host.discovery import heavy_imports_of
 from onnxport.host.host import Host
 from onnxport.host.usermodules import imports_restored
 from onnxport.options import Options
-from onnxport.probing.probes import ProbeSet
+from onnxport.probing.prober import Prober
 from onnxport.probing.soundness import add_first_probes, output_scales
 from onnxport.result import Result
 from onnxport.spec import Feed
@@ -140,12 +140,12 @@ def _same(left: Feed, right: Feed) -> bool:
 
 
 def _require_harmless_patch(model: PreparedModel, options: Options, store: ArrayStore) -> None:
-    probes = ProbeSet(model, store)
-    add_first_probes(model, probes)
+    probes = Prober(model, store)
+    add_first_probes(probes)
     for name, axis in model.plan.axes.items():
         probes.at(model.sizes | {name: nearest_allowed(axis, model.sizes[name] + axis.multiple)})
     comparison = Comparison(
-        model.output_names, output_scales(model, probes), options.tolerance or TOLERANCE
+        model.output_names, output_scales(probes), options.tolerance or TOLERANCE
     )
     weights = {name: tensor.clone() for name, tensor in model.program.model.named_parameters()}
     code, modes = _code(model), active_function_modes()

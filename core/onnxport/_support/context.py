@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnxport.errors import OnnxportError
@@ -55,6 +55,14 @@ class RunContext:
     """Where the plugin says that the model came from."""
 
 
+@dataclass(frozen=True)
+class Notes:
+    """Notices and caveats that are not part of the run until it adopts them."""
+
+    notices: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+
+
 _current: ContextVar[RunContext | None] = ContextVar("run_context", default=None)
 
 
@@ -88,6 +96,25 @@ def for_part(name: str) -> Iterator[RunContext]:
             yield run
         finally:
             whole.notices += [f"{name}: {text}" for text in run.notices]
+
+
+@contextmanager
+def set_aside() -> Iterator[Notes]:
+    """Collect the notes of work that may be discarded. If it raises, they are adopted."""
+    notes, run = Notes(), current() or RunContext()
+    try:
+        with recording(replace(run, notices=notes.notices, caveats=notes.caveats)):
+            yield notes
+    except BaseException:
+        adopt(notes)
+        raise
+
+
+def adopt(*collected: Notes) -> None:
+    if run := current():
+        for notes in collected:
+            run.notices += [text for text in notes.notices if text not in run.notices]
+            run.caveats += [text for text in notes.caveats if text not in run.caveats]
 
 
 def notice(text: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -48,7 +48,7 @@ def surviving_errors() -> Iterator[None]:
     A capture would otherwise keep its node and raise again when it replays the graph.
     """
     try:
-        with tracer.surviving_errors():
+        with tracer.current().surviving_errors():
             yield
     except Exception:
         current_mode = optional("torch.fx.experimental.proxy_tensor:get_proxy_mode")
@@ -64,6 +64,19 @@ def as_if_capturing() -> Iterator[None]:
     """Inside, the model runs eagerly, but is told that it is being exported if it asks."""
     with _flags_set(_ONNX_FLAGS + _COMPILER_FLAGS):
         yield
+
+
+class CaptureTracer(tracer.Tracer):
+    """Runs the model eagerly, down the paths that it takes under `torch.export`."""
+
+    def trace(
+        self,
+        function: Callable[..., object],
+        inputs: Sequence[torch.Tensor],
+        weights: Sequence[torch.Tensor],
+    ) -> None:
+        with as_if_capturing():
+            function(*inputs)
 
 
 @contextmanager

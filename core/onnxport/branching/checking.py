@@ -10,31 +10,30 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path as FilePath
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from onnxport._support import context
-from onnxport.branching.paths import CannotBranch, Path, PathFinder, forcing
+from onnxport._torch.tracer import Tracer
+from onnxport.branching.paths import CannotBranch, CodePath, PathFinder, forcing
 from onnxport.branching.tree import PathTree
-from onnxport.building.prepared import PreparedModel
-from onnxport.comparing.compare import TOLERANCE, Comparison
+from onnxport.comparing.compare import Comparison
 from onnxport.errors import VerificationError
 from onnxport.exporting.steering.decisions import Decision
-from onnxport.exporting.steering.program import Course, Part, SteeredProgram
-from onnxport.graph import store
-from onnxport.graph.dataflow import with_only_outputs
-from onnxport.graph.joining.forcing import force, select_nothing
-from onnxport.graph.model_file import ModelFile
-from onnxport.options import Options
-from onnxport.probing import shapes
-from onnxport.probing.baseline import Baseline
-from onnxport.probing.probes import Probe, ProbeSet
-from onnxport.probing.sizes import OPTIONAL_PROBE_BUDGET
+from onnxport.exporting.steering.program import Part, SteeredProgram, SteeredRun
+from onnxport.graph import editing, store
+from onnxport.graph.exact_forms import EXACT_RULES
+from onnxport.graph.joining.writing import force, select_nothing
+from onnxport.graph.packing import ModelFile
+from onnxport.graph.rules import apply_rules
+from onnxport.probing.baseline import output_infos
+from onnxport.probing.budget import Allowance, Priority
+from onnxport.probing.prober import Probe, Prober
 from onnxport.probing.soundness import measure_scales
 from onnxport.result import PathInfo, ProbeKind, TensorInfo
-from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Sizes
 from onnxport.verifying.check import CheckedPath, FileCheck
@@ -49,19 +48,18 @@ _TESTS_FOR_NON_FINITE = frozenset({"isnan", "isinf", "isfinite"})
 class PathChecks:
     def __init__(
         self,
-        model: PreparedModel,
-        baseline: Baseline,
-        options: Options,
+        prober: Prober,
+        tolerance: float,
         finder: PathFinder,
         tree: PathTree,
-        fits: Callable[[Path, Sizes], bool],
+        fits: Callable[[CodePath, Sizes], bool],
     ) -> None:
-        """`fits` tells whether sizes meet what a path assumes about sizes."""
-        self._model, self._baseline, self._options = model, baseline, options
+        """Choose each path's probes. `fits` tells whether sizes meet what a path assumes."""
+        self._prober, self._tolerance = prober, tolerance
         self._finder, self._tree, self._fits = finder, tree, fits
-        samples = [probe for probe in baseline.probes if probe.sample][:_MAX_SAMPLES]
+        samples = [probe for probe in self._prober if probe.sample][:_MAX_SAMPLES]
         self.caveats: list[str] = []
-        self._probes = self._affordable([p for p in baseline.probes if not p.sample]) + samples
+        self._probes = self._affordable([p for p in self._prober if not p.sample]) + samples
         self._taking = self._probes_by_path()
         """For each path, the probes that take it without being forced."""
         self._forced = {
@@ -81,28 +79,30 @@ class PathChecks:
                     "since the model fails on it with noise."
                 )
 
-    def output_infos(self) -> list[TensorInfo]:
-        """A path that no probe takes may give an output another shape."""
-        real = self._baseline.probes
+    def output_infos(self) -> tuple[TensorInfo, ...]:
+        """Describe the outputs anew, since a path that no probe takes may have other shapes."""
         forced = [probe for probes in self._forced.values() for probe in probes]
         by_path = (path.recording.outputs for path in self._tree.paths)
         varies = [any(o.data_dependent_shape for o in own) for own in zip(*by_path, strict=False)]
-        return shapes.output_infos(self._model, replace(real, probes=[*real, *forced]), varies)
+        return output_infos(self._prober.model, [*self._prober, *forced], varies)
 
-    def check_conditions(self, graphs: Mapping[Path, onnx.ModelProto], folder: FilePath) -> None:
-        """`graphs` are those of the paths, with their weights in `folder`."""
+    def check_conditions(
+        self, graphs: Mapping[CodePath, ir.Model], folder: Path, runtime: Runtime
+    ) -> None:
+        """Compare the operands of each path's conditions. The graphs' weights are in `folder`."""
         for path in self._forced:
             sources = [*self._taking[path], *self._others_for(path, at_every_size=True)]
             probes = self._steered_probes(path, "operands", sources)
-            graph = with_only_outputs(graphs[path], probes.model.output_names)
-            runtime = OnnxRuntime.from_options(self._options)
+            conditions = editing.with_only_outputs(graphs[path], probes.model.output_names)
+            apply_rules(conditions, EXACT_RULES)
+            graph = editing.to_proto(conditions)
             if problem := self._problem(path, graph, folder / "conditions.onnx", probes, runtime):
                 raise CannotBranch(f"on the path {self._label(path)}, a condition {problem}")
 
     def check_paths(self, file: ModelFile, runtime: Runtime) -> list[CheckedPath]:
-        """Raises if the file is wrong on a forced path."""
+        """Force the file down each path, and raise if it is wrong on one."""
         for number, (path, probes) in enumerate(self._forced.items(), 1):
-            if not probes.probes:
+            if not list(probes):
                 continue
             context.progress(f"Verifying path {number} of {len(self._forced)} by forcing it")
             graph, branches = file.graph(), self._tree.branches
@@ -116,35 +116,33 @@ class PathChecks:
                 )
         return [CheckedPath(self._info(path), self._taking[path]) for path in self._tree.paths]
 
-    def _info(self, path: Path) -> PathInfo:
+    def _info(self, path: CodePath) -> PathInfo:
         decisions = list(map(_in_words, self._tree.forks[path]))
-        forced_on = len(self._forced[path].probes) if path in self._forced else 0
+        forced_on = len(list(self._forced.get(path, ())))
         return PathInfo(decisions, len(self._taking[path]), forced_on)
 
-    def _label(self, path: Path) -> str:
+    def _label(self, path: CodePath) -> str:
         return f"where {' and '.join(map(_in_words, self._tree.forks[path] or path.on_values))}"
 
     def _affordable(self, probes: list[Probe]) -> list[Probe]:
-        """Checking a path on values takes several traced runs for each probe.
+        """Choose among the probes, since a path on values takes several traced runs for each.
 
         The standard sizes come first among the probes, and those that the paths asked for last. So
         what a budget cannot cover is taken out of the middle, though never an axis's largest size.
         """
-        paths, survey = self._tree.paths, self._baseline.survey
+        paths, prober = self._tree.paths, self._prober
         if not any(path.on_values for path in paths):
             return probes
         chosen = {probe for probe in probes if probe.kind is not ProbeKind.SIZE}
         for path in paths:
             fitting = [p for p in probes if p.kind is ProbeKind.SIZE and self._fits(path, p.sizes)]
             chosen.update(fitting[:_MIN_OTHER_SIZES])
-            for axis in survey.axes if fitting else ():
+            for axis in prober.axes if fitting else ():
                 sizes = [probe.sizes[axis] for probe in fitting]
                 chosen.add(fitting[sizes.index(max(sizes))])
-            budget = OPTIONAL_PROBE_BUDGET
-            for probe in reversed(fitting[_MIN_OTHER_SIZES:]):
-                if (cost := survey.estimate(probe.sizes)) <= budget:
-                    budget -= cost
-                    chosen.add(probe)
+            allowance = Allowance(Priority.LIKELY)
+            others = reversed(fitting[_MIN_OTHER_SIZES:])
+            chosen.update(p for p in others if allowance.pays(prober.estimate(p.sizes)))
         if len(chosen) < len(probes):
             self.caveats.append(
                 f"The file was compared on all probes, but only {len(chosen)} of {len(probes)} "
@@ -152,15 +150,15 @@ class PathChecks:
             )
         return [probe for probe in probes if probe in chosen]
 
-    def _probes_by_path(self) -> dict[Path, list[Probe]]:
+    def _probes_by_path(self) -> dict[CodePath, list[Probe]]:
         paths, finder = self._tree.paths, self._finder
         if not any(path.on_values for path in paths):
             return {path: [p for p in self._probes if self._fits(path, p.sizes)] for path in paths}
-        survey = self._baseline.survey
-        limit = max(OPTIONAL_PROBE_BUDGET, 4 * survey.cost)
+        prober = self._prober
+        limit = max(Priority.LIKELY.limit, 4 * prober.cost)
         by_decisions = {path.decisions: list[Probe]() for path in paths}
         for probe in self._probes:
-            if survey.estimate(probe.sizes) <= limit:
+            if prober.estimate(probe.sizes) <= limit:
                 by_decisions.get(finder.observe(probe.feed, {}) or (), []).append(probe)
         label = "values that take a rare path"
         for sizes in {tuple(path.sizes.items()): path.sizes for path in paths}.values():
@@ -169,18 +167,18 @@ class PathChecks:
                     break
                 taking = by_decisions.get(finder.observe(feed, {}) or ())
                 if taking == []:
-                    new = survey.probes.add(ProbeKind.EXTREME, label, sizes, feed)
+                    new = prober.add(ProbeKind.EXTREME, label, sizes, feed)
                     taking += [new] if new else []
         for path in paths:
             if not by_decisions[path.decisions]:
                 by_decisions[path.decisions] += self._non_finite_probes(path)
         return {path: by_decisions[path.decisions] for path in paths}
 
-    def _non_finite_probes(self, path: Path) -> list[Probe]:
-        """For a path that mends NaN or infinity. Its condition is false on all other inputs."""
+    def _non_finite_probes(self, path: CodePath) -> list[Probe]:
+        """Add probes for a path that mends NaN or infinity, which no other input takes."""
         if _TESTS_FOR_NON_FINITE.isdisjoint(path.recording.operators):
             return []
-        probes, found = self._baseline.probes, []
+        found = []
         for value in (np.nan, np.inf, -np.inf):
             feed = tuple(np.array(array) for array in path.example)
             for array in feed:
@@ -188,16 +186,15 @@ class PathChecks:
                     array.flat[array.size // 2] = value
             if self._finder.observe(feed, {}) != path.decisions:
                 continue
-            if probe := probes.add(ProbeKind.SPECIAL, f"one value of {value}", path.sizes, feed):
-                # Runtimes differ in how a NaN spreads, if the model lets it through.
-                if _is_finite(probe):
-                    found.append(probe)
-                else:
-                    probes.remove(probe)
+            probe = self._prober.make(ProbeKind.SPECIAL, f"one value of {value}", path.sizes, feed)
+            # Runtimes differ in how a NaN spreads, if the model lets it through.
+            if probe and _is_finite(probe):
+                self._prober.keep(probe)
+                found.append(probe)
         return found
 
-    def _others_for(self, path: Path, at_every_size: bool = False) -> list[Probe]:
-        """The probes to force down the path, with noise only at sizes where none takes it."""
+    def _others_for(self, path: CodePath, at_every_size: bool = False) -> list[Probe]:
+        """Return the probes to force down the path, with noise only where none takes it."""
         taking = self._taking[path]
         covered = [] if at_every_size else [probe.sizes for probe in taking if probe.is_usual]
         return [
@@ -207,46 +204,47 @@ class PathChecks:
             if (probe.sizes not in covered if probe.is_usual else probe.kind is ProbeKind.SPECIAL)
         ]
 
-    def _steered_probes(self, path: Path, part: Part, sources: Sequence[Probe]) -> ProbeSet:
-        """The answers of the unpatched model on the path, where it gives any."""
-        route = replace(self._finder.route_of(path), size_sites=frozenset())
+    def _steered_probes(self, path: CodePath, part: Part, sources: Sequence[Probe]) -> Prober:
+        """Record the answers of the unpatched model on the path, where it gives any."""
+        model = self._prober.model
+        choices = replace(self._finder.choices_for(path), size_sites=frozenset())
         # Only inside a trace is the length of a selection a tensor, and so a decision to steer.
-        for in_tracer in (False, True) if self._finder.is_traced else (False,):
-            course = Course(route, path.on_values, [part], in_tracer)
-            model = replace(self._model, program=SteeredProgram(self._model.program, course))
-            probes = ProbeSet(model, self._baseline.probes.store)
-            if trial := probes.add(ProbeKind.VALUES, "", path.sizes, path.example):
-                probes.remove(trial)
+        for tracer in (Tracer(), self._finder.tracer):
+            steered = SteeredProgram(
+                model.program, SteeredRun(choices, path.on_values, [part], tracer)
+            )
+            prober = Prober(replace(model, program=steered), self._prober.store)
+            if prober.make(ProbeKind.VALUES, "", path.sizes, path.example):
                 break
         else:
-            return probes
+            return prober
         for source in sources:
-            if in_tracer and part == "operands" and source.kind is ProbeKind.EXTREME:
+            if tracer.sizes_are_tensors and part == "operands" and source.kind is ProbeKind.EXTREME:
                 # Saturated scores tie, so like a selection itself, its length proves nothing here.
                 continue
             is_natural = source in self._taking[path]
             # Code behind a branch may rely on its condition, which other values may then meet.
             others = self._finder.unusual_feeds(source.sizes) if source.is_usual else ()
             for feed in itertools.chain([source.feed], others):
-                if probe := probes.add(source.kind, source.label, source.sizes, feed):
-                    if is_natural or part == "operands" or _is_finite(probe):
-                        break
-                    probes.remove(probe)
-        return probes
+                probe = prober.make(source.kind, source.label, source.sizes, feed)
+                if probe and (is_natural or part == "operands" or _is_finite(probe)):
+                    prober.keep(probe)
+                    break
+        return prober
 
     def _problem(
         self,
-        path: Path,
+        path: CodePath,
         graph: onnx.ModelProto,
-        target: FilePath,
-        probes: ProbeSet,
+        target: Path,
+        probes: Prober,
         runtime: Runtime,
     ) -> str:
-        """Empty if the graph gives the answers of the probes."""
-        if not probes.probes:
+        """Return how the graph differs from the probes' answers, or "" if it does not."""
+        if not list(probes):
             return "cannot be checked, since the unpatched model takes other decisions"
-        tolerance = self._options.tolerance or TOLERANCE
-        comparison = Comparison(probes.model.output_names, measure_scales(probes), tolerance)
+        scales = measure_scales(list(probes))
+        comparison = Comparison(probes.model.output_names, scales, self._tolerance)
         if path.selects_nothing:
             select_nothing(graph)
         file = ModelFile.pack(store.save(graph, target), target)

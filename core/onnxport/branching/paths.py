@@ -9,17 +9,20 @@ from functools import partial
 
 import numpy as np
 
-from onnxport._torch import tracer
 from onnxport.building.inputs.draw import made_consistent, takes_gain
 from onnxport.building.model.outputs import Keys
-from onnxport.building.prepared import PreparedModel
 from onnxport.building.weights.usage import Usage
 from onnxport.errors import ExportError, brief, listing
 from onnxport.exporting.rewrites.standard import StandardRewrites
-from onnxport.exporting.steering.decisions import STEERABLE_CALLS, Decision, DecisionKey, Route
-from onnxport.exporting.steering.program import Course, SteeredProgram
-from onnxport.options import Options
-from onnxport.probing.baseline import Baseline
+from onnxport.exporting.steering.decisions import (
+    STEERABLE_CALLS,
+    BranchChoices,
+    Decision,
+    DecisionKey,
+)
+from onnxport.exporting.steering.program import SteeredProgram, SteeredRun
+from onnxport.probing.prober import Prober
+from onnxport.probing.trace_analysis.analysis import TraceAnalysis
 from onnxport.probing.trace_analysis.leaks import find_leaks
 from onnxport.probing.trace_analysis.recorder import Escape, Overrides, Recording, record
 from onnxport.spec import Feed, Sizes
@@ -40,15 +43,17 @@ class NothingToJoin(CannotBranch):
 
 
 @dataclass(frozen=True, eq=False)
-class Path:
+class CodePath:
+    """One way through the model's branches."""
+
     decisions: Decisions
     """All that the model takes on it, in order, with those that never go the other way."""
     sizes: Sizes
     example: Feed
     """Inputs at those sizes on which the model runs when it is sent down this path."""
     recording: Recording
-    shadow_count: int
-    """How many names were shadowed in that run."""
+    stand_in_count: int
+    """How many names were replaced in that run."""
     selects_nothing: bool
     """The model runs on it only if its selections are made empty."""
 
@@ -58,31 +63,35 @@ class Path:
 
 
 def forcing(decisions: Sequence[Decision]) -> Forced:
-    """A decision on a size is never forced, since the code behind it relies on that size."""
+    """Return the outcomes to force. The code behind a decision on a size relies on that size."""
     return {d.key: d.outcome for d in decisions if not d.is_on_size}
 
 
 class PathFinder:
-    def __init__(self, model: PreparedModel, baseline: Baseline, options: Options) -> None:
-        self.paths: list[Path] = []
-        self._model, self._baseline, self._options = model, baseline, options
-        analysis = baseline.analysis
-        self.is_traced = not analysis.is_eager and tracer.is_available()
+    def __init__(
+        self, prober: Prober, analysis: TraceAnalysis, opset: int, accept: Sequence[str]
+    ) -> None:
+        self.paths: list[CodePath] = []
+        self.accepted: list[Escape] = []
+        """The values that leak on some path, at lines that the user allowed with `--accept`."""
+        self.tracer = analysis.tracer
+        self._prober, self._model, self._leaks = prober, prober.model, analysis.leaks
+        self._opset, self._accept = opset, accept
         value_sites = frozenset(leak.key for leak in analysis.leaks if leak.call in STEERABLE_CALLS)
-        self._route = Route(value_sites, analysis.recording.size_branches)
+        self._choices = BranchChoices(value_sites, analysis.recording.size_branches)
         self._starts: list[tuple[Sizes, Feed, Forced]] = []
         self._output_keys = set[frozenset[Keys]]()
         self._lines_of_last_run = set[tuple[str, int]]()
         self._lines_on_paths = set[tuple[str, int]]()
 
     @property
-    def carries_functions(self) -> bool:
-        """Whether `math` or NumPy was shadowed. No exporter follows those by itself."""
-        return not all(shadow.is_built_in for shadow in self._route.shadows)
+    def has_library_stand_ins(self) -> bool:
+        """Whether `math` or NumPy was replaced. No exporter follows those by itself."""
+        return not all(stand_in.is_built_in for stand_in in self._choices.stand_ins)
 
-    def route_of(self, path: Path) -> Route:
+    def choices_for(self, path: CodePath) -> BranchChoices:
         return replace(
-            self._route, forced=forcing(path.decisions), selects_nothing=path.selects_nothing
+            self._choices, forced=forcing(path.decisions), selects_nothing=path.selects_nothing
         )
 
     def add(self, sizes: Sizes, feed: Feed, forced: Forced) -> None:
@@ -97,34 +106,34 @@ class PathFinder:
             raise CannotBranch("the paths return their outputs under different keys")
 
     def require_every_leak_met(self) -> None:
-        """A branch on a value may lie behind a condition on a size that could not be followed."""
-        for leak in self._baseline.analysis.leaks:
+        """Refuse a branch on a value that lies behind a condition on sizes that was not met."""
+        for leak in self._leaks:
             if (leak.location.file, leak.location.line) not in self._lines_on_paths:
                 raise CannotBranch(
                     f"the sizes that lead to {leak.location.short} cannot be worked out"
                 )
 
     def require_weights_loaded(self) -> None:
-        """Another path may read weights that the checkpoint could lack for the example's."""
+        """Refuse a path that reads weights which the checkpoint lacks."""
         model, usage = self._model, Usage()
         for path in self.paths if model.unloaded else ():
-            course = Course(self.route_of(path), parts=["outputs"], in_tracer=self.is_traced)
+            steered = SteeredRun(self.choices_for(path), parts=["outputs"], tracer=self.tracer)
             model.snapshot.restore()
-            SteeredProgram(model.program, course).inside(lambda: usage).run(path.example)
+            SteeredProgram(model.program, steered).inside(lambda: usage).run(path.example)
         for weights in model.unloaded:
             weights.require_unused(usage.unused(model.program.model))
 
     def observe(self, feed: Feed, forced: Forced) -> Decisions | None:
-        """The decisions that the model takes on these inputs, or None if it raises."""
+        """Return the decisions that the model takes on these inputs, or None if it raises."""
         recording, decisions = self._run(feed, forced)
         return None if recording.error else decisions
 
-    def record(self, path: Path, feed: Feed, overrides: Overrides | None = None) -> Recording:
+    def record(self, path: CodePath, feed: Feed, overrides: Overrides | None = None) -> Recording:
         return self._run(feed, forcing(path.decisions), path.selects_nothing, overrides)[0]
 
     def unusual_feeds(self, sizes: Sizes) -> Iterator[Feed]:
-        """Inputs that may take a path which noise does not."""
-        model, probes = self._model, self._baseline.probes
+        """Yield inputs that may take a path which noise does not."""
+        model, probes = self._model, self._prober
         yield from [p.feed for p in probes if p.sizes == sizes and (p.sample or not p.is_usual)]
         if not any(map(takes_gain, model.plan.specs)):
             return
@@ -135,8 +144,8 @@ class PathFinder:
                 feed = tuple(np.asarray(change(a)) if takes_gain(spec) else a for spec, a in inputs)
                 yield made_consistent(model.plan, feed, np.random.default_rng(model.seed))
 
-    def _explore(self, sizes: Sizes, feed: Feed, start: Forced) -> list[Path]:
-        found, pending = list[Path](), [start]
+    def _explore(self, sizes: Sizes, feed: Feed, start: Forced) -> list[CodePath]:
+        found, pending = list[CodePath](), [start]
         while pending:
             forced = pending.pop()
             path = self._follow(sizes, feed, forced)
@@ -152,16 +161,18 @@ class PathFinder:
                 raise CannotBranch(f"more than {MAX_PATHS} paths lead through them")
         return found
 
-    def _follow(self, sizes: Sizes, feed: Feed, forced: Forced) -> Path:
-        """Code behind a branch may rely on its condition, and then needs inputs that meet it."""
+    def _follow(self, sizes: Sizes, feed: Feed, forced: Forced) -> CodePath:
+        """Run one path. Its code may rely on its conditions, and need inputs that meet them."""
         others = ((other, False) for other in self.unusual_feeds(sizes))
         errors = []
         for example, selects_nothing in itertools.chain([(feed, False), (feed, True)], others):
             recording, decisions = self._run(example, forced, selects_nothing)
             if not recording.error:
-                shadow_count = len(self._route.shadows)
+                stand_in_count = len(self._choices.stand_ins)
                 self._lines_on_paths |= self._lines_of_last_run
-                return Path(decisions, sizes, example, recording, shadow_count, selects_nothing)
+                return CodePath(
+                    decisions, sizes, example, recording, stand_in_count, selects_nothing
+                )
             errors.append(recording.error)
         raise CannotBranch(
             f"on one path the model fails with every input that was tried ({brief(errors[0])})"
@@ -174,30 +185,31 @@ class PathFinder:
         selects_nothing: bool = False,
         overrides: Overrides | None = None,
     ) -> tuple[Recording, Decisions]:
-        rewrites = StandardRewrites(self._model.plan, self._options.opset, self.is_traced)
-        course = Course(replace(self._route, forced=forced, selects_nothing=selects_nothing))
+        rewrites = StandardRewrites(self._model.plan, self._opset, self.tracer.sizes_are_tensors)
+        steered = SteeredRun(replace(self._choices, forced=forced, selects_nothing=selects_nothing))
         with self._model.patched(rewrites.active) as program:
-            steered = SteeredProgram(program, course)
-            recording = record(steered, feed, self.is_traced, overrides or {})
+            recording = record(SteeredProgram(program, steered), feed, self.tracer, overrides or {})
         if not (overrides or recording.error):
-            self._output_keys.add(frozenset(course.output_keys))
+            self._output_keys.add(frozenset(steered.output_keys))
         escapes = recording.escapes.values()
-        self._lines_of_last_run = course.lines | {
+        self._lines_of_last_run = steered.lines | {
             (e.location.file, e.location.line) for e in escapes
         }
-        route = self._route
-        # A model that imports a name on each call replaces its shadow, and would miss it for ever.
-        missing = [shadow for shadow in course.missing_shadows if shadow not in route.shadows]
-        if missing or not recording.size_branches <= route.size_sites:
-            self._route = replace(
-                route,
-                size_sites=route.size_sites | recording.size_branches,
-                shadows=(*route.shadows, *missing),
+        choices = self._choices
+        # A model that imports a name on each call undoes its stand-in, and would miss it for ever.
+        missing = [
+            stand_in for stand_in in steered.missing_stand_ins if stand_in not in choices.stand_ins
+        ]
+        if missing or not recording.size_branches <= choices.size_sites:
+            self._choices = replace(
+                choices,
+                size_sites=choices.size_sites | recording.size_branches,
+                stand_ins=(*choices.stand_ins, *missing),
             )
             return self._run(feed, forced, selects_nothing, overrides)
-        return recording, tuple(course.taken)
+        return recording, tuple(steered.taken)
 
-    def _reveal_branches(self, paths: list[Path]) -> bool:
+    def _reveal_branches(self, paths: list[CodePath]) -> bool:
         """Analyse each path as a model of its own. Raises if one has a leak that is no branch.
 
         A truth value is tested in one run and a number in dozens. Each new branch starts the search
@@ -214,33 +226,33 @@ class PathFinder:
                 raise self._leak_error(leaks)
         return False
 
-    def _leaks_on(self, path: Path, with_numbers: bool) -> list[Escape]:
+    def _leaks_on(self, path: CodePath, with_numbers: bool) -> list[Escape]:
         def is_suspect(escape: Escape) -> bool:
             if isinstance(escape.value, bool):
                 # A steered condition is forced on the path, so no override could change it.
-                return escape.key not in self._route.value_sites
+                return escape.key not in self._choices.value_sites
             return with_numbers
 
         leaks = list[Escape]()
         rerun = partial(self.record, path, path.example)
         for leak in find_leaks(path.recording, rerun, is_suspect):
-            is_accepted = any(map(leak.location.is_named_by, self._options.accept))
-            (self._baseline.analysis.accepted if is_accepted else leaks).append(leak)
+            is_accepted = any(map(leak.location.is_named_by, self._accept))
+            (self.accepted if is_accepted else leaks).append(leak)
         return leaks
 
     def _steer(self, leaks: list[Escape]) -> bool:
         """Steer those that may be branches from now on. Returns whether any is new."""
-        known = self._route.value_sites
+        known = self._choices.value_sites
         branches = {leak.key for leak in leaks if leak.call in STEERABLE_CALLS} - known
-        self._route = replace(self._route, value_sites=known | branches)
+        self._choices = replace(self._choices, value_sites=known | branches)
         return bool(branches)
 
     def _is_outdated(self) -> bool:
-        """Whether a path was followed before a name that it may call was shadowed."""
-        return any(path.shadow_count < len(self._route.shadows) for path in self.paths)
+        """Return whether a path was followed before a name that it may call was replaced."""
+        return any(path.stand_in_count < len(self._choices.stand_ins) for path in self.paths)
 
     def _leak_error(self, leaks: Sequence[Escape]) -> CannotBranch:
-        known = {leak.location.short for leak in self._baseline.analysis.leaks}
+        known = {leak.location.short for leak in self._leaks}
         if new := sorted({leak.location.short for leak in leaks} - known):
             return CannotBranch(f"on one path a value also leaves the graph at {listing(new)}")
         return NothingToJoin("the value does more than choose a path")

@@ -12,13 +12,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-import onnx
+import onnx_ir as ir
 
 from onnxport._support import context
-from onnxport.branching.paths import CannotBranch, Decisions, Path, PathFinder, forcing
+from onnxport.branching.paths import CannotBranch, CodePath, Decisions, PathFinder, forcing
 from onnxport.building.inputs.syntax import format_sizes
-from onnxport.exporting.steering.program import Course
-from onnxport.probing.sizes import OPTIONAL_PROBE_BUDGET, REQUIRED_PROBE_BUDGET, SizeSurvey
+from onnxport.exporting.steering.program import SteeredRun
+from onnxport.probing.budget import Priority
+from onnxport.probing.prober import Prober, TooLarge
 from onnxport.size_analysis.rounding import EVALUATIONS_PER_SWEEP
 from onnxport.size_analysis.space import SizeSpace
 from onnxport.size_analysis.walker import Evaluator, Walker
@@ -32,11 +33,11 @@ class SizePaths:
     def __init__(
         self,
         finder: PathFinder,
-        graph_of: Callable[[Path], onnx.ModelProto],
-        survey: SizeSurvey,
+        graph_of: Callable[[CodePath], ir.Model],
+        prober: Prober,
         space: SizeSpace,
     ) -> None:
-        self._finder, self._graph_of, self._survey, self._space = finder, graph_of, survey, space
+        self._finder, self._graph_of, self._prober, self._space = finder, graph_of, prober, space
         self._evaluator = Evaluator(graph_of(finder.paths[0]))
         self._walkers: dict[Decisions, Walker] = {}
         self._members: dict[Decisions, list[Sizes]] = defaultdict(list)
@@ -45,7 +46,7 @@ class SizePaths:
         self.caveats: list[str] = []
 
     def search(self) -> None:
-        """Add the missing paths to the finder, and probes at some sizes of each to the survey."""
+        """Add the missing paths to the finder, and probes at some sizes of each to the prober."""
         if not any(d.is_on_size for path in self._finder.paths for d in path.decisions):
             return
         space = self._space
@@ -57,23 +58,23 @@ class SizePaths:
             self._sweep(space.base | dict(zip(moving, c, strict=True)) for c in corners)
             self._sweep(space.combinations(list(space.axes)))
         for members in self._members.values():
-            cheap = [s for s in members if self._survey.estimate(s) <= OPTIONAL_PROBE_BUDGET]
-            cheap.sort(key=self._survey.plan.elements)
+            cheap = [s for s in members if self._prober.affords(s, Priority.LIKELY)]
+            cheap.sort(key=self._prober.model.plan.elements)
             for index in (0, len(cheap) // 2) if cheap else ():
-                self._survey.probes.at(cheap[index])
+                self._prober.at(cheap[index])
         self._cover_probes()
 
-    def fits(self, path: Path, sizes: Sizes) -> bool:
-        """Whether these sizes meet all that the path assumes about sizes."""
+    def fits(self, path: CodePath, sizes: Sizes) -> bool:
+        """Return whether these sizes meet all that the path assumes about sizes."""
         return self._first_unmet(path, sizes) is None
 
     def _cover_probes(self) -> None:
         # Exporting a new path may add further probes, which this loop then reaches too.
-        for probe in self._survey.probes:
+        for probe in self._prober:
             self._cover(probe.sizes)
 
     def _sweep_axis(self, name: str) -> list[int]:
-        """Returns one size of the axis for each set of paths that its sizes lead to."""
+        """Return one size of the axis for each set of paths that its sizes lead to."""
         context.progress(f"Following the branches at every size of {name}")
         base = self._space.base
         nearest_first = sorted(self._space.along(name), key=lambda s: abs(s[name] - base[name]))
@@ -87,7 +88,7 @@ class SizePaths:
         return sorted(firsts.values())
 
     def _sweep(self, candidates: Iterable[Sizes]) -> list[tuple[Sizes, frozenset[Decisions]]]:
-        """The sizes that the budget was enough for, each with the paths that it fits."""
+        """Return the sizes that the budget was enough for, each with the paths that it fits."""
         seen, spent = [], 0
         for sizes in candidates:
             if spent > EVALUATIONS_PER_SWEEP:
@@ -99,7 +100,7 @@ class SizePaths:
         return seen
 
     def _cover(self, sizes: Sizes) -> frozenset[Decisions]:
-        """The paths that these sizes fit, after adding those that were missing."""
+        """Return the paths that these sizes fit, after adding those that were missing."""
         tried = set[Decisions]()
         while True:
             ends = list(self._ends(self._finder.paths, sizes))
@@ -113,8 +114,8 @@ class SizePaths:
             self._members[decisions].append(sizes)
         return frozenset(known.intersection(ends))
 
-    def _ends(self, paths: list[Path], sizes: Sizes) -> Iterator[Decisions]:
-        """Where these sizes lead: to whole paths, or to the start of one that is not known."""
+    def _ends(self, paths: list[CodePath], sizes: Sizes) -> Iterator[Decisions]:
+        """Yield where these sizes lead: to whole paths, or to the start of an unknown one."""
         while paths:
             path = paths[0]
             index = self._first_unmet(path, sizes)
@@ -129,9 +130,9 @@ class SizePaths:
             # that follows it past the size which they do not.
             paths = [other for other in paths[1:] if _is_still_possible(other, path, index)]
 
-    def _first_unmet(self, path: Path, sizes: Sizes) -> int | None:
-        """The position of the first decision that goes the other way at these sizes."""
-        names = Course(self._finder.route_of(path), path.decisions).names("conditions")
+    def _first_unmet(self, path: CodePath, sizes: Sizes) -> int | None:
+        """Return the position of the first decision that goes the other way at these sizes."""
+        names = SteeredRun(self._finder.choices_for(path), path.decisions).names("conditions")
         on_sizes = [index for index, d in enumerate(path.decisions) if d.is_on_size]
         if not on_sizes:
             return None
@@ -152,18 +153,20 @@ class SizePaths:
         self._tries[start] += 1
         if self._tries[start] > _MAX_TRIES_PER_PATH:
             return
-        if self._survey.estimate(sizes) > REQUIRED_PROBE_BUDGET:
-            raise CannotBranch(f"one path starts at {format_sizes(sizes)}, too large to try")
-        probes = self._survey.probes
-        if probes.at(sizes):
-            self._finder.add(sizes, probes.draw(sizes), forcing(start))
+        try:
+            if self._prober.require(sizes):
+                self._finder.add(sizes, self._prober.draw(sizes), forcing(start))
+        except TooLarge:
+            raise CannotBranch(
+                f"one path starts at {format_sizes(sizes)}, too large to try"
+            ) from None
 
 
-def _starts_with(path: Path, start: Decisions) -> bool:
+def _starts_with(path: CodePath, start: Decisions) -> bool:
     return path.decisions[: len(start)] == start
 
 
-def _is_still_possible(other: Path, path: Path, unmet: int | None) -> bool:
+def _is_still_possible(other: CodePath, path: CodePath, unmet: int | None) -> bool:
     pairs = enumerate(zip(path.decisions, other.decisions, strict=False))
     fork = next((index for index, (one, two) in pairs if one != two), len(path.decisions))
     if unmet is not None and fork >= unmet:

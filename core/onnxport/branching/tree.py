@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from onnxport.branching.paths import CannotBranch, Decisions, Path
+from onnxport.branching.paths import CannotBranch, CodePath, Decisions
 from onnxport.exporting.steering.decisions import DecisionKey
 from onnxport.graph.joining.choices import merged
 from onnxport.graph.joining.expressions import Branch, Expressions, Value
@@ -16,19 +16,19 @@ from onnxport.graph.joining.writing import as_model
 class PathTree:
     """The paths of a model, which share their decisions up to where they fork."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[CodePath]) -> None:
         self.paths = paths
         self.branches: dict[DecisionKey, Branch] = {}
         """The decisions at which some paths fork."""
-        self.forks: dict[Path, Decisions] = dict.fromkeys(paths, ())
+        self.forks: dict[CodePath, Decisions] = dict.fromkeys(paths, ())
         """For each path, its decisions at those forks."""
         self._add_forks(paths)
 
     def joined(
-        self, graphs: Mapping[Path, onnx.ModelProto], output_names: Sequence[str]
+        self, graphs: Mapping[CodePath, onnx.ModelProto], output_names: Sequence[str]
     ) -> onnx.ModelProto:
-        """In each graph, a condition for each decision of its path follows the model's outputs."""
-        expressions, results = Expressions(), dict[Path, list[Value]]()
+        """Join the graphs. In each, the conditions of its path follow the model's outputs."""
+        expressions, results = Expressions(), dict[CodePath, list[Value]]()
         for path, graph in graphs.items():
             values = expressions.read(graph)
             results[path] = [values[output.name] for output in graph.graph.output]
@@ -37,7 +37,7 @@ class PathTree:
             if len({values[index].element_type for values in results.values()}) > 1:
                 raise CannotBranch(f"the output {name} has another dtype on some paths")
 
-        def join(paths: Sequence[Path]) -> list[Value]:
+        def join(paths: Sequence[CodePath]) -> list[Value]:
             if len(paths) == 1:
                 return results[paths[0]][:count]
             index, if_true, if_false = _fork(paths)
@@ -52,7 +52,7 @@ class PathTree:
         model.opset_import.extend(domains.values())
         return model
 
-    def _add_forks(self, paths: Sequence[Path]) -> None:
+    def _add_forks(self, paths: Sequence[CodePath]) -> None:
         if len(paths) > 1:
             index, if_true, if_false = _fork(paths)
             key = paths[0].decisions[index].key
@@ -63,8 +63,8 @@ class PathTree:
             self._add_forks(if_false)
 
 
-def _fork(paths: Sequence[Path]) -> tuple[int, list[Path], list[Path]]:
-    """The position of the first decision in which the paths differ, and those on each side."""
+def _fork(paths: Sequence[CodePath]) -> tuple[int, list[CodePath], list[CodePath]]:
+    """Return the position of the first decision in which the paths differ, and each side."""
     for index, decisions in enumerate(zip(*(path.decisions for path in paths), strict=False)):
         if len({decision.key for decision in decisions}) > 1:
             break

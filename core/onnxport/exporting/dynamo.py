@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from onnxport._torch import capture, dynamo_exporter
 from onnxport._torch.guards import Guard, size_guards
+from onnxport._torch.tracer import Tracer
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.location import model_frames
 from onnxport.building.model.program import Program
@@ -30,17 +31,20 @@ from onnxport.exporting.protocol import (
 )
 from onnxport.exporting.rewrites.calls import call_name
 from onnxport.graph import store
-from onnxport.options import Options
 
 OLDEST_OPSET = 18
 """It builds every graph at this opset or a newer one. Few graphs can be converted to an older."""
 _NEWEST_OPSET = 23
+_TRACER = capture.CaptureTracer()
 
 
 @dataclass(frozen=True)
 class DynamoExporter:
     name: str = "dynamo"
-    traces: bool = False
+    title: str = "torch.export"
+    oldest_opset: int = OLDEST_OPSET
+    tracer: Tracer = _TRACER
+    freezes_values: bool = False
     runs_in_child: bool = False
     """Its imports take seconds, and a child process would pay for them on every attempt."""
 
@@ -55,7 +59,7 @@ class DynamoExporter:
             ExportStrategy(self, number, strict) for number in opsets for strict in (False, True)
         ]
 
-    def retries(self, failure: Failure, options: Options) -> list[ExportStrategy]:
+    def retries(self, failure: Failure, avoids_operators: bool) -> list[ExportStrategy]:
         # It writes some operators even at opsets that lack them, which the checker then reports.
         is_too_old = failure.error is not None and "No Op registered" in failure.error.message
         return [replace(failure.strategy, opset=_NEWEST_OPSET)] if is_too_old else []
@@ -91,7 +95,10 @@ class DynamoExporter:
 
 
 def captured(request: Request, strict: bool) -> torch.export.ExportedProgram:
-    """Not left to `torch.onnx.export`, which accepts even a capture with a frozen axis."""
+    """Capture the model with `torch.export`.
+
+    That is not left to `torch.onnx.export`, which accepts even a capture with a frozen axis.
+    """
     program = request.program
     if strict:
         # The bytecode capture cannot enter function modes, so it gets no rewrites and no replay.
@@ -124,16 +131,16 @@ class _Replay(TorchFunctionMode):
 
 
 def _floor_divide_sizes(dividend: Any, divisor: Any) -> Any:
-    """The exporter's own translation rounds towards zero, so `-(-size // 8)` would round down."""
+    """Round down, as `-(-size // 8)` needs. The exporter's own translation rounds towards zero."""
     from onnxscript import opset18
 
     return opset18.Div(opset18.Sub(dividend, opset18.Mod(dividend, divisor)), divisor)
 
 
 def _remove_unused_checks(program: torch.export.ExportedProgram) -> None:
-    """torch.distributions checks its arguments with an operator that has no translation.
+    """Remove the checks of torch.distributions, whose operator has no translation.
 
-    The check's answer was replayed, so nothing uses the operator's result.
+    Each check's answer was replayed, so nothing uses the operator's result.
     """
     for node in list(program.graph.nodes):
         if "_is_all_true" in str(node.target) and not node.users:
@@ -156,7 +163,7 @@ def _inline(model: Any) -> None:
 
 
 def _translated(error: BaseException) -> ExportError:
-    """The exporter wraps the error that matters in several of its own."""
+    """Return the error that matters, which the exporter wraps in several of its own."""
     missing = re.search(r"No ONNX function found for <\w+\(op='\w+\.(\w+)", str(error)[:3000])
     if missing:
         return UnsupportedOperator(missing[1])

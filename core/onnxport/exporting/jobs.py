@@ -21,10 +21,8 @@ from onnxport.errors import ExportError
 from onnxport.exporting import dynamo
 from onnxport.exporting.protocol import ExportStrategy, HarmlessValues, Request
 from onnxport.exporting.rewrites.standard import StandardRewrites
-from onnxport.exporting.steering.program import Course, SteeredProgram
-from onnxport.exporting.strategies import StrategyQueue
+from onnxport.exporting.steering.program import SteeredProgram, SteeredRun
 from onnxport.graph import store
-from onnxport.options import Options
 from onnxport.spec import Feed
 
 _TIME_LIMIT_SECONDS = 3600
@@ -48,20 +46,24 @@ class _EarlyExport:
 
 
 class ExportJobs:
-    """Entering this starts the early export, and leaving it stops that if it was not needed.
+    """Exports one model with any strategy.
 
-    Probing and exporting take about as long as each other and do not depend on each other, unless
-    the probing rules the first strategy out or finds a better example.
+    Entering it starts the likeliest strategy at once. Probing and exporting take about as long as
+    each other, and do not depend on each other unless the probing rules that strategy out or finds
+    a better example.
     """
 
-    def __init__(self, model: PreparedModel, options: Options, folder: Path) -> None:
-        self._model, self._options, self._folder = model, options, folder
+    def __init__(
+        self, model: PreparedModel, likeliest: ExportStrategy, folder: Path, with_sources: bool
+    ) -> None:
+        """With `with_sources`, each node's doc string holds the stack trace that made it."""
+        self._model, self._likeliest = model, likeliest
+        self._folder, self._with_sources = folder, with_sources
         self._numbers = itertools.count()
         self._early: _EarlyExport | None = None
 
     def __enter__(self) -> Self:
-        first = StrategyQueue(self._options, allow_tracing=True, allow_capture=True).take()
-        if first and _is_forked(first):
+        if _is_forked(first := self._likeliest):
             example = self._model.example_inputs()
             self._early = _EarlyExport(first, example, _fork(self._work(first, example, {})))
         return self
@@ -74,9 +76,9 @@ class ExportJobs:
         strategy: ExportStrategy,
         example: Feed,
         harmless_values: HarmlessValues,
-        course: Course | None = None,
+        steered: SteeredRun | None = None,
     ) -> ExportedGraph:
-        """With a `course`, the graph is that of one path through the model's branches."""
+        """Export the model, or with a `steered` one path through its branches."""
         early = self._early
         if (
             early
@@ -86,7 +88,7 @@ class ExportJobs:
             self._early = None
             return _wait_for(early.child)
         self._drop_early_export()
-        work = self._work(strategy, example, harmless_values, course)
+        work = self._work(strategy, example, harmless_values, steered)
         return _wait_for(_fork(work)) if _is_forked(strategy) else work()
 
     def new_folder(self) -> Path:
@@ -97,13 +99,12 @@ class ExportJobs:
         strategy: ExportStrategy,
         example: Feed,
         harmless_values: HarmlessValues,
-        course: Course | None = None,
+        steered: SteeredRun | None = None,
     ) -> Callable[[], ExportedGraph]:
         path = self.new_folder() / "raw.onnx"
-        # The error for an operator that is forbidden, or that a target lacks, names its line.
-        with_sources = bool(self._options.forbid_op or self._options.target)
+        with_sources = self._with_sources
         return partial(
-            _export, self._model, strategy, example, harmless_values, course, with_sources, path
+            _export, self._model, strategy, example, harmless_values, steered, with_sources, path
         )
 
     def _drop_early_export(self) -> None:
@@ -115,7 +116,7 @@ class ExportJobs:
 def try_capture(
     model: PreparedModel, example: Feed, harmless_values: HarmlessValues
 ) -> torch.export.ExportedProgram | None:
-    """The model as `torch.export` captures it, or None if it cannot."""
+    """Capture the model with `torch.export`. Return None if that fails."""
     for strict in (False, True):
         rewrites = StandardRewrites(model.plan, dynamo.OLDEST_OPSET, traced=False)
         with model.patched(rewrites.active) as program, output_sent_to(), suppress(Exception):
@@ -128,15 +129,15 @@ def _export(
     strategy: ExportStrategy,
     example: Feed,
     harmless_values: HarmlessValues,
-    course: Course | None,
+    steered: SteeredRun | None,
     with_sources: bool,
     path: Path,
 ) -> ExportedGraph:
     exporter = strategy.exporter
-    rewrites = StandardRewrites(model.plan, strategy.opset, exporter.traces)
+    rewrites = StandardRewrites(model.plan, strategy.opset, exporter.tracer.sizes_are_tensors)
     patched = model.patched(rewrites.active) if strategy.rewrites else model.patched()
     with output_sent_to(), patched as program:
-        program = SteeredProgram(program, course) if course else program
+        program = SteeredProgram(program, steered) if steered else program
         request = Request(program, model.plan, example, harmless_values, with_sources)
         guards = exporter.export(request, strategy, path)
     written = store.opset_of(store.load(path, weights=False))
@@ -148,7 +149,7 @@ def _export(
 
 
 def _is_forked(strategy: ExportStrategy) -> bool:
-    """A model need not pickle, so it can only reach a child process by a fork."""
+    # A model need not pickle, so it can only reach a child process by a fork.
     return strategy.exporter.runs_in_child and children.can_fork()
 
 

@@ -1,7 +1,7 @@
 """ONNX operators that rewrites need and torch has no call for, as torch operators of our own.
 
-Each has a form that computes it, one that gives its shapes to `torch.export`, and a translation for
-each exporter. Its arguments are laid out as ONNX has them.
+Each has a form that computes it, one that gives its shapes to `torch.export`, and a translation.
+ Its arguments are laid out as ONNX has them.
 """
 
 from __future__ import annotations
@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from onnxport._torch.legacy_exporter import constant_int, constant_text
 
 DFT_OPSET = 17
 
@@ -98,8 +96,8 @@ torch.library.register_fake(dft, lambda pairs: pairs.new_empty(pairs.shape), lib
 torch.library.register_fake(recurrent, _recurrent_shapes, lib=_library)
 
 
-def _recurrent_node(mode: str, size: int, directions: int) -> tuple[str, dict[str, Any]]:
-    """The operator and its attributes."""
+def recurrent_node(mode: str, size: int, directions: int) -> tuple[str, dict[str, Any]]:
+    """Return the ONNX operator of a recurrent layer, and its attributes."""
     operator, _, activation = mode.partition("_")
     direction = "forward" if directions == 1 else "bidirectional"
     attributes: dict[str, Any] = {"hidden_size": size, "direction": direction}
@@ -108,17 +106,6 @@ def _recurrent_node(mode: str, size: int, directions: int) -> tuple[str, dict[st
     if activation:
         attributes["activations"] = [activation.title()] * directions
     return operator, attributes
-
-
-def _recurrent_symbolic(graph: Any, *args: Any) -> Any:
-    *inputs, cell, mode, size, directions = args
-    operator, attributes = _recurrent_node(
-        constant_text(mode), constant_int(size), constant_int(directions)
-    )
-    typed = {f"{k}_{'i' if isinstance(v, int) else 's'}": v for k, v in attributes.items()}
-    if operator == "LSTM":
-        return graph.op(operator, *inputs, cell, outputs=3, **typed)
-    return *graph.op(operator, *inputs, outputs=2, **typed), cell
 
 
 def _recurrent_translation(
@@ -135,29 +122,17 @@ def _recurrent_translation(
 ) -> Any:
     from onnxscript import opset18
 
-    operator, attributes = _recurrent_node(mode, size, directions)
+    operator, attributes = recurrent_node(mode, size, directions)
     if operator == "LSTM":
         return opset18.LSTM(x, w, r, b, lengths, hidden, cell, **attributes)
     output, hidden = getattr(opset18, operator)(x, w, r, b, lengths, hidden, **attributes)
     return output, hidden, opset18.Identity(cell)
 
 
-def _dft_symbolic(graph: Any, pairs: Any) -> Any:
-    # The default axis is 1 up to opset 19 and -2 from then on, which is the same one here.
-    return graph.op("DFT", pairs)
-
-
 def _dft_translation(pairs: Any) -> Any:
     from onnxscript import opset18
 
     return opset18.DFT(pairs, axis=1)
-
-
-def _quantized_symbolic(graph: Any, x: Any, scale: Any, zero_point: Any, axis: Any) -> Any:
-    # The attribute came with opset 13, and 1 is its default.
-    attributes = {} if constant_int(axis) == 1 else {"axis_i": constant_int(axis)}
-    integers = graph.op("QuantizeLinear", x, scale, zero_point, **attributes)
-    return graph.op("DequantizeLinear", integers, scale, zero_point, **attributes).setType(x.type())
 
 
 def _quantized_translation(x: Any, scale: Any, zero_point: Any, axis: int) -> Any:
@@ -167,15 +142,8 @@ def _quantized_translation(x: Any, scale: Any, zero_point: Any, axis: int) -> An
     return opset18.DequantizeLinear(integers, scale, zero_point, axis=axis)
 
 
-SYMBOLICS: dict[str, Callable[..., Any]] = {
-    "onnxport::dft": _dft_symbolic,
-    "onnxport::recurrent": _recurrent_symbolic,
-    "onnxport::quantized": _quantized_symbolic,
-}
-"""For the TorchScript exporter."""
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     dft: _dft_translation,
     recurrent: _recurrent_translation,
     quantized: _quantized_translation,
 }
-"""For dynamo."""

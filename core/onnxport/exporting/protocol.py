@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from onnxport._torch.guards import Guard
+from onnxport._torch.tracer import Tracer
 from onnxport.building.inputs.plan import Plan
 from onnxport.building.model.program import Program
 from onnxport.errors import ExportError, OnnxportError
-from onnxport.options import Options
 from onnxport.spec import Feed
 
 HarmlessValues = Mapping[tuple[str, int, str], Any]
@@ -30,11 +30,15 @@ class ExportStrategy:
     branches: bool = False
     """Export each path through the model's Python branches, and join them with If."""
 
+    @property
+    def capture(self) -> str:
+        """How the model is recorded, whatever the opset."""
+        return self.exporter.name + (" (strict)" if self.strict else "")
+
     def __str__(self) -> str:
-        strict = " (strict)" if self.strict else ""
         rewrites = "" if self.rewrites else ", without rewrites"
         branches = ", path by path" if self.branches else ""
-        return f"{self.exporter.name}{strict} at opset {self.opset}{rewrites}{branches}"
+        return f"{self.capture} at opset {self.opset}{rewrites}{branches}"
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,19 @@ class Exporter(Protocol):
         """As `--exporter` takes it."""
 
     @property
-    def traces(self) -> bool:
+    def title(self) -> str:
+        """As messages name it."""
+
+    @property
+    def oldest_opset(self) -> int:
+        """The oldest opset that it writes without a conversion."""
+
+    @property
+    def tracer(self) -> Tracer:
+        """Runs a model as this exporter does."""
+
+    @property
+    def freezes_values(self) -> bool:
         """Whether it records one run, and so silently freezes every value that Python reads."""
 
     @property
@@ -70,13 +86,16 @@ class Exporter(Protocol):
         """Whether it is run in a forked process where possible, because it can crash."""
 
     def is_available(self) -> bool:
-        """Whether the installed torch has it."""
+        """Return whether the installed torch has it."""
 
     def strategies(self, opset: int, is_required: bool) -> list[ExportStrategy]:
-        """What to try first, in order. `is_required` says that the user asked for this opset."""
+        """Return what to try first, in order. The user may have required this opset."""
 
-    def retries(self, failure: Failure, options: Options) -> list[ExportStrategy]:
-        """What may succeed where one of its strategies failed."""
+    def retries(self, failure: Failure, avoids_operators: bool) -> list[ExportStrategy]:
+        """Return what may succeed where one of its strategies failed.
+
+        `avoids_operators` says that the user forbids some.
+        """
 
     def export(self, request: Request, strategy: ExportStrategy, path: Path) -> list[Guard] | None:
         """Save the model at `path`, with external data beside it. Raises `ExportError`.

@@ -1,115 +1,108 @@
-"""Which export strategies are tried, in what order, and what the user is told about the choice."""
+"""The exporters, the order of their strategies, and what the user is told about the choice."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from onnxport.errors import InputError
-from onnxport.exporting import dynamo
 from onnxport.exporting.dynamo import DynamoExporter
-from onnxport.exporting.protocol import Exporter, ExportStrategy, Failure
-from onnxport.exporting.torchscript import TorchScriptExporter
+from onnxport.exporting.protocol import Exporter, ExportStrategy
+from onnxport.exporting.torchscript.exporter import TorchScriptExporter
 from onnxport.options import Options, first_opset
 
-_TORCHSCRIPT = TorchScriptExporter()
-_CHEAPEST_FIRST: tuple[Exporter, ...] = (_TORCHSCRIPT, DynamoExporter())
+EXPORTERS: tuple[Exporter, ...] = (
+    TorchScriptExporter(),
+    DynamoExporter(),
+)
+"""Cheapest first."""
 
 
-def exporters_for(options: Options) -> list[Exporter]:
-    """Those that `--exporter` allows and the installed torch has."""
-    allowed = [e for e in _CHEAPEST_FIRST if options.exporter in ("auto", e.name)]
-    if available := [exporter for exporter in allowed if exporter.is_available()]:
-        return available
-    raise InputError(
-        f"torch {torch.__version__} does not have the {options.exporter} exporter.",
-        "Drop --exporter, or install a torch that has it, such as 2.16.",
-    )
+def available_exporters() -> list[Exporter]:
+    return [exporter for exporter in EXPORTERS if exporter.is_available()]
 
 
-class StrategyQueue:
-    """The strategies that are left to try. A failure may add further ones."""
+@dataclass(frozen=True)
+class Constraints:
+    """What the user and the targets ask of an export."""
 
-    def __init__(
-        self,
-        options: Options,
-        allow_tracing: bool,
-        allow_capture: bool,
-        newest_opset: int | None = None,
-    ) -> None:
-        """The analysis of the model says which kinds of exporter would freeze one of its values.
+    exporters: Sequence[Exporter]
+    is_exporter_required: bool
+    opset: int
+    """The one that was asked for, or else the default."""
+    is_opset_required: bool
+    first_opset: int
+    """The one to start with, which int8 may have raised."""
+    newest_opset: int | None
+    """The newest that every target loads."""
+    avoids_operators: bool
 
-        `newest_opset` is the newest that every target loads.
-        """
-        self._options, self._newest_opset = options, newest_opset
-        self._opset_is_required = "opset" in options.model_fields_set
-        self._taken: list[ExportStrategy] = []
-        self._waiting = [
+    @classmethod
+    def from_options(cls, options: Options, newest_opset: int | None = None) -> Constraints:
+        exporters = [e for e in available_exporters() if options.exporter in ("auto", e.name)]
+        if not exporters:
+            raise InputError(
+                f"torch {torch.__version__} does not have the {options.exporter} exporter.",
+                "Drop --exporter, or install a torch that has it, such as 2.16.",
+            )
+        return cls(
+            exporters,
+            is_exporter_required=options.exporter != "auto",
+            opset=options.opset,
+            is_opset_required="opset" in options.model_fields_set,
+            first_opset=first_opset(options),
+            newest_opset=newest_opset,
+            avoids_operators=bool(options.forbid_op),
+        )
+
+    def strategies(self) -> list[ExportStrategy]:
+        """Return what each exporter would try first."""
+        return [
             strategy
-            for exporter in exporters_for(options)
-            if (allow_tracing if exporter.traces else allow_capture)
-            for strategy in exporter.strategies(first_opset(options), self._opset_is_required)
+            for exporter in self.exporters
+            for strategy in exporter.strategies(self.first_opset, self.is_opset_required)
         ]
 
-    def add_branching(self, first: bool) -> None:
-        """Add the strategies that export each path, `first` or after the others."""
-        strategies = [
-            replace(strategy, branches=True)
-            for exporter in exporters_for(self._options)
-            for strategy in exporter.strategies(first_opset(self._options), self._opset_is_required)
-            # The bytecode capture cannot be steered.
-            if not strategy.strict
-        ]
-        self._waiting = [*strategies, *self._waiting] if first else [*self._waiting, *strategies]
+    def are_met_by(self, strategy: ExportStrategy) -> bool:
+        return not self.is_opset_required or strategy.opset == self.opset
 
-    def add_next(self, strategy: ExportStrategy) -> None:
-        if strategy not in (*self._taken, *self._waiting):
-            self._waiting.insert(0, strategy)
+    def untried(
+        self, wanted: Iterable[ExportStrategy], tried: Collection[ExportStrategy] = ()
+    ) -> list[ExportStrategy]:
+        """Return the `wanted` strategies that are left, in the order in which to try them.
 
-    def drop_branching(self) -> None:
-        self._waiting = [strategy for strategy in self._waiting if not strategy.branches]
-
-    def take(self) -> ExportStrategy | None:
-        """Going without rewrites is a last resort. Another opset than the required one comes after
-        even that, since it can only serve as advice."""
-        self._waiting.sort(key=lambda s: (not self.meets_request(s), not s.rewrites))
-        while self._waiting:
-            wanted = self._waiting.pop(0)
-            allowed = replace(wanted, opset=min(wanted.opset, self._newest_opset or wanted.opset))
-            is_new = allowed not in self._taken
-            self._taken += [wanted, allowed]
-            if is_new:
-                return allowed
-        return None
-
-    def drop_exporter(self, exporter: Exporter) -> None:
-        self._waiting = [strategy for strategy in self._waiting if strategy.exporter != exporter]
-
-    def add_retries(self, failure: Failure) -> None:
-        retries = failure.strategy.exporter.retries(failure, self._options)
-        self._waiting[:0] = [s for s in retries if s not in (*self._taken, *self._waiting)]
-
-    def meets_request(self, strategy: ExportStrategy) -> bool:
-        return not self._opset_is_required or strategy.opset == self._options.opset
+        Going without rewrites is a last resort. Another opset than the required one comes after
+        even that, since it can only serve as advice.
+        """
+        allowed = (replace(s, opset=min(s.opset, self.newest_opset or s.opset)) for s in wanted)
+        left = [strategy for strategy in allowed if strategy not in tried]
+        return sorted(left, key=lambda s: (not self.are_met_by(s), not s.rewrites))
 
 
-def why_not_the_cheapest(strategy: ExportStrategy, options: Options, frozen_at: str | None) -> str:
-    """For the summary, or empty if there is nothing to explain. `frozen_at` is a FILE:LINE."""
-    if options.exporter != "auto" or strategy.exporter == _TORCHSCRIPT:
+def why_not_the_cheapest(exporter: Exporter, frozen_at: str | None) -> str:
+    """Return the summary's words for the choice of an exporter, if it needs any.
+
+    `frozen_at` is the FILE:LINE at which the model reads a value, if it does.
+    """
+    cheapest = EXPORTERS[0]
+    if exporter == cheapest:
         return ""
-    if not _TORCHSCRIPT.is_available():
+    if not cheapest.is_available():
         reason = "is not part of this torch"
     else:
         reason = f"would freeze a value at {frozen_at}" if frozen_at else "failed"
-    return f"used {strategy.exporter.name}, as TorchScript {reason}"
+    return f"used {exporter.name}, as {cheapest.title} {reason}"
 
 
 def why_opset_is_out_of_reach(opset: int) -> str:
-    """Empty unless the cause is that torch lacks the one exporter which writes this opset."""
-    if opset >= dynamo.OLDEST_OPSET or _TORCHSCRIPT.is_available():
+    """Return the reason if this torch lacks the one exporter that writes `opset`, or else ""."""
+    writers = [exporter for exporter in EXPORTERS if exporter.oldest_opset <= opset]
+    if not writers or any(exporter.is_available() for exporter in writers):
         return ""
+    other = available_exporters()[0]
     return (
-        f"Opset {opset} needs the TorchScript exporter, which torch {torch.__version__} does not "
-        f"have. torch.export writes opset {dynamo.OLDEST_OPSET} and newer."
+        f"Opset {opset} needs the {writers[0].title} exporter, which torch {torch.__version__} "
+        f"does not have. {other.title} writes opset {other.oldest_opset} and newer."
     )

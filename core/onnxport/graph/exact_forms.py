@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from onnxport.graph import editing, store
 from onnxport.graph.builder import Builder, Expr
 from onnxport.graph.queries import Facts, attributes_of, inputs_of, leads_to, nodes_in
-from onnxport.graph.rules import Rule, apply_rules, each_node
+from onnxport.graph.rules import Rule, each_node
 
 _MAX_STEPS = 4
 """How many nodes may lie between a node and the one that shows its error. A longer path runs
@@ -151,12 +149,3 @@ EXACT_STATISTICS = Rule(
     _is_float32,
 )
 """This is slower to run, so it is only for a file that is slightly off without it."""
-
-
-# ADAPTOR
-def with_exact_forms(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
-    operators = {operator for rule in EXACT_RULES for operator in rule.operators or ()}
-    if operators.isdisjoint(node.op_type for node in store.nodes(model)):
-        return model, []
-    applied = apply_rules(converted := editing.from_proto(model), EXACT_RULES)
-    return editing.to_proto(converted) if applied else model, [r.description for r in applied]

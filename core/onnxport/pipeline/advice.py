@@ -19,7 +19,7 @@ from onnxport.errors import Mismatch, OnnxportError, Suggestion, brief
 from onnxport.options import Options, flag_of
 
 Trial = Callable[[Options, Suggestion], OnnxportError | None]
-"""Runs the stages without writing anything, and returns their error."""
+"""Runs all stages but the writing, and returns their error."""
 Advice = Sequence[Suggestion]
 """Suggestions that are followed together. A later one builds on those before it."""
 
@@ -67,16 +67,17 @@ def _failure_with(
 
 
 def _may_follow(advice: Advice, more: Suggestion) -> bool:
-    """A range that was measured as right and then fails is not narrowed again.
+    """Return whether a further suggestion may be added to advice that failed.
 
-    Its wrong sizes are scattered, and narrowing would only go on until the probes miss them.
+    A range that was measured as right and then fails is not narrowed again. Its wrong sizes are
+    scattered, and narrowing would only go on until the probes miss them.
     """
     narrows_again = more.is_measured_range and any(step.is_measured_range for step in advice)
     return len(advice) < _MAX_COMBINED and not narrows_again
 
 
 def _changes(advice: Advice, options: Options) -> dict[str, Any]:
-    """The new value of each option that changes.
+    """Return the new value of each option that changes.
 
     A list is given whole, with the user's own items, since a flag replaces the list of a recipe.
     """
@@ -99,7 +100,7 @@ def _is_change(name: str, value: Any, options: Options) -> bool:
 
 
 def _dynamic(before: Sequence[str], new: Sequence[str], fixes_the_rest: bool) -> list[str]:
-    """`--static` spares the axes that `--dynamic` names, so those that it is to fix are dropped."""
+    """Merge values of `--dynamic`. `--static` spares their axes, so drop those it is to fix."""
     wanted = {str(_axis_name(text)): text for text in new}
     kept = []
     for text in before:
@@ -116,7 +117,7 @@ def _dynamic(before: Sequence[str], new: Sequence[str], fixes_the_rest: bool) ->
 
 
 def _axis_name(text: str) -> str | int:
-    """The name of the axis that a `--dynamic` value is about, or else its position."""
+    """Return the name of the axis that a `--dynamic` value is about, or else its position."""
     given = parse_dynamic(text)
     return given.name or given.axis
 
@@ -145,7 +146,7 @@ def _wording(advice: Advice, changes: dict[str, Any], options: Options) -> str:
 
 
 def _dropped(changes: dict[str, Any], options: Options) -> str:
-    """The user's own flags that would undo the advice, because repeated flags add up."""
+    """Return the user's own flags that would undo the advice, because repeated flags add up."""
     dynamic = changes.get("dynamic", options.dynamic)
     still_free = set(map(_axis_name, dynamic))
     freeing = [text for text in options.dynamic if _axis_name(text) not in still_free]
@@ -166,7 +167,7 @@ def _flags(values: dict[str, Any]) -> str:
 
 
 def _ranges(advice: Advice, changes: dict[str, Any]) -> list[str]:
-    """The `--dynamic` values of the advice that limit an axis."""
+    """Return the `--dynamic` values of the advice that limit an axis."""
     suggested = [text for step in advice for text in step.options.get("dynamic", ())]
     return [
         text

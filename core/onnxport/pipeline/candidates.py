@@ -1,190 +1,248 @@
-"""Turns one exported graph into a checked file: optimize, post-process, verify."""
+"""Makes one attempt: export, repair, optimize, post-process, check, and find the stage at fault."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from onnx import ModelProto
+import onnx
 
 from onnxport._support import context
-from onnxport.building.prepared import PreparedModel
-from onnxport.errors import OnnxportError, VerificationError
-from onnxport.graph import interface, metadata, store
-from onnxport.graph.exact_forms import with_exact_forms
-from onnxport.graph.instance_norm import with_exact_statistics
-from onnxport.graph.model_file import ModelFile
+from onnxport.branching.export import BranchExport
+from onnxport.errors import ExportError, OnnxportError, VerificationError, brief
+from onnxport.exporting.jobs import ExportJobs
+from onnxport.exporting.protocol import ExportStrategy
+from onnxport.graph import editing, interface, metadata, store
+from onnxport.graph.exact_forms import EXACT_RULES
+from onnxport.graph.packing import ModelFile
+from onnxport.graph.rules import Rule, rewritten
 from onnxport.optimizing import passes
-from onnxport.options import Options
-from onnxport.pipeline.target_repairs import TargetRepairs
+from onnxport.pipeline.check import Candidate, Checker, Level, Outcome, PathCheck
 from onnxport.probing.baseline import Baseline
-from onnxport.probing.probes import Probe
-from onnxport.result import TargetCheck
-from onnxport.runtimes.onnx_runtime import OnnxRuntime
-from onnxport.runtimes.protocol import Runtime
-from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.probing.size_conditions import add_sizes_past_guards
 from onnxport.size_analysis.rounding import Repair
 from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
-from onnxport.verifying.check import CheckedPath, FileCheck
-from onnxport.verifying.explain.mismatch import Stage, patch_is_wrong
-from onnxport.verifying.explain.operators import forbidden_operator
+from onnxport.spec import Sizes
+from onnxport.verifying.mismatch import Stage, patch_is_wrong
 
-_SLIGHT_ERROR = 1e-2
 
-PathCheck = Callable[[ModelFile, Runtime], Sequence[CheckedPath]]
-"""For a graph that was joined from several paths. It raises if one is wrong in the file."""
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """What an exporter made. Several attempts may start from it."""
+
+    repairs: Sequence[Repair]
+    """The graph with each way to repair its rounding of sizes, likeliest first."""
+    sizes: SizeAnalysis | None
+    baseline: Baseline
+    folder: Path
+    """Where its weights are."""
+    sources: Mapping[str, str]
+    """For each exported node's name, the stack trace that made it."""
+    rewrites: Sequence[str]
+    check_paths: PathCheck | None = None
+    notes: context.Notes = field(default_factory=context.Notes)
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A file with the outcome of its check, or the reason why there is no file."""
+class Strategy:
+    """One way to make a file."""
 
-    file: ModelFile | None = None
-    check: FileCheck | None = None
-    error: OnnxportError | None = None
-    failed: Probe | None = None
-    """The first probe on which the file is wrong."""
-    at_fault: Stage = Stage.EXPORT
-    nodes_before: int | None = None
-    exporter: str | None = None
+    checker: Checker
+    export: ExportStrategy
+    wrong_at: Sizes | None = None
+    """Where a file without branches was wrong, so that a path may start there."""
+    graph: Graph | None = None
+    """An earlier attempt's, which spares the export."""
+    repair: Repair | None = None
+    """The form of that graph to start from, if not its likeliest."""
+    rules: tuple[Rule, ...] = field(default_factory=lambda: EXACT_RULES)
+    faulty_passes: tuple[str, ...] = ()
+    """The optimizer passes that were seen to change the results."""
+    portable_rule: str = ""
+    """The description of the last rule that was applied for the sake of a target."""
+    caveats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Attempt:
+    strategy: Strategy
+    """With the graph and the repair filled in, if it got that far."""
+    outcome: Outcome | None = None
+    export_error: OnnxportError | None = None
+    """Why there is no file to check."""
+    rewrites: Sequence[str] = ()
     repairs: Sequence[str] = ()
+    """What was done to the exporter's graph, in words."""
+    applied_rules: Sequence[Rule] = ()
     optimized: Path | None = None
     """The graph before a plugin's `post_process`."""
-    targets: Sequence[TargetCheck] = ()
+    at_fault: Stage = Stage.EXPORT
+    faulty_pass: str | None = None
+    notes: context.Notes = field(default_factory=context.Notes)
+    """Its notices and caveats, which reach the user only if this attempt's file or error does."""
 
     @property
-    def is_good(self) -> bool:
-        return self.error is None and self.failed is None
+    def passed(self) -> bool:
+        return self.outcome is not None and self.outcome.passed
 
     @property
-    def is_model_too_noisy(self) -> bool:
-        """Then no other file could be verified either."""
-        return self.check is not None and self.check.is_model_too_noisy
+    def failed_level(self) -> Level | None:
+        return self.outcome.failed_level if self.outcome else None
+
+    @property
+    def error(self) -> OnnxportError | None:
+        return self.outcome.error if self.outcome else self.export_error
+
+    @property
+    def reason(self) -> str:
+        return self.outcome.reason if self.outcome else self.error.message if self.error else ""
 
 
 @dataclass(frozen=True)
-class CandidateMaker:
-    model: PreparedModel
-    baseline: Baseline
-    options: Options
-    targets: Sequence[TargetProcess] = ()
-    check_paths: PathCheck | None = None
+class FileMaker:
+    jobs: ExportJobs
+    skipped_passes: frozenset[str]
+    output: Path
+    """Where the file will be written. Its name goes into that of a data file."""
+    opset: int
+    accept: Sequence[str]
+    _numbers: itertools.count[int] = field(default_factory=itertools.count)
 
-    def make(self, raw: Path) -> Candidate:
-        """`raw` is the exporter's file. The further files are made in its folder."""
-        graph = store.load(raw, weights=False)
-        sources = {node.name: node.doc_string for node in store.nodes(graph)}
-        self._declare_interface(graph)
-        graph, exact_forms = with_exact_forms(graph)
-        if self.baseline.comparison is None:
-            candidate = self._from(
-                Repair(graph, exact_forms), raw.with_stem("export"), sources, None
-            )
-            return replace(candidate, nodes_before=len(sources))
-        sizes = analyse_sizes(graph, self.baseline, range(len(self.baseline.inputs)))
-        return self.best_repair(sizes.after(exact_forms), raw.parent, sources)
-
-    def best_repair(self, sizes: SizeAnalysis, folder: Path, sources: dict[str, str]) -> Candidate:
-        """The first of the repaired graphs that is good. Their weights are in `folder`."""
-        candidates = []
-        for number, repair in enumerate(sizes.repairs):
-            candidates.append(self._from(repair, folder / f"export{number}.onnx", sources, sizes))
-            if candidates[-1].is_good or candidates[-1].is_model_too_noisy:
-                break
-        if _is_slightly_off(candidates[-1]) and (exact := with_exact_statistics(repair.model)):
-            # This is slower to run, so only a file that needs it gets it.
-            summed = Repair(exact, [*repair.descriptions, "summed a norm's statistics in float64"])
-            candidates.append(self._from(summed, folder / "summed.onnx", sources, sizes))
-        best = candidates[-1] if candidates[-1].is_good else candidates[0]
-
-        def remake(repair: Repair, name: str) -> Candidate:
-            return self._from(repair, folder / f"{name}.onnx", sources, sizes)
-
-        if best.is_good and self.targets:
-            best = TargetRepairs(self.targets, remake, self.check_paths, sources, sizes).fit(best)
-        return replace(best, nodes_before=len(sources))
-
-    def _from(
-        self, repair: Repair, path: Path, sources: dict[str, str], sizes: SizeAnalysis | None
-    ) -> Candidate:
-        skipped = set() if self.options.optimize else set(passes.PASSES)
-        if self.options.precision == "int8":
-            # The quantizer needs each layer's own weight, and gives each its own scales.
-            skipped.add(passes.SHARING)
-        candidate = self._finish(store.save(repair.model, path), sources, skipped)
-        if sizes and candidate.is_good and (check := candidate.check):
+    def attempt(self, strategy: Strategy) -> Attempt:
+        """Carry out a strategy. Whatever goes wrong with it leaves the others to be tried."""
+        rewrites: list[str] = []
+        with context.set_aside() as notes:
             try:
-                check = replace(check, coverage=sizes.coverage(check.onnx_model))
-            except VerificationError as error:
-                return replace(candidate, error=error)
-            candidate = replace(candidate, check=check)
-        return replace(candidate, repairs=repair.descriptions)
+                graph = strategy.graph or self._export(strategy, rewrites)
+                strategy = replace(
+                    strategy, graph=graph, repair=strategy.repair or graph.repairs[0]
+                )
+                attempt = self._finish(strategy)
+            except (ExportError, VerificationError) as error:
+                attempt = Attempt(strategy, export_error=error, rewrites=rewrites)
+            except (OnnxportError, OSError, MemoryError):
+                raise
+            except Exception as error:  # An exporter's graph may be one that no library can read.
+                unusable = ExportError(f"Its graph cannot be processed: {brief(error)}")
+                unusable.__cause__ = error
+                attempt = Attempt(strategy, export_error=unusable, rewrites=rewrites)
+        return replace(attempt, notes=notes)
 
-    def _finish(self, exported: Path, sources: dict[str, str], skipped: set[str]) -> Candidate:
-        optimized = passes.optimize(exported, skipped, self.options.forbid_op)
-        last = [exported, *optimized.values()][-1]
-        file = self._post_process(last)
-        if error := forbidden_operator(file.graph(), self.options.forbid_op, sources):
-            return Candidate(file, error=error)
-        candidate = self._verify(file)
-        if candidate.is_good or candidate.is_model_too_noisy:
-            return replace(candidate, optimized=last)
+    def _export(self, strategy: Strategy, rewrites: list[str]) -> Graph:
+        """Export the model and analyse the graph's sizes. This adds to `rewrites` as it goes."""
+        context.progress(f"Exporting with {strategy.export}")
+        export = self._export_each_path if strategy.export.branches else self._export_whole
+        with context.set_aside() as notes:
+            return replace(export(strategy, rewrites), notes=notes)
 
-        # Go back through the stages, to find the first one after which the file is wrong.
-        context.progress("Looking for the stage at fault")
-        if not (unoptimized := self._verify(self._pack(exported), candidate.failed)).is_good:
-            return self._with_patch_checked(unoptimized)
-        for name, path in optimized.items():
-            if not self._verify(self._pack(path), candidate.failed).is_good:
-                passes.report_left_out(name, "changed the results")
-                return self._finish(exported, sources, skipped | {name})
-        return replace(candidate, at_fault=Stage.POST_PROCESSING)
-
-    def _post_process(self, path: Path) -> ModelFile:
-        hooks = self.model.post_process
-        # Only a plugin's hook needs the weights in memory.
-        graph = store.load(path, weights=hooks is not None)
-        self._declare_interface(graph)
-        metadata.describe(graph, self.model.metadata)
-        finished = hooks(graph) if hooks else graph
-        return self._pack(store.save(finished, path.with_stem(f"{path.stem}-final")))
-
-    def _verify(self, file: ModelFile, only: Probe | None = None) -> Candidate:
-        baseline = self.baseline
+    def _export_whole(self, strategy: Strategy, rewrites: list[str]) -> Graph:
+        checker, how = strategy.checker, strategy.export
+        prober, baseline, analysis = checker.prober, checker.baseline, checker.baseline.analysis
+        exported = self.jobs.export(how, baseline.example, analysis.harmless_values)
+        rewrites += exported.rewrites
+        if analysis.needs_guards:
+            add_sizes_past_guards(prober, exported.guards)
+        proto, folder = store.load(exported.path, weights=False), exported.path.parent
+        sources = {node.name: node.doc_string for node in store.nodes(proto)}
+        _declare_interface(proto, baseline)
+        model = editing.from_proto(proto, folder)
         if baseline.comparison is None:
-            return Candidate(file)
-        runtime, order = OnnxRuntime.from_options(self.options), range(len(baseline.inputs))
-        check = FileCheck(
-            file.path, file.graph(), runtime, baseline.probes, baseline.comparison, order
+            return Graph([Repair(model)], None, baseline, folder, sources, rewrites)
+        sizes = analyse_sizes(model, prober, analysis.recording.python_floats)
+        return Graph(sizes.repairs, sizes, baseline, folder, sources, rewrites)
+
+    def _export_each_path(self, strategy: Strategy, rewrites: list[str]) -> Graph:
+        checker, how = strategy.checker, strategy.export
+        export = BranchExport(
+            checker.prober, checker.baseline, self.jobs, how, self.opset, self.accept, rewrites
         )
-        try:
-            if only is not None:
-                return Candidate(file, check, failed=None if check.passes(only) else only)
-            failed = check.first_failure()
-            if self.check_paths and not failed:
-                check.paths = self.check_paths(file, runtime)
-            return Candidate(file, check, failed=failed)
-        except VerificationError as error:
-            return Candidate(file, check, error)
+        joined = export.run(strategy.wrong_at, checker.runtime)
+        return Graph(
+            joined.sizes.repairs,
+            joined.sizes,
+            joined.baseline,
+            joined.folder,
+            joined.sources,
+            rewrites,
+            joined.checks.check_paths,
+        )
 
-    def _with_patch_checked(self, candidate: Candidate) -> Candidate:
-        check, failed = candidate.check, candidate.failed
-        if check and failed and patch_is_wrong(self.model, check, failed):
-            return replace(candidate, at_fault=Stage.PATCH)
-        return candidate
+    def _finish(self, strategy: Strategy) -> Attempt:
+        graph, repair, checker = strategy.graph, strategy.repair, strategy.checker
+        assert graph and repair
+        context.adopt(graph.notes)
+        for caveat in strategy.caveats:
+            context.caveat(caveat)
+        for name in strategy.faulty_passes:
+            passes.report_left_out(name, "changed the results")
+        model, applied = rewritten(repair.model, strategy.rules)
+        raw = editing.save(model, graph.folder / f"attempt{next(self._numbers)}.onnx")
+        skipped = self.skipped_passes.union(strategy.faulty_passes)
+        optimized = passes.optimize(raw, skipped, checker.forbidden)
+        last = [raw, *optimized.values()][-1]
+        outcome = checker.check(self._candidate(_post_process(last, strategy), strategy))
+        attempt = Attempt(
+            strategy,
+            outcome,
+            rewrites=graph.rewrites,
+            repairs=[*(rule.description for rule in applied), *repair.descriptions],
+            applied_rules=applied,
+            optimized=last,
+        )
+        if outcome.failed_level is not Level.PROBES or outcome.is_model_too_noisy:
+            return attempt
+        return self._with_stage_at_fault(attempt, outcome, raw, optimized)
 
-    def _declare_interface(self, graph: ModelProto) -> None:
-        interface.strip_sources(graph)
-        interface.declare(graph, self.baseline.inputs, self.baseline.outputs)
+    def _with_stage_at_fault(
+        self, attempt: Attempt, outcome: Outcome, raw: Path, optimized: Mapping[str, Path]
+    ) -> Attempt:
+        """Go back through the stages, to find the first one after which the file is wrong."""
+        context.progress("Looking for the stage at fault")
 
-    def _pack(self, path: Path) -> ModelFile:
-        return ModelFile.pack(path, self.options.output_path())
+        def compare(path: Path) -> Outcome:
+            candidate = self._candidate(path, attempt.strategy)
+            return attempt.strategy.checker.compare(candidate, outcome.wrong_on)
+
+        if not (unoptimized := compare(raw)).passed:
+            check, probe = unoptimized.check, unoptimized.wrong_on
+            stage = (
+                Stage.PATCH if check and probe and patch_is_wrong(check, probe) else Stage.EXPORT
+            )
+            return replace(attempt, outcome=unoptimized, at_fault=stage)
+        for name, path in optimized.items():
+            if not compare(path).passed:
+                return replace(attempt, faulty_pass=name)
+        return replace(attempt, at_fault=Stage.POST_PROCESSING)
+
+    def _candidate(self, path: Path, strategy: Strategy) -> Candidate:
+        file, graph = ModelFile.pack(path, self.output), strategy.graph
+        assert graph
+        return Candidate(
+            file,
+            file.graph(),
+            graph.baseline,
+            graph.sizes,
+            strategy.checker.prober.model.steps,
+            range(len(graph.baseline.inputs)),
+            graph.sources,
+            graph.check_paths,
+        )
 
 
-def _is_slightly_off(candidate: Candidate) -> bool:
-    check, failed = candidate.check, candidate.failed
-    if not (check and failed) or candidate.is_model_too_noisy:
-        return False
-    error = check.verdicts[failed].error
-    return candidate.at_fault is Stage.EXPORT and error is not None and error < _SLIGHT_ERROR
+def _post_process(path: Path, strategy: Strategy) -> Path:
+    """Add the metadata, and call the plugins' `post_process` hooks."""
+    assert strategy.graph
+    model = strategy.checker.prober.model
+    # Only a plugin's hook needs the weights in memory.
+    proto = store.load(path, weights=model.post_process is not None)
+    _declare_interface(proto, strategy.graph.baseline)
+    metadata.describe(proto, model.metadata)
+    finished = model.post_process(proto) if model.post_process else proto
+    return store.save(finished, path.with_stem(f"{path.stem}-final"))
+
+
+def _declare_interface(proto: onnx.ModelProto, baseline: Baseline) -> None:
+    interface.strip_sources(proto)
+    interface.declare(proto, baseline.inputs, baseline.outputs)

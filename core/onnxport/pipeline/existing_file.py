@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 import onnx
 
@@ -12,53 +12,38 @@ from onnxport._runner import errors, pipeline, vocabulary
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport._torch.guards import size_guards
-from onnxport.answers.stage import with_answers
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.building.model.program import Program
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.building.steps.assembly import FileSteps
-from onnxport.building.upstream import Upstream
 from onnxport.building.weights.tracking import origin_of_weights
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.exporting.jobs import try_capture
-from onnxport.graph import interface, metadata, opening, store
-from onnxport.host.host import Host
+from onnxport.graph import editing, interface, metadata, opening, store
+from onnxport.graph.packing import ModelFile
 from onnxport.options import Options, is_html
-from onnxport.pipeline import preflight
-from onnxport.pipeline.conclusion import Conclusion
+from onnxport.pipeline import parts, preflight
+from onnxport.pipeline.check import Candidate, Checker, Outcome, probe
+from onnxport.pipeline.job import Conclusion, Job
+from onnxport.pipeline.refusal import error_of
 from onnxport.pipeline.sampling import gather_samples
-from onnxport.probing.baseline import Baseline, probe_model
-from onnxport.probing.exact_values import with_exact_values
-from onnxport.probing.faint_signals import with_larger_inputs
-from onnxport.probing.size_guards import probe_past_guards
-from onnxport.probing.soundness import IgnoresInput
+from onnxport.probing.size_conditions import add_sizes_past_guards
 from onnxport.probing.trace_analysis.leak_error import leak_error, unforced_branch_error
-from onnxport.probing.value_ranges import with_stable_ranges
 from onnxport.result import AxisInfo, TensorInfo
-from onnxport.runtimes.onnx_runtime import OnnxRuntime
-from onnxport.runtimes.targets.process import TargetProcess
-from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
+from onnxport.runtimes.protocol import Runtime
+from onnxport.size_analysis.stage import analyse_sizes
 from onnxport.spec import Axis
-from onnxport.targeting.check import Finding, check_targets
-from onnxport.targeting.culprit import find_culprit
-from onnxport.targeting.failure import TargetFailed, target_error
-from onnxport.verifying.check import FileCheck, require_valid
-from onnxport.verifying.explain.mismatch import mismatch_error
-from onnxport.verifying.explain.operators import forbidden_operator
-from onnxport.verifying.explain.pictures import draw_outputs
-from onnxport.verifying.summary import describe_file
+from onnxport.verifying.check import require_valid
+from onnxport.verifying.pictures import draw_outputs
 
 
-def verify_file(
-    path: Path,
-    host: Host,
-    options: Options,
-    targets: Sequence[TargetProcess],
-    folder: Path,
-    upstream: Upstream | None = None,
-) -> Conclusion:
-    """`folder` is for temporary files."""
-    graph, arrays = opening.open_file(path), ArrayStore(folder)
+def verify(path: Path, job: Job) -> Conclusion:
+    """Verify a file, or the folder of a model of several parts."""
+    return parts.verify_each(path, job, _verify_file) if job.host.parts else _verify_file(path, job)
+
+
+def _verify_file(path: Path, job: Job) -> Conclusion:
+    options, graph, arrays = job.options, opening.open_file(path), ArrayStore(job.folder)
     inputs, record = interface.inputs_of(graph), metadata.recorded(graph)
     if record and record.approximation and not options.tolerance:
         raise VerificationError(
@@ -67,54 +52,75 @@ def verify_file(
         )
     ranges = record.axes if record else []
     with prepare_model(
-        host, options, lambda plan: _adapted(plan, inputs, ranges, options)
+        job.host, options, lambda plan: _adapted(plan, inputs, ranges, options)
     ) as whole:
         model = whole if options.outputs else _without_absent_cache(whole, graph)
-        gathered = gather_samples(model, options, arrays, upstream)
-        samples = gathered.all
+        samples = gather_samples(model, options, arrays, job.upstream)
         preflight.require_no_input_overwritten(options, writes_model=False)
         _require_order(graph, model.output_names)
-        try:
-            baseline = probe_model(model, samples, options, arrays)
-        except IgnoresInput as constant:
-            if not (
-                moving := with_larger_inputs(model) or with_exact_values(model, constant.sought)
-            ):
-                raise
-            model, baseline = moving, probe_model(moving, samples, options, arrays)
-        check, sizes, error = _check_file(path, graph, model, baseline, options)
-        if check.is_model_too_noisy and (stable := with_stable_ranges(model, samples)):
-            baseline = probe_model(stable, samples, options, arrays)
-            check, sizes, error = _check_file(path, graph, stable, baseline, options)
-        result = describe_file(host.adapter.name, graph, baseline, check, model.measure)
-        if error is None:
-            runtime, steps = OnnxRuntime.from_options(options), _recorded_steps(graph, model)
-            result, error = with_answers(result, path, steps, model, samples, runtime, upstream)
-        if error is None and targets:
-            copy = store.save(store.load(path), folder / "targets" / "file.onnx")
-            findings = check_targets(targets, check, sizes, copy)
-            result = replace(result, targets=[finding.result for finding in findings])
-            error = _target_error(findings, check, copy)
-        pictures = draw_outputs(check, path) if options.report and is_html(options.report) else []
-        passed_on = gathered.for_next_part(path, model, baseline)
-    result = replace(
-        result, size_bytes=store.size_of(path, graph), weights=origin_of_weights(options)
-    )
-    if error is None:
-        result = replace(result, path=path, verified=True)
+        require_valid(path)
+        # Only the search for a target's fault edits the graph, and needs a copy for that.
+        copy = (
+            store.save(store.load(path), job.folder / "copy" / "file.onnx") if job.targets else path
+        )
+        file, checker = ModelFile(path, copy), probe(job, samples.all, arrays, model)
+        with context.set_aside() as notes:
+            outcome = checker.check(_candidate(file, graph, checker))
+        if outcome.is_model_too_noisy and (stable := checker.with_stable_inputs()):
+            with context.set_aside() as notes:
+                checker, outcome = stable, stable.check(_candidate(file, graph, stable))
+        context.adopt(checker.notes, notes)
+        error = None if outcome.passed else _error(outcome, checker)
+        result = replace(
+            checker.describe(outcome),
+            path=None if error else path,
+            size_bytes=store.size_of(path, graph),
+            weights=origin_of_weights(options),
+        )
+        wants_pictures = options.report and is_html(options.report)
+        pictures = draw_outputs(outcome.check, path) if outcome.check and wants_pictures else []
+        passed_on = samples.for_next_part(path, checker.prober)
     return Conclusion(result, error=error, pictures=pictures, for_next_part=passed_on)
 
 
-def _target_error(findings: list[Finding], check: FileCheck, copy: Path) -> TargetFailed | None:
-    if not (failed := [finding for finding in findings if finding.has_failed]):
-        return None
-    failures = [(finding, find_culprit(finding, check, copy)) for finding in failed]
-    fix = "onnxport run with the same --target rewrites an operator that has another exact form."
-    return target_error(failures, {}, fix)
+def _candidate(file: ModelFile, graph: onnx.ModelProto, checker: Checker) -> Candidate:
+    """Learn of a finished file what an export knows of its own."""
+    prober, baseline, analysis = checker.prober, checker.baseline, checker.baseline.analysis
+    model, program = prober.model, None
+    order = _input_order(model.plan, interface.inputs_of(graph))
+    floats = analysis.recording.python_floats
+    sizes = analyse_sizes(editing.from_proto(graph, file.path.parent), prober, floats, order)
+    if (analysis.leaks or analysis.needs_guards) and analysis.can_be_captured:
+        program = try_capture(model, baseline.example, analysis.harmless_values)
+    if analysis.needs_guards:
+        guards = size_guards(program, model.plan.declared_shapes()) if program else None
+        add_sizes_past_guards(prober, guards)
+
+    def refuse_unseen_paths(file: ModelFile, runtime: Runtime) -> NoReturn:
+        has_if = any(node.op_type == "If" for node in store.nodes(graph))
+        is_branch = has_if and analysis.may_branch_on_values
+        raise unforced_branch_error(analysis.leaks) if is_branch else leak_error(analysis.leaks)
+
+    # If torch.export takes the model, its leaks only feed arithmetic, and a frozen one would show
+    # on the probes. But a branch can hide from every probe, and a file does not say whether its
+    # maker captured both sides.
+    paths = refuse_unseen_paths if analysis.leaks and program is None else None
+    as_it_is, steps = replace(sizes, is_repaired=False), _recorded_steps(graph, model)
+    return Candidate(file, graph, baseline, as_it_is, steps, order, check_paths=paths)
+
+
+def _error(outcome: Outcome, checker: Checker) -> OnnxportError:
+    error = error_of(outcome, checker, stage=None)
+    error.suggestions = [
+        spelled
+        for found in error.suggestions
+        for spelled in (found, _by_position(found, checker.prober.model))
+    ]
+    return error
 
 
 def _recorded_steps(graph: onnx.ModelProto, model: PreparedModel) -> FileSteps | None:
-    """The file's own steps are checked, and not those that the plugin would write today."""
+    """Return the file's own steps, which may not be those that the plugin would write today."""
     if (text := metadata.facts(graph).get(vocabulary.METADATA_KEY)) is None:
         return None
     try:
@@ -124,55 +130,8 @@ def _recorded_steps(graph: onnx.ModelProto, model: PreparedModel) -> FileSteps |
     return FileSteps(steps, model.steps.unlike_framework if model.steps else "")
 
 
-def _check_file(
-    path: Path, graph: onnx.ModelProto, model: PreparedModel, baseline: Baseline, options: Options
-) -> tuple[FileCheck, SizeAnalysis, OnnxportError | None]:
-    assert baseline.comparison is not None
-    require_valid(path)
-    order = _input_order(model.plan, interface.inputs_of(graph))
-    sizes = analyse_sizes(graph, baseline, order)
-    runtime = OnnxRuntime.from_options(options)
-    check = FileCheck(path, graph, runtime, baseline.probes, baseline.comparison, order)
-    if error := _fault(check, model, baseline, options):
-        return check, sizes, error
-    try:
-        sizes.require_right_as_it_is()
-        return replace(check, coverage=sizes.coverage(graph)), sizes, None
-    except VerificationError as error:
-        return check, sizes, error
-
-
-def _fault(
-    check: FileCheck, model: PreparedModel, baseline: Baseline, options: Options
-) -> OnnxportError | None:
-    analysis, program = baseline.analysis, None
-    needs_guards = analysis.is_eager and bool(model.sizes)
-    if (analysis.leaks or needs_guards) and analysis.can_be_captured:
-        program = try_capture(model, baseline.example, analysis.harmless_values)
-    if needs_guards:
-        guards = size_guards(program, model.plan.declared_shapes()) if program else None
-        probe_past_guards(baseline.survey, guards)
-    if failed := check.first_failure():
-        unoptimized = OnnxRuntime.from_options(options, optimizes=False)
-        error = mismatch_error(model, baseline, check, failed, None, unoptimized)
-        error.suggestions = [
-            spelled
-            for found in error.suggestions
-            for spelled in (found, _by_position(found, model))
-        ]
-        return error
-    # If torch.export takes the model, its leaks only feed arithmetic, and a frozen one would have
-    # shown on the probes. But a branch can hide from every probe, and a file does not say whether
-    # its maker captured both sides.
-    if analysis.leaks and program is None:
-        has_if = any(node.op_type == "If" for node in store.nodes(check.onnx_model))
-        is_branch = has_if and analysis.may_branch_on_values
-        return unforced_branch_error(analysis.leaks) if is_branch else leak_error(analysis.leaks)
-    return forbidden_operator(check.onnx_model, options.forbid_op, {})
-
-
 def _by_position(suggestion: Suggestion, model: PreparedModel) -> Suggestion:
-    """`--dynamic` cannot find an axis by a name that only the file gives it."""
+    """Name each axis by its position, since `--dynamic` lacks the names that the file gives."""
     if not suggestion.options.get("dynamic"):
         return suggestion
     places: dict[int | str, str] = {}
@@ -184,7 +143,7 @@ def _by_position(suggestion: Suggestion, model: PreparedModel) -> Suggestion:
 
 
 def _input_order(plan: Plan, inputs: list[TensorInfo]) -> list[int]:
-    """For each input of the file, the model's input: matched by name, or else in order."""
+    """Return for each input of the file the model's input: matched by name, or else in order."""
     if all(info.name in plan.names for info in inputs):
         return [plan.names.index(info.name) for info in inputs]
     if len(inputs) != len(plan.names):
@@ -234,7 +193,7 @@ def _adapted(
 
 
 def _without_absent_cache(model: PreparedModel, graph: onnx.ModelProto) -> PreparedModel:
-    """Most exporters drop an output that is no tensor, and with it the tensors that it holds."""
+    """Leave out the tensors of an output that is no tensor, if the file's exporter did so."""
     signature = model.program.signature
     held = [name for index, name in signature.outputs.items() if index in model.held_outputs]
     kept = {index: name for index, name in signature.outputs.items() if name not in held}

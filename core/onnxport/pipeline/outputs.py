@@ -1,76 +1,82 @@
-"""Takes a model through the stages and writes it, as one file or as a set of parts."""
+"""The last stage: adds the record to the file, and writes it where the user asked."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from onnxport._support import context
-from onnxport.building.upstream import Upstream
-from onnxport.errors import OnnxportError, Suggestion
+from onnxport._support.files import stamps
+from onnxport.errors import InputError
+from onnxport.graph import metadata, store, triton, triton_config
+from onnxport.graph.publishing import publish
 from onnxport.host.host import Host
 from onnxport.options import Options
-from onnxport.pipeline import parts
-from onnxport.pipeline.conclusion import Conclusion
-from onnxport.pipeline.existing_file import verify_file
-from onnxport.pipeline.stages import export_model
-from onnxport.pipeline.writing import write_outputs
-from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.pipeline import preflight
+from onnxport.pipeline.job import Conclusion
+from onnxport.result import Result
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.protocol import CannotLoad, active
 
 
-def export(
-    host: Host,
-    options: Options,
-    targets: Sequence[TargetProcess],
-    folder: Path,
-    trial: Suggestion | None,
-) -> Conclusion:
-    """`folder` is for temporary files. The `trial` of a suggestion writes nothing."""
-    write = partial(write_outputs, host=host, options=options)
-    if not host.parts:
-        conclusion = export_model(host, options, targets, folder, trial)
-        try:
-            return conclusion if trial else write(conclusion, options.output_path())
-        except OnnxportError as error:
-            return replace(conclusion, error=error)
-
-    def export_part(own: Host, upstream: Upstream | None) -> Conclusion:
-        if options.precision != "fp32":
-            context.caveat("The gate judged this part alone, on what the float32 parts give it.")
-        named = parts.options_for(own.part, options)
-        return export_model(own, named, targets, _folder_of(own, folder), trial, upstream)
-
-    concluded = parts.conclude_each(host, export_part)
-    *_, last = concluded.values()
-    if last.error and last.run and not trial:
-        whole = context.current() or last.run
-        with context.recording(replace(last.run, notices=whole.notices, on_write=whole.on_write)):
-            write(last, options.output_path())  # This only writes the file of --keep-failed.
-    elif not trial:
-        parts.require_each_axis_found(options, concluded)
-        concluded = parts.write_set(concluded, write, options)
-    return parts.as_one(concluded, parts.folder_for(options))
+def write_outputs(conclusion: Conclusion, output: Path, host: Host, options: Options) -> Conclusion:
+    """Write the file with its record. After an error, write only that of `--keep-failed`."""
+    if conclusion.error or conclusion.file is None:
+        return _keep_rejected_file(conclusion, host, options)
+    result, source = conclusion.result, conclusion.file.path
+    paths, side_files = [output], {}
+    if options.triton:
+        name = preflight.triton_name(options)
+        paths.append(triton.model_path(options.triton, name))
+        config = triton.config(name, result, _inferred_output_shapes(source, result, options))
+        if _needs_config(path := triton.config_path(options.triton, name), config, result):
+            side_files[path] = stamps.stamped(config).encode()
+        if later := triton.later_versions(options.triton, name):
+            context.notice(f"The file is version 1, and Triton serves {later[-1]} by default.")
+    record = _record(source, result, result.status, host)
+    preflight.require_nothing_lost(host, options, writes_model=not host.parts)
+    context.start_writing()
+    publish(source, record, paths, side_files, options.clobber)
+    size = store.size_of(source) + len(record)
+    return replace(conclusion, result=replace(result, path=output, size_bytes=size))
 
 
-def verify(
-    existing: Path, host: Host, options: Options, targets: Sequence[TargetProcess], folder: Path
-) -> Conclusion:
-    if not host.parts:
-        return verify_file(existing, host, options, targets, folder)
-    files = parts.files_of(existing, host.parts)
-
-    def verify_part(own: Host, upstream: Upstream | None) -> Conclusion:
-        path = files[str(own.part)]
-        return verify_file(path, own, options, targets, _folder_of(own, folder), upstream)
-
-    concluded = parts.conclude_each(host, verify_part)
-    if not any(conclusion.error for conclusion in concluded.values()):
-        parts.require_each_axis_found(options, concluded)
-    return parts.as_one(concluded, existing)
+def _keep_rejected_file(conclusion: Conclusion, host: Host, options: Options) -> Conclusion:
+    """Write the file of `--keep-failed`, with a record which says that it was rejected."""
+    if conclusion.file is None or options.keep_failed is None:
+        return conclusion
+    record = _record(conclusion.file.path, conclusion.result, "rejected", host)
+    context.start_writing()
+    publish(conclusion.file.path, record, [options.keep_failed])
+    context.notice(f"The rejected file is kept as {options.keep_failed}.")
+    size = store.size_of(conclusion.file.path) + len(record)
+    return replace(conclusion, result=replace(conclusion.result, size_bytes=size))
 
 
-def _folder_of(host: Host, folder: Path) -> Path:
-    (own := folder / f"part-{host.part}").mkdir()
-    return own
+def _record(file: Path, result: Result, status: str, host: Host) -> bytes:
+    return metadata.record(file, result, status, {p.name: p.version for p in host.plugins})
+
+
+def _needs_config(path: Path, config: str, result: Result) -> bool:
+    """Return whether to write Triton's config. One that the user has edited stays, and must fit."""
+    if not path.is_file() or stamps.may_become(path, config):
+        return True
+    edited = path.read_text("utf-8-sig", errors="replace")
+    batch = triton.batch_axis(result)
+    if reason := triton_config.misfit(edited, config, batch.max if batch else None):
+        raise InputError(
+            f"{path} may hold your edits, and does not fit the new file: {reason}.",
+            "Correct it, or move it away and copy your edits into the new one.",
+        )
+    tf32 = "" if "use_tf32" in edited else " It leaves TF32 on, which is less exact on a GPU."
+    context.notice(f"{path} is kept, since it may hold your edits, and fits the new file.{tf32}")
+    return False
+
+
+def _inferred_output_shapes(path: Path, result: Result, options: Options) -> list[list[object]]:
+    runtime = OnnxRuntime.from_options(options)
+    try:
+        with active(runtime, path):
+            return [list(shape) for shape in runtime.output_shapes()]
+    except CannotLoad:  # With --no-verify, the file may need operators that are not here.
+        return [list(info.shape) for info in result.outputs]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from onnxport._runner import errors, parts
 from onnxport._support import context
@@ -15,28 +14,52 @@ from onnxport.errors import InputError, OnnxportError
 from onnxport.graph.store import data_files
 from onnxport.host.host import Host
 from onnxport.options import Options, flag_of
-from onnxport.pipeline.conclusion import Conclusion
+from onnxport.pipeline.job import Conclusion, Job
+from onnxport.pipeline.outputs import write_outputs
 from onnxport.result import Result
-
-if TYPE_CHECKING:
-    from onnxport.building.upstream import Upstream
 
 _FOR_ONE_FILE = ("input_names", "output_names", "outputs", "triton", "pixels", "input_format")
 
 
-def folder_for(options: Options) -> Path:
-    """The default output, and those of a batch, are named like a file."""
+def _folder_for(options: Options) -> Path:
+    """Return the set's folder. The default output, and those of a batch, are named like a file."""
     path = options.output_path()
     return path.with_suffix("") if path.suffix.lower() == ".onnx" else path
 
 
-def options_for(part: str | None, options: Options) -> Options:
-    """A file over 2 GB names its data file after itself, so it must know its name early."""
-    return options.model_copy(update={"output": folder_for(options) / f"{part}.onnx"})
+def export_each(job: Job, export: Callable[[Job], Conclusion]) -> Conclusion:
+    """Export each part, and write them all if they are all good."""
+    options, folder = job.options, _folder_for(job.options)
+
+    def export_part(part: Job) -> Conclusion:
+        if options.precision != "fp32":
+            context.caveat("The gate judged this part alone, on what the float32 parts give it.")
+        # A file over 2 GB names its data file after itself, so it must know its name early.
+        named = options.model_copy(update={"output": folder / f"{part.host.part}.onnx"})
+        return export(replace(part, options=named))
+
+    concluded = _conclude_each(job, export_part)
+    *_, last = concluded.values()
+    if not last.error:
+        _require_each_axis_found(options, concluded)
+        concluded = concluded if job.trial else _write_set(concluded, job.host, options)
+    elif last.run and not job.trial:
+        whole = context.current() or last.run
+        with context.recording(replace(last.run, notices=whole.notices, on_write=whole.on_write)):
+            write_outputs(last, options.output_path(), job.host, options)  # For --keep-failed.
+    return _as_one(concluded, folder)
 
 
-def require_each_axis_found(options: Options, concluded: dict[str, Conclusion]) -> None:
-    """Each part takes those values of `--dynamic` that name one of its axes."""
+def verify_each(folder: Path, job: Job, verify: Callable[[Path, Job], Conclusion]) -> Conclusion:
+    files = _files_of(folder, job.host.parts)
+    concluded = _conclude_each(job, lambda part: verify(files[str(part.host.part)], part))
+    if not any(conclusion.error for conclusion in concluded.values()):
+        _require_each_axis_found(job.options, concluded)
+    return _as_one(concluded, folder)
+
+
+def _require_each_axis_found(options: Options, concluded: dict[str, Conclusion]) -> None:
+    """Refuse a value of `--dynamic` that names no axis of any part."""
     inputs = [info for conclusion in concluded.values() for info in conclusion.result.inputs]
     known = {name for info in inputs for name in (info.name, *info.shape) if isinstance(name, str)}
     for text in options.dynamic:
@@ -59,15 +82,15 @@ def check_destination(options: Options, names: Sequence[str]) -> None:
         writing.require_writable(options.keep_failed, "--keep-failed")
         if options.keep_failed.exists() and not options.clobber:
             raise writing.already_exists(options.keep_failed)
-    folder = folder_for(options)
+    folder = _folder_for(options)
     folders.require_replaceable(folder, _is_of_a_set(folder), options.clobber)
     for path in (options.report, options.save_recipe, options.keep_failed):
         if path and path.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{path} lies in {folder}, which is replaced whole.", "Put it beside.")
 
 
-def files_of(folder: Path, names: Sequence[str]) -> dict[str, Path]:
-    """Those of a set that exists."""
+def _files_of(folder: Path, names: Sequence[str]) -> dict[str, Path]:
+    """Return the files of a set that exists."""
     try:
         files = parts.files_in(folder)
     except errors.BadModel as error:
@@ -78,18 +101,18 @@ def files_of(folder: Path, names: Sequence[str]) -> dict[str, Path]:
     return files
 
 
-def conclude_each(
-    host: Host, conclude: Callable[[Host, Upstream | None], Conclusion]
-) -> dict[str, Conclusion]:
-    """In order, up to the first that fails."""
+def _conclude_each(job: Job, conclude: Callable[[Job], Conclusion]) -> dict[str, Conclusion]:
+    """Take the parts in order, up to the first that fails."""
     concluded: dict[str, Conclusion] = {}
     upstream = None
-    for name in host.parts:
+    for name in job.host.parts:
+        (folder := job.folder / f"part-{name}").mkdir()
+        part = replace(job, host=job.host.for_part(name), folder=folder, upstream=upstream)
         with context.for_part(name) as run:
             try:
-                conclusion = conclude(host.for_part(name), upstream)
+                conclusion = conclude(part)
             except OnnxportError as error:
-                conclusion = Conclusion.failed(host.adapter.name, error)
+                conclusion = Conclusion.failed(job.host.adapter.name, error)
         concluded[name], upstream = replace(conclusion, run=run), conclusion.for_next_part
         if conclusion.error:
             conclusion.error.message = f"In the part {name}: {conclusion.error.message}"
@@ -97,7 +120,7 @@ def conclude_each(
     return concluded
 
 
-def as_one(concluded: dict[str, Conclusion], folder: Path) -> Conclusion:
+def _as_one(concluded: dict[str, Conclusion], folder: Path) -> Conclusion:
     *_, last = concluded.values()
     results = {name: conclusion.result for name, conclusion in concluded.items()}
     whole = Result(last.result.plugin, parts=results)
@@ -114,19 +137,16 @@ def as_one(concluded: dict[str, Conclusion], folder: Path) -> Conclusion:
     )
 
 
-def write_set(
-    concluded: dict[str, Conclusion],
-    write: Callable[[Conclusion, Path], Conclusion],
-    options: Options,
+def _write_set(
+    concluded: dict[str, Conclusion], host: Host, options: Options
 ) -> dict[str, Conclusion]:
-    """`write` adds a part's record, and writes it to a path."""
-    folder, written = folder_for(options), {}
+    folder, written = _folder_for(options), {}
     context.start_writing()
     with folders.replacing(folder, _is_of_a_set(folder), options.clobber) as new:
         for name, conclusion in concluded.items():
             assert conclusion.run is not None
             with context.recording(conclusion.run):
-                result = write(conclusion, new / f"{name}.onnx").result
+                result = write_outputs(conclusion, new / f"{name}.onnx", host, options).result
             written[name] = replace(
                 conclusion, result=replace(result, path=folder / f"{name}.onnx")
             )
@@ -135,7 +155,7 @@ def write_set(
 
 
 def _is_of_a_set(folder: Path) -> Callable[[Path], bool]:
-    """Tells the files that an earlier run wrote from any that the user put there."""
+    """Return a test that tells an earlier run's files from any that the user put there."""
     try:
         own = [parts.LIST_NAME, *(path.name for path in parts.files_in(folder).values())]
     except (errors.BadModel, OSError):

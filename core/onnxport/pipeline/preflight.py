@@ -11,6 +11,7 @@ from onnxport._support.files import ownership, stamps, writing
 from onnxport.building.inputs.syntax import parse_dynamic, parse_pixels
 from onnxport.errors import InputError
 from onnxport.graph import triton
+from onnxport.graph.quick_import import import_onnx_ir
 from onnxport.host.host import Host
 from onnxport.options import INT8_OPSET, Options, flag_of
 from onnxport.pipeline import recipe
@@ -23,7 +24,7 @@ _ONLY_FOR = {
 
 
 def destinations(options: Options, writes_model: bool) -> dict[str, Path]:
-    """Every file that the run may write, by the flag that names it."""
+    """Return every file that the run may write, by the flag that names it."""
     paths = {"--report": options.report, "--save-recipe": options.save_recipe}
     if writes_model:
         paths = _model_destinations(options) | {"--keep-failed": options.keep_failed} | paths
@@ -68,14 +69,14 @@ def require_nothing_lost(host: Host, options: Options, writes_model: bool) -> No
 
 
 def require_no_input_overwritten(options: Options, writes_model: bool) -> None:
-    """Checked again after the model is built, when more of the run's inputs are known."""
+    """Refuse to write over a file that the run reads. More are known once the model is built."""
     run = context.current()
     inputs = run.files_read if run else []
     writing.require_distinct(destinations(options, writes_model).values(), inputs)
 
 
 def sources(options: Options) -> list[Path]:
-    """The existing files and folders that the options name as inputs."""
+    """Return the existing files and folders that the options name as inputs."""
     values = [value for name, value in options if name not in _WRITTEN]
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
     return [item for item in items if isinstance(item, Path) and os.path.exists(item)]  # noqa: PTH110
@@ -120,13 +121,14 @@ def _check_precision(options: Options) -> None:
 
 
 def check_libraries(options: Options, writes_model: bool) -> None:
-    """The checks that need torch, onnx or ONNX Runtime, which take seconds to import."""
+    """Make the checks that need torch, onnx or ONNX Runtime, which take seconds to import."""
+    import_onnx_ir()
     import onnx
 
     from onnxport.building.model.device import require_device
-    from onnxport.exporting.strategies import exporters_for
+    from onnxport.exporting.strategies import Constraints
     from onnxport.runtimes.onnx_runtime import OnnxRuntime
-    from onnxport.verifying.explain.operators import require_known
+    from onnxport.verifying.operators import require_known
 
     if options.opset > (newest := onnx.defs.onnx_opset_version()):
         raise InputError(f"There is no opset {options.opset}.", f"The newest is {newest}.")
@@ -134,4 +136,4 @@ def check_libraries(options: Options, writes_model: bool) -> None:
     require_device(options.device)
     OnnxRuntime.from_options(options).require_start()
     if writes_model:
-        exporters_for(options)
+        Constraints.from_options(options)

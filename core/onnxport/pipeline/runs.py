@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import chdir
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from onnxport._support import context
@@ -21,7 +22,7 @@ from onnxport.optimizing.process import shared_process
 from onnxport.options import Options
 from onnxport.pipeline import preflight
 from onnxport.pipeline.advice import add_tested_advice
-from onnxport.pipeline.conclusion import Conclusion
+from onnxport.pipeline.job import MAX_RETRIES, Conclusion, Job
 from onnxport.pipeline.recipe import Recipe
 from onnxport.pipeline.recipe import save as save_recipe
 from onnxport.report.saving import failure_of, save_report
@@ -72,13 +73,10 @@ def execute(host: Host, options: Options, run: RunContext, existing: Path | None
             from onnxport.pipeline import parts
 
             parts.check_destination(options, host.parts)
-        conclusion = _run_once(host, options, existing)
+        run_with = partial(_run_once, host, existing, iter(range(MAX_RETRIES)))
+        conclusion = run_with(options, None)
         if conclusion.error:
-            add_tested_advice(
-                conclusion.error,
-                options,
-                lambda changed, suggestion: _run_once(host, changed, existing, suggestion).error,
-            )
+            add_tested_advice(conclusion.error, options, lambda *trial: run_with(*trial).error)
     return conclude(conclusion, host, options, run, time.monotonic() - started, not existing)
 
 
@@ -91,17 +89,25 @@ def _with_parts(host: Host, options: Options) -> Host:
 
 
 def _run_once(
-    host: Host, options: Options, existing: Path | None, trial: Suggestion | None = None
+    host: Host,
+    existing: Path | None,
+    retries: Iterator[object],
+    options: Options,
+    trial: Suggestion | None,
 ) -> Conclusion:
     try:
         with surroundings_restored(), imports_restored(host.folders):
-            return _run_stages(host, options, existing, trial)
+            return _run_stages(host, existing, retries, options, trial)
     except OnnxportError as error:
         return Conclusion.failed(host.adapter.name, error)
 
 
 def _run_stages(
-    host: Host, options: Options, existing: Path | None, trial: Suggestion | None
+    host: Host,
+    existing: Path | None,
+    retries: Iterator[object],
+    options: Options,
+    trial: Suggestion | None,
 ) -> Conclusion:
     preflight.check_options(options, writes_model=not (existing or host.parts))
     try:
@@ -117,14 +123,13 @@ def _run_stages(
                 runtime.start()
             context.progress("Loading PyTorch")
             preflight.check_libraries(options, writes_model=not existing)
-            from onnxport.pipeline import outputs
+            from onnxport.pipeline import existing_file, stages
 
             for target in targets:
                 context.progress(f"Starting the target {target.name}")
                 context.progress(f"Started {target.description}")
-            if existing:
-                return outputs.verify(existing, host, options, targets, Path(folder))
-            return outputs.export(host, options, targets, Path(folder), trial)
+            job = Job(host, options, targets, Path(folder), retries, trial)
+            return existing_file.verify(existing, job) if existing else stages.export(job)
     except MemoryError as error:
         raise ExportError(
             "Memory ran out.", "Give a smaller typical size, or free some."

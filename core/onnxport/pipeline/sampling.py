@@ -17,7 +17,7 @@ from onnxport.building.steps.assembly import network_for
 from onnxport.building.upstream import Upstream
 from onnxport.errors import InputError
 from onnxport.options import Options
-from onnxport.probing.baseline import Baseline
+from onnxport.probing.prober import Prober
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 
 _PROBES_PASSED_ON = 3
@@ -34,9 +34,9 @@ class Samples:
     def all(self) -> list[Sample]:
         return [*self.given, *self.held_out, *self.generated]
 
-    def for_next_part(self, path: Path, model: PreparedModel, baseline: Baseline) -> Upstream:
-        """`path` is the model's verified file. A few probes stand in where there is no sample."""
-        usual = [] if self.all else [probe for probe in baseline.probes if probe.is_usual]
+    def for_next_part(self, path: Path, prober: Prober) -> Upstream:
+        """Hand on the verified file at `path` with its samples, or else with a few probes."""
+        model, usual = prober.model, [] if self.all else prober.usual
         noise = [Sample(f"from upstream {p.label}", p.feed, p.sizes) for p in usual]
         generated = [*self.generated, *noise[:_PROBES_PASSED_ON]]
         calls = network_for(model.plan, model.output_names)
@@ -65,7 +65,7 @@ def gather_samples(
 
 
 def _suffice(samples: list[Sample], steps: pipeline.Pipeline | None) -> bool:
-    """The user's texts never do, since they may all be short, single or of one length."""
+    """Return whether the samples can check the steps. Texts never do: all may be alike."""
     if steps is None or steps.takes_text:
         return False
     return any(sample.file and steps.takes(sample.file) for sample in samples)

@@ -2,159 +2,161 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
-from onnxport.answers.stage import with_answers
-from onnxport.building.inputs.samples import Sample
-from onnxport.building.prepared import PreparedModel, prepare_model
-from onnxport.building.upstream import Upstream
+from onnxport.building.prepared import prepare_model
 from onnxport.building.weights.tracking import origin_of_weights
-from onnxport.errors import OnnxportError, Suggestion
+from onnxport.errors import Mismatch, OnnxportError
 from onnxport.exporting.jobs import ExportJobs
+from onnxport.exporting.strategies import (
+    Constraints,
+    why_not_the_cheapest,
+    why_opset_is_out_of_reach,
+)
 from onnxport.graph import store
-from onnxport.host.host import Host
+from onnxport.optimizing import passes
 from onnxport.options import Options, is_html
-from onnxport.pipeline import preflight
-from onnxport.pipeline.attempts import ExportSearch
-from onnxport.pipeline.candidates import Candidate
-from onnxport.pipeline.conclusion import Conclusion
+from onnxport.pipeline import parts, preflight
+from onnxport.pipeline.candidates import Attempt, FileMaker, Strategy
+from onnxport.pipeline.check import Checker, Outcome, probe
+from onnxport.pipeline.job import Conclusion, Job
+from onnxport.pipeline.outputs import write_outputs
+from onnxport.pipeline.refusal import refusal, tracing_strategy
 from onnxport.pipeline.sampling import Samples, gather_samples
-from onnxport.probing.baseline import Baseline, probe_model, probe_shapes_only
-from onnxport.probing.exact_values import with_exact_values
-from onnxport.probing.faint_signals import with_larger_inputs
-from onnxport.probing.soundness import IgnoresInput
-from onnxport.probing.value_ranges import with_stable_ranges
-from onnxport.result import Result
-from onnxport.runtimes.onnx_runtime import OnnxRuntime
-from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.pipeline.search import History, search
+from onnxport.runtimes.protocol import CannotLoad
 from onnxport.targeting.settings import fitted_to
-from onnxport.verifying.check import CheckedPath
-from onnxport.verifying.explain.pictures import draw_outputs
-from onnxport.verifying.summary import describe_file
+from onnxport.verifying.pictures import draw_outputs
 
 
-def export_model(
-    host: Host,
-    options: Options,
-    targets: Sequence[TargetProcess],
-    folder: Path,
-    trial: Suggestion | None = None,
-    upstream: Upstream | None = None,
-) -> Conclusion:
-    """All but the writing. The `trial` of a suggestion ends at the float32 file.
+def export(job: Job) -> Conclusion:
+    """Export a model and write it, as one file or as a set of parts."""
+    if job.host.parts:
+        return parts.export_each(job, export_model)
+    conclusion = export_model(job)
+    if job.trial:
+        return conclusion
+    try:
+        return write_outputs(conclusion, job.options.output_path(), job.host, job.options)
+    except OnnxportError as error:
+        return replace(conclusion, error=error)
 
-    `folder` is for temporary files.
-    """
-    arrays, options = ArrayStore(folder), fitted_to(targets, options)
-    with prepare_model(host, options) as model:  # build_model, make_dummy_inputs
-        samples = gather_samples(model, options, arrays, upstream)
+
+def export_model(job: Job) -> Conclusion:
+    """Build, export and verify the model, without writing the file."""
+    job = replace(job, options=fitted_to(job.targets, job.options))
+    options, arrays = job.options, ArrayStore(job.folder)
+    newest_opset = min((target.info.newest_opset for target in job.targets), default=None)
+    constraints = Constraints.from_options(options, newest_opset)
+    likeliest = constraints.untried(constraints.strategies())[0]
+    # The error for an operator that is forbidden, or that a target lacks, names its line.
+    with_sources = bool(options.forbid_op or job.targets)
+
+    with prepare_model(job.host, options) as model:  # build_model, make_dummy_inputs
+        samples = gather_samples(model, options, arrays, job.upstream)
         preflight.require_no_input_overwritten(options, writes_model=True)
-        export = partial(_probe_and_export, samples.all, options, targets, arrays, trial)
+        with ExportJobs(model, likeliest, job.folder, with_sources) as jobs:
+            history = History(probe(job, samples.all, arrays, model), constraints, job.trial)
+            maker = FileMaker(
+                jobs, _skipped_passes(options), options.output_path(), options.opset, options.accept
+            )
+            # For each strategy: patch_for_export, export, optimize, post_process, verify,
+            # check targets, check answers.
+            search(history, maker.attempt, job.retries)
+            context.adopt(history.checker.notes)
+            if (good := history.good) is None:
+                return _refused(history, maker, options)
+        assert good.outcome
+        conclusion = _concluded(good, None, constraints, options)
         try:
-            baseline, candidate = export(model, folder)
-        except IgnoresInput as constant:
-            if not (
-                moving := with_larger_inputs(model) or with_exact_values(model, constant.sought)
-            ):
-                raise
-            model, folder = moving, folder / "moving"
-            baseline, candidate = export(model, folder)
-        if candidate.is_model_too_noisy and (stable := with_stable_ranges(model, samples.all)):
-            model, folder = stable, folder / "stable"
-            baseline, candidate = export(model, folder)
-        file = candidate.file
-        passed_on = samples.for_next_part(file.path, model, baseline) if file else None
-        if trial:
-            plugin = host.adapter.name
-            return Conclusion(Result(plugin), error=candidate.error, for_next_part=passed_on)
-        conclusion = _describe(host.adapter.name, candidate, model, baseline, options)
-        try:
-            if not conclusion.error:
-                conclusion = _with_answers_checked(conclusion, model, samples, upstream, options)
-            if options.precision != "fp32" and not conclusion.error:
-                paths = candidate.check.paths if candidate.check else ()
-                conclusion = _approximate(
-                    conclusion, model, baseline, paths, samples, options, targets
-                )
-            return replace(_with_pictures(conclusion, candidate, options), for_next_part=passed_on)
+            if options.precision != "fp32":
+                conclusion = _approximated(conclusion, good.outcome, history.checker, samples, job)
         except OnnxportError as error:
             return replace(conclusion, file=None, error=error)
+        passed_on = samples.for_next_part(good.outcome.candidate.file.path, history.checker.prober)
+        return replace(_with_pictures(conclusion, good, options), for_next_part=passed_on)
 
 
-def _probe_and_export(
-    samples: list[Sample],
-    options: Options,
-    targets: Sequence[TargetProcess],
-    arrays: ArrayStore,
-    trial: Suggestion | None,
-    model: PreparedModel,
-    folder: Path,
-) -> tuple[Baseline, Candidate]:
-    with ExportJobs(model, options, folder) as jobs:
-        if options.verify:
-            baseline = probe_model(model, samples, options, arrays)
-        else:
-            baseline = probe_shapes_only(model, arrays)
-        # For each strategy: patch_for_export, export, optimize, post_process, verify,
-        # check targets.
-        return baseline, ExportSearch(model, baseline, jobs, options, targets, trial).run()
+def _skipped_passes(options: Options) -> frozenset[str]:
+    skipped = set() if options.optimize else set(passes.PASSES)
+    if options.precision == "int8":
+        # The quantizer needs each layer's own weight, and gives each its own scales.
+        skipped.add(passes.SHARING)
+    return frozenset(skipped)
 
 
-def _describe(
-    plugin: str, candidate: Candidate, model: PreparedModel, baseline: Baseline, options: Options
+def _refused(history: History, maker: FileMaker, options: Options) -> Conclusion:
+    error, best = refusal(history)
+    has_file = bool(best and best.outcome)
+    if options.keep_failed and not has_file and history.checker.baseline.analysis.leaks:
+        # This is the file that the analysis ruled out, for a user who wants to see it anyway.
+        tracing = tracing_strategy(history.constraints)
+        best = maker.attempt(Strategy(history.checker, tracing)) if tracing else None
+    elif has_file and not options.keep_failed and isinstance(error, Mismatch | CannotLoad):
+        # The error's own advice goes last, since it may end in a flag that is meant to be copied.
+        error.fix = f"To look at the file, pass --keep-failed PATH.\n{error.fix}".strip()
+    if best and best.outcome:
+        return _with_pictures(_concluded(best, error, history.constraints, options), best, options)
+    if options.keep_failed:
+        context.notice("No file was exported, so --keep-failed has none to keep.")
+    return Conclusion.failed(history.checker.plugin, error)
+
+
+def _concluded(
+    attempt: Attempt, error: OnnxportError | None, constraints: Constraints, options: Options
 ) -> Conclusion:
-    if candidate.file is None:
-        return Conclusion.failed(plugin, candidate.error)
+    """Describe an attempt's file, and tell the user what that attempt had to say."""
+    outcome, strategy = attempt.outcome, attempt.strategy
+    assert outcome and strategy.graph
+    context.adopt(attempt.notes)
+    repairs = [*([] if error else _beyond_a_plain_export(attempt, constraints)), *attempt.repairs]
+    described = strategy.checker.describe(outcome)
     result = replace(
-        describe_file(plugin, candidate.file.graph(), baseline, candidate.check, model.measure),
-        targets=list(candidate.targets),
-        verified=options.verify and candidate.error is None,
-        exporter=candidate.exporter,
-        repairs=list(candidate.repairs),
-        nodes_before=candidate.nodes_before,
+        described,
+        verified=described.verified and not error,
+        exporter=strategy.export.exporter.name,
+        repairs=repairs,
+        nodes_before=len(strategy.graph.sources),
         options=options._as_given(),
         weights=origin_of_weights(options),
     )
-    return Conclusion(result, candidate.file, candidate.error)
+    return Conclusion(result, outcome.candidate.file, error)
 
 
-def _with_answers_checked(
-    exact: Conclusion,
-    model: PreparedModel,
-    samples: Samples,
-    upstream: Upstream | None,
-    options: Options,
-) -> Conclusion:
-    assert exact.file is not None
-    runtime = OnnxRuntime.from_options(options)
-    result, error = with_answers(
-        exact.result, exact.file.path, model.steps, model, samples.all, runtime, upstream
-    )
-    return replace(exact, result=result, error=error)
+def _beyond_a_plain_export(attempt: Attempt, constraints: Constraints) -> list[str]:
+    export, leaks = attempt.strategy.export, attempt.strategy.checker.baseline.analysis.leaks
+    done: list[str] = []
+    if not constraints.is_exporter_required:
+        frozen_at = leaks[0].location.short if leaks and not export.branches else None
+        done += filter(None, [why_not_the_cheapest(export.exporter, frozen_at)])
+    if export.opset != constraints.opset:
+        done.append(f"raised the opset to {export.opset}")
+        why = why_opset_is_out_of_reach(constraints.opset)
+        context.notice(f"The file has opset {export.opset}, not {constraints.opset}. {why}".strip())
+    if attempt.rewrites:
+        done.append(f"rewrote {', '.join(attempt.rewrites)}")
+    return done
 
 
-def _approximate(
-    exact: Conclusion,
-    model: PreparedModel,
-    baseline: Baseline,
-    paths: Sequence[CheckedPath],
-    samples: Samples,
-    options: Options,
-    targets: Sequence[TargetProcess],
+def _approximated(
+    exact: Conclusion, outcome: Outcome, checker: Checker, samples: Samples, job: Job
 ) -> Conclusion:
     # These import ONNX Runtime's quantizers, which a run at float32 should not pay for.
     from onnxport.precision.missed import missed_gate
     from onnxport.precision.search import approximate
 
-    assert exact.file is not None and exact.result.verification is not None
-    checks = dict(zip(targets, exact.result.targets, strict=True))
+    assert exact.file and exact.result.verification and outcome.check
     found = approximate(
-        exact.file, model, baseline, paths, samples.given, samples.held_out, options, checks
+        exact.file,
+        checker.prober,
+        outcome.candidate.baseline,
+        outcome.check.paths,
+        samples.given,
+        samples.held_out,
+        job.options,
+        dict(zip(job.targets, exact.result.targets, strict=True)),
     )
     result = replace(
         exact.result,
@@ -168,7 +170,8 @@ def _approximate(
     return Conclusion(replace(result, nodes_after=len(store.nodes(found.file.graph()))), found.file)
 
 
-def _with_pictures(conclusion: Conclusion, candidate: Candidate, options: Options) -> Conclusion:
-    if not (conclusion.file and candidate.check and options.report and is_html(options.report)):
+def _with_pictures(conclusion: Conclusion, attempt: Attempt, options: Options) -> Conclusion:
+    check = attempt.outcome and attempt.outcome.check
+    if not (conclusion.file and check and options.report and is_html(options.report)):
         return conclusion
-    return replace(conclusion, pictures=draw_outputs(candidate.check, conclusion.file.path))
+    return replace(conclusion, pictures=draw_outputs(check, conclusion.file.path))

@@ -14,7 +14,7 @@ from onnxport._support.context import RunContext, Setback
 from onnxport.errors import ExportError, OnnxportError
 from onnxport.host.host import Host
 from onnxport.pipeline import preflight, runs
-from onnxport.pipeline.conclusion import Conclusion
+from onnxport.pipeline.job import Conclusion
 from onnxport.pipeline.recipe import Recipe
 from onnxport.result import Result
 

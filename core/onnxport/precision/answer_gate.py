@@ -23,7 +23,7 @@ from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps.assembly import network_for
 from onnxport.comparing.measures import Pair
 from onnxport.precision.requirements import Basis, Requirement
-from onnxport.probing.probes import Probe
+from onnxport.probing.prober import Probe
 from onnxport.result import Score
 from onnxport.runtimes.protocol import CannotLoad, Runtime
 

@@ -29,7 +29,7 @@ from onnxport.precision.requirements import (
     Task,
     requirements_for,
 )
-from onnxport.probing.probes import Probe
+from onnxport.probing.prober import Probe
 from onnxport.result import Score, TensorInfo
 from onnxport.runtimes.answers import Answers
 from onnxport.runtimes.protocol import Runtime

@@ -31,8 +31,7 @@ from onnxport.building.inputs.samples import Sample, as_samples
 from onnxport.building.inputs.syntax import format_sizes
 from onnxport.errors import InputError
 from onnxport.precision.fp16 import LARGEST
-from onnxport.probing.baseline import Baseline
-from onnxport.probing.probes import Probe, ProbeSet
+from onnxport.probing.prober import Probe, Prober
 from onnxport.result import AxisInfo, ProbeKind
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
 
@@ -100,7 +99,7 @@ class GateInputs:
 
 
 def gather_inputs(
-    baseline: Baseline,
+    prober: Prober,
     split: Split,
     paths: Sequence[Sequence[Probe]],
     method: str,
@@ -112,17 +111,17 @@ def gather_inputs(
     the float32 graph, and counts the elements of its tensors.
     """
     context.progress("Probing the ends of each axis")
-    is_noise = split.is_generated and not baseline.probes.model.plan.tensors
-    sweep = _SizeSweep(baseline, [] if is_noise else split.calibration, cost_of)
+    is_noise = split.is_generated and not prober.model.plan.tensors
+    sweep = _SizeSweep(prober, [] if is_noise else split.calibration, cost_of)
     sized = _with_each_path(sweep.run(), paths, is_fp16=method == "fp16")
     if method == "dynamic":
         sized = replace(sized, batches=sweep.in_batches(split.held_out))
-    return GateInputs(split, sized, _example(baseline, is_calibrated=method == "static"))
+    return GateInputs(split, sized, _example(prober, is_calibrated=method == "static"))
 
 
-def _own_probes(baseline: Baseline) -> ProbeSet:
-    """Return an empty set of probes, so that the verification's record stays as it is."""
-    return ProbeSet(baseline.probes.model, baseline.probes.store)
+def _own_probes(prober: Prober) -> Prober:
+    """Return a prober without probes, so that the verification's record stays as it is."""
+    return Prober(prober.model, prober.store)
 
 
 def count_samples(probes: Sequence[Probe]) -> int:
@@ -134,12 +133,12 @@ def holds_columns(spec: Input) -> bool:
     return "float" in spec.dtype and len(spec.shape) <= 3 and spec.pixels is None
 
 
-def split_samples(baseline: Baseline, samples: list[Sample], held_out: list[Sample]) -> Split:
+def split_samples(prober: Prober, samples: list[Sample], held_out: list[Sample]) -> Split:
     """Split the samples, unless the user has. Without any, generate some."""
     if not samples and not held_out:
-        return _generated(baseline)
-    probe_of = {probe.sample: probe for probe in baseline.probes}
-    rng = np.random.default_rng(baseline.probes.model.seed)
+        return _generated(prober)
+    probe_of = {probe.sample: probe for probe in prober}
+    rng = np.random.default_rng(prober.model.seed)
     if not samples or not held_out:
         samples, held_out = _divided(samples or held_out, rng)
     # Copies of one image count once, and not at all if calibration has seen it.
@@ -173,9 +172,9 @@ def _divided(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Samp
     )
 
 
-def _generated(baseline: Baseline) -> Split:
+def _generated(prober: Prober) -> Split:
     context.notice("The gate ran on generated inputs. Give --samples for a figure on real ones.")
-    model, made = baseline.probes.model, _own_probes(baseline)
+    model, made = prober.model, _own_probes(prober)
     like_example = drawing_like_example(model.plan)
 
     def add(feed: Feed) -> Probe | None:
@@ -184,17 +183,18 @@ def _generated(baseline: Baseline) -> Split:
     for number in range(_GENERATED + _GENERATED // 4):
         # A model may reject columns that were drawn apart, such as an end before its start.
         if not (model.plan.tensors and add(like_example(model.sizes, (model.seed, number, 1)))):
-            add(baseline.probes.draw(model.sizes))
-    if not (fifth := len(made.probes) // 5):
+            add(prober.draw(model.sizes))
+    probes = list(made)
+    if not (fifth := len(probes) // 5):
         raise InputError(
             "The model rejects most generated inputs.", "Give real ones with --samples."
         )
-    return Split(made.probes[:fifth], made.probes[fifth:], is_generated=True)
+    return Split(probes[:fifth], probes[fifth:], is_generated=True)
 
 
-def _example(baseline: Baseline, is_calibrated: bool) -> Example:
+def _example(prober: Prober, is_calibrated: bool) -> Example:
     """Run the model on the example, if there is one. `is_calibrated` stands for static int8."""
-    model = baseline.probes.model
+    model = prober.model
     if (feed := example_feed(model.plan, model.seed)) is None:
         return Example()
     is_real = not is_placeholder(model.plan)
@@ -206,11 +206,11 @@ def _example(baseline: Baseline, is_calibrated: bool) -> Example:
         return Example()
     # The user may have narrowed an axis so that the example no longer fits.
     with suppress(InputError):
-        made, samples = _own_probes(baseline), list(as_samples(EXAMPLE, feed, model.plan))
+        made, samples = _own_probes(prober), list(as_samples(EXAMPLE, feed, model.plan))
         for sample in samples:
             made.add_sample(sample)
         rows = {row for sample in samples for row in sample.row_hashes()}
-        return Example(made.probes, is_real and len(rows) >= ENOUGH_ROWS)
+        return Example(list(made), is_real and len(rows) >= ENOUGH_ROWS)
     context.caveat("The example does not fit the file's inputs, so the gate left it out.")
     return Example()
 
@@ -244,13 +244,12 @@ class _SizeSweep:
     """Makes probes from the example's sizes to the end of each axis, as far as the budget goes."""
 
     def __init__(
-        self, baseline: Baseline, samples: Sequence[Probe], cost_of: Callable[[Feed], float]
+        self, prober: Prober, samples: Sequence[Probe], cost_of: Callable[[Feed], float]
     ) -> None:
-        self._baseline, self._samples, self._cost_of = baseline, samples, cost_of
-        survey = baseline.survey
-        self._plan, self._base, self._estimate = survey.plan, survey.base, survey.estimate
-        self._axes = baseline.axis_infos()
-        self._batch_axes = _batch_axes(list(survey.axes), list(survey.non_batch_axes()))
+        self._prober, self._samples, self._cost_of = prober, samples, cost_of
+        self._plan, self._base, self._estimate = prober.model.plan, prober.base, prober.estimate
+        self._axes = prober.axis_infos()
+        self._batch_axes = _batch_axes(list(prober.axes), prober.non_batch_axes)
         self._sides = [axis.name for axis in self._axes if axis.name not in self._batch_axes]
         self._made: dict[tuple[int, ...], list[Probe]] = {}
         self._costs: dict[Probe, float] = {}
@@ -258,7 +257,7 @@ class _SizeSweep:
 
     def run(self) -> SizeProbes:
         kinds = (ProbeKind.VALUES, ProbeKind.SIZE)
-        noise = [p for p in self._baseline.probes if p.kind in kinds and self._is_affordable(p)]
+        noise = [p for p in self._prober if p.kind in kinds and self._is_affordable(p)]
         for probe in noise:
             if probe.kind is ProbeKind.SIZE:
                 self._at(probe.sizes)
@@ -291,7 +290,7 @@ class _SizeSweep:
         alike: dict[str, list[Probe]] = {}
         for probe in held_out:
             alike.setdefault(format_sizes({**probe.sizes, axis.name: 1}), []).append(probe)
-        made = _own_probes(self._baseline)
+        made = _own_probes(self._prober)
         for probes in alike.values():
             row = plan.elements({**probes[0].sizes, axis.name: 1})
             rows = min(axis.max or _LARGEST_BATCH, _LARGEST_BATCH, _BATCH_VALUES // max(row, 1))
@@ -302,7 +301,7 @@ class _SizeSweep:
                     made.add(
                         ProbeKind.SIZE, format_sizes(sizes), sizes, _resized(group, plan, sizes)
                     )
-        return made.probes
+        return list(made)
 
     def _is_affordable(self, probe: Probe) -> bool:
         """Tell whether a probe is within the budget. Up to twice the example always is."""
@@ -390,7 +389,7 @@ class _SizeSweep:
         return tuple(sizes[name] for name in self._plan.axes)
 
     def _add(self, sizes: Sizes) -> None:
-        probes = _own_probes(self._baseline)
+        probes = _own_probes(self._prober)
         for feed in self._feeds(sizes):
             if probe := probes.add(ProbeKind.SIZE, format_sizes(sizes), sizes, feed):
                 keep = probes.store.keep
@@ -404,12 +403,12 @@ class _SizeSweep:
         if usable:
             turn = next(self._turns) % len(usable)
             yield _resized([*usable[turn:], *usable[:turn]], self._plan, sizes)
-        yield self._baseline.probes.draw(sizes)
+        yield self._prober.draw(sizes)
 
 
 def _batch_axes(names: list[str], inner: list[str]) -> list[str]:
-    """Return the axes named batch, or else one that only stands first, before the `inner` ones."""
-    if named := [name for name in names if "batch" in name.lower()]:
+    """Return the axes that only stand first and are named batch, or else the only such one."""
+    if named := [name for name in names if "batch" in name.lower() and name not in inner]:
         return named
     first = [name for name in names if name not in inner]
     return first if inner and len(first) == 1 else []

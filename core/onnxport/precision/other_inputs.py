@@ -18,7 +18,7 @@ from onnxport.precision.output_errors import (
     comparable,
 )
 from onnxport.precision.requirements import FEWEST_EMBEDDINGS, REQUIRED, Basis, Requirement
-from onnxport.probing.probes import Probe
+from onnxport.probing.prober import Probe
 from onnxport.result import Score
 from onnxport.runtimes.answers import Answers
 

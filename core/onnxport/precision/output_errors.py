@@ -18,7 +18,7 @@ from onnxport.precision.channel_groups import (
     group_channels,
     other_axes,
 )
-from onnxport.probing.probes import Probe
+from onnxport.probing.prober import Probe
 from onnxport.result import TensorInfo
 from onnxport.runtimes.answers import Answers
 from onnxport.spec import Array

@@ -19,7 +19,7 @@ from onnxport.comparing.measures import Pair, agreement, count_vectors, mean_out
 from onnxport.errors import InputError
 from onnxport.precision.gate_inputs import Split
 from onnxport.precision.output_errors import OutputLayout, Part
-from onnxport.probing.probes import Probe
+from onnxport.probing.prober import Probe
 from onnxport.result import TensorInfo
 from onnxport.spec import Array, Measure
 

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from onnxport._support import context
 from onnxport.building.inputs.samples import Sample
-from onnxport.building.prepared import PreparedModel
 from onnxport.errors import ExportError, OnnxportError, brief
-from onnxport.graph.model_file import ModelFile
+from onnxport.graph.packing import ModelFile
 from onnxport.options import Options
 from onnxport.precision.answer_gate import answer_gate
 from onnxport.precision.choices import (
@@ -37,6 +36,7 @@ from onnxport.precision.requirements import task_of
 from onnxport.precision.source import Setting, Source, counting_elements
 from onnxport.precision.trials import TrialRun, TrialRunner, speed_of
 from onnxport.probing.baseline import Baseline
+from onnxport.probing.prober import Prober
 from onnxport.result import Approximation, TargetCheck
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.targets.process import TargetProcess
@@ -56,7 +56,7 @@ class Approximated:
 
 def approximate(
     exact: ModelFile,
-    model: PreparedModel,
+    prober: Prober,
     baseline: Baseline,
     paths: Sequence[CheckedPath],
     samples: list[Sample],
@@ -68,6 +68,7 @@ def approximate(
 
     This is the one function of the package that reads the options.
     """
+    model = prober.model
     source, runtime = Source.open(exact.graph_path), OnnxRuntime.from_options(options)
     has_samples = bool(samples or held_out)
     is_wanted_by_target = has_samples and any(target.info.int8 == "static" for target in targets)
@@ -76,12 +77,12 @@ def approximate(
         source, options.precision, options.quantization, prefers_static, has_samples
     )
 
-    split = split_samples(baseline, samples, held_out)
+    split = split_samples(prober, samples, held_out)
     with _library_errors(), counting_elements(source, replace(runtime, optimizes=False)) as cost_of:
-        inputs = gather_inputs(baseline, split, [path.probes for path in paths], method, cost_of)
+        inputs = gather_inputs(prober, split, [path.probes for path in paths], method, cost_of)
     task, answers = task_of(model, split), None
     if not (options.measure or task.is_answer):
-        answers = answer_gate(model, split.held_out, exact.path, runtime, baseline.probes.store)
+        answers = answer_gate(model, split.held_out, exact.path, runtime, prober.store)
     varying = _has_varying_shape(baseline)
     gate_for = partial(build_gate, inputs, baseline.outputs, varying, task, answers)
     runner = TrialRunner(

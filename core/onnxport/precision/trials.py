@@ -16,14 +16,14 @@ import onnx_ir as ir
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
 from onnxport.graph import editing, store
-from onnxport.graph.model_file import ModelFile
+from onnxport.graph.packing import ModelFile
 from onnxport.graph.queries import nodes_in
 from onnxport.precision import fp16, gate
 from onnxport.precision.float_layers import Layer, nodes_of
 from onnxport.precision.gate import Gate
 from onnxport.precision.output_errors import OutputLayout
 from onnxport.precision.source import Setting, Source, stored_tensors
-from onnxport.probing.probes import Probe
+from onnxport.probing.prober import Probe
 from onnxport.result import Score, Trial
 from onnxport.runtimes.answers import Answers, infer_all
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
@@ -31,7 +31,7 @@ from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, act
 from onnxport.runtimes.targets.process import TargetProcess
 from onnxport.spec import Feed
 from onnxport.verifying.check import require_valid
-from onnxport.verifying.explain.operators import forbidden_operator
+from onnxport.verifying.operators import forbidden_operator
 
 _NARROW_TYPES = (ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
 _TIMED_SECONDS = 0.4

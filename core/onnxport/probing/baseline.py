@@ -2,129 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from onnxport._support import context
 from onnxport._support.array_store import ArrayStore
-from onnxport.building.inputs.draw import takes_gain
+from onnxport._support.dtypes import as_real
+from onnxport.building.inputs.plan import Plan
 from onnxport.building.inputs.samples import Sample, as_samples
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import TOLERANCE, Comparison
 from onnxport.errors import InputError
-from onnxport.options import Options
-from onnxport.probing import shapes, soundness
-from onnxport.probing.compared_values import add_compared_values
+from onnxport.probing import range_ends, size_conditions, sizes, soundness, special_values
 from onnxport.probing.first_call import require_no_size_kept
-from onnxport.probing.probes import ProbeSet
-from onnxport.probing.range_ends import RangeEnds, probe_range_ends
-from onnxport.probing.resized_samples import can_be_resized
-from onnxport.probing.shape_runs import ShapeRunner
-from onnxport.probing.size_conditions import ConditionSearch, SizeConditions
-from onnxport.probing.sizes import SizeSurvey
-from onnxport.probing.special_values import add_special_values
-from onnxport.probing.steady_sizes import probe_unsteady_sizes
-from onnxport.probing.trace_analysis.analysis import TraceAnalysis, analyse, notice_unused_accepts
-from onnxport.result import AxisInfo, ProbeKind, TensorInfo
+from onnxport.probing.input_values import can_be_resized
+from onnxport.probing.prober import Probe, Prober
+from onnxport.probing.trace_analysis.analysis import Analyser, TraceAnalysis
+from onnxport.result import TensorInfo
 from onnxport.spec import Feed
 
-_EXTREME_GAIN = 100.0
-_SHARE_OF_ZEROS = 0.3
+PROBES: tuple[Callable[[Prober, Analyser], None], ...] = (
+    sizes.add_standard_sizes,
+    size_conditions.add_sizes_around_conditions,
+    sizes.add_sweep,
+    range_ends.add_range_ends,
+    sizes.add_unsteady_sizes,
+    special_values.add_compared_values,
+    special_values.add_extreme_values,
+    special_values.add_special_values,
+)
+"""Each adds one kind of probe to the noise and the samples. A file is tried in this order."""
 
 
 @dataclass(frozen=True)
 class Baseline:
-    probes: ProbeSet
-    survey: SizeSurvey
+    """What the probing found out about a model. The probes themselves stay with the prober."""
+
     example: Feed
     """The inputs that the exporter gets."""
-    inputs: list[TensorInfo]
-    outputs: list[TensorInfo]
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
     comparison: Comparison | None = None
     """None with `--no-verify`."""
     analysis: TraceAnalysis = field(default_factory=TraceAnalysis)
-    size_conditions: SizeConditions = field(default_factory=SizeConditions)
-    unused_inputs: list[str] = field(default_factory=list)
-    range_ends: RangeEnds = field(default_factory=RangeEnds)
-
-    def axis_infos(self) -> list[AxisInfo]:
-        limits = self.size_conditions.upper_limits | self.range_ends.upper_limits
-        return shapes.axis_infos(self.survey, limits)
+    unused_inputs: tuple[str, ...] = ()
 
 
 def probe_model(
-    model: PreparedModel, samples: Sequence[Sample], options: Options, store: ArrayStore
-) -> Baseline:
+    model: PreparedModel,
+    samples: Sequence[Sample],
+    store: ArrayStore,
+    opset: int,
+    accept: Sequence[str] = (),
+    tolerance: float | None = None,
+) -> tuple[Prober, Baseline]:
     """Choose the probes, and record the model's outputs on them."""
     context.progress("Probing the model")
-    probes = ProbeSet(model, store)
-    first, second = soundness.add_first_probes(model, probes)
+    prober = Prober(model, store)
+    first, second = soundness.add_first_probes(prober)
     kept = model.snapshot.changed()
-    soundness.require_repeatable(model, probes, first, second)
-    unused = soundness.unused_inputs(model, probes, first)
+    soundness.require_repeatable(prober, first, second)
+    unused = soundness.unused_inputs(prober, first)
     for sample in (*_example_as_samples(model), *samples):
-        probes.add_sample(sample)
+        prober.add_sample(sample)
 
     context.progress("Looking for values and sizes that leave the graph")
     templates = [sample.feed for sample in samples] if can_be_resized(model.plan) else []
     if templates and any(0 in shape for shape in first.output_shapes):
-        probes.templates = templates
-        probes.add_random(model.sizes)
-    example = _example_for_export(model, probes)
-    analysis, record = analyse(model, example, options.opset, options.accept)
-    if any(analysis.has_data_dependent_shape):
-        probes.templates = templates
+        prober.templates = templates
+        prober.add_random(model.sizes)
+    example = _example_for_export(prober)
+    analyser = Analyser(model, example, opset, accept)
+    has_own_shape = analyser.result().has_data_dependent_shape
+    if any(has_own_shape):
+        prober.templates = templates
+    prober.cost = analyser.recording.cost
 
     context.progress("Probing the model at other sizes")
-    survey = SizeSurvey(probes, model.plan, model.sizes, analysis.recording.cost)
-    survey.add_standard_sizes()
-    conditions = ConditionSearch(survey, record).run(analysis.recording)
-    notice_unused_accepts(analysis, options.accept)
-    survey.add_sweep()
-    runner = ShapeRunner(model, probes.first)
-    ends = probe_range_ends(runner, survey)
-    for name in survey.non_batch_axes():
-        if name in conditions.with_steady_floats:
-            probe_unsteady_sizes(runner, survey, name)
-    if not analysis.accepted:
-        add_compared_values(model, probes, analysis.recording.compared_integers)
-    scales = soundness.output_scales(model, probes, analysis.recording)
-    comparison = Comparison(
-        model.output_names,
-        scales,
-        options.tolerance or TOLERANCE,
-        any(analysis.has_data_dependent_shape),
-    )
-    soundness.notice_axes_without_findings(model, probes)
-    require_no_size_kept(probes, comparison, kept)
-    _add_hard_values(model, probes, analysis)
-    return Baseline(
-        probes,
-        survey,
-        example,
-        shapes.input_infos(model.plan, example),
-        shapes.output_infos(model, probes, analysis.has_data_dependent_shape),
-        comparison,
-        analysis,
-        conditions,
-        unused,
-        ends,
-    )
+    for add_probes in PROBES:
+        add_probes(prober, analyser)
+    analyser.notice_unused_accepts()
+
+    scales = soundness.output_scales(prober, analyser.recording)
+    comparison = Comparison(model.output_names, scales, tolerance or TOLERANCE, any(has_own_shape))
+    soundness.notice_axes_without_findings(prober)
+    require_no_size_kept(prober, comparison, kept)
+    inputs = _input_infos(model.plan, example)
+    outputs = output_infos(model, list(prober), has_own_shape)
+    return prober, Baseline(example, inputs, outputs, comparison, analyser.result(), tuple(unused))
 
 
-def probe_shapes_only(model: PreparedModel, store: ArrayStore) -> Baseline:
-    """For `--no-verify`: just enough runs to declare the shapes of the outputs."""
-    probes = ProbeSet(model, store)
-    soundness.add_first_probes(model, probes)
-    survey = SizeSurvey(probes, model.plan, model.sizes, cost=0)
+def probe_shapes_only(model: PreparedModel, store: ArrayStore) -> tuple[Prober, Baseline]:
+    """Run the model just often enough to declare the shapes of its outputs, for `--no-verify`."""
+    prober = Prober(model, store)
+    soundness.add_first_probes(prober)
     for name in model.sizes:
-        survey.double_or_half(name, model.sizes)
-    example = _example_for_export(model, probes)
-    outputs = shapes.output_infos(model, probes, [False] * len(model.output_names))
-    return Baseline(probes, survey, example, shapes.input_infos(model.plan, example), outputs)
+        prober.double_or_half(name, model.sizes)
+    example = _example_for_export(prober)
+    outputs = output_infos(model, list(prober), [False] * len(model.output_names))
+    return prober, Baseline(example, _input_infos(model.plan, example), outputs)
 
 
 def _example_as_samples(model: PreparedModel) -> list[Sample]:
@@ -135,30 +112,58 @@ def _example_as_samples(model: PreparedModel) -> list[Sample]:
     return []
 
 
-def _add_hard_values(model: PreparedModel, probes: ProbeSet, analysis: TraceAnalysis) -> None:
-    if analysis.accepted:
-        # The user vouches for real inputs, and these would take the other path.
-        context.caveat("With --accept, extreme and special values such as zeros are not probed.")
-        return
-    if any(map(takes_gain, model.plan.specs)):
-        probes.add(ProbeKind.EXTREME, "extreme values", model.sizes, _extreme_values(model, probes))
-    add_special_values(model, probes, analysis.recording.value_operators)
-
-
-def _extreme_values(model: PreparedModel, probes: ProbeSet) -> Feed:
-    """Large values and exact zeros, which noise never has and real data often does."""
-    plan, rng = model.plan, np.random.default_rng(0)
-    feed = probes.draw(model.sizes, _EXTREME_GAIN)
-    for spec, array in zip(plan.specs, feed, strict=True):
-        if takes_gain(spec) and array.size >= 8 and not plan.described.sampler:
-            array[rng.random(array.shape) < _SHARE_OF_ZEROS] = 0
-    return feed
-
-
-def _example_for_export(model: PreparedModel, probes: ProbeSet) -> Feed:
-    """Noise sends a detector down its path for an empty image. Then prefer a sample with hits."""
-    if any(0 in shape for shape in probes.first.output_shapes):
-        for probe in probes:
-            if probe.sizes == model.sizes and all(0 not in shape for shape in probe.output_shapes):
+def _example_for_export(prober: Prober) -> Feed:
+    """Choose the exporter's inputs. Noise would send a detector down its path for no findings."""
+    if any(0 in shape for shape in prober.first.output_shapes):
+        for probe in prober:
+            if probe.sizes == prober.base and all(0 not in shape for shape in probe.output_shapes):
                 return tuple(probe.feed)
-    return model.example_inputs()
+    return prober.model.example_inputs()
+
+
+def _input_infos(plan: Plan, feed: Feed) -> tuple[TensorInfo, ...]:
+    return tuple(
+        TensorInfo(
+            name,
+            as_real(array).dtype.name,
+            [*shape, 2] if array.dtype.kind == "c" else shape,
+            (0, 1) if spec.padding_mask else spec.range,
+        )
+        for name, spec, shape, array in zip(
+            plan.names, plan.specs, plan.declared_shapes(), feed, strict=True
+        )
+    )
+
+
+def output_infos(
+    model: PreparedModel, probes: Sequence[Probe], is_data_dependent: Sequence[bool]
+) -> tuple[TensorInfo, ...]:
+    """Describe the outputs as the probes showed them.
+
+    `is_data_dependent` marks those whose shape may depend on values, seen to or not.
+    """
+    infos = []
+    for index, name in enumerate(model.output_names):
+        shape = _output_shape(model, probes, index)
+        has_own_axis = any(isinstance(dim, str) and dim not in model.sizes for dim in shape)
+        fixed = [position for position, dim in enumerate(shape) if isinstance(dim, int)]
+        if is_data_dependent[index] and not has_own_axis and fixed:
+            # No probe showed which axis depends on the values. It is nearly always the first.
+            shape[fixed[0]] = f"{name}_{fixed[0]}"
+        infos.append(TensorInfo(name, probes[0].expected[index].dtype.name, shape))
+    return tuple(infos)
+
+
+def _output_shape(model: PreparedModel, probes: Sequence[Probe], index: int) -> list[int | str]:
+    """Give each axis its size if that never changed, or else the name of the axis it equals."""
+    name, rank = model.output_names[index], len(probes[0].output_shapes[index])
+    same_rank = [probe for probe in probes if len(probe.output_shapes[index]) == rank]
+    if len(same_rank) < len(probes):
+        context.notice(f"The model gives {name} another rank at some sizes, and so does the file.")
+    shape: list[int | str] = []
+    for position in range(rank):
+        seen = [probe.output_shapes[index][position] for probe in same_rank]
+        equal_axes = (axis for axis in model.sizes if seen == [p.sizes[axis] for p in same_rank])
+        own_name = model.output_axis_names(index).get(position, f"{name}_{position}")
+        shape.append(seen[0] if len(set(seen)) == 1 else next(equal_axes, own_name))
+    return shape

@@ -13,36 +13,36 @@ from dataclasses import replace
 from onnxport.building.model.snapshot import Snapshot
 from onnxport.comparing.compare import Comparison
 from onnxport.errors import Suggestion, VerificationError, listing
-from onnxport.probing.probes import Probe, ProbeSet
+from onnxport.probing.prober import Probe, Prober
 
 _NEAR = 2
 """Sizes within this factor of the example's are ordinary."""
 
 
-def after_the_example(probes: ProbeSet, probe: Probe) -> ProbeSet | None:
-    """A set of one probe: the same inputs, as the model's second call. None if that is moot."""
-    if _is_ordinary(probes, probe):
+def after_the_example(prober: Prober, probe: Probe) -> Prober | None:
+    """Make a prober whose one probe has these inputs as a second call, if that counts."""
+    if _is_ordinary(prober, probe):
         return None
     # What only some sizes change is a switch of mode, as BigBird's to full attention on a short
     # text. The model has worked nothing out, and its first answer is the right one.
-    if not _changed_by(probes, probes.first) <= _changed_by(probes, probe):
+    if not _changed_by(prober, prober.first) <= _changed_by(prober, probe):
         return None
-    return _as_second_call(probes, probe)
+    return _as_second_call(prober, probe)
 
 
-def require_no_size_kept(probes: ProbeSet, comparison: Comparison, kept: list[str]) -> None:
+def require_no_size_kept(prober: Prober, comparison: Comparison, kept: list[str]) -> None:
     """Refuse a model whose answer at an ordinary size depends on the size of its first input.
 
     `kept` are the attributes that a call changes.
     """
-    model = probes.model
-    ordinary = [probe for probe in probes if _is_ordinary(probes, probe)]
+    model = prober.model
+    ordinary = [probe for probe in prober.usual if _is_ordinary(prober, probe)]
     for name in model.sizes if kept else ():
         along = [p for p in ordinary if p.sizes | {name: model.sizes[name]} == model.sizes]
         along.sort(key=lambda probe: probe.sizes[name])
         # A cache that only grows is made anew for a larger size, and kept for a smaller one.
         for probe in (along[-1], along[0]):
-            used = _as_second_call(probes, probe)
+            used = _as_second_call(prober, probe)
             if used and not comparison.judge(probe.expected, used.first.expected).passed:
                 others = [other for other in model.sizes if other != name]
                 raise VerificationError(
@@ -54,26 +54,26 @@ def require_no_size_kept(probes: ProbeSet, comparison: Comparison, kept: list[st
                 )
 
 
-def _is_ordinary(probes: ProbeSet, probe: Probe) -> bool:
-    example = probes.model.sizes
+def _is_ordinary(prober: Prober, probe: Probe) -> bool:
+    example = prober.model.sizes
     return all(size // _NEAR <= probe.sizes[n] <= size * _NEAR for n, size in example.items())
 
 
-def _changed_by(probes: ProbeSet, probe: Probe) -> set[str]:
+def _changed_by(prober: Prober, probe: Probe) -> set[str]:
     try:
-        probes.run(probe.feed)
-        return set(probes.model.snapshot.changed())
+        prober.run(probe.feed)
+        return set(prober.model.snapshot.changed())
     finally:
-        probes.model.snapshot.restore()
+        prober.model.snapshot.restore()
 
 
-def _as_second_call(probes: ProbeSet, probe: Probe) -> ProbeSet | None:
-    model = probes.model
+def _as_second_call(prober: Prober, probe: Probe) -> Prober | None:
+    model = prober.model
     try:
-        probes.run(probes.first.feed)
+        prober.run(prober.first.feed)
         if not model.snapshot.changed():
             return None
-        used = ProbeSet(replace(model, snapshot=Snapshot(model.program.model)), probes.store)
+        used = Prober(replace(model, snapshot=Snapshot(model.program.model)), prober.store)
         return used if used.add(probe.kind, probe.label, probe.sizes, probe.feed) else None
     finally:
         model.snapshot.restore()

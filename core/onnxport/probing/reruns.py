@@ -36,7 +36,7 @@ def with_every_result_moved(model: PreparedModel, feed: Feed) -> Iterator[list[A
 
 
 def run_in(mode: OperatorMode, model: PreparedModel, feed: Feed) -> list[list[Array]]:
-    """A list of one result, or of none if the model raises."""
+    """Run the model in a mode. Return a list of its result, or an empty one if it raises."""
     model.snapshot.restore()
     with suppress(Exception), mode:
         return [model.program.run(feed)]
@@ -59,7 +59,7 @@ def run_in_float64(model: PreparedModel, feed: Feed) -> list[list[Array]]:
 
 
 def _with_last_bits_changed(feed: Feed) -> Feed:
-    """After this, every operator rounds differently. Whole numbers stay, as they may be ids."""
+    """Change the last bits, so that every operator rounds differently. Whole numbers may be ids."""
     rng, changed = np.random.default_rng(0), []
     for array in feed:
         if is_float(array.dtype) and np.isfinite(array).all():
@@ -124,9 +124,10 @@ class _LastBitsMoved(_RuntimeRounding):
     def _shift_flat_groups(
         self, input: torch.Tensor, output: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor
     ) -> None:
-        """In a sum of many equal terms the errors add up, so a runtime's mean of them is off.
+        """Shift each group of equal values, as a runtime's mean of them does.
 
-        That shifts a whole group in one direction, which later pooling does not average away.
+        In a sum of many equal terms the errors add up. That moves a whole group in one direction,
+        which later pooling does not average away.
         """
         groups = input.reshape(mean.numel(), -1)
         is_typical = groups.isclose(groups.median(1, keepdim=True).values, rtol=1e-3)

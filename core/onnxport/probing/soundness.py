@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,11 +17,10 @@ from onnxport._torch.dispatch import OperatorMode
 from onnxport.building.model import randomness
 from onnxport.building.model.location import Location, locate, model_frames, module_names
 from onnxport.building.model.snapshot import Snapshot
-from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import Comparison
 from onnxport.comparing.scale import Scale, distance, measure_scale
 from onnxport.errors import InputError, Suggestion, VerificationError, listing
-from onnxport.probing.probes import Probe, ProbeSet
+from onnxport.probing.prober import Probe, Prober
 from onnxport.probing.trace_analysis.dataflow import Origin
 from onnxport.probing.trace_analysis.recorder import Recording
 from onnxport.result import ProbeKind
@@ -42,25 +41,26 @@ class IgnoresInput(VerificationError):
     """The floats that the model looks for in its inputs."""
 
 
-def add_first_probes(model: PreparedModel, probes: ProbeSet) -> tuple[Probe, Probe]:
-    """Two probes with random values at the example's size."""
+def add_first_probes(prober: Prober) -> tuple[Probe, Probe]:
+    """Add two probes with random values at the example's size."""
     accepted = []
     for _ in range(_MAX_DRAWS):
-        if probe := probes.add_random(model.sizes):
+        if probe := prober.add_random(prober.base):
             accepted.append(probe)
         if len(accepted) == 2:
             return accepted[0], accepted[1]
     raise InputError(
-        f"The model rejects most values of its inputs: {probes.rejected[-1][1]}",
+        f"The model rejects most values of its inputs: {prober.why_rejected(prober.base)}",
         "Give the range of the values that it takes.",
     )
 
 
-def require_repeatable(model: PreparedModel, probes: ProbeSet, first: Probe, second: Probe) -> None:
+def require_repeatable(prober: Prober, first: Probe, second: Probe) -> None:
     """Refuse a model that is random or keeps state, since no file could match it.
 
     The model has just run `second`. Without being reset, it must now answer `first` as before.
     """
+    model = prober.model
     scales = [measure_scale(pair) for pair in zip(first.expected, second.expected, strict=True)]
     comparison, module = Comparison(model.output_names, scales), model.program.model
 
@@ -87,7 +87,7 @@ def require_repeatable(model: PreparedModel, probes: ProbeSet, first: Probe, sec
         return
     if draws_numbers:
         with _FirstRandomOperator(module_names(module)) as found:
-            probes.run(first.feed)
+            prober.run(first.feed)
         raise VerificationError(
             "The model is random: the same input gives other outputs on each call."
             + (f"\n{found.location}" if found.location else ""),
@@ -115,30 +115,28 @@ class _FirstRandomOperator(OperatorMode):
         return result
 
 
-def unused_inputs(model: PreparedModel, probes: ProbeSet, first: Probe) -> list[str]:
-    """Change one input at a time. A change that has an effect stays as a probe."""
-    names = model.plan.names if len(first.feed) > 1 else ()
+def unused_inputs(prober: Prober, first: Probe) -> list[str]:
+    """Return the inputs whose change has no effect. A change that has one stays as a probe."""
+    names = prober.model.plan.names if len(first.feed) > 1 else ()
     # A cache makes dozens of inputs, so they share their draws.
-    other = cache(lambda _: probes.draw(model.sizes))
-    unused = [name for i, name in enumerate(names) if not _has_effect(probes, first, i, other)]
+    other = cache(lambda _: prober.draw(prober.base))
+    unused = [name for i, name in enumerate(names) if not _has_effect(prober, first, i, other)]
     if unused:
         context.notice(f"No probe showed any effect of the input {listing(unused)}.")
     return unused
 
 
-def _has_effect(probes: ProbeSet, first: Probe, index: int, other: Callable[[int], Feed]) -> bool:
-    model, plan = probes.model, probes.model.plan
+def _has_effect(prober: Prober, first: Probe, index: int, other: Callable[[int], Feed]) -> bool:
+    plan = prober.model.plan
     for attempt in range(_DRAWS_PER_INPUT):
         feed = list(first.feed)
         feed[index] = other(attempt)[index]
-        probe = probes.add(ProbeKind.VALUES, f"other {plan.names[index]}", model.sizes, tuple(feed))
-        if probe is None:
-            continue
-        has_effect = not all(map(_identical, probe.expected, first.expected))
-        # A sampler keeps the inputs consistent with each other, and this mix may not be.
-        if not has_effect or plan.described.sampler:
-            probes.remove(probe)
-        if has_effect:
+        label = f"other {plan.names[index]}"
+        probe = prober.make(ProbeKind.VALUES, label, prober.base, tuple(feed))
+        if probe and not all(map(_identical, probe.expected, first.expected)):
+            # A sampler keeps the inputs consistent with each other, and this mix may not be.
+            if not plan.described.sampler:
+                prober.keep(probe)
             return True
     return False
 
@@ -147,24 +145,23 @@ def _identical(left: Array, right: Array) -> bool:
     return left.shape == right.shape and not distance(left, right).any()
 
 
-def output_scales(
-    model: PreparedModel, probes: ProbeSet, recording: Recording | None = None
-) -> list[Scale]:
-    """How much each output varies. Refuses a model on whose outputs any file would pass.
+def output_scales(prober: Prober, recording: Recording | None = None) -> list[Scale]:
+    """Measure how much each output varies, and refuse a model on whose outputs any file would pass.
 
     Without a `recording` of the model, values may decide anything about each output.
     """
+    model = prober.model
     origins = [Origin(from_values=True, data_dependent_shape=True)] * len(model.output_names)
     if recording and not recording.escapes:
         origins = recording.outputs
-    scales = measure_scales(probes)
+    scales = measure_scales(prober.usual)
     for _ in range(_MAX_DRAWS):
         if not any(scale.constant for scale in scales):
             break
-        probes.add_random(model.sizes)
-        scales = measure_scales(probes)
+        prober.add_random(model.sizes)
+        scales = measure_scales(prober.usual)
     names = model.output_names
-    if empty := _never_filled(names, probes, origins):
+    if empty := _never_filled(names, prober.usual, origins):
         others = [name for name in names if name not in empty]
         raise VerificationError(
             f"The model's output {listing(empty)} is empty on every probe, which proves nothing.",
@@ -172,12 +169,12 @@ def output_scales(
             suggestions=[Suggestion("Or leave it out with", {"outputs": others})] if others else [],
         )
     if all(scale.constant for scale in scales):
-        if all(np.isnan(output.astype(np.float64)).all() for output in probes.first.expected):
+        if all(np.isnan(output.astype(np.float64)).all() for output in prober.first.expected):
             raise VerificationError(
                 "The model returns only NaN.", f"Check its weights. {_SAMPLES_HELP}"
             )
         reads_values = any(origin.from_values for origin in origins)
-        if not reads_values and _follows_sizes(model, probes):
+        if not reads_values and _follows_sizes(prober):
             context.notice("The outputs depend on the sizes of the inputs alone.")
             return scales
         error = IgnoresInput(
@@ -192,8 +189,9 @@ def output_scales(
     return scales
 
 
-def notice_axes_without_findings(model: PreparedModel, probes: ProbeSet) -> None:
-    """Two empty lists agree, whatever the file would have put in them."""
+def notice_axes_without_findings(prober: Prober) -> None:
+    """Say where an output was empty, since two empty lists agree whatever a file would find."""
+    model, probes = prober.model, prober.usual
     for index, output in enumerate(model.output_names):
         filled = [probe.sizes for probe in probes if 0 not in probe.output_shapes[index]]
         for axis in model.sizes:
@@ -204,8 +202,8 @@ def notice_axes_without_findings(model: PreparedModel, probes: ProbeSet) -> None
                 )
 
 
-def _never_filled(names: list[str], probes: ProbeSet, origins: list[Origin]) -> list[str]:
-    """The outputs that are empty on every probe, though other values might fill them.
+def _never_filled(names: list[str], probes: list[Probe], origins: list[Origin]) -> list[str]:
+    """Return the outputs that are empty on every probe, though other values might fill them.
 
     No values fill the rest of a split that takes every channel, so that is compared as it is,
     unless the model returns nothing else.
@@ -220,26 +218,26 @@ def _never_filled(names: list[str], probes: ProbeSet, origins: list[Origin]) -> 
     return [name for name, origin in empty.items() if are_all or origin.data_dependent_shape]
 
 
-def _follows_sizes(model: PreparedModel, probes: ProbeSet) -> bool:
-    """Whether more than the batch decides the outputs, as it does a grid of anchors."""
-    shapes, first = model.plan.declared_shapes(), probes.first
-    batch = [name for name in model.sizes if not any(name in shape[1:] for shape in shapes)]
+def _follows_sizes(prober: Prober) -> bool:
+    """Return whether more than the batch decides the outputs, as it does a grid of anchors."""
+    first = prober.first
+    batch = [name for name in prober.axes if name not in prober.non_batch_axes]
     return any(
         probe.output_shapes != first.output_shapes
-        for probe in probes
+        for probe in prober.usual
         if all(probe.sizes[name] == first.sizes[name] for name in batch)
     )
 
 
-def measure_scales(probes: ProbeSet) -> list[Scale]:
+def measure_scales(probes: Sequence[Probe]) -> list[Scale]:
     by_size: dict[frozenset[tuple[str, int]], list[Probe]] = defaultdict(list)
     for probe in probes:
         by_size[frozenset(probe.sizes.items())].append(probe)
-    return [_scale(list(by_size.values()), index) for index in range(len(probes.first.expected))]
+    return [_scale(list(by_size.values()), index) for index in range(len(probes[0].expected))]
 
 
 def _scale(groups: list[list[Probe]], index: int) -> Scale:
-    """From the probes at the example's size, or at another if only those vary this output."""
+    """Measure an output at the example's size, or at another if it varies only there."""
     outputs = (LazyList(group, lambda probe: probe.expected[index]) for group in groups)
     scales = map(measure_scale, outputs)
     first = next(scales)

@@ -12,10 +12,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxport._support import context
 from onnxport._support.dtypes import is_float, numpy_dtype
-from onnxport.building.inputs.draw import made_consistent
+from onnxport.building.inputs.draw import made_consistent, takes_gain
 from onnxport.building.prepared import PreparedModel
-from onnxport.probing.probes import ProbeSet
+from onnxport.probing.prober import Prober
+from onnxport.probing.trace_analysis.analysis import Analyser
 from onnxport.result import ProbeKind
 from onnxport.spec import Array, Feed, Input, Sizes
 
@@ -23,18 +25,9 @@ _PLAIN = {
     # Moving values.
     *("view", "_unsafe_view", "reshape", "t", "transpose", "permute", "expand", "repeat", "clone"),
     *("squeeze", "unsqueeze", "slice", "select", "split", "split_with_sizes", "unbind", "cat"),
-    *(
-        "stack",
-        "flip",
-        "roll",
-        "detach",
-        "alias",
-        "copy",
-        "as_strided",
-        "constant_pad_nd",
-        "im2col",
-    ),
+    *("stack", "flip", "roll", "detach", "alias", "copy", "as_strided", "constant_pad_nd"),
     *("pixel_shuffle", "pixel_unshuffle", "reflection_pad2d", "replication_pad2d", "contiguous"),
+    "im2col",
     # Sums and products.
     *("convolution", "_convolution", "mm", "bmm", "addmm", "baddbmm", "add", "sub", "rsub", "mul"),
     *("neg", "sum", "mean", "native_batch_norm", "_native_batch_norm_legit_no_training"),
@@ -56,6 +49,10 @@ _TINY = 1e-5
 _UNDECLARED = (-2.0, 2.0)
 """Stands in for the range of a float that declares none."""
 _MAX_INPUTS_ALONE = 4
+_EXTREME_GAIN = 100.0
+_SHARE_OF_ZEROS = 0.3
+_SHARES = (0.2, 0.5)
+"""For each probe, the share of the elements that get an integer that the model looks for."""
 
 
 @dataclass(frozen=True)
@@ -64,20 +61,27 @@ class _Pattern:
     values: Array
 
 
-def add_special_values(
-    model: PreparedModel, probes: ProbeSet, operators: Collection[str], sizes: Sizes | None = None
-) -> None:
-    """`operators` are those that the model applies to the values of its inputs at `sizes`."""
+def add_special_values(prober: Prober, analyser: Analyser) -> None:
+    if analyser.accepted:
+        # The user vouches for real inputs, and these would take the other path.
+        context.caveat("With --accept, extreme and special values such as zeros are not probed.")
+    else:
+        add_values_special_to(analyser.recording.value_operators, prober, prober.base)
+
+
+def add_values_special_to(operators: Collection[str], prober: Prober, sizes: Sizes) -> None:
+    """Add probes for the `operators` that the model applies to its inputs' values at `sizes`."""
+    model = prober.model
     sensitive = set(operators) - _PLAIN
     if not sensitive:
         return
-    noise = probes.at(sizes or model.sizes) or probes.first
-    seen = {_as_bytes(probe.feed) for probe in probes if probe.kind is ProbeKind.SPECIAL}
+    noise = prober.at(sizes) or prober.first
+    seen = {_as_bytes(probe.feed) for probe in prober if probe.kind is ProbeKind.SPECIAL}
     for label, feed in _feeds(model, noise.feed, decides=bool(sensitive - _CONTINUOUS)):
         feed = made_consistent(model.plan, feed, np.random.default_rng(model.seed))
         if (key := _as_bytes(feed)) not in seen:
             seen.add(key)
-            probes.add(ProbeKind.SPECIAL, label, noise.sizes, feed)
+            prober.add(ProbeKind.SPECIAL, label, noise.sizes, feed)
 
 
 def _as_bytes(feed: Feed) -> tuple[bytes, ...]:
@@ -85,7 +89,7 @@ def _as_bytes(feed: Feed) -> tuple[bytes, ...]:
 
 
 def _feeds(model: PreparedModel, noise: Feed, decides: bool) -> Iterator[tuple[str, Feed]]:
-    """Each pattern in one input at a time, since zeros in another could hide its effect.
+    """Yield each pattern in one input at a time, since zeros in another could hide its effect.
 
     Then in all inputs at once, as a product of two tiny values needs.
     """
@@ -151,7 +155,7 @@ def _integer_patterns(spec: Input, noise: Array, rng: np.random.Generator) -> It
 
 
 def _padded(values: Array, padding: float) -> Iterator[_Pattern]:
-    """A row lies along the first axis, and its positions along the second."""
+    """Yield padded values. A row lies along the first axis, and its positions along the second."""
     if values.ndim < 2:
         return
     empty_row, left = values.copy(), values.copy()
@@ -159,3 +163,45 @@ def _padded(values: Array, padding: float) -> Iterator[_Pattern]:
     left[0, : values.shape[1] // 2] = padding
     yield _Pattern("a row of padding", empty_row)
     yield _Pattern("left padding", left)
+
+
+def add_extreme_values(prober: Prober, analyser: Analyser) -> None:
+    """Add large values and exact zeros, which noise never has and real data often does."""
+    plan, rng = prober.model.plan, np.random.default_rng(0)
+    if analyser.accepted or not any(map(takes_gain, plan.specs)):
+        return
+    feed = prober.draw(prober.base, _EXTREME_GAIN)
+    for spec, array in zip(plan.specs, feed, strict=True):
+        if takes_gain(spec) and array.size >= 8 and not plan.described.sampler:
+            array[rng.random(array.shape) < _SHARE_OF_ZEROS] = 0
+    prober.add(ProbeKind.EXTREME, "extreme values", prober.base, feed)
+
+
+def add_compared_values(prober: Prober, analyser: Analyser) -> None:
+    """Add the integers that the model looks for in its inputs, as in `ids == 103`.
+
+    Among thousands of token ids, noise hardly ever draws the one that marks a mask or a separator.
+    """
+    if analyser.accepted:
+        return
+    model, integers = prober.model, analyser.recording.compared_integers
+    rng = np.random.default_rng(model.seed)
+    inputs = zip(model.plan.specs, prober.first.feed, strict=True)
+    missing = [_missing(integers, spec, noise) for spec, noise in inputs]
+    for share in _SHARES if any(missing) else ():
+        feed = list(prober.draw(model.sizes))
+        for index, values in enumerate(missing):
+            if values:
+                noise = feed[index]
+                wanted = rng.choice(np.array(values, noise.dtype), noise.shape)
+                feed[index] = np.where(rng.random(noise.shape) < share, wanted, noise)
+        consistent = made_consistent(model.plan, tuple(feed), rng)
+        prober.add(ProbeKind.VALUES, "values that the model looks for", model.sizes, consistent)
+
+
+def _missing(integers: Collection[int], spec: Input, noise: Array) -> list[int]:
+    """Return those that the input may hold, and its noise lacks."""
+    if noise.dtype.kind not in "iu" or spec.padding_mask:
+        return []
+    low, high = spec.range or (np.iinfo(noise.dtype).min, np.iinfo(noise.dtype).max)
+    return [number for number in sorted(integers) if low <= number <= high and number not in noise]

@@ -59,7 +59,7 @@ def with_other_tie_breaks(model: PreparedModel, feed: Feed) -> Iterator[list[Arr
 
 
 def with_ties_as_wide_as_noise(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
-    """For a model whose own rounding moves what it decides on further than the usual widths.
+    """Rerun a model whose own rounding moves what it decides on further than the usual widths.
 
     A deep detector's box may be at 83.004 or at 82.998, and its mask is pasted accordingly.
     """
@@ -91,7 +91,7 @@ def _typical_noise(values: torch.Tensor, others: torch.Tensor) -> float:
 
 
 def _sizes(values: torch.Tensor) -> torch.Tensor:
-    """What a width is relative to. A value near zero has about the error of the others."""
+    """Return what a width is relative to. A value near zero has about the error of the others."""
     size = values.abs().nan_to_num(0, 0, 0)
     return size + (size[size > 0].median() if size.any() else 1.0)
 

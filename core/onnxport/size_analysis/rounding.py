@@ -13,11 +13,9 @@ has the last word on the repair.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from onnxport._support import context
@@ -39,7 +37,7 @@ EVALUATIONS_PER_SWEEP = 60_000
 class Repair:
     """A graph to try, and what was done to it."""
 
-    model: Any  # ADAPTOR: ir.Model
+    model: ir.Model
     descriptions: list[str] = field(default_factory=list)
     """Empty if the model is the one that was exported."""
 
@@ -64,19 +62,12 @@ class Rounding:
 
 
 def analyse_rounding(
-    model: ir.Model | onnx.ModelProto, space: SizeSpace, python_floats: Collection[float]
+    model: ir.Model, space: SizeSpace, python_floats: Collection[float]
 ) -> Rounding:
     """Find the sizes at which a graph rounds otherwise than torch, and repair copies of it.
 
     `python_floats` are the numbers that the model was seen to pass to torch.
     """
-    if isinstance(model, onnx.ModelProto):  # ADAPTOR
-        found = analyse_rounding(editing.from_proto(model), space, python_floats)
-        repairs = [
-            replace(r, model=editing.to_proto(r.model) if r.descriptions else model)
-            for r in found.repairs
-        ]
-        return replace(found, repairs=repairs)
     roundings = arithmetic.roundings(model) if space.axes else []
     if not roundings and not any(map(resizes.may_round, nodes_in(model.graph))):
         return Rounding([Repair(model)])

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx
+import onnx_ir as ir
 
-from onnxport._support import context
 from onnxport.building.inputs.plan import nearest_allowed
 from onnxport.building.inputs.syntax import format_sizes
 from onnxport.errors import VerificationError
-from onnxport.graph import interface
-from onnxport.probing.baseline import Baseline
-from onnxport.probing.range_ends import ShapeProbe
-from onnxport.probing.sizes import REQUIRED_PROBE_BUDGET, SizeSurvey
-from onnxport.probing.trace_analysis.recorder import Recording
-from onnxport.size_analysis.large_sizes import check_shapes
+from onnxport.graph import editing
+from onnxport.graph.queries import name_of
+from onnxport.probing.budget import Priority
+from onnxport.probing.prober import Prober, ShapeRun
+from onnxport.probing.sizes import add_suspects
 from onnxport.size_analysis.rounding import Repair, Rounding, analyse_rounding
 from onnxport.size_analysis.space import SizeSpace
+from onnxport.size_analysis.walker import Evaluator, Walker
 from onnxport.spec import Sizes
 
-_PROBES_PER_PLACE = 3
-_MAX_TRIES_PER_PLACE = 24
 _LONG_SIZES = (257, 129, 65)
-_MAX_PLACES = 4
+_PLACES_PROBED_IN_FULL = 4
+"""Each further place in the graph that rounds otherwise gets one probe."""
 
 
 @dataclass(frozen=True)
@@ -36,50 +35,43 @@ class Coverage:
 
 @dataclass(frozen=True)
 class SizeAnalysis:
-    baseline: Baseline
+    prober: Prober
     space: SizeSpace
     rounding: Rounding
-    unprobed: list[Sizes]
-    """Suspect sizes of which none was cheap enough to run."""
-    unrepaired: list[Sizes]
+    unprobed: Sizes | None
+    """A suspect size that is too large to run, where no other could stand in for it."""
+    unrepaired: Sizes | None
     """The same for sizes at which no repair helps."""
+    is_repaired: bool = True
+    """False for a file that is checked as it is, where each such suspect is a fault."""
 
     @property
     def repairs(self) -> list[Repair]:
         return self.rounding.repairs
 
-    def after(self, earlier: Sequence[str]) -> SizeAnalysis:
-        """With what was done to the graph `earlier` at the start of each repair's descriptions."""
-        repairs = [Repair(r.model, [*earlier, *r.descriptions]) for r in self.repairs]
-        return replace(self, rounding=replace(self.rounding, repairs=repairs))
-
-    def require_right_as_it_is(self) -> None:
-        """For a file that cannot be repaired, a suspect that no probe can clear is a fault."""
-        if self.unprobed:
-            raise _rounding_error(
-                self.unprobed[0], "Export the model with onnxport run, which repairs that."
-            )
-        if self.rounding.has_unknown_lengths:
-            context.caveat(
-                "A Resize has lengths that depend on values, and may round otherwise at others."
-            )
-
     def coverage(self, finished: onnx.ModelProto) -> Coverage:
-        """Also checks the finished graph's shapes at the costly ends, and raises if it fails."""
+        """Return what was checked of a file without running it, and raise if that shows a fault."""
+        if self.unprobed and not self.is_repaired:
+            fix = "Export the model with onnxport run, which repairs that."
+            raise _rounding_error(self.unprobed, fix)
         if self.unrepaired:
-            raise _rounding_error(self.unrepaired[0], "Resize to a size that is a whole number.")
-        baseline, first = self.baseline, self.baseline.probes.first
-        example = ShapeProbe(first.sizes, first.output_shapes)
-        confirmed = check_shapes(finished, self.space, example, baseline.range_ends.not_run)
+            raise _rounding_error(self.unrepaired, "Resize to a size that is a whole number.")
+        prober = self.prober
+        example = ShapeRun(prober.first.sizes, prober.first.output_shapes)
+        confirmed = _check_shapes(finished, self.space, example, prober.unrun_ends)
         analysed = {name: list(sizes) for name, sizes in self.rounding.analysed.items()}
         caveats = list(self.rounding.caveats)
+        if self.rounding.has_unknown_lengths and not self.is_repaired:
+            caveats.append(
+                "A Resize has lengths that depend on values, and may round otherwise at others."
+            )
         if self.unprobed:
             caveats.append(
-                f"The graph's rounding was repaired for {format_sizes(self.unprobed[0])}. That is "
+                f"The graph's rounding was repaired for {format_sizes(self.unprobed)}. That is "
                 "too costly to run, so the model did not confirm the repair."
             )
         for name, axis in self.space.axes.items():
-            end, largest = self.space.range_of(name)[-1], baseline.survey.sizes_tried(name)[-1]
+            end, largest = self.space.range_of(name)[-1], prober.sizes_tried(name)[-1]
             if axis.max is None or end <= largest:
                 continue
             has_shapes = any(probe.sizes[name] == end for probe in confirmed)
@@ -99,71 +91,98 @@ def _rounding_error(sizes: Sizes, fix: str) -> VerificationError:
 
 
 def analyse_sizes(
-    graph: onnx.ModelProto,
-    baseline: Baseline,
-    input_order: Sequence[int],
-    recording: Recording | None = None,
+    model: ir.Model,
+    prober: Prober,
+    python_floats: Collection[float],
+    input_order: Sequence[int] | None = None,
 ) -> SizeAnalysis:
-    """`input_order` has, for each input of the graph, the position of the model's input.
+    """Find the sizes at which a graph may round otherwise than the model, and probe some.
 
-    `recording` is of the run that the graph was exported from, if that was not the example's.
+    `python_floats` are the numbers that the model was seen to pass to torch. `input_order` has, for
+    each input of the graph, the position of the model's input.
     """
-    survey, recording = baseline.survey, recording or baseline.analysis.recording
-    names = dict(zip(input_order, (info.name for info in interface.inputs_of(graph)), strict=True))
+    names = [name_of(value) for value in model.graph.inputs if not value.is_initializer()]
     space = SizeSpace(
-        survey.plan,
-        survey.base,
-        {axis.name: axis for axis in baseline.axis_infos()},
-        survey.non_batch_axes(),
-        names,
+        prober.model.plan,
+        prober.base,
+        {axis.name: axis for axis in prober.axis_infos()},
+        prober.non_batch_axes,
+        dict(zip(input_order or range(len(names)), names, strict=True)),
     )
-    rounding = analyse_rounding(graph, space, recording.python_floats)
+    rounding = analyse_rounding(model, space, python_floats)
     if rounding.rounds_positions:
-        _probe_long_axes(survey)
-    unprobed = [
-        sizes
-        for place in rounding.suspects[:_MAX_PLACES]
-        for sizes in probe_suspects(survey, place)
+        _probe_long_axes(prober)
+    found = [
+        *(add_suspects(prober, place) for place in rounding.suspects[:_PLACES_PROBED_IN_FULL]),
+        *(add_suspects(prober, place, 1) for place in rounding.suspects[_PLACES_PROBED_IN_FULL:]),
     ]
-    return SizeAnalysis(
-        baseline, space, rounding, unprobed, probe_suspects(survey, rounding.unrepairable)
+    unprobed, unrepaired = (
+        next(filter(None, found), None),
+        add_suspects(prober, rounding.unrepairable),
     )
+    return SizeAnalysis(prober, space, rounding, unprobed, unrepaired)
 
 
-def _probe_long_axes(survey: SizeSurvey) -> None:
-    """The last bit of a logarithm can move one position into another bucket, as a run shows."""
-    for name in survey.non_batch_axes():
-        lengths = (nearest_allowed(survey.axes[name], length) for length in _LONG_SIZES)
-        for sizes in (survey.base | {name: length} for length in lengths):
-            if survey.estimate(sizes) <= REQUIRED_PROBE_BUDGET and survey.probes.at(sizes):
+def _probe_long_axes(prober: Prober) -> None:
+    """Add a long probe, on which a logarithm's last bit can move a position to another bucket."""
+    for name in prober.non_batch_axes:
+        lengths = (nearest_allowed(prober.axes[name], length) for length in _LONG_SIZES)
+        for sizes in (prober.base | {name: length} for length in lengths):
+            if prober.affords(sizes, Priority.REQUIRED) and prober.at(sizes):
                 break
 
 
 def combined(
-    parts: Sequence[SizeAnalysis], baseline: Baseline, repairs: list[Repair], caveats: Sequence[str]
+    parts: Sequence[SizeAnalysis], repairs: list[Repair], caveats: Sequence[str]
 ) -> SizeAnalysis:
-    """The analysis of a graph that was joined from several, whose `repairs` are given."""
+    """Return the analysis of a graph that was joined from several, whose `repairs` are given."""
     analysed: dict[str, Sequence[int]] = {}
     for part in parts:
         for name, sizes in part.rounding.analysed.items():
             analysed[name] = sorted(set(sizes).intersection(analysed.get(name, sizes)))
     all_caveats = [*caveats, *(text for part in parts for text in part.rounding.caveats)]
-    return SizeAnalysis(
-        baseline,
-        parts[0].space,
-        Rounding(repairs, analysed=analysed, caveats=list(dict.fromkeys(all_caveats))),
-        [sizes for part in parts for sizes in part.unprobed],
-        [sizes for part in parts for sizes in part.unrepaired],
+    return replace(
+        parts[0],
+        rounding=Rounding(repairs, analysed=analysed, caveats=list(dict.fromkeys(all_caveats))),
+        unprobed=next((part.unprobed for part in parts if part.unprobed), None),
+        unrepaired=next((part.unrepaired for part in parts if part.unrepaired), None),
     )
 
 
-def probe_suspects(survey: SizeSurvey, suspects: list[Sizes]) -> list[Sizes]:
-    """Run the model at the cheapest suspects that it takes. Returns them all if none is cheap."""
-    cheapest = sorted(suspects, key=survey.estimate)[:_MAX_TRIES_PER_PLACE]
-    affordable = [sizes for sizes in cheapest if survey.estimate(sizes) <= REQUIRED_PROBE_BUDGET]
-    accepted = 0
-    for sizes in affordable:
-        accepted += survey.probes.at(sizes) is not None
-        if accepted == _PROBES_PER_PLACE:
-            break
-    return [] if affordable else cheapest
+def _check_shapes(
+    model: onnx.ModelProto, space: SizeSpace, example: ShapeRun, ends: Sequence[ShapeRun]
+) -> list[ShapeRun]:
+    """Return the ends at which every output's shape is confirmed, and raise if one is wrong.
+
+    The walk is trusted only if it gives the right shapes for the `example`, which did run.
+    """
+    if not ends:
+        return []
+    names = [value.name for value in model.graph.output]
+    converted = editing.from_proto(model)
+    walker = Walker(converted, names, Evaluator(converted))
+
+    def problem_at(probe: ShapeRun) -> str | None:
+        """Return what is wrong, "" if nothing is, and None if that cannot be told."""
+        tensors = walker.at(space.shapes(probe.sizes))
+        for name, expected in zip(names, probe.output_shapes, strict=False):
+            found = tensors[name]
+            if found.failure:
+                return found.failure
+            if found.count is None:
+                return None
+            if found.shape != expected:
+                return f"{name} has the shape {list(found.shape or ())}, not {list(expected)}"
+        return ""
+
+    confirmed = []
+    for end in ends if problem_at(example) == "" else ():
+        if problem := problem_at(end):
+            raise VerificationError(
+                f"The file is wrong at {format_sizes(end.sizes, unlike=space.base)}, going by its "
+                f"shapes: {problem}.",
+                "Keep sizes out of Python, or declare a range that is small enough to run.",
+            )
+        if problem is not None:
+            confirmed.append(end)
+    return confirmed

@@ -19,7 +19,6 @@ from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from onnxport.errors import brief
-from onnxport.graph import editing
 from onnxport.graph.queries import ancestors, opset_of
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
@@ -86,9 +85,7 @@ class Fragment:
 class Evaluator:
     """Computes single nodes and keeps the results, since most recur from one size to the next."""
 
-    def __init__(self, model: ir.Model | onnx.ModelProto) -> None:
-        if isinstance(model, onnx.ModelProto):  # ADAPTOR
-            model = editing.from_proto(onnx.ModelProto(opset_import=model.opset_import))
+    def __init__(self, model: ir.Model) -> None:
         self.opset = opset_of(model)
         self._imports = [helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
         self.evaluations = 0
@@ -202,11 +199,7 @@ class Step:
 class Walker:
     """Walks the nodes that lead to the `wanted` tensors, at any sizes of the inputs."""
 
-    def __init__(
-        self, model: ir.Model | onnx.ModelProto, wanted: Collection[str], evaluator: Evaluator
-    ) -> None:
-        if isinstance(model, onnx.ModelProto):  # ADAPTOR
-            model = editing.from_proto(model)
+    def __init__(self, model: ir.Model, wanted: Collection[str], evaluator: Evaluator) -> None:
         graph, names, self._evaluator = model.graph, set(wanted), evaluator
         self._dtypes = {value.name: int(value.dtype or 0) for value in graph.inputs}
         constants = {

@@ -22,7 +22,7 @@ from onnxport._support import context
 from onnxport._support.dtypes import is_float
 from onnxport.comparing.scale import distance, magnitude
 from onnxport.graph import editing, store
-from onnxport.graph.model_file import ModelFile
+from onnxport.graph.packing import ModelFile
 from onnxport.graph.queries import Facts, ancestors, inputs_of, name_of, values_read
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.spec import Array

@@ -18,7 +18,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from onnxport.graph import editing, store
-from onnxport.graph.model_file import ModelFile
+from onnxport.graph.packing import ModelFile
 from onnxport.graph.queries import ancestors, name_of, opset_of, reads_values
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.size_analysis import arithmetic, resizes
@@ -44,11 +44,7 @@ class _Piece:
 class RoundingSweep:
     """The pieces of a graph that round, each with its right results at every size."""
 
-    def __init__(
-        self, model: ir.Model | onnx.ModelProto, space: SizeSpace, python_floats: Collection[float]
-    ) -> None:
-        if isinstance(model, onnx.ModelProto):  # ADAPTOR
-            model = editing.from_proto(model)
+    def __init__(self, model: ir.Model, space: SizeSpace, python_floats: Collection[float]) -> None:
         self._model, self._pieces = model, dict[object, _Piece]()
         roundings = arithmetic.roundings(model)
         nodes = [node for node in model.graph if resizes.may_round(node)]

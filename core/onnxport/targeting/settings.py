@@ -11,7 +11,7 @@ from onnxport.runtimes.targets.process import TargetProcess
 
 
 def fitted_to(targets: Sequence[TargetProcess], options: Options) -> Options:
-    """The options with the opset and the int8 scheme that every target takes."""
+    """Return the options with the opset and the int8 scheme that every target takes."""
     changes: dict[str, object] = {}
     for target in sorted(targets, key=lambda target: -target.info.newest_opset):
         if (newest := target.info.newest_opset) < first_opset(options):

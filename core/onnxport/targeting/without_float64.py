@@ -9,7 +9,7 @@ whether it was needed.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,16 @@ import torch
 from onnx import TensorProto, helper
 
 from onnxport._torch.dispatch import OperatorMode, tensors_in
-from onnxport.graph import editing
+from onnxport.building.prepared import PreparedModel
 from onnxport.graph.portable.float64 import Region, float64_regions, retyping_rule
 from onnxport.graph.queries import Facts, constant, from_input_values, input_of, name_of
 from onnxport.graph.rules import rewritten
-from onnxport.probing.baseline import Baseline
 from onnxport.probing.reruns import run_in
 from onnxport.runtimes.protocol import CannotLoad, Runtime, active
 from onnxport.size_analysis.rounding import EVALUATIONS_PER_SWEEP
 from onnxport.size_analysis.space import SizeSpace
-from onnxport.size_analysis.stage import SizeAnalysis
 from onnxport.size_analysis.walker import UNKNOWN, Evaluator, Walker
+from onnxport.spec import Feed
 
 _OLDEST_OPSET_FOR_INTEGERS = 11
 _WHOLE = (ir.DataType.INT32, ir.DataType.INT64)
@@ -43,7 +42,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 @dataclass(frozen=True)
 class Rewritten:
-    model: Any  # ADAPTOR: ir.Model
+    model: ir.Model
     description: str
     caveat: str = ""
 
@@ -65,13 +64,9 @@ def lacks_float64(target: Runtime, folder: Path) -> bool:
         return True
 
 
-# ADAPTOR
-def without_float64(model: onnx.ModelProto, folder: Path, sizes: SizeAnalysis) -> Rewritten | None:
-    found = replace_float64(editing.from_proto(model, folder), sizes.space, sizes.baseline)
-    return found and replace(found, model=editing.to_proto(found.model))
-
-
-def replace_float64(model: ir.Model, space: SizeSpace, baseline: Baseline) -> Rewritten | None:
+def replace_float64(
+    model: ir.Model, space: SizeSpace, source: PreparedModel, example: Feed
+) -> Rewritten | None:
     """Replace all float64 in a copy of a graph. Return None if it has none, or some has to stay."""
     facts, of_values = Facts(model), from_input_values(model.graph)
     edges = {*model.graph.inputs, *model.graph.outputs}
@@ -80,7 +75,7 @@ def replace_float64(model: ir.Model, space: SizeSpace, baseline: Baseline) -> Re
         return None
     of_sizes = [region for region in regions if region.tensors.isdisjoint(of_values)]
     narrow, exact, caveat = list[Region](), list[Region](), ""
-    has_own_float64 = len(of_sizes) < len(regions) and _computes_in_float64(baseline)
+    has_own_float64 = len(of_sizes) < len(regions) and _computes_in_float64(source, example)
     for region in regions:
         can_be_exact = region.has_integer_form and facts.opset >= _OLDEST_OPSET_FOR_INTEGERS
         if region in of_sizes:
@@ -158,7 +153,7 @@ class _Float64Watch(OperatorMode):
         return result
 
 
-def _computes_in_float64(baseline: Baseline) -> bool:
+def _computes_in_float64(model: PreparedModel, example: Feed) -> bool:
     watch = _Float64Watch()
-    run_in(watch, baseline.probes.model, baseline.example)
+    run_in(watch, model, example)
     return watch.has_seen

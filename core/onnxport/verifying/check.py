@@ -17,7 +17,7 @@ from onnxport.comparing.measures import Pair
 from onnxport.errors import VerificationError, brief
 from onnxport.graph import interface
 from onnxport.probing.first_call import after_the_example
-from onnxport.probing.probes import Probe, ProbeSet
+from onnxport.probing.prober import Probe, Prober
 from onnxport.result import PathInfo, TensorInfo
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.size_analysis.stage import Coverage
@@ -49,7 +49,7 @@ class FileCheck:
     onnx_model: onnx.ModelProto
     """What the file holds, with or without its weights."""
     runtime: Runtime
-    probes: ProbeSet
+    prober: Prober
     comparison: Comparison
     input_order: Sequence[int]
     """For each input of the file, the position of the model's input that it takes."""
@@ -65,16 +65,17 @@ class FileCheck:
     _sample_answers: list[tuple[Probe, Sequence[Array]]] = field(default_factory=list)
     _is_loaded: bool = False
 
-    def on(self, runtime: Runtime) -> FileCheck:
-        """A new check of the same file on the same probes."""
+    def anew(self, runtime: Runtime, comparison: Comparison | None = None) -> FileCheck:
+        """Return a check of the same file on the same probes, with no verdicts yet."""
+        comparison = comparison or self.comparison
         return FileCheck(
-            self.path, self.onnx_model, runtime, self.probes, self.comparison, self.input_order
+            self.path, self.onnx_model, runtime, self.prober, comparison, self.input_order
         )
 
     def first_failure(self) -> Probe | None:
         """Try every probe, and return the first on which the file is wrong."""
         require_valid(self.path)
-        probes, answers = list(self.probes), list[Answer]()
+        probes, answers = list(self.prober), list[Answer]()
         with self.loaded():
             for number, probe in enumerate(probes, 1):
                 _report_progress(probe, number, len(probes))
@@ -107,14 +108,14 @@ class FileCheck:
         return self.verdicts[probe].passed
 
     def seems_right(self, probe: Probe) -> bool:
-        """`passes` for a search among many sizes, which spares the reruns on a gross error.
+        """Tell whether the probe passes, and spare the model's reruns on a gross error.
 
         It may take an ill-conditioned value for a fault, so it serves only to find advice.
         """
         if probe not in self.verdicts:
             with self.loaded():
                 answer = self._answer(probe)
-            ties_only = Reruns(other_tie_breaks=self.probes.reruns(probe).other_tie_breaks)
+            ties_only = Reruns(other_tie_breaks=self.prober.reruns(probe).other_tie_breaks)
             verdict = self._judge(probe, answer, ties_only)
             if not verdict.passed and verdict.error is not None and verdict.error < _GROSS_ERROR:
                 verdict = self._judge(probe, answer)
@@ -123,7 +124,7 @@ class FileCheck:
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
-        """Keeps the file in the runtime, so that many calls of `passes` load it only once."""
+        """Keep the file in the runtime, so that many calls of `passes` load it only once."""
         if self._is_loaded:
             yield
             return
@@ -139,7 +140,7 @@ class FileCheck:
         return [probe.feed[index] for index in self.input_order]
 
     def sample_pairs(self) -> Sequence[Pair]:
-        """The first output of the model and of the file, on each sample."""
+        """Return the first output of the model and of the file, on each sample."""
         return LazyList(self._sample_answers, lambda item: Pair(item[0].expected[0], item[1][0]))
 
     def _answer(self, probe: Probe) -> Answer:
@@ -147,12 +148,12 @@ class FileCheck:
             outputs = self.runtime.infer(self.inputs_for(probe))
         except InferenceFailed as error:
             return Verdict.not_comparable(f"it fails: {error}")
-        return self.probes.store.keep(outputs) if probe.sample else outputs
+        return self.prober.store.keep(outputs) if probe.sample else outputs
 
     def _judge(self, probe: Probe, answer: Answer, reruns: Reruns | None = None) -> Verdict:
         if isinstance(answer, Verdict):
             return answer
-        actual, reruns = list(answer), reruns or self.probes.reruns(probe)
+        actual, reruns = list(answer), reruns or self.prober.reruns(probe)
         verdict = self.comparison.judge(probe.expected, actual, reruns, probe.kind)
         if probe.sample and probe.output_shapes[0] == actual[0].shape:
             self._sample_answers.append((probe, answer))
@@ -164,11 +165,11 @@ class FileCheck:
         return verdict
 
     def _judge_as_second_call(self, probe: Probe, answer: Answer) -> Verdict | None:
-        """None unless the file passes in that way."""
-        if isinstance(answer, Verdict) or not (used := after_the_example(self.probes, probe)):
+        """Compare the answer with that of the model's second call. Return None unless it passes."""
+        if isinstance(answer, Verdict) or not (used := after_the_example(self.prober, probe)):
             return None
         verdict = self._judge(used.first, answer, used.reruns(used.first))
-        self.probes.model.snapshot.restore()
+        self.prober.model.snapshot.restore()
         if not verdict.passed:
             return None
         self.as_second_call.append(probe)
@@ -192,7 +193,7 @@ def require_valid(path: Path) -> None:
 
 
 def _report_progress(probe: Probe, number: int, count: int) -> None:
-    """Only for probes that take a while, so that a log does not fill up with these lines."""
+    """Report the probes that take a while. A line for each would fill up a log."""
     is_due = not probe.sample or number % _SAMPLES_PER_PROGRESS_LINE == 0
     if number == 1 or (is_due and probe.feed[0].size > _SLOW_PROBE_VALUES):
         context.progress(f"Verifying: {probe.label} ({number} of {count})")

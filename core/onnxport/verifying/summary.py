@@ -13,7 +13,7 @@ from onnxport.comparing.measures import agreement
 from onnxport.errors import listing
 from onnxport.graph import interface, store
 from onnxport.probing.baseline import Baseline
-from onnxport.probing.probes import Probe
+from onnxport.probing.prober import Probe, Prober
 from onnxport.result import AxisInfo, ProbeInfo, Result, Verification
 from onnxport.size_analysis.stage import Coverage
 from onnxport.spec import Measure
@@ -25,15 +25,15 @@ _MANY_TIES = 0.05
 def describe_file(
     plugin: str,
     onnx_model: ModelProto,
+    prober: Prober,
     baseline: Baseline,
     check: FileCheck | None,
-    measure: Measure | None,
 ) -> Result:
     order = check.input_order if check else range(len(baseline.inputs))
     verdicts = check.verdicts if check else {}
     passed = [probe for probe, verdict in verdicts.items() if verdict.passed]
     coverage = check.coverage if check else Coverage()
-    for caveat in coverage.caveats:
+    for caveat in (*prober.caveats, *coverage.caveats):
         context.caveat(caveat)
     if check and check.undecided:
         context.caveat(
@@ -61,10 +61,10 @@ def describe_file(
             for info, index in zip(interface.inputs_of(onnx_model), order, strict=False)
         ],
         outputs=interface.read(onnx_model.graph.output),
-        axes=[_as_checked(axis, passed, coverage) for axis in baseline.axis_infos()],
+        axes=[_as_checked(axis, passed, coverage) for axis in prober.axis_infos()],
         opset=store.opset_of(onnx_model),
         nodes_after=len(store.nodes(onnx_model)),
-        verification=_verification(check, baseline, measure) if check else None,
+        verification=_verification(check, baseline, prober.model.measure) if check else None,
     )
 
 
@@ -79,7 +79,7 @@ def _as_checked(axis: AxisInfo, passed: list[Probe], coverage: Coverage) -> Axis
 
 
 def _spans(sizes: list[int], axis: AxisInfo) -> list[tuple[int, int]]:
-    """The runs of neighbouring sizes. Scattered single ones are left out, except for the end."""
+    """Return the runs of neighbouring sizes. Of scattered single ones, only the end stays."""
     groups = itertools.groupby(enumerate(sizes), lambda item: item[1] - item[0] * axis.multiple)
     runs = [[size for _, size in group] for _, group in groups]
     last = axis.max and axis.max // axis.multiple * axis.multiple
@@ -104,7 +104,7 @@ def _verification(check: FileCheck, baseline: Baseline, measure: Measure | None)
         ties=sum(verdict.ties for verdict in usual),
         agreement={} if score is None else {str(measure): score},
         constant_outputs=[name for name, scale in scales if scale.constant],
-        unused_inputs=baseline.unused_inputs,
+        unused_inputs=list(baseline.unused_inputs),
         accepted_lines=baseline.analysis.accepted_lines,
         set_aside=sum(verdict.set_aside for verdict in verdicts.values()),
         caveats=context.caveats(),

@@ -10,7 +10,7 @@ import onnxport
 import traps
 from helpers import NET_LINE, Lambda, Net, assert_matches, export
 from onnxport import Axis, Input
-from onnxport._torch import legacy_exporter, tracer
+from onnxport.exporting.strategies import available_exporters
 from traps.judging import assert_exported_and_right, assert_right_or_refused, each, export_trap
 from without_torchscript import remove_torchscript
 
@@ -18,7 +18,7 @@ from without_torchscript import remove_torchscript
 @pytest.fixture(autouse=True)
 def without_torchscript(monkeypatch):
     remove_torchscript(monkeypatch)
-    assert not tracer.is_available() and not legacy_exporter.is_available()
+    assert [exporter.name for exporter in available_exporters()] == ["dynamo"]
 
 
 # These branch on a tensor that does not come from the input, which only a trace can follow.

@@ -27,6 +27,9 @@ def sequences(longest):
         lambda x: x.tanh().view(2, int(np.prod(x.shape[1:]))),
         lambda x: F.pad(x, (0, int(np.ceil(x.size(2) / 5) * 5) - x.size(2))),
         lambda x: x[..., : math.ceil(x.size(2) * 0.7)],
+        lambda x: x * (500 // math.ceil(x.size(2) / 3)),
+        lambda x: x * (1001 % math.ceil(x.size(2) / 3)),
+        lambda x: x * sum(divmod(math.ceil(x.size(2) / 3), 7)),
         lambda x: x / math.sqrt(x.var().item() + 1),
     ],
 )

@@ -4,34 +4,34 @@ from pathlib import Path
 
 import pytest
 
-import onnxport
 from helpers import Lambda, prepared
 from onnxport import Axis, Input, VerificationError
 from onnxport._support.array_store import ArrayStore
-from onnxport._torch import tracer
-from onnxport.probing import sizes
-from onnxport.probing.baseline import probe_model
+from onnxport.exporting import strategies
+from onnxport.probing import baseline, sizes
+
+ALL_PROBES = baseline.PROBES
 
 
 @pytest.fixture(autouse=True)
 def no_sweep(monkeypatch):
     """The sweep would hit small thresholds by chance."""
-    monkeypatch.setattr(sizes, "_SWEEP_BUDGET", 0)
+    monkeypatch.setattr(baseline, "PROBES", [p for p in ALL_PROBES if p is not sizes.add_sweep])
 
 
 @pytest.fixture(params=["traced", "eager"])
 def both_ways(request, monkeypatch):
     if request.param == "eager":
-        monkeypatch.setattr(tracer, "is_available", lambda: False)
+        monkeypatch.setattr(strategies, "EXPORTERS", strategies.EXPORTERS[1:])
 
 
-def baseline_of(function, *axes):
+def prober_of(function, *axes):
     with prepared(Lambda(function), Input((1, *axes))) as model:
-        return probe_model(model, [], onnxport.Options(), ArrayStore(Path()))
+        return baseline.probe_model(model, [], ArrayStore(Path()), 17)[0]
 
 
 def tried(function, axis):
-    return set(baseline_of(function, axis).survey.sizes_tried(axis.name))
+    return set(prober_of(function, axis).sizes_tried(axis.name))
 
 
 def test_the_standard_sizes_are_the_bounds_odd_half_and_double():
@@ -43,18 +43,18 @@ def test_every_size_respects_the_multiple_and_the_range():
 
 
 def test_a_stride_that_only_the_model_knows_is_found():
-    (axis,) = baseline_of(lambda x: x.reshape(1, -1, 12) * 2, Axis("n", 48)).axis_infos()
+    (axis,) = prober_of(lambda x: x.reshape(1, -1, 12) * 2, Axis("n", 48)).axis_infos()
     assert (axis.min, axis.multiple) == (12, 12)
     assert 49 in axis.rejected_by_model
 
 
 def test_two_axes_are_swapped_and_tried_at_the_same_area():
-    probes = baseline_of(lambda x: x * 2, Axis("h", 8), Axis("w", 12)).probes
+    probes = prober_of(lambda x: x * 2, Axis("h", 8), Axis("w", 12))
     assert {(12, 8), (16, 6), (1, 1)} <= {(p.sizes["h"], p.sizes["w"]) for p in probes}
 
 
 def test_the_sweep_spends_its_budget_on_small_sizes_first(monkeypatch):
-    monkeypatch.setattr(sizes, "_SWEEP_BUDGET", 1e8)
+    monkeypatch.setattr(baseline, "PROBES", ALL_PROBES)
     assert {*range(1, 18), 33, 65, 129} <= tried(lambda x: x * 2, Axis("n", 40))
 
 
@@ -90,4 +90,4 @@ def test_a_threshold_is_guessed_after_the_size_became_a_plain_number(both_ways):
 
 def test_an_axis_with_no_other_size_is_refused():
     with pytest.raises(VerificationError, match="no other size than n=7"):
-        baseline_of(lambda x: x.reshape(7) * 2, Axis("n", 7))
+        prober_of(lambda x: x.reshape(7) * 2, Axis("n", 7))

@@ -4,19 +4,19 @@ import pytest
 import torch
 
 from helpers import Lambda, prepared
-from onnxport._torch import tracer
-from onnxport.probing.trace_analysis.analysis import analyse
+from onnxport.exporting import strategies
+from onnxport.probing.trace_analysis.analysis import Analyser
 
 
 @pytest.fixture(autouse=True, params=["traced", "eager"])
 def both_ways(request, monkeypatch):
     if request.param == "eager":
-        monkeypatch.setattr(tracer, "is_available", lambda: False)
+        monkeypatch.setattr(strategies, "EXPORTERS", strategies.EXPORTERS[1:])
 
 
 def analysis_of(function, accept=()):
     with prepared(Lambda(function)) as model:
-        return analyse(model, model.example_inputs(), 17, accept)[0]
+        return Analyser(model, model.example_inputs(), 17, accept).result()
 
 
 def rare_branch(x):
@@ -76,7 +76,7 @@ def test_a_value_that_only_checks_or_goes_nowhere_is_harmless(function):
 def test_an_accepted_line_is_no_leak():
     line = f"test_trace_analysis.py:{rare_branch.__code__.co_firstlineno + 1}"
     analysis = analysis_of(rare_branch, [line])
-    assert (analysis.leaks, analysis.accepted_lines) == ([], [line])
+    assert (analysis.leaks, analysis.accepted_lines) == ((), [line])
 
 
 def test_a_branch_inside_a_try_rules_out_capture():

@@ -6,7 +6,7 @@ from onnxport.pipeline import runs
 from onnxport.runtimes.targets.process import starting
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def started():
     """Gives each target's process by name. Starting one takes longer than most tests do."""
     with ExitStack() as stack:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from onnxport._torch import tracer
 from onnxport._torch.dispatch import tensors_in
 from onnxport.building.inputs.plan import Plan
 from onnxport.exporting.rewrites.attention import masks_taken_as_given
@@ -99,7 +98,6 @@ class StandardRewrites:
             masks_taken_as_given(self._log),
             packed.layers_replaced(),
             parts_assignable(),
-            tracer.script_available(),
             Intercepting(complex_first),
         ):
             yield

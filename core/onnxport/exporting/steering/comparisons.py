@@ -1,10 +1,14 @@
-"""Remembers the comparisons that the conditions of a running model are made of."""
+"""Remembers what the conditions of a running model compare: tensors, numbers and whole shapes."""
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Hashable, Sequence
+from functools import reduce
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -34,7 +38,7 @@ class Comparisons:
             self._operands[result] = operands
 
     def operands_of(self, arguments: Sequence[Any]) -> list[Any]:
-        """What was compared to make the arguments, or else the arguments themselves."""
+        """Return what was compared to make the arguments, or else the arguments themselves."""
         found: list[Any] = []
         for argument in arguments:
             behind = self._operands.get(argument) if isinstance(argument, Tensor) else None
@@ -42,7 +46,7 @@ class Comparisons:
         return found
 
     def question_of(self, condition: Tensor) -> Hashable:
-        """Equal for two conditions that compare the same tensors in the same way."""
+        """Return a key that two conditions share if they compare the same tensors in one way."""
         state = self._state(condition)
         return self._questions.get(state, state)
 
@@ -52,3 +56,39 @@ class Comparisons:
         self._kept.append(value)
         version = version_of(value)
         return object() if version is None else (id(value), version)
+
+
+class WholeShape(tuple[Any, ...]):
+    """A traced shape that is compared as a whole.
+
+    Python compares two shapes size by size. That makes three paths of `a.shape[2:] != b.shape[2:]`,
+    and 81 of a U-Net with four such lines. As one decision each, they make 16.
+    """
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`torch.Size` cannot be subclassed, but this satisfies `isinstance`."""
+        return torch.Size
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return WholeShape(item) if isinstance(index, slice) else item
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, tuple) or len(self) != len(other):
+            return False
+        return not self or bool(reduce(operator.and_, map(operator.eq, self, other)))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
+def as_whole_shape(result: Any) -> Any:
+    """Wrap a traced shape, and return any other result of a torch call as it is."""
+    is_traced_shape = type(result) is torch.Size and any(map(torch.is_tensor, result))
+    return WholeShape(result) if is_traced_shape else result

@@ -12,19 +12,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from onnxport._torch.dispatch import leaves_of, map_leaves
+from onnxport._torch.dispatch import leaves_of, map_leaves, map_tensors, zero_unseen
+from onnxport._torch.tracer import untraced
 from onnxport.building.model.location import Location, call_site, locate, model_frames
 from onnxport.exporting.rewrites.calls import call_name
-from onnxport.exporting.steering.carried_numbers import Carried, as_operand, carried
-from onnxport.exporting.steering.comparisons import Comparisons
-from onnxport.exporting.steering.conversions import (
+from onnxport.exporting.steering.comparisons import Comparisons, as_whole_shape
+from onnxport.exporting.steering.stand_ins import (
     CONVERSIONS,
-    Shadow,
-    library_shadows_for,
-    shadow_for,
+    StandIn,
+    built_in_stand_in,
+    library_stand_ins,
 )
-from onnxport.exporting.steering.empty_selections import selecting_nothing
-from onnxport.exporting.steering.whole_shapes import as_whole_shape
+from onnxport.exporting.steering.symbolic_numbers import SymbolicNumber, as_operand, symbolic
 
 Site = Hashable
 """The name of a call and the whole stack above it, like the key of an escape."""
@@ -33,7 +32,7 @@ DecisionKey = tuple[Site, int]
 
 
 def _equal(input: Tensor, other: Tensor) -> Tensor:
-    """Tensors of different shapes are unequal, where `==` would broadcast them or fail."""
+    """Compute `torch.equal` as a tensor. Where shapes differ, `==` would broadcast or fail."""
     one, two = input.reshape(-1), other.reshape(-1)
     # These two always have one length. If the tensors have one shape, they compare the tensors.
     is_equal = (torch.cat([one, two]) == torch.cat([two, one])).all()
@@ -56,7 +55,7 @@ _CONDITIONS: dict[str, Callable[..., Tensor]] = {
 """For each call that gives Python a truth value, how that value is computed as a tensor."""
 STEERABLE_CALLS = frozenset(_CONDITIONS)
 MAY_BE_STEERED = STEERABLE_CALLS | {*CONVERSIONS, "__index__"}
-"""The others become `item` once their built-ins are shadowed. `len` ends in `__index__`."""
+"""The others become `item` once their built-ins are replaced. `len` ends in `__index__`."""
 _NUMBER_READS = frozenset({*CONVERSIONS, "__index__", "__array__", "item"})
 
 
@@ -71,31 +70,31 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Route:
+class BranchChoices:
     """Where a model decides, and which of its decisions on values are taken for it."""
 
     value_sites: frozenset[Site]
     size_sites: frozenset[Site] = frozenset()
     forced: Mapping[DecisionKey, bool] = field(default_factory=dict)
-    shadows: tuple[Shadow, ...] = ()
+    stand_ins: tuple[StandIn, ...] = ()
     selects_nothing: bool = False
 
 
 class Steering(TorchFunctionMode):
-    """For one run of a model."""
+    """Notes and forces the decisions of one run of a model."""
 
-    def __init__(self, route: Route, module_names: dict[int, str]) -> None:
+    def __init__(self, choices: BranchChoices, module_names: dict[int, str]) -> None:
         super().__init__()
         self.decisions: list[Decision] = []
         self.conditions: list[Tensor] = []
         """One truth value for each decision, as the model computed it."""
         self.operands: list[Tensor] = []
         """What the conditions on values compare, each as a row of floats."""
-        self.missing_shadows: list[Shadow] = []
-        """For the built-ins and libraries that met a tensor, and that the route does not shadow."""
+        self.missing_stand_ins: list[StandIn] = []
+        """For the built-ins and libraries that met a tensor, and have no stand-in yet."""
         self.lines: set[tuple[str, int]] = set()
         """Those at which a value was steered."""
-        self._route, self._module_names = route, module_names
+        self._choices, self._module_names = choices, module_names
         self._visits = Counter[Site]()
         self._comparisons = Comparisons()
         self._answers: dict[Hashable, bool] = {}
@@ -103,18 +102,20 @@ class Steering(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, call_name(func)
         if name in CONVERSIONS and (frames := model_frames()):
-            self.missing_shadows += filter(None, [shadow_for(CONVERSIONS[name], frames[0])])
+            self.missing_stand_ins += filter(
+                None, [built_in_stand_in(CONVERSIONS[name], frames[0])]
+            )
         if name in _NUMBER_READS and (frames := model_frames()):
-            self.missing_shadows += library_shadows_for(frames[0])
+            self.missing_stand_ins += library_stand_ins(frames[0])
         if name in _CONDITIONS:
             site = name, call_site()
-            is_value = site in self._route.value_sites
+            is_value = site in self._choices.value_sites
             if is_value:
                 location = locate(model_frames(), self._module_names)
                 self.lines.add((location.file, location.line))
-            if is_value or site in self._route.size_sites:
+            if is_value or site in self._choices.size_sites:
                 if name == "item" and args[0].dtype != torch.bool:
-                    return self._carried(func(*args), args[0], not is_value)
+                    return self._symbolic(func(*args), args[0], not is_value)
                 condition = _CONDITIONS[name](*args, **kwargs)
                 # Asked again, a question gets the same answer, so it adds no impossible paths.
                 question = self._comparisons.question_of(condition)
@@ -123,16 +124,16 @@ class Steering(TorchFunctionMode):
                     evaluate = partial(func, *args, **kwargs)
                     self._answers[question] = self._decide(site, condition, operands, evaluate)
                 return self._answers[question]
-        if self._route.selects_nothing:
-            args = selecting_nothing(name, args)
+        if self._choices.selects_nothing:
+            args = _selecting_nothing(name, args)
         result, leaves = self._call(func, args, kwargs)
         self._comparisons.note_call(name, leaves, result)
         return as_whole_shape(result)
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-        """The result and the flat arguments. A carried number goes as a tensor if it can."""
+        """Return the result and the flat arguments. A symbolic number goes as a tensor."""
         leaves = leaves_of((args, kwargs))
-        if any(isinstance(leaf, Carried) for leaf in leaves):
+        if any(isinstance(leaf, SymbolicNumber) for leaf in leaves):
             tensor_args, tensor_kwargs = map_leaves(as_operand, (args, kwargs))
             try:
                 return func(*tensor_args, **tensor_kwargs), leaves_of((tensor_args, tensor_kwargs))
@@ -140,11 +141,11 @@ class Steering(TorchFunctionMode):
                 pass
         return func(*args, **kwargs), leaves
 
-    def _carried(self, number: float, tensor: Tensor, is_size: bool) -> Any:
+    def _symbolic(self, number: float, tensor: Tensor, is_size: bool) -> Any:
         wide = torch.promote_types(tensor.dtype, torch.float32)
         # The copy keeps the value, even if the model goes on to change the tensor in place.
         copy = tensor.reshape(()).to(wide if tensor.is_floating_point() else torch.int64).clone()
-        return carried(number, copy, is_size, self._compare)
+        return symbolic(number, copy, is_size, self._compare)
 
     def _compare(
         self, comparison: Callable[[Any, Any], Tensor], left: Any, right: Any, is_size: bool
@@ -160,13 +161,13 @@ class Steering(TorchFunctionMode):
         operands: list[Any] | None,
         evaluate: Callable[[], bool],
     ) -> bool:
-        """A decision on sizes has no `operands`."""
-        route, key = self._route, (site, self._visits[site])
+        """Note a decision, and return its outcome. One on sizes has no `operands`."""
+        choices, key = self._choices, (site, self._visits[site])
         self._visits[site] += 1
         rows = list(map(_as_row, operands or ()))
         self.operands += rows
         self.conditions.append(condition.reshape(()).to(torch.bool).clone())
-        outcome = route.forced[key] if key in route.forced else bool(evaluate())
+        outcome = choices.forced[key] if key in choices.forced else bool(evaluate())
         location = locate(model_frames(), self._module_names)
         self.decisions.append(Decision(key, outcome, operands is None, location, len(rows)))
         return outcome
@@ -175,3 +176,24 @@ class Steering(TorchFunctionMode):
 def _as_row(operand: Any) -> Tensor:
     tensor = operand if isinstance(operand, Tensor) else torch.tensor(float(operand))
     return tensor.reshape(-1).to(torch.float32).clone()
+
+
+def _selecting_nothing(name: str, args: Any) -> Any:
+    """Return the arguments of a torch call, with masks that are all false if the call selects.
+
+    That leads a model down its paths for "nothing was found". Such a path usually cannot be forced,
+    since its code works on empty tensors only.
+    """
+    if name in ("nonzero", "argwhere") or (name == "where" and len(args) == 1):
+        return _cleared(args[0]), *args[1:]
+    if name in ("__getitem__", "masked_select") and len(args) == 2:
+        return args[0], map_tensors(lambda t: _cleared(t) if t.dtype == torch.bool else t, args[1])
+    return args
+
+
+def _cleared(mask: Tensor) -> Tensor:
+    """Return a mask of zeros that a trace takes for a copy, and so keeps the true mask."""
+    copy = mask.clone()
+    with untraced():
+        zero_unseen(copy)
+    return copy

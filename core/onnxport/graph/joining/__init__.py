@@ -2,5 +2,5 @@
 
 `weight_pool` stores equal weights once, and `expressions` does the same for equal nodes. `choices`
 merges two paths so that only what differs depends on the condition, and `writing` turns the result
-back into ONNX. `forcing` sends it down one path, for a check.
+back into ONNX.
 """

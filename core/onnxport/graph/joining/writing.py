@@ -1,4 +1,4 @@
-"""Writes expressions as an ONNX graph, in which each choice is part of an If."""
+"""Writes expressions as an ONNX graph with If nodes, and forces those for a check of one path."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from operator import or_
 import onnx
 from onnx import helper
 
+from onnxport.graph import store
 from onnxport.graph.joining.expressions import Branch, Operation, Value, renamed, upstream
 
 _MAX_SETTING_LENGTH = 16
@@ -135,3 +136,26 @@ class _Writer:
             name = f"{wanted}_{self._repeats[wanted]}"
         self._taken.add(name)
         return name
+
+
+def force(model: onnx.ModelProto, outcomes: Mapping[Branch, bool]) -> None:
+    """Make the If nodes of these branches go the given way, whatever their conditions say."""
+    by_name = {branch.name: outcome for branch, outcome in outcomes.items()}
+    for node in store.nodes(model):
+        outcome = by_name.get(node.name.partition("/")[0])
+        if node.op_type == "If" and outcome is not None:
+            node.input[0] = f"{node.name}/forced"
+            constant = helper.make_tensor(node.input[0], onnx.TensorProto.BOOL, [], [outcome])
+            model.graph.initializer.append(constant)
+
+
+def select_nothing(model: onnx.ModelProto) -> None:
+    """Give each NonZero a mask that is all false."""
+    for graph in list(store.graphs(model.graph)):
+        for index, node in reversed(list(enumerate(graph.node))):
+            if node.op_type == "NonZero":
+                mask, cleared = f"{node.output[0]}/mask", f"{node.output[0]}/cleared"
+                cast = helper.make_node("Cast", node.input, [mask], to=onnx.TensorProto.BOOL)
+                node.input[0] = cleared
+                graph.node.insert(index, helper.make_node("Xor", [mask, mask], [cleared]))
+                graph.node.insert(index, cast)

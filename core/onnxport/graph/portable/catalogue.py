@@ -1,7 +1,6 @@
 """The portable rules, in the order in which they are tried on a target that fails."""
 
 from onnxport.graph.portable import fourier, images, recurrent, sampling, sequences
-from onnxport.graph.portable.form import Form
 
 PORTABLE_RULES = (
     sequences.AS_SLICES,
@@ -16,5 +15,3 @@ PORTABLE_RULES = (
     images.POOL_WITHOUT_CEIL_MODE,
     images.SUMMAND_EXPANDED,
 )
-
-FORMS = tuple(map(Form, PORTABLE_RULES))  # ADAPTOR

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from onnxport._support import context
-from onnxport._torch import tracer
+from onnxport._torch.tracer import Tracer, is_scripted
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import VerificationError, brief
 from onnxport.exporting.protocol import HarmlessValues
 from onnxport.exporting.rewrites.standard import StandardRewrites
 from onnxport.exporting.steering.decisions import MAY_BE_STEERED
+from onnxport.exporting.strategies import available_exporters
 from onnxport.probing.trace_analysis.leak_error import leak_error
 from onnxport.probing.trace_analysis.leaks import find_leaks
 from onnxport.probing.trace_analysis.recorder import Escape, Overrides, Recording, record
@@ -23,12 +24,14 @@ from onnxport.spec import Feed
 class TraceAnalysis:
     recording: Recording = field(default_factory=Recording)
     """Of the model on the example."""
-    leaks: list[Escape] = field(default_factory=list)
+    tracer: Tracer = field(default_factory=Tracer)
+    """The one under which the model was recorded."""
+    leaks: tuple[Escape, ...] = ()
     """Values that a trace would freeze, where that changes the result."""
-    accepted: list[Escape] = field(default_factory=list)
+    accepted: tuple[Escape, ...] = ()
     """The same, at lines that the user allowed with `--accept`."""
-    is_eager: bool = False
-    """It was made without the tracer, and so may have missed conditions on sizes."""
+    needs_guards: bool = False
+    """It may have missed conditions on sizes, which only the guards of `torch.export` show."""
 
     @property
     def can_be_captured(self) -> bool:
@@ -65,58 +68,72 @@ class TraceAnalysis:
         return list(dict.fromkeys(escape.location.short for escape in self.accepted))
 
 
-def analyse(
-    model: PreparedModel, example: Feed, opset: int, accept: Sequence[str]
-) -> tuple[TraceAnalysis, Callable[[Feed], Recording]]:
-    """The analysis on the example, and a function that records other inputs in the same way."""
+class Analyser:
+    """Records a model on its example and at other sizes, and collects the values that leak."""
 
-    def record_patched(traced: bool, feed: Feed, overrides: Overrides | None = None) -> Recording:
-        with model.patched(StandardRewrites(model.plan, opset, traced).active) as program:
-            return record(program, feed, traced, overrides or {})
+    def __init__(
+        self, model: PreparedModel, example: Feed, opset: int, accept: Sequence[str]
+    ) -> None:
+        self._model, self._opset, self._accept = model, opset, accept
+        self.leaks: list[Escape] = []
+        self.accepted: list[Escape] = []
+        self._tracer, self.recording = self._first_recording(example)
+        self._seen = set(self.recording.escapes)
+        self._sort(find_leaks(self.recording, partial(self._record, self._tracer, example)))
 
-    # A scripted model has no Python code, and its conditions on sizes are exported as they are.
-    traced, is_scripted = tracer.is_available(), tracer.is_scripted(model.program.model)
-    recording = record_patched(traced, example)
-    if traced and recording.error:
-        # A model that the tracer cannot run may still suit `torch.export`.
-        if not is_scripted:
-            context.caveat(
-                "The model cannot be traced, so it was analysed eagerly, which finds fewer of its "
-                "conditions on sizes.",
-                f"The tracer says: {brief(recording.error, 120)}",
-            )
-        traced, recording = False, record_patched(False, example)
-    if recording.error:
-        raise VerificationError(
-            f"The model fails while it is analysed for frozen values: {brief(recording.error)}",
-            ("A plugin's patch may be at fault. " if model.patch else "")
-            + "-v shows the traceback.",
-        ) from recording.error
-
-    leaks, accepted = list[Escape](), list[Escape]()
-    for leak in find_leaks(recording, partial(record_patched, traced, example)):
-        (accepted if any(map(leak.location.is_named_by, accept)) else leaks).append(leak)
-    seen = set(recording.escapes)
-
-    def record_other_size(feed: Feed) -> Recording:
-        """No exporter sees code that only another size reaches, unless it exports each path."""
-        other = record_patched(traced, feed)
-        if not other.error and (new := other.escapes.keys() - seen):
-            seen.update(new)
-            found = find_leaks(other, partial(record_patched, traced, feed))
-            found = [leak for leak in found if leak.key in new]
-            accepted.extend(leak for leak in found if any(map(leak.location.is_named_by, accept)))
-            refused = [leak for leak in found if leak not in accepted]
+    def record_other_size(self, feed: Feed) -> Recording:
+        """Record the model on other inputs, and note the leaks that only they reach."""
+        other = self._record(self._tracer, feed)
+        if not other.error and (new := other.escapes.keys() - self._seen):
+            self._seen |= new
+            found = find_leaks(other, partial(self._record, self._tracer, feed))
+            refused = self._sort([leak for leak in found if leak.key in new])
+            # No exporter sees code that only another size reaches, unless it exports each path.
             if any(leak.call not in MAY_BE_STEERED for leak in refused):
                 raise leak_error(refused)
-            leaks.extend(refused)
         return other
 
-    is_eager = not traced and not is_scripted
-    return TraceAnalysis(recording, leaks, accepted, is_eager), record_other_size
+    def result(self) -> TraceAnalysis:
+        # A scripted model has no Python code, and its conditions on sizes are exported as they are.
+        sees_sizes = self._tracer.sizes_are_tensors or is_scripted(self._model.program.model)
+        needs_guards = bool(self._model.sizes) and not sees_sizes
+        leaks, accepted = tuple(self.leaks), tuple(self.accepted)
+        return TraceAnalysis(self.recording, self._tracer, leaks, accepted, needs_guards)
 
+    def notice_unused_accepts(self) -> None:
+        for line in self._accept:
+            if not any(escape.location.is_named_by(line) for escape in self.accepted):
+                context.notice(f"--accept {line} had no effect: no value is frozen there.")
 
-def notice_unused_accepts(analysis: TraceAnalysis, accept: Sequence[str]) -> None:
-    for line in accept:
-        if not any(escape.location.is_named_by(line) for escape in analysis.accepted):
-            context.notice(f"--accept {line} had no effect: no value is frozen there.")
+    def _first_recording(self, example: Feed) -> tuple[Tracer, Recording]:
+        """Record the model under the first exporter's tracer that can run it."""
+        errors: list[Exception] = []
+        for exporter in available_exporters():
+            recording = self._record(exporter.tracer, example)
+            if recording.error:
+                errors.append(recording.error)
+                continue
+            if errors and not is_scripted(self._model.program.model):
+                context.caveat(
+                    "The model cannot be traced, so it was analysed eagerly, which finds fewer of "
+                    "its conditions on sizes.",
+                    f"The tracer says: {brief(errors[0], 120)}",
+                )
+            return exporter.tracer, recording
+        raise VerificationError(
+            f"The model fails while it is analysed for frozen values: {brief(errors[-1])}",
+            ("A plugin's patch may be at fault. " if self._model.patch else "")
+            + "-v shows the traceback.",
+        ) from errors[-1]
+
+    def _record(self, tracer: Tracer, feed: Feed, overrides: Overrides | None = None) -> Recording:
+        rewrites = StandardRewrites(self._model.plan, self._opset, tracer.sizes_are_tensors)
+        with self._model.patched(rewrites.active) as program:
+            return record(program, feed, tracer, overrides or {})
+
+    def _sort(self, found: Sequence[Escape]) -> list[Escape]:
+        """File each leak as accepted or not, and return those that are not."""
+        refused = [leak for leak in found if not any(map(leak.location.is_named_by, self._accept))]
+        self.leaks += refused
+        self.accepted += [leak for leak in found if leak not in refused]
+        return refused

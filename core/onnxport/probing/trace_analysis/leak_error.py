@@ -8,14 +8,13 @@ import numpy as np
 
 from onnxport.building.model.location import Location, is_own_code
 from onnxport.errors import Suggestion, VerificationError
-from onnxport.exporting.protocol import ExportStrategy
 from onnxport.probing.trace_analysis.recorder import Escape
 
 _MAX_LINES_SHOWN = 5
 
 
-def leak_error(leaks: Sequence[Escape], tracing: ExportStrategy | None = None) -> VerificationError:
-    """`tracing` is the strategy that would export the model if the lines were accepted."""
+def leak_error(leaks: Sequence[Escape], capture: str | None = None) -> VerificationError:
+    """`capture` is that of the strategy that would export the model with the lines accepted."""
     ordered = _places(leaks)
     lines = [
         "A value of the input leaves the graph, so the file would hold the example's value as a "
@@ -36,7 +35,7 @@ def leak_error(leaks: Sequence[Escape], tracing: ExportStrategy | None = None) -
     accept = Suggestion(
         "If it is the same for every real input, pass",
         {"accept": [location.short for location in ordered]},
-        tracing,
+        capture,
     )
     return VerificationError("\n".join(lines), "\n".join(fixes), suggestions=[accept])
 

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from onnxport._torch import capture, tracer
 from onnxport._torch.dispatch import leaves_of, tensors_in
+from onnxport._torch.tracer import Tracer, untraced
 from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.location import (
     Location,
@@ -115,13 +115,10 @@ class Recording:
         return is_check and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
-def record(program: Program, feed: Feed, traced: bool, overrides: Overrides) -> Recording:
-    """The model is told that it is being exported, so that it takes the paths that it takes then.
-
-    With `traced` it runs inside a TorchScript trace, where sizes are tensors.
-    """
+def record(program: Program, feed: Feed, tracer: Tracer, overrides: Overrides) -> Recording:
+    """Run the model as the `tracer` does, so that it takes the paths that it takes in an export."""
     flow = Dataflow(program)
-    recorder = _Recorder(flow, module_names(program.model), traced, overrides)
+    recorder = _Recorder(flow, module_names(program.model), tracer, overrides)
     digests, origins, error = list[int](), list[Origin](), None
 
     @contextmanager
@@ -133,18 +130,14 @@ def record(program: Program, feed: Feed, traced: bool, overrides: Overrides) -> 
         for index, tensor in enumerate(tensors):
             flow.set(tensor, Origin(hash(("input", index)), from_values=True))
         outputs = program.inside(recording)(*tensors)
-        with tracer.untraced():
+        with untraced():
             digests.extend(map(flow.digest, outputs))
             origins.extend(map(flow.origin, outputs))
 
     try:
         with torch.no_grad(), seeded(0), warnings.catch_warnings(action="ignore"):
             tensors = tuple(map(to_tensor, feed))
-            if traced:
-                tracer.trace(forward, tensors, list(program.parameters()))
-            else:
-                with capture.as_if_capturing():
-                    forward(*tensors)
+            tracer.trace(forward, tensors, list(program.parameters()))
     except Exception as raised:
         # The frames would keep all the model's intermediate tensors alive.
         with suppress(RuntimeError):
@@ -172,10 +165,10 @@ class _Recorder(TorchFunctionMode):
     """Sees each call of torch's Python API, and asks `flow` what its arguments came from."""
 
     def __init__(
-        self, flow: Dataflow, names: dict[int, str], traced: bool, overrides: Overrides
+        self, flow: Dataflow, names: dict[int, str], tracer: Tracer, overrides: Overrides
     ) -> None:
         super().__init__()
-        self.flow, self.names, self.traced, self.overrides = flow, names, traced, overrides
+        self.flow, self.names, self.tracer, self.overrides = flow, names, tracer, overrides
         self.escapes: dict[Hashable, Escape] = {}
         self.visits = Counter[Hashable]()
         self.operators: dict[str, Location] = {}
@@ -216,7 +209,7 @@ class _Recorder(TorchFunctionMode):
 
     def _note_compared_numbers(self, operands: list[Any]) -> None:
         tensors = tensors_in(operands)
-        with tracer.untraced():
+        with untraced():
             if any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
                 numbers = (number for number in operands if type(number) in (int, float))
                 self.compared_floats.update(filter(math.isfinite, numbers))
@@ -228,7 +221,7 @@ class _Recorder(TorchFunctionMode):
                     self.compared_integers.update(map(int, tensor.flatten().tolist()))
 
     def _size_read(self, name: str, origin: Origin, result: Any) -> Any:
-        if self.traced:
+        if self.tracer.sizes_are_tensors:
             # The length of a selection depends on values, so it counts as a value itself.
             for size in tensors_in(result):
                 self.flow.add(
@@ -283,7 +276,7 @@ class _Recorder(TorchFunctionMode):
         added = Origin(from_values=True, data_dependent_shape=may_be_length, marks=origin.marks)
         for tensor in tensors_in(result):
             self.flow.add(tensor, added)
-            if self.traced and not all(tracer.follows(tensor, scalar) for scalar in scalars):
+            if not all(self.tracer.follows(tensor, scalar) for scalar in scalars):
                 self._frozen(name, tensor, origin)
 
     def _frozen(self, name: str, result: Any, origin: Origin) -> None:

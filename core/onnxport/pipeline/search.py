@@ -1,0 +1,296 @@
+"""The search for a good file: try a strategy, and let the history of attempts choose the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from onnxport._support import context
+from onnxport.branching.paths import CannotBranch
+from onnxport.errors import Suggestion
+from onnxport.exporting.protocol import ExportStrategy, Failure
+from onnxport.exporting.strategies import Constraints
+from onnxport.graph import editing
+from onnxport.graph.exact_forms import EXACT_RULES, EXACT_STATISTICS
+from onnxport.graph.portable.catalogue import PORTABLE_RULES
+from onnxport.graph.rules import rewritten
+from onnxport.pipeline.candidates import Attempt, Strategy
+from onnxport.pipeline.check import Checker, Level
+from onnxport.probing.trace_analysis.analysis import TraceAnalysis
+from onnxport.runtimes.protocol import CannotLoad
+from onnxport.size_analysis.rounding import Repair
+from onnxport.spec import Sizes
+from onnxport.targeting.size_rules import size_rules
+from onnxport.targeting.without_float64 import lacks_float64, replace_float64
+from onnxport.verifying.mismatch import Stage
+
+_SLIGHT_ERROR = 1e-2
+
+
+@dataclass
+class History:
+    """The attempts so far, on the probes of one checker."""
+
+    checker: Checker
+    constraints: Constraints
+    trial: Suggestion | None = None
+    """The advice that is being tried. Then strategies that are unlikely to work are skipped."""
+    attempts: list[Attempt] = field(default_factory=list)
+    is_probed_anew: bool = False
+    is_cut_short: bool = False
+    """The budget ran out while there were strategies left."""
+
+    def add(self, attempt: Attempt) -> None:
+        if attempt.strategy.checker is not self.checker:
+            # What failed on other probes says nothing about these.
+            self.checker, self.attempts, self.is_probed_anew = attempt.strategy.checker, [], True
+        self.attempts.append(attempt)
+
+    @property
+    def last(self) -> Attempt:
+        return self.attempts[-1]
+
+    @property
+    def good(self) -> Attempt | None:
+        """The attempt whose file passed, unless its opset is not the one that was asked for."""
+        passed = (attempt for attempt in self.attempts if attempt.passed)
+        return next((a for a in passed if self.constraints.are_met_by(a.strategy.export)), None)
+
+    def of_export(self, export: ExportStrategy) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.strategy.export == export]
+
+    def telling(self, export: ExportStrategy) -> Attempt:
+        """Return the attempt that says most about an export.
+
+        That is the one which got past the probes last. Otherwise it is the plainest, since repairs
+        that did not help would only cloud the cause.
+        """
+        attempts = self.of_export(export)
+        if right := [attempt for attempt in attempts if _is_right_graph(attempt)]:
+            return right[-1]
+        return next((attempt for attempt in attempts if not attempt.faulty_pass), attempts[0])
+
+    @property
+    def exports(self) -> list[Attempt]:
+        """The telling attempt of each export, in order."""
+        exports = dict.fromkeys(attempt.strategy.export for attempt in self.attempts)
+        return list(map(self.telling, exports))
+
+    @property
+    def has_right_graph(self) -> bool:
+        """Whether the last export gave a graph that is right in ONNX Runtime."""
+        return _is_right_graph(self.telling(self.last.strategy.export))
+
+    @property
+    def is_model_too_noisy(self) -> bool:
+        outcome = self.last.outcome
+        return bool(outcome and outcome.is_model_too_noisy) and not self.has_right_graph
+
+
+def search(
+    history: History, attempt: Callable[[Strategy], Attempt], retries: Iterator[object]
+) -> None:
+    """Add attempts to the history until one passes, or no strategy or no retry is left."""
+    strategy = next_export(history)
+    while strategy:
+        history.add(attempt(strategy))
+        if history.last.passed or history.last.failed_level is Level.ANSWERS:
+            # Wrong answers of a right graph lie in the plugin's steps, which no strategy changes.
+            return
+        if not isinstance(history.last.error, CannotBranch):
+            context.setback(f"{strategy.export} failed: {history.last.reason}")
+        strategy = next_strategy(history)
+        if strategy and next(retries, None) is None:
+            history.is_cut_short = True
+            return
+
+
+def next_strategy(history: History) -> Strategy | None:
+    if history.is_model_too_noisy:
+        # Then no other file could be verified either.
+        return _with_stable_inputs(history)
+    return next(filter(None, (remedy(history) for remedy in REMEDIES)), None)
+
+
+def _with_stable_inputs(history: History) -> Strategy | None:
+    stable = None if history.is_probed_anew else history.checker.with_stable_inputs()
+    return next_export(replace(history, checker=stable, attempts=[])) if stable else None
+
+
+def without_faulty_pass(history: History) -> Strategy | None:
+    strategy, name = history.last.strategy, history.last.faulty_pass
+    if name is None or name in strategy.faulty_passes:
+        return None
+    return replace(strategy, faulty_passes=(*strategy.faulty_passes, name))
+
+
+def without_float64(history: History) -> Strategy | None:
+    """Replace the float64 of a right graph, if a target does not have that type."""
+    if (right := _failing_on_a_target(history)) is None or right is not history.last:
+        return None
+    assert right.outcome and right.optimized
+    candidate, folder = right.outcome.candidate, right.optimized.parent
+    unloaded = (found.target for found in right.outcome.failed_targets if not found.is_loaded)
+    if (target := next((t for t in unloaded if lacks_float64(t, folder)), None)) is None:
+        return None
+    assert candidate.sizes
+    model, example = history.checker.prober.model, candidate.baseline.example
+    found = replace_float64(editing.load(right.optimized), candidate.sizes.space, model, example)
+    if found is None:
+        return None
+    repair = Repair(found.model, [*right.repairs, f"{found.description} for {target.name}"])
+    caveats = (*right.strategy.caveats, *filter(None, [found.caveat]))
+    return replace(right.strategy, repair=repair, rules=(), caveats=caveats)
+
+
+def with_portable_rule(history: History) -> Strategy | None:
+    """Write one kind of node in another exact form, if the graph is right and a target fails.
+
+    No table says what each release of each runtime gets wrong. So the rules for the node at fault
+    are tried first, and then the others, since the blame can be misplaced.
+    """
+    if (right := _failing_on_a_target(history)) is None:
+        return None
+    assert right.outcome and right.optimized
+    tried = {attempt.strategy.portable_rule for attempt in history.of_export(right.strategy.export)}
+    floats = right.outcome.candidate.baseline.analysis.recording.python_floats
+    left = [r for r in (*PORTABLE_RULES, *size_rules(floats)) if r.description not in tried]
+    choices = [(rule, finding, node) for finding, node in right.outcome.culprits for rule in left]
+    choices.sort(key=lambda choice: not (choice[2] and choice[0].is_for(choice[2])))
+    model = editing.load(right.optimized)
+    for rule, finding, _ in choices:
+        portable, applied = rewritten(model, [rule])
+        if applied:
+            done = [*right.repairs, f"{rule.description} for {finding.target.name}"]
+            repair = Repair(portable, done)
+            return replace(right.strategy, repair=repair, rules=(), portable_rule=rule.description)
+    return None
+
+
+def without_rules(history: History) -> Strategy | None:
+    """Go back to the exporter's own nodes, if the rules gave some that the runtime lacks."""
+    last = history.last
+    is_caused = isinstance(last.error, CannotLoad) and last.applied_rules
+    return replace(last.strategy, rules=()) if is_caused and not _has_tried_sums(history) else None
+
+
+def next_size_repair(history: History) -> Strategy | None:
+    strategy = history.last.strategy
+    if strategy.graph is None or history.has_right_graph:
+        return None
+    tried = [attempt.strategy.repair for attempt in history.of_export(strategy.export)]
+    left = [repair for repair in strategy.graph.repairs if all(repair is not t for t in tried)]
+    return replace(strategy, repair=left[0], rules=EXACT_RULES) if left else None
+
+
+def with_float64_sums(history: History) -> Strategy | None:
+    """Sum each norm's statistics exactly. That is slower, so only a file that needs it gets it."""
+    last = history.last
+    if history.has_right_graph or _has_tried_sums(history) or not _is_slightly_off(last):
+        return None
+    assert last.strategy.repair
+    if not rewritten(last.strategy.repair.model, [EXACT_STATISTICS])[1]:
+        return None
+    return replace(last.strategy, rules=(*last.strategy.rules, EXACT_STATISTICS))
+
+
+def next_export(history: History) -> Strategy | None:
+    """Export the model in the cheapest way that is left."""
+    constraints, analysis = history.constraints, history.checker.baseline.analysis
+    wanted, failures = _first_exports(constraints, analysis), history.exports
+    on_a_branch = next(filter(_size_that_may_branch, failures), None)
+    for failure in failures:
+        export = failure.strategy.export
+        if failure.at_fault is not Stage.EXPORT:
+            # A plugin is at fault, and would be with any other strategy.
+            return None
+        if isinstance(failure.error, CannotBranch):
+            # That holds whichever exporter makes the graphs.
+            wanted = [other for other in wanted if not other.branches]
+        elif failure.failed_level is Level.TARGETS:
+            # The graph is right. Only another exporter may write it with other operators.
+            wanted = [other for other in wanted if other.exporter != export.exporter]
+        else:
+            failed = Failure(export, failure.error, bool(failure.rewrites))
+            retries = export.exporter.retries(failed, constraints.avoids_operators)
+            wanted[:0] = [retry for retry in retries if retry not in wanted]
+            if failure is on_a_branch:
+                wanted.insert(0, replace(export, branches=True))
+    left = constraints.untried(wanted, [failure.strategy.export for failure in failures])
+    for export in left:
+        if _is_worth_trying(export, history):
+            wrong_at = _size_that_may_branch(on_a_branch) if on_a_branch else None
+            return Strategy(history.checker, export, wrong_at)
+    return None
+
+
+REMEDIES: tuple[Callable[[History], Strategy | None], ...] = (
+    without_faulty_pass,
+    without_float64,
+    with_portable_rule,
+    without_rules,
+    next_size_repair,
+    with_float64_sums,
+    next_export,
+)
+"""What may follow a failed attempt, cheapest first. The first that offers a strategy is taken."""
+
+
+def _first_exports(constraints: Constraints, analysis: TraceAnalysis) -> list[ExportStrategy]:
+    """Return the strategies that would freeze none of the model's values."""
+    whole = [
+        export
+        for export in constraints.strategies()
+        if (not analysis.leaks if export.exporter.freezes_values else analysis.can_be_captured)
+    ]
+    if not analysis.may_branch_on_values:
+        return whole
+    # The bytecode capture cannot be steered.
+    by_path = [replace(e, branches=True) for e in constraints.strategies() if not e.strict]
+    # torch.export can follow a number into arithmetic, but never a truth value.
+    is_truth = any(isinstance(leak.value, bool) for leak in analysis.leaks)
+    return [*by_path, *whole] if is_truth else [*whole, *by_path]
+
+
+def _size_that_may_branch(attempt: Attempt) -> Sizes | None:
+    """Return the sizes at which a trace is wrong, if the model may take another branch there."""
+    export, checker = attempt.strategy.export, attempt.strategy.checker
+    is_one_trace = export.exporter.freezes_values and not export.branches
+    if not (is_one_trace and checker.baseline.analysis.recording.conditions and attempt.outcome):
+        return None
+    probe = attempt.outcome.wrong_on
+    return probe.sizes if probe and probe.sizes != checker.prober.base else None
+
+
+def _is_worth_trying(export: ExportStrategy, history: History) -> bool:
+    """In a trial, allow the expected strategy, and the others only if that gave no file at all."""
+    if history.trial is None:
+        return True
+    if not history.constraints.are_met_by(export):
+        return False
+    if history.trial.capture in (None, export.capture):
+        return True
+    return bool(history.attempts) and not any(attempt.outcome for attempt in history.attempts)
+
+
+def _failing_on_a_target(history: History) -> Attempt | None:
+    """Return the last export's latest right graph, if it has one that a target fails on."""
+    attempt = history.telling(history.last.strategy.export)
+    return attempt if attempt.failed_level is Level.TARGETS and attempt.optimized else None
+
+
+def _is_right_graph(attempt: Attempt) -> bool:
+    return attempt.passed or attempt.failed_level in (Level.TARGETS, Level.ANSWERS)
+
+
+def _has_tried_sums(history: History) -> bool:
+    attempts = history.of_export(history.last.strategy.export)
+    return any(EXACT_STATISTICS in attempt.strategy.rules for attempt in attempts)
+
+
+def _is_slightly_off(attempt: Attempt) -> bool:
+    outcome = attempt.outcome
+    if not (outcome and outcome.check and outcome.wrong_on and attempt.at_fault is Stage.EXPORT):
+        return False
+    error = outcome.check.verdicts[outcome.wrong_on].error
+    return error is not None and error < _SLIGHT_ERROR

@@ -1,1 +1,0 @@
-"""Says why a file was rejected, and what would succeed."""
