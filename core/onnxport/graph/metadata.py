@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def record(file: Path, result: Result, status: str, plugins: Mapping[str, str | 
         "format": FORMAT_VERSION,
         "status": status,
         "digest": digest.digest_of(file),
-        "versions": {KEY: __version__, **{name: version(name) for name in _LIBRARIES}},
+        "versions": _versions(),
         "plugins": dict(plugins),
         "options": {k: v for k, v in reported["options"].items() if k not in _DESTINATIONS},
         **{key: reported[key] for key in _FROM_RESULT},
@@ -64,6 +65,11 @@ def record(file: Path, result: Result, status: str, plugins: Mapping[str, str | 
     extra = onnx.ModelProto()
     extra.metadata_props.add(key=KEY, value=json.dumps(privacy.public(entry)))
     return extra.SerializeToString()
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {KEY: __version__, **{name: version(name) for name in _LIBRARIES}}
 
 
 def facts(model: onnx.ModelProto) -> dict[str, str]:

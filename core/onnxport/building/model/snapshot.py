@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import operator
 from collections import deque
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import nn
 
 from onnxport.building.model.arguments import attributes_of
 
+_ABSENT = object()
 _ARGUMENT_DEPTH = 6
 """Enough for a cache of caches. Further down, an object may lead to half of the program."""
 
@@ -101,9 +104,11 @@ def _equal(data: torch.Tensor, values: torch.Tensor) -> bool:
 def _same(container: Any, contents: Any) -> bool:
     if len(container) != len(contents):
         return False
+    # This runs for every dict of every module before each probe, so it avoids loops in Python.
     if isinstance(contents, dict):
-        return all(key in container and container[key] is item for key, item in contents.items())
-    return all(now is before for now, before in zip(container, contents, strict=True))
+        held = map(container.get, contents, itertools.repeat(_ABSENT))
+        return not contents or all(map(operator.is_, held, contents.values()))
+    return all(map(operator.is_, container, contents))
 
 
 class ArgumentSnapshot:
