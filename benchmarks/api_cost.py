@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import onnxport
-from onnxport._support.quiet import output_sent_to
+from onnxport._support.this_process import output_sent_to
 
 ROUNDS = 9
 

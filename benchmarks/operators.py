@@ -33,7 +33,7 @@ from operator_cases import OPERATORS, Case, cases
 from operator_judge import DOES_NOT_LOAD, fault, why_not_judged
 
 import onnxport
-from onnxport._support import resident
+from onnxport._support.children import Resident
 from onnxport.exporting import jobs
 from onnxport.exporting.strategies import Constraints
 from onnxport.optimizing import process
@@ -127,9 +127,9 @@ def prepare() -> None:
     process.import_passes()
     # Child processes guard against crashes, which the worker does here at a fraction of the cost.
     jobs._is_forked = lambda strategy: False
-    resident.Resident.start = lambda self: None
-    resident.Resident.serves_as = lambda self, child: True
-    resident.Resident.call = lambda self, work, seconds: work()
+    Resident.start = lambda self: None
+    Resident.serves_as = lambda self, child: True
+    Resident.call = lambda self, work, seconds: work()
     for exporter in ("torchscript", "dynamo"):
         with tempfile.TemporaryDirectory() as folder, suppress(onnxport.InputError):
             path = Path(folder, "model.onnx")

@@ -15,7 +15,7 @@ import torch
 from paritybench_cases import Case, Places, as_tensors
 
 import onnxport
-from onnxport._support.quiet import output_sent_to
+from onnxport._support.this_process import output_sent_to
 from onnxport.optimizing.process import import_passes
 
 Axes = dict[str, Places]

@@ -19,7 +19,7 @@ import onnx
 from precision_cases import CASES, Case, Feed
 
 import onnxport
-from onnxport._support.quiet import output_sent_to
+from onnxport._support.this_process import output_sent_to
 
 # Both libraries report their use to Intel, unless this package cannot be imported.
 sys.modules["openvino_telemetry"] = None

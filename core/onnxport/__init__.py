@@ -12,13 +12,12 @@ from onnxport.version import __version__
 if TYPE_CHECKING:
     from onnxport._support.arguments import parse_assignments, unquote_numbers
     from onnxport._support.context import file_read, notice
-    from onnxport._support.files.archives import open_archive
-    from onnxport._support.files.documents import read_settings
     from onnxport._support.files.labels import read_labels
+    from onnxport._support.files.reading import open_archive, read_settings
     from onnxport.api import export, run, verify
     from onnxport.building.inputs.example_file import read_example
     from onnxport.building.inputs.syntax import parse_shape
-    from onnxport.building.steps.trial import apply_steps
+    from onnxport.building.steps import apply_steps
     from onnxport.building.weights.checkpoint import read_checkpoint
     from onnxport.building.weights.loader import load_weights
     from onnxport.errors import ExportError, InputError, OnnxportError, VerificationError
@@ -77,7 +76,7 @@ __all__ = [
 _HOMES = {
     "api": ("export", "run", "verify"),
     "errors": ("ExportError", "InputError", "OnnxportError", "VerificationError"),
-    "_support.files.archives": ("open_archive",),
+    "_support.files.reading": ("open_archive", "read_settings"),
     "graph.privacy": ("public_settings",),
     "hookspec": ("hookimpl",),
     "host.environment": ("stand_in_module", "without_downloads"),
@@ -90,10 +89,9 @@ _HOMES = {
     "runtimes.targets.base": ("TargetRuntime",),
     "exporting.rewrites.calls": ("rewrite_calls",),
     "_support.arguments": ("parse_assignments", "unquote_numbers"),
-    "_support.files.documents": ("read_settings",),
     "_support.files.labels": ("read_labels",),
     "spec": ("Axis", "Input", "Inputs", "Model", "Pixels", "Reference"),
-    "building.steps.trial": ("apply_steps",),
+    "building.steps": ("apply_steps",),
     "building.weights.checkpoint": ("read_checkpoint",),
     "building.weights.loader": ("load_weights",),
 }

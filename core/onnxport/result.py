@@ -265,3 +265,11 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(json.dumps({"format": FORMAT_VERSION, **asdict(self)}, default=str))
+
+
+@dataclass(frozen=True)
+class Picture:
+    """For the HTML report: one output on one probe, as PNG files by their captions."""
+
+    title: str
+    images: dict[str, bytes]

@@ -15,19 +15,19 @@ import torch
 
 from onnxport import api
 from onnxport._support import children, context
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport._torch.dispatch import active_function_modes
 from onnxport.answers.generated import write_raw_files
 from onnxport.building.inputs.describe import plan_for
 from onnxport.building.inputs.draw import draw
 from onnxport.building.inputs.plan import Plan, nearest_allowed
-from onnxport.building.model.randomness import seeded
+from onnxport.building.model.inference import seeded
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.comparing.compare import TOLERANCE, Comparison
 from onnxport.errors import OnnxportError, brief, listing
 from onnxport.host.discovery import heavy_imports_of
 from onnxport.host.host import Host
-from onnxport.host.usermodules import imports_restored
+from onnxport.host.usercode import imports_restored
 from onnxport.options import Options
 from onnxport.probing.prober import Prober
 from onnxport.probing.soundness import add_first_probes, output_scales

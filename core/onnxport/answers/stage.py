@@ -19,9 +19,9 @@ from onnxport.answers.distance import Differs, is_empty
 from onnxport.answers.generated import MOST_TEXTS, write_raw_files
 from onnxport.answers.tokens import GenerationCheck, require_same_tokens, write_hard_texts
 from onnxport.building.inputs.samples import Sample, each_text_as_a_file
-from onnxport.building.model.randomness import seeded
+from onnxport.building.model.inference import seeded
 from onnxport.building.prepared import PreparedModel
-from onnxport.building.steps.assembly import FileSteps, network_for
+from onnxport.building.steps import FileSteps, network_for
 from onnxport.building.upstream import Upstream
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.result import AnswerCheck, Result

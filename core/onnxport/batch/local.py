@@ -21,7 +21,7 @@ from onnxport._support.context import RunContext
 from onnxport.batch import state
 from onnxport.batch.job import Job, Limits, Outcome
 from onnxport.errors import InputError, OnnxportError, brief
-from onnxport.host.usermodules import imports_restored
+from onnxport.host.usercode import imports_restored
 from onnxport.optimizing.process import import_passes
 from onnxport.pipeline import preflight
 from onnxport.pipeline.runs import run_recipe

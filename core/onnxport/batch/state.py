@@ -19,7 +19,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from onnxport._support.files import writing
+from onnxport._support.files.replacing import replacing_file
 from onnxport.batch.job import Job, Outcome
 
 FORMAT_VERSION = 1
@@ -97,7 +97,7 @@ def record(job: Job, outcome: Outcome, read: Iterable[Path], made: Iterable[Path
         "files": {str(path): fingerprint for path, fingerprint in files.items()},
         "outcome": asdict(outcome),
     }
-    with writing.replacing(job.state) as stream:
+    with replacing_file(job.state) as stream:
         stream.write(json.dumps(entry).encode())
 
 

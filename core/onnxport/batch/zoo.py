@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onnxport._support.files import writing
-from onnxport._support.files.documents import read_mapping
+from onnxport._support.files.reading import read_mapping
+from onnxport._support.files.replacing import require_distinct
 from onnxport.batch.job import Job
 from onnxport.errors import InputError, OnnxportError
 from onnxport.host.host import Host
@@ -66,7 +66,7 @@ def read(path: Path) -> Zoo:
                 raise
             except OnnxportError as error:
                 zoo.faults[name] = error
-    writing.require_distinct(zoo.written, [path, *zoo.read], "this batch")
+    require_distinct(zoo.written, [path, *zoo.read], "this batch")
     return zoo
 
 

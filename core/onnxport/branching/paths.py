@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxport.building.inputs.draw import made_consistent, takes_gain
 from onnxport.building.model.outputs import Keys
-from onnxport.building.weights.usage import Usage
+from onnxport.building.weights.tracking import WeightUsage
 from onnxport.errors import ExportError, brief, listing
 from onnxport.exporting.rewrites.standard import StandardRewrites
 from onnxport.exporting.steering.decisions import (
@@ -115,7 +115,7 @@ class PathFinder:
 
     def require_weights_loaded(self) -> None:
         """Refuse a path that reads weights which the checkpoint lacks."""
-        model, usage = self._model, Usage()
+        model, usage = self._model, WeightUsage()
         for path in self.paths if model.unloaded else ():
             steered = SteeredRun(self.choices_for(path), parts=["outputs"], tracer=self.tracer)
             model.snapshot.restore()

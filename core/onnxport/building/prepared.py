@@ -23,19 +23,18 @@ from onnxport.building.inputs.plan import InputChoices, Plan, names_an_axis
 from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.building.model import outputs
 from onnxport.building.model.arguments import bind
-from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.device import gpu_code_allowed, moved_to, while_building
 from onnxport.building.model.inference import (
     for_inference,
     freeze_quantizers,
     plain_execution,
     require_observers_off,
+    seeded,
 )
 from onnxport.building.model.outputs import Leaf
-from onnxport.building.model.program import Program, Signature
-from onnxport.building.model.randomness import seeded
+from onnxport.building.model.program import Program, Signature, to_tensor
 from onnxport.building.model.snapshot import Snapshot, copy_sharing_weights
-from onnxport.building.steps.assembly import (
+from onnxport.building.steps import (
     FileSteps,
     assemble,
     classifying_steps,

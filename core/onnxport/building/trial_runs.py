@@ -21,12 +21,11 @@ from onnxport.building.inputs.draw import draw, takes_gain
 from onnxport.building.inputs.lengths import with_valid_lengths
 from onnxport.building.inputs.plan import Plan, given_sizes, sizes_above_one
 from onnxport.building.model.arguments import bind
-from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.outputs import Leaf, tensors_among
-from onnxport.building.model.program import Program, Signature
+from onnxport.building.model.program import Program, Signature, to_tensor
 from onnxport.building.model.snapshot import Snapshot
 from onnxport.building.weights.checkpoint import UnloadedWeights
-from onnxport.building.weights.usage import Usage
+from onnxport.building.weights.tracking import WeightUsage
 from onnxport.errors import InputError, brief
 from onnxport.spec import Feed, Input, Sizes
 
@@ -191,7 +190,7 @@ class TrialRunner:
         unloaded: Sequence[UnloadedWeights],
     ) -> None:
         self._module, self._constants, self._seed = module, constants, seed
-        self._unloaded, self._usage = unloaded, Usage()
+        self._unloaded, self._usage = unloaded, WeightUsage()
         self._snapshot = Snapshot(module)
         # A lazy layer creates its weights on the first call, which must not be undone.
         self._has_lazy_layers = any(map(nn.parameter.is_lazy, module.parameters()))

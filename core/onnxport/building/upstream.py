@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxport._runner import network
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.building.inputs.samples import Sample, as_samples
 from onnxport.building.prepared import PreparedModel
 from onnxport.runtimes.protocol import Runtime, active

@@ -10,7 +10,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxport._support.files import ownership, writing
+from onnxport._support.files.replacing import (
+    is_junit_xml,
+    replacing_file,
+    require_distinct,
+    require_replaceable_file,
+    require_writable,
+)
 from onnxport.batch import cluster, local, state, zoo
 from onnxport.batch.job import Job, Limits, Outcome, as_json, as_junit
 from onnxport.cli.display import Board, board
@@ -33,12 +39,10 @@ def run_batch(path: Path, settings: Settings) -> int:
     """Export the models of a zoo that have changed, and return the exit code."""
     models = zoo.read(path)
     if settings.junit:
-        writing.require_writable(settings.junit, "--junit")
+        require_writable(settings.junit, "--junit")
         in_use = [path, *models.read, *models.written]
-        writing.require_distinct([settings.junit], in_use, "this batch")
-        ownership.require_replaceable(
-            settings.junit, "--junit", "JUnit XML", ownership.is_junit_xml
-        )
+        require_distinct([settings.junit], in_use, "this batch")
+        require_replaceable_file(settings.junit, "--junit", "JUnit XML", is_junit_xml)
     done = {name: Outcome(name, "failed", str(error)) for name, error in models.faults.items()}
     is_interrupted, cluster_error = False, None
     try:
@@ -61,7 +65,7 @@ def run_batch(path: Path, settings: Settings) -> int:
     if cluster_error:
         print(f"\nError: {printable(str(cluster_error))}", file=sys.stderr)
     if settings.junit:
-        with writing.replacing(settings.junit) as stream:
+        with replacing_file(settings.junit) as stream:
             stream.write(as_junit(path.stem, outcomes).encode())
     if is_interrupted:
         return 130

@@ -14,7 +14,7 @@ from onnxport.cli.display import displayed
 from onnxport.cli.tables import print_table
 from onnxport.errors import InputError
 from onnxport.host.host import Host
-from onnxport.host.usermodules import imports_restored
+from onnxport.host.usercode import imports_restored
 from onnxport.options import Options
 from onnxport.report.text import size_text
 

@@ -17,8 +17,7 @@ from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElaps
 from rich.text import Text
 
 from onnxport._support.context import Announcement, Setback
-from onnxport._support.quiet import output_sent_to
-from onnxport._support.ticker import repeating
+from onnxport._support.this_process import output_sent_to, repeating
 from onnxport.cli.streams import open_output
 from onnxport.errors import OnnxportError
 from onnxport.report.saving import failure_of

@@ -10,7 +10,7 @@ import os
 import sys
 from contextlib import suppress
 
-from onnxport._support.allocator import reuse_large_blocks
+from onnxport._support.this_process import reuse_large_blocks
 from onnxport.cli.main import main
 from onnxport.cli.streams import standard_stream
 

@@ -28,7 +28,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxport._support.dtypes import epsilon
+from onnxport._support.arrays import epsilon
 from onnxport.comparing.rows import count_tied_rows, differ_like_reruns, leading_axes, row_noise
 from onnxport.comparing.scale import Scale, distance, finite_abs, magnitude
 from onnxport.result import ProbeKind

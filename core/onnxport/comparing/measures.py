@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport._support.array_store import LazyList
-from onnxport._support.dtypes import is_float
+from onnxport._support.arrays import LazyList, is_float
 from onnxport.comparing.scale import distance
 from onnxport.spec import Array, Measure
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxport._support.dtypes import is_float
+from onnxport._support.arrays import is_float
 from onnxport.comparing.scale import finite_abs
 from onnxport.spec import Array
 

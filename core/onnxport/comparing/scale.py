@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxport._support.dtypes import epsilon
+from onnxport._support.arrays import epsilon
 from onnxport.spec import Array
 
 _SLICE_SLACK = 20

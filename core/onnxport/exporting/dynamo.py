@@ -16,9 +16,8 @@ from torch.overrides import TorchFunctionMode
 from onnxport._torch import capture, dynamo_exporter
 from onnxport._torch.guards import Guard, size_guards
 from onnxport._torch.tracer import Tracer
-from onnxport.building.model.arrays import to_tensor
 from onnxport.building.model.location import model_frames
-from onnxport.building.model.program import Program
+from onnxport.building.model.program import Program, to_tensor
 from onnxport.errors import ExportError, brief
 from onnxport.exporting import primitives
 from onnxport.exporting.protocol import (

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from onnxport._support import children
-from onnxport._support.quiet import output_sent_to
+from onnxport._support.this_process import output_sent_to
 from onnxport._torch.guards import Guard
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import ExportError

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from onnxport._support.dtypes import numpy_dtype
+from onnxport._support.arrays import numpy_dtype
 from onnxport.errors import ExportError
 from onnxport.graph.store import graphs, nodes
 from onnxport.result import TensorInfo

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from onnxport._runner import parts
-from onnxport._support.files.lookalikes import AGAIN, require_real_file
+from onnxport._support.files.reading import GET_IT_AGAIN, require_real_file
 from onnxport.errors import InputError, brief
 from onnxport.graph import store
 
@@ -21,7 +21,7 @@ def open_file(path: Path) -> onnx.ModelProto:
         model = store.load(path, weights=False)
     except Exception as error:
         raise InputError(
-            f"{path} is not an ONNX file, or is cut short: {brief(error, 120)}", AGAIN
+            f"{path} is not an ONNX file, or is cut short: {brief(error, 120)}", GET_IT_AGAIN
         ) from error
     if not model.graph.output or not any(e.domain in ("", "ai.onnx") for e in model.opset_import):
         raise InputError(f"{path} holds no ONNX graph.", "Give a model, not a checkpoint or data.")

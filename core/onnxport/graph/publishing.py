@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from onnxport._support.files import writing
+from onnxport._support.files.replacing import already_exists, replacing_file
 from onnxport.errors import InputError
 from onnxport.graph.store import data_files
 
@@ -38,16 +38,16 @@ def publish(
             stack.enter_context(_locked(folder))
         for path in () if clobber else (*paths, *side_files):
             if path.exists():
-                raise writing.already_exists(path)
+                raise already_exists(path)
         for path in paths:
             stack.enter_context(_with_data_files(source, path.resolve()))
         # The stack renames the files in the reverse of the order in which they are opened.
         for path, contents in side_files.items():
-            stream = stack.enter_context(writing.replacing(path, clobber))
+            stream = stack.enter_context(replacing_file(path, clobber))
             stream.write(contents)
             _flush_to_disk(stream)
         for path in reversed(paths):
-            stream = stack.enter_context(writing.replacing(path, clobber))
+            stream = stack.enter_context(replacing_file(path, clobber))
             _copy(source, stream)
             stream.write(record)
             _flush_to_disk(stream)
@@ -60,7 +60,7 @@ def _with_data_files(source: Path, target: Path) -> Iterator[None]:
     old, inode_before = set(data_files(target)), _inode(target)
     try:
         for destination, file in new.items():
-            with writing.replacing(destination) as stream:
+            with replacing_file(destination) as stream:
                 _copy(file, stream)
         yield
     finally:

@@ -11,9 +11,8 @@ from pathlib import Path
 from types import ModuleType
 
 from onnxport.errors import InputError, OnnxportError, brief, did_you_mean
-from onnxport.host.surroundings import surroundings_restored
-from onnxport.host.usercode import import_code
-from onnxport.host.usermodules import imports_restored
+from onnxport.host.environment import surroundings_restored
+from onnxport.host.usercode import import_code, imports_restored
 from onnxport.version import API_VERSION, __version__
 
 GROUP = "onnxport.plugins"

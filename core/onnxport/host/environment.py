@@ -1,11 +1,14 @@
-"""Lets an adapter build a model without the network, or without an optional package."""
+"""Controls what a framework sees of its process, and undoes what a model's code does to it."""
 
 from __future__ import annotations
 
+import logging
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -38,3 +41,23 @@ def stand_in_module(name: str, fix: str) -> None:
 
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(__getattr__=attribute, __spec__=ModuleSpec(name, None), __path__=[])
+
+
+@contextmanager
+def surroundings_restored() -> Iterator[None]:
+    """On exit, restore the working directory, the warning filters and the existing loggers."""
+    manager = logging.root.manager
+    named = [found for found in manager.loggerDict.values() if isinstance(found, logging.Logger)]
+    settings = [
+        (logger, logger.level, list(logger.handlers), logger.propagate, logger.disabled)
+        for logger in (logging.root, *named)
+    ]
+    disabled_below = manager.disable
+    try:
+        with chdir(Path.cwd()), warnings.catch_warnings():
+            yield
+    finally:
+        for logger, level, handlers, propagates, is_disabled in settings:
+            logger.level, logger.handlers = level, handlers
+            logger.propagate, logger.disabled = propagates, is_disabled
+        logging.disable(disabled_below)  # which also clears each logger's cache of its level

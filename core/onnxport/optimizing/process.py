@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from onnxport._support import children
-from onnxport._support.resident import Keeper, Resident
+from onnxport._support.children import Keeper, Resident
 from onnxport.errors import brief
 
 WORKER = "onnxport.optimizing.worker"

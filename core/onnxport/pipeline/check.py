@@ -13,11 +13,11 @@ from functools import cached_property, partial
 import onnx
 
 from onnxport._support import context
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.answers.stage import with_answers
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.prepared import PreparedModel
-from onnxport.building.steps.assembly import FileSteps
+from onnxport.building.steps import FileSteps
 from onnxport.building.upstream import Upstream
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.graph.packing import ModelFile
@@ -29,7 +29,7 @@ from onnxport.probing.soundness import IgnoresInput
 from onnxport.result import AnswerCheck, Result
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import Runtime
-from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.runtimes.targets.target_process import TargetProcess
 from onnxport.size_analysis.stage import SizeAnalysis
 from onnxport.targeting.check import Finding, check_targets
 from onnxport.targeting.culprit import find_culprit

@@ -10,12 +10,12 @@ import onnx
 
 from onnxport._runner import errors, pipeline, vocabulary
 from onnxport._support import context
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport._torch.guards import size_guards
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.building.model.program import Program
 from onnxport.building.prepared import PreparedModel, prepare_model
-from onnxport.building.steps.assembly import FileSteps
+from onnxport.building.steps import FileSteps
 from onnxport.building.weights.tracking import origin_of_weights
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.exporting.jobs import try_capture

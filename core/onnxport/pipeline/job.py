@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxport.errors import OnnxportError, Suggestion
-from onnxport.report.picture import Picture
-from onnxport.result import Result
+from onnxport.result import Picture, Result
 
 if TYPE_CHECKING:
     from onnxport._support.context import RunContext
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from onnxport.graph.packing import ModelFile
     from onnxport.host.host import Host
     from onnxport.options import Options
-    from onnxport.runtimes.targets.process import TargetProcess
+    from onnxport.runtimes.targets.target_process import TargetProcess
 
 MAX_RETRIES = 48
 """For a whole run, with its parts and its trials of advice. It is a backstop: a model that needs

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxport._support import context
-from onnxport._support.files import stamps
+from onnxport._support.files.replacing import may_become, stamped
 from onnxport.errors import InputError
 from onnxport.graph import metadata, store, triton, triton_config
 from onnxport.graph.publishing import publish
@@ -30,7 +30,7 @@ def write_outputs(conclusion: Conclusion, output: Path, host: Host, options: Opt
         paths.append(triton.model_path(options.triton, name))
         config = triton.config(name, result, _inferred_output_shapes(source, result, options))
         if _needs_config(path := triton.config_path(options.triton, name), config, result):
-            side_files[path] = stamps.stamped(config).encode()
+            side_files[path] = stamped(config).encode()
         if later := triton.later_versions(options.triton, name):
             context.notice(f"The file is version 1, and Triton serves {later[-1]} by default.")
     record = _record(source, result, result.status, host)
@@ -59,7 +59,7 @@ def _record(file: Path, result: Result, status: str, host: Host) -> bytes:
 
 def _needs_config(path: Path, config: str, result: Result) -> bool:
     """Return whether to write Triton's config. One that the user has edited stays, and must fit."""
-    if not path.is_file() or stamps.may_become(path, config):
+    if not path.is_file() or may_become(path, config):
         return True
     edited = path.read_text("utf-8-sig", errors="replace")
     batch = triton.batch_axis(result)

@@ -8,7 +8,12 @@ from pathlib import Path
 
 from onnxport._runner import errors, parts
 from onnxport._support import context
-from onnxport._support.files import folders, writing
+from onnxport._support.files.replacing import (
+    already_exists,
+    replacing_folder,
+    require_replaceable_folder,
+    require_writable,
+)
 from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.errors import InputError, OnnxportError
 from onnxport.graph.store import data_files
@@ -79,11 +84,11 @@ def check_destination(options: Options, names: Sequence[str]) -> None:
             "Drop it.",
         )
     if options.keep_failed:
-        writing.require_writable(options.keep_failed, "--keep-failed")
+        require_writable(options.keep_failed, "--keep-failed")
         if options.keep_failed.exists() and not options.clobber:
-            raise writing.already_exists(options.keep_failed)
+            raise already_exists(options.keep_failed)
     folder = _folder_for(options)
-    folders.require_replaceable(folder, _is_of_a_set(folder), options.clobber)
+    require_replaceable_folder(folder, _is_of_a_set(folder), options.clobber)
     for path in (options.report, options.save_recipe, options.keep_failed):
         if path and path.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{path} lies in {folder}, which is replaced whole.", "Put it beside.")
@@ -142,7 +147,7 @@ def _write_set(
 ) -> dict[str, Conclusion]:
     folder, written = _folder_for(options), {}
     context.start_writing()
-    with folders.replacing(folder, _is_of_a_set(folder), options.clobber) as new:
+    with replacing_folder(folder, _is_of_a_set(folder), options.clobber) as new:
         for name, conclusion in concluded.items():
             assert conclusion.run is not None
             with context.recording(conclusion.run):

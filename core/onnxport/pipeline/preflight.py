@@ -7,7 +7,15 @@ import re
 from pathlib import Path
 
 from onnxport._support import context
-from onnxport._support.files import ownership, stamps, writing
+from onnxport._support.files.replacing import (
+    already_exists,
+    is_model_file,
+    is_report,
+    may_become,
+    require_distinct,
+    require_replaceable_file,
+    require_writable,
+)
 from onnxport.building.inputs.syntax import parse_dynamic, parse_pixels
 from onnxport.errors import InputError
 from onnxport.graph import triton
@@ -45,7 +53,7 @@ def triton_name(options: Options) -> str:
 
 def check_destinations(host: Host, options: Options, writes_model: bool) -> None:
     for flag, path in destinations(options, writes_model).items():
-        writing.require_writable(path, flag)
+        require_writable(path, flag)
     require_no_input_overwritten(options, writes_model)
     require_nothing_lost(host, options, writes_model)
 
@@ -56,15 +64,15 @@ def require_nothing_lost(host: Host, options: Options, writes_model: bool) -> No
     models |= _model_destinations(options) if writes_model else {}
     for flag in ("--output", "--triton", "--keep-failed"):
         if path := models.get(flag):
-            ownership.require_replaceable(path, flag, "an ONNX file", ownership.is_model)
+            require_replaceable_file(path, flag, "an ONNX file", is_model_file)
     if options.report:
-        ownership.require_replaceable(options.report, "--report", "a report", ownership.is_report)
+        require_replaceable_file(options.report, "--report", "a report", is_report)
     if options.save_recipe:
-        ownership.require_replaceable(
+        require_replaceable_file(
             options.save_recipe,
             "--save-recipe",
             "a recipe as onnxport saved it",
-            lambda path: stamps.may_become(path, recipe.text_of(path, host, options)),
+            lambda path: may_become(path, recipe.text_of(path, host, options)),
         )
 
 
@@ -72,7 +80,7 @@ def require_no_input_overwritten(options: Options, writes_model: bool) -> None:
     """Refuse to write over a file that the run reads. More are known once the model is built."""
     run = context.current()
     inputs = run.files_read if run else []
-    writing.require_distinct(destinations(options, writes_model).values(), inputs)
+    require_distinct(destinations(options, writes_model).values(), inputs)
 
 
 def sources(options: Options) -> list[Path]:
@@ -97,7 +105,7 @@ def check_options(options: Options, writes_model: bool) -> None:
     if writes_model and not options.clobber:
         for path in (*_model_destinations(options).values(), options.keep_failed):
             if path and path.exists():
-                raise writing.already_exists(path)
+                raise already_exists(path)
 
 
 def _check_precision(options: Options) -> None:

@@ -19,9 +19,9 @@ from typing import Any
 import yaml
 from pydantic_core import to_jsonable_python
 
-from onnxport._support.files import stamps, writing
-from onnxport._support.files.documents import read_mapping
-from onnxport._support.files.relocating import rebased, relative
+from onnxport._support.files.names import rebased, relative
+from onnxport._support.files.reading import read_mapping
+from onnxport._support.files.replacing import replacing_file, stamped
 from onnxport.errors import InputError, did_you_mean
 from onnxport.host.host import Host
 from onnxport.options import Options, as_typed, field_named, holds_paths, nearest_option, style_of
@@ -179,8 +179,8 @@ def names(path: Path, entry: Mapping[str, Any], key: str) -> list[str]:
 
 
 def save(path: Path, host: Host, options: Options) -> None:
-    with writing.replacing(path) as stream:
-        stream.write(stamps.stamped(text_of(path, host, options)).encode())
+    with replacing_file(path) as stream:
+        stream.write(stamped(text_of(path, host, options)).encode())
 
 
 def text_of(path: Path, host: Host, options: Options) -> str:

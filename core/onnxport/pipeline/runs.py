@@ -13,11 +13,11 @@ from pathlib import Path
 
 from onnxport._support import context
 from onnxport._support.context import RunContext
-from onnxport._support.files import writing
+from onnxport._support.files.replacing import FULL_DISK, require_distinct
 from onnxport.errors import ExportError, InputError, OnnxportError, Suggestion
+from onnxport.host.environment import surroundings_restored
 from onnxport.host.host import Host
-from onnxport.host.surroundings import surroundings_restored
-from onnxport.host.usermodules import imports_restored
+from onnxport.host.usercode import imports_restored
 from onnxport.optimizing.process import shared_process
 from onnxport.options import Options
 from onnxport.pipeline import preflight
@@ -28,7 +28,7 @@ from onnxport.pipeline.recipe import save as save_recipe
 from onnxport.report.saving import failure_of, save_report
 from onnxport.result import Result
 from onnxport.runtimes.child import RUNTIME_PROCESS
-from onnxport.runtimes.targets.process import starting
+from onnxport.runtimes.targets.target_process import starting
 
 Progress = Callable[[str], None]
 
@@ -135,7 +135,7 @@ def _run_stages(
             "Memory ran out.", "Give a smaller typical size, or free some."
         ) from error
     except OSError as error:
-        if error.errno not in writing.FULL_DISK:
+        if error.errno not in FULL_DISK:
             raise
         raise InputError(
             f"Cannot write a temporary file: {error.strerror}.",
@@ -161,7 +161,7 @@ def conclude(
     try:
         preflight.require_nothing_lost(host, options, writes_model=False)
         if options.report:
-            writing.require_distinct([options.report], run.files_read)
+            require_distinct([options.report], run.files_read)
             result = save_report(result, options.report, error, conclusion.pictures, run.files_read)
         if options.save_recipe and not isinstance(error, InputError):
             save_recipe(options.save_recipe, host, options)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from onnxport._runner import pipeline
 from onnxport._support import context
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.answers.generated import write_pair, write_raw_files
 from onnxport.building.inputs.samples import Sample, read_samples
 from onnxport.building.prepared import PreparedModel
-from onnxport.building.steps.assembly import network_for
+from onnxport.building.steps import network_for
 from onnxport.building.upstream import Upstream
 from onnxport.errors import InputError
 from onnxport.options import Options

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnxport._support import context
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.building.prepared import prepare_model
 from onnxport.building.weights.tracking import origin_of_weights
 from onnxport.errors import Mismatch, OnnxportError

@@ -16,11 +16,11 @@ import numpy as np
 
 from onnxport._runner import errors, network, pipeline
 from onnxport._support import context
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.answers.distance import task_measure
 from onnxport.answers.stage import raw_files, running
 from onnxport.building.prepared import PreparedModel
-from onnxport.building.steps.assembly import network_for
+from onnxport.building.steps import network_for
 from onnxport.comparing.measures import Pair
 from onnxport.precision.requirements import Basis, Requirement
 from onnxport.probing.prober import Probe

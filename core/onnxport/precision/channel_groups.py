@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport._support.array_store import LazyList
+from onnxport._support.arrays import LazyList
 from onnxport.comparing.measures import finite_float64, mean_output
 from onnxport.spec import Array
 

@@ -31,8 +31,7 @@ from onnxport.precision.requirements import (
 )
 from onnxport.probing.prober import Probe
 from onnxport.result import Score, TensorInfo
-from onnxport.runtimes.answers import Answers
-from onnxport.runtimes.protocol import Runtime
+from onnxport.runtimes.protocol import OutputsByInput, Runtime
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Gate:
         """The probes that a file must be run on, in the order of the `answers` below."""
         return [*self.held_out, *self.other_sizes.probes, *self.example.probes]
 
-    def scores(self, answers: Answers, runtime: Runtime, path: Path) -> list[Score]:
+    def scores(self, answers: OutputsByInput, runtime: Runtime, path: Path) -> list[Score]:
         """Return a score for each requirement. `answers` are from that file and runtime."""
         scores: dict[Requirement, Score] = {}
         embeddings: list[Pair] = []
@@ -77,7 +76,7 @@ class Gate:
                 scores[wanted] = replace(score, value=score.value * len(pairs) / len(self.held_out))
         return [scores[wanted] for wanted in self.requirements]
 
-    def problem_at_other_sizes(self, answers: Answers) -> Problem | None:
+    def problem_at_other_sizes(self, answers: OutputsByInput) -> Problem | None:
         count = len(self.held_out)
         sized = answers[count : count + len(self.other_sizes.probes)]
         return self.other_sizes.problem(sized, self.held_out, answers[:count])
@@ -145,7 +144,9 @@ def build_gate(
     )
 
 
-def loss(probes: Sequence[Probe], answers: Answers, layouts: Sequence[OutputLayout]) -> float:
+def loss(
+    probes: Sequence[Probe], answers: OutputsByInput, layouts: Sequence[OutputLayout]
+) -> float:
     """Return a smooth figure to rank by, where a task's measure would move in steps."""
     total = 0.0
     for index, layout in enumerate(layouts):
@@ -159,7 +160,7 @@ def loss(probes: Sequence[Probe], answers: Answers, layouts: Sequence[OutputLayo
     return total
 
 
-def loss_on_one(probe: Probe, answers: Answers, layouts: Sequence[OutputLayout]) -> float:
+def loss_on_one(probe: Probe, answers: OutputsByInput, layouts: Sequence[OutputLayout]) -> float:
     """Return the loss on a single probe that is unlike the samples, as in its size."""
     total = 0.0
     for index, layout in enumerate(layouts):

@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxport._support import context
-from onnxport.building.inputs.example import (
+from onnxport.building.inputs.draw import (
     ENOUGH_ROWS,
     drawing_like_example,
     example_feed,

@@ -20,7 +20,7 @@ from onnxport.precision.output_errors import (
 from onnxport.precision.requirements import FEWEST_EMBEDDINGS, REQUIRED, Basis, Requirement
 from onnxport.probing.prober import Probe
 from onnxport.result import Score
-from onnxport.runtimes.answers import Answers
+from onnxport.runtimes.protocol import OutputsByInput
 
 _SLACK = 4
 """One input at another size may have this many times the error of the worst held-out sample."""
@@ -52,7 +52,7 @@ class SizeCheck:
         return [*self.sized.noise, *self.sized.all, *self.sized.batches]
 
     def problem(
-        self, answers: Answers, held_out: Sequence[Probe], held_out_answers: Answers
+        self, answers: OutputsByInput, held_out: Sequence[Probe], held_out_answers: OutputsByInput
     ) -> Problem | None:
         answer_to = dict(zip(self.probes, answers, strict=True))
         for probe, answer in answer_to.items():
@@ -76,7 +76,7 @@ class SizeCheck:
                     return Problem(f"at {sizes}, {wanted.name} {faults[0]}", probes[0])
         return self._problem_in_batches([answer_to[probe] for probe in self.sized.batches])
 
-    def _problem_in_batches(self, answers: Answers) -> Problem | None:
+    def _problem_in_batches(self, answers: OutputsByInput) -> Problem | None:
         for wanted in self.outputs if answers else ():
             probes, pairs = comparable(self.sized.batches, answers, wanted.output)
             found = measures.agreement(wanted.measure, pairs)
@@ -121,7 +121,7 @@ def score_example(
     example: Example,
     wanted: Sequence[Requirement],
     layouts: Sequence[OutputLayout],
-    answers: Answers,
+    answers: OutputsByInput,
 ) -> Score:
     """Return the example's weakest score under the requirements on the held-out samples."""
     scores: list[Score] = []

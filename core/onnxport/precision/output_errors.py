@@ -8,8 +8,7 @@ from enum import Enum
 
 import numpy as np
 
-from onnxport._support.array_store import LazyList
-from onnxport._support.dtypes import is_float, numpy_dtype
+from onnxport._support.arrays import LazyList, is_float, numpy_dtype
 from onnxport.comparing.measures import Pair, finite_float64
 from onnxport.comparing.scale import distance
 from onnxport.precision.channel_groups import (
@@ -20,7 +19,7 @@ from onnxport.precision.channel_groups import (
 )
 from onnxport.probing.prober import Probe
 from onnxport.result import TensorInfo
-from onnxport.runtimes.answers import Answers
+from onnxport.runtimes.protocol import OutputsByInput
 from onnxport.spec import Array
 
 _MAX_WHOLE_COLUMNS = 8
@@ -129,7 +128,7 @@ def layouts_of(probes: Sequence[Probe], outputs: Sequence[TensorInfo]) -> list[O
 
 
 def comparable(
-    probes: Sequence[Probe], answers: Answers, index: int
+    probes: Sequence[Probe], answers: OutputsByInput, index: int
 ) -> tuple[list[Probe], Sequence[Pair]]:
     """Pair one output of the model with the file's, on the probes where they can be compared."""
     usable = [

@@ -12,8 +12,7 @@ from functools import partial
 import numpy as np
 
 from onnxport._support import context
-from onnxport._support.array_store import LazyList
-from onnxport._support.dtypes import is_float, numpy_dtype
+from onnxport._support.arrays import LazyList, is_float, numpy_dtype
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.measures import Pair, agreement, count_vectors, mean_output, top1
 from onnxport.errors import InputError

@@ -39,7 +39,7 @@ from onnxport.probing.baseline import Baseline
 from onnxport.probing.prober import Prober
 from onnxport.result import Approximation, TargetCheck
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
-from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.runtimes.targets.target_process import TargetProcess
 from onnxport.verifying.check import CheckedPath
 
 _RANKING_PROBES = 8

@@ -16,7 +16,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxport._support import context
-from onnxport._support.dtypes import as_real
+from onnxport._support.arrays import as_real
 from onnxport.graph import editing, store
 from onnxport.graph.queries import graphs_in, name_of, nodes_in, stored_tensor
 from onnxport.runtimes.protocol import InferenceFailed, Runtime, active

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport._support import context
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.graph import editing, store
 from onnxport.graph.packing import ModelFile
 from onnxport.graph.queries import nodes_in
@@ -25,10 +25,16 @@ from onnxport.precision.output_errors import OutputLayout
 from onnxport.precision.source import Setting, Source, stored_tensors
 from onnxport.probing.prober import Probe
 from onnxport.result import Score, Trial
-from onnxport.runtimes.answers import Answers, infer_all
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
-from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
-from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.runtimes.protocol import (
+    CannotLoad,
+    InferenceFailed,
+    OutputsByInput,
+    Runtime,
+    active,
+    infer_all,
+)
+from onnxport.runtimes.targets.target_process import TargetProcess
 from onnxport.spec import Feed
 from onnxport.verifying.check import require_valid
 from onnxport.verifying.operators import forbidden_operator
@@ -171,7 +177,9 @@ class TrialRunner:
         return replace(self._own_runtime, optimizes=False), path
 
     @contextmanager
-    def _answers(self, runtime: Runtime, path: Path, probes: Sequence[Probe]) -> Iterator[Answers]:
+    def _answers(
+        self, runtime: Runtime, path: Path, probes: Sequence[Probe]
+    ) -> Iterator[OutputsByInput]:
         feeds, output_count = [probe.feed for probe in probes], len(probes[0].expected)
         with tempfile.TemporaryDirectory(dir=self.source.folder) as folder:
             arrays = ArrayStore(Path(folder))

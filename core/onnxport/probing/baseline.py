@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from onnxport._support import context
-from onnxport._support.array_store import ArrayStore
-from onnxport._support.dtypes import as_real
+from onnxport._support.arrays import ArrayStore, as_real
 from onnxport.building.inputs.plan import Plan
 from onnxport.building.inputs.samples import Sample, as_samples
 from onnxport.building.prepared import PreparedModel

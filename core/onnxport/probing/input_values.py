@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from onnxport._support import context
-from onnxport._support.dtypes import is_float, numpy_dtype
+from onnxport._support.arrays import is_float, numpy_dtype
 from onnxport._torch.layers import is_norm
 from onnxport.building.inputs.draw import takes_gain
 from onnxport.building.inputs.plan import Plan

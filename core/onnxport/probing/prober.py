@@ -15,15 +15,15 @@ from functools import cached_property
 
 import torch
 
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport._torch import capture
 from onnxport._torch.fake import CannotFake, ShapesOnly
 from onnxport.building.inputs.plan import nearest_allowed
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.inputs.syntax import format_sizes
-from onnxport.building.model.arrays import to_tensor
+from onnxport.building.model.inference import seeded
 from onnxport.building.model.location import Location
-from onnxport.building.model.randomness import seeded
+from onnxport.building.model.program import to_tensor
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import Reruns
 from onnxport.errors import InputError, brief

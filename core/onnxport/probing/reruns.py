@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxport._support.dtypes import epsilon, is_float
+from onnxport._support.arrays import epsilon, is_float
 from onnxport._torch.dispatch import OperatorMode, address, tensors_in
 from onnxport.building.prepared import PreparedModel
 from onnxport.spec import Array, Feed

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from onnxport._support import context
-from onnxport._support.array_store import LazyList
+from onnxport._support.arrays import LazyList
 from onnxport._torch.dispatch import OperatorMode
-from onnxport.building.model import randomness
+from onnxport.building.model.inference import random_state, seeded
 from onnxport.building.model.location import Location, locate, model_frames, module_names
 from onnxport.building.model.snapshot import Snapshot
 from onnxport.comparing.compare import Comparison
@@ -70,10 +70,10 @@ def require_repeatable(prober: Prober, first: Probe, second: Probe) -> None:
         except Exception:
             return False
 
-    with randomness.seeded(model.seed + 1):
-        generators_before, after_one_call = randomness.fingerprint(), Snapshot(module)
+    with seeded(model.seed + 1):
+        generators_before, after_one_call = random_state(), Snapshot(module)
         is_repeatable = repeats(first)
-        draws_numbers = randomness.fingerprint() != generators_before
+        draws_numbers = random_state() != generators_before
         changed_attributes = model.snapshot.changed()
         # A cache that the first call fills is harmless. But a model that draws numbers or changes
         # on every call may give another answer only now and then, so it is called many times.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxport._support import context
-from onnxport._support.dtypes import is_float, numpy_dtype
+from onnxport._support.arrays import is_float, numpy_dtype
 from onnxport.building.inputs.draw import made_consistent, takes_gain
 from onnxport.building.prepared import PreparedModel
 from onnxport.probing.prober import Prober

@@ -12,8 +12,7 @@ from markupsafe import Markup
 from rich.cells import cell_len, set_cell_size
 
 from onnxport.report import text
-from onnxport.report.picture import Picture
-from onnxport.result import Approximation, LayerError, Result
+from onnxport.result import Approximation, LayerError, Picture, Result
 from onnxport.version import __version__
 
 _LOWEST_POWER = -8

@@ -9,11 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnxport._support.files import writing
+from onnxport._support.files.replacing import replacing_file
 from onnxport.errors import ExportError, InputError, Mismatch, OnnxportError, VerificationError
 from onnxport.options import is_html
-from onnxport.report.picture import Picture
-from onnxport.result import Failure, Result
+from onnxport.result import Failure, Picture, Result
 
 _COMMENT = b"The inputs on which onnxport found a file wrong."
 
@@ -46,7 +45,7 @@ def save_report(
     ):
         import numpy as np
 
-        with writing.replacing(inputs_file) as stream:
+        with replacing_file(inputs_file) as stream:
             np.savez(stream, **error.inputs)
             stream.flush()
             with zipfile.ZipFile(stream.name, "a") as archive:
@@ -62,7 +61,7 @@ def save_report(
         text = render(result, pictures)
     else:
         text = json.dumps(result.to_dict(), indent=2) + "\n"
-    with writing.replacing(path) as stream:
+    with replacing_file(path) as stream:
         stream.write(text.encode())
     return result
 

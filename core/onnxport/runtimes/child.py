@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxport._support import children
-from onnxport._support.allocator import reuse_large_blocks
-from onnxport._support.resident import Keeper
+from onnxport._support.children import Keeper
+from onnxport._support.this_process import reuse_large_blocks
 from onnxport.runtimes.protocol import CannotLoad, as_inference_failure
 from onnxport.spec import Array
 

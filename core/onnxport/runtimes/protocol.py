@@ -1,15 +1,20 @@
-"""What the checks need from a program that runs ONNX files."""
+"""What the checks need from a program that runs ONNX files, and helpers that work with any."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from onnxport._support import children
+from onnxport._support.arrays import ArrayStore
 from onnxport.errors import VerificationError
-from onnxport.spec import Array
+from onnxport.spec import Array, Feed
+
+OutputsByInput = Sequence[Sequence[Array] | None]
+"""The file's outputs on each input, or None where it failed."""
 
 
 class CannotLoad(VerificationError):
@@ -62,3 +67,37 @@ def as_inference_failure(subject: str) -> Iterator[None]:
         raise InferenceFailed(f"{subject} {children.in_words(error)}") from error
     except CannotLoad as error:
         raise InferenceFailed(error.message) from error
+
+
+def infer_all(
+    runtime: Runtime, path: Path, feeds: Sequence[Feed], output_count: int, store: ArrayStore
+) -> OutputsByInput:
+    """Return the first `output_count` outputs on each feed. After a crash, all are None."""
+    answers: list[Sequence[Array] | None] = []
+    try:
+        with active(runtime, path):
+            for feed in feeds:
+                try:
+                    answers.append(store.keep(runtime.infer(feed)[:output_count]))
+                except InferenceFailed as error:
+                    if _is_crash(error):
+                        raise
+                    answers.append(None)
+    except (CannotLoad, InferenceFailed) as error:
+        if not _is_crash(error):
+            raise
+        return [None] * len(feeds)
+    return answers
+
+
+def _is_crash(error: Exception) -> bool:
+    return isinstance(error.__cause__, children.Crashed | children.TimedOut)
+
+
+def time_calls(call: Callable[[], object], seconds: float, fewest: int) -> list[float]:
+    """Call for some seconds, and at least so many times. Return the time of each call."""
+    end, times = time.perf_counter() + seconds, list[float]()
+    while (started := time.perf_counter()) < end or len(times) < fewest:
+        call()
+        times.append(time.perf_counter() - started)
+    return times

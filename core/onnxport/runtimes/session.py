@@ -15,11 +15,10 @@ import numpy as np
 import onnxruntime
 
 from onnxport._runner import providers
-from onnxport._support.dtypes import BFLOAT16, as_real
+from onnxport._support.arrays import BFLOAT16, as_real
 from onnxport._support.files.names import native_name
-from onnxport._support.timing import time_calls
 from onnxport.errors import InputError, Suggestion, brief
-from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
+from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, time_calls
 from onnxport.spec import Array
 
 _STANDARD_DOMAINS = re.compile(r"|ai\.onnx(\.ml)?|aten|prim|org\.pytorch\..*|pkg\..*")

@@ -18,7 +18,7 @@ from onnxport.probing.prober import Probe
 from onnxport.probing.sizes import add_suspects
 from onnxport.result import TargetCheck
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
-from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.runtimes.targets.target_process import TargetProcess
 from onnxport.runtimes.targets.web import IN_WEBGPU_BUNDLE
 from onnxport.size_analysis.stage import SizeAnalysis
 from onnxport.targeting.rounding import RoundingSweep

@@ -19,7 +19,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from onnxport._support import context
-from onnxport._support.dtypes import is_float
+from onnxport._support.arrays import is_float
 from onnxport.comparing.scale import distance, magnitude
 from onnxport.graph import editing, store
 from onnxport.graph.packing import ModelFile

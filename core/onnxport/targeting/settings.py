@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnxport._support import context
 from onnxport.errors import InputError
 from onnxport.options import Options, first_opset
-from onnxport.runtimes.targets.process import TargetProcess
+from onnxport.runtimes.targets.target_process import TargetProcess
 
 
 def fitted_to(targets: Sequence[TargetProcess], options: Options) -> Options:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnxport._support import context
-from onnxport._support.timing import time_calls
 from onnxport.building.inputs.draw import draw
 from onnxport.building.inputs.plan import Plan, require_within_limit
 from onnxport.building.inputs.syntax import DTYPES
@@ -23,9 +22,9 @@ from onnxport.graph import metadata, opening, store
 from onnxport.host.host import Host
 from onnxport.options import Options
 from onnxport.runtimes.onnx_runtime import OnnxRuntime, provider_named
-from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, active
-from onnxport.runtimes.targets import discovery
-from onnxport.runtimes.targets.process import starting
+from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, active, time_calls
+from onnxport.runtimes.targets.base import parse_target
+from onnxport.runtimes.targets.target_process import starting
 from onnxport.spec import Axis, Input, Inputs
 
 if TYPE_CHECKING:
@@ -78,7 +77,7 @@ def measure(
     """Time each file, and the model if there is a `host`, which builds it in `folder`."""
     provider = provider_named(options.provider)
     for name in options.target:
-        discovery.parse(name)
+        parse_target(name)
     runners = [runner for path in files for runner in _file(path, provider, options)]
     for name in settings.axes.keys() - {name for runner in runners for name in runner.plan.axes}:
         raise InputError(f"--axes {name}: no file has a free axis of that name.")

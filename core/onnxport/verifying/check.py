@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 
 from onnxport._support import context
-from onnxport._support.array_store import LazyList
+from onnxport._support.arrays import LazyList
 from onnxport._support.files.names import native_name
 from onnxport.comparing.compare import Comparison, Reruns, Verdict
 from onnxport.comparing.measures import Pair

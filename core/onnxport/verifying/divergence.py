@@ -18,7 +18,6 @@ from torch.overrides import TorchFunctionMode
 
 from onnxport._torch.dispatch import tensors_in
 from onnxport._torch.tracer import is_scripted
-from onnxport.building.model.arrays import to_array
 from onnxport.building.model.location import (
     Location,
     is_user_code,
@@ -27,7 +26,7 @@ from onnxport.building.model.location import (
     model_frames,
     module_names,
 )
-from onnxport.building.model.program import Program
+from onnxport.building.model.program import Program, to_array
 from onnxport.comparing.scale import distance, magnitude
 from onnxport.graph import store
 from onnxport.probing.prober import Probe

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from onnxport.comparing.scale import distance, magnitude
 from onnxport.errors import OnnxportError
 from onnxport.probing.prober import Probe
-from onnxport.report.picture import Picture
+from onnxport.result import Picture
 from onnxport.runtimes.protocol import InferenceFailed, active
 from onnxport.spec import Array
 from onnxport.verifying.check import FileCheck

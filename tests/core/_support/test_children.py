@@ -12,7 +12,7 @@ import pytest
 
 from onnxport._support import children
 from onnxport._support.children import Child
-from onnxport._support.ticker import repeating
+from onnxport._support.this_process import repeating
 from onnxport.errors import InputError
 
 both_ways = pytest.mark.parametrize("fork", [True, False], ids=["forked", "spawned"])
@@ -121,7 +121,7 @@ def test_the_display_s_thread_never_runs_during_a_fork():
     with repeating(lambda: ticks.append(1), 0.001):
         note_threads()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("onnxport._support.ticker._Ticker.start", lambda _: note_threads())
+            patch.setattr("onnxport._support.this_process._Ticker.start", lambda _: note_threads())
             if (pid := os.fork()) == 0:
                 os._exit(0)
         os.waitpid(pid, 0)

@@ -4,7 +4,7 @@ import pytest
 
 from helpers import NET_LINE
 from onnxport import read_settings
-from onnxport._support.files.relocating import rebased
+from onnxport._support.files.names import rebased
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

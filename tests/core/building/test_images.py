@@ -10,7 +10,7 @@ from torchvision import transforms
 import onnxport_runner
 from helpers import IMAGES, Net, export, interface, metadata, run_file
 from onnxport import Axis, Input, InputError, Pixels
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.building.inputs.describe import plan_for
 from onnxport.building.inputs.samples import read_samples
 

@@ -10,7 +10,7 @@ import torch
 
 from helpers import NET_LINE, Net, assert_matches, export, interface
 from onnxport import Axis, Input, InputError
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.building.inputs.describe import plan_for
 from onnxport.building.inputs.samples import read_samples
 

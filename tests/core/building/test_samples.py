@@ -8,7 +8,7 @@ from torch import nn
 
 from helpers import export
 from onnxport import Axis, Input
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.building.inputs import samples
 from onnxport.building.inputs.describe import plan_for
 

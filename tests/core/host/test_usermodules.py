@@ -10,7 +10,7 @@ import pytest
 
 import onnxport
 from helpers import run_file
-from onnxport.host.usermodules import imports_restored
+from onnxport.host.usercode import imports_restored
 
 MODEL = """
 import torch

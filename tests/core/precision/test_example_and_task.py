@@ -10,7 +10,7 @@ from torch import nn
 
 from helpers import Lambda, Net, export, prepared, run_file
 from onnxport import Axis, Input, Model, VerificationError
-from onnxport.building.inputs.example import drawing_like_example, is_placeholder
+from onnxport.building.inputs.draw import drawing_like_example, is_placeholder
 
 
 def table(rows, column=3):

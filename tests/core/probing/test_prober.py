@@ -11,7 +11,7 @@ import torch
 import onnxport
 from helpers import Lambda, export, prepared, record
 from onnxport import Axis, Input
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.probing import baseline
 from onnxport.probing.budget import BUDGET, Allowance, Priority
 from onnxport.probing.prober import Prober, TooLarge, find_boundary

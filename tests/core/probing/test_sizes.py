@@ -6,7 +6,7 @@ import pytest
 
 from helpers import Lambda, prepared
 from onnxport import Axis, Input, VerificationError
-from onnxport._support.array_store import ArrayStore
+from onnxport._support.arrays import ArrayStore
 from onnxport.exporting import strategies
 from onnxport.probing import baseline, sizes
 

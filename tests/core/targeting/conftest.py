@@ -3,7 +3,7 @@ from contextlib import ExitStack, nullcontext
 import pytest
 
 from onnxport.pipeline import runs
-from onnxport.runtimes.targets.process import starting
+from onnxport.runtimes.targets.target_process import starting
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from helpers import NET_LINE, Lambda, Net, export, record
 from onnxport import Axis, Input, InputError, VerificationError
 from onnxport.runtimes.protocol import active
 from onnxport.runtimes.targets import release, tensorrt_rules
-from onnxport.runtimes.targets.process import starting
+from onnxport.runtimes.targets.target_process import starting
 
 ROOT = Path(__file__).parents[3]
 OLD = "onnxruntime==1.17"

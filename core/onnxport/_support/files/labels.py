@@ -19,7 +19,7 @@ from typing import Any
 
 import yaml
 
-from onnxport._support.files.documents import parse_document, read_text
+from onnxport._support.files.reading import parse_document, read_text
 from onnxport.errors import InputError
 
 _FORMS = "Write a name on each line, or lines of `id: name`, or CSV with the header `id,name`."

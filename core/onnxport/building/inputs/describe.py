@@ -32,8 +32,8 @@ from onnxport.building.model.arguments import (
     is_input,
     parameter_names,
 )
-from onnxport.building.model.arrays import to_array
 from onnxport.building.model.inference import unwrapped
+from onnxport.building.model.program import to_array
 from onnxport.errors import InputError, brief
 from onnxport.spec import Array, Axis, Input, Inputs, Model
 

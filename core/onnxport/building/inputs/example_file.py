@@ -16,8 +16,7 @@ from typing import IO, Any, Self
 from numpy.lib import format as npy
 
 from onnxport._support import context
-from onnxport._support.files.archives import open_archive
-from onnxport._support.files.lookalikes import AGAIN, require_real_file
+from onnxport._support.files.reading import GET_IT_AGAIN, open_archive, require_real_file
 from onnxport.building.weights import unpickle
 from onnxport.errors import InputError, brief
 from onnxport.spec import Array
@@ -50,7 +49,9 @@ def read_example(path: str | Path, code: Sequence[ModuleType] = ()) -> Any:
             "tuples of the model's own files.",
         ) from error
     except Exception as error:
-        raise InputError(f"{path} is cut short or damaged: {brief(error, 160)}", AGAIN) from error
+        raise InputError(
+            f"{path} is cut short or damaged: {brief(error, 160)}", GET_IT_AGAIN
+        ) from error
 
 
 def _contents(path: Path, head: bytes, code: Sequence[ModuleType]) -> Any:

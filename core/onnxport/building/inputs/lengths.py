@@ -20,7 +20,7 @@ from onnxport._support import context
 from onnxport._torch.dispatch import OperatorMode, address, tensors_in
 from onnxport.building.inputs.draw import draw
 from onnxport.building.inputs.plan import Plan, sizes_above_one
-from onnxport.building.model.arrays import to_tensor
+from onnxport.building.model.program import to_tensor
 from onnxport.spec import Array, Axis, Input, Sizes
 
 Call = Callable[..., Any]

@@ -16,12 +16,11 @@ import numpy as np
 from onnxport._runner import data, errors, network, pipeline, texts, vocabulary
 from onnxport._runner.steps import generation
 from onnxport._support import context
-from onnxport._support.array_store import ArrayStore
-from onnxport._support.dtypes import numpy_dtype
+from onnxport._support.arrays import ArrayStore, numpy_dtype
 from onnxport.building.inputs.example_file import ARRAY_SUFFIXES, DAMAGED_FILE_ERRORS, read_arrays
 from onnxport.building.inputs.pixels import PIXELS_ADVICE
 from onnxport.building.inputs.plan import Plan, name_of, nearest_allowed, size_of
-from onnxport.building.steps.assembly import image_steps, network_for, takes_one_image
+from onnxport.building.steps import image_steps, network_for, takes_one_image
 from onnxport.errors import InputError, OnnxportError, brief, listing
 from onnxport.spec import Array, Axis, Feed, Input, Sizes
 

@@ -1,14 +1,17 @@
-"""Makes a model ready for inference on the CPU. A snapshot undoes all of it."""
+"""Makes a model ready for repeatable inference on the CPU. A snapshot undoes its changes."""
 
 from __future__ import annotations
 
 import copy
 import inspect
+import pickle
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -140,3 +143,23 @@ def _frozen(quantizer: Any) -> Callable[[Tensor], Tensor]:
         zero_point=int(quantizer.zero_point),
         **limits,
     )
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the generators of Python, NumPy and torch for the block, and restore them after."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def random_state() -> bytes:
+    """Return a value that changes when any of the three random generators is used."""
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))

@@ -7,11 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from onnxport._support.arrays import BFLOAT16, as_real
 from onnxport.building.model.arguments import Arguments
-from onnxport.building.model.arrays import to_array, to_tensor
 from onnxport.building.model.device import redirected_to
 from onnxport.building.model.outputs import Keys, Leaf, flatten, keys_of, tensors_among
 from onnxport.building.model.snapshot import ArgumentSnapshot
@@ -142,3 +143,25 @@ def _from_bytes(images: torch.Tensor, spec: Input) -> torch.Tensor:
     shape = [-1] + [1] * (len(order) - 1 - pixels.channel_axis)
     mean, std = (torch.tensor(n, dtype=dtype).view(shape) for n in (pixels.mean, pixels.std))
     return (values - mean.to(values.device)) / std.to(values.device)
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """Copy a tensor into an array, since a model may reuse the memory of what it returns."""
+    return as_array(tensor).copy()
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """Return a tensor as an array, which may share its memory."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.float().numpy(force=True).astype(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """Copy an array into a tensor, since a model may write into its inputs.
+
+    Complex values become pairs of reals.
+    """
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(as_real(array).copy())

@@ -13,8 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from onnxport._support import context
-from onnxport._support.files.archives import open_archive
-from onnxport._support.files.lookalikes import AGAIN, require_real_file
+from onnxport._support.files.reading import GET_IT_AGAIN, open_archive, require_real_file
 from onnxport.building.weights.checkpoint_file import CheckpointFile, reading
 from onnxport.errors import InputError, listing
 from onnxport.options import Options
@@ -228,7 +227,7 @@ def _archive_kind(path: Path) -> _Kind:
         with open_archive(path) as archive:
             names = archive.namelist()
     except zipfile.BadZipFile as error:
-        raise InputError(f"The checkpoint {path} is cut short.", AGAIN) from error
+        raise InputError(f"The checkpoint {path} is cut short.", GET_IT_AGAIN) from error
     # torch puts all members in one folder, except in a .pt2 file of torch 2.7 or older.
     members = {name.partition("/")[2] for name in names}
     if "archive_format" in members or "serialized_exported_program.json" in names:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from onnxport._support.files.lookalikes import AGAIN
+from onnxport._support.files.reading import GET_IT_AGAIN
 from onnxport.errors import InputError, OnnxportError, brief
 
 
@@ -81,6 +81,6 @@ def reading(file: CheckpointFile) -> Iterator[None]:
     except Exception as error:
         file.require_unchanged()
         raise InputError(
-            f"{file.path} is cut short or damaged: {brief(error, 160)}", AGAIN
+            f"{file.path} is cut short or damaged: {brief(error, 160)}", GET_IT_AGAIN
         ) from error
     file.require_unchanged()

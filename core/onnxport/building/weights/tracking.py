@@ -25,7 +25,8 @@ import torch
 from torch import nn
 
 from onnxport._support import context
-from onnxport.building.model.randomness import seeded
+from onnxport._torch.dispatch import OperatorMode, address, tensors_in
+from onnxport.building.model.inference import seeded
 from onnxport.building.weights import checkpoint
 from onnxport.building.weights.archives import load_archives_in
 from onnxport.building.weights.checkpoint import (
@@ -334,3 +335,20 @@ def _may_be_mapped(tensor: torch.Tensor) -> bool:
     if not is_plain or not tensor.is_cpu or tensor.is_quantized:
         return False
     return not tensor.untyped_storage().resizable()  # memory that torch allocated can be resized
+
+
+class WeightUsage(OperatorMode):
+    """While it is active, it notes the memory of every tensor that an operator reads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._read: set[int] = set()
+
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._read.update(map(address, tensors_in((args, kwargs))))
+        return func(*args, **kwargs)
+
+    def unused(self, model: nn.Module) -> set[int]:
+        """Return the ids of the model's tensors that no operator read."""
+        tensors: list[torch.Tensor] = [*model.parameters(), *model.buffers()]
+        return {id(tensor) for tensor in tensors if address(tensor) not in self._read}

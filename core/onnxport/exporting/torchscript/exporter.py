@@ -16,7 +16,7 @@ from torch import nn
 
 from onnxport._torch.lookup import optional, required
 from onnxport._torch.tracer import is_scripted
-from onnxport.building.model.arrays import as_array, to_tensor
+from onnxport.building.model.program import as_array, to_tensor
 from onnxport.errors import ExportError, brief
 from onnxport.exporting.protocol import ExportStrategy, Failure, Request, UnsupportedOperator
 from onnxport.exporting.torchscript.symbolics import SYMBOLICS

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from onnxport._torch.dispatch import leaves_of, tensors_in
 from onnxport._torch.tracer import Tracer, untraced
-from onnxport.building.model.arrays import to_tensor
+from onnxport.building.model.inference import seeded
 from onnxport.building.model.location import (
     Location,
     call_site,
@@ -29,8 +29,7 @@ from onnxport.building.model.location import (
     model_frames,
     module_names,
 )
-from onnxport.building.model.program import Program
-from onnxport.building.model.randomness import seeded
+from onnxport.building.model.program import Program, to_tensor
 from onnxport.exporting.rewrites.calls import call_name
 from onnxport.probing.trace_analysis.conditions import SPLITS, Condition, ConditionLog
 from onnxport.probing.trace_analysis.dataflow import Dataflow, Origin, joined

@@ -13,12 +13,11 @@ import onnx
 from onnx import helper
 
 from onnxport._support import children, context
-from onnxport._support.dtypes import as_real
+from onnxport._support.arrays import as_real
 from onnxport.errors import InputError, OnnxportError, brief
 from onnxport.graph import interface, store
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
-from onnxport.runtimes.targets import discovery
-from onnxport.runtimes.targets.base import Int8Scheme, TargetRuntime
+from onnxport.runtimes.targets.base import Int8Scheme, TargetRuntime, broken_target, load_target
 from onnxport.spec import Array
 
 _OLDEST_OPSET = 7
@@ -56,7 +55,7 @@ def load() -> None:
 def start(name: str, threads: int) -> TargetInfo:
     """Start the target in this process, and return what it can do."""
     global _state
-    target = discovery.load(name)
+    target = load_target(name)
     target.threads = threads
     try:
         with context.recording(context.RunContext(children.send)):
@@ -64,7 +63,7 @@ def start(name: str, threads: int) -> TargetInfo:
     except OnnxportError:
         raise
     except Exception as error:
-        raise discovery.broken(name, brief(error)) from error
+        raise broken_target(name, brief(error)) from error
     _state = _State(target)
     with tempfile.TemporaryDirectory() as folder:
         opset = _newest_opset(name, Path(folder))
@@ -130,7 +129,7 @@ def _newest_opset(name: str, folder: Path) -> int:
             continue
         deactivate()
         return opset
-    raise discovery.broken(name, f"it loads no file at all ({reason}).")
+    raise broken_target(name, f"it loads no file at all ({reason}).")
 
 
 def _reason(error: Exception) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxport._support.quiet import output_sent_to
+from onnxport._support.this_process import output_sent_to
 from onnxport.errors import InputError, brief
 from onnxport.graph import interface, store
 from onnxport.result import TensorInfo

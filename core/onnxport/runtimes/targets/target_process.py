@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxport._support import children, context
-from onnxport._support.resident import Resident
+from onnxport._support.children import Resident
 from onnxport.runtimes.protocol import CannotLoad, as_inference_failure
-from onnxport.runtimes.targets import discovery
+from onnxport.runtimes.targets.base import broken_target, parse_target
 from onnxport.spec import Array
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class TargetProcess:
         try:
             info: TargetInfo = self._call("start", self.name, self._threads)
         except (children.Crashed, children.TimedOut) as error:
-            raise discovery.broken(self.name, f"it {children.in_words(error)}.") from error
+            raise broken_target(self.name, f"it {children.in_words(error)}.") from error
         self._info, self._started_in = info, child
         return info
 
@@ -107,7 +107,7 @@ class TargetProcess:
 def starting(names: Sequence[str], threads: int = 0) -> Iterator[list[TargetProcess]]:
     """Yield a process for each target, at once. They load while the caller does other work."""
     for name in names:
-        discovery.parse(name)
+        parse_target(name)
     with ExitStack() as stack:
         targets = []
         for name in names:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxport._runner import errors, network, pipeline, vocabulary
 from onnxport._support import context
-from onnxport._support.dtypes import numpy_dtype
+from onnxport._support.arrays import numpy_dtype
 from onnxport._support.files.labels import for_classes
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.errors import InputError, listing
@@ -112,7 +113,7 @@ def _parsed(entries: Sequence[Entry]) -> pipeline.Pipeline:
     steps = []
     for number, entry in enumerate(entries, 1):
         try:
-            steps.append(vocabulary.parse_step(as_json(entry), number))
+            steps.append(vocabulary.parse_step(_as_json(entry), number))
         except errors.BadModel as error:
             name = f"{entry.get('source') or entry.get('kind')} ({str(error).removesuffix('.')})"
             steps += vocabulary.parse([{"kind": "missing", "name": name}])
@@ -123,12 +124,12 @@ def _parsed(entries: Sequence[Entry]) -> pipeline.Pipeline:
         raise InputError(f"The plugin's steps cannot be used. {error}") from error
 
 
-def as_json(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """Turn the tuples and NumPy values that a plugin may give into lists and plain numbers."""
     if isinstance(value, dict):
-        return {key: as_json(item) for key, item in value.items()}
+        return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(as_json, value))
+        return list(map(_as_json, value))
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
@@ -248,3 +249,17 @@ def classifying_steps(scores_at: Callable[[float], Array]) -> list[Entry]:
         context.notice("The model's scores lie within 0 and 1, so its steps apply no softmax.")
         return [classify]
     return [{"kind": "sigmoid" if is_single else "softmax"}, classify]
+
+
+def apply_steps(steps: Sequence[Mapping[str, Any]], raw: Path | Array) -> Array:
+    """Return the values that the runner makes of a file or an array with these steps.
+
+    They start with the one that decodes, and end before the network. Compare the result with the
+    framework's to learn whether they express its preparation. Raises `InputError` if the runner
+    refuses a setting or the input.
+    """
+    try:
+        parsed = vocabulary.parse([*(_as_json(dict(step)) for step in steps), {"kind": "run"}])
+        return pipeline.Pipeline(parsed).prepare(raw).values
+    except errors.RunnerError as error:
+        raise InputError(f"The steps cannot be applied. {error}") from error

@@ -1,9 +1,10 @@
-"""Reads JSON and YAML as people save them, within limits."""
+"""Reads the files that users give, within limits: JSON, YAML, zip files, and their lookalikes."""
 
 from __future__ import annotations
 
 import json
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,57 @@ import yaml
 from onnxport._support import context
 from onnxport.errors import InputError, brief
 
+GET_IT_AGAIN = "Copy or download it again."
+MAX_MEMBERS = 1_000_000
+MAX_RATIO = 100
+ALWAYS_ALLOWED_BYTES = 2**30
+"""Up to this size any ratio is allowed, since masks and blank images compress very well."""
 MAX_BYTES = 2**23
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 """Counted with YAML aliases expanded, since a few lines of those can stand for billions."""
+
+
+def require_real_file(path: Path, what: str) -> bytes:
+    """Return the first bytes of a file, or raise if it is empty, a web page or the like.
+
+    `what` names the expected kind, such as "a checkpoint".
+    """
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder, not {what}.", "Name the file in it.")
+        with path.open("rb") as stream:
+            head = stream.read(512)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    if not head:
+        raise InputError(f"{path} is empty, not {what}.", GET_IT_AGAIN)
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not {what}.", "Run: git lfs pull")
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        raise InputError(f"{path} is a web page, not {what}.", "Download the file itself.")
+    return head
+
+
+def open_archive(path: Path) -> zipfile.ZipFile:
+    """Open a zip file, after checking that it is safe to read whole.
+
+    Its `extractall` writes nothing outside the folder. Raises `zipfile.BadZipFile` for any other
+    kind of file.
+    """
+    archive = zipfile.ZipFile(path)
+    members = archive.infolist()
+    size = sum(member.file_size for member in members)
+    if len(members) > MAX_MEMBERS or size > max(
+        ALWAYS_ALLOWED_BYTES, MAX_RATIO * path.stat().st_size
+    ):
+        archive.close()
+        raise InputError(
+            f"{path} expands to {size / 1e9:.1f} GB in {len(members):,} files. The limit is "
+            f"{MAX_RATIO} times its own size, in {MAX_MEMBERS:,} files.",
+            "If you trust it, unpack it yourself, or save it without compression.",
+        )
+    return archive
 
 
 class Located(dict[Any, Any]):
