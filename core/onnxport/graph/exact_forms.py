@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.graph.builder import Builder, Expr
-from onnxport.graph.queries import Facts, attributes_of, inputs_of, leads_to, nodes_in
+from onnxport.graph.queries import Facts, attributes_of, inputs_of, nodes_in
 from onnxport.graph.rules import Rule, each_node
 
 _MAX_STEPS = 4
@@ -37,7 +37,7 @@ _SUMS = {"Add", "Sub", "Concat"}
 
 
 def _feeds_a_log(facts: Facts, node: ir.Node) -> bool:
-    return leads_to(node.outputs[0], "Log", _KEEP_SMALL_VALUES, _MAX_STEPS)
+    return facts.leads_to(node.outputs[0], "Log", _KEEP_SMALL_VALUES, _MAX_STEPS)
 
 
 def _exact_sigmoid(builder: Builder, node: ir.Node) -> Expr:
@@ -62,7 +62,7 @@ def _rewrite_tiny_elus(facts: Facts, nodes: Sequence[ir.Node]) -> bool:
     tiny = set(facts.model.graph.inputs)
     for node in nodes_in(facts.model.graph):
         if _gives_tiny_outputs(node, tiny):
-            tiny.update(node.outputs)
+            tiny.update(alias for value in node.outputs for alias in facts.aliases(value))
     return each_node(_exact_elu)(facts, [node for node in nodes if node.outputs[0] in tiny])
 
 
@@ -87,7 +87,7 @@ def _exact_elu(builder: Builder, node: ir.Node) -> Expr:
 
 
 def _is_tested_for_nan(facts: Facts, node: ir.Node) -> bool:
-    return leads_to(node.outputs[0], "IsNaN", _KEEP_NAN, _MAX_STEPS)
+    return facts.leads_to(node.outputs[0], "IsNaN", _KEEP_NAN, _MAX_STEPS)
 
 
 def _extreme_with_nan(builder: Builder, node: ir.Node) -> Expr:

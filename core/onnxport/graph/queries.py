@@ -164,16 +164,6 @@ def downstream(
     return found
 
 
-def leads_to(value: ir.Value, operator: str, through: Collection[str], steps: int) -> bool:
-    """Tell whether an operator reads a value, directly or behind up to `steps` of `through`."""
-    readers = readers_of(value)
-    for _ in range(steps):
-        passing = [node for node in readers if node.op_type in through]
-        readers += [n for node in passing for result in node.outputs for n in readers_of(result)]
-        readers = list(dict.fromkeys(readers))
-    return any(node.op_type == operator for node in readers)
-
-
 def fed_values(graph: ir.Graph) -> list[ir.Value]:
     """Return the inputs of a graph and of its bodies, without those that are initializers."""
     return [v for inner in graphs_in(graph) for v in inner.inputs if not v.is_initializer()]
@@ -205,6 +195,27 @@ class Facts:
         """Tell whether a value is computed from an input of the graph or of a body."""
         return value in self._varying
 
+    def aliases(self, value: ir.Value) -> list[ir.Value]:
+        """Return a value with each other that it may become, by leaving the body it is in."""
+        return [value, *(v for outer in self._exits.get(value, ()) for v in self.aliases(outer))]
+
+    def leads_to(
+        self, value: ir.Value, operator: str, through: Collection[str], steps: int
+    ) -> bool:
+        """Tell whether an operator reads a value, directly or behind up to `steps` of `through`.
+
+        The way may enter and leave the body of an If or a Loop.
+        """
+        for node in (reader for alias in self.aliases(value) for reader in readers_of(alias)):
+            if node.op_type == operator:
+                return True
+            # An Identity only gives a value another name, as at the end of a body.
+            left = steps - (node.op_type != "Identity")
+            passes = node.op_type in through and left >= 0
+            if passes and any(self.leads_to(v, operator, through, left) for v in node.outputs):
+                return True
+        return False
+
     def dtype(self, value: ir.Value | None) -> ir.DataType | None:
         """Return the element type of a tensor, or None if it is unknown or no tensor."""
         if (tensor := stored_tensor(value)) is not None:
@@ -227,6 +238,17 @@ class Facts:
     @cached_property
     def _varying(self) -> set[ir.Value]:
         return downstream(self.model.graph, fed_values(self.model.graph))
+
+    @cached_property
+    def _exits(self) -> dict[ir.Value, list[ir.Value]]:
+        """For each output of a body, the outputs of its If or Loop that it becomes."""
+        exits: dict[ir.Value, list[ir.Value]] = {}
+        for node in nodes_in(self.model.graph):
+            for body in bodies_of(node):
+                # The body of a Loop returns its condition first.
+                for inner, outer in zip(body.outputs[::-1], node.outputs[::-1], strict=False):
+                    exits.setdefault(inner, []).append(outer)
+        return exits
 
     @cached_property
     def _types(self) -> dict[ir.Value | None, onnx.TypeProto.Tensor]:

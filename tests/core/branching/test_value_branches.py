@@ -217,3 +217,17 @@ def test_verify_says_why_it_cannot_check_a_joined_file():
     export(model, ROWS)
     with pytest.raises(onnxport.VerificationError, match="cannot be forced down each path"):
         verify("model.onnx", model, ROWS)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize(
+    ("one_side", "shared_end", "values"),
+    [
+        (torch.sigmoid, lambda y: (y + 1e-12).log(), [-20.0, 30, 1, -15]),
+        (torch.neg, torch.nn.functional.elu, [3e-9, 2e-9, 1e-9, 4e-9]),
+    ],
+)
+def test_an_exact_form_reaches_across_the_end_of_a_branch(one_side, shared_end, values, optimize):
+    model = Lambda(lambda x: shared_end(one_side(x) if x[0, 1] > 0 else x.softmax(-1)))
+    export(model, Input((Axis("batch", max=8), 4)), optimize=optimize)
+    assert_matches("model.onnx", model, torch.tensor([values]))
