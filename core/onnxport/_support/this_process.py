@@ -28,6 +28,12 @@ def reuse_large_blocks() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def release_free_memory() -> None:
+    """Hand the blocks that glibc has kept back to the system, before a child needs the room."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def output_sent_to(sink: IO[str] | None = None) -> Iterator[None]:
     """Send both standard streams to `sink`, or nowhere.

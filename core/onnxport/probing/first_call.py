@@ -27,7 +27,8 @@ def after_the_example(prober: Prober, probe: Probe) -> Prober | None:
     # text. The model has worked nothing out, and its first answer is the right one.
     if not _changed_by(prober, prober.first) <= _changed_by(prober, probe):
         return None
-    return _as_second_call(prober, probe)
+    used = _after_one_call(prober)
+    return used if used and _repeat(probe, used, prober) else None
 
 
 def require_no_size_kept(prober: Prober, comparison: Comparison, kept: list[str]) -> None:
@@ -36,14 +37,16 @@ def require_no_size_kept(prober: Prober, comparison: Comparison, kept: list[str]
     `kept` are the attributes that a call changes.
     """
     model = prober.model
+    if not (kept and model.sizes and (used := _after_one_call(prober))):
+        return
     ordinary = [probe for probe in prober.usual if _is_ordinary(prober, probe)]
-    for name in model.sizes if kept else ():
+    for name in model.sizes:
         along = [p for p in ordinary if p.sizes | {name: model.sizes[name]} == model.sizes]
         along.sort(key=lambda probe: probe.sizes[name])
         # A cache that only grows is made anew for a larger size, and kept for a smaller one.
         for probe in (along[-1], along[0]):
-            used = _as_second_call(prober, probe)
-            if used and not comparison.judge(probe.expected, used.first.expected).passed:
+            again = _repeat(probe, used, prober)
+            if again and not comparison.judge(probe.expected, again.expected).passed:
                 others = [other for other in model.sizes if other != name]
                 raise VerificationError(
                     f"The model keeps state between calls: at {name}={probe.sizes[name]} its "
@@ -67,13 +70,21 @@ def _changed_by(prober: Prober, probe: Probe) -> set[str]:
         prober.model.snapshot.restore()
 
 
-def _as_second_call(prober: Prober, probe: Probe) -> Prober | None:
+def _after_one_call(prober: Prober) -> Prober | None:
+    """Return a prober of the model as a call on the example leaves it, if that changes it."""
     model = prober.model
     try:
         prober.run(prober.first.feed)
         if not model.snapshot.changed():
             return None
-        used = Prober(replace(model, snapshot=Snapshot(model.program.model)), prober.store)
-        return used if used.add(probe.kind, probe.label, probe.sizes, probe.feed) else None
+        return Prober(replace(model, snapshot=Snapshot(model.program.model)), prober.store)
     finally:
         model.snapshot.restore()
+
+
+def _repeat(probe: Probe, used: Prober, fresh: Prober) -> Probe | None:
+    """Run the `used` model on a probe's inputs, and then make it the `fresh` one again."""
+    try:
+        return used.add(probe.kind, probe.label, probe.sizes, probe.feed)
+    finally:
+        fresh.model.snapshot.restore()

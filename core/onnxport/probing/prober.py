@@ -36,6 +36,7 @@ from onnxport.spec import Array, Feed, Sizes
 
 _GAINS = (1.0, 1.5, 0.6)
 """Successive probes scale their noise by these in turn, so that its spread is not a constant."""
+_MOST_BYTES_IN_MEMORY = 2**20
 _LARGEST_STRIDE = 128
 _MAX_TRIES_NEAR_A_SIZE = 16
 _OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "bad_alloc")
@@ -142,8 +143,13 @@ class Prober:
             else:
                 self._note_out_of_memory(sizes)
             return None
-        expected = self.store.keep(outputs) if sample else outputs
-        return Probe(kind, label, sizes, feed, expected, [out.shape for out in outputs], sample)
+        shapes = [output.shape for output in outputs]
+        return Probe(kind, label, sizes, feed, self.stored(outputs, sample), shapes, sample)
+
+    def stored(self, outputs: list[Array], sample: Sample | None) -> Sequence[Array]:
+        """Move outputs to disk if they are large, or of a sample, since there may be thousands."""
+        is_large = sum(output.nbytes for output in outputs) > _MOST_BYTES_IN_MEMORY
+        return self.store.keep(outputs) if sample or is_large else outputs
 
     def make_random(self, sizes: Sizes) -> Probe | None:
         changed = format_sizes(sizes, unlike=self.base)

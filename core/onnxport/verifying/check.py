@@ -12,6 +12,7 @@ import onnx
 from onnxport._support import context
 from onnxport._support.arrays import LazyList
 from onnxport._support.files.names import native_name
+from onnxport._support.this_process import release_free_memory
 from onnxport.comparing.compare import Comparison, Reruns, Verdict
 from onnxport.comparing.measures import Pair
 from onnxport.errors import VerificationError, brief
@@ -27,6 +28,7 @@ _NOISY_SHARE = 0.2
 """The share of the probes on which a model may be too noisy, as a norm is over only two values."""
 _GROSS_ERROR = 0.05
 """A relative error well past the most that rounding noise is allowed."""
+_LARGE_FILE_BYTES = 2**27
 _SLOW_PROBE_VALUES = 50_000
 _SAMPLES_PER_PROGRESS_LINE = 32
 
@@ -129,6 +131,8 @@ class FileCheck:
             yield
             return
         self._require_same_counts()
+        if self.path.stat().st_size > _LARGE_FILE_BYTES:
+            release_free_memory()
         with active(self.runtime, self.path):
             self._is_loaded = True
             try:
@@ -148,7 +152,7 @@ class FileCheck:
             outputs = self.runtime.infer(self.inputs_for(probe))
         except InferenceFailed as error:
             return Verdict.not_comparable(f"it fails: {error}")
-        return self.prober.store.keep(outputs) if probe.sample else outputs
+        return self.prober.stored(list(outputs), probe.sample)
 
     def _judge(self, probe: Probe, answer: Answer, reruns: Reruns | None = None) -> Verdict:
         if isinstance(answer, Verdict):
