@@ -38,7 +38,7 @@ from onnxport.exporting import jobs
 from onnxport.exporting.strategies import Constraints
 from onnxport.optimizing import process
 from onnxport.pipeline import stages
-from onnxport.pipeline.candidates import Attempt
+from onnxport.pipeline.attempts import Attempt
 from onnxport.pipeline.search import History
 
 TIME_LIMIT_SECONDS = 120

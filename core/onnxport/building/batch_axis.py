@@ -23,7 +23,7 @@ import torch
 
 from onnxport.building.inputs.plan import BATCH, Plan, given_sizes, name_of, size_of
 from onnxport.building.model.outputs import tensors_among
-from onnxport.building.trial_runs import FirstRun, TrialRunner
+from onnxport.building.trial_runs import FirstRun, ModelRunner
 from onnxport.spec import Axis, Feed
 
 Places = Mapping[int, int]
@@ -49,7 +49,7 @@ class Found:
     """The entries were seen not to affect each other."""
 
 
-def search(example: FirstRun, runner: TrialRunner) -> Found:
+def search(example: FirstRun, runner: ModelRunner) -> Found:
     """Find the batch axis of each input. `example` is a run at the sizes that were given."""
     plan, count = example.plan, len(tensors_among(example.leaves))
     # Some models mix the entries of a batch. Then the first axis is taken if it can grow at all.
@@ -77,7 +77,7 @@ def search(example: FirstRun, runner: TrialRunner) -> Found:
     return unusual or fallback
 
 
-def with_batches_recognized(plan: Plan, new_runner: Callable[[], TrialRunner]) -> Plan:
+def with_batches_recognized(plan: Plan, new_runner: Callable[[], ModelRunner]) -> Plan:
     """Return the plan with its `other_batches`, if no dynamic axis is anything but a batch.
 
     Their names do not tell: `n` may be a batch, and `batch_len` the length of a sequence. The model
@@ -92,7 +92,7 @@ def with_batches_recognized(plan: Plan, new_runner: Callable[[], TrialRunner]) -
     return plan
 
 
-def _is_batch(plan: Plan, name: str, runner: TrialRunner) -> bool:
+def _is_batch(plan: Plan, name: str, runner: ModelRunner) -> bool:
     """Return whether every output has a part for each entry, which no other entry affects."""
     sizes = given_sizes(plan)
     size = min(sizes[name], 2)

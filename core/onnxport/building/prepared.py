@@ -41,7 +41,7 @@ from onnxport.building.steps import (
     labels_for_scores,
     takes_one_image,
 )
-from onnxport.building.trial_runs import TrialRunner
+from onnxport.building.trial_runs import ModelRunner
 from onnxport.building.weights import tracking
 from onnxport.building.weights.checkpoint import UnloadedWeights
 from onnxport.building.weights.random_weights import rescale_random_weights
@@ -161,7 +161,7 @@ def prepare_model(
         require_observers_off(module)
 
         context.progress("Running the model")
-        runner = TrialRunner(module, model.constants, options.seed, loaded.unloaded)
+        runner = ModelRunner(module, model.constants, options.seed, loaded.unloaded)
         plan, sizes, leaves = find_working_call(plans, runner, choices, adapt)
         program = runner.program(plan)
         runner.require_unloaded_weights_unused()
@@ -170,7 +170,7 @@ def prepare_model(
             rescale_random_weights(module, lambda: program.leaves(*map(to_tensor, feed)))
             context.notice("The weights are random. This file shows only that the model exports.")
         plan = with_batches_recognized(
-            plan, partial(TrialRunner, module, model.constants, options.seed, ())
+            plan, partial(ModelRunner, module, model.constants, options.seed, ())
         )
         _notice_input_forms(plan)
         signature = _with_outputs(

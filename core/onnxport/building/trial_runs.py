@@ -179,7 +179,7 @@ class _OperatorCounter(OperatorMode):
         return func(*args, **kwargs)
 
 
-class TrialRunner:
+class ModelRunner:
     """Runs the model while its inputs are being settled, and leaves it as it was."""
 
     def __init__(

@@ -22,13 +22,13 @@ from onnxport.building.inputs.plan import (
 )
 from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.building.model.outputs import tensors_among
-from onnxport.building.trial_runs import FirstRun, InputsRejected, TrialRunner
+from onnxport.building.trial_runs import FirstRun, InputsRejected, ModelRunner
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.spec import Axis
 
 
 def find_working_call(
-    plans: Sequence[Plan], runner: TrialRunner, choices: InputChoices, adapt: Callable[[Plan], Plan]
+    plans: Sequence[Plan], runner: ModelRunner, choices: InputChoices, adapt: Callable[[Plan], Plan]
 ) -> FirstRun:
     """Run the first plan that the model accepts, with `choices` and then `adapt` applied."""
     search = _CallSearch(runner, choices, adapt)
@@ -49,7 +49,7 @@ class _CallSearch:
     """Settles the batch axis of one plan after another, by running the model."""
 
     def __init__(
-        self, runner: TrialRunner, choices: InputChoices, adapt: Callable[[Plan], Plan]
+        self, runner: ModelRunner, choices: InputChoices, adapt: Callable[[Plan], Plan]
     ) -> None:
         self.runner, self.choices, self.adapt = runner, choices, adapt
 
@@ -241,7 +241,7 @@ def _with_fixed_batch(plan: Plan) -> Plan:
     return plan.with_axis(BATCH, replace(axis, dynamic=False))
 
 
-def _notice_ambiguous_list(run: FirstRun, plans: Sequence[Plan], runner: TrialRunner) -> None:
+def _notice_ambiguous_list(run: FirstRun, plans: Sequence[Plan], runner: ModelRunner) -> None:
     """Give a notice if a list was taken for the arguments, and also works as one argument."""
     if not run.plan.arguments.is_flat:
         return

@@ -22,8 +22,9 @@ from onnxport.errors import ExportError, brief
 from onnxport.exporting import primitives
 from onnxport.exporting.protocol import (
     MODULE_LINE,
+    Exporter,
     ExportStrategy,
-    Failure,
+    FailedExport,
     HarmlessValues,
     Request,
     UnsupportedOperator,
@@ -38,7 +39,7 @@ _TRACER = capture.CaptureTracer()
 
 
 @dataclass(frozen=True)
-class DynamoExporter:
+class DynamoExporter(Exporter):
     name: str = "dynamo"
     title: str = "torch.export"
     oldest_opset: int = OLDEST_OPSET
@@ -58,7 +59,7 @@ class DynamoExporter:
             ExportStrategy(self, number, strict) for number in opsets for strict in (False, True)
         ]
 
-    def retries(self, failure: Failure, avoids_operators: bool) -> list[ExportStrategy]:
+    def retries(self, failure: FailedExport, avoids_operators: bool) -> list[ExportStrategy]:
         # It writes some operators even at opsets that lack them, which the checker then reports.
         is_too_old = failure.error is not None and "No Op registered" in failure.error.message
         return [replace(failure.strategy, opset=_NEWEST_OPSET)] if is_too_old else []

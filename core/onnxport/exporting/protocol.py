@@ -1,11 +1,12 @@
-"""What an exporter takes and gives. Only this package knows which exporters there are."""
+"""What an exporter takes and gives."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from onnxport._torch.guards import Guard
 from onnxport._torch.tracer import Tracer
@@ -52,7 +53,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedExport:
     """A strategy that gave no good file. Without an error, it gave a wrong one."""
 
     strategy: ExportStrategy
@@ -60,43 +61,37 @@ class Failure:
     used_rewrites: bool
 
 
-class Exporter(Protocol):
-    @property
-    def name(self) -> str:
-        """As `--exporter` takes it."""
+@dataclass(frozen=True)
+class Exporter(ABC):
+    name: str
+    """As `--exporter` takes it."""
+    title: str
+    """As messages name it."""
+    oldest_opset: int
+    """The oldest opset that it writes without a conversion."""
+    tracer: Tracer
+    """Runs a model as it does. Whether sizes are tensors there decides which rewrites apply."""
+    freezes_values: bool
+    """Whether it records one run, and so silently freezes every value that Python reads."""
+    runs_in_child: bool
+    """Whether it is run in a forked process where possible, because it can crash."""
 
-    @property
-    def title(self) -> str:
-        """As messages name it."""
-
-    @property
-    def oldest_opset(self) -> int:
-        """The oldest opset that it writes without a conversion."""
-
-    @property
-    def tracer(self) -> Tracer:
-        """Runs a model as this exporter does."""
-
-    @property
-    def freezes_values(self) -> bool:
-        """Whether it records one run, and so silently freezes every value that Python reads."""
-
-    @property
-    def runs_in_child(self) -> bool:
-        """Whether it is run in a forked process where possible, because it can crash."""
-
+    @abstractmethod
     def is_available(self) -> bool:
         """Return whether the installed torch has it."""
 
+    @abstractmethod
     def strategies(self, opset: int, is_required: bool) -> list[ExportStrategy]:
         """Return what to try first, in order. The user may have required this opset."""
 
-    def retries(self, failure: Failure, avoids_operators: bool) -> list[ExportStrategy]:
+    @abstractmethod
+    def retries(self, failure: FailedExport, avoids_operators: bool) -> list[ExportStrategy]:
         """Return what may succeed where one of its strategies failed.
 
         `avoids_operators` says that the user forbids some.
         """
 
+    @abstractmethod
     def export(self, request: Request, strategy: ExportStrategy, path: Path) -> list[Guard] | None:
         """Save the model at `path`, with external data beside it. Raises `ExportError`.
 

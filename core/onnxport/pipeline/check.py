@@ -21,7 +21,7 @@ from onnxport.building.steps import FileSteps
 from onnxport.building.upstream import Upstream
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.graph.packing import ModelFile
-from onnxport.pipeline.job import Job
+from onnxport.pipeline.run_setup import RunSetup
 from onnxport.probing.baseline import Baseline, probe_model, probe_shapes_only
 from onnxport.probing.input_values import with_exact_values, with_larger_inputs, with_stable_ranges
 from onnxport.probing.prober import Probe, Prober
@@ -73,7 +73,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     """What the check of a candidate found. A fault is an error, a probe or a target's finding."""
 
     candidate: Candidate
@@ -133,18 +133,18 @@ class Checker:
     upstream: Upstream | None
     probe_anew: Callable[[PreparedModel], Checker]
 
-    def check(self, candidate: Candidate) -> Outcome:
+    def check(self, candidate: Candidate) -> CheckResult:
         if error := forbidden_operator(candidate.graph, self.forbidden, candidate.sources):
-            return Outcome(candidate, Level.OPERATORS, error)
+            return CheckResult(candidate, Level.OPERATORS, error)
         outcome = self.compare(candidate)
         for level in (self._check_sizes, self._check_targets, self._check_answers):
             outcome = level(outcome) if outcome.passed else outcome
         return outcome
 
-    def compare(self, candidate: Candidate, only: Probe | None = None) -> Outcome:
+    def compare(self, candidate: Candidate, only: Probe | None = None) -> CheckResult:
         """Check the level of the probes alone, on all of them or `only` on one."""
         if (comparison := candidate.baseline.comparison) is None:
-            return Outcome(candidate)
+            return CheckResult(candidate)
         file, order = candidate.file, candidate.input_order
         check = FileCheck(file.path, candidate.graph, self.runtime, self.prober, comparison, order)
         try:
@@ -152,10 +152,10 @@ class Checker:
             if candidate.check_paths and not (only or wrong_on):
                 check.paths = candidate.check_paths(file, self.runtime)
         except VerificationError as error:
-            return Outcome(candidate, Level.PROBES, error, check)
-        return Outcome(candidate, Level.PROBES if wrong_on else None, None, check, wrong_on)
+            return CheckResult(candidate, Level.PROBES, error, check)
+        return CheckResult(candidate, Level.PROBES if wrong_on else None, None, check, wrong_on)
 
-    def describe(self, outcome: Outcome) -> Result:
+    def describe(self, outcome: CheckResult) -> Result:
         graph, baseline = outcome.candidate.graph, outcome.candidate.baseline
         return replace(
             describe_file(self.plugin, graph, self.prober, baseline, outcome.check),
@@ -169,7 +169,7 @@ class Checker:
         stable = with_stable_ranges(self.prober.model, self.samples)
         return self.probe_anew(stable) if stable else None
 
-    def _check_sizes(self, outcome: Outcome) -> Outcome:
+    def _check_sizes(self, outcome: CheckResult) -> CheckResult:
         if outcome.check and (sizes := outcome.candidate.sizes):
             try:
                 outcome.check.coverage = sizes.coverage(outcome.candidate.graph)
@@ -177,7 +177,7 @@ class Checker:
                 return replace(outcome, failed_level=Level.SIZES, error=error)
         return outcome
 
-    def _check_targets(self, outcome: Outcome) -> Outcome:
+    def _check_targets(self, outcome: CheckResult) -> CheckResult:
         candidate, file = outcome.candidate, outcome.candidate.file
         if not (self.targets and outcome.check and candidate.sizes):
             return outcome
@@ -194,7 +194,7 @@ class Checker:
             outcome, failed_level=Level.TARGETS if has_failed else None, findings=findings
         )
 
-    def _check_answers(self, outcome: Outcome) -> Outcome:
+    def _check_answers(self, outcome: CheckResult) -> CheckResult:
         candidate = outcome.candidate
         result, error = with_answers(
             self.describe(outcome),
@@ -209,9 +209,11 @@ class Checker:
         return replace(outcome, failed_level=level, error=error, answers=result.answers)
 
 
-def probe(job: Job, samples: Sequence[Sample], store: ArrayStore, model: PreparedModel) -> Checker:
+def probe(
+    setup: RunSetup, samples: Sequence[Sample], store: ArrayStore, model: PreparedModel
+) -> Checker:
     """Probe a model. If noise does not move its outputs, look for values that do."""
-    options = job.options
+    options = setup.options
 
     def probed(model: PreparedModel) -> Checker:
         with context.set_aside() as notes:
@@ -225,11 +227,11 @@ def probe(job: Job, samples: Sequence[Sample], store: ArrayStore, model: Prepare
             baseline,
             notes,
             samples,
-            job.host.adapter.name,
+            setup.host.adapter.name,
             OnnxRuntime.from_options(options),
-            job.targets,
+            setup.targets,
             options.forbid_op,
-            job.upstream,
+            setup.upstream,
             probed,
         )
 

@@ -23,9 +23,9 @@ from onnxport.graph import editing, interface, metadata, opening, store
 from onnxport.graph.packing import ModelFile
 from onnxport.options import Options, is_html
 from onnxport.pipeline import parts, preflight
-from onnxport.pipeline.check import Candidate, Checker, Outcome, probe
-from onnxport.pipeline.job import Conclusion, Job
+from onnxport.pipeline.check import Candidate, Checker, CheckResult, probe
 from onnxport.pipeline.refusal import error_of
+from onnxport.pipeline.run_setup import Conclusion, RunSetup
 from onnxport.pipeline.sampling import gather_samples
 from onnxport.probing.size_conditions import add_sizes_past_guards
 from onnxport.probing.trace_analysis.leak_error import leak_error, unforced_branch_error
@@ -37,13 +37,19 @@ from onnxport.verifying.check import require_valid
 from onnxport.verifying.pictures import draw_outputs
 
 
-def verify(path: Path, job: Job) -> Conclusion:
+def verify(path: Path, setup: RunSetup) -> Conclusion:
     """Verify a file, or the folder of a model of several parts."""
-    return parts.verify_each(path, job, _verify_file) if job.host.parts else _verify_file(path, job)
+    # A recipe may say `verify: false`, which is about its export.
+    setup = replace(setup, options=setup.options.model_copy(update={"verify": True}))
+    return (
+        parts.verify_each(path, setup, _verify_file)
+        if setup.host.parts
+        else _verify_file(path, setup)
+    )
 
 
-def _verify_file(path: Path, job: Job) -> Conclusion:
-    options, graph, arrays = job.options, opening.open_file(path), ArrayStore(job.folder)
+def _verify_file(path: Path, setup: RunSetup) -> Conclusion:
+    options, graph, arrays = setup.options, opening.open_file(path), ArrayStore(setup.folder)
     inputs, record = interface.inputs_of(graph), metadata.recorded(graph)
     if record and record.approximation and not options.tolerance:
         raise VerificationError(
@@ -52,18 +58,20 @@ def _verify_file(path: Path, job: Job) -> Conclusion:
         )
     ranges = record.axes if record else []
     with prepare_model(
-        job.host, options, lambda plan: _adapted(plan, inputs, ranges, options)
+        setup.host, options, lambda plan: _adapted(plan, inputs, ranges, options)
     ) as whole:
         model = whole if options.outputs else _without_absent_cache(whole, graph)
-        samples = gather_samples(model, options, arrays, job.upstream)
+        samples = gather_samples(model, options, arrays, setup.upstream)
         preflight.require_no_input_overwritten(options, writes_model=False)
         _require_order(graph, model.output_names)
         require_valid(path)
         # Only the search for a target's fault edits the graph, and needs a copy for that.
         copy = (
-            store.save(store.load(path), job.folder / "copy" / "file.onnx") if job.targets else path
+            store.save(store.load(path), setup.folder / "copy" / "file.onnx")
+            if setup.targets
+            else path
         )
-        file, checker = ModelFile(path, copy), probe(job, samples.all, arrays, model)
+        file, checker = ModelFile(path, copy), probe(setup, samples.all, arrays, model)
         with context.set_aside() as notes:
             outcome = checker.check(_candidate(file, graph, checker))
         if outcome.is_model_too_noisy and (stable := checker.with_stable_inputs()):
@@ -109,7 +117,7 @@ def _candidate(file: ModelFile, graph: onnx.ModelProto, checker: Checker) -> Can
     return Candidate(file, graph, baseline, as_it_is, steps, order, check_paths=paths)
 
 
-def _error(outcome: Outcome, checker: Checker) -> OnnxportError:
+def _error(outcome: CheckResult, checker: Checker) -> OnnxportError:
     error = error_of(outcome, checker, stage=None)
     error.suggestions = [
         spelled

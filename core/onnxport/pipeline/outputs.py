@@ -13,7 +13,7 @@ from onnxport.graph.publishing import publish
 from onnxport.host.host import Host
 from onnxport.options import Options
 from onnxport.pipeline import preflight
-from onnxport.pipeline.job import Conclusion
+from onnxport.pipeline.run_setup import Conclusion
 from onnxport.result import Result
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad, active

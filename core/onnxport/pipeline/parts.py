@@ -19,8 +19,8 @@ from onnxport.errors import InputError, OnnxportError
 from onnxport.graph.store import data_files
 from onnxport.host.host import Host
 from onnxport.options import Options, flag_of
-from onnxport.pipeline.job import Conclusion, Job
 from onnxport.pipeline.outputs import write_outputs
+from onnxport.pipeline.run_setup import Conclusion, RunSetup
 from onnxport.result import Result
 
 _FOR_ONE_FILE = ("input_names", "output_names", "outputs", "triton", "pixels", "input_format")
@@ -32,34 +32,36 @@ def _folder_for(options: Options) -> Path:
     return path.with_suffix("") if path.suffix.lower() == ".onnx" else path
 
 
-def export_each(job: Job, export: Callable[[Job], Conclusion]) -> Conclusion:
+def export_each(setup: RunSetup, export: Callable[[RunSetup], Conclusion]) -> Conclusion:
     """Export each part, and write them all if they are all good."""
-    options, folder = job.options, _folder_for(job.options)
+    options, folder = setup.options, _folder_for(setup.options)
 
-    def export_part(part: Job) -> Conclusion:
+    def export_part(part: RunSetup) -> Conclusion:
         if options.precision != "fp32":
             context.caveat("The gate judged this part alone, on what the float32 parts give it.")
         # A file over 2 GB names its data file after itself, so it must know its name early.
         named = options.model_copy(update={"output": folder / f"{part.host.part}.onnx"})
         return export(replace(part, options=named))
 
-    concluded = _conclude_each(job, export_part)
+    concluded = _conclude_each(setup, export_part)
     *_, last = concluded.values()
     if not last.error:
         _require_each_axis_found(options, concluded)
-        concluded = concluded if job.trial else _write_set(concluded, job.host, options)
-    elif last.run and not job.trial:
+        concluded = concluded if setup.trial else _write_set(concluded, setup.host, options)
+    elif last.run and not setup.trial:
         whole = context.current() or last.run
         with context.recording(replace(last.run, notices=whole.notices, on_write=whole.on_write)):
-            write_outputs(last, options.output_path(), job.host, options)  # For --keep-failed.
+            write_outputs(last, options.output_path(), setup.host, options)  # For --keep-failed.
     return _as_one(concluded, folder)
 
 
-def verify_each(folder: Path, job: Job, verify: Callable[[Path, Job], Conclusion]) -> Conclusion:
-    files = _files_of(folder, job.host.parts)
-    concluded = _conclude_each(job, lambda part: verify(files[str(part.host.part)], part))
+def verify_each(
+    folder: Path, setup: RunSetup, verify: Callable[[Path, RunSetup], Conclusion]
+) -> Conclusion:
+    files = _files_of(folder, setup.host.parts)
+    concluded = _conclude_each(setup, lambda part: verify(files[str(part.host.part)], part))
     if not any(conclusion.error for conclusion in concluded.values()):
-        _require_each_axis_found(job.options, concluded)
+        _require_each_axis_found(setup.options, concluded)
     return _as_one(concluded, folder)
 
 
@@ -106,18 +108,20 @@ def _files_of(folder: Path, names: Sequence[str]) -> dict[str, Path]:
     return files
 
 
-def _conclude_each(job: Job, conclude: Callable[[Job], Conclusion]) -> dict[str, Conclusion]:
+def _conclude_each(
+    setup: RunSetup, conclude: Callable[[RunSetup], Conclusion]
+) -> dict[str, Conclusion]:
     """Take the parts in order, up to the first that fails."""
     concluded: dict[str, Conclusion] = {}
     upstream = None
-    for name in job.host.parts:
-        (folder := job.folder / f"part-{name}").mkdir()
-        part = replace(job, host=job.host.for_part(name), folder=folder, upstream=upstream)
+    for name in setup.host.parts:
+        (folder := setup.folder / f"part-{name}").mkdir()
+        part = replace(setup, host=setup.host.for_part(name), folder=folder, upstream=upstream)
         with context.for_part(name) as run:
             try:
                 conclusion = conclude(part)
             except OnnxportError as error:
-                conclusion = Conclusion.failed(job.host.adapter.name, error)
+                conclusion = Conclusion.failed(setup.host.adapter.name, error)
         concluded[name], upstream = replace(conclusion, run=run), conclusion.for_next_part
         if conclusion.error:
             conclusion.error.message = f"In the part {name}: {conclusion.error.message}"

@@ -14,10 +14,11 @@ from onnxport.exporting.strategies import (
     why_opset_is_out_of_reach,
 )
 from onnxport.graph.interface import FrozenAxis
-from onnxport.pipeline.candidates import Attempt
-from onnxport.pipeline.check import Checker, Level, Outcome
+from onnxport.pipeline.attempts import Attempt
+from onnxport.pipeline.check import Checker, CheckResult, Level
 from onnxport.pipeline.search import History
 from onnxport.probing.prober import Prober
+from onnxport.probing.size_conditions import UncheckedGuard
 from onnxport.probing.trace_analysis.leak_error import leak_error
 from onnxport.runtimes.protocol import CannotLoad
 from onnxport.targeting.check import possible_cures, target_error
@@ -40,7 +41,7 @@ def refusal(history: History) -> tuple[OnnxportError, Attempt | None]:
     return error, best
 
 
-def error_of(outcome: Outcome, checker: Checker, stage: Stage | None) -> OnnxportError:
+def error_of(outcome: CheckResult, checker: Checker, stage: Stage | None) -> OnnxportError:
     """Explain why a file failed its check. `stage` is where that came in, if it is known."""
     if outcome.check and outcome.wrong_on:
         unoptimized = replace(checker.runtime, optimizes=False)
@@ -88,6 +89,8 @@ def _progress_made(attempt: Attempt) -> tuple[bool, bool, bool, bool, int]:
 
 def _cause(history: History, best: Attempt | None) -> OnnxportError:
     checker, outcome = history.checker, best.outcome if best else None
+    if history.attempts and isinstance(history.last.error, UncheckedGuard):
+        return history.last.error
     if best and outcome and best.failed_level in (Level.TARGETS, Level.ANSWERS):
         return error_of(outcome, checker, best.at_fault)
     if best and outcome and outcome.wrong_on:
@@ -108,7 +111,7 @@ def _cause(history: History, best: Attempt | None) -> OnnxportError:
     return error
 
 
-def _obstacle(history: History, best: Outcome | None) -> OnnxportError:
+def _obstacle(history: History, best: CheckResult | None) -> OnnxportError:
     """Say what kept every attempt from giving a file that runs."""
     analysis, failures = history.checker.baseline.analysis, _failures(history)
     # A file that does not load says less than a frozen value, which may be why it does not.

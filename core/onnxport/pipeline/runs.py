@@ -22,9 +22,9 @@ from onnxport.optimizing.process import shared_process
 from onnxport.options import Options
 from onnxport.pipeline import preflight
 from onnxport.pipeline.advice import add_tested_advice
-from onnxport.pipeline.job import MAX_RETRIES, Conclusion, Job
 from onnxport.pipeline.recipe import Recipe
 from onnxport.pipeline.recipe import save as save_recipe
+from onnxport.pipeline.run_setup import MAX_RETRIES, Conclusion, RunSetup
 from onnxport.report.saving import failure_of, save_report
 from onnxport.result import Result
 from onnxport.runtimes.child import RUNTIME_PROCESS
@@ -128,8 +128,8 @@ def _run_stages(
             for target in targets:
                 context.progress(f"Starting the target {target.name}")
                 context.progress(f"Started {target.description}")
-            job = Job(host, options, targets, Path(folder), retries, trial)
-            return existing_file.verify(existing, job) if existing else stages.export(job)
+            setup = RunSetup(host, options, targets, Path(folder), retries, trial)
+            return existing_file.verify(existing, setup) if existing else stages.export(setup)
     except MemoryError as error:
         raise ExportError(
             "Memory ran out.", "Give a smaller typical size, or free some."

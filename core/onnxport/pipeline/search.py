@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, replace
 from onnxport._support import context
 from onnxport.branching.paths import CannotBranch
 from onnxport.errors import Suggestion
-from onnxport.exporting.protocol import ExportStrategy, Failure
+from onnxport.exporting.protocol import ExportStrategy, FailedExport
 from onnxport.exporting.strategies import Constraints
 from onnxport.graph import editing
 from onnxport.graph.exact_forms import EXACT_RULES, EXACT_STATISTICS
 from onnxport.graph.portable.catalogue import PORTABLE_RULES
 from onnxport.graph.rules import rewritten
-from onnxport.pipeline.candidates import Attempt, Strategy
+from onnxport.pipeline.attempts import Attempt, Strategy
 from onnxport.pipeline.check import Checker, Level
+from onnxport.probing.size_conditions import UncheckedGuard
 from onnxport.probing.trace_analysis.analysis import TraceAnalysis
 from onnxport.runtimes.protocol import CannotLoad
 from onnxport.size_analysis.rounding import Repair
@@ -59,7 +60,7 @@ class History:
     def of_export(self, export: ExportStrategy) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.strategy.export == export]
 
-    def telling(self, export: ExportStrategy) -> Attempt:
+    def representative(self, export: ExportStrategy) -> Attempt:
         """Return the attempt that says most about an export.
 
         That is the one which got past the probes last. Otherwise it is the plainest, since repairs
@@ -72,14 +73,14 @@ class History:
 
     @property
     def exports(self) -> list[Attempt]:
-        """The telling attempt of each export, in order."""
+        """The representative attempt of each export, in order."""
         exports = dict.fromkeys(attempt.strategy.export for attempt in self.attempts)
-        return list(map(self.telling, exports))
+        return list(map(self.representative, exports))
 
     @property
     def has_right_graph(self) -> bool:
         """Whether the last export gave a graph that is right in ONNX Runtime."""
-        return _is_right_graph(self.telling(self.last.strategy.export))
+        return _is_right_graph(self.representative(self.last.strategy.export))
 
     @property
     def is_model_too_noisy(self) -> bool:
@@ -167,11 +168,21 @@ def with_portable_rule(history: History) -> Strategy | None:
     return None
 
 
-def without_rules(history: History) -> Strategy | None:
-    """Go back to the exporter's own nodes, if the rules gave some that the runtime lacks."""
-    last = history.last
-    is_caused = isinstance(last.error, CannotLoad) and last.applied_rules
-    return replace(last.strategy, rules=()) if is_caused and not _has_tried_sums(history) else None
+def without_one_rule(history: History) -> Strategy | None:
+    """Leave out each exact rule in turn, in case it gave a node that the runtime lacks."""
+    export = history.last.strategy.export
+    first = history.representative(export)
+    if not (isinstance(first.error, CannotLoad) and isinstance(history.last.error, CannotLoad)):
+        return None
+    tried = [attempt.strategy.rules for attempt in history.of_export(export)]
+    for rule in first.applied_rules:
+        if (rules := tuple(r for r in first.strategy.rules if r is not rule)) not in tried:
+            caveat = (
+                f"The file does not load once onnxport has {rule.description}. So it has the "
+                "exporter's own nodes there, which may be less exact on rare values."
+            )
+            return replace(first.strategy, rules=rules, caveats=(caveat,))
+    return None
 
 
 def next_size_repair(history: History) -> Strategy | None:
@@ -180,7 +191,7 @@ def next_size_repair(history: History) -> Strategy | None:
         return None
     tried = [attempt.strategy.repair for attempt in history.of_export(strategy.export)]
     left = [repair for repair in strategy.graph.repairs if all(repair is not t for t in tried)]
-    return replace(strategy, repair=left[0], rules=EXACT_RULES) if left else None
+    return replace(strategy, repair=left[0], rules=EXACT_RULES, caveats=()) if left else None
 
 
 def with_float64_sums(history: History) -> Strategy | None:
@@ -201,8 +212,8 @@ def next_export(history: History) -> Strategy | None:
     on_a_branch = next(filter(_size_that_may_branch, failures), None)
     for failure in failures:
         export = failure.strategy.export
-        if failure.at_fault is not Stage.EXPORT:
-            # A plugin is at fault, and would be with any other strategy.
+        if failure.at_fault is not Stage.EXPORT or isinstance(failure.error, UncheckedGuard):
+            # A plugin or the model is at fault, and would be with any other strategy.
             return None
         if isinstance(failure.error, CannotBranch):
             # That holds whichever exporter makes the graphs.
@@ -211,7 +222,7 @@ def next_export(history: History) -> Strategy | None:
             # The graph is right. Only another exporter may write it with other operators.
             wanted = [other for other in wanted if other.exporter != export.exporter]
         else:
-            failed = Failure(export, failure.error, bool(failure.rewrites))
+            failed = FailedExport(export, failure.error, bool(failure.rewrites))
             retries = export.exporter.retries(failed, constraints.avoids_operators)
             wanted[:0] = [retry for retry in retries if retry not in wanted]
             if failure is on_a_branch:
@@ -228,12 +239,15 @@ REMEDIES: tuple[Callable[[History], Strategy | None], ...] = (
     without_faulty_pass,
     without_float64,
     with_portable_rule,
-    without_rules,
+    without_one_rule,
     next_size_repair,
     with_float64_sums,
     next_export,
 )
-"""What may follow a failed attempt, cheapest first. The first that offers a strategy is taken."""
+"""What may follow a failed attempt, cheapest first. The first that offers a strategy is taken.
+
+Each must recognize its own earlier attempts in the history, and offer no strategy twice.
+"""
 
 
 def _first_exports(constraints: Constraints, analysis: TraceAnalysis) -> list[ExportStrategy]:
@@ -275,7 +289,7 @@ def _is_worth_trying(export: ExportStrategy, history: History) -> bool:
 
 def _failing_on_a_target(history: History) -> Attempt | None:
     """Return the last export's latest right graph, if it has one that a target fails on."""
-    attempt = history.telling(history.last.strategy.export)
+    attempt = history.representative(history.last.strategy.export)
     return attempt if attempt.failed_level is Level.TARGETS and attempt.optimized else None
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
+from onnxport._support.this_process import release_free_memory
 from onnxport.building.prepared import prepare_model
 from onnxport.building.weights.tracking import origin_of_weights
 from onnxport.errors import Mismatch, OnnxportError
@@ -19,11 +20,11 @@ from onnxport.graph import store
 from onnxport.optimizing import passes
 from onnxport.options import Options, is_html
 from onnxport.pipeline import parts, preflight
-from onnxport.pipeline.candidates import Attempt, FileMaker, Strategy
-from onnxport.pipeline.check import Checker, Outcome, probe
-from onnxport.pipeline.job import Conclusion, Job
+from onnxport.pipeline.attempts import Attempt, FileMaker, Strategy
+from onnxport.pipeline.check import Checker, CheckResult, probe
 from onnxport.pipeline.outputs import write_outputs
 from onnxport.pipeline.refusal import refusal, tracing_strategy
+from onnxport.pipeline.run_setup import Conclusion, RunSetup
 from onnxport.pipeline.sampling import Samples, gather_samples
 from onnxport.pipeline.search import History, search
 from onnxport.runtimes.protocol import CannotLoad
@@ -31,40 +32,40 @@ from onnxport.targeting.settings import fitted_to
 from onnxport.verifying.pictures import draw_outputs
 
 
-def export(job: Job) -> Conclusion:
+def export(setup: RunSetup) -> Conclusion:
     """Export a model and write it, as one file or as a set of parts."""
-    if job.host.parts:
-        return parts.export_each(job, export_model)
-    conclusion = export_model(job)
-    if job.trial:
+    if setup.host.parts:
+        return parts.export_each(setup, export_model)
+    conclusion = export_model(setup)
+    if setup.trial:
         return conclusion
     try:
-        return write_outputs(conclusion, job.options.output_path(), job.host, job.options)
+        return write_outputs(conclusion, setup.options.output_path(), setup.host, setup.options)
     except OnnxportError as error:
         return replace(conclusion, error=error)
 
 
-def export_model(job: Job) -> Conclusion:
+def export_model(setup: RunSetup) -> Conclusion:
     """Build, export and verify the model, without writing the file."""
-    job = replace(job, options=fitted_to(job.targets, job.options))
-    options, arrays = job.options, ArrayStore(job.folder)
-    newest_opset = min((target.info.newest_opset for target in job.targets), default=None)
+    setup = replace(setup, options=fitted_to(setup.targets, setup.options))
+    options, arrays = setup.options, ArrayStore(setup.folder)
+    newest_opset = min((target.info.newest_opset for target in setup.targets), default=None)
     constraints = Constraints.from_options(options, newest_opset)
     likeliest = constraints.untried(constraints.strategies())[0]
     # The error for an operator that is forbidden, or that a target lacks, names its line.
-    with_sources = bool(options.forbid_op or job.targets)
+    with_sources = bool(options.forbid_op or setup.targets)
 
-    with prepare_model(job.host, options) as model:  # build_model, make_dummy_inputs
-        samples = gather_samples(model, options, arrays, job.upstream)
+    with prepare_model(setup.host, options) as model:  # build_model, make_dummy_inputs
+        samples = gather_samples(model, options, arrays, setup.upstream)
         preflight.require_no_input_overwritten(options, writes_model=True)
-        with ExportJobs(model, likeliest, job.folder, with_sources) as jobs:
-            history = History(probe(job, samples.all, arrays, model), constraints, job.trial)
+        with ExportJobs(model, likeliest, setup.folder, with_sources) as jobs:
+            history = History(probe(setup, samples.all, arrays, model), constraints, setup.trial)
             maker = FileMaker(
                 jobs, _skipped_passes(options), options.output_path(), options.opset, options.accept
             )
             # For each strategy: patch_for_export, export, optimize, post_process, verify,
             # check targets, check answers.
-            search(history, maker.attempt, job.retries)
+            search(history, maker.attempt, setup.retries)
             context.adopt(history.checker.notes)
             if (good := history.good) is None:
                 return _refused(history, maker, options)
@@ -72,7 +73,9 @@ def export_model(job: Job) -> Conclusion:
         conclusion = _concluded(good, None, constraints, options)
         try:
             if options.precision != "fp32":
-                conclusion = _approximated(conclusion, good.outcome, history.checker, samples, job)
+                conclusion = _approximated(
+                    conclusion, good.outcome, history.checker, samples, setup
+                )
         except OnnxportError as error:
             return replace(conclusion, file=None, error=error)
         passed_on = samples.for_next_part(good.outcome.candidate.file.path, history.checker.prober)
@@ -141,13 +144,14 @@ def _beyond_a_plain_export(attempt: Attempt, constraints: Constraints) -> list[s
 
 
 def _approximated(
-    exact: Conclusion, outcome: Outcome, checker: Checker, samples: Samples, job: Job
+    exact: Conclusion, outcome: CheckResult, checker: Checker, samples: Samples, setup: RunSetup
 ) -> Conclusion:
-    # These import ONNX Runtime's quantizers, which a run at float32 should not pay for.
+    # A run at float32 should not pay for these imports.
     from onnxport.precision.missed import missed_gate
     from onnxport.precision.search import approximate
 
     assert exact.file and exact.result.verification and outcome.check
+    release_free_memory()
     found = approximate(
         exact.file,
         checker.prober,
@@ -155,8 +159,8 @@ def _approximated(
         outcome.check.paths,
         samples.given,
         samples.held_out,
-        job.options,
-        dict(zip(job.targets, exact.result.targets, strict=True)),
+        setup.options,
+        dict(zip(setup.targets, exact.result.targets, strict=True)),
     )
     result = replace(
         exact.result,

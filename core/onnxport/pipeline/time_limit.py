@@ -14,8 +14,8 @@ from onnxport._support.context import RunContext, Setback
 from onnxport.errors import ExportError, OnnxportError
 from onnxport.host.host import Host
 from onnxport.pipeline import preflight, runs
-from onnxport.pipeline.job import Conclusion
 from onnxport.pipeline.recipe import Recipe
+from onnxport.pipeline.run_setup import Conclusion
 from onnxport.result import Result
 
 _WRITING_SECONDS = 3600

@@ -41,6 +41,10 @@ _MAX_BRANCHES_ENTERED = 4
 _MAX_COMBINATIONS = 32
 
 
+class UncheckedGuard(VerificationError):
+    """The model is known to act differently at a size that is too large to try."""
+
+
 def add_sizes_around_conditions(prober: Prober, analyser: Analyser) -> None:
     ConditionSearch(prober, analyser.record_other_size).run(analyser.recording, prober.base)
 
@@ -217,7 +221,7 @@ def add_sizes_past_guards(prober: Prober, guards: Sequence[Guard] | None) -> Non
                     if prober.require(after) is None and len(names) == 1:
                         prober.nearest(name, after[name])
                 except TooLarge:
-                    raise VerificationError(
+                    raise UncheckedGuard(
                         f"torch.export captured the model only up to {name}={before[name]}, and a "
                         "larger size is too large to try.",
                         suggestions=[_limit_to(prober.axes[name], before[name])],

@@ -64,3 +64,10 @@ def test_an_error_after_the_verification_keeps_its_findings():
         export(Net(), precision="int8")
     result = caught.value.result
     assert result.verification.probes and result.inputs and not result.verified
+
+
+def test_verify_compares_a_file_whose_recipe_exports_without_verifying(cli, net):
+    assert cli(f"{NET_LINE} --no-verify --save-recipe quick.yaml")[0] == 0
+    assert cli("verify model.onnx --recipe quick.yaml")[0] == 0
+    torch.save(Net().state_dict(), "best.pt")
+    assert cli("verify model.onnx --recipe quick.yaml")[0] == 1

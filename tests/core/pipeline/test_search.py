@@ -18,10 +18,12 @@ from onnxport.exporting.dynamo import DynamoExporter
 from onnxport.exporting.protocol import UnsupportedOperator
 from onnxport.exporting.strategies import Constraints
 from onnxport.graph.rules import Rule, each_node
-from onnxport.pipeline import candidates, runs
-from onnxport.pipeline.candidates import Attempt
-from onnxport.pipeline.check import Level, Outcome
+from onnxport.pipeline import attempts, runs
+from onnxport.pipeline.attempts import Attempt
+from onnxport.pipeline.check import CheckResult, Level
 from onnxport.pipeline.search import History, search
+from onnxport.probing import budget
+from onnxport.probing.size_conditions import UncheckedGuard
 from onnxport.probing.trace_analysis.analysis import TraceAnalysis
 from onnxport.verifying.mismatch import Stage
 
@@ -48,7 +50,7 @@ def no_file(strategy, error=None, **facts):
 
 
 def failing_at(level, strategy, **facts):
-    return Attempt(strategy, Outcome(None, level, VerificationError("No.")), **facts)
+    return Attempt(strategy, CheckResult(None, level, VerificationError("No.")), **facts)
 
 
 def test_the_cheapest_strategy_comes_first_and_dropping_the_rewrites_last():
@@ -63,7 +65,7 @@ def test_the_cheapest_strategy_comes_first_and_dropping_the_rewrites_last():
 def test_the_first_good_file_ends_the_search():
     def attempt(strategy):
         is_dynamo = strategy.export.exporter.name == "dynamo"
-        return Attempt(strategy, Outcome(None)) if is_dynamo else no_file(strategy)
+        return Attempt(strategy, CheckResult(None)) if is_dynamo else no_file(strategy)
 
     history = history_of(attempt)
     assert len(history.attempts) == 2
@@ -90,7 +92,7 @@ def test_another_opset_than_the_required_one_is_tried_last_and_is_never_good():
 
     assert [name[-2:] for name in order(needs_14, opset=11)] == ["11", "11", "11", "14", "18", "18"]
     history = history_of(
-        lambda s: Attempt(s, Outcome(None)) if s.export.opset == 14 else needs_14(s), opset=11
+        lambda s: Attempt(s, CheckResult(None)) if s.export.opset == 14 else needs_14(s), opset=11
     )
     assert history.last.passed and history.good is None
 
@@ -153,7 +155,7 @@ def test_the_error_says_that_the_budget_ran_out(monkeypatch):
 
 @pytest.mark.parametrize("error", [VerificationError("Too large."), KeyError("an odd graph")])
 def test_any_failure_of_an_attempt_leaves_the_others_and_takes_its_notes_along(monkeypatch, error):
-    analyse_sizes, calls = candidates.analyse_sizes, itertools.count()
+    analyse_sizes, calls = attempts.analyse_sizes, itertools.count()
 
     def failing_once(*args):
         if next(calls) == 0:
@@ -162,27 +164,33 @@ def test_any_failure_of_an_attempt_leaves_the_others_and_takes_its_notes_along(m
         context.caveat("About the second graph.")
         return analyse_sizes(*args)
 
-    monkeypatch.setattr(candidates, "analyse_sizes", failing_once)
+    monkeypatch.setattr(attempts, "analyse_sizes", failing_once)
     result = export(Lambda(torch.tanh), VECTORS)
     assert result.exporter == "dynamo"
     assert [text for text in notices(result) if "graph" in text] == ["About the second graph."]
     assert record("model.onnx")["verification"]["caveats"] == ["About the second graph."]
 
 
-def test_a_rule_whose_result_does_not_load_is_left_out(monkeypatch):
+def test_only_the_rule_whose_result_does_not_load_is_left_out_and_the_record_says_so(monkeypatch):
     def in_integers(builder, node):
         return builder.input(0).to("int64").op("Erf").to("float32")
 
-    rule = Rule("broke it", {"Tanh"}, each_node(in_integers))
-    monkeypatch.setattr(candidates, "EXACT_RULES", (rule,))
-    model = Lambda(torch.tanh)
-    result = export(model, VECTORS)
-    assert (result.exporter, result.repairs, operators("model.onnx")) == (
-        "torchscript",
-        [],
-        ["Tanh"],
-    )
-    assert_matches("model.onnx", model, torch.randn(3, 4))
+    rule = Rule("broken it", {"Tanh"}, each_node(in_integers))
+    monkeypatch.setattr(attempts, "EXACT_RULES", (*attempts.EXACT_RULES, rule))
+    model = Lambda(lambda x: (x.sigmoid() + 1e-12).log() + x.tanh())
+    assert export(model, VECTORS).exporter == "torchscript"
+    assert {"Tanh", "Sigmoid"} & set(operators("model.onnx")) == {"Tanh"}
+    assert any(rule.description in text for text in record("model.onnx")["verification"]["caveats"])
+    assert_matches("model.onnx", model, torch.tensor([[-20.0, 30, 1, -15]]))
+
+
+def test_a_guard_that_is_too_large_to_try_ends_the_search_with_its_advice(monkeypatch):
+    monkeypatch.setattr(strategies, "EXPORTERS", strategies.EXPORTERS[1:])
+    monkeypatch.setattr(budget, "BUDGET", 1e6)
+    model, steps = Lambda(lambda x: x * 2 if (x.shape[0] >> 4) > 625 else x * 3), []
+    with pytest.raises(UncheckedGuard, match=r"--dynamic batch,1\.\.\d+"):
+        export(model, VECTORS, progress=steps.append)
+    assert sum(step.startswith("Exporting") for step in steps) == 1
 
 
 def test_a_new_exporter_is_one_line_in_the_table(monkeypatch):

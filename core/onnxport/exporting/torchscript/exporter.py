@@ -18,7 +18,13 @@ from onnxport._torch.lookup import optional, required
 from onnxport._torch.tracer import is_scripted
 from onnxport.building.model.program import as_array, to_tensor
 from onnxport.errors import ExportError, brief
-from onnxport.exporting.protocol import ExportStrategy, Failure, Request, UnsupportedOperator
+from onnxport.exporting.protocol import (
+    Exporter,
+    ExportStrategy,
+    FailedExport,
+    Request,
+    UnsupportedOperator,
+)
 from onnxport.exporting.torchscript.symbolics import SYMBOLICS
 from onnxport.exporting.torchscript.tracer import TorchScriptTracer
 from onnxport.graph import store
@@ -29,7 +35,7 @@ _TRACER = TorchScriptTracer()
 
 
 @dataclass(frozen=True)
-class TorchScriptExporter:
+class TorchScriptExporter(Exporter):
     name: str = "torchscript"
     title: str = "TorchScript"
     oldest_opset: int = 7
@@ -48,7 +54,7 @@ class TorchScriptExporter:
     def strategies(self, opset: int, is_required: bool) -> list[ExportStrategy]:
         return [ExportStrategy(self, opset)]
 
-    def retries(self, failure: Failure, avoids_operators: bool) -> list[ExportStrategy]:
+    def retries(self, failure: FailedExport, avoids_operators: bool) -> list[ExportStrategy]:
         failed, error = failure.strategy, failure.error
         if isinstance(error, UnsupportedOperator) and error.first_opset:
             opset = error.first_opset

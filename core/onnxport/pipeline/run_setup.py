@@ -24,7 +24,7 @@ every exporter, every repair and every rewrite for a target takes about 40."""
 
 
 @dataclass(frozen=True)
-class Job:
+class RunSetup:
     host: Host
     options: Options
     targets: Sequence[TargetProcess]
@@ -40,7 +40,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Conclusion:
-    """How a job ended. An error is returned here, not raised, if the report has more to say."""
+    """How the stages ended. An error is returned, not raised, if the report has more to say."""
 
     result: Result
     file: ModelFile | None = None

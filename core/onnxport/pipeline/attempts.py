@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from onnxport.graph.exact_forms import EXACT_RULES
 from onnxport.graph.packing import ModelFile
 from onnxport.graph.rules import Rule, rewritten
 from onnxport.optimizing import passes
-from onnxport.pipeline.check import Candidate, Checker, Level, Outcome, PathCheck
+from onnxport.pipeline.check import Candidate, Checker, CheckResult, Level, PathCheck
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.size_conditions import add_sizes_past_guards
 from onnxport.size_analysis.rounding import Repair
@@ -29,7 +30,7 @@ from onnxport.verifying.mismatch import Stage, patch_is_wrong
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class AnalysedGraph:
     """What an exporter made. Several attempts may start from it."""
 
     repairs: Sequence[Repair]
@@ -53,7 +54,7 @@ class Strategy:
     export: ExportStrategy
     wrong_at: Sizes | None = None
     """Where a file without branches was wrong, so that a path may start there."""
-    graph: Graph | None = None
+    graph: AnalysedGraph | None = None
     """An earlier attempt's, which spares the export."""
     repair: Repair | None = None
     """The form of that graph to start from, if not its likeliest."""
@@ -69,7 +70,7 @@ class Strategy:
 class Attempt:
     strategy: Strategy
     """With the graph and the repair filled in, if it got that far."""
-    outcome: Outcome | None = None
+    outcome: CheckResult | None = None
     export_error: OnnxportError | None = None
     """Why there is no file to check."""
     rewrites: Sequence[str] = ()
@@ -122,22 +123,16 @@ class FileMaker:
                 attempt = self._finish(strategy)
             except (ExportError, VerificationError) as error:
                 attempt = Attempt(strategy, export_error=error, rewrites=rewrites)
-            except (OnnxportError, OSError, MemoryError):
-                raise
-            except Exception as error:  # An exporter's graph may be one that no library can read.
-                unusable = ExportError(f"Its graph cannot be processed: {brief(error)}")
-                unusable.__cause__ = error
-                attempt = Attempt(strategy, export_error=unusable, rewrites=rewrites)
         return replace(attempt, notes=notes)
 
-    def _export(self, strategy: Strategy, rewrites: list[str]) -> Graph:
+    def _export(self, strategy: Strategy, rewrites: list[str]) -> AnalysedGraph:
         """Export the model and analyse the graph's sizes. This adds to `rewrites` as it goes."""
         context.progress(f"Exporting with {strategy.export}")
         export = self._export_each_path if strategy.export.branches else self._export_whole
-        with context.set_aside() as notes:
+        with context.set_aside() as notes, _odd_graphs_failing():
             return replace(export(strategy, rewrites), notes=notes)
 
-    def _export_whole(self, strategy: Strategy, rewrites: list[str]) -> Graph:
+    def _export_whole(self, strategy: Strategy, rewrites: list[str]) -> AnalysedGraph:
         checker, how = strategy.checker, strategy.export
         prober, baseline, analysis = checker.prober, checker.baseline, checker.baseline.analysis
         exported = self.jobs.export(how, baseline.example, analysis.harmless_values)
@@ -149,17 +144,17 @@ class FileMaker:
         _declare_interface(proto, baseline)
         model = editing.from_proto(proto, folder)
         if baseline.comparison is None:
-            return Graph([Repair(model)], None, baseline, folder, sources, rewrites)
+            return AnalysedGraph([Repair(model)], None, baseline, folder, sources, rewrites)
         sizes = analyse_sizes(model, prober, analysis.recording.python_floats)
-        return Graph(sizes.repairs, sizes, baseline, folder, sources, rewrites)
+        return AnalysedGraph(sizes.repairs, sizes, baseline, folder, sources, rewrites)
 
-    def _export_each_path(self, strategy: Strategy, rewrites: list[str]) -> Graph:
+    def _export_each_path(self, strategy: Strategy, rewrites: list[str]) -> AnalysedGraph:
         checker, how = strategy.checker, strategy.export
         export = BranchExport(
             checker.prober, checker.baseline, self.jobs, how, self.opset, self.accept, rewrites
         )
         joined = export.run(strategy.wrong_at, checker.runtime)
-        return Graph(
+        return AnalysedGraph(
             joined.sizes.repairs,
             joined.sizes,
             joined.baseline,
@@ -177,8 +172,9 @@ class FileMaker:
             context.caveat(caveat)
         for name in strategy.faulty_passes:
             passes.report_left_out(name, "changed the results")
-        model, applied = rewritten(repair.model, strategy.rules)
-        raw = editing.save(model, graph.folder / f"attempt{next(self._numbers)}.onnx")
+        with _odd_graphs_failing():
+            model, applied = rewritten(repair.model, strategy.rules)
+            raw = editing.save(model, graph.folder / f"attempt{next(self._numbers)}.onnx")
         skipped = self.skipped_passes.union(strategy.faulty_passes)
         optimized = passes.optimize(raw, skipped, checker.forbidden)
         last = [raw, *optimized.values()][-1]
@@ -196,12 +192,12 @@ class FileMaker:
         return self._with_stage_at_fault(attempt, outcome, raw, optimized)
 
     def _with_stage_at_fault(
-        self, attempt: Attempt, outcome: Outcome, raw: Path, optimized: Mapping[str, Path]
+        self, attempt: Attempt, outcome: CheckResult, raw: Path, optimized: Mapping[str, Path]
     ) -> Attempt:
         """Go back through the stages, to find the first one after which the file is wrong."""
         context.progress("Looking for the stage at fault")
 
-        def compare(path: Path) -> Outcome:
+        def compare(path: Path) -> CheckResult:
             candidate = self._candidate(path, attempt.strategy)
             return attempt.strategy.checker.compare(candidate, outcome.wrong_on)
 
@@ -229,6 +225,17 @@ class FileMaker:
             graph.sources,
             graph.check_paths,
         )
+
+
+@contextmanager
+def _odd_graphs_failing() -> Iterator[None]:
+    """Fail only this attempt if an exporter's graph is one that a library cannot work on."""
+    try:
+        yield
+    except (OnnxportError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise ExportError(f"Its graph cannot be processed: {brief(error)}") from error
 
 
 def _post_process(path: Path, strategy: Strategy) -> Path:
