@@ -29,7 +29,7 @@ _SCALE_WITH_FIRST_INPUT = {
     *_ELU_DEFAULTS,
     *("Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Gather"),
     *("Split", "Pad", "Neg", "Div", "Relu", "LeakyRelu", "PRelu", "Tanh", "MaxPool", "AveragePool"),
-    *("GlobalAveragePool", "ReduceMean", "ReduceSum"),
+    *("GlobalAveragePool", "ReduceMean", "ReduceSum", "Cast"),
 }
 _PRODUCTS = {"Mul", "MatMul", "Gemm", "Conv", "ConvTranspose"}
 """A third input of these is a bias."""

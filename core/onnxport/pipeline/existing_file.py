@@ -20,7 +20,9 @@ from onnxport.building.weights.tracking import origin_of_weights
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.exporting.jobs import try_capture
 from onnxport.graph import editing, interface, metadata, opening, store
+from onnxport.graph.exact_forms import EXACT_RULES
 from onnxport.graph.packing import ModelFile
+from onnxport.graph.rules import rewritten
 from onnxport.options import Options, is_html
 from onnxport.pipeline import parts, preflight
 from onnxport.pipeline.check import Candidate, Checker, CheckResult, probe
@@ -97,7 +99,13 @@ def _candidate(file: ModelFile, graph: onnx.ModelProto, checker: Checker) -> Can
     model, program = prober.model, None
     order = _input_order(model.plan, interface.inputs_of(graph))
     floats = analysis.recording.python_floats
-    sizes = analyse_sizes(editing.from_proto(graph, file.path.parent), prober, floats, order)
+    converted = editing.from_proto(graph, file.path.parent)
+    sizes = analyse_sizes(converted, prober, floats, order)
+    for rule in rewritten(converted, EXACT_RULES)[1]:
+        context.caveat(
+            "The file has a node that ONNX Runtime computes loosely on rare values, which the "
+            f"probes may miss. onnxport run would have {rule.description}."
+        )
     if (analysis.leaks or analysis.needs_guards) and analysis.can_be_captured:
         program = try_capture(model, baseline.example, analysis.harmless_values)
     if analysis.needs_guards:

@@ -169,16 +169,16 @@ def with_portable_rule(history: History) -> Strategy | None:
 
 
 def without_one_rule(history: History) -> Strategy | None:
-    """Leave out each exact rule in turn, in case it gave a node that the runtime lacks."""
+    """Leave out each exact rule in turn, in case it gave a node that is forbidden or missing."""
     export = history.last.strategy.export
     first = history.representative(export)
-    if not (isinstance(first.error, CannotLoad) and isinstance(history.last.error, CannotLoad)):
+    if not (_has_unusable_node(first) and _has_unusable_node(history.last)):
         return None
     tried = [attempt.strategy.rules for attempt in history.of_export(export)]
     for rule in first.applied_rules:
         if (rules := tuple(r for r in first.strategy.rules if r is not rule)) not in tried:
             caveat = (
-                f"The file does not load once onnxport has {rule.description}. So it has the "
+                f"The file is not usable once onnxport has {rule.description}. So it has the "
                 "exporter's own nodes there, which may be less exact on rare values."
             )
             return replace(first.strategy, rules=rules, caveats=(caveat,))
@@ -291,6 +291,10 @@ def _failing_on_a_target(history: History) -> Attempt | None:
     """Return the last export's latest right graph, if it has one that a target fails on."""
     attempt = history.representative(history.last.strategy.export)
     return attempt if attempt.failed_level is Level.TARGETS and attempt.optimized else None
+
+
+def _has_unusable_node(attempt: Attempt) -> bool:
+    return attempt.failed_level is Level.OPERATORS or isinstance(attempt.error, CannotLoad)
 
 
 def _is_right_graph(attempt: Attempt) -> bool:

@@ -68,7 +68,7 @@ def measure_ranges(
 def out_of_range(graph: ir.Graph, ranges: Mapping[ir.Value, Range]) -> frozenset[str]:
     """Name the nodes that read or write a tensor which fp16 cannot hold."""
     magnitudes = {value: seen.largest for value, seen in ranges.items()}
-    for value in graph.initializers.values():
+    for value in (v for inner in graphs_in(graph) for v in inner.initializers.values()):
         if value.dtype == _FLOAT and (weights := constant(value)) is not None:
             seen = Range()
             seen.add(weights)
@@ -76,7 +76,9 @@ def out_of_range(graph: ir.Graph, ranges: Mapping[ir.Value, Range]) -> frozenset
     tiny = {value for value, top in magnitudes.items() if 0 < top < _SMALLEST}
     unfit = tiny | _kept_from_zero(graph, tiny)
     unfit |= {value for value, top in magnitudes.items() if top > LARGEST}
-    return frozenset(name_of(n) for n in graph if not unfit.isdisjoint((*n.inputs, *n.outputs)))
+    return frozenset(
+        name_of(n) for n in nodes_in(graph) if not unfit.isdisjoint((*n.inputs, *n.outputs))
+    )
 
 
 def _kept_from_zero(graph: ir.Graph, epsilons: set[ir.Value]) -> set[ir.Value]:
@@ -86,7 +88,7 @@ def _kept_from_zero(graph: ir.Graph, epsilons: set[ir.Value]) -> set[ir.Value]:
     turn into zero again, and `F.normalize` would give NaN.
     """
     guarded: set[ir.Value] = set()
-    for node in graph:
+    for node in nodes_in(graph):
         takes_epsilon = node.op_type in ("Add", "Clip", "Max") and epsilons & {*node.inputs}
         passes_it_on = node.op_type in MOVING_OPS | {"Sqrt"} and guarded & {*node.inputs}
         if takes_epsilon or passes_it_on:

@@ -8,13 +8,13 @@ such large numbers, and backward from the operators that need every digit of the
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.graph.queries import name_of
+from onnxport.graph.queries import bodies_of, graphs_in, name_of
 from onnxport.precision.source import FLOAT32, WEIGHTED_OPS
 from onnxport.spec import Array
 
@@ -75,7 +75,7 @@ def position_nodes(graph: ir.Graph, ranges: Mapping[ir.Value, Range]) -> frozens
     """Name the nodes that make or read a position or an index."""
     readers, constants = _follow_positions(graph, ranges)
     needed = [value for node in readers for value in _floats(node.inputs) if value in constants]
-    for node in graph:
+    for node in _bodies_first(graph):
         if inputs := _exact_inputs(node):
             readers.append(node)
             needed += inputs
@@ -90,13 +90,15 @@ def _follow_positions(
     graph: ir.Graph, ranges: Mapping[ir.Value, Range]
 ) -> tuple[list[ir.Node], set[ir.Value]]:
     """Return the nodes that positions flow through, and the values that come from constants."""
-    constants = set(filter(is_small_constant, graph.initializers.values()))
+    constants = {
+        v for g in graphs_in(graph) for v in g.initializers.values() if is_small_constant(v)
+    }
     large = {value for value, seen in ranges.items() if seen.high > _EXACT_UP_TO}
     positions = large.intersection(graph.inputs)
     masks: set[ir.Value] = set()
     nodes = []
-    for node in graph:
-        inputs, outputs = set(_floats(node.inputs)), _floats(node.outputs)
+    for node in _bodies_first(graph):
+        inputs, outputs = set(_sources(node)), _floats(node.outputs)
         is_constant = inputs <= constants and not _is_layer(node)
         if _starts_a_position(node, masks) or (is_constant and large.intersection(outputs)):
             nodes.append(node)
@@ -132,10 +134,10 @@ def _exact_inputs(node: ir.Node) -> list[ir.Value]:
 def _producers_after_layers(graph: ir.Graph, values: list[ir.Value]) -> list[ir.Node]:
     """Return the nodes that these values come from, back to the nearest layers."""
     needed, nodes = set(values), []
-    for node in reversed(graph):
+    for node in reversed(list(_bodies_first(graph))):
         if needed.intersection(node.outputs) and not _is_layer(node):
             nodes.append(node)
-            needed.update(_floats(node.inputs))
+            needed.update(_sources(node))
     return nodes
 
 
@@ -154,6 +156,19 @@ def _is_layer(node: ir.Node) -> bool:
     stored = [value.const_value for value in node.inputs[:2] if value is not None]
     shapes = [tensor.shape.numpy() for tensor in stored if tensor is not None]
     return any(min(shape[-2:]) > _MAX_COORDINATES for shape in shapes)
+
+
+def _bodies_first(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Yield every node, with each If or Loop behind the nodes of its bodies."""
+    for node in graph:
+        for body in bodies_of(node):
+            yield from _bodies_first(body)
+        yield node
+
+
+def _sources(node: ir.Node) -> list[ir.Value]:
+    """Return the floats that a node's outputs come from: its inputs, and what its bodies give."""
+    return _floats((*node.inputs, *(value for body in bodies_of(node) for value in body.outputs)))
 
 
 def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:

@@ -231,3 +231,19 @@ def test_an_exact_form_reaches_across_the_end_of_a_branch(one_side, shared_end, 
     model = Lambda(lambda x: shared_end(one_side(x) if x[0, 1] > 0 else x.softmax(-1)))
     export(model, Input((Axis("batch", max=8), 4)), optimize=optimize)
     assert_matches("model.onnx", model, torch.tensor([values]))
+
+
+@pytest.mark.parametrize(
+    "rare",
+    [
+        lambda y: y + torch.sin(torch.arange(y.shape[2]).float() * 0.37)[:, None],
+        lambda y: torch.nn.functional.interpolate(y, scale_factor=(0.7, 1.5)),
+    ],
+)
+def test_fp16_leaves_the_positions_inside_a_branch_in_float32(rare):
+    conv = torch.nn.Conv2d(1, 4, 1)
+    model = Lambda(lambda x: rare(conv(x)) if x[0, 0, 0, 0] > 5 else conv(x * 2), conv=conv)
+    export(model, Input((1, 1, Axis("h", 8, min=4, max=3000), 4)), precision="fp16")
+    images = torch.randn(1, 1, 3000, 4)
+    images[0, 0, 0, 0] = 6
+    assert_matches("model.onnx", model, images, tolerance=3e-3)

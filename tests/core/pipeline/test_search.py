@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import onnxport
-from helpers import Lambda, Net, assert_matches, export, notices, operators, record
+from helpers import Lambda, Net, assert_matches, export, notices, operators, record, verify
 from onnxport import Axis, ExportError, Input, Options, VerificationError
 from onnxport._support import context
 from onnxport.branching.paths import CannotBranch
@@ -182,6 +182,22 @@ def test_only_the_rule_whose_result_does_not_load_is_left_out_and_the_record_say
     assert {"Tanh", "Sigmoid"} & set(operators("model.onnx")) == {"Tanh"}
     assert any(rule.description in text for text in record("model.onnx")["verification"]["caveats"])
     assert_matches("model.onnx", model, torch.tensor([[-20.0, 30, 1, -15]]))
+
+
+def test_a_rule_that_writes_a_forbidden_operator_is_left_out():
+    result = export(Lambda(torch.nn.functional.elu), VECTORS, forbid_op="Tanh")
+    assert operators("model.onnx") == ["Elu"]
+    assert len(result.verification.caveats) == 1
+
+
+def test_verify_says_where_an_export_would_have_used_an_exact_form(monkeypatch):
+    model = Lambda(lambda x: (x.sigmoid() + 1e-12).log())
+    export(model, VECTORS)
+    assert verify("model.onnx", model, VECTORS).verification.caveats == []
+    monkeypatch.setattr(attempts, "EXACT_RULES", ())
+    export(model, Input((2, 4), range=(-1, 1)))
+    (caveat,) = verify("model.onnx", model, Input((2, 4), range=(-1, 1))).verification.caveats
+    assert "sigmoid" in caveat
 
 
 def test_a_guard_that_is_too_large_to_try_ends_the_search_with_its_advice(monkeypatch):
