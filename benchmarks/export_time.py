@@ -14,6 +14,8 @@ import torch
 
 BASELINE = shlex.quote(str(Path(__file__).with_name("baselines.py").resolve()))
 FASTREID = "-m onnxport run --plugin fastreid --config-file r50.yml --weights r50.pth"
+TRANSFORMERS = "-m onnxport run --plugin transformers --model"
+LANGUAGE_MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 MONAI = (
     "from monai.bundle import onnx_export; onnx_export('network_def', 'baseline.onnx', "
     "'spleen/models/model.pt', 'spleen/configs/metadata.json', 'spleen/configs/inference.json')"
@@ -29,6 +31,14 @@ ROWS = [
         f"{BASELINE} swin",
     ),
     ("Spleen UNet", "-m onnxport run --plugin monai --bundle spleen", f'-c "{MONAI}"'),
+    *(
+        (
+            f"{name}, over --no-verify",
+            f"{TRANSFORMERS} {name}",
+            f"{TRANSFORMERS} {name} --no-verify",
+        )
+        for name in LANGUAGE_MODELS
+    ),
     ("--help", "-m onnxport --help", "-c 'import typer'"),
     ("plugins", "-m onnxport plugins", "-c 'import typer'"),
 ]
