@@ -100,6 +100,7 @@ class Prober:
         self._probes: list[Probe] = []
         self._rejections: list[tuple[Sizes, str]] = []
         self._out_of_memory: list[Sizes] = []
+        self._shape_runs: dict[frozenset[tuple[str, int]], ShapeRun] = {}
         self._draws = itertools.count(1)
         self._reruns: dict[Probe, list[Iterator[list[Array]]]] = {}
 
@@ -260,7 +261,9 @@ class Prober:
         """
         if not self._runs_on_shapes:
             raise CannotFake
-        return self._shape_run(sizes)
+        if (key := frozenset(sizes.items())) not in self._shape_runs:
+            self._shape_runs[key] = self._shape_run(sizes)
+        return self._shape_runs[key]
 
     # The budget.
 

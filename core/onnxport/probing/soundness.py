@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,7 @@ from onnxport._support.arrays import LazyList
 from onnxport._torch.dispatch import OperatorMode
 from onnxport.building.model.inference import random_state, seeded
 from onnxport.building.model.location import Location, locate, model_frames, module_names
+from onnxport.building.model.program import to_tensor
 from onnxport.building.model.snapshot import Snapshot
 from onnxport.comparing.compare import Comparison
 from onnxport.comparing.scale import Scale, distance, measure_scale
@@ -28,6 +30,7 @@ from onnxport.spec import Array, Feed
 
 _MAX_DRAWS = 8
 _DRAWS_PER_INPUT = 4
+_MOST_INPUTS_TRIED_SINGLY = 8
 _MAX_REPEATS = 256
 _MIN_REPEATS = 4
 _REPEAT_SECONDS = 2
@@ -120,10 +123,35 @@ def unused_inputs(prober: Prober, first: Probe) -> list[str]:
     names = prober.model.plan.names if len(first.feed) > 1 else ()
     # A cache makes dozens of inputs, so they share their draws.
     other = cache(lambda _: prober.draw(prober.base))
-    unused = [name for i, name in enumerate(names) if not _has_effect(prober, first, i, other)]
+    # With a sampler no such probe would stay, so a run for each input would only show its effect.
+    is_costly = len(names) > _MOST_INPUTS_TRIED_SINGLY and prober.model.plan.described.sampler
+    used = _inputs_with_a_gradient(prober, first) if is_costly else set()
+    unused = [
+        name
+        for index, name in enumerate(names)
+        if index not in used and not _has_effect(prober, first, index, other)
+    ]
     if unused:
         context.notice(f"No probe showed any effect of the input {listing(unused)}.")
     return unused
+
+
+def _inputs_with_a_gradient(prober: Prober, probe: Probe) -> set[int]:
+    """Return the positions of the inputs that one backward pass shows to have an effect."""
+    model, tensors = prober.model, list(map(to_tensor, probe.feed))
+    floats = {i: t.requires_grad_() for i, t in enumerate(tensors) if t.is_floating_point()}
+    model.snapshot.restore()
+    try:
+        with suppress(Exception), torch.enable_grad(), seeded(model.seed):
+            # A plain sum would hide an input behind a softmax, whose outputs always add up to 1.
+            outputs = [output for output in model.program(*tensors) if output.requires_grad]
+            weights = list(map(torch.randn_like, outputs))
+            found = torch.autograd.grad(outputs, list(floats.values()), weights, allow_unused=True)
+            gradients = zip(floats, found, strict=True)
+            return {i for i, grad in gradients if grad is not None and (grad.abs() > 0).any()}
+        return set()
+    finally:
+        model.snapshot.restore()
 
 
 def _has_effect(prober: Prober, first: Probe, index: int, other: Callable[[int], Feed]) -> bool:

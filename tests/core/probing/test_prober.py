@@ -16,6 +16,7 @@ from onnxport.probing import baseline
 from onnxport.probing.budget import BUDGET, Allowance, Priority
 from onnxport.probing.prober import Prober, TooLarge, find_boundary
 from onnxport.probing.sizes import add_suspects
+from onnxport.probing.soundness import unused_inputs
 from onnxport.result import ProbeKind
 
 SEQUENCE = Input((1, Axis("n", 8)))
@@ -152,3 +153,19 @@ def test_a_new_kind_of_probe_is_one_line_in_the_table(monkeypatch):
     monkeypatch.setattr(baseline, "PROBES", (*baseline.PROBES, add_sevens))
     with pytest.raises(onnxport.VerificationError, match="sevens"):
         export(Lambda(function), SEQUENCE, exporter="torchscript")
+
+
+def test_of_many_inputs_only_those_without_an_effect_are_named_and_few_runs_tell():
+    calls = []
+
+    def function(ignored, muted, rounded, *others):
+        calls.append(1)
+        return (sum(others) + muted * 0 + rounded.round()).softmax(-1)
+
+    names = ["ignored", "muted", "rounded", *(f"other{number}" for number in range(20))]
+    inputs = onnxport.Inputs(dict.fromkeys(names, Input((2, 4))), sampler=lambda drawn, rng: drawn)
+    with prepared(Lambda(function), inputs) as model:
+        prober = Prober(model, ArrayStore(Path()))
+        first, calls[:] = prober.add_random(model.sizes), []
+        assert unused_inputs(prober, first) == ["ignored", "muted"]
+    assert len(calls) < 12

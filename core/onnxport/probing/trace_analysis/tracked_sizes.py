@@ -4,7 +4,7 @@ Inside a TorchScript trace, `x.shape[0]` is a tensor, so the recorder sees each 
 eagerly it is a plain int. These subclasses of int and float stand in for it: arithmetic keeps them
 tracked, and comparisons and remainders are reported. `int()`, `len()`, `math` functions and a
 float on the left of an operator give plain numbers. Conditions on those are guessed here, and found
-exactly once `torch.export` has run (see `size_guards`).
+exactly once `torch.export` has run (see `size_conditions`).
 """
 
 from __future__ import annotations
