@@ -24,7 +24,7 @@ from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps import FileSteps, network_for
 from onnxport.building.upstream import Upstream
 from onnxport.errors import OnnxportError, VerificationError
-from onnxport.result import AnswerCheck, Result
+from onnxport.result import AnswerCheck
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import Runtime, active
 from onnxport.spec import Feed, Reference
@@ -51,37 +51,34 @@ def running(runtime: Runtime, path: Path, calls: network.Network) -> Iterator[ne
         yield replace(calls, infer=lambda feed: runtime.infer(feed)[: len(calls.outputs)])
 
 
-def with_answers(
-    result: Result,
+def check_answers(
     path: Path,
     steps: FileSteps | None,
     model: PreparedModel,
     samples: Sequence[Sample],
     runtime: OnnxRuntime,
-    upstream: Upstream | None = None,
-) -> tuple[Result, VerificationError | None]:
-    """Compare the file's answers on raw files with the framework's.
+    upstream: Upstream | None,
+    noise: float | None,
+) -> AnswerCheck | None:
+    """Compare the file's answers on raw files with the framework's, and raise if one differs.
 
-    Returns the result with what was checked, and the error if an answer differs.
+    `noise` is the largest error of the file's outputs, or None if those were not verified.
     """
     if steps is None or (model.is_part and steps.pipeline.steps[-1] is steps.pipeline.inference):
         # A part whose steps end at its outputs has no answer. The part that it feeds has one.
-        return result, None
-    try:
-        with ExitStack() as stack:
-            calls = network_for(model.plan, model.output_names)
-            if upstream and upstream.feeds(model):
-                earlier = running(replace(runtime), upstream.path, upstream.calls)
-                calls = replace(calls, upstream=_reusing_last_call(stack.enter_context(earlier)))
-            files = raw_files(samples, steps.pipeline)
-            if _generates_unprepared(steps.pipeline):
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxport-")))
-                files = _generated_files(steps.pipeline, folder)
-            check = _check(running(runtime, path, calls), steps, model, files, result)
-    except VerificationError as error:
-        return replace(result, verified=False), error
-    verification = result.verification and replace(result.verification, caveats=context.caveats())
-    return replace(result, answers=check, verification=verification), None
+        return None
+    with ExitStack() as stack:
+        calls = network_for(model.plan, model.output_names)
+        if upstream and upstream.feeds(model):
+            earlier = running(replace(runtime), upstream.path, upstream.calls)
+            calls = replace(calls, upstream=_reusing_last_call(stack.enter_context(earlier)))
+        files = raw_files(samples, steps.pipeline)
+        if _generates_unprepared(steps.pipeline):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxport-")))
+            files = _generated_files(steps.pipeline, folder)
+        if noise is None:
+            return AnswerCheck(raw_files=len(files), not_checked="--no-verify was given")
+        return _check(running(runtime, path, calls), steps, model, files, noise)
 
 
 def _reusing_last_call(calls: network.Network) -> network.Network:
@@ -123,12 +120,10 @@ def _check(
     steps: FileSteps,
     model: PreparedModel,
     files: dict[Path, str],
-    result: Result,
+    noise: float,
 ) -> AnswerCheck:
-    if reason := _why_not(steps, model, result, has_files=bool(files)):
+    if reason := _why_not(steps, model, has_files=bool(files)):
         return AnswerCheck(raw_files=len(files), not_checked=reason)
-    assert result.verification is not None
-    noise = result.verification.largest_absolute_error
     from_bytes = model.plan.converted.get(next(iter(model.plan.described.inputs)))
     picks = _picked(list(files), steps.pipeline)
     # Only small facts are kept of each file, since a reference may hold a whole volume.
@@ -222,10 +217,8 @@ class _NotChecked(Exception):
         return f": {words.removesuffix('.')}" if words else ""
 
 
-def _why_not(steps: FileSteps, model: PreparedModel, result: Result, has_files: bool) -> str:
+def _why_not(steps: FileSteps, model: PreparedModel, has_files: bool) -> str:
     """Return why no answer can be checked, or else ""."""
-    if result.verification is None:
-        return "--no-verify was given"
     if not (steps.pipeline.can_prepare or has_files):
         return f"no step can express {steps.pipeline.missing[0].name}"
     if model.infer_with_framework is None:

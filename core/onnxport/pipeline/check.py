@@ -14,7 +14,7 @@ import onnx
 
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
-from onnxport.answers.stage import with_answers
+from onnxport.answers.stage import check_answers
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps import FileSteps
@@ -195,18 +195,15 @@ class Checker:
         )
 
     def _check_answers(self, outcome: CheckResult) -> CheckResult:
-        candidate = outcome.candidate
-        result, error = with_answers(
-            self.describe(outcome),
-            candidate.file.path,
-            candidate.steps,
-            self.prober.model,
-            self.samples,
-            self.runtime,
-            self.upstream,
-        )
-        level = Level.ANSWERS if error else None
-        return replace(outcome, failed_level=level, error=error, answers=result.answers)
+        path, steps = outcome.candidate.file.path, outcome.candidate.steps
+        noise = outcome.check.largest_absolute_error if outcome.check else None
+        try:
+            answers = check_answers(
+                path, steps, self.prober.model, self.samples, self.runtime, self.upstream, noise
+            )
+        except VerificationError as error:
+            return replace(outcome, failed_level=Level.ANSWERS, error=error)
+        return replace(outcome, answers=answers)
 
 
 def probe(

@@ -99,6 +99,16 @@ class FileCheck:
         return None
 
     @property
+    def comparable(self) -> list[Verdict]:
+        """The verdicts on usual probes whose outputs could be compared."""
+        usual = (verdict for probe, verdict in self.verdicts.items() if probe.is_usual)
+        return [verdict for verdict in usual if verdict.error is not None]
+
+    @property
+    def largest_absolute_error(self) -> float:
+        return max((verdict.absolute_error for verdict in self.comparable), default=0.0)
+
+    @property
     def is_model_too_noisy(self) -> bool:
         failures = (verdict for verdict in self.verdicts.values() if not verdict.passed)
         return next(failures, Verdict(True)).too_noisy

@@ -89,7 +89,6 @@ def _spans(sizes: list[int], axis: AxisInfo) -> list[tuple[int, int]]:
 def _verification(check: FileCheck, baseline: Baseline, measure: Measure | None) -> Verification:
     comparison, verdicts = check.comparison, check.verdicts
     usual = [verdict for probe, verdict in verdicts.items() if probe.is_usual]
-    comparable = [verdict for verdict in usual if verdict.error is not None]
     score = agreement(measure, check.sample_pairs()) if measure else None
     scales = zip(comparison.names, comparison.scales, strict=True)
     return Verification(
@@ -99,8 +98,8 @@ def _verification(check: FileCheck, baseline: Baseline, measure: Measure | None)
             ProbeInfo(probe.label, probe.sizes, verdict.error, verdict.passed, probe.kind)
             for probe, verdict in verdicts.items()
         ],
-        largest_error=max((verdict.error or 0.0 for verdict in comparable), default=0.0),
-        largest_absolute_error=max((verdict.absolute_error for verdict in comparable), default=0.0),
+        largest_error=max((verdict.error or 0.0 for verdict in check.comparable), default=0.0),
+        largest_absolute_error=check.largest_absolute_error,
         ties=sum(verdict.ties for verdict in usual),
         agreement={} if score is None else {str(measure): score},
         constant_outputs=[name for name, scale in scales if scale.constant],
