@@ -25,6 +25,7 @@ from onnxport.exporting.protocol import (
     Request,
     UnsupportedOperator,
 )
+from onnxport.exporting.torchscript.aliasing import writes_through_views_kept
 from onnxport.exporting.torchscript.symbolics import SYMBOLICS
 from onnxport.exporting.torchscript.tracer import TorchScriptTracer
 from onnxport.graph import store
@@ -92,7 +93,7 @@ def _export_without_weights(request: Request, opset: int, path: Path) -> dict[st
 
     Left to write the weights itself, the exporter would hold three more copies of them.
     """
-    program, plan = request.program, request.plan
+    program, plan = request.program.inside(writes_through_views_kept), request.plan
     dynamic_axes = {
         name: {index: dim for index, dim in enumerate(shape) if isinstance(dim, str)}
         for name, shape in zip(plan.names, plan.declared_shapes(), strict=True)
