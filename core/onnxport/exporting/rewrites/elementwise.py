@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import NormalDist
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch.nn import functional
 from onnxport.exporting.rewrites.operands import (
     as_float,
     as_floats,
+    as_tensor,
     common_dtype,
     is_nan,
     larger,
@@ -147,6 +149,11 @@ def _copysign(export: ExportInfo, input: Tensor, other: Any) -> Any:
     return input.abs() * (1 - 2 * _has_minus_sign(other).to(input.dtype))
 
 
+@rewrite("signbit")
+def _signbit(export: ExportInfo, input: Tensor) -> Any:
+    return _has_minus_sign(input) if input.is_floating_point() else input < 0
+
+
 def _of_float32(name: str) -> Callable[[Callable[[Tensor], Tensor]], Callable[[Tensor], Tensor]]:
     """Register a function of one tensor. float64 is left alone, since it needs more digits."""
 
@@ -159,6 +166,21 @@ def _of_float32(name: str) -> Callable[[Callable[[Tensor], Tensor]], Callable[[T
         return function
 
     return register
+
+
+def _logarithm(base: int, x: Tensor) -> Tensor:
+    """Take the logarithm of what is left over the nearest power of the base.
+
+    The exporters divide two natural logarithms. At a power that can end just below the whole
+    number, and `log2(count).long()` is then one too low.
+    """
+    largest = math.floor(math.log(torch.finfo(x.dtype).max, base)) - 1
+    whole = (x.log() / math.log(base) + 0.5).floor().clamp(-largest, largest)
+    return whole + (x / as_tensor(base, x.dtype).pow(whole)).log() / math.log(base)
+
+
+for _base in (2, 10):
+    _of_float32(f"log{_base}")(partial(_logarithm, _base))
 
 
 @_of_float32("erfc")

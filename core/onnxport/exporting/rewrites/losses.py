@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,29 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnxport.exporting.rewrites.operands import as_tensor
-from onnxport.exporting.rewrites.table import ExportInfo, rewrite
+from onnxport.exporting.rewrites.table import TABLE, ExportInfo, rewrite
+
+
+@rewrite("triplet_margin_with_distance_loss")
+def _triplet_margin_with_distance_loss(
+    export: ExportInfo,
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    distance_function: Any = None,
+    margin: float = 1.0,
+    swap: bool = False,
+    reduction: str = "mean",
+) -> Any:
+    """Spell the loss out, since the rewrite of its default distance does not see inside it."""
+    if distance_function not in (None, torch.pairwise_distance):
+        return NotImplemented
+    distance = partial(TABLE["pairwise_distance"].function, export)
+    to_negative = distance(anchor, negative)
+    if swap:
+        to_negative = torch.minimum(to_negative, distance(positive, negative))
+    terms = (margin + distance(anchor, positive) - to_negative).clamp_min(0)
+    return _reduced(terms, reduction=reduction)
 
 
 @rewrite("binary_cross_entropy_with_logits")
