@@ -91,11 +91,7 @@ def fixed_length(export: ExportInfo, tensor: Tensor, dim: int) -> int | None:
     `torch.export` knows. A trace does not, so there it is a guess: a graph that is only right at
     that length has to take the tensor through `with_fixed_lengths`.
     """
-    may_vary = (
-        not export.only_batch_varies
-        or dim % tensor.ndim == 0
-        or export.selections.may_be_empty(tensor)
-    )
+    may_vary = dim % tensor.ndim == 0 or not export.has_fixed_sizes(tensor)
     return None if export.exporter == "torchscript" and may_vary else example_length(tensor, dim)
 
 

@@ -38,7 +38,7 @@ _PARAMETERS = {
 def _register_adaptive(rank: int) -> None:
     @rewrite(f"adaptive_avg_pool{rank}d", "adaptive average pooling", only="torchscript")
     def adaptive_average(export: ExportInfo, input: Tensor, output_size: Any) -> Any:
-        return adaptive_pool(input, output_size, rank, export.only_batch_varies, "avg")
+        return adaptive_pool(input, output_size, rank, export.has_fixed_sizes(input), "avg")
 
     @rewrite(f"adaptive_max_pool{rank}d", "adaptive max pooling")
     def adaptive_maximum(
@@ -46,14 +46,14 @@ def _register_adaptive(rank: int) -> None:
     ) -> Any:
         if return_indices:
             return adaptive_maximum_with_indices(export, input, output_size)
-        return adaptive_pool(input, output_size, rank, export.only_batch_varies, "max")
+        return adaptive_pool(input, output_size, rank, export.has_fixed_sizes(input), "max")
 
     @rewrite(f"adaptive_max_pool{rank}d_with_indices", "adaptive max pooling")
     def adaptive_maximum_with_indices(
         export: ExportInfo, input: Tensor, output_size: Any, return_indices: bool = True
     ) -> Any:
         counts = for_each_axis(output_size, rank)
-        if export.only_batch_varies and (kernel := _even_kernel(input, counts)):
+        if export.has_fixed_sizes(input) and (kernel := _even_kernel(input, counts)):
             return getattr(functional, f"max_pool{rank}d")(input, kernel, return_indices=True)
         return _maxima_with_indices(input, counts)
 
@@ -209,7 +209,7 @@ def _seems_free(export: ExportInfo, input: Tensor, windows: list[_Window]) -> bo
     axis is taken to be free. If another is, the file fails its verification, and `torch.export`
     gets its turn.
     """
-    return not export.only_batch_varies and any(
+    return not export.has_fixed_sizes(input) and any(
         not window.is_constant and example_int(window.size) == example_length(input, window.dim)
         for window in windows
     )

@@ -29,7 +29,7 @@ def _interpolate(
 ) -> Any:
     if mode == "area" and size is not None and export.exporter == "torchscript":
         # It is adaptive average pooling, called where that rewrite does not see it.
-        return adaptive_pool(input, size, input.ndim - 2, export.only_batch_varies, "avg")
+        return adaptive_pool(input, size, input.ndim - 2, export.has_fixed_sizes(input), "avg")
     if not (antialias and mode in _FILTERS):
         return NotImplemented
     if size is not None:

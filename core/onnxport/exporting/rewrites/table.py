@@ -42,7 +42,7 @@ class Selections:
 
     def is_length_of(self, size: Any, tensor: Tensor, dim: int) -> bool:
         """Return whether the size is known to be that axis's length for every input."""
-        if isinstance(size, torch.SymInt):
+        if type(size) is torch.SymInt:
             return str(size) == str(tensor.shape[dim])
         if id(size) not in self._sizes:
             return False
@@ -79,7 +79,7 @@ class Selections:
         return any(isinstance(end, Tensor | torch.SymInt) for end in (index.start, index.stop))
 
     def _is_a_length(self, value: Any) -> bool:
-        is_symbol = isinstance(value, torch.SymInt) and str(value).isidentifier()
+        is_symbol = type(value) is torch.SymInt and str(value).isidentifier()
         return is_symbol or id(value) in self._sizes
 
 
@@ -92,6 +92,10 @@ class ExportInfo:
     only_batch_varies: bool
     selections: Selections
     free_axes: tuple[Axis, ...]
+
+    def has_fixed_sizes(self, tensor: Tensor) -> bool:
+        """Return whether each of its axes but the first has the same length for every input."""
+        return self.only_batch_varies and not self.selections.may_be_empty(tensor)
 
 
 @dataclass(frozen=True)
