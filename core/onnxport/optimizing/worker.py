@@ -30,8 +30,10 @@ _CLEAN_UPS = [
 def onnxsim(model: onnx.ModelProto) -> onnx.ModelProto:
     from onnxsim import simplify
 
-    # Folding a Tile or an Expand can turn a few bytes into a huge constant.
-    return simplify(model, tensor_size_threshold="8MB")[0]
+    # Folding a Tile or an Expand can turn a few bytes into a huge constant. And two sums in a row
+    # lose fewer digits than the one that they would be fused into.
+    skipped = ["fuse_consecutive_reduce"]
+    return simplify(model, tensor_size_threshold="8MB", skipped_optimizers=skipped)[0]
 
 
 def onnxoptimizer(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -12,6 +12,7 @@ has the last word on the repair.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -129,6 +130,9 @@ class _Search:
             context.progress(f"Checking the rounding at every size of {name}")
             analysed[name] = [sizes[name] for sizes in self._sweep(space.along(name))]
             is_complete &= len(analysed[name]) == len(space.range_of(name))
+            # float32 has too few digits for a long axis, whatever it gets right on a short one.
+            far = space.far_along(name) if self._roundings and not self._wrong_arithmetic else ()
+            self._wrong_arithmetic += itertools.islice(filter(self._is_rounded_otherwise, far), 8)
         if len(moving) > 1:
             self._sweep(space.combinations(moving))
         suspects = [self._wrong_arithmetic, *self._wrong_resizes.values()]
@@ -169,10 +173,14 @@ class _Search:
             done.append(sizes)
         return done
 
-    def _check(self, sizes: Sizes) -> None:
+    def _is_rounded_otherwise(self, sizes: Sizes, python: Tensors | None = None) -> bool:
         shapes = self._space.shapes(sizes)
-        exported, python = self._as_exported.at(shapes), self._as_python.at(shapes)
-        if any(_differ(exported, python, name) for name in self._roundings):
+        exported, python = self._as_exported.at(shapes), python or self._as_python.at(shapes)
+        return any(_differ(exported, python, name) for name in self._roundings)
+
+    def _check(self, sizes: Sizes) -> None:
+        python = self._as_python.at(self._space.shapes(sizes))
+        if self._is_rounded_otherwise(sizes, python):
             self._wrong_arithmetic.append(sizes)
         for name, resize in self._resizes.items():
             if any(python[source].failure for source in resize.inputs if source):

@@ -17,6 +17,9 @@ _MAX_IN_A_ROW = 4096
 """Of a longer range, this many sizes are taken from its start, and then some from all over it."""
 _RANDOM_PICKS = 1024
 _LARGEST_COMMON_FACTOR = 16
+_FAR_PICKS = 256
+_FARTHEST_INPUT = 2**26
+"""The values in an hour of sound."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,17 @@ class SizeSpace:
         rest = sizes[_MAX_IN_A_ROW:]
         picks = random.Random(0).sample(rest, min(len(rest), _RANDOM_PICKS))
         return (self.base | {name: size} for size in (*sizes[:_MAX_IN_A_ROW], *picks))
+
+    def far_along(self, name: str) -> Iterator[Sizes]:
+        """Yield sizes past those of `along` on an open axis, as many in each decade as in any."""
+        axis, last, rng = self.axes[name], self.range_of(name)[-1], random.Random(0)
+        if axis.max is None and name in self.non_batch:
+            per_step = self.plan.elements(self.base | {name: last}) / last
+            growth = max(_FARTHEST_INPUT / per_step / last, 1)
+            for _ in range(_FAR_PICKS):
+                size = round(last * growth ** rng.random() / axis.multiple) * axis.multiple
+                if self.plan.elements(self.base | {name: size}) <= _FARTHEST_INPUT:
+                    yield self.base | {name: size}
 
     def spread_along(self, name: str) -> list[Sizes]:
         """Return a few sizes that show whether something depends on this axis at all."""

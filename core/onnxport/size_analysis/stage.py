@@ -13,9 +13,11 @@ from onnxport.building.inputs.syntax import format_sizes
 from onnxport.errors import VerificationError
 from onnxport.graph import editing
 from onnxport.graph.queries import name_of
+from onnxport.graph.rules import Rule, rewritten
 from onnxport.probing.budget import Priority
 from onnxport.probing.prober import Prober, ShapeRun
 from onnxport.probing.sizes import add_suspects
+from onnxport.size_analysis.long_sums import long_sum_rules
 from onnxport.size_analysis.rounding import Repair, Rounding, analyse_rounding
 from onnxport.size_analysis.space import SizeSpace
 from onnxport.size_analysis.walker import Evaluator, Walker
@@ -110,6 +112,8 @@ def analyse_sizes(
         dict(zip(input_order or range(len(names)), names, strict=True)),
     )
     rounding = analyse_rounding(model, space, python_floats)
+    sums = long_sum_rules(model, space)
+    rounding = replace(rounding, repairs=[_with_rules(repair, sums) for repair in rounding.repairs])
     if rounding.rounds_positions:
         _probe_long_axes(prober)
     found = [
@@ -121,6 +125,11 @@ def analyse_sizes(
         add_suspects(prober, rounding.unrepairable),
     )
     return SizeAnalysis(prober, space, rounding, unprobed, unrepaired)
+
+
+def _with_rules(repair: Repair, rules: Sequence[Rule]) -> Repair:
+    model, applied = rewritten(repair.model, rules)
+    return Repair(model, [*repair.descriptions, *(rule.description for rule in applied)])
 
 
 def _probe_long_axes(prober: Prober) -> None:

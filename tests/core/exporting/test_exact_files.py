@@ -1,6 +1,5 @@
 """The exported file is right on the values where the exporters' own translation is not."""
 
-import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -300,7 +299,6 @@ def test_group_norm_of_a_scan_with_an_even_background(opset):
     model = torch.nn.Sequential(torch.nn.Conv3d(1, 4, 1), torch.nn.GroupNorm(1, 4))
     scan = torch.full((1, 1, 48, 48, 48), 0.7)
     scan[..., :9, :9, :9] = torch.randn(9, 9, 9)
-    np.save("scan.npy", scan)
-    result = export(model, Input(scan.shape), samples="scan.npy", opset=opset)
-    assert "summed a norm's statistics in float64" in result.repairs
+    result = export(model, Input(scan.shape), opset=opset)
+    assert "added up a long sum in stages" in result.repairs
     assert_matches("model.onnx", model, scan, tolerance=2e-6)
