@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from pathlib import Path
 
+import onnx
+
 from onnxport._support import context
 from onnxport.graph import interface, store
 from onnxport.optimizing import tied_weights
@@ -14,14 +16,20 @@ PASSES = {name: f"{WORKER}:{name}" for name in ("onnxsim", "onnxoptimizer")}
 SHARING = "sharing of tied weights"
 """No optimization, so it is not in `PASSES`. It follows each pass, which may have made copies."""
 _MAX_GROWTH = 1.25
+_MAX_DEPTH = 8
+"""Each If inside another multiplies the time that the optimizers take."""
 
 
 def optimize(source: Path, skip: Collection[str], forbidden: Collection[str]) -> dict[str, Path]:
     """Run the passes, and return the model after each one that worked. `source` stays as it is."""
     done: dict[str, Path] = {}
     may_share = SHARING not in skip and not {"Transpose", "Reshape"} & set(forbidden)
+    is_too_deep = _depth(store.load(source, weights=False).graph) > _MAX_DEPTH
     for name, function in PASSES.items():
         if name in skip:
+            continue
+        if is_too_deep:
+            report_left_out(name, "would take too long on so many nested branches")
             continue
         context.progress(f"Optimizing with {name}")
         destination = source.with_stem(f"{source.stem}-{name}")
@@ -37,6 +45,11 @@ def optimize(source: Path, skip: Collection[str], forbidden: Collection[str]) ->
     if may_share and not done and tied_weights.share(source, shared):
         done[SHARING] = shared
     return done
+
+
+def _depth(graph: onnx.GraphProto) -> int:
+    bodies = (a.g for node in graph.node for a in node.attribute if a.HasField("g"))
+    return max((1 + _depth(body) for body in bodies), default=0)
 
 
 def report_left_out(name: str, problem: str) -> None:
