@@ -24,7 +24,7 @@ from skimage import data
 
 COMMAND = (
     "-m onnxport run --plugin generic --weights weights.pt --input 1x3x200x240 --static "
-    "--dynamic 2=height --dynamic 3=width --samples photos --pixels 0..1"
+    "--dynamic 2=height,128..700 --dynamic 3=width,128..700 --samples photos --pixels 0..1"
 )
 SAMPLES = ("astronaut", "coffee", "chelsea")
 HELD_OUT = ("rocket", "immunohistochemistry", "hubble_deep_field", "retina")
@@ -45,7 +45,7 @@ def count_matches(model: torch.nn.Module, path: Path) -> Counter[str]:
     session, rng, counts = onnxruntime.InferenceSession(path), np.random.default_rng(0), Counter()
     for number in range(PHOTOGRAPHS):
         photograph = getattr(data, HELD_OUT[number % len(HELD_OUT)])()
-        images = as_batch(photograph, *map(int, rng.integers(60, 700, 2)))
+        images = as_batch(photograph, *map(int, rng.integers(128, 700, 2)))
         wanted = {key: tensor.numpy() for key, tensor in model(images)[0].items()}
         outputs = session.run(None, {session.get_inputs()[0].name: images.numpy()})
         got = dict(zip(wanted, outputs, strict=True))

@@ -24,7 +24,7 @@ QUICK = (
     *("_torch/test_boundary.py", "building/test_syntax.py", "building/test_weights.py"),
     *("cli/test_cli.py", "cli/test_flags.py", "pipeline/test_export.py"),
     *("exporting/test_rewrites.py", "probing/test_prober.py"),
-    *("probing/test_sizes.py", "probing/test_trace_analysis.py", "probing/test_value_ranges.py"),
+    *("probing/test_sizes.py", "probing/test_values.py", "probing/test_value_ranges.py"),
 )
 
 BYTES_PER_WORKER = 3_500_000_000

@@ -72,9 +72,9 @@ def test_uneven_pooling_follows_free_sizes():
 
 def test_the_safe_range_in_the_error_works_and_is_recorded():
     with pytest.raises(onnxport.VerificationError, match=r"--dynamic batch,1\.\.16$") as caught:
-        export_trap(frozen_sizes.ThresholdInNumpy())
+        export_trap(frozen_sizes.InSixteens())
     assert caught.value.result.failure.safe_dynamic == ["batch,1..16"]
-    export_trap(frozen_sizes.ThresholdInNumpy(), dynamic="batch,1..16")
+    export_trap(frozen_sizes.InSixteens(), dynamic="batch,1..16")
     axis = record("model.onnx")["axes"][0]
     assert (axis["min"], axis["max"], axis["verified"][-1]) == (1, 16, 16)
 

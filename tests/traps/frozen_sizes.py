@@ -38,6 +38,12 @@ class ThresholdInNumpy(Trap):
         return y / 2 if np.array(x.shape)[0] > 16 else y
 
 
+class InSixteens(Trap):
+    def forward(self, x):
+        parts = (x[start : start + 16] for start in range(0, len(x), 16))
+        return torch.cat([self.conv(part - part.mean()) for part in parts])
+
+
 @right_or_refused
 class LargeThreshold(Small):
     most = 20_000

@@ -19,6 +19,12 @@ _COMPILER_FLAGS = [
     ("torch.compiler:", "_is_compiling_flag"),
     ("torch.compiler:", "_is_exporting_flag"),
 ]
+_QUESTIONS = [
+    "torch.jit:is_tracing",
+    "torch.onnx:is_in_onnx_export",
+    "torch.compiler:is_compiling",
+    "torch.compiler:is_exporting",
+]
 _RECURRENT_LOOPS = [
     "torch.export._patches:register_lstm_while_loop_decomposition",
     "torch.export._patches:register_gru_while_loop_decomposition",
@@ -63,6 +69,17 @@ def surviving_errors() -> Iterator[None]:
 def as_if_capturing() -> Iterator[None]:
     """Inside, the model runs eagerly, but is told that it is being exported if it asks."""
     with _flags_set(_ONNX_FLAGS + _COMPILER_FLAGS):
+        yield
+
+
+@contextmanager
+def export_hidden() -> Iterator[None]:
+    """Inside, a model that asks whether it is being traced or exported is told that it is not."""
+    with ExitStack() as stack:
+        for function in filter(None, map(optional, _QUESTIONS)):
+            # The model may have imported the function under any name, so its code is replaced.
+            stack.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = (lambda: False).__code__
         yield
 
 

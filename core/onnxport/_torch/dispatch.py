@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from onnxport._torch.lookup import optional, required
 
 _DispatchMode: Any = required("torch.utils._python_dispatch:TorchDispatchMode")
 _without_function_modes = required("torch._C:DisableTorchFunction")
+_without_operator_modes = required("torch._C:_DisableTorchDispatch")
 _StorageWeakRef = required("torch.multiprocessing.reductions:StorageWeakRef")
 _NESTING = (tuple, list, dict, slice)
 
@@ -66,10 +68,11 @@ def version_of(tensor: torch.Tensor) -> int | None:
         return None if tensor.is_inference() else tensor._version
 
 
-def zero_unseen(tensor: torch.Tensor) -> None:
-    """Fill it with zeros, without any mode seeing that."""
-    with _without_function_modes(), required("torch._C:_DisableTorchDispatch")():
-        tensor.zero_()
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Inside, no mode sees a call or an operator."""
+    with _without_function_modes(), _without_operator_modes():
+        yield
 
 
 def active_function_modes() -> list[Any]:
@@ -80,11 +83,6 @@ def active_function_modes() -> list[Any]:
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """A copy of nested arguments, with `function` applied to each tensor."""
     return required("torch.utils._pytree:tree_map_only")(torch.Tensor, function, value)
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """The same for every item, tensor or not."""
-    return required("torch.utils._pytree:tree_map")(function, value)
 
 
 def leaves_of(value: Any) -> list[Any]:

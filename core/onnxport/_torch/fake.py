@@ -41,8 +41,6 @@ class ShapesOnly(OperatorMode):
         self._mode = mode(allow_non_fake_inputs=True)
         self.cost = 0
         """The elements that a real run would read and write."""
-        self.shapes: list[tuple[int, ...]] = []
-        """Of every result so far."""
 
     def inputs(self, shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]) -> list[Any]:
         with self._mode:
@@ -61,7 +59,6 @@ class ShapesOnly(OperatorMode):
             if type(error).__name__ in _NEEDS_VALUES or isinstance(error, NotImplementedError):
                 raise CannotFake from error
             raise
-        self.shapes += [tuple(tensor.shape) for tensor in tensors_in(result)]
         sizes = [tensor.numel() for tensor in tensors_in(result)]
         if not getattr(func, "is_view", False):
             self.cost += sum(sizes) + sum(tensor.numel() for tensor in sources)

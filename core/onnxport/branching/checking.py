@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -25,7 +24,7 @@ from onnxport.errors import VerificationError
 from onnxport.exporting.steering.decisions import Decision
 from onnxport.exporting.steering.program import Part, SteeredProgram, SteeredRun
 from onnxport.graph import editing, store
-from onnxport.graph.exact_forms import EXACT_RULES
+from onnxport.graph.exact_forms import EXACT_RULES, NON_FINITE
 from onnxport.graph.joining.writing import force, select_nothing
 from onnxport.graph.packing import ModelFile
 from onnxport.graph.rules import apply_rules
@@ -42,7 +41,6 @@ _MAX_SAMPLES = 32
 """Of more samples, the rest are compared with the file but not traced to their paths."""
 _MIN_OTHER_SIZES = 12
 """A path is checked on so many probes at other sizes than the example's, whatever they cost."""
-_TESTS_FOR_NON_FINITE = frozenset({"isnan", "isinf", "isfinite"})
 
 
 class PathChecks:
@@ -94,7 +92,8 @@ class PathChecks:
             sources = [*self._taking[path], *self._others_for(path, at_every_size=True)]
             probes = self._steered_probes(path, "operands", sources)
             conditions = editing.with_only_outputs(graphs[path], probes.model.output_names)
-            apply_rules(conditions, EXACT_RULES)
+            expects_non_finite = not all(probe.is_finite for probe in probes)
+            apply_rules(conditions, [*EXACT_RULES, *[NON_FINITE] * expects_non_finite])
             graph = editing.to_proto(conditions)
             if problem := self._problem(path, graph, folder / "conditions.onnx", probes, runtime):
                 raise CannotBranch(f"on the path {self._label(path)}, a condition {problem}")
@@ -169,29 +168,7 @@ class PathChecks:
                 if taking == []:
                     new = prober.add(ProbeKind.EXTREME, label, sizes, feed)
                     taking += [new] if new else []
-        for path in paths:
-            if not by_decisions[path.decisions]:
-                by_decisions[path.decisions] += self._non_finite_probes(path)
         return {path: by_decisions[path.decisions] for path in paths}
-
-    def _non_finite_probes(self, path: CodePath) -> list[Probe]:
-        """Add probes for a path that mends NaN or infinity, which no other input takes."""
-        if _TESTS_FOR_NON_FINITE.isdisjoint(path.recording.operators):
-            return []
-        found = []
-        for value in (np.nan, np.inf, -np.inf):
-            feed = tuple(np.array(array) for array in path.example)
-            for array in feed:
-                if array.dtype.kind == "f" and array.size:
-                    array.flat[array.size // 2] = value
-            if self._finder.observe(feed, {}) != path.decisions:
-                continue
-            probe = self._prober.make(ProbeKind.SPECIAL, f"one value of {value}", path.sizes, feed)
-            # Runtimes differ in how a NaN spreads, if the model lets it through.
-            if probe and _is_finite(probe):
-                self._prober.keep(probe)
-                found.append(probe)
-        return found
 
     def _others_for(self, path: CodePath, at_every_size: bool = False) -> list[Probe]:
         """Return the probes to force down the path, with noise only where none takes it."""
@@ -201,6 +178,7 @@ class PathChecks:
             probe
             for probe in self._probes
             if probe not in taking and self._fits(path, probe.sizes)
+            if probe.is_finite
             if (probe.sizes not in covered if probe.is_usual else probe.kind is ProbeKind.SPECIAL)
         ]
 
@@ -227,7 +205,7 @@ class PathChecks:
             others = self._finder.unusual_feeds(source.sizes) if source.is_usual else ()
             for feed in itertools.chain([source.feed], others):
                 probe = prober.make(source.kind, source.label, source.sizes, feed)
-                if probe and (is_natural or part == "operands" or _is_finite(probe)):
+                if probe and (is_natural or part == "operands" or probe.has_finite_outputs):
                     prober.keep(probe)
                     break
         return prober
@@ -253,10 +231,6 @@ class PathChecks:
         if failed := check.first_failure():
             return f"is wrong ({failed.label}): {check.verdicts[failed].problem.rstrip('.')}"
         return ""
-
-
-def _is_finite(probe: Probe) -> bool:
-    return all(np.isfinite(output).all() for output in probe.expected)
 
 
 def _in_words(decision: Decision) -> str:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -21,11 +19,12 @@ from onnxport.exporting.protocol import ExportStrategy
 from onnxport.exporting.steering.program import SteeredRun
 from onnxport.graph import editing, interface, store
 from onnxport.graph.joining.weight_pool import WeightPool
+from onnxport.probing.assumptions.analysis import Assumptions
+from onnxport.probing.assumptions.recording import Kind
 from onnxport.probing.baseline import Baseline
+from onnxport.probing.guards import add_sizes_past_guards
 from onnxport.probing.prober import Prober
-from onnxport.probing.size_conditions import ConditionSearch, add_sizes_past_guards
-from onnxport.probing.special_values import add_values_special_to
-from onnxport.probing.trace_analysis.analysis import TraceAnalysis
+from onnxport.probing.special_values import add_non_finite_values_at, add_values_special_to
 from onnxport.runtimes.protocol import Runtime
 from onnxport.size_analysis.rounding import Repair
 from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes, combined
@@ -52,19 +51,17 @@ class BranchExport:
         baseline: Baseline,
         jobs: ExportJobs,
         strategy: ExportStrategy,
-        opset: int,
-        accept: Sequence[str],
         rewrites: list[str],
     ) -> None:
         """What is rewritten on any path is added to `rewrites`, even if the export then fails."""
         self._prober, self._baseline, self._model = prober, baseline, prober.model
         self._jobs, self._strategy, self._rewrites = jobs, strategy, rewrites
-        self._finder = PathFinder(prober, baseline.analysis, opset, accept)
+        self._finder = PathFinder(prober, baseline.analysis, strategy.hides_export)
         self._folder = jobs.new_folder()
         self._pool = WeightPool(self._folder)
         self._exported: dict[Decisions, SizeAnalysis] = {}
-        self._conditions_seen = set(baseline.analysis.recording.conditions)
-        self._operators_seen = baseline.analysis.recording.value_operators
+        self._operators_seen = set(baseline.analysis.recording.value_operators)
+        self._on_sizes = list(baseline.analysis.on_sizes)
         self._sources: dict[str, str] = {}
 
     def run(self, wrong_at: Sizes | None, runtime: Runtime) -> JoinedGraph:
@@ -77,7 +74,7 @@ class BranchExport:
             finder.add(wrong_at, prober.draw(wrong_at), {})
         first, *others = finder.paths
         # A frozen `len(x)` may have spoilt the file before any probe reached the branch.
-        may_help = (first.stand_in_count and first.decisions) or finder.has_library_stand_ins
+        may_help = (first.hooked_count and first.decisions) or finder.has_met_a_library
         if not (others or baseline.analysis.leaks or may_help):
             raise NothingToJoin("it takes one path at every size that was tried")
         space = self._analysed(first).space
@@ -91,8 +88,9 @@ class BranchExport:
         graphs = {path: self._graph_of(path) for path in tree.paths}
         checks = PathChecks(prober, baseline.comparison.tolerance, finder, tree, size_paths.fits)
         checks.check_conditions(graphs, self._folder, runtime)
-        accepted = (*baseline.analysis.accepted, *finder.accepted)
-        analysis = replace(baseline.analysis, accepted=accepted)
+        accepted = (*baseline.analysis.accepted, *(escape.location for escape in finder.accepted))
+        frozen = tuple(b for b in self._on_sizes if b.condition.kind is not Kind.COMPARED)
+        analysis = replace(baseline.analysis, accepted=accepted, on_sizes=frozen)
         baseline = replace(baseline, outputs=checks.output_infos(), analysis=analysis)
         attempts = max(len(analysis.repairs) for analysis in analyses.values())
         repairs = [self._joined(tree, analyses, attempt, baseline) for attempt in range(attempts)]
@@ -113,13 +111,10 @@ class BranchExport:
         return self._exported[path.decisions]
 
     def _probe_new_conditions(self, path: CodePath) -> None:
-        """Probe the path's conditions on sizes, since the probing saw only the example's path."""
-        found = path.recording.conditions
-        new = {key: found[key] for key in found if key not in self._conditions_seen}
-        self._conditions_seen.update(new)
-        record = partial(self._finder.record, path)
-        search = ConditionSearch(self._prober, record)
-        search.run(replace(path.recording, conditions=new), path.sizes)
+        """Look for the path's state and conditions on sizes, which the probing has not seen."""
+        analyser = self._baseline.analysis.analyser
+        if analyser and path.on_values:
+            self._on_sizes += analyser.search_path(self._finder.as_run(path), path.sizes)
 
     def _probe_new_operators(self, path: CodePath) -> None:
         """Probe with the values that are special to operators on this path alone."""
@@ -127,12 +122,14 @@ class BranchExport:
         self._operators_seen |= new
         if not (self._baseline.analysis.accepted or self._finder.accepted):
             add_values_special_to(new, self._prober, path.sizes)
+            if path.recording.expects_non_finite and all(p.is_finite for p in self._prober):
+                add_non_finite_values_at(self._prober, path.sizes)
 
     def _export(self, path: CodePath) -> ir.Model:
         baseline = self._baseline
         context.progress(f"Exporting path {len(self._exported) + 1} with {self._strategy}")
         steered = SteeredRun(self._finder.choices_for(path), path.decisions)
-        harmless_values = TraceAnalysis(path.recording).harmless_values
+        harmless_values = Assumptions(path.recording).harmless_values
         exported = self._jobs.export(self._strategy, path.example, harmless_values, steered)
         self._rewrites += [name for name in exported.rewrites if name not in self._rewrites]
         if baseline.analysis.needs_guards:

@@ -13,7 +13,6 @@ from onnxport.building.inputs.draw import made_consistent, takes_gain
 from onnxport.building.model.outputs import Keys
 from onnxport.building.weights.tracking import WeightUsage
 from onnxport.errors import ExportError, brief, listing
-from onnxport.exporting.rewrites.standard import StandardRewrites
 from onnxport.exporting.steering.decisions import (
     STEERABLE_CALLS,
     BranchChoices,
@@ -21,10 +20,11 @@ from onnxport.exporting.steering.decisions import (
     DecisionKey,
 )
 from onnxport.exporting.steering.program import SteeredProgram, SteeredRun
+from onnxport.probing.assumptions.analysis import Assumptions
+from onnxport.probing.assumptions.leaks import find_leaks
+from onnxport.probing.assumptions.recorder import Call
+from onnxport.probing.assumptions.recording import Escape, Overrides, Recording
 from onnxport.probing.prober import Prober
-from onnxport.probing.trace_analysis.analysis import TraceAnalysis
-from onnxport.probing.trace_analysis.leaks import find_leaks
-from onnxport.probing.trace_analysis.recorder import Escape, Overrides, Recording, record
 from onnxport.spec import Feed, Sizes
 
 MAX_PATHS = 32
@@ -52,8 +52,8 @@ class CodePath:
     example: Feed
     """Inputs at those sizes on which the model runs when it is sent down this path."""
     recording: Recording
-    stand_in_count: int
-    """How many names were replaced in that run."""
+    hooked_count: int
+    """How many functions were instrumented in that run."""
     selects_nothing: bool
     """The model runs on it only if its selections are made empty."""
 
@@ -68,26 +68,26 @@ def forcing(decisions: Sequence[Decision]) -> Forced:
 
 
 class PathFinder:
-    def __init__(
-        self, prober: Prober, analysis: TraceAnalysis, opset: int, accept: Sequence[str]
-    ) -> None:
+    def __init__(self, prober: Prober, analysis: Assumptions, hides_export: bool) -> None:
+        assert analysis.analyser
         self.paths: list[CodePath] = []
         self.accepted: list[Escape] = []
         """The values that leak on some path, at lines that the user allowed with `--accept`."""
         self.tracer = analysis.tracer
-        self._prober, self._model, self._leaks = prober, prober.model, analysis.leaks
-        self._opset, self._accept = opset, accept
-        value_sites = frozenset(leak.key for leak in analysis.leaks if leak.call in STEERABLE_CALLS)
-        self._choices = BranchChoices(value_sites, analysis.recording.size_branches)
+        self.has_met_a_library = False
+        self._prober, self._model, self._analyser = prober, prober.model, analysis.analyser
+        self._leaks = (*analysis.leaks, *(analysis.bypassed if hides_export else ()))
+        self._instrumented = self._analyser.recorder.instrumented
+        self._choices = BranchChoices(
+            frozenset(leak.key for leak in self._leaks if leak.call in STEERABLE_CALLS),
+            frozenset(analysis.recording.size_branches),
+            instrumented=self._instrumented,
+            hides_export=hides_export,
+        )
         self._starts: list[tuple[Sizes, Feed, Forced]] = []
         self._output_keys = set[frozenset[Keys]]()
         self._lines_of_last_run = set[tuple[str, int]]()
         self._lines_on_paths = set[tuple[str, int]]()
-
-    @property
-    def has_library_stand_ins(self) -> bool:
-        """Whether `math` or NumPy was replaced. No exporter follows those by itself."""
-        return not all(stand_in.is_built_in for stand_in in self._choices.stand_ins)
 
     def choices_for(self, path: CodePath) -> BranchChoices:
         return replace(
@@ -108,7 +108,7 @@ class PathFinder:
     def require_every_leak_met(self) -> None:
         """Refuse a branch on a value that lies behind a condition on sizes that was not met."""
         for leak in self._leaks:
-            if (leak.location.file, leak.location.line) not in self._lines_on_paths:
+            if leak.line not in self._lines_on_paths:
                 raise CannotBranch(
                     f"the sizes that lead to {leak.location.short} cannot be worked out"
                 )
@@ -127,6 +127,11 @@ class PathFinder:
         """Return the decisions that the model takes on these inputs, or None if it raises."""
         recording, decisions = self._run(feed, forced)
         return None if recording.error else decisions
+
+    def as_run(self, path: CodePath) -> Call:
+        """Return the call that sends the unpatched model down a path's branches on values."""
+        choices = replace(self.choices_for(path), size_sites=frozenset())
+        return Call(path.example, steered=SteeredRun(choices, parts=["outputs"]))
 
     def record(self, path: CodePath, feed: Feed, overrides: Overrides | None = None) -> Recording:
         return self._run(feed, forcing(path.decisions), path.selects_nothing, overrides)[0]
@@ -168,11 +173,9 @@ class PathFinder:
         for example, selects_nothing in itertools.chain([(feed, False), (feed, True)], others):
             recording, decisions = self._run(example, forced, selects_nothing)
             if not recording.error:
-                stand_in_count = len(self._choices.stand_ins)
+                hooked_count = len(self._instrumented)
                 self._lines_on_paths |= self._lines_of_last_run
-                return CodePath(
-                    decisions, sizes, example, recording, stand_in_count, selects_nothing
-                )
+                return CodePath(decisions, sizes, example, recording, hooked_count, selects_nothing)
             errors.append(recording.error)
         raise CannotBranch(
             f"on one path the model fails with every input that was tried ({brief(errors[0])})"
@@ -185,59 +188,39 @@ class PathFinder:
         selects_nothing: bool = False,
         overrides: Overrides | None = None,
     ) -> tuple[Recording, Decisions]:
-        rewrites = StandardRewrites(self._model.plan, self._opset, self.tracer.sizes_are_tensors)
         steered = SteeredRun(replace(self._choices, forced=forced, selects_nothing=selects_nothing))
-        with self._model.patched(rewrites.active) as program:
-            recording = record(SteeredProgram(program, steered), feed, self.tracer, overrides or {})
+        call = Call(feed, overrides or {}, steered)
+        recording = self._analyser.recorder.as_exported(call, self.tracer)
         if not (overrides or recording.error):
             self._output_keys.add(frozenset(steered.output_keys))
-        escapes = recording.escapes.values()
-        self._lines_of_last_run = steered.lines | {
-            (e.location.file, e.location.line) for e in escapes
-        }
-        choices = self._choices
-        # A model that imports a name on each call undoes its stand-in, and would miss it for ever.
-        missing = [
-            stand_in for stand_in in steered.missing_stand_ins if stand_in not in choices.stand_ins
-        ]
-        if missing or not recording.size_branches <= choices.size_sites:
-            self._choices = replace(
-                choices,
-                size_sites=choices.size_sites | recording.size_branches,
-                stand_ins=(*choices.stand_ins, *missing),
-            )
+        self.has_met_a_library |= any(steered.libraries_met)
+        self._lines_of_last_run = steered.lines | {e.line for e in recording.escapes.values()}
+        if not recording.size_branches <= (known := self._choices.size_sites):
+            self._choices = replace(self._choices, size_sites=known | recording.size_branches)
             return self._run(feed, forced, selects_nothing, overrides)
         return recording, tuple(steered.taken)
 
     def _reveal_branches(self, paths: list[CodePath]) -> bool:
-        """Analyse each path as a model of its own. Raises if one has a leak that is no branch.
-
-        A truth value is tested in one run and a number in dozens. Each new branch starts the search
-        anew, so the numbers wait until the truth values reveal no more.
-        """
+        """Analyse each path as a model of its own. Raises if one has a leak that is no branch."""
+        unsteerable = list[Escape]()
         for path in paths:
-            if self._steer(self._leaks_on(path, with_numbers=False)):
-                return True
-        for path in paths:
-            leaks = self._leaks_on(path, with_numbers=True)
+            leaks = self._leaks_on(path)
             if self._steer(leaks):
                 return True
-            if leaks:
-                raise self._leak_error(leaks)
+            unsteerable += leaks
+        if unsteerable:
+            raise self._leak_error(unsteerable)
         return False
 
-    def _leaks_on(self, path: CodePath, with_numbers: bool) -> list[Escape]:
+    def _leaks_on(self, path: CodePath) -> list[Escape]:
         def is_suspect(escape: Escape) -> bool:
-            if isinstance(escape.value, bool):
-                # A steered condition is forced on the path, so no override could change it.
-                return escape.key not in self._choices.value_sites
-            return with_numbers
+            # A steered condition is forced on the path, so no override could change it.
+            return not (escape.is_truth and escape.key in self._choices.value_sites)
 
         leaks = list[Escape]()
         rerun = partial(self.record, path, path.example)
         for leak in find_leaks(path.recording, rerun, is_suspect):
-            is_accepted = any(map(leak.location.is_named_by, self._accept))
-            (self.accepted if is_accepted else leaks).append(leak)
+            (self.accepted if self._analyser.accepts(leak.location) else leaks).append(leak)
         return leaks
 
     def _steer(self, leaks: list[Escape]) -> bool:
@@ -248,8 +231,8 @@ class PathFinder:
         return bool(branches)
 
     def _is_outdated(self) -> bool:
-        """Return whether a path was followed before a name that it may call was replaced."""
-        return any(path.stand_in_count < len(self._choices.stand_ins) for path in self.paths)
+        """Return whether a path was followed before one of its functions was instrumented."""
+        return any(path.hooked_count < len(self._instrumented) for path in self.paths)
 
     def _leak_error(self, leaks: Sequence[Escape]) -> CannotBranch:
         known = {leak.location.short for leak in self._leaks}

@@ -23,6 +23,7 @@ Each allowance thus comes from what the model itself does, never from what the f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -68,6 +69,8 @@ class Reruns:
     """These only show which elements are ill-conditioned. They never widen the tolerance."""
     wider_tie_breaks: Iterable[Sequence[Array]] = ()
     """With ties as wide as the model's own noise at each decision. They are the last resort."""
+    in_float64: Iterable[Sequence[Array]] = ()
+    """It follows the other roundings, and is empty for a model that cannot run in float64."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ class _Instability:
     """For each element, the largest change from rounding."""
     element_results: list[Array] = field(default_factory=list)
     changes_shape: bool = False
+    from_float64: float = math.inf
+    """How far the model is from its own run in float64, if that is known."""
 
     def add_element_changes(self, expected: Array, rerun: Array) -> None:
         self.element_results.append(rerun)
@@ -175,14 +180,18 @@ class Comparison:
         reruns = reruns or Reruns()
         roundings, tie_breaks = iter(reruns.other_rounding), iter(reruns.other_tie_breaks)
         moved, wider = iter(reruns.every_result_moved), iter(reruns.wider_tie_breaks)
+        exact = iter(reruns.in_float64)
 
         def learn(source: Iterator[Sequence[Array]]) -> bool:
             """Make the next rerun of one kind, if there is one left."""
             if (rerun := next(source, None)) is None:
                 return False
             for output, array in zip(outputs, rerun, strict=True):
-                if source is roundings:
+                if source is roundings or source is exact:
                     output.instability.add_rounding(output.expected, array, output.scale)
+                    if source is exact and array.shape == output.expected.shape:
+                        gap = distance(output.expected, array)
+                        output.instability.from_float64 = float(gap.max(initial=0))
                 elif source is tie_breaks or source is wider:
                     output.instability.add_tie_break(output.expected, array)
                 else:
@@ -192,7 +201,9 @@ class Comparison:
         while not (verdict := self._judge_all(outputs, kind)).passed:
             is_small = verdict.error is not None and verdict.error < _BEYOND_NOISE
             rounding_first = is_small or kind is ProbeKind.EXTREME
-            order = (roundings, tie_breaks) if rounding_first else (tie_breaks, roundings)
+            order = (
+                (roundings, exact, tie_breaks) if rounding_first else (tie_breaks, roundings, exact)
+            )
             if not any(map(learn, (*order, moved, wider))):
                 break
         return verdict
@@ -289,6 +300,8 @@ class Comparison:
         noisy = _NOISE_FACTOR * instability.element_change >= np.median(gap[wrong])
         is_noise = np.sum(noisy) > max(wrong.sum() / 2, _few_of(expected))
         is_noise &= worst <= _NOISE_FACTOR**2 * np.max(instability.element_change)
+        # A model may be sensitive to its input and still compute exactly. That excuses nothing.
+        is_noise &= not is_float or worst <= _NOISE_FACTOR**2 * instability.from_float64
         if not np.isfinite(worst):
             problem = "has NaN or infinity in other places than the model's"
         elif is_float:

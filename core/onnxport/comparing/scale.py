@@ -50,7 +50,8 @@ class Scale:
         for axis, variations in self.slices.items():
             if axis < expected.ndim and expected.shape[axis] == len(variations):
                 shape = [-1 if index == axis else 1 for index in range(expected.ndim)]
-                own = _SLICE_SLACK * ratio * variations.reshape(shape)
+                with np.errstate(over="ignore"):  # A replaced infinity is the largest float.
+                    own = _SLICE_SLACK * ratio * variations.reshape(shape)
                 per_element = np.minimum(per_element, own)
         return overall, per_element
 

@@ -35,6 +35,13 @@ from onnxport.graph import store
 OLDEST_OPSET = 18
 """It builds every graph at this opset or a newer one. Few graphs can be converted to an older."""
 _NEWEST_OPSET = 23
+_RECORDED_AS: dict[str, tuple[str, Any]] = {
+    "__int__": ("item", int),
+    "__float__": ("item", float),
+    "__format__": ("item", str),
+    "__len__": ("size", int),
+}
+"""For the calls that the analysis replaces in order to follow their result, those that it makes."""
 _TRACER = capture.CaptureTracer()
 
 
@@ -120,13 +127,18 @@ class _Replay(TorchFunctionMode):
     def __init__(self, values: HarmlessValues) -> None:
         super().__init__()
         self.values = values
-        self.calls = {call for _, _, call in values}
+        calls = {call for _, _, call in values}
+        self.calls = calls | {name for name, (call, _) in _RECORDED_AS.items() if call in calls}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := call_name(func)) in self.calls and (frames := model_frames()):
-            key = (frames[0].f_code.co_filename, frames[0].f_lineno, name)
-            if key in self.values:
-                return copy.copy(self.values[key])
+            line = frames[0].f_code.co_filename, frames[0].f_lineno
+            for call, convert in [(name, copy.copy), *filter(None, [_RECORDED_AS.get(name)])]:
+                if (*line, call) in self.values:
+                    return convert(self.values[*line, call])
+        if name == "tolist" and any(isinstance(size, torch.SymInt) for size in args[0].shape):
+            # The capture would go on making items until the memory is full.
+            raise ExportError("tolist() is called on a tensor whose length is not fixed.")
         return func(*args, **(kwargs or {}))
 
 

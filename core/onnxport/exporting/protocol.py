@@ -30,6 +30,8 @@ class ExportStrategy:
     rewrites: bool = True
     branches: bool = False
     """Export each path through the model's Python branches, and join them with If."""
+    hides_export: bool = False
+    """Those are the branches that it takes when it is not being exported."""
 
     @property
     def capture(self) -> str:
@@ -39,7 +41,8 @@ class ExportStrategy:
     def __str__(self) -> str:
         rewrites = "" if self.rewrites else ", without rewrites"
         branches = ", path by path" if self.branches else ""
-        return f"{self.capture} at opset {self.opset}{rewrites}{branches}"
+        hidden = ", as it runs when it is not exported" if self.hides_export else ""
+        return f"{self.capture} at opset {self.opset}{rewrites}{branches}{hidden}"
 
 
 @dataclass(frozen=True)

@@ -123,12 +123,13 @@ class Expr:
 class Builder:
     """Collects the nodes that are to replace one node, or to go before it."""
 
-    def __init__(self, facts: Facts, node: ir.Node) -> None:
+    def __init__(self, facts: Facts, node: ir.Node, prefix: str = "") -> None:
+        """The new nodes are named after `node`, unless they get a `prefix` of their own."""
         self.facts, self._node = facts, node
         self.nodes: list[ir.Node] = []
         # Only the name of an output is sure to be unique. The node's own leads to its source line.
         output = next(value.name for value in node.outputs if value.name)
-        self._prefix = f"{node.name or ''}{REPLACES}{output}"
+        self._prefix = prefix or f"{node.name or ''}{REPLACES}{output}"
 
     def input(self, position: int, dtype: DTypeLike | None = None) -> Expr:
         """Return an input that the node must have. Give its `dtype` if the operator fixes that."""

@@ -8,7 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.graph.builder import Builder, Expr
-from onnxport.graph.queries import Facts, attributes_of, inputs_of, nodes_in
+from onnxport.graph.queries import (
+    Facts,
+    ancestors,
+    attributes_of,
+    from_input_values,
+    has_more_outputs,
+    inputs_of,
+    nodes_in,
+)
 from onnxport.graph.rules import Rule, each_node
 
 _MAX_STEPS = 4
@@ -19,6 +27,12 @@ _KEEP_SMALL_VALUES = {
     *("Unsqueeze", "Slice", "Gather"),
 }
 _KEEP_NAN = {"Add", "Sub", "Mul", "Div", "Abs", "Neg", "Identity", "Reshape", "Squeeze"}
+
+_NAN_COUNTS_AS = {"Sign": 0, "ArgMax": np.inf, "ArgMin": -np.inf}
+_KEEP_LARGE_VALUES = {
+    *("Add", "Sub", "Neg", "Abs", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze"),
+    *("Flatten", "Concat", "BitwiseXor"),
+}
 
 _ELU_DEFAULTS = {
     "Elu": {"alpha": 1.0},
@@ -98,9 +112,60 @@ def _extreme_with_nan(builder: Builder, node: ir.Node) -> Expr:
     values, axes, settings = builder.input(0), builder.optional_input(1), attributes_of(node)
     extreme = values.op(node.op_type, axes, **settings)
     has_nan = values.test("IsNaN").to(np.float32).op("ReduceMax", axes, **settings).to(bool)
-    # Zero divided by zero is a NaN of whichever float type the values have.
-    zero = extreme - extreme
-    return (zero / zero).where(has_nan, extreme)
+    return builder.constant(np.nan, values.dtype).where(has_nan, extreme)
+
+
+def _pooling_with_nan(builder: Builder, node: ir.Node) -> Expr:
+    values, settings = builder.input(0), attributes_of(node)
+    pooled = values.op(node.op_type, **settings)
+    has_nan = values.test("IsNaN").to(values.dtype).op(node.op_type, **settings) > 0
+    # A window of minus infinity alone gives the lowest finite number.
+    is_lowest = (pooled > float(np.finfo(values.dtype).min)).test("Not")
+    lowered = builder.constant(-np.inf, values.dtype).where(is_lowest, pooled)
+    return builder.constant(np.nan, values.dtype).where(has_nan, lowered)
+
+
+def _clip_with_infinity(builder: Builder, node: ir.Node) -> Expr:
+    """Write a Clip with one bound, whose other ONNX takes to be the largest finite number."""
+    x, settings = builder.input(0), attributes_of(node)
+    for operator, position, name in (("Max", 1, "min"), ("Min", 2, "max")):
+        if (bound := builder.optional_input(position) or settings.get(name)) is not None:
+            x = x.op(operator, bound)
+    return x
+
+
+def _with_non_finite(builder: Builder, node: ir.Node) -> Expr | None:
+    if node.op_type == "Clip":
+        return _clip_with_infinity(builder, node)
+    if node.op_type in _NAN_COUNTS_AS:
+        x = builder.input(0)
+        stand_in = builder.constant(_NAN_COUNTS_AS[node.op_type], x.dtype)
+        return builder.add(
+            node.op_type, [stand_in.where(x.test("IsNaN"), x)], x.dtype, **attributes_of(node)
+        )
+    if node.op_type in ("ReduceMax", "ReduceMin"):
+        return _extreme_with_nan(builder, node)
+    return None if has_more_outputs(node) else _pooling_with_nan(builder, node)
+
+
+def _may_pass_2_to_the_53(facts: Facts, node: ir.Node) -> bool:
+    """Tell whether integers are summed that are products, as the terms of a hash are."""
+    makers = ancestors(
+        node.graph or facts.model.graph,
+        inputs_of(node)[:1],
+        lambda n: n.op_type in _KEEP_LARGE_VALUES,
+    )
+    has_product = any(maker.op_type in ("Mul", "Pow", "BitShift") for maker in makers)
+    is_of_values = has_product and node.inputs[0] in from_input_values(facts.model.graph)
+    return is_of_values and facts.dtype(node.inputs[0]) == ir.DataType.INT64
+
+
+def _exact_integer_sum(builder: Builder, node: ir.Node) -> Expr:
+    """Sum the upper and the lower halves apart. ONNX Runtime adds int64 in float64."""
+    x, axes, settings = builder.input(0), builder.optional_input(1), attributes_of(node)
+    upper = x / 2**32
+    lower = x - upper * 2**32
+    return upper.op("ReduceSum", axes, **settings) * 2**32 + lower.op("ReduceSum", axes, **settings)
 
 
 def _is_float32(facts: Facts, node: ir.Node) -> bool:
@@ -139,8 +204,22 @@ EXACT_RULES = (
         each_node(_extreme_with_nan),
         _is_tested_for_nan,
     ),
+    Rule(
+        "kept all digits of a sum of large integers",
+        {"ReduceSum"},
+        each_node(_exact_integer_sum),
+        _may_pass_2_to_the_53,
+    ),
 )
 """Every exported graph gets these."""
+
+NON_FINITE = Rule(
+    "passed NaN and infinity on as torch does",
+    {"Clip", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", *_NAN_COUNTS_AS},
+    each_node(_with_non_finite),
+    _is_float32,
+)
+"""This is slower to run, so it is only for a model that expects such values."""
 
 EXACT_STATISTICS = Rule(
     "summed a norm's statistics in float64",

@@ -22,10 +22,11 @@ from onnxport.graph.rules import Rule, rewritten
 from onnxport.optimizing import passes
 from onnxport.pipeline.check import Candidate, Checker, CheckResult, Level, PathCheck
 from onnxport.probing.baseline import Baseline
-from onnxport.probing.size_conditions import add_sizes_past_guards
+from onnxport.probing.guards import add_sizes_past_guards
 from onnxport.size_analysis.rounding import Repair
 from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
 from onnxport.spec import Sizes
+from onnxport.verifying.limits import axes_wrong_outside, limit_rule
 from onnxport.verifying.mismatch import Stage, patch_is_wrong
 
 
@@ -107,8 +108,6 @@ class FileMaker:
     skipped_passes: frozenset[str]
     output: Path
     """Where the file will be written. Its name goes into that of a data file."""
-    opset: int
-    accept: Sequence[str]
     _numbers: itertools.count[int] = field(default_factory=itertools.count)
 
     def attempt(self, strategy: Strategy) -> Attempt:
@@ -150,9 +149,7 @@ class FileMaker:
 
     def _export_each_path(self, strategy: Strategy, rewrites: list[str]) -> AnalysedGraph:
         checker, how = strategy.checker, strategy.export
-        export = BranchExport(
-            checker.prober, checker.baseline, self.jobs, how, self.opset, self.accept, rewrites
-        )
+        export = BranchExport(checker.prober, checker.baseline, self.jobs, how, rewrites)
         joined = export.run(strategy.wrong_at, checker.runtime)
         return AnalysedGraph(
             joined.sizes.repairs,
@@ -178,18 +175,32 @@ class FileMaker:
         skipped = self.skipped_passes.union(strategy.faulty_passes)
         optimized = passes.optimize(raw, skipped, checker.forbidden)
         last = [raw, *optimized.values()][-1]
-        outcome = checker.check(self._candidate(_post_process(last, strategy), strategy))
+        limited, limits = self._with_limits(last, strategy)
+        outcome = checker.check(self._candidate(_post_process(limited, strategy), strategy))
         attempt = Attempt(
             strategy,
             outcome,
             rewrites=graph.rewrites,
-            repairs=[*(rule.description for rule in applied), *repair.descriptions],
+            repairs=[*(rule.description for rule in applied), *repair.descriptions, *limits],
             applied_rules=applied,
             optimized=last,
         )
         if outcome.failed_level is not Level.PROBES or outcome.is_model_too_noisy:
             return attempt
         return self._with_stage_at_fault(attempt, outcome, raw, optimized)
+
+    def _with_limits(self, path: Path, strategy: Strategy) -> tuple[Path, list[str]]:
+        """Make the file fail outside the range of each axis where it would be wrong there."""
+        checker, prober = strategy.checker, strategy.checker.prober
+        assert strategy.graph
+        if not (prober.outside and (comparison := strategy.graph.baseline.comparison)):
+            return path, []
+        file = ModelFile.pack(path, self.output)
+        names = axes_wrong_outside(file, prober, comparison, checker.runtime)
+        rules = [limit_rule(prober.axes[name], prober.model.plan) for name in names]
+        model, applied = rewritten(editing.load(path), rules)
+        limited = editing.save(model, path.with_stem(f"{path.stem}-limited")) if applied else path
+        return limited, [rule.description for rule in applied]
 
     def _with_stage_at_fault(
         self, attempt: Attempt, outcome: CheckResult, raw: Path, optimized: Mapping[str, Path]
@@ -224,6 +235,7 @@ class FileMaker:
             range(len(graph.baseline.inputs)),
             graph.sources,
             graph.check_paths,
+            strategy.export.exporter.freezes_values,
         )
 
 

@@ -22,6 +22,8 @@ from onnxport.building.upstream import Upstream
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.graph.packing import ModelFile
 from onnxport.pipeline.run_setup import RunSetup
+from onnxport.probing.assumptions.errors import size_error
+from onnxport.probing.assumptions.recording import Kind
 from onnxport.probing.baseline import Baseline, probe_model, probe_shapes_only
 from onnxport.probing.input_values import with_exact_values, with_larger_inputs, with_stable_ranges
 from onnxport.probing.prober import Probe, Prober
@@ -36,6 +38,7 @@ from onnxport.targeting.culprit import find_culprit
 from onnxport.verifying.check import CheckedPath, FileCheck
 from onnxport.verifying.operators import forbidden_operator
 from onnxport.verifying.summary import describe_file
+from onnxport.verifying.thresholds import require_right_past_thresholds
 
 PathCheck = Callable[[ModelFile, Runtime], Sequence[CheckedPath]]
 """Checks the paths that the probes may miss, and raises if the file is not right on each."""
@@ -47,7 +50,7 @@ class Level(Enum):
     PROBES = auto()
     """It gives the model's outputs on every probe, and on every path."""
     SIZES = auto()
-    """Its shapes and rounding are right at the sizes that are not run."""
+    """Its shapes, its rounding and what it assumes are right at the sizes that are not run."""
     TARGETS = auto()
     """It gives those outputs on each `--target` too."""
     ANSWERS = auto()
@@ -70,6 +73,8 @@ class Candidate:
     sources: Mapping[str, str] = field(default_factory=dict)
     """For each node's name, the stack trace that made it."""
     check_paths: PathCheck | None = None
+    freezes_sizes: bool = True
+    """False if its exporter follows each size that Python takes, or else fails."""
 
 
 @dataclass(frozen=True)
@@ -145,12 +150,15 @@ class Checker:
         """Check the level of the probes alone, on all of them or `only` on one."""
         if (comparison := candidate.baseline.comparison) is None:
             return CheckResult(candidate)
-        file, order = candidate.file, candidate.input_order
+        file, order, analysis = candidate.file, candidate.input_order, candidate.baseline.analysis
         check = FileCheck(file.path, candidate.graph, self.runtime, self.prober, comparison, order)
         try:
             wrong_on = (None if check.passes(only) else only) if only else check.first_failure()
             if candidate.check_paths and not (only or wrong_on):
                 check.paths = candidate.check_paths(file, self.runtime)
+            elif not (only or wrong_on or analysis.accepted or analysis.leaks):
+                thresholds, example = analysis.recording.thresholds, candidate.baseline.example
+                require_right_past_thresholds(check, file, thresholds, example)
         except VerificationError as error:
             return CheckResult(candidate, Level.PROBES, error, check)
         return CheckResult(candidate, Level.PROBES if wrong_on else None, None, check, wrong_on)
@@ -170,6 +178,13 @@ class Checker:
         return self.probe_anew(stable) if stable else None
 
     def _check_sizes(self, outcome: CheckResult) -> CheckResult:
+        broken = [
+            found
+            for found in outcome.candidate.baseline.analysis.on_sizes
+            if outcome.candidate.freezes_sizes or found.condition.kind is not Kind.TAKEN
+        ]
+        if broken:
+            return replace(outcome, failed_level=Level.SIZES, error=size_error(broken, self.prober))
         if outcome.check and (sizes := outcome.candidate.sizes):
             try:
                 outcome.check.coverage = sizes.coverage(outcome.candidate.graph)

@@ -29,8 +29,9 @@ from onnxport.pipeline.check import Candidate, Checker, CheckResult, probe
 from onnxport.pipeline.refusal import error_of
 from onnxport.pipeline.run_setup import Conclusion, RunSetup
 from onnxport.pipeline.sampling import gather_samples
-from onnxport.probing.size_conditions import add_sizes_past_guards
-from onnxport.probing.trace_analysis.leak_error import leak_error, unforced_branch_error
+from onnxport.probing.assumptions.errors import leak_error, unforced_branch_error
+from onnxport.probing.assumptions.recording import Kind
+from onnxport.probing.guards import add_sizes_past_guards
 from onnxport.result import AxisInfo, TensorInfo
 from onnxport.runtimes.protocol import Runtime
 from onnxport.size_analysis.stage import analyse_sizes
@@ -112,17 +113,26 @@ def _candidate(file: ModelFile, graph: onnx.ModelProto, checker: Checker) -> Can
         guards = size_guards(program, model.plan.declared_shapes()) if program else None
         add_sizes_past_guards(prober, guards)
 
+    has_if = any(node.op_type == "If" for node in store.nodes(graph))
+    unseen = (
+        *(() if program else analysis.leaks),
+        *(analysis.bypassed if analysis.must_not_bypass else ()),
+    )
+    if has_if:
+        # The probes on each side of a branch on sizes show whether the file has that branch.
+        frozen = tuple(b for b in analysis.on_sizes if b.condition.kind is not Kind.COMPARED)
+        baseline = replace(baseline, analysis=replace(analysis, on_sizes=frozen))
+
     def refuse_unseen_paths(file: ModelFile, runtime: Runtime) -> NoReturn:
-        has_if = any(node.op_type == "If" for node in store.nodes(graph))
-        is_branch = has_if and analysis.may_branch_on_values
-        raise unforced_branch_error(analysis.leaks) if is_branch else leak_error(analysis.leaks)
+        is_branch = has_if and (analysis.may_branch_on_values or not analysis.leaks)
+        raise unforced_branch_error(unseen) if is_branch else leak_error(unseen)
 
     # If torch.export takes the model, its leaks only feed arithmetic, and a frozen one would show
     # on the probes. But a branch can hide from every probe, and a file does not say whether its
     # maker captured both sides.
-    paths = refuse_unseen_paths if analysis.leaks and program is None else None
+    paths = refuse_unseen_paths if unseen else None
     as_it_is, steps = replace(sizes, is_repaired=False), _recorded_steps(graph, model)
-    return Candidate(file, graph, baseline, as_it_is, steps, order, check_paths=paths)
+    return Candidate(file, graph, baseline, as_it_is, steps, order, {}, paths, program is None)
 
 
 def _error(outcome: CheckResult, checker: Checker) -> OnnxportError:

@@ -16,10 +16,9 @@ from onnxport.exporting.strategies import (
 from onnxport.graph.interface import FrozenAxis
 from onnxport.pipeline.attempts import Attempt
 from onnxport.pipeline.check import Checker, CheckResult, Level
-from onnxport.pipeline.search import History
+from onnxport.pipeline.search import FINAL_ERRORS, History
+from onnxport.probing.assumptions.errors import leak_error
 from onnxport.probing.prober import Prober
-from onnxport.probing.size_conditions import UncheckedGuard
-from onnxport.probing.trace_analysis.leak_error import leak_error
 from onnxport.runtimes.protocol import CannotLoad
 from onnxport.targeting.check import possible_cures, target_error
 from onnxport.verifying.low_precision import blame_low_precision, half_precision_fix
@@ -74,7 +73,7 @@ def _failures(history: History) -> list[Attempt]:
     ]
 
 
-def _progress_made(attempt: Attempt) -> tuple[bool, bool, bool, bool, int]:
+def _progress_made(attempt: Attempt) -> tuple[bool, bool, bool, bool, bool, int]:
     """Rank a failure. The file that got furthest shows the real obstacle."""
     outcome, prober = attempt.outcome, attempt.strategy.checker.prober
     probes_passed = list(prober).index(outcome.wrong_on) + 1 if outcome and outcome.wrong_on else 0
@@ -83,13 +82,14 @@ def _progress_made(attempt: Attempt) -> tuple[bool, bool, bool, bool, int]:
         attempt.failed_level is Level.TARGETS,
         attempt.at_fault is not Stage.EXPORT,
         outcome is not None,
+        attempt.failed_level is Level.SIZES,
         probes_passed,
     )
 
 
 def _cause(history: History, best: Attempt | None) -> OnnxportError:
     checker, outcome = history.checker, best.outcome if best else None
-    if history.attempts and isinstance(history.last.error, UncheckedGuard):
+    if history.attempts and isinstance(history.last.error, FINAL_ERRORS):
         return history.last.error
     if best and outcome and best.failed_level in (Level.TARGETS, Level.ANSWERS):
         return error_of(outcome, checker, best.at_fault)
@@ -115,7 +115,11 @@ def _obstacle(history: History, best: CheckResult | None) -> OnnxportError:
     """Say what kept every attempt from giving a file that runs."""
     analysis, failures = history.checker.baseline.analysis, _failures(history)
     # A file that does not load says less than a frozen value, which may be why it does not.
-    if best and best.error and not (analysis.leaks and best.check):
+    if (
+        best
+        and best.error
+        and (best.failed_level is Level.SIZES or not (analysis.leaks and best.check))
+    ):
         if isinstance(best.error, CannotLoad) and not best.error.fix:
             best.error.fix = half_precision_fix(best.candidate.graph)
         return best.error
@@ -127,9 +131,9 @@ def _obstacle(history: History, best: CheckResult | None) -> OnnxportError:
         error = unsupported_operator(missing, analysis.recording.operators)
         error.message = "\n".join([error.message, *_other_obstacles(attempts)])
         return error
-    if analysis.leaks:
+    if leaks := (*analysis.leaks, *(analysis.bypassed if analysis.must_not_bypass else ())):
         tracing = tracing_strategy(history.constraints)
-        frozen = leak_error(analysis.leaks, tracing.capture if tracing else None)
+        frozen = leak_error(leaks, tracing.capture if tracing else None)
         if joined := [attempt for attempt in failures if attempt.strategy.export.branches]:
             reason = max(joined, key=_progress_made).reason
             frozen.message += f"\nExported path by path, it fails too: {reason}"

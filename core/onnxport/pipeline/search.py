@@ -7,17 +7,20 @@ from dataclasses import dataclass, field, replace
 
 from onnxport._support import context
 from onnxport.branching.paths import CannotBranch
+from onnxport.building.model.source_files import is_own_code
 from onnxport.errors import Suggestion
 from onnxport.exporting.protocol import ExportStrategy, FailedExport
 from onnxport.exporting.strategies import Constraints
 from onnxport.graph import editing
-from onnxport.graph.exact_forms import EXACT_RULES, EXACT_STATISTICS
+from onnxport.graph.exact_forms import EXACT_RULES, EXACT_STATISTICS, NON_FINITE
 from onnxport.graph.portable.catalogue import PORTABLE_RULES
 from onnxport.graph.rules import rewritten
 from onnxport.pipeline.attempts import Attempt, Strategy
 from onnxport.pipeline.check import Checker, Level
-from onnxport.probing.size_conditions import UncheckedGuard
-from onnxport.probing.trace_analysis.analysis import TraceAnalysis
+from onnxport.probing.assumptions.analysis import Assumptions
+from onnxport.probing.assumptions.errors import FalseAssumption
+from onnxport.probing.assumptions.sizes import UncheckedGuard
+from onnxport.probing.assumptions.state import KeepsState
 from onnxport.runtimes.protocol import CannotLoad
 from onnxport.size_analysis.rounding import Repair
 from onnxport.spec import Sizes
@@ -25,6 +28,8 @@ from onnxport.targeting.size_rules import size_rules
 from onnxport.targeting.without_float64 import lacks_float64, replace_float64
 from onnxport.verifying.mismatch import Stage
 
+FINAL_ERRORS = (UncheckedGuard, KeepsState)
+"""These are about the model, and end the search."""
 _SLIGHT_ERROR = 1e-2
 
 
@@ -194,6 +199,15 @@ def next_size_repair(history: History) -> Strategy | None:
     return replace(strategy, repair=left[0], rules=EXACT_RULES, caveats=()) if left else None
 
 
+def with_non_finite_values(history: History) -> Strategy | None:
+    """Pass NaN and infinity through each node as torch does, if the file is wrong on those."""
+    last = history.last
+    probe = last.outcome.wrong_on if last.outcome else None
+    if probe is None or NON_FINITE in last.strategy.rules or probe.is_finite:
+        return None
+    return replace(last.strategy, rules=(*last.strategy.rules, NON_FINITE))
+
+
 def with_float64_sums(history: History) -> Strategy | None:
     """Sum each norm's statistics exactly. That is slower, so only a file that needs it gets it."""
     last = history.last
@@ -212,12 +226,12 @@ def next_export(history: History) -> Strategy | None:
     on_a_branch = next(filter(_size_that_may_branch, failures), None)
     for failure in failures:
         export = failure.strategy.export
-        if failure.at_fault is not Stage.EXPORT or isinstance(failure.error, UncheckedGuard):
+        if failure.at_fault is not Stage.EXPORT or isinstance(failure.error, FINAL_ERRORS):
             # A plugin or the model is at fault, and would be with any other strategy.
             return None
         if isinstance(failure.error, CannotBranch):
             # That holds whichever exporter makes the graphs.
-            wanted = [other for other in wanted if not other.branches]
+            wanted = [o for o in wanted if not o.branches or o.hides_export != export.hides_export]
         elif failure.failed_level is Level.TARGETS:
             # The graph is right. Only another exporter may write it with other operators.
             wanted = [other for other in wanted if other.exporter != export.exporter]
@@ -240,6 +254,7 @@ REMEDIES: tuple[Callable[[History], Strategy | None], ...] = (
     without_float64,
     with_portable_rule,
     without_one_rule,
+    with_non_finite_values,
     next_size_repair,
     with_float64_sums,
     next_export,
@@ -250,28 +265,35 @@ Each must recognize its own earlier attempts in the history, and offer no strate
 """
 
 
-def _first_exports(constraints: Constraints, analysis: TraceAnalysis) -> list[ExportStrategy]:
+def _first_exports(constraints: Constraints, analysis: Assumptions) -> list[ExportStrategy]:
     """Return the strategies that would freeze none of the model's values."""
     whole = [
         export
         for export in constraints.strategies()
         if (not analysis.leaks if export.exporter.freezes_values else analysis.can_be_captured)
     ]
-    if not analysis.may_branch_on_values:
-        return whole
     # The bytecode capture cannot be steered.
     by_path = [replace(e, branches=True) for e in constraints.strategies() if not e.strict]
-    # torch.export can follow a number into arithmetic, but never a truth value.
-    is_truth = any(isinstance(leak.value, bool) for leak in analysis.leaks)
-    return [*by_path, *whole] if is_truth else [*whole, *by_path]
+    as_run = [replace(export, hides_export=True) for export in by_path]
+    if analysis.must_not_bypass:
+        return as_run
+    # A library's code for an export was written for it, and its other code may be hard to export.
+    as_run = as_run if any(is_own_code(escape.line[0]) for escape in analysis.bypassed) else []
+    if not analysis.may_branch_on_values:
+        return [*whole[:1], *as_run, *whole[1:]]
+    # torch.export can follow a number into arithmetic, but never into a decision.
+    is_truth = any(leak.is_truth or leak.assumption for leak in analysis.leaks)
+    return [*by_path, *as_run, *whole] if is_truth else [*whole, *by_path, *as_run]
 
 
 def _size_that_may_branch(attempt: Attempt) -> Sizes | None:
     """Return the sizes at which a trace is wrong, if the model may take another branch there."""
     export, checker = attempt.strategy.export, attempt.strategy.checker
     is_one_trace = export.exporter.freezes_values and not export.branches
-    if not (is_one_trace and checker.baseline.analysis.recording.conditions and attempt.outcome):
+    if not (is_one_trace and attempt.outcome):
         return None
+    if isinstance(attempt.error, FalseAssumption):
+        return attempt.error.branches_at
     probe = attempt.outcome.wrong_on
     return probe.sizes if probe and probe.sizes != checker.prober.base else None
 

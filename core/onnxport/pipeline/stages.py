@@ -60,9 +60,7 @@ def export_model(setup: RunSetup) -> Conclusion:
         preflight.require_no_input_overwritten(options, writes_model=True)
         with ExportJobs(model, likeliest, setup.folder, with_sources) as jobs:
             history = History(probe(setup, samples.all, arrays, model), constraints, setup.trial)
-            maker = FileMaker(
-                jobs, _skipped_passes(options), options.output_path(), options.opset, options.accept
-            )
+            maker = FileMaker(jobs, _skipped_passes(options), options.output_path())
             # For each strategy: patch_for_export, export, optimize, post_process, verify,
             # check targets, check answers.
             search(history, maker.attempt, setup.retries)

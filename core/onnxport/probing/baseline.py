@@ -13,23 +13,25 @@ from onnxport.building.inputs.samples import Sample, as_samples
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import TOLERANCE, Comparison
 from onnxport.errors import InputError
-from onnxport.probing import range_ends, size_conditions, sizes, soundness, special_values
-from onnxport.probing.first_call import require_no_size_kept
+from onnxport.probing import range_ends, sizes, soundness, special_values
+from onnxport.probing.assumptions.analysis import Analyser, Assumptions
+from onnxport.probing.assumptions.randomness import require_repeatable
+from onnxport.probing.assumptions.recorder import Call
+from onnxport.probing.assumptions.state import require_no_size_kept
 from onnxport.probing.input_values import can_be_resized
 from onnxport.probing.prober import Probe, Prober
-from onnxport.probing.trace_analysis.analysis import Analyser, TraceAnalysis
 from onnxport.result import TensorInfo
 from onnxport.spec import Feed
 
 PROBES: tuple[Callable[[Prober, Analyser], None], ...] = (
     sizes.add_standard_sizes,
-    size_conditions.add_sizes_around_conditions,
+    sizes.add_sizes_around_conditions,
     sizes.add_sweep,
     range_ends.add_range_ends,
-    sizes.add_unsteady_sizes,
     special_values.add_compared_values,
     special_values.add_extreme_values,
     special_values.add_special_values,
+    special_values.add_non_finite_values,
 )
 """Each adds one kind of probe to the noise and the samples. A file is tried in this order."""
 
@@ -44,7 +46,7 @@ class Baseline:
     outputs: tuple[TensorInfo, ...]
     comparison: Comparison | None = None
     """None with `--no-verify`."""
-    analysis: TraceAnalysis = field(default_factory=TraceAnalysis)
+    analysis: Assumptions = field(default_factory=Assumptions)
     unused_inputs: tuple[str, ...] = ()
 
 
@@ -61,8 +63,7 @@ def probe_model(
     prober = Prober(model, store)
     first, second = soundness.add_first_probes(prober)
     kept = model.snapshot.changed()
-    soundness.require_repeatable(prober, first, second)
-    unused = soundness.unused_inputs(prober, first)
+    rough = Comparison(model.output_names, soundness.measure_scales([first, second]))
     for sample in (*_example_as_samples(model), *samples):
         prober.add_sample(sample)
 
@@ -72,15 +73,19 @@ def probe_model(
         prober.templates = templates
         prober.add_random(model.sizes)
     example = _example_for_export(prober)
-    analyser = Analyser(model, example, opset, accept)
+    analyser = Analyser(prober, Call(example), rough, opset, accept)
+    prober.cost = analyser.as_run.cost
+    require_repeatable(prober, rough, first, second)
+    analyser.find_values_and_state()
+    unused = soundness.unused_inputs(prober, first)
     has_own_shape = analyser.result().has_data_dependent_shape
     if any(has_own_shape):
         prober.templates = templates
-    prober.cost = analyser.recording.cost
 
     context.progress("Probing the model at other sizes")
     for add_probes in PROBES:
         add_probes(prober, analyser)
+    analyser.meet_bypassed_branches()
     analyser.notice_unused_accepts()
 
     scales = soundness.output_scales(prober, analyser.recording)

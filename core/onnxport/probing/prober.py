@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from onnxport._support.arrays import ArrayStore
@@ -29,7 +30,7 @@ from onnxport.comparing.compare import Reruns
 from onnxport.errors import InputError, brief
 from onnxport.probing.budget import Priority
 from onnxport.probing.input_values import resized_like
-from onnxport.probing.reruns import with_every_result_moved, with_other_rounding
+from onnxport.probing.reruns import with_every_result_moved, with_float64, with_last_bits_changed
 from onnxport.probing.tie_breaks import with_other_tie_breaks, with_ties_as_wide_as_noise
 from onnxport.result import AxisInfo, ProbeKind
 from onnxport.spec import Array, Feed, Sizes
@@ -59,6 +60,15 @@ class Probe:
         """Whether its values are noise or real data, and not chosen to be hard."""
         return self.kind not in (ProbeKind.EXTREME, ProbeKind.SPECIAL)
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether its inputs are free of NaN and infinity."""
+        return all(np.isfinite(array).all() for array in self.feed)
+
+    @property
+    def has_finite_outputs(self) -> bool:
+        return all(np.isfinite(output).all() for output in self.expected)
+
 
 @dataclass(frozen=True)
 class ShapeRun:
@@ -66,10 +76,17 @@ class ShapeRun:
 
     sizes: Sizes
     output_shapes: Sequence[tuple[int, ...]]
-    inner_shapes: Sequence[tuple[int, ...]] = ()
-    """Of each operator's results, in the order in which they were made."""
     cost: int = 0
     """What a real run would cost."""
+
+
+@dataclass(frozen=True)
+class OutsideTurn:
+    """Sizes outside the declared range, at which something that holds inside it stops holding."""
+
+    axis: str
+    sizes: Sizes
+    can_be_run: bool
 
 
 class TooLarge(Exception):
@@ -91,8 +108,7 @@ class Prober:
         """The axes that can be verified only up to a size below their declared end."""
         self.size_lines: dict[str, dict[Location, set[int]]] = defaultdict(dict)
         """For each axis, the lines that read its size, and the sizes around their thresholds."""
-        self.rounded_axes: set[str] = set()
-        """The axes that leave a float from sizes at one whole number, which Python then rounds."""
+        self.outside: list[OutsideTurn] = []
         self.unrun_ends: list[ShapeRun] = []
         """The ends of ranges that are too costly to run, so that only their shapes are known."""
         self.caveats: list[str] = []
@@ -186,10 +202,11 @@ class Prober:
         Those of samples are not kept, since there may be thousands.
         """
         kinds = (
-            with_other_rounding,
+            with_last_bits_changed,
             with_other_tie_breaks,
             with_every_result_moved,
             with_ties_as_wide_as_noise,
+            with_float64,
         )
         runs = [kind(self.model, probe.feed) for kind in kinds]
         if probe.sample:
@@ -274,6 +291,10 @@ class Prober:
             power = self.growth.get(name, 2 if name in self.non_batch_axes else 1)
             cost *= max(size / self.base[name], 1) ** power
         return cost
+
+    def measure_growth(self, name: str, size: int, cost_ratio: float) -> None:
+        """Note how much more a run costs with one axis at `size` than at the example's."""
+        self.growth[name] = max(math.log(cost_ratio) / math.log(size / self.base[name]), 1)
 
     def affords(self, sizes: Sizes, priority: Priority) -> bool:
         return self.estimate(sizes) <= priority.limit and not self.lacks_memory_for(sizes)
@@ -360,7 +381,7 @@ class Prober:
                 outputs = [tuple(output.shape) for output in model.program(*inputs)]
         finally:
             model.snapshot.restore()
-        return ShapeRun(sizes, outputs, mode.shapes, mode.cost)
+        return ShapeRun(sizes, outputs, mode.cost)
 
 
 def find_boundary(good: int, bad: int, is_good: Callable[[int], object]) -> tuple[int, int]:

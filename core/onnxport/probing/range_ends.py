@@ -12,9 +12,9 @@ from onnxport._support import context
 from onnxport._torch.fake import CannotFake
 from onnxport.building.inputs.plan import nearest_allowed
 from onnxport.errors import brief
+from onnxport.probing.assumptions.analysis import Analyser
 from onnxport.probing.budget import Priority
 from onnxport.probing.prober import Prober, find_boundary
-from onnxport.probing.trace_analysis.analysis import Analyser
 from onnxport.spec import Sizes
 
 _SHARES_OF_AN_END = (4, 16, 64, 256, 1024)

@@ -26,7 +26,15 @@ _RUNS_WITH_RESULTS_MOVED = 3
 
 
 def with_other_rounding(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
+    yield from with_last_bits_changed(model, feed)
+    yield from with_float64(model, feed)
+
+
+def with_last_bits_changed(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
     yield from run_with_last_bits_changed(model, feed)
+
+
+def with_float64(model: PreparedModel, feed: Feed) -> Iterator[list[Array]]:
     yield from run_in_float64(model, feed)
 
 

@@ -6,7 +6,7 @@ so the sizes come from three sources:
 
 1. Standard sizes, for every model. They catch a size that was frozen outright, and rounding that
    differs at odd sizes.
-2. Both sides of each condition that the model's code puts on a size (see `size_conditions`).
+2. Both sides of each condition that the model's code puts on a size (see `assumptions`).
    They catch `if length > 512`, which no sampling would find.
 3. A sweep over many small sizes, as far as a budget allows. It catches padding to a window, and
    other faults that come and go with the size.
@@ -20,28 +20,22 @@ no fault of the file, so the nearest size that the model accepts is taken instea
 from __future__ import annotations
 
 import itertools
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
-from onnxport._support import context
 from onnxport._torch.fake import CannotFake
-from onnxport.building.inputs.plan import multiples_between, nearest_allowed
+from onnxport.building.inputs.plan import nearest_allowed
 from onnxport.building.inputs.syntax import format_sizes
 from onnxport.errors import Suggestion, VerificationError
+from onnxport.probing.assumptions.analysis import Analyser
 from onnxport.probing.budget import Allowance, Priority
-from onnxport.probing.prober import Prober, ShapeRun, TooLarge
-from onnxport.probing.trace_analysis.analysis import Analyser
+from onnxport.probing.prober import Prober, TooLarge
 from onnxport.spec import Axis, Sizes
 
 _SWEEP = (*range(1, 18), *(2**power + 1 for power in range(5, 14)), *range(18, 65))
 """In the order of their worth: the smallest, those just past a power of two, and then the gaps."""
-_OPERATORS_PER_AXIS = 10_000
-"""How many are run on shapes alone, which takes a few seconds."""
-_OPEN_END = 4
-"""An axis without an upper bound is gone through up to this many times the example."""
 _PROBES_PER_SUSPICION = 3
 _TRIES_PER_SUSPICION = 24
 
@@ -81,6 +75,10 @@ def _vary_alone(prober: Prober, axis: Axis) -> int:
     return min((other for other in found if other > size), default=size)
 
 
+def add_sizes_around_conditions(prober: Prober, analyser: Analyser) -> None:
+    analyser.search_sizes()
+
+
 def add_sweep(prober: Prober, analyser: Analyser) -> None:
     """Add as many further sizes as the budget allows: dozens for a tiny model, none for most."""
     with _on_one_thread():
@@ -101,55 +99,6 @@ def _on_one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def add_unsteady_sizes(prober: Prober, analyser: Analyser) -> None:
-    """Add the few sizes at which a number that seems constant comes out otherwise.
-
-    `int(height * (640 / height))` is 640 at most heights, and 639 at scattered others. A trace
-    freezes the 640, so the graph has no arithmetic left that `size_analysis` could look at. Instead
-    the model runs on shapes alone at each size, to see where a usually steady shape changes.
-    """
-    for name in prober.non_batch_axes:
-        if name in prober.rounded_axes:
-            _add_unsteady_sizes_of(prober, name)
-
-
-def _add_unsteady_sizes_of(prober: Prober, name: str) -> None:
-    axis, base = prober.axes[name], prober.base
-    last = axis.max or _OPEN_END * base[name]
-    sizes = multiples_between(axis.min, last, prober.multiple_of(name))
-    # The budget may not last for all sizes, and the first few alone would be a poor sample.
-    shuffled = random.Random(0).sample(sizes, min(len(sizes), _OPERATORS_PER_AXIS))
-    context.progress(f"Checking the model's shapes at every size of {name}")
-    try:
-        example = prober.shapes_at(base)
-        usual_lengths = _lengths(example)
-        checked = shuffled[: _OPERATORS_PER_AXIS // max(len(example.inner_shapes), 1)]
-    except CannotFake:
-        checked = []
-    changed_at: dict[int, list[int]] = {}
-    for size in checked:
-        try:
-            run = prober.shapes_at(base | {name: size})
-        except Exception:  # The model rejects this size.
-            continue
-        for place, (one, other) in enumerate(itertools.zip_longest(usual_lengths, _lengths(run))):
-            if one != other:
-                changed_at.setdefault(place, []).append(size)
-    # A length that changes at most sizes simply follows the axis.
-    rare = [min(found) for found in changed_at.values() if len(found) < len(checked) / 2]
-    for size in sorted(set(rare))[:_PROBES_PER_SUSPICION]:
-        prober.at(base | {name: size})
-    if len(checked) < len(sizes):
-        context.caveat(
-            f"The model rounds a float that it computes from sizes. That was checked at "
-            f"{len(checked)} of {len(sizes)} sizes of {name}."
-        )
-
-
-def _lengths(run: ShapeRun) -> list[int]:
-    return [length for shape in run.inner_shapes for length in shape]
 
 
 def add_suspects(

@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 
 from onnxport._support import context
 from onnxport._support.arrays import LazyList
-from onnxport._torch.dispatch import OperatorMode
-from onnxport.building.model.inference import random_state, seeded
-from onnxport.building.model.location import Location, locate, model_frames, module_names
+from onnxport.building.model.inference import seeded
 from onnxport.building.model.program import to_tensor
-from onnxport.building.model.snapshot import Snapshot
-from onnxport.comparing.compare import Comparison
 from onnxport.comparing.scale import Scale, distance, measure_scale
 from onnxport.errors import InputError, Suggestion, VerificationError, listing
+from onnxport.probing.assumptions.dataflow import Origin
+from onnxport.probing.assumptions.recording import Recording
 from onnxport.probing.prober import Probe, Prober
-from onnxport.probing.trace_analysis.dataflow import Origin
-from onnxport.probing.trace_analysis.recorder import Recording
 from onnxport.result import ProbeKind
 from onnxport.spec import Array, Feed
 
 _MAX_DRAWS = 8
 _DRAWS_PER_INPUT = 4
 _MOST_INPUTS_TRIED_SINGLY = 8
-_MAX_REPEATS = 256
-_MIN_REPEATS = 4
-_REPEAT_SECONDS = 2
 _SAMPLES_HELP = "Give real inputs with --samples, or the range of their values."
 
 
@@ -56,66 +47,6 @@ def add_first_probes(prober: Prober) -> tuple[Probe, Probe]:
         f"The model rejects most values of its inputs: {prober.why_rejected(prober.base)}",
         "Give the range of the values that it takes.",
     )
-
-
-def require_repeatable(prober: Prober, first: Probe, second: Probe) -> None:
-    """Refuse a model that is random or keeps state, since no file could match it.
-
-    The model has just run `second`. Without being reset, it must now answer `first` as before.
-    """
-    model = prober.model
-    scales = [measure_scale(pair) for pair in zip(first.expected, second.expected, strict=True)]
-    comparison, module = Comparison(model.output_names, scales), model.program.model
-
-    def repeats(probe: Probe) -> bool:
-        try:
-            return comparison.judge(probe.expected, model.run(probe.feed)).passed
-        except Exception:
-            return False
-
-    with seeded(model.seed + 1):
-        generators_before, after_one_call = random_state(), Snapshot(module)
-        is_repeatable = repeats(first)
-        draws_numbers = random_state() != generators_before
-        changed_attributes = model.snapshot.changed()
-        # A cache that the first call fills is harmless. But a model that draws numbers or changes
-        # on every call may give another answer only now and then, so it is called many times.
-        if draws_numbers or after_one_call.changed():
-            deadline = time.monotonic() + _REPEAT_SECONDS
-            for turn in range(_MAX_REPEATS):
-                if not is_repeatable or (turn >= _MIN_REPEATS and time.monotonic() > deadline):
-                    break
-                is_repeatable = repeats(first if turn % 2 else second)
-    if is_repeatable:
-        return
-    if draws_numbers:
-        with _FirstRandomOperator(module_names(module)) as found:
-            prober.run(first.feed)
-        raise VerificationError(
-            "The model is random: the same input gives other outputs on each call."
-            + (f"\n{found.location}" if found.location else ""),
-            "Switch the randomness off for inference (functional dropout needs "
-            "training=self.training), or pass the noise in as an input.",
-        )
-    raise VerificationError(
-        "The model keeps state between calls: the same input gives other outputs the next time."
-        + (f" A call changes: {listing(changed_attributes)}." if changed_attributes else ""),
-        "A file has no memory. Take the state as an input and return it as an output.",
-    )
-
-
-class _FirstRandomOperator(OperatorMode):
-    def __init__(self, names: dict[int, str]) -> None:
-        super().__init__()
-        self.names = names
-        self.location: Location | None = None
-
-    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        before = torch.get_rng_state()
-        result = func(*args, **kwargs)
-        if self.location is None and not torch.equal(before, torch.get_rng_state()):
-            self.location = locate(model_frames(), self.names)
-        return result
 
 
 def unused_inputs(prober: Prober, first: Probe) -> list[str]:
@@ -210,7 +141,7 @@ def output_scales(prober: Prober, recording: Recording | None = None) -> list[Sc
             "could fail.",
             f"Check the model and its weights. {_SAMPLES_HELP}",
         )
-        error.sought = recording.compared_floats if recording else frozenset()
+        error.sought = frozenset(recording.compared_floats) if recording else frozenset()
         raise error
     if constant := [name for name, scale in zip(names, scales, strict=True) if scale.constant]:
         context.notice(f"The output {listing(constant)} was the same on every probe.")

@@ -7,6 +7,7 @@ so a plain convolutional network pays nothing.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -16,8 +17,8 @@ from onnxport._support import context
 from onnxport._support.arrays import is_float, numpy_dtype
 from onnxport.building.inputs.draw import made_consistent, takes_gain
 from onnxport.building.prepared import PreparedModel
+from onnxport.probing.assumptions.analysis import Analyser
 from onnxport.probing.prober import Prober
-from onnxport.probing.trace_analysis.analysis import Analyser
 from onnxport.result import ProbeKind
 from onnxport.spec import Array, Feed, Input, Sizes
 
@@ -52,7 +53,7 @@ _MAX_INPUTS_ALONE = 4
 _EXTREME_GAIN = 100.0
 _SHARE_OF_ZEROS = 0.3
 _SHARES = (0.2, 0.5)
-"""For each probe, the share of the elements that get an integer that the model looks for."""
+"""For each probe, the share of the elements that get a number that the model looks for."""
 
 
 @dataclass(frozen=True)
@@ -178,16 +179,58 @@ def add_extreme_values(prober: Prober, analyser: Analyser) -> None:
 
 
 def add_compared_values(prober: Prober, analyser: Analyser) -> None:
-    """Add the integers that the model looks for in its inputs, as in `ids == 103`.
+    """Add the numbers that the model looks for in its inputs, as in `ids == 103` or `x == -999`.
 
     Among thousands of token ids, noise hardly ever draws the one that marks a mask or a separator.
+    A threshold that the example stays on one side of gets values on its other side.
     """
     if analyser.accepted:
         return
-    model, integers = prober.model, analyser.recording.compared_integers
-    rng = np.random.default_rng(model.seed)
+    recording = analyser.recording
+    past = [
+        limit + (abs(limit) or 1) * (-0.5 if True in threshold.sides else 0.5)
+        for limit, threshold in recording.thresholds.items()
+        if len(threshold.sides) == 1
+    ]
+    past += [1.5 * bound for bound in recording.far_bounds]
+    label = "values that the model looks for"
+    _add_mixed_in(prober, ProbeKind.VALUES, label, "iu", recording.compared_integers)
+    _add_mixed_in(prober, ProbeKind.SPECIAL, label, "f", recording.compared_floats)
+    _add_mixed_in(prober, ProbeKind.EXTREME, "values past the model's thresholds", "f", past)
+
+
+def add_non_finite_values(prober: Prober, analyser: Analyser) -> None:
+    """Add NaN and infinity, for a model that tests for them or replaces them."""
+    if analyser.recording.expects_non_finite and not analyser.accepted:
+        add_non_finite_values_at(prober, prober.base)
+
+
+def add_non_finite_values_at(prober: Prober, sizes: Sizes) -> None:
+    rng = np.random.default_rng(prober.model.seed)
+    for value, share in itertools.product((np.nan, np.inf, -np.inf), (0, _SHARES[0] / 2)):
+        feed = prober.draw(sizes)
+        for array in (array for array in feed if array.dtype.kind == "f" and array.size):
+            array[rng.random(array.shape) < share] = value
+            array.flat[rng.integers(array.size)] = value
+        label = f"{'some values' if share else 'one value'} of {value}"
+        probe = prober.make(ProbeKind.SPECIAL, label, sizes, feed)
+        # Where the model lets them through, runtimes differ on whether an infinity becomes NaN.
+        outputs = list(probe.expected) if probe and not probe.is_finite else []
+        if any(np.isfinite(o).all() for o in outputs) and not any(
+            np.isinf(o).any() for o in outputs
+        ):
+            prober.keep(probe)
+
+
+def _add_mixed_in(
+    prober: Prober, kind: ProbeKind, label: str, dtypes: str, numbers: Collection[float]
+) -> None:
+    """Add probes with these numbers among the noise of each input whose kind is in `dtypes`."""
+    model, rng = prober.model, np.random.default_rng(prober.model.seed)
     inputs = zip(model.plan.specs, prober.first.feed, strict=True)
-    missing = [_missing(integers, spec, noise) for spec, noise in inputs]
+    missing = [
+        _missing(numbers, s, noise) if noise.dtype.kind in dtypes else [] for s, noise in inputs
+    ]
     for share in _SHARES if any(missing) else ():
         feed = list(prober.draw(model.sizes))
         for index, values in enumerate(missing):
@@ -195,13 +238,12 @@ def add_compared_values(prober: Prober, analyser: Analyser) -> None:
                 noise = feed[index]
                 wanted = rng.choice(np.array(values, noise.dtype), noise.shape)
                 feed[index] = np.where(rng.random(noise.shape) < share, wanted, noise)
-        consistent = made_consistent(model.plan, tuple(feed), rng)
-        prober.add(ProbeKind.VALUES, "values that the model looks for", model.sizes, consistent)
+        prober.add(kind, label, model.sizes, made_consistent(model.plan, tuple(feed), rng))
 
 
-def _missing(integers: Collection[int], spec: Input, noise: Array) -> list[int]:
+def _missing(numbers: Collection[float], spec: Input, noise: Array) -> list[float]:
     """Return those that the input may hold, and its noise lacks."""
-    if noise.dtype.kind not in "iu" or spec.padding_mask:
-        return []
-    low, high = spec.range or (np.iinfo(noise.dtype).min, np.iinfo(noise.dtype).max)
-    return [number for number in sorted(integers) if low <= number <= high and number not in noise]
+    limits = np.finfo(noise.dtype) if noise.dtype.kind == "f" else np.iinfo(noise.dtype)
+    low, high = spec.range or (limits.min, limits.max)
+    allowed = (number for number in sorted(numbers) if float(low) <= number <= float(high))
+    return [] if spec.padding_mask else [number for number in allowed if number not in noise]

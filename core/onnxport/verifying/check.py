@@ -17,7 +17,6 @@ from onnxport.comparing.compare import Comparison, Reruns, Verdict
 from onnxport.comparing.measures import Pair
 from onnxport.errors import VerificationError, brief
 from onnxport.graph import interface
-from onnxport.probing.first_call import after_the_example
 from onnxport.probing.prober import Probe, Prober
 from onnxport.result import PathInfo, TensorInfo
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
@@ -62,8 +61,6 @@ class FileCheck:
     verdicts: dict[Probe, Verdict] = field(default_factory=dict)
     undecided: list[Probe] = field(default_factory=list)
     """The few probes that say nothing about the file, because the model is too noisy on them."""
-    as_second_call: list[Probe] = field(default_factory=list)
-    """Those on which the file agrees with the model only after a call on the example."""
     _sample_answers: list[tuple[Probe, Sequence[Array]]] = field(default_factory=list)
     _is_loaded: bool = False
 
@@ -88,8 +85,6 @@ class FileCheck:
         may_be_noisy = _NOISY_SHARE * sum(probe.is_usual for probe in probes)
         for probe, answer in zip(probes, answers, strict=False):
             verdict = self._judge(probe, answer)
-            if not verdict.passed and (second := self._judge_as_second_call(probe, answer)):
-                verdict = second
             if verdict.too_noisy and len(self.undecided) + 1 <= may_be_noisy:
                 self.undecided.append(probe)
                 continue
@@ -176,17 +171,6 @@ class FileCheck:
                 return Verdict.not_comparable(
                     f"{info.name} is declared as {info.shape} but is {list(array.shape)}"
                 )
-        return verdict
-
-    def _judge_as_second_call(self, probe: Probe, answer: Answer) -> Verdict | None:
-        """Compare the answer with that of the model's second call. Return None unless it passes."""
-        if isinstance(answer, Verdict) or not (used := after_the_example(self.prober, probe)):
-            return None
-        verdict = self._judge(used.first, answer, used.reruns(used.first))
-        self.prober.model.snapshot.restore()
-        if not verdict.passed:
-            return None
-        self.as_second_call.append(probe)
         return verdict
 
     def _require_same_counts(self) -> None:

@@ -20,17 +20,17 @@ from onnxport._torch.dispatch import tensors_in
 from onnxport._torch.tracer import is_scripted
 from onnxport.building.model.location import (
     Location,
-    is_user_code,
     label,
     locate,
     model_frames,
     module_names,
 )
 from onnxport.building.model.program import Program, to_array
+from onnxport.building.model.source_files import is_user_code
 from onnxport.comparing.scale import distance, magnitude
 from onnxport.graph import store
+from onnxport.probing.assumptions.dataflow import Dataflow, Origin
 from onnxport.probing.prober import Probe
-from onnxport.probing.trace_analysis.dataflow import Dataflow, Origin
 from onnxport.result import LayerError
 from onnxport.runtimes.protocol import Runtime, active
 from onnxport.spec import Array, Feed

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import onnx
 
-from onnxport.building.model.location import Location, is_own_code, is_user_code
+from onnxport.building.model.location import Location
+from onnxport.building.model.source_files import is_own_code, is_user_code
 from onnxport.errors import ExportError, InputError, Suggestion, did_you_mean
 from onnxport.exporting.protocol import MODULE_LINE, UnsupportedOperator
 from onnxport.graph import store

@@ -20,6 +20,8 @@ from onnxport.spec import Measure
 from onnxport.verifying.check import FileCheck
 
 _MANY_TIES = 0.05
+_MANY_SET_ASIDE = 0.05
+_LOOSE_ERROR = 1e-3
 
 
 def describe_file(
@@ -40,12 +42,8 @@ def describe_file(
             "The model's own rounding is too large to check the file on some probes.",
             _naming(check.undecided),
         )
-    if check and check.as_second_call:
-        context.caveat(
-            "The model keeps what it works out on its first call, so on some probes its answer "
-            "depends on that call. The file gives the answer that follows a call on the example.",
-            _naming(check.as_second_call),
-        )
+    if check and passed:
+        _notice_weak_check(check, passed)
     usual = [probe for probe in passed if probe.is_usual]
     values = sum(math.prod(shape) for probe in usual for shape in probe.output_shapes)
     if (ties := sum(verdicts[probe].ties for probe in usual)) > _MANY_TIES * values:
@@ -66,6 +64,22 @@ def describe_file(
         nodes_after=len(store.nodes(onnx_model)),
         verification=_verification(check, baseline, prober.model.measure) if check else None,
     )
+
+
+def _notice_weak_check(check: FileCheck, passed: list[Probe]) -> None:
+    """Say plainly if the model's own rounding left little to compare."""
+    values = sum(math.prod(shape) for probe in passed for shape in probe.output_shapes)
+    aside = sum(check.verdicts[probe].set_aside for probe in passed) / max(values, 1)
+    error = max((verdict.error or 0.0 for verdict in check.comparable), default=0.0)
+    facts = [f"{aside:.0%} of the values were set aside"] if aside > _MANY_SET_ASIDE else []
+    if error > max(_LOOSE_ERROR, check.comparison.tolerance):
+        facts.append(f"an error of {error:.1%} of an output's variation had to be allowed")
+    if facts:
+        context.caveat(
+            f"This check is weak: {' and '.join(facts)}, since the model's own rounding moves its "
+            "outputs that far. A fault of that size would have passed.",
+            "Trained weights usually cure that. So do real --samples, and a declared range.",
+        )
 
 
 def _naming(probes: list[Probe]) -> str:

@@ -78,12 +78,12 @@ def test_results_of_numpy_keep_their_methods_beside_a_branch():
         assert_matches("model.onnx", model, sign * torch.rand(2, 3, length))
 
 
-def test_a_model_that_imports_over_its_shadow_is_refused_and_does_not_hang():
+def test_a_library_is_followed_under_any_name():
     def imports_on_each_call(x):
         global library
         import math as library
 
         return x / library.sqrt(x.size(2))
 
-    with pytest.raises(onnxport.VerificationError, match="is wrong at time="):
-        export(Lambda(imports_on_each_call), sequences(40), exporter="torchscript")
+    export(Lambda(imports_on_each_call), sequences(40), exporter="torchscript")
+    assert_matches("model.onnx", Lambda(imports_on_each_call), torch.randn(2, 3, 33))

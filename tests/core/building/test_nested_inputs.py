@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import MutableMapping
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -260,11 +261,11 @@ def test_a_cache_of_many_layers():
 
 @pytest.mark.parametrize("batch", [1, 2, 8])
 def test_an_ordinary_model_is_run_once(batch):
-    model, calls = Net(), []
-    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    model, hook = Net(), Mock(return_value=None)
+    model.register_forward_pre_hook(hook)
     with prepared(model, randn(batch, 3, 8, 8)) as found:
         assert found.sizes == {"batch": max(batch, 2)}
-    assert len(calls) == 1
+    assert hook.call_count == 1
 
 
 def test_samples_are_cut_along_each_input_s_own_batch():

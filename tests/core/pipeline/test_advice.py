@@ -55,7 +55,7 @@ def sequence(length, **limits):
 
 
 def wrong_where(is_wrong, change=lambda y: y + 1):
-    """A model whose file is wrong at these shapes, for a reason that no analysis can see."""
+    """A model whose file is wrong at these shapes, since its export leaves a branch out."""
 
     def function(x):
         y = x.tanh()
@@ -83,6 +83,7 @@ def assert_right_at(model, shapes):
             "n,1..64,multiple=8",
             range(8, 65, 8),
         ),
+        (wrong_where(lambda _, n: n == 33), sequence(16), "n,1..32", range(1, 33)),
         (Lambda(lambda x: -x if x.shape[1] == 77 else x * 2), sequence(8), "n,1..76", range(1, 77)),
     ],
 )
@@ -100,7 +101,6 @@ def test_an_explained_range_is_advised_and_right_at_every_size(model, inputs, ex
     [
         (lambda _, n: n in (11, 23, 37, 58, 90, 141), sequence(16)),
         (lambda _, n: n * 2654435761 % 1009 < 60, sequence(100)),
-        (lambda _, n: n == 33, sequence(16)),
         (lambda _, n: n in (71, 150, 199, 200), sequence(100, min=50, max=200)),
         (lambda _, n: n // 8 in (4, 11, 17), sequence(16)),
     ],

@@ -12,6 +12,7 @@ from helpers import Lambda, Net, assert_matches, export, notices, operators, rec
 from onnxport import Axis, ExportError, Input, Options, VerificationError
 from onnxport._support import context
 from onnxport.branching.paths import CannotBranch
+from onnxport.building.model.location import Location
 from onnxport.errors import Suggestion
 from onnxport.exporting import strategies
 from onnxport.exporting.dynamo import DynamoExporter
@@ -23,18 +24,19 @@ from onnxport.pipeline.attempts import Attempt
 from onnxport.pipeline.check import CheckResult, Level
 from onnxport.pipeline.search import History, search
 from onnxport.probing import budget
-from onnxport.probing.size_conditions import UncheckedGuard
-from onnxport.probing.trace_analysis.analysis import TraceAnalysis
+from onnxport.probing.assumptions.analysis import Assumptions
+from onnxport.probing.assumptions.recording import Escape, Recording
+from onnxport.probing.assumptions.sizes import UncheckedGuard
 from onnxport.verifying.mismatch import Stage
 
 VECTORS = Input((Axis("batch"), 4))
-BRANCH = SimpleNamespace(key=1, call="__bool__", value=True, is_inside_try=False)
+BRANCH = Escape(1, Location("net.py", 1), "__bool__", True)
 
 
 def history_of(attempt, retries=99, leaks=(), trial=None, newest_opset=None, **options):
-    recording = SimpleNamespace(escapes={leak.key for leak in leaks}, conditions={})
+    recording = Recording(escapes={leak.key: leak for leak in leaks})
     checker = SimpleNamespace(
-        baseline=SimpleNamespace(analysis=TraceAnalysis(recording, leaks=leaks))
+        baseline=SimpleNamespace(analysis=Assumptions(recording, leaks=leaks))
     )
     history = History(checker, Constraints.from_options(Options(**options), newest_opset), trial)
     search(history, attempt, iter(range(retries)))
@@ -200,13 +202,13 @@ def test_verify_says_where_an_export_would_have_used_an_exact_form(monkeypatch):
     assert "sigmoid" in caveat
 
 
-def test_a_guard_that_is_too_large_to_try_ends_the_search_with_its_advice(monkeypatch):
+def test_a_turn_that_is_too_large_to_try_is_refused_before_any_export(monkeypatch):
     monkeypatch.setattr(strategies, "EXPORTERS", strategies.EXPORTERS[1:])
     monkeypatch.setattr(budget, "BUDGET", 1e6)
     model, steps = Lambda(lambda x: x * 2 if (x.shape[0] >> 4) > 625 else x * 3), []
     with pytest.raises(UncheckedGuard, match=r"--dynamic batch,1\.\.\d+"):
         export(model, VECTORS, progress=steps.append)
-    assert sum(step.startswith("Exporting") for step in steps) == 1
+    assert steps and not any(step.startswith("Exporting") for step in steps)
 
 
 def test_a_new_exporter_is_one_line_in_the_table(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import assert_matches, export, record
+from helpers import assert_matches, export
 from onnxport import Axis, Input, OnnxportError
 
 SEQUENCES = Input([1, 2, Axis("time", 64)])
@@ -25,17 +25,18 @@ class KeepsFirstScale(nn.Module):
         return x.tanh() * self.scale
 
 
-def test_a_guess_that_fails_only_on_a_tiny_first_input_is_taken_from_the_example():
+def test_a_guess_that_fails_only_on_a_tiny_first_input_narrows_the_range():
     model = KeepsFirstScale(lambda length: 2 ** round(math.log2((length + 7) // 8 * 8 / length)))
-    export(model, SEQUENCES)
-    assert "first call" in " ".join(record("model.onnx")["verification"]["caveats"])
-    model(torch.randn(1, 2, 64))
-    for length in (1, 3, 500):
-        assert_matches("model.onnx", model, torch.randn(1, 2, length))
+    with pytest.raises(
+        OnnxportError, match=r"at time=1 .* first input(?s:.*)--dynamic time,\d+\.\.$"
+    ):
+        export(model, SEQUENCES)
+    export(model, SEQUENCES, dynamic="time,12..600")
+    assert_matches("model.onnx", model, torch.randn(1, 2, 500))
 
 
 def test_a_number_that_differs_between_ordinary_sizes_is_refused():
-    with pytest.raises(OnnxportError, match=r"at time=128 .* first input.*scale") as caught:
+    with pytest.raises(OnnxportError, match=r"at time=\d+ .* first input.*scale") as caught:
         export(KeepsFirstScale(lambda length: 1 / math.sqrt(length)), SEQUENCES)
     assert caught.value.fix.endswith("--static")
 
@@ -50,7 +51,7 @@ class KeepsLongestScale(nn.Module):
 
 
 def test_a_number_that_only_a_longer_input_renews_is_refused():
-    with pytest.raises(OnnxportError, match=r"at time=32 .* first input"):
+    with pytest.raises(OnnxportError, match=r"at time=1 .* first input"):
         export(KeepsLongestScale(), SEQUENCES)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -147,7 +148,9 @@ def test_a_new_kind_of_probe_is_one_line_in_the_table(monkeypatch):
         prober.add(ProbeKind.SPECIAL, "sevens", prober.base, feed)
 
     def function(x):
-        return x * 2 if torch.onnx.is_in_onnx_export() else x.masked_fill(x == 7.0, 0) * 2
+        return (
+            x * 2 if torch.onnx.is_in_onnx_export() else x * 2 + torch.relu(1 - 1e4 * (x - 7).abs())
+        )
 
     assert export(Lambda(function), SEQUENCE).verified
     monkeypatch.setattr(baseline, "PROBES", (*baseline.PROBES, add_sevens))
@@ -156,16 +159,17 @@ def test_a_new_kind_of_probe_is_one_line_in_the_table(monkeypatch):
 
 
 def test_of_many_inputs_only_those_without_an_effect_are_named_and_few_runs_tell():
-    calls = []
+    calls = Mock()
 
     def function(ignored, muted, rounded, *others):
-        calls.append(1)
+        calls()
         return (sum(others) + muted * 0 + rounded.round()).softmax(-1)
 
     names = ["ignored", "muted", "rounded", *(f"other{number}" for number in range(20))]
     inputs = onnxport.Inputs(dict.fromkeys(names, Input((2, 4))), sampler=lambda drawn, rng: drawn)
     with prepared(Lambda(function), inputs) as model:
         prober = Prober(model, ArrayStore(Path()))
-        first, calls[:] = prober.add_random(model.sizes), []
+        first = prober.add_random(model.sizes)
+        calls.reset_mock()
         assert unused_inputs(prober, first) == ["ignored", "muted"]
-    assert len(calls) < 12
+    assert 0 < calls.call_count < 12

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import linecache
 import sys
-import sysconfig
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 
-import numpy
-import torch
 from torch import nn
 
 from onnxport.building.model import program
+from onnxport.building.model.source_files import (
+    is_own_code,
+    is_torch_code,
+    is_torch_layer,
+    is_user_code,
+)
 
-_CORE = Path(__file__).parents[2]
-_TORCH = Path(torch.__file__).parent
-_LIBRARIES = (_CORE, _TORCH, Path(numpy.__file__).parent)
-_STDLIB = Path(sysconfig.get_path("stdlib"))
 _PROGRAM = program.Program.forward.__code__.co_filename
 
 
@@ -50,36 +49,13 @@ class Location:
 
     def __str__(self) -> str:
         inside = f", in {self.module}" if self.module else ""
-        if _is_torch_layer(self.file) or not self.line:
+        if is_torch_layer(self.file) or not self.line:
             # No code of the user's is running, and torch's own line would tell them nothing.
             return f"  in {self.module}" if self.module else ""
         if self.caller:
             return f"{self.caller}\n  which leads to {str(replace(self, caller=None)).lstrip()}"
         source = linecache.getline(self.file, self.line).strip()
         return f"  {self.file}:{self.line}{inside}\n    {source}".rstrip()
-
-
-@cache
-def is_user_code(file: str) -> bool:
-    """Return whether a file belongs to the model or its framework, and not to torch or to us."""
-    path, is_installed = Path(file), _is_installed(file)
-    is_stdlib = file.startswith("<frozen") or (path.is_relative_to(_STDLIB) and not is_installed)
-    return not is_stdlib and not any(map(path.is_relative_to, _LIBRARIES))
-
-
-@cache
-def is_own_code(file: str) -> bool:
-    """Return whether a file is the user's own, and not of an installed library."""
-    return is_user_code(file) and not _is_installed(file)
-
-
-def _is_installed(file: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-
-
-@cache
-def _is_torch_layer(file: str) -> bool:
-    return Path(file).is_relative_to(_TORCH / "nn" / "modules")
 
 
 def model_frames() -> list[FrameType]:
@@ -92,7 +68,7 @@ def model_frames() -> list[FrameType]:
     return [frame for frame in stack if is_user_code(frame.f_code.co_filename)] or [
         frame
         for frame in stack
-        if _is_torch_layer(frame.f_code.co_filename) and frame.f_code.co_name == "forward"
+        if is_torch_layer(frame.f_code.co_filename) and frame.f_code.co_name == "forward"
     ]
 
 
@@ -100,7 +76,7 @@ def is_inside_torch_layer() -> bool:
     """Return whether a layer of `torch.nn` stands between the running code and the user's."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_user_code(frame.f_code.co_filename):
-        if _is_torch_layer(frame.f_code.co_filename):
+        if is_torch_layer(file := frame.f_code.co_filename) and is_torch_code(file):
             return True
         frame = frame.f_back
     return False
@@ -133,7 +109,7 @@ def _torch_layers_called_by(caller: FrameType) -> list[FrameType]:
     layers = []
     frame: FrameType | None = sys._getframe(1)
     while frame and frame is not caller:
-        if frame.f_code.co_name == "forward" and _is_torch_layer(frame.f_code.co_filename):
+        if frame.f_code.co_name == "forward" and is_torch_layer(frame.f_code.co_filename):
             layers.append(frame)
         frame = frame.f_back
     return layers
@@ -141,7 +117,7 @@ def _torch_layers_called_by(caller: FrameType) -> list[FrameType]:
 
 def call_site() -> Hashable:
     """Return a key for the running call, made of the whole stack of the model's code above it."""
-    return tuple((frame.f_code, position(frame)) for frame in model_frames())
+    return tuple((frame.f_code.co_filename, position(frame)) for frame in model_frames())
 
 
 def position(frame: FrameType) -> tuple[int | None, ...]:

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from onnxport._support.arrays import BFLOAT16, as_real
+from onnxport.building.model.argument_snapshot import ArgumentSnapshot
 from onnxport.building.model.arguments import Arguments
 from onnxport.building.model.device import redirected_to
 from onnxport.building.model.outputs import Keys, Leaf, flatten, keys_of, tensors_among
-from onnxport.building.model.snapshot import ArgumentSnapshot
 from onnxport.spec import Array, Feed, Input
 
 

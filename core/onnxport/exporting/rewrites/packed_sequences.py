@@ -22,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from onnxport._torch.dispatch import tensors_in
 from onnxport.exporting.primitives import recurrent
 from onnxport.exporting.rewrites.calls import RewriteLog, call_name, replaced
+from onnxport.following.numbers import unwrapped
 
 _DESCRIPTION = "packed sequences"
 _GATE_ORDER = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN_TANH": (0,), "RNN_RELU": (0,)}
@@ -77,7 +78,7 @@ class PackedSequences:
             return 0
         if name == "as_tensor" and self._read and _is_running(pack_padded_sequence):
             for values, as_read, source in self._read:
-                if values is args[0] and np.array_equal(values, as_read):
+                if values is args[0] and np.array_equal(*unwrapped((values, as_read))):
                     return source.long()
         if self._padded:
             # The call may change the data in place.

@@ -1,5 +1,5 @@
 """Sends a model down one chosen path through its Python branches, so that it can be exported.
 
 `decisions` watches and forces the branches, and `program` adds their conditions to the outputs.
-`symbolic_numbers`, `stand_ins` and `comparisons` let it see decisions on Python's own types.
+`symbolic_numbers` and `comparisons` let it see decisions on Python's own types.
 """

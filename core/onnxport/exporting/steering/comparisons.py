@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from onnxport._torch.dispatch import tensors_in, version_of
 from onnxport.exporting.rewrites.calls import COMPARISONS
+from onnxport.following.numbers import unwrapped
 
 
 class Comparisons:
@@ -52,7 +53,7 @@ class Comparisons:
 
     def _state(self, value: Any) -> Hashable:
         if not isinstance(value, Tensor):
-            return value if type(value) in (int, float) else object()
+            return unwrapped(value) if isinstance(value, int | float) else object()
         self._kept.append(value)
         version = version_of(value)
         return object() if version is None else (id(value), version)

@@ -12,18 +12,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from onnxport._torch.dispatch import leaves_of, map_leaves, map_tensors, zero_unseen
+from onnxport._torch.dispatch import leaves_of, map_tensors, unobserved
 from onnxport._torch.tracer import untraced
 from onnxport.building.model.location import Location, call_site, locate, model_frames
 from onnxport.exporting.rewrites.calls import call_name
 from onnxport.exporting.steering.comparisons import Comparisons, as_whole_shape
-from onnxport.exporting.steering.stand_ins import (
-    CONVERSIONS,
-    StandIn,
-    built_in_stand_in,
-    library_stand_ins,
-)
-from onnxport.exporting.steering.symbolic_numbers import SymbolicNumber, as_operand, symbolic
+from onnxport.exporting.steering.symbolic_numbers import SymbolicNumbers
+from onnxport.following.instrumenting import Instrumented
+from onnxport.following.numbers import unwrapped
 
 Site = Hashable
 """The name of a call and the whole stack above it, like the key of an escape."""
@@ -54,9 +50,6 @@ _CONDITIONS: dict[str, Callable[..., Tensor]] = {
 }
 """For each call that gives Python a truth value, how that value is computed as a tensor."""
 STEERABLE_CALLS = frozenset(_CONDITIONS)
-MAY_BE_STEERED = STEERABLE_CALLS | {*CONVERSIONS, "__index__"}
-"""The others become `item` once their built-ins are replaced. `len` ends in `__index__`."""
-_NUMBER_READS = frozenset({*CONVERSIONS, "__index__", "__array__", "item"})
 
 
 @dataclass(frozen=True)
@@ -76,8 +69,10 @@ class BranchChoices:
     value_sites: frozenset[Site]
     size_sites: frozenset[Site] = frozenset()
     forced: Mapping[DecisionKey, bool] = field(default_factory=dict)
-    stand_ins: tuple[StandIn, ...] = ()
+    instrumented: Instrumented = field(default_factory=Instrumented)
     selects_nothing: bool = False
+    hides_export: bool = False
+    """Tell the model that it is not being exported, so that it leaves out no branch."""
 
 
 class Steering(TorchFunctionMode):
@@ -90,8 +85,7 @@ class Steering(TorchFunctionMode):
         """One truth value for each decision, as the model computed it."""
         self.operands: list[Tensor] = []
         """What the conditions on values compare, each as a row of floats."""
-        self.missing_stand_ins: list[StandIn] = []
-        """For the built-ins and libraries that met a tensor, and have no stand-in yet."""
+        self.numbers = SymbolicNumbers(self._compared)
         self.lines: set[tuple[str, int]] = set()
         """Those at which a value was steered."""
         self._choices, self._module_names = choices, module_names
@@ -101,12 +95,6 @@ class Steering(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, call_name(func)
-        if name in CONVERSIONS and (frames := model_frames()):
-            self.missing_stand_ins += filter(
-                None, [built_in_stand_in(CONVERSIONS[name], frames[0])]
-            )
-        if name in _NUMBER_READS and (frames := model_frames()):
-            self.missing_stand_ins += library_stand_ins(frames[0])
         if name in _CONDITIONS:
             site = name, call_site()
             is_value = site in self._choices.value_sites
@@ -115,7 +103,7 @@ class Steering(TorchFunctionMode):
                 self.lines.add((location.file, location.line))
             if is_value or site in self._choices.size_sites:
                 if name == "item" and args[0].dtype != torch.bool:
-                    return self._symbolic(func(*args), args[0], not is_value)
+                    return self.numbers.of(func(*args), args[0], not is_value)
                 condition = _CONDITIONS[name](*args, **kwargs)
                 # Asked again, a question gets the same answer, so it adds no impossible paths.
                 question = self._comparisons.question_of(condition)
@@ -133,26 +121,17 @@ class Steering(TorchFunctionMode):
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         """Return the result and the flat arguments. A symbolic number goes as a tensor."""
         leaves = leaves_of((args, kwargs))
-        if any(isinstance(leaf, SymbolicNumber) for leaf in leaves):
-            tensor_args, tensor_kwargs = map_leaves(as_operand, (args, kwargs))
+        if any(map(self.numbers.holds, leaves)):
+            tensor_args, tensor_kwargs = self.numbers.as_operand((args, kwargs))
             try:
                 return func(*tensor_args, **tensor_kwargs), leaves_of((tensor_args, tensor_kwargs))
             except TypeError:
-                pass
+                args, kwargs = unwrapped((args, kwargs), self.numbers)
         return func(*args, **kwargs), leaves
 
-    def _symbolic(self, number: float, tensor: Tensor, is_size: bool) -> Any:
-        wide = torch.promote_types(tensor.dtype, torch.float32)
-        # The copy keeps the value, even if the model goes on to change the tensor in place.
-        copy = tensor.reshape(()).to(wide if tensor.is_floating_point() else torch.int64).clone()
-        return symbolic(number, copy, is_size, self._compare)
-
-    def _compare(
-        self, comparison: Callable[[Any, Any], Tensor], left: Any, right: Any, is_size: bool
-    ) -> bool:
-        condition = comparison(left, right)
+    def _compared(self, condition: Tensor, operands: list[Any], is_size: bool) -> bool:
         site = "comparison", call_site()
-        return self._decide(site, condition, None if is_size else [left, right], condition.__bool__)
+        return self._decide(site, condition, None if is_size else operands, condition.__bool__)
 
     def _decide(
         self,
@@ -174,7 +153,7 @@ class Steering(TorchFunctionMode):
 
 
 def _as_row(operand: Any) -> Tensor:
-    tensor = operand if isinstance(operand, Tensor) else torch.tensor(float(operand))
+    tensor = operand if isinstance(operand, Tensor) else torch.tensor(operand * 1.0)
     return tensor.reshape(-1).to(torch.float32).clone()
 
 
@@ -194,6 +173,6 @@ def _selecting_nothing(name: str, args: Any) -> Any:
 def _cleared(mask: Tensor) -> Tensor:
     """Return a mask of zeros that a trace takes for a copy, and so keeps the true mask."""
     copy = mask.clone()
-    with untraced():
-        zero_unseen(copy)
+    with untraced(), unobserved():
+        copy.zero_()
     return copy

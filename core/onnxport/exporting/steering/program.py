@@ -10,12 +10,12 @@ from typing import Literal
 
 import torch
 
+from onnxport._torch.capture import export_hidden
 from onnxport._torch.tracer import Tracer
 from onnxport.building.model.location import module_names
 from onnxport.building.model.outputs import Keys, keys_of
 from onnxport.building.model.program import Program
 from onnxport.exporting.steering.decisions import BranchChoices, Decision, Steering
-from onnxport.exporting.steering.stand_ins import StandIn, installed
 
 Part = Literal["outputs", "conditions", "operands"]
 ALL_PARTS: Sequence[Part] = ("outputs", "conditions", "operands")
@@ -37,9 +37,9 @@ class SteeredRun:
     """Only where sizes are tensors can the length of a selection be steered."""
     taken: list[Decision] = field(default_factory=list)
     """Filled with the decisions of the last run."""
-    missing_stand_ins: list[StandIn] = field(default_factory=list)
     output_keys: list[Keys] = field(default_factory=list)
     lines: set[tuple[str, int]] = field(default_factory=set)
+    libraries_met: list[bool] = field(default_factory=list)
     """These three are filled by a run as well."""
 
     def names(self, part: Part) -> list[str]:
@@ -84,13 +84,21 @@ class SteeredProgram(Program):
         steered = self.steered
         steering = Steering(steered.choices, module_names(self.model))
         # The steering sees each call first, so that the rewrites apply to the calls that it makes.
-        with (self.around or nullcontext)(), installed(steered.choices.stand_ins), steering:
-            leaves = self.leaves(*tensors)
+        with (
+            (self.around or nullcontext)(),
+            steered.choices.instrumented.active(),
+            export_hidden() if steered.choices.hides_export else nullcontext(),
+            steering,
+        ):
+            try:
+                leaves = self.leaves(*tensors)
+            finally:
+                steering.numbers.is_closed = True
             outputs = self.kept(leaves, tensors)
         steered.output_keys[:] = keys_of(leaves)
         steered.lines.update(steering.lines)
         steered.taken[:] = steering.decisions
-        steered.missing_stand_ins[:] = dict.fromkeys(steering.missing_stand_ins)
+        steered.libraries_met.append(steering.numbers.has_met_a_library)
         if steered.expected is not None and _outline(steered.taken) != _outline(steered.expected):
             raise LeftPath("it took another path through its branches")
         parts = {

@@ -23,6 +23,8 @@ from onnxport._torch.tracer import untraced
 
 _OPERATOR_COST = 3000
 """The overhead of one call, in the unit of `Dataflow.cost`."""
+_FAKE_QUANTIZER = "_fused_moving_avg_obs_fq_helper"
+"""It declares that it writes its statistics, and leaves them alone once its observer is off."""
 _SELECTING = {"nms", "batched_nms", "unique_dim", "_unique", "_unique2", "unique_consecutive"}
 """Operators whose result has a data-dependent shape, though torch does not tag them so."""
 
@@ -31,12 +33,14 @@ _SELECTING = {"nms", "batched_nms", "unique_dim", "_unique", "_unique2", "unique
 class Origin:
     digest: int = 0
     """Equal for two tensors that the same operators made from the same sources."""
+    outline: int = 0
+    """The same, whatever their sizes, their numbers and the views between them."""
     from_values: bool = False
     """The tensor depends on the values of the inputs."""
     data_dependent_shape: bool = False
     """Its shape may depend on them too."""
     from_sizes: bool = False
-    """It depends on a size that the tracer follows."""
+    """It depends on a size."""
     marks: frozenset[Hashable] = frozenset()
     """Labels that pass on to everything computed from the tensor."""
 
@@ -49,7 +53,7 @@ def joined(origins: Iterable[Origin]) -> Origin:
         data_dependent_shape |= origin.data_dependent_shape
         from_sizes |= origin.from_sizes
         marks |= origin.marks
-    return Origin(0, from_values, data_dependent_shape, from_sizes, marks)
+    return Origin(0, 0, from_values, data_dependent_shape, from_sizes, marks)
 
 
 class Dataflow(OperatorMode):
@@ -63,11 +67,14 @@ class Dataflow(OperatorMode):
         """The operators that ran since `start_call`."""
         self.value_operators: set[str] = set()
         """Every operator that was applied to values of the inputs."""
+        self.passed = Origin()
+        """Of the Python numbers that the running call was given."""
         self._origins: dict[int, tuple[object, Origin]] = {}
         for index, tensor in enumerate((*model.parameters(), *model.buffers())):
-            self.set(tensor, Origin(hash(("weight", index))))
+            self.set(tensor, Origin(digest := hash(("weight", index)), digest))
 
-    def start_call(self) -> None:
+    def start_call(self, passed: Origin | None = None) -> None:
+        self.passed = passed or Origin()
         self.read_as_scalar.clear()
         self.operators.clear()
 
@@ -76,7 +83,18 @@ class Dataflow(OperatorMode):
 
     def add(self, tensor: torch.Tensor, origin: Origin) -> None:
         before = self.origin(tensor)
-        self.set(tensor, replace(joined([before, origin]), digest=before.digest))
+        self.set(
+            tensor, replace(joined([before, origin]), digest=before.digest, outline=before.outline)
+        )
+
+    def note_step(self, tensor: torch.Tensor, step: Hashable) -> None:
+        """Change the digest of a tensor, for a step that no operator shows."""
+        origin = self.origin(tensor)
+        self.set(tensor, replace(origin, digest=hash((origin.digest, step))) if step else origin)
+
+    def is_from_values(self, tensor: torch.Tensor) -> bool:
+        known = self._origins.get(address(tensor))
+        return known is not None and known[1].from_values
 
     def origin(self, tensor: torch.Tensor) -> Origin:
         if (key := address(tensor)) not in self._origins:
@@ -96,7 +114,8 @@ class Dataflow(OperatorMode):
             return func(*args, **kwargs)
         name, sources = func.overloadpacket.__name__, tensors_in((args, kwargs))
         with untraced():
-            origin = joined(map(self.origin, sources))
+            origins = list(map(self.origin, sources))
+            origin, outline = joined(origins), hash((name, *(o.outline for o in origins)))
             digest = hash((name, *map(self.digest, leaves_of((args, kwargs)))))
         result = func(*args, **kwargs)
         self.operators.append(name)
@@ -104,9 +123,15 @@ class Dataflow(OperatorMode):
             self.read_as_scalar += sources
         if name.endswith("_like") or name.startswith("new_"):
             # These take only the shape and the dtype of their argument.
-            origin = replace(origin, from_values=origin.data_dependent_shape)
+            is_selection, from_sizes = (
+                origin.data_dependent_shape,
+                origin.from_values or origin.from_sizes,
+            )
+            marks = origin.marks if is_selection else frozenset()
+            origin = replace(origin, from_values=is_selection, from_sizes=from_sizes, marks=marks)
         if origin.from_values:
             self.value_operators.add(self._effect(name, args, kwargs, result))
+        origin = joined([origin, self.passed])
         if origin.from_values and _selects(func, name, args):
             origin = replace(origin, data_dependent_shape=True)
         with untraced():
@@ -116,12 +141,14 @@ class Dataflow(OperatorMode):
             for index, tensor in enumerate(new):
                 varies = origin.data_dependent_shape and tensor.ndim > 0
                 own = replace(origin, digest=hash((digest, index)), data_dependent_shape=varies)
-                self.set(tensor, own)
-            written = written_tensors(func, args, kwargs)
+                self.set(tensor, replace(own, outline=outline))
+            written = [] if name == _FAKE_QUANTIZER else written_tensors(func, args, kwargs)
             for tensor in written:
                 before = self.origin(tensor)
                 after = joined([before, replace(origin, data_dependent_shape=False)])
-                self.set(tensor, replace(after, digest=hash((digest, before.digest))))
+                self.set(
+                    tensor, replace(after, digest=hash((digest, before.digest)), outline=outline)
+                )
             touched = [*sources, *new] if new or written else []
             self.cost += _OPERATOR_COST + sum(tensor.numel() for tensor in touched)
         return result

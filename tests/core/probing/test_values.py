@@ -1,11 +1,14 @@
 """The analysis alone, with and without the tracer. Nothing is exported."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from helpers import Lambda, prepared
+from onnxport._support.arrays import ArrayStore
 from onnxport.exporting import strategies
-from onnxport.probing.trace_analysis.analysis import Analyser
+from onnxport.probing.baseline import probe_model
 
 
 @pytest.fixture(autouse=True, params=["traced", "eager"])
@@ -16,7 +19,7 @@ def both_ways(request, monkeypatch):
 
 def analysis_of(function, accept=()):
     with prepared(Lambda(function)) as model:
-        return Analyser(model, model.example_inputs(), 17, accept).result()
+        return probe_model(model, [], ArrayStore(Path()), 17, accept)[1].analysis
 
 
 def rare_branch(x):
@@ -74,7 +77,7 @@ def test_a_value_that_only_checks_or_goes_nowhere_is_harmless(function):
 
 
 def test_an_accepted_line_is_no_leak():
-    line = f"test_trace_analysis.py:{rare_branch.__code__.co_firstlineno + 1}"
+    line = f"test_values.py:{rare_branch.__code__.co_firstlineno + 1}"
     analysis = analysis_of(rare_branch, [line])
     assert (analysis.leaks, analysis.accepted_lines) == ((), [line])
 
@@ -100,4 +103,4 @@ def test_a_comparison_of_a_derived_size_is_recorded_with_its_operands():
     conditions = analysis_of(
         lambda x: x * 2 if x.shape[0] * 3 + 1 > 100 else x
     ).recording.conditions
-    assert [c.operands for c in conditions.values() if c.is_comparison] == [(7, 100)]
+    assert [c.assumption.text for c in conditions.values()] == ["7 > 100 is false"]

@@ -1,0 +1,178 @@
+"""Records runs of one model: as its user runs it, and as an exporter does."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from onnxport._torch.tracer import Tracer, untraced
+from onnxport.building.model.inference import seeded
+from onnxport.building.model.location import module_names
+from onnxport.building.model.program import Program, to_array, to_tensor
+from onnxport.building.model.snapshot import held_by
+from onnxport.building.model.source_files import is_user_code
+from onnxport.building.prepared import PreparedModel
+from onnxport.exporting.rewrites.standard import StandardRewrites
+from onnxport.exporting.steering.program import SteeredProgram, SteeredRun
+from onnxport.following.instrumenting import Instrumented
+from onnxport.following.numbers import Followed
+from onnxport.probing.assumptions.dataflow import Dataflow, Origin
+from onnxport.probing.assumptions.following import Following
+from onnxport.probing.assumptions.observer import Observer
+from onnxport.probing.assumptions.recording import Overrides, Recording
+from onnxport.spec import Feed
+
+Setting = Callable[[Recording, Dataflow, Following], AbstractContextManager[Any]]
+"""Is entered around one run, and may change what the model finds in it."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of the model, with the decisions that are taken for it."""
+
+    feed: Feed
+    overrides: Overrides = field(default_factory=dict)
+    steered: SteeredRun | None = None
+    skipped_loop: tuple[str, int] | None = None
+    """The file and line of a loop over a size, which a trace is to run zero times."""
+
+
+class Recorder:
+    def __init__(self, model: PreparedModel, opset: int) -> None:
+        self.model, self._opset = model, opset
+        self.instrumented = Instrumented()
+        self.follows_sizes = bool(model.sizes)
+        """False if there are no free axes, or if the model fails on the stand-in of a size."""
+        self._unfollowed: frozenset[Hashable] = frozenset()
+
+    def as_run(
+        self,
+        call: Call,
+        after: Call | None = None,
+        setting: Setting | None = None,
+        with_results: bool = False,
+    ) -> Recording:
+        """Record the model that the user has, on its first call or on the one `after` another."""
+
+        def run() -> tuple[Recording, Following]:
+            model, tracer = self.model, Tracer()
+            model.snapshot.restore()
+            try:
+                if after:
+                    self._record(model.program, after, tracer, is_as_run=True)
+                return self._record(model.program, call, tracer, True, setting, with_results)
+            finally:
+                model.snapshot.restore()
+
+        return self._without_losses(run, call)
+
+    def as_exported(self, call: Call, tracer: Tracer) -> Recording:
+        """Record the patched model with its rewrites, on the paths that it takes in an export."""
+
+        def run() -> tuple[Recording, Following]:
+            rewrites = StandardRewrites(self.model.plan, self._opset, tracer.sizes_are_tensors)
+            with self.model.patched(rewrites.active) as program:
+                return self._record(program, call, tracer, is_as_run=False)
+
+        return self._without_losses(run, call)
+
+    def _without_losses(
+        self, run: Callable[[], tuple[Recording, Following]], call: Call
+    ) -> Recording:
+        """Run until hooks keep no further number followed, and no stand-in makes the model fail."""
+        while True:
+            recording, following = run()
+            is_rejected = isinstance(recording.error, TypeError | AttributeError | ValueError)
+            is_rejected &= not (call.overrides or call.skipped_loop)
+            if is_rejected and recording.error:
+                frames = traceback.walk_tb(recording.error.__traceback__)
+                codes = [frame.f_code for frame, _ in frames]
+                following.losing += [code for code in codes if is_user_code(code.co_filename)][-1:]
+            if not self.instrumented.add(following.losing):
+                break
+        # A function in C may take no stand-in. The latest values are the likeliest to be its own.
+        before = self._unfollowed
+        values = [key for key, escape in recording.escapes.items() if not escape.is_truth]
+        arrays = [key for key in values if recording.escapes[key].call == "numpy"]
+        for keys in dict.fromkeys(map(frozenset, (arrays, values))) if is_rejected else ():
+            self._unfollowed = before | keys
+            if self._unfollowed != before and not (again := run()[0]).error:
+                return again
+        self._unfollowed = before
+        return recording
+
+    def _record(
+        self,
+        program: Program,
+        call: Call,
+        tracer: Tracer,
+        is_as_run: bool,
+        setting: Setting | None = None,
+        with_results: bool = False,
+    ) -> tuple[Recording, Following]:
+        program = SteeredProgram(program, call.steered) if call.steered else program
+        recording, flow = Recording(), Dataflow(program)
+        following = Following(recording, module_names(program.model), call.overrides, is_as_run)
+        follows_sizes = is_as_run and self.follows_sizes
+        observer = Observer(recording, flow, following, tracer, follows_sizes, self._unfollowed)
+        observer.skipped_loop = call.skipped_loop
+
+        @contextmanager
+        def observing() -> Iterator[None]:
+            with observer, flow:
+                yield
+
+        def forward(*tensors: torch.Tensor) -> None:
+            for index, tensor in enumerate(tensors):
+                digest = hash(("input", index))
+                flow.set(tensor, Origin(digest, digest, from_values=True))
+            outputs = program.inside(observing)(*tensors)
+            with untraced():
+                recording.digests = tuple(map(flow.digest, outputs))
+                recording.outputs = list(map(flow.origin, outputs))
+                recording.results = list(map(to_array, outputs)) if with_results else []
+
+        try:
+            with (
+                torch.no_grad(),
+                seeded(0),
+                warnings.catch_warnings(action="ignore"),
+                self.instrumented.active(),
+                setting(recording, flow, following) if setting else nullcontext(),
+            ):
+                tracer.trace(forward, tuple(map(to_tensor, call.feed)), list(program.parameters()))
+        except Exception as error:
+            # The frames would keep all the model's intermediate tensors alive.
+            with suppress(RuntimeError):
+                traceback.clear_frames(error.__traceback__)
+            recording.error = error
+        following.is_closed = True
+        recording.cost, recording.value_operators = flow.cost, flow.value_operators
+        if is_as_run:
+            recording.writes = self._writes(flow)
+        elif not call.steered and tracer.sizes_are_tensors and not recording.lost:
+            # An export without steering runs no hooks, so they could not change this recording.
+            following.losing.clear()
+        return recording, following
+
+    def _writes(self, flow: Dataflow) -> dict[str, bool]:
+        def is_from_values(item: Any) -> bool:
+            if isinstance(item, Followed):
+                return bool(getattr(item.trail, "sources", True))
+            return isinstance(item, torch.Tensor) and flow.is_from_values(item)
+
+        snapshot, writes = self.model.snapshot, dict[str, bool]()
+        for write in snapshot.writes(also=flow.is_from_values):
+            from_values = any(map(is_from_values, held_by(write.value)))
+            writes[write.name] = from_values or writes.get(write.name, False)
+        return writes
+
+
+def overridden(call: Call, overrides: Overrides) -> Call:
+    return replace(call, overrides=overrides)

@@ -1,0 +1,260 @@
+"""Refuses a model whose answer depends on an earlier call, since a file has no memory.
+
+What a call writes is state if a later call reads it on the way to an output. So the model is called
+twice, and in the second call the writes are followed like values of the input. That is for writes
+that derive from values, and for those that change on every call, as a counter does. Any other write
+is a cache or a switch, and harmless if the second call gives what a fresh model gives.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxport.building.inputs.syntax import format_dynamic
+from onnxport.building.model.inference import seeded
+from onnxport.building.model.location import Location
+from onnxport.building.model.snapshot import Snapshot, held_by, is_helper
+from onnxport.building.model.source_files import is_own_code
+from onnxport.comparing.compare import Comparison
+from onnxport.errors import Suggestion, VerificationError, listing
+from onnxport.following.hooks import Substitutes, substituting
+from onnxport.following.instrumenting import collecting_calls
+from onnxport.following.numbers import NUMBERS, Followed, unwrapped
+from onnxport.probing.assumptions.dataflow import Dataflow, Origin
+from onnxport.probing.assumptions.errors import described
+from onnxport.probing.assumptions.following import Following
+from onnxport.probing.assumptions.leaks import mattering_decisions, mattering_numbers
+from onnxport.probing.assumptions.recorder import Call, Recorder, overridden
+from onnxport.probing.assumptions.recording import STATE, Escape, Overrides, Recording
+from onnxport.probing.budget import Priority
+from onnxport.probing.prober import Probe, Prober
+
+_SHIFTS = (1e4, -1e4)
+_FIX = "A file has no memory. Take the state as an input and return it as an output."
+
+
+class KeepsState(VerificationError):
+    """No file can compute what this model does, however it is exported."""
+
+
+class StateCheck:
+    def __init__(self, recorder: Recorder, example: Call, comparison: Comparison) -> None:
+        self._recorder, self._model = recorder, recorder.model
+        self._example, self._comparison = example, comparison
+        self._checked: set[frozenset[tuple[str, bool]]] = {frozenset()}
+
+    def require_none_after(self, call: Call, recording: Recording) -> None:
+        """Raise if a later call reads what this one wrote."""
+        if recording.error or (writes := frozenset(recording.writes.items())) in self._checked:
+            return
+        self._require_unread(call, recording)
+        self._checked.add(writes)
+
+    def _require_unread(self, call: Call, recording: Recording) -> None:
+        is_plain = not (call.overrides or call.steered)
+        moving = self._moving(call) if is_plain else self._moving_on_a_path(call)
+        names = {
+            name
+            for name, from_values in recording.writes.items()
+            if from_values or _is_among(name, moving)
+        }
+
+        def second_call(overrides: Overrides, shift: float = 0) -> Recording:
+            setting = partial(self._followed, names, moving, shift)
+            return self._recorder.as_run(overridden(self._example, overrides), call, setting, True)
+
+        second = second_call({})
+        if not self._is_as_fresh(second):
+            raise state_error(sorted(recording.writes))
+        kept = {(STATE, name) for name in names}
+
+        def is_suspect(escape: Escape) -> bool:
+            return bool(kept & escape.sources) or escape.key not in self._fresh.escapes
+
+        if decisions := mattering_decisions(second, second_call, is_suspect):
+            known = [name for name in names if any((STATE, name) in d.sources for d in decisions)]
+            raise state_error(known or sorted(recording.writes), decisions[0])
+        for escape in mattering_numbers(second):
+            if escape.call != STATE:
+                continue
+            name = escape.location.module
+            # A buffer that each call overwrites before it reads seems read, since only whole
+            # tensors are followed. Other values in it show whether it is.
+            may_be_overwritten = (
+                escape.value and not _is_among(name, moving) and not escape.assumption
+            )
+            shifted = (second_call({}, shift) for shift in _SHIFTS)
+            if not (may_be_overwritten and all(map(self._is_as_fresh, shifted))):
+                raise state_error([name], escape if escape.assumption else None)
+        # Nothing follows an array that changes in place, or whether a list is empty.
+        if moving and not all(self._is_as_fresh(second_call({}, shift)) for shift in _SHIFTS):
+            raise state_error(sorted(moving))
+
+    @cached_property
+    def _fresh(self) -> Recording:
+        return self._recorder.as_run(self._example, with_results=True)
+
+    def _is_as_fresh(self, run: Recording) -> bool:
+        return not run.error and self._comparison.judge(self._fresh.results, run.results).passed
+
+    def _moving(self, call: Call) -> set[str]:
+        """Return the places that a second call on the same input changes again."""
+        model = self._model
+        model.snapshot.restore()
+        try:
+            with suppress(Exception), seeded(model.seed):
+                with collecting_calls() as codes:
+                    model.program.run(call.feed)
+                after_one_call = Snapshot(model.program.model)
+                model.program.run(call.feed)
+                if moving := {
+                    *after_one_call.changed(),
+                    *(w.name for w in model.snapshot.iterators),
+                }:
+                    # Only a hook sees the length of a growing list, or an iterator's next item.
+                    attributes = {name.rpartition(".")[2] for name in moving}
+                    self._recorder.instrumented.add(
+                        code
+                        for code in codes
+                        if {"len", "next"} & set(code.co_names)
+                        if is_own_code(code.co_filename) or attributes & set(code.co_names)
+                    )
+                return moving
+            return set()
+        finally:
+            model.snapshot.restore()
+
+    def _moving_on_a_path(self, call: Call) -> set[str]:
+        """Return the numbers that such a call changes, since any may count how often it came."""
+        found: set[str] = set()
+
+        @contextmanager
+        def noting(recording: Recording, flow: Dataflow, following: Following) -> Iterator[None]:
+            yield
+            writes = self._model.snapshot.writes()
+            found.update(w.name for w in writes if type(w.value) is int or type(w.value) is float)
+
+        self._recorder.as_run(call, setting=noting)
+        return found | self._moving(Call(call.feed))
+
+    @contextmanager
+    def _followed(
+        self,
+        names: Collection[str],
+        moving: Collection[str],
+        shift: float,
+        recording: Recording,
+        flow: Dataflow,
+        following: Following,
+    ) -> Iterator[None]:
+        """Follow what the last call left in these places, with `shift` added to its tensors."""
+        lengths = {}
+        for write in self._model.snapshot.writes(also=lambda tensor: True):
+            if write.name not in names:
+                continue
+            key = STATE, write.name
+            sources = frozenset[Hashable]([key])
+            tensors = [item for item in held_by(write.value) if isinstance(item, torch.Tensor)]
+            has_elements = int(bool(tensors) and all(tensor.numel() for tensor in tensors))
+            place = Location("<model>", 0, module=write.name)
+            recording.escapes[key] = Escape(key, place, STATE, has_elements)
+            origin = Origin(hash(key), 0, True, _is_among(write.name, moving), marks=sources)
+            for tensor in tensors:
+                if shift:
+                    # It may be a view of a weight, so its memory is left alone.
+                    other = tensor + shift if tensor.is_floating_point() else tensor == 0
+                    tensor.data = other.to(tensor.dtype)
+                flow.set(tensor, origin)
+            if shift and type(write.value) is np.ndarray and write.rebind is None:
+                write.value[...] = write.value + shift
+            elif shift < 0 and write.name in moving and isinstance(write.value, list | deque):
+                write.value.clear()
+            value = _with_numbers_followed(write.value, partial(following.value, sources=sources))
+            if write.rebind and value is not write.value:
+                write.rebind(value)
+            if _is_among(write.name, moving):
+                lengths[id(write.value)] = partial(following.value, sources=sources)
+        with substituting(Substitutes(lengths)):
+            yield
+
+
+def _is_among(name: str, others: Collection[str]) -> bool:
+    """Return whether a place is one of the others, or holds one."""
+    return any(f"{other}.".startswith(f"{name}.") for other in others)
+
+
+def _with_numbers_followed(value: Any, follow: Callable[[Any], Any], depth: int = 6) -> Any:
+    """Return the value with a stand-in for each number in it. Containers are changed in place."""
+    inner = partial(_with_numbers_followed, follow=follow, depth=depth - 1)
+    if isinstance(value, (*NUMBERS, Followed)):
+        return value if isinstance(value, bool) else follow(unwrapped(value))
+    if depth and type(value) is tuple:
+        return tuple(map(inner, value))
+    held = vars(value) if is_helper(value) and hasattr(value, "__dict__") else value
+    if depth and isinstance(held, dict | list | deque):
+        for key in list(held) if isinstance(held, dict) else range(len(held)):
+            held[key] = inner(held[key])
+    return value
+
+
+def state_error(names: Collection[str], read: Escape | None = None) -> KeepsState:
+    lines = [
+        "The model keeps state between calls: its outputs depend on earlier calls."
+        + (f" A call changes: {listing(dict.fromkeys(names))}." if names else "")
+    ]
+    return KeepsState("\n".join([*lines, *([described(read)] if read else [])]), _FIX)
+
+
+def require_no_size_kept(prober: Prober, comparison: Comparison, kept: Collection[str]) -> None:
+    """Refuse a model whose answer depends on the size of its first input.
+
+    `kept` are the places that a call changes.
+    """
+    model = prober.model
+    is_same = cache(partial(_is_same_after_the_example, prober, comparison))
+    for name, size in model.sizes.items() if kept else ():
+        along = {
+            probe.sizes[name]: probe
+            for probe in prober.usual
+            if probe.sizes | {name: size} == model.sizes
+            if probe.sizes[name] <= 2 * size or prober.affords(probe.sizes, Priority.LIKELY)
+        }
+        # A cache that only grows is made anew for a larger size, and kept for a smaller one.
+        for is_upper_end in (True, False):
+            inwards = [along[n] for n in sorted(along, reverse=is_upper_end)]
+            if is_same(inwards[0]):
+                continue
+            last = next((probe for probe in inwards if is_same(probe)), prober.first).sizes[name]
+            axis = prober.axes[name]
+            narrowed = format_dynamic(
+                replace(axis, max=last) if is_upper_end else replace(axis, min=last)
+            )
+            others = [other for other in model.sizes if other != name]
+            within = [Suggestion("Or pass", {"dynamic": [narrowed]})] if last != size else []
+            raise KeepsState(
+                f"The model keeps state between calls: at {name}={inwards[0].sizes[name]} its "
+                f"outputs depend on the size of its first input. A call changes: {listing(kept)}.",
+                "A file has no memory. Work that out anew on each call.",
+                suggestions=[*within, Suggestion("Or pass", {"static": True, "dynamic": others})],
+            )
+
+
+def _is_same_after_the_example(prober: Prober, comparison: Comparison, probe: Probe) -> bool:
+    model = prober.model
+    try:
+        prober.run(prober.first.feed)
+        with seeded(model.seed):
+            again = model.run(probe.feed)
+    except Exception:  # What it kept does not fit this size, so it gives no answer to compare.
+        return True
+    finally:
+        model.snapshot.restore()
+    return comparison.judge(probe.expected, again).passed

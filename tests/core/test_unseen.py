@@ -1,0 +1,129 @@
+"""What a trace assumes is proved, lifted or refused. Files are judged by ONNX Runtime alone."""
+
+from unittest.mock import patch
+
+import onnx
+import pytest
+import torch
+
+import onnxport
+from helpers import Lambda, assert_matches, export, record, run_file, verify
+from onnxport import Axis, Input
+from onnxport.pipeline import advice
+from unseen import first_cases, other_spellings
+
+CASES = [
+    case
+    for module in (first_cases, other_spellings)
+    for case in vars(module).values()
+    if hasattr(case, "inputs")
+]
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.__name__)
+
+
+@each([case for case in CASES if not hasattr(case, "refusal")])
+def test_is_right_on_the_inputs_that_a_trace_gets_wrong(case):
+    model = case().eval()
+    export(model, case.inputs)
+    for feed in case.trials():
+        inputs = feed if isinstance(feed, tuple) else (feed,)
+        assert_matches("model.onnx", model, *inputs, tolerance=1e-3)
+
+
+@each([case for case in CASES if hasattr(case, "refusal")])
+def test_is_refused_with_what_was_assumed(case):
+    with (
+        patch.object(advice, "_MAX_TRIALS", 0),
+        pytest.raises(onnxport.VerificationError, match=case.refusal),
+    ):
+        export(case().eval(), case.inputs, exporter="torchscript")
+
+
+def test_the_advised_range_is_right_and_the_file_fails_past_it():
+    model = first_cases.ChunksFromDictConfig().eval()
+    with pytest.raises(onnxport.VerificationError, match=r"--dynamic samples,160\.\.480000$"):
+        export(model, model.inputs, exporter="torchscript")
+    export(model, model.inputs, dynamic="samples,160..480000")
+    assert_matches("model.onnx", model, torch.randn(1, 1, 480000))
+    with pytest.raises(Exception, match=r"right only for samples,160\.\.480000"):
+        run_file("model.onnx", torch.randn(1, 1, 480001))
+
+
+@pytest.mark.parametrize(
+    ("function", "limits", "outside"),
+    [
+        (lambda x: x.tanh() if x.shape[1] > 9 else -x, {"min": 12}, 9),
+        (lambda x: x.tanh() if x.shape[1] % 8 == 0 else -x, {"multiple": 8}, 20),
+        (lambda x: x / (1 + len(x[0]) // 100), {"max": 99}, 100),
+    ],
+)
+def test_a_size_outside_the_range_fails_where_the_answer_would_be_wrong(function, limits, outside):
+    export(Lambda(function), Input((1, Axis("time", 16, **limits))))
+    assert_matches("model.onnx", Lambda(function), torch.randn(1, 24))
+    with pytest.raises(Exception, match="right only for time"):
+        run_file("model.onnx", torch.randn(1, outside))
+
+
+@pytest.mark.parametrize(
+    "function", [torch.tanh, lambda x: x[:, :].tanh() if x.shape[1] < 99 else x.tanh()]
+)
+def test_a_file_that_assumes_nothing_gets_no_limit(function):
+    export(Lambda(function), Input((1, Axis("time", 16, max=64))))
+    assert [node.op_type for node in onnx.load("model.onnx").graph.node] == ["Tanh"]
+
+
+def test_a_size_that_python_takes_can_be_accepted():
+    def noted(x):
+        noted.shape = set(x.shape)
+        return x.tanh()
+
+    line = f"test_unseen.py:{noted.__code__.co_firstlineno + 1}"
+    with pytest.raises(onnxport.VerificationError, match=f"--accept {line}"):
+        export(Lambda(noted), exporter="torchscript")
+    export(Lambda(noted), exporter="torchscript", accept=line)
+    assert record("model.onnx")["verification"]["accepted_lines"] == [line]
+
+
+@each(
+    [
+        first_cases.ImputeColumnInPlace,
+        first_cases.PresetPerResolution,
+        first_cases.SkipsCheckWhenTracing,
+    ]
+)
+def test_verify_refuses_the_plain_trace(case):
+    model, spec = case().eval(), case.inputs
+    shape = [getattr(size, "size", size) for size in spec.shape]
+    free = {index: size.name for index, size in enumerate(spec.shape) if isinstance(size, Axis)}
+    example = torch.ones(shape, dtype=getattr(torch, spec.dtype))
+    torch.onnx.export(
+        model, (example,), "plain.onnx", dynamo=False, input_names=["x"], dynamic_axes={"x": free}
+    )
+    with pytest.raises(onnxport.VerificationError, match="is wrong"):
+        verify("plain.onnx", model, spec)
+
+
+def test_a_fault_past_a_threshold_that_no_input_reaches_is_found():
+    def capped(x):
+        y = x.tanh()
+        return y.masked_fill(y > 3.5, 0 if torch.onnx.is_in_onnx_export() else 3.5)
+
+    with pytest.raises(onnxport.VerificationError, match=r"Past a threshold(?s:.*)y > 3\.5"):
+        export(Lambda(capped), exporter="torchscript")
+
+
+def test_a_check_that_rounding_weakens_says_so():
+    weak = export(Lambda(lambda x: torch.layer_norm(x * 1e-2 + 100, [16])))
+    assert any("check is weak" in notice for notice in weak.notices)
+    assert not export(Lambda(torch.tanh)).notices
+
+
+def test_the_model_is_left_as_it_was():
+    model = other_spellings.LogsAndKeepsStatistics()
+    code = type(model).forward.__code__
+    export(model, model.inputs)
+    assert (model.calls, len(model.peaks), model.note) == (0, 0, "")
+    assert type(model).forward.__code__ is code
