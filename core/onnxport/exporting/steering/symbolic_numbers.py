@@ -85,9 +85,8 @@ class SymbolicNumbers(Follower):
         self.has_met_a_library |= function in _OF_LIBRARIES
         # Python computes in float64, and its last digits may decide how a size is rounded.
         is_float = isinstance(number, float) or function in _OF_LIBRARIES or function is round
-        tensor = _ON_TENSORS[function](
-            *(_in_float64(values, is_size) if is_float else values)
-        ).reshape(())
+        tensor = _ON_TENSORS[function](*(_in_float64(values, is_size) if is_float else values))
+        tensor = tensor.reshape(()) if tensor.dim() else tensor
         is_whole = not isinstance(number, float) and tensor.is_floating_point()
         return followed(
             number, self, _InGraph(tensor.to(torch.int64) if is_whole else tensor, is_size)
@@ -99,8 +98,8 @@ def _in_float64(values: Sequence[Any], is_size: bool) -> list[Any]:
 
     For sizes that is left so, since they are widened later, and only where it changes a result.
     """
-    shape = () if is_size else (1,)
-    return [v.to(torch.float64).reshape(shape) if isinstance(v, Tensor) else v for v in values]
+    wide = [v.to(torch.float64) if isinstance(v, Tensor) else v for v in values]
+    return wide if is_size else [v.reshape(1) if isinstance(v, Tensor) else v for v in wide]
 
 
 def _log(value: Any, base: Any = None) -> Tensor:
@@ -122,7 +121,7 @@ def _float64(number: float) -> Tensor:
 
 
 def _truncated(value: Tensor) -> Tensor:
-    return value.to(torch.int64)
+    return value.to(torch.int64) if value.is_floating_point() else value
 
 
 def _unchanged(value: Tensor) -> Tensor:

@@ -23,8 +23,9 @@ from onnxport._torch.tracer import untraced
 
 _OPERATOR_COST = 3000
 """The overhead of one call, in the unit of `Dataflow.cost`."""
-_FAKE_QUANTIZER = "_fused_moving_avg_obs_fq_helper"
-"""It declares that it writes its statistics, and leaves them alone once its observer is off."""
+_SETTLING = {"_fused_moving_avg_obs_fq_helper", "embedding_renorm_"}
+"""Their writes change no later result: a fake quantizer whose observer is off keeps its statistics,
+and an embedding shrinks a row to its `max_norm` whenever it first reads it."""
 _SELECTING = {"nms", "batched_nms", "unique_dim", "_unique", "_unique2", "unique_consecutive"}
 """Operators whose result has a data-dependent shape, though torch does not tag them so."""
 
@@ -142,7 +143,7 @@ class Dataflow(OperatorMode):
                 varies = origin.data_dependent_shape and tensor.ndim > 0
                 own = replace(origin, digest=hash((digest, index)), data_dependent_shape=varies)
                 self.set(tensor, replace(own, outline=outline))
-            written = [] if name == _FAKE_QUANTIZER else written_tensors(func, args, kwargs)
+            written = [] if name in _SETTLING else written_tensors(func, args, kwargs)
             for tensor in written:
                 before = self.origin(tensor)
                 after = joined([before, replace(origin, data_dependent_shape=False)])
