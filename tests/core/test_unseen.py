@@ -106,6 +106,14 @@ def test_verify_refuses_the_plain_trace(case):
         verify("plain.onnx", model, spec)
 
 
+def test_verify_names_a_sum_that_drifts_and_finds_none_in_a_repaired_file():
+    model = other_spellings.GroupNormOnAPage()
+    export(model, model.inputs, verify=False)
+    assert any("drifts" in notice for notice in verify("model.onnx", model, model.inputs).notices)
+    export(model, model.inputs)
+    assert not verify("model.onnx", model, model.inputs).notices
+
+
 def test_a_fault_past_a_threshold_that_no_input_reaches_is_found():
     def capped(x):
         y = x.tanh()

@@ -44,6 +44,7 @@ class SizeAnalysis:
     """A suspect size that is too large to run, where no other could stand in for it."""
     unrepaired: Sizes | None
     """The same for sizes at which no repair helps."""
+    has_long_sums: bool = False
     is_repaired: bool = True
     """False for a file that is checked as it is, where each such suspect is a fault."""
 
@@ -66,6 +67,10 @@ class SizeAnalysis:
         if self.rounding.has_unknown_lengths and not self.is_repaired:
             caveats.append(
                 "A Resize has lengths that depend on values, and may round otherwise at others."
+            )
+        if self.has_long_sums and not self.is_repaired:
+            caveats.append(
+                "The file has a sum that drifts on large, even inputs. onnxport run repairs that."
             )
         if self.unprobed:
             caveats.append(
@@ -113,7 +118,9 @@ def analyse_sizes(
     )
     rounding = analyse_rounding(model, space, python_floats)
     sums = long_sum_rules(model, space)
-    rounding = replace(rounding, repairs=[_with_rules(repair, sums) for repair in rounding.repairs])
+    repairs = [_with_rules(repair, sums) for repair in rounding.repairs]
+    has_long_sums = repairs[0].model is not rounding.repairs[0].model
+    rounding = replace(rounding, repairs=repairs)
     if rounding.rounds_positions:
         _probe_long_axes(prober)
     found = [
@@ -124,7 +131,7 @@ def analyse_sizes(
         next(filter(None, found), None),
         add_suspects(prober, rounding.unrepairable),
     )
-    return SizeAnalysis(prober, space, rounding, unprobed, unrepaired)
+    return SizeAnalysis(prober, space, rounding, unprobed, unrepaired, has_long_sums)
 
 
 def _with_rules(repair: Repair, rules: Sequence[Rule]) -> Repair:
