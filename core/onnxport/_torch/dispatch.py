@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -73,6 +73,17 @@ def unobserved() -> Iterator[None]:
     """Inside, no mode sees a call or an operator."""
     with _without_function_modes(), _without_operator_modes():
         yield
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Inside, the modes that were active see nothing, and others may be entered."""
+    pop, push = (required(f"torch.overrides:_{verb}_mode") for verb in ("pop", "push"))
+    with ExitStack() as stack:
+        for _ in active_function_modes():
+            stack.callback(push, pop())
+        with _without_operator_modes():
+            yield
 
 
 def active_function_modes() -> list[Any]:

@@ -43,6 +43,9 @@ class Tracer:
         """Return whether the graph shows that the last call computed `result` from `source`."""
         return True
 
+    def take_for_input(self, tensor: torch.Tensor) -> None:
+        """Have the graph take a constant for an input, so that nothing made of it is folded."""
+
     def paused(self) -> AbstractContextManager[None]:
         """Inside, sizes and values are real, and nothing is recorded."""
         return nullcontext()

@@ -32,6 +32,7 @@ from onnxport.probing.baseline import output_infos
 from onnxport.probing.budget import Allowance, Priority
 from onnxport.probing.prober import Probe, Prober
 from onnxport.probing.soundness import measure_scales
+from onnxport.probing.unusual import unusual_feeds
 from onnxport.result import PathInfo, ProbeKind, TensorInfo
 from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Sizes
@@ -161,7 +162,7 @@ class PathChecks:
                 by_decisions.get(finder.observe(probe.feed, {}) or (), []).append(probe)
         label = "values that take a rare path"
         for sizes in {tuple(path.sizes.items()): path.sizes for path in paths}.values():
-            for feed in finder.unusual_feeds(sizes):
+            for feed in unusual_feeds(prober, sizes):
                 if all(by_decisions.values()):
                     break
                 taking = by_decisions.get(finder.observe(feed, {}) or ())
@@ -189,7 +190,7 @@ class PathChecks:
         # Only inside a trace is the length of a selection a tensor, and so a decision to steer.
         for tracer in (Tracer(), self._finder.tracer):
             steered = SteeredProgram(
-                model.program, SteeredRun(choices, path.on_values, [part], tracer)
+                self._finder.program, SteeredRun(choices, path.on_values, [part], tracer)
             )
             prober = Prober(replace(model, program=steered), self._prober.store)
             if prober.make(ProbeKind.VALUES, "", path.sizes, path.example):
@@ -202,7 +203,7 @@ class PathChecks:
                 continue
             is_natural = source in self._taking[path]
             # Code behind a branch may rely on its condition, which other values may then meet.
-            others = self._finder.unusual_feeds(source.sizes) if source.is_usual else ()
+            others = unusual_feeds(self._prober, source.sizes) if source.is_usual else ()
             for feed in itertools.chain([source.feed], others):
                 probe = prober.make(source.kind, source.label, source.sizes, feed)
                 if probe and (is_natural or part == "operands" or probe.has_finite_outputs):
@@ -221,16 +222,21 @@ class PathChecks:
         """Return how the graph differs from the probes' answers, or "" if it does not."""
         if not list(probes):
             return "cannot be checked, since the unpatched model takes other decisions"
-        scales = measure_scales(list(probes))
-        comparison = Comparison(probes.model.output_names, scales, self._tolerance)
         if path.selects_nothing:
             select_nothing(graph)
-        file = ModelFile.pack(store.save(graph, target), target)
-        order = range(len(graph.graph.input))
-        check = FileCheck(file.path, graph, runtime, probes, comparison, order)
-        if failed := check.first_failure():
-            return f"is wrong ({failed.label}): {check.verdicts[failed].problem.rstrip('.')}"
-        return ""
+        return problem_of(graph, target, probes, runtime, self._tolerance)
+
+
+def problem_of(
+    graph: onnx.ModelProto, target: Path, probes: Prober, runtime: Runtime, tolerance: float
+) -> str:
+    """Save a graph, and return how it differs from the probes' answers, or "" if it does not."""
+    comparison = Comparison(probes.model.output_names, measure_scales(list(probes)), tolerance)
+    file = ModelFile.pack(store.save(graph, target), target)
+    check = FileCheck(file.path, graph, runtime, probes, comparison, range(len(graph.graph.input)))
+    if failed := check.first_failure():
+        return f"is wrong ({failed.label}): {check.verdicts[failed].problem.rstrip('.')}"
+    return ""
 
 
 def _in_words(decision: Decision) -> str:

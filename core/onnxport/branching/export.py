@@ -130,7 +130,9 @@ class BranchExport:
         context.progress(f"Exporting path {len(self._exported) + 1} with {self._strategy}")
         steered = SteeredRun(self._finder.choices_for(path), path.decisions)
         harmless_values = Assumptions(path.recording).harmless_values
-        exported = self._jobs.export(self._strategy, path.example, harmless_values, steered)
+        exported = self._jobs.export(
+            self._strategy, path.example, harmless_values, steered, baseline.analysis.lifts
+        )
         self._rewrites += [name for name in exported.rewrites if name not in self._rewrites]
         if baseline.analysis.needs_guards:
             add_sizes_past_guards(self._prober, exported.guards)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
-from onnxport.building.inputs.draw import made_consistent, takes_gain
 from onnxport.building.model.outputs import Keys
 from onnxport.building.weights.tracking import WeightUsage
 from onnxport.errors import ExportError, brief, listing
@@ -25,10 +22,10 @@ from onnxport.probing.assumptions.leaks import find_leaks
 from onnxport.probing.assumptions.recorder import Call
 from onnxport.probing.assumptions.recording import Escape, Overrides, Recording
 from onnxport.probing.prober import Prober
+from onnxport.probing.unusual import unusual_feeds
 from onnxport.spec import Feed, Sizes
 
 MAX_PATHS = 32
-_GAINS = (1e2, 1e4, 1e6, 1e-3)
 
 Decisions = tuple[Decision, ...]
 Forced = Mapping[DecisionKey, bool]
@@ -75,6 +72,11 @@ class PathFinder:
         """The values that leak on some path, at lines that the user allowed with `--accept`."""
         self.tracer = analysis.tracer
         self.has_met_a_library = False
+        self._lifting = analysis.lifts.applied_to if analysis.lifts else None
+        self.program = (
+            self._lifting(prober.model.program) if self._lifting else prober.model.program
+        )
+        """The unpatched model, with the code in which its decisions were found."""
         self._prober, self._model, self._analyser = prober, prober.model, analysis.analyser
         self._leaks = (*analysis.leaks, *(analysis.bypassed if hides_export else ()))
         self._instrumented = self._analyser.recorder.instrumented
@@ -119,7 +121,7 @@ class PathFinder:
         for path in self.paths if model.unloaded else ():
             steered = SteeredRun(self.choices_for(path), parts=["outputs"], tracer=self.tracer)
             model.snapshot.restore()
-            SteeredProgram(model.program, steered).inside(lambda: usage).run(path.example)
+            SteeredProgram(self.program, steered).inside(lambda: usage).run(path.example)
         for weights in model.unloaded:
             weights.require_unused(usage.unused(model.program.model))
 
@@ -131,23 +133,12 @@ class PathFinder:
     def as_run(self, path: CodePath) -> Call:
         """Return the call that sends the unpatched model down a path's branches on values."""
         choices = replace(self.choices_for(path), size_sites=frozenset())
-        return Call(path.example, steered=SteeredRun(choices, parts=["outputs"]))
+        return Call(
+            path.example, steered=SteeredRun(choices, parts=["outputs"]), lifting=self._lifting
+        )
 
     def record(self, path: CodePath, feed: Feed, overrides: Overrides | None = None) -> Recording:
         return self._run(feed, forcing(path.decisions), path.selects_nothing, overrides)[0]
-
-    def unusual_feeds(self, sizes: Sizes) -> Iterator[Feed]:
-        """Yield inputs that may take a path which noise does not."""
-        model, probes = self._model, self._prober
-        yield from [p.feed for p in probes if p.sizes == sizes and (p.sample or not p.is_usual)]
-        if not any(map(takes_gain, model.plan.specs)):
-            return
-        for gain in _GAINS:
-            noise = model.draw(sizes, 0, gain)
-            for change in (np.positive, np.abs, lambda array: -np.abs(array)):
-                inputs = zip(model.plan.specs, noise, strict=True)
-                feed = tuple(np.asarray(change(a)) if takes_gain(spec) else a for spec, a in inputs)
-                yield made_consistent(model.plan, feed, np.random.default_rng(model.seed))
 
     def _explore(self, sizes: Sizes, feed: Feed, start: Forced) -> list[CodePath]:
         found, pending = list[CodePath](), [start]
@@ -168,7 +159,7 @@ class PathFinder:
 
     def _follow(self, sizes: Sizes, feed: Feed, forced: Forced) -> CodePath:
         """Run one path. Its code may rely on its conditions, and need inputs that meet them."""
-        others = ((other, False) for other in self.unusual_feeds(sizes))
+        others = ((other, False) for other in unusual_feeds(self._prober, sizes))
         errors = []
         for example, selects_nothing in itertools.chain([(feed, False), (feed, True)], others):
             recording, decisions = self._run(example, forced, selects_nothing)
@@ -189,7 +180,7 @@ class PathFinder:
         overrides: Overrides | None = None,
     ) -> tuple[Recording, Decisions]:
         steered = SteeredRun(replace(self._choices, forced=forced, selects_nothing=selects_nothing))
-        call = Call(feed, overrides or {}, steered)
+        call = Call(feed, overrides or {}, steered, lifting=self._lifting)
         recording = self._analyser.recorder.as_exported(call, self.tracer)
         if not (overrides or recording.error):
             self._output_keys.add(frozenset(steered.output_keys))

@@ -19,6 +19,7 @@ from onnxport._torch.guards import Guard
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import ExportError
 from onnxport.exporting import dynamo
+from onnxport.exporting.lifting.lifts import Lifts
 from onnxport.exporting.protocol import ExportStrategy, HarmlessValues, Request
 from onnxport.exporting.rewrites.standard import StandardRewrites
 from onnxport.exporting.steering.program import SteeredProgram, SteeredRun
@@ -77,6 +78,7 @@ class ExportJobs:
         example: Feed,
         harmless_values: HarmlessValues,
         steered: SteeredRun | None = None,
+        lifts: Lifts | None = None,
     ) -> ExportedGraph:
         """Export the model, or with a `steered` one path through its branches."""
         early = self._early
@@ -88,7 +90,7 @@ class ExportJobs:
             self._early = None
             return _wait_for(early.child)
         self._drop_early_export()
-        work = self._work(strategy, example, harmless_values, steered)
+        work = self._work(strategy, example, harmless_values, steered, lifts)
         return _wait_for(_fork(work)) if _is_forked(strategy) else work()
 
     def new_folder(self) -> Path:
@@ -100,11 +102,20 @@ class ExportJobs:
         example: Feed,
         harmless_values: HarmlessValues,
         steered: SteeredRun | None = None,
+        lifts: Lifts | None = None,
     ) -> Callable[[], ExportedGraph]:
         path = self.new_folder() / "raw.onnx"
         with_sources = self._with_sources
         return partial(
-            _export, self._model, strategy, example, harmless_values, steered, with_sources, path
+            _export,
+            self._model,
+            strategy,
+            example,
+            harmless_values,
+            steered,
+            lifts,
+            with_sources,
+            path,
         )
 
     def _drop_early_export(self) -> None:
@@ -130,6 +141,7 @@ def _export(
     example: Feed,
     harmless_values: HarmlessValues,
     steered: SteeredRun | None,
+    lifts: Lifts | None,
     with_sources: bool,
     path: Path,
 ) -> ExportedGraph:
@@ -137,6 +149,7 @@ def _export(
     rewrites = StandardRewrites(model.plan, strategy.opset, exporter.tracer.sizes_are_tensors)
     patched = model.patched(rewrites.active) if strategy.rewrites else model.patched()
     with output_sent_to(), patched as program:
+        program = lifts.applied_to(program) if lifts else program
         program = SteeredProgram(program, steered) if steered else program
         request = Request(program, model.plan, example, harmless_values, with_sources)
         guards = exporter.export(request, strategy, path)

@@ -30,6 +30,8 @@ class ExportStrategy:
     rewrites: bool = True
     branches: bool = False
     """Export each path through the model's Python branches, and join them with If."""
+    lifts: bool = False
+    """Trace its Python loops and branches as regions, which become Loop and If."""
     hides_export: bool = False
     """Those are the branches that it takes when it is not being exported."""
 
@@ -40,9 +42,10 @@ class ExportStrategy:
 
     def __str__(self) -> str:
         rewrites = "" if self.rewrites else ", without rewrites"
+        lifts = ", with its loops and branches lifted" if self.lifts else ""
         branches = ", path by path" if self.branches else ""
         hidden = ", as it runs when it is not exported" if self.hides_export else ""
-        return f"{self.capture} at opset {self.opset}{rewrites}{branches}{hidden}"
+        return f"{self.capture} at opset {self.opset}{rewrites}{lifts}{branches}{hidden}"
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,11 @@ import gc
 import linecache
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
-from types import CodeType, FrameType, FunctionType
+from operator import attrgetter
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from onnxport.building.model.source_files import is_user_code
@@ -28,20 +29,33 @@ _HOOKS = "__onnxport_hooks__"
 """The constant that stands for `hooks` until the code is compiled. No namespace is touched."""
 
 
+Transform = Callable[[ast.AST, str], ast.AST]
+"""Takes the tree of a file and its name, and returns a tree that calls hooks."""
+
+
+def _add_hooks(tree: ast.AST, file: str) -> ast.AST:
+    return AddHooks().visit(tree)
+
+
 class Instrumented:
     """The functions that run with hooks. There are more of them as more numbers get lost."""
 
-    def __init__(self) -> None:
+    def __init__(self, transform: Transform = _add_hooks, module: ModuleType = hooks) -> None:
+        self._transform, self._module = transform, module
         self._seen: set[CodeType] = set()
         self._functions: list[tuple[FunctionType, CodeType]] = []
 
     def __len__(self) -> int:
         return len(self._functions)
 
+    @property
+    def first_lines(self) -> list[tuple[str, int]]:
+        return [(code.co_filename, code.co_firstlineno) for _, code in self._functions]
+
     def add(self, codes: Iterable[CodeType]) -> bool:
         """Instrument the functions that have these codes, and return whether any is new."""
-        new = {code for code in codes if hooks not in code.co_consts} - self._seen
-        forms = {code: form for code in new if (form := _with_hooks(code))}
+        new = {code for code in codes if _hooks_of(code) is None} - self._seen
+        forms = {code: form for code in new if (form := self._with_hooks(code))}
         self._seen |= new | set(forms.values())
         before = len(self)
         for holder in gc.get_referrers(*forms) if forms else ():
@@ -53,9 +67,20 @@ class Instrumented:
     def active(self) -> Iterator[None]:
         with ExitStack() as undo:
             for function, code in self._functions:
-                undo.callback(setattr, function, "__code__", function.__code__)
-                function.__code__ = code
+                # Hooks of any other kind do the work of these as well.
+                if _hooks_of(function.__code__) in (None, hooks):
+                    undo.callback(setattr, function, "__code__", function.__code__)
+                    function.__code__ = code
             yield
+
+    def _with_hooks(self, code: CodeType) -> CodeType | None:
+        """Return the instrumented form of a function's code, or None if it has no source."""
+        file, key = code.co_filename, attrgetter("co_name", "co_firstlineno", "co_freevars")
+        compiled = _compiled(file, "".join(linecache.getlines(file)), self._transform, self._module)
+        same = [other for other in compiled if key(other) == key(code)]
+        # Several lambdas may share a line.
+        positions = set(code.co_positions())
+        return max(same, key=lambda other: len(positions & set(other.co_positions())), default=None)
 
 
 def running_code(frames: list[FrameType]) -> list[CodeType]:
@@ -84,44 +109,36 @@ def collecting_calls() -> Iterator[set[CodeType]]:
         sys.setprofile(before if callable(before) else None)
 
 
-def _with_hooks(code: CodeType) -> CodeType | None:
-    """Return the instrumented form of a function's code, or None if it has no source."""
-    same = [
-        other
-        for other in _compiled(code.co_filename, "".join(linecache.getlines(code.co_filename)))
-        if (other.co_qualname, other.co_firstlineno) == (code.co_qualname, code.co_firstlineno)
-        if other.co_freevars == code.co_freevars
-    ]
-    # Several lambdas may share a line.
-    positions = set(code.co_positions())
-    return max(same, key=lambda other: len(positions & set(other.co_positions())), default=None)
-
-
 @lru_cache(maxsize=32)
-def _compiled(file: str, source: str) -> list[CodeType]:
+def _compiled(file: str, source: str, transform: Transform, module: ModuleType) -> list[CodeType]:
     """Compile the whole file, so that each function keeps its closure and its class."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.fix_missing_locations(_AddHooks().visit(ast.parse(source)))
-            return list(_nested(_linked(compile(tree, file, "exec", dont_inherit=True))))
+            tree: Any = ast.fix_missing_locations(transform(ast.parse(source), file))
+            code = compile(tree, file, "exec", dont_inherit=True)
+            return list(nested_codes(_linked(module, code)))
     except (SyntaxError, ValueError):
         return []
 
 
-def _linked(value: Any) -> Any:
+def _linked(module: ModuleType, value: Any) -> Any:
     if isinstance(value, CodeType):
-        return value.replace(co_consts=tuple(map(_linked, value.co_consts)))
-    return hooks if isinstance(value, str) and value == _HOOKS else value
+        return value.replace(co_consts=tuple(_linked(module, own) for own in value.co_consts))
+    return module if isinstance(value, str) and value == _HOOKS else value
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _hooks_of(code: CodeType) -> ModuleType | None:
+    return next((value for value in code.co_consts if isinstance(value, ModuleType)), None)
+
+
+def nested_codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_codes(constant)
 
 
-class _AddHooks(ast.NodeTransformer):
+class AddHooks(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         function = node.func
@@ -164,9 +181,13 @@ class _AddHooks(ast.NodeTransformer):
         return _method_call(node, ast.Constant(template), "format", values)
 
 
-def _hook(name: str, value: ast.expr) -> Any:
+def hook_call(name: str, place: ast.AST, *arguments: ast.expr) -> Any:
     function = ast.Attribute(ast.Constant(_HOOKS), name, ast.Load())
-    return ast.copy_location(ast.Call(function, [value], []), value)
+    return ast.copy_location(ast.Call(function, list(arguments), []), place)
+
+
+def _hook(name: str, value: ast.expr) -> Any:
+    return hook_call(name, value, value)
 
 
 def _method_call(place: ast.expr, owner: ast.expr, name: str, args: list[ast.expr]) -> ast.AST:

@@ -12,6 +12,7 @@ import onnx
 
 from onnxport._support import context
 from onnxport.branching.export import BranchExport
+from onnxport.branching.regions import RegionChecks
 from onnxport.errors import ExportError, OnnxportError, VerificationError, brief
 from onnxport.exporting.jobs import ExportJobs
 from onnxport.exporting.protocol import ExportStrategy
@@ -21,11 +22,14 @@ from onnxport.graph.packing import ModelFile
 from onnxport.graph.rules import Rule, rewritten
 from onnxport.optimizing import passes
 from onnxport.pipeline.check import Candidate, Checker, CheckResult, Level, PathCheck
+from onnxport.probing.assumptions.lifting import Lifter
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.guards import add_sizes_past_guards
+from onnxport.runtimes.protocol import Runtime
 from onnxport.size_analysis.rounding import Repair
 from onnxport.size_analysis.stage import SizeAnalysis, analyse_sizes
 from onnxport.spec import Sizes
+from onnxport.verifying.check import CheckedPath
 from onnxport.verifying.limits import axes_wrong_outside, limit_rule
 from onnxport.verifying.mismatch import Stage, patch_is_wrong
 
@@ -128,13 +132,36 @@ class FileMaker:
         """Export the model and analyse the graph's sizes. This adds to `rewrites` as it goes."""
         context.progress(f"Exporting with {strategy.export}")
         export = self._export_each_path if strategy.export.branches else self._export_whole
+        export = self._export_lifted if strategy.export.lifts else export
         with context.set_aside() as notes, _odd_graphs_failing():
-            return replace(export(strategy, rewrites), notes=notes)
+            return replace(export(strategy, strategy.checker.baseline, rewrites), notes=notes)
 
-    def _export_whole(self, strategy: Strategy, rewrites: list[str]) -> AnalysedGraph:
-        checker, how = strategy.checker, strategy.export
-        prober, baseline, analysis = checker.prober, checker.baseline, checker.baseline.analysis
-        exported = self.jobs.export(how, baseline.example, analysis.harmless_values)
+    def _export_lifted(
+        self, strategy: Strategy, baseline: Baseline, rewrites: list[str]
+    ) -> AnalysedGraph:
+        """Lift the loops and branches. The branches that are left are exported path by path."""
+        prober, how = strategy.checker.prober, strategy.export
+        assert baseline.comparison
+        lifted = Lifter(prober, baseline.analysis, baseline.example, how.hides_export).lifted()
+        checks = RegionChecks(prober, lifted, baseline)
+        by_path = how.branches or lifted.analysis.leaks
+        export = self._export_each_path if by_path else self._export_whole
+        graph = export(strategy, checks.baseline, rewrites)
+        repairs = [Repair(r.model, [*checks.descriptions, *r.descriptions]) for r in graph.repairs]
+
+        def check_paths(file: ModelFile, runtime: Runtime) -> list[CheckedPath]:
+            paths = graph.check_paths(file, runtime) if graph.check_paths else ()
+            return [*paths, *checks.check(file, runtime)]
+
+        return replace(graph, repairs=repairs, check_paths=check_paths)
+
+    def _export_whole(
+        self, strategy: Strategy, baseline: Baseline, rewrites: list[str]
+    ) -> AnalysedGraph:
+        prober, analysis = strategy.checker.prober, baseline.analysis
+        exported = self.jobs.export(
+            strategy.export, baseline.example, analysis.harmless_values, lifts=analysis.lifts
+        )
         rewrites += exported.rewrites
         if analysis.needs_guards:
             add_sizes_past_guards(prober, exported.guards)
@@ -147,9 +174,11 @@ class FileMaker:
         sizes = analyse_sizes(model, prober, analysis.recording.python_floats)
         return AnalysedGraph(sizes.repairs, sizes, baseline, folder, sources, rewrites)
 
-    def _export_each_path(self, strategy: Strategy, rewrites: list[str]) -> AnalysedGraph:
+    def _export_each_path(
+        self, strategy: Strategy, baseline: Baseline, rewrites: list[str]
+    ) -> AnalysedGraph:
         checker, how = strategy.checker, strategy.export
-        export = BranchExport(checker.prober, checker.baseline, self.jobs, how, rewrites)
+        export = BranchExport(checker.prober, baseline, self.jobs, how, rewrites)
         joined = export.run(strategy.wrong_at, checker.runtime)
         return AnalysedGraph(
             joined.sizes.repairs,

@@ -156,7 +156,7 @@ class Checker:
             wrong_on = (None if check.passes(only) else only) if only else check.first_failure()
             if candidate.check_paths and not (only or wrong_on):
                 check.paths = candidate.check_paths(file, self.runtime)
-            elif not (only or wrong_on or analysis.accepted or analysis.leaks):
+            if not (only or wrong_on or analysis.accepted or analysis.leaks):
                 thresholds, example = analysis.recording.thresholds, candidate.baseline.example
                 require_right_past_thresholds(check, file, thresholds, example)
         except VerificationError as error:

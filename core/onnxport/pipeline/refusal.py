@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from onnxport.branching.paths import CannotBranch, NothingToJoin
 from onnxport.errors import ExportError, OnnxportError, Suggestion
+from onnxport.exporting.lifting.lifts import CannotLift
 from onnxport.exporting.protocol import ExportStrategy, UnsupportedOperator
 from onnxport.exporting.strategies import (
     Constraints,
@@ -24,6 +25,9 @@ from onnxport.targeting.check import possible_cures, target_error
 from onnxport.verifying.low_precision import blame_low_precision, half_precision_fix
 from onnxport.verifying.mismatch import Stage, mismatch_error, size_lines
 from onnxport.verifying.operators import unsupported_operator
+
+_NO_FILE = (CannotBranch, CannotLift)
+"""These say only that a way of exporting does not fit the model."""
 
 
 def refusal(history: History) -> tuple[OnnxportError, Attempt | None]:
@@ -69,7 +73,7 @@ def _failures(history: History) -> list[Attempt]:
         attempt
         for attempt in history.exports
         if history.constraints.are_met_by(attempt.strategy.export)
-        if not isinstance(attempt.error, CannotBranch)
+        if not isinstance(attempt.error, _NO_FILE)
     ]
 
 
@@ -103,12 +107,30 @@ def _cause(history: History, best: Attempt | None) -> OnnxportError:
     else:
         error = _obstacle(history, outcome)
         error.suggestions = [*_other_exporters(error, history.constraints), *error.suggestions]
+    if lifting := [attempt for attempt in history.exports if attempt.strategy.export.lifts]:
+        _blame_loop(error, max(lifting, key=_progress_made), best)
     for attempt in history.attempts:
         if isinstance(why := attempt.error, CannotBranch) and not isinstance(why, NothingToJoin):
             error.message += f"\nThe branches cannot become If nodes: {why.message}."
     if not checker.baseline.analysis.leaks:
         blame_low_precision(error, checker.prober.model)
     return error
+
+
+def _blame_loop(error: OnnxportError, lifting: Attempt, best: Attempt | None) -> None:
+    """Say why lifting did not help. A loop that cannot be lifted is the cause itself."""
+    why = lifting.error
+    if not isinstance(why, _NO_FILE):
+        if lifting is not best and lifting.reason not in error.message:
+            error.message += f"\nWith Loop and If nodes, it fails too: {lifting.reason}"
+    elif isinstance(why, CannotLift) and why.loop:
+        is_elsewhere = why.location and why.location.short != why.loop.short
+        place = f"\n{why.location}" if is_elsewhere else ""
+        error.message = f"This loop cannot become a Loop node:\n{why.loop}\nThat is because {why.message}.{place}"
+        error.fix = (
+            "Let the loop hand only tensors and numbers from turn to turn, and lists of those, "
+            "and compute with torch."
+        )
 
 
 def _obstacle(history: History, best: CheckResult | None) -> OnnxportError:
@@ -126,7 +148,7 @@ def _obstacle(history: History, best: CheckResult | None) -> OnnxportError:
     for attempt in failures:
         if isinstance(attempt.error, FrozenAxis):
             return _frozen_axis(attempt.error, history.checker.prober)
-    attempts = [a for a in history.exports if not (a.passed or isinstance(a.error, CannotBranch))]
+    attempts = [a for a in history.exports if not (a.passed or isinstance(a.error, _NO_FILE))]
     if missing := _missing_operators(attempts):
         error = unsupported_operator(missing, analysis.recording.operators)
         error.message = "\n".join([error.message, *_other_obstacles(attempts)])

@@ -9,6 +9,7 @@ from onnxport._support import context
 from onnxport.branching.paths import CannotBranch
 from onnxport.building.model.source_files import is_own_code
 from onnxport.errors import Suggestion
+from onnxport.exporting.lifting.lifts import CannotLift
 from onnxport.exporting.protocol import ExportStrategy, FailedExport
 from onnxport.exporting.strategies import Constraints
 from onnxport.graph import editing
@@ -19,6 +20,7 @@ from onnxport.pipeline.attempts import Attempt, Strategy
 from onnxport.pipeline.check import Checker, Level
 from onnxport.probing.assumptions.analysis import Assumptions
 from onnxport.probing.assumptions.errors import FalseAssumption
+from onnxport.probing.assumptions.lifting import has_loops, may_lift
 from onnxport.probing.assumptions.sizes import UncheckedGuard
 from onnxport.probing.assumptions.state import KeepsState
 from onnxport.runtimes.protocol import CannotLoad
@@ -103,7 +105,7 @@ def search(
         if history.last.passed or history.last.failed_level is Level.ANSWERS:
             # Wrong answers of a right graph lie in the plugin's steps, which no strategy changes.
             return
-        if not isinstance(history.last.error, CannotBranch):
+        if not isinstance(history.last.error, CannotBranch | CannotLift):
             context.setback(f"{strategy.export} failed: {history.last.reason}")
         strategy = next_strategy(history)
         if strategy and next(retries, None) is None:
@@ -221,15 +223,17 @@ def with_float64_sums(history: History) -> Strategy | None:
 
 def next_export(history: History) -> Strategy | None:
     """Export the model in the cheapest way that is left."""
-    constraints, analysis = history.constraints, history.checker.baseline.analysis
-    wanted, failures = _first_exports(constraints, analysis), history.exports
+    constraints = history.constraints
+    wanted, failures = _first_exports(constraints, history.checker), history.exports
     on_a_branch = next(filter(_size_that_may_branch, failures), None)
     for failure in failures:
         export = failure.strategy.export
         if failure.at_fault is not Stage.EXPORT or isinstance(failure.error, FINAL_ERRORS):
             # A plugin or the model is at fault, and would be with any other strategy.
             return None
-        if isinstance(failure.error, CannotBranch):
+        if export.lifts and isinstance(failure.error, CannotBranch | CannotLift):
+            wanted = [o for o in wanted if not o.lifts or o.hides_export != export.hides_export]
+        elif isinstance(failure.error, CannotBranch):
             # That holds whichever exporter makes the graphs.
             wanted = [o for o in wanted if not o.branches or o.hides_export != export.hides_export]
         elif failure.failed_level is Level.TARGETS:
@@ -265,8 +269,21 @@ Each must recognize its own earlier attempts in the history, and offer no strate
 """
 
 
-def _first_exports(constraints: Constraints, analysis: Assumptions) -> list[ExportStrategy]:
+def _first_exports(constraints: Constraints, checker: Checker) -> list[ExportStrategy]:
     """Return the strategies that would freeze none of the model's values."""
+    analysis = checker.baseline.analysis
+    others = _without_lifts(constraints, analysis)
+    lifted = [
+        replace(export, lifts=True, hides_export=analysis.must_not_bypass)
+        for export in constraints.strategies()
+        if export.exporter.tracer.sizes_are_tensors and analysis.tracer.sizes_are_tensors
+    ]
+    if analysis.analyser and has_loops(analysis, checker.prober):
+        return [*lifted, *others]
+    return [*others, *lifted] if may_lift(analysis) else others
+
+
+def _without_lifts(constraints: Constraints, analysis: Assumptions) -> list[ExportStrategy]:
     whole = [
         export
         for export in constraints.strategies()

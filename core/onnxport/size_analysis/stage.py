@@ -12,7 +12,9 @@ from onnxport.building.inputs.plan import nearest_allowed
 from onnxport.building.inputs.syntax import format_sizes
 from onnxport.errors import VerificationError
 from onnxport.graph import editing
+from onnxport.graph.marks import DOMAIN
 from onnxport.graph.queries import name_of
+from onnxport.graph.regions import fold_regions
 from onnxport.graph.rules import Rule, rewritten
 from onnxport.probing.budget import Priority
 from onnxport.probing.prober import Prober, ShapeRun
@@ -120,7 +122,7 @@ def analyse_sizes(
     sums = long_sum_rules(model, space)
     repairs = [_with_rules(repair, sums) for repair in rounding.repairs]
     has_long_sums = repairs[0].model is not rounding.repairs[0].model
-    rounding = replace(rounding, repairs=repairs)
+    rounding = replace(rounding, repairs=list(map(_folded, repairs)))
     if rounding.rounds_positions:
         _probe_long_axes(prober)
     found = [
@@ -137,6 +139,16 @@ def analyse_sizes(
 def _with_rules(repair: Repair, rules: Sequence[Rule]) -> Repair:
     model, applied = rewritten(repair.model, rules)
     return Repair(model, [*repair.descriptions, *(rule.description for rule in applied)])
+
+
+def _folded(repair: Repair) -> Repair:
+    """Make the Loop and If nodes. Until now their bodies lay flat, where the analysis sees them."""
+    if DOMAIN not in repair.model.opset_imports:
+        return repair
+    proto, tensors = editing.to_proto(repair.model), repair.model.graph.initializers.values()
+    fold_regions(proto)
+    folder = next(filter(None, (getattr(t.const_value, "base_dir", None) for t in tensors)), None)
+    return replace(repair, model=editing.from_proto(proto, folder))
 
 
 def _probe_long_axes(prober: Prober) -> None:

@@ -19,7 +19,9 @@ from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from onnxport.errors import brief
+from onnxport.graph.marks import Mark
 from onnxport.graph.queries import ancestors, opset_of
+from onnxport.graph.regions import element_type
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed
 from onnxport.spec import Array
@@ -124,8 +126,11 @@ class Evaluator:
 
     def _compute(self, step: Step, inputs: tuple[Tensor, ...]) -> list[Tensor]:
         node, unknown = step.node, [UNKNOWN] * len(step.outputs)
-        if failed := next((tensor for tensor in inputs if tensor.failure), None):
+        # A side that is not taken may fail.
+        if not node.domain and (failed := next((t for t in inputs if t.failure), None)):
             return [failed] * len(step.outputs)
+        if mark := Mark.of(node):
+            return [self.of_shape(element_type(mark), mark.shape([t.shape for t in inputs]))]
         if node.domain or UNKNOWN in inputs:
             return unknown
         if node.op_type in _KEEP_SHAPE and inputs[0].value is None and len(step.outputs) == 1:

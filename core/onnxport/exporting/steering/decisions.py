@@ -40,7 +40,7 @@ def _equal(input: Tensor, other: Tensor) -> Tensor:
     return is_equal
 
 
-_CONDITIONS: dict[str, Callable[..., Tensor]] = {
+CONDITIONS: dict[str, Callable[..., Tensor]] = {
     "__bool__": lambda tensor: tensor,
     "is_nonzero": lambda tensor: tensor,
     "item": lambda tensor: tensor,
@@ -49,7 +49,7 @@ _CONDITIONS: dict[str, Callable[..., Tensor]] = {
     "__contains__": lambda tensor, element: (tensor == element).any(),
 }
 """For each call that gives Python a truth value, how that value is computed as a tensor."""
-STEERABLE_CALLS = frozenset(_CONDITIONS)
+STEERABLE_CALLS = frozenset(CONDITIONS)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Steering(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, call_name(func)
-        if name in _CONDITIONS:
+        if name in CONDITIONS:
             site = name, call_site()
             is_value = site in self._choices.value_sites
             if is_value:
@@ -104,7 +104,7 @@ class Steering(TorchFunctionMode):
             if is_value or site in self._choices.size_sites:
                 if name == "item" and args[0].dtype != torch.bool:
                     return self.numbers.of(func(*args), args[0], not is_value)
-                condition = _CONDITIONS[name](*args, **kwargs)
+                condition = CONDITIONS[name](*args, **kwargs)
                 # Asked again, a question gets the same answer, so it adds no impossible paths.
                 question = self._comparisons.question_of(condition)
                 if question not in self._answers:

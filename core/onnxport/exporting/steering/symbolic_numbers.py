@@ -42,7 +42,7 @@ class _InGraph:
 
 
 class SymbolicNumbers(Follower):
-    level = 1
+    level = 2
 
     def __init__(self, decide: Decide) -> None:
         self.has_met_a_library = False
@@ -70,7 +70,8 @@ class SymbolicNumbers(Follower):
         values = [n.trail.tensor if self.holds(n) else n for n in operands]
         if function in _TESTS:
             # Python compares in float64, in which a float32 0.1 is larger than 0.1.
-            wide = _in_float64(values, is_size)
+            is_whole = all(isinstance(n, int) for n in operands)
+            wide = values if is_whole else _in_float64(values, is_size)
             return self._decide(_TESTS[function](*wide), wide, is_size)
         try:
             number = apply(function, *unwrapped(operands, self))

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from onnxport._torch.lookup import required
 from onnxport.exporting.primitives import recurrent_node
 from onnxport.exporting.protocol import UnsupportedOperator
+from onnxport.graph.marks import DOMAIN, OPERATOR, Mark
 
 _DEFORM_CONV_OPSET = 19
 _KEEPS_SIGN = {"Add", "Mul", "Div", "Mod", "Cast", "Identity", "Concat"}
@@ -65,6 +68,15 @@ def _quantized(graph: Any, x: Any, scale: Any, zero_point: Any, axis: Any) -> An
     return graph.op("DequantizeLinear", integers, scale, zero_point, **attributes).setType(x.type())
 
 
+def _marked(graph: Any, value: Any, sources: Any, text: Any, serial: Any) -> Any:
+    mark, inputs = Mark.parse(_constant_text(text)), list(sources.node().inputs())
+    shape = mark.shape([source.type().varyingSizes() for source in inputs])
+    node = graph.op(
+        f"{DOMAIN}::{OPERATOR}", *inputs, mark_s=mark.text, serial_i=_constant_int(serial)
+    )
+    return node.setType(value.type().with_dtype(getattr(torch, mark.dtype)).with_sizes(shape))
+
+
 def _is_never_negative(value: Any, depth: int = 0) -> bool:
     """Return whether the value is built from sizes and constants and cannot go below zero."""
     node = value.node()
@@ -107,6 +119,8 @@ SYMBOLICS: dict[str, Callable[..., Any]] = {
     "torchvision::deform_conv2d": _deform_conv,
     "aten::floor_divide": _floor_divide,
     "aten::floordiv": _floor_divide,
+    "onnxport::marked": _marked,
+    "onnxport::become": lambda graph, target, source: source,
     "onnxport::dft": _dft,
     "onnxport::recurrent": _recurrent,
     "onnxport::quantized": _quantized,

@@ -95,6 +95,11 @@ class TorchScriptTracer(Tracer):
             frontier = list(parents.values())
         return False
 
+    def take_for_input(self, tensor: torch.Tensor) -> None:
+        if state := _C._get_tracing_state():
+            inputs = (v for v in state.graph().inputs() if v.type().kind() == "TensorType")
+            _C._set_value_trace(tensor, next(inputs))
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         if not (state := _C._get_tracing_state()):

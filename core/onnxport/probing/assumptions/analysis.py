@@ -11,6 +11,7 @@ from onnxport.building.model.location import Location
 from onnxport.building.model.source_files import is_own_code
 from onnxport.comparing.compare import Comparison
 from onnxport.errors import VerificationError, brief
+from onnxport.exporting.lifting.lifts import Lifts
 from onnxport.exporting.protocol import HarmlessValues
 from onnxport.exporting.steering.decisions import STEERABLE_CALLS
 from onnxport.exporting.strategies import available_exporters
@@ -44,6 +45,8 @@ class Assumptions:
     needs_guards: bool = False
     """Some size was not followed, so only the guards of `torch.export` show its conditions."""
     analyser: Analyser | None = None
+    lifts: Lifts | None = None
+    """If there are any, all this is about the model with those loops and branches lifted."""
 
     @property
     def can_be_captured(self) -> bool:
@@ -110,24 +113,13 @@ class Analyser:
     def find_values_and_state(self) -> None:
         self._state.require_none_after(self._example, self.as_run)
         if exported := self._find_leaks(self._example, self.as_run):
-            as_run = self.as_run
-            self.recording = replace(
-                exported,
-                conditions=as_run.conditions,
-                value_operators=exported.value_operators | as_run.value_operators,
-                python_floats=exported.python_floats | as_run.python_floats,
-                compared_integers=exported.compared_integers | as_run.compared_integers,
-                compared_floats=exported.compared_floats | as_run.compared_floats,
-                thresholds=as_run.thresholds,
-                far_bounds=as_run.far_bounds,
-                expects_non_finite=as_run.expects_non_finite,
-            )
+            self.recording = exported.with_values_of(self.as_run)
 
     def record(self, call: Call) -> Recording:
         """Record the model as its user runs it, and raise if that shows state."""
         recording = self.recorder.as_run(call)
         self._state.require_none_after(call, recording)
-        if not (call.overrides or call.steered):
+        if not (call.overrides or call.steered or call.lifting):
             self._note_outcomes(recording)
         return recording
 
@@ -176,6 +168,10 @@ class Analyser:
             location = found.condition.assumption.location
             self._accepted_sizes.append(location) if self.accepts(location) else left.append(found)
         return left
+
+    @property
+    def counted_lines(self) -> set[tuple[str, int]]:
+        return self._size_search.counted
 
     def accepts(self, location: Location) -> bool:
         return any(map(location.is_named_by, self._accept))

@@ -20,6 +20,7 @@ from onnxport._torch.dispatch import (
     written_tensors,
 )
 from onnxport._torch.tracer import untraced
+from onnxport.graph.marks import Mark
 
 _OPERATOR_COST = 3000
 """The overhead of one call, in the unit of `Dataflow.cost`."""
@@ -68,6 +69,8 @@ class Dataflow(OperatorMode):
         """The operators that ran since `start_call`."""
         self.value_operators: set[str] = set()
         """Every operator that was applied to values of the inputs."""
+        self.varying_results: set[tuple[str, int]] = set()
+        """The results of lifted regions whose shape depends on values, by region and position."""
         self.passed = Origin()
         """Of the Python numbers that the running call was given."""
         self._origins: dict[int, tuple[object, Origin]] = {}
@@ -130,7 +133,9 @@ class Dataflow(OperatorMode):
             )
             marks = origin.marks if is_selection else frozenset()
             origin = replace(origin, from_values=is_selection, from_sizes=from_sizes, marks=marks)
-        if origin.from_values:
+        if name == "marked":
+            origin = self._of_mark(Mark.parse(args[2]), origin)
+        elif origin.from_values:
             self.value_operators.add(self._effect(name, args, kwargs, result))
         origin = joined([origin, self.passed])
         if origin.from_values and _selects(func, name, args):
@@ -153,6 +158,13 @@ class Dataflow(OperatorMode):
             touched = [*sources, *new] if new or written else []
             self.cost += _OPERATOR_COST + sum(tensor.numel() for tensor in touched)
         return result
+
+    def _of_mark(self, mark: Mark, origin: Origin) -> Origin:
+        """What a lifted region gives changes from turn to turn, so Python must not read it either."""
+        if mark.role == "result" and origin.data_dependent_shape and not mark.is_sequence:
+            self.varying_results.add((mark.region, mark.position))
+        varies = mark.varies or origin.data_dependent_shape
+        return replace(origin, from_values=True, data_dependent_shape=varies)
 
     def _effect(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> str:
         """The operator's name, or that of another if the arguments change what it amounts to."""

@@ -91,6 +91,8 @@ class Observer(TorchFunctionMode):
         result = func(*args, **kwargs)
         if numbers:
             self._note_views(result, flow.passed)
+        if numbers and name in _CONSTRUCTORS and passed.from_sizes:
+            self._recording.sizes_listed.add(self._line())
         if not sources:
             return result
         self._note_operators(name)
@@ -165,7 +167,15 @@ class Observer(TorchFunctionMode):
     ) -> None:
         """Note the lengths that decide a number of pieces, or whether a slice is cut short."""
         following = self._following
-        if name not in ("__getitem__", *_SPLITS) or not args or origin.data_dependent_shape:
+        if (
+            name not in ("__getitem__", "tolist", *_SPLITS)
+            or not args
+            or origin.data_dependent_shape
+        ):
+            return
+        if name == "tolist":
+            if args[0].dim() and not is_inside_torch_layer():
+                following.size(args[0].shape[0]).taken(Use.COUNT)
             return
         if name == "__getitem__":
             for length, bound in () if numbers else _bounds_past_the_end(*args):
@@ -203,6 +213,8 @@ class Observer(TorchFunctionMode):
             with unobserved():
                 self._note_compared_tensors(origin, result)
         elif name in ("item", "tolist") and args[0].numel() <= _MOST_SIZES_IN_A_LIST:
+            if name == "tolist" and not following.site().only_reports:
+                self._recording.sizes_listed.add(self._line())
             return following.size(result)
         elif name in _PLAIN_READS and args[0].numel() == 1:
             following.size(args[0].item()).taken(_PLAIN_READS[name])
@@ -254,10 +266,9 @@ class Observer(TorchFunctionMode):
             return self._escaped(name, result, origin)
 
         # It is assigned to `.data`, or decides how often a loop over a selection runs.
-        dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
         if name == "set data":
             self._lost(name, origin, "it never changes")
-        elif name == "unbind" and is_selection and dim == 0:
+        elif is_selection and _splits_rows(name, args, kwargs):
             self._lost(name, origin, f"its length is {len(result)}")
         # It is copied into a new tensor, which a trace takes for a constant.
         elif name in _CONSTRUCTORS:
@@ -267,18 +278,25 @@ class Observer(TorchFunctionMode):
                 self._frozen(name, result, copied)
         # With a given number of classes, `one_hot` reads its input only to check it.
         elif scalars and not (name == "one_hot" and _has_class_count(args, kwargs)):
-            self._used_as_number(name, args[0] if result is None else result, scalars)
+            self._used_as_number(name, args, result, scalars)
         return result
 
-    def _used_as_number(self, name: str, result: Any, scalars: list[Tensor]) -> None:
+    def _used_as_number(self, name: str, args: Any, result: Any, scalars: list[Tensor]) -> None:
         """A tensor stood where an operator takes a number. The tracer follows only some."""
         self._recording.passes_values_as_numbers = True
-        origin = joined(map(self._flow.origin, scalars))
-        may_be_length = any(not scalar.is_floating_point() for scalar in scalars)
+        origin, result = (
+            joined(map(self._flow.origin, scalars)),
+            args[0] if result is None else result,
+        )
+        is_index = name in ("select", "__setitem__") or (
+            name == "__getitem__" and not _has_bounds(args[1])
+        )
+        may_be_length = not is_index and any(not scalar.is_floating_point() for scalar in scalars)
         added = Origin(from_values=True, data_dependent_shape=may_be_length, marks=origin.marks)
         for tensor in tensors_in(result):
             self._flow.add(tensor, added)
-            if not all(self._tracer.follows(tensor, scalar) for scalar in scalars):
+            # The tracer follows the indices of a write, in views that the tensor does not show.
+            if name != "__setitem__" and not all(self._tracer.follows(tensor, s) for s in scalars):
                 self._frozen(name, tensor, origin)
 
     def _frozen(self, name: str, result: Any, origin: Origin) -> None:
@@ -329,6 +347,20 @@ def _bounds_past_the_end(tensor: Tensor, index: Any) -> list[tuple[int, int]]:
             found += [(tensor.shape[axis], bound) for bound in bounds if bound > tensor.shape[axis]]
         axis += 1
     return found
+
+
+def _splits_rows(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether a call gives a number of pieces that follows from the first axis."""
+    position = 1 if name == "unbind" else 2
+    dim = args[position] if len(args) > position else kwargs.get("dim", 0)
+    by_size = name == "split" and len(args) > 1 and isinstance(args[1], int)
+    return (name == "unbind" or by_size) and dim == 0
+
+
+def _has_bounds(index: Any) -> bool:
+    """Return whether an index has a slice that a tensor starts or ends."""
+    items = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(item, slice) and tensors_in(item) for item in items)
 
 
 def _count_of_pieces(length: int, size: int) -> int:

@@ -41,6 +41,8 @@ class Call:
     steered: SteeredRun | None = None
     skipped_loop: tuple[str, int] | None = None
     """The file and line of a loop over a size, which a trace is to run zero times."""
+    lifting: Callable[[Program], Program] | None = None
+    """Gives the program with its loops and branches lifted."""
 
 
 class Recorder:
@@ -116,6 +118,7 @@ class Recorder:
         setting: Setting | None = None,
         with_results: bool = False,
     ) -> tuple[Recording, Following]:
+        program = call.lifting(program) if call.lifting else program
         program = SteeredProgram(program, call.steered) if call.steered else program
         recording, flow = Recording(), Dataflow(program)
         following = Following(recording, module_names(program.model), call.overrides, is_as_run)
@@ -154,6 +157,7 @@ class Recorder:
             recording.error = error
         following.is_closed = True
         recording.cost, recording.value_operators = flow.cost, flow.value_operators
+        recording.varying_results = flow.varying_results
         if is_as_run:
             recording.writes = self._writes(flow)
         elif not call.steered and tracer.sizes_are_tensors and not recording.lost:

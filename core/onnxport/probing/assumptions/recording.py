@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
@@ -106,6 +106,10 @@ class Recording:
     lines_read: set[tuple[str, int]] = field(default_factory=set)
     """Those at which the model reads a value, or the length of a selection."""
     passes_values_as_numbers: bool = False
+    sizes_listed: set[tuple[str, int]] = field(default_factory=set)
+    """The lines at which sizes pass between a tensor and a list."""
+    varying_results: set[tuple[str, int]] = field(default_factory=set)
+    """The results of lifted regions whose shape depends on values, by region and position."""
 
     operators: dict[str, Location] = field(default_factory=dict)
     """The first place that uses each operator."""
@@ -137,6 +141,21 @@ class Recording:
     writes: dict[str, bool] = field(default_factory=dict)
     """What the run left changed in the model, and whether that derives from the input's values."""
     error: Exception | None = None
+
+    def with_values_of(self, other: Recording) -> Recording:
+        """Return this recording, with what the model's own run shows of its values and sizes."""
+        return replace(
+            self,
+            conditions=other.conditions,
+            sizes_listed=self.sizes_listed | other.sizes_listed,
+            value_operators=self.value_operators | other.value_operators,
+            python_floats=self.python_floats | other.python_floats,
+            compared_integers=self.compared_integers | other.compared_integers,
+            compared_floats=self.compared_floats | other.compared_floats,
+            thresholds=other.thresholds,
+            far_bounds=other.far_bounds,
+            expects_non_finite=other.expects_non_finite,
+        )
 
     @property
     def outline(self) -> list[int]:

@@ -69,6 +69,8 @@ class _Run:
 class SizeSearch:
     def __init__(self, prober: Prober) -> None:
         self._prober, self._plan = prober, prober.model.plan
+        self.counted: set[tuple[str, int]] = set()
+        """The lines whose count of turns changes with the sizes, whether or not that matters."""
         self._searched: set[Hashable] = set()
         self._formulas: set[Hashable] = set()
         """These two last from one search to the next. Many conditions have the same formula."""
@@ -207,6 +209,10 @@ class SizeSearch:
             met = self._record_at(probe or cheapest, origin)
             if met and key in met.recording.conditions and not _has_turned(met, key, condition):
                 return len(self._runs) == known
+        if met and kind is Kind.COUNTED:
+            self.counted.add(
+                (condition.assumption.location.file, condition.assumption.location.line)
+            )
         if met and _is_broken(key, condition, met, origin):
             self._broken.append(BrokenAssumption(condition, turn))
         return True

@@ -57,6 +57,14 @@ def only_reports(location: Location) -> bool:
     return not has_effect and _reports(statements[-1])
 
 
+def ends_a_loop(location: Location) -> bool:
+    """Whether the place is the test of a `while`, or of an `if` that may leave a loop."""
+    *outer, last = [None, *_enclosing(location.file, location.line, location.column)]
+    if isinstance(last, ast.If) and any(isinstance(node, ast.For | ast.While) for node in outer):
+        return any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(last))
+    return isinstance(last, ast.While)
+
+
 def is_inside_try(frame: FrameType) -> bool:
     """Whether a handler around the running line would catch an error and carry on."""
     # A function without a table of handlers needs no parsing.
