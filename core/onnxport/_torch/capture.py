@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from onnxport._torch import tracer
+from onnxport._torch.control_flow import control_flow_as_operators
 from onnxport._torch.lookup import optional
 
 _ONNX_FLAGS = [("torch.onnx._internal.exporter._flags:", "_is_onnx_exporting")]
@@ -36,6 +37,7 @@ def for_onnx(has_dynamic_axes: bool) -> Iterator[None]:
     """The settings under which `torch.export` captures a model for ONNX."""
     with ExitStack() as stack:
         stack.enter_context(_flags_set(_ONNX_FLAGS))
+        stack.enter_context(control_flow_as_operators())
         config = optional("torch.fx.experimental._config:")
         if hasattr(config, "backed_size_oblivious"):
             # Otherwise the captured graph assumes that no dynamic axis has the size 0 or 1.

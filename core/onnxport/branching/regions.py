@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
 from onnxport._support import context
 from onnxport.branching.checking import problem_of
@@ -243,15 +243,14 @@ def _force(model: onnx.ModelProto, ways: Mapping[str, int]) -> None:
     for graph, node, region in regions_in(model):
         if (way := ways.get(region)) is None:
             continue
-        name = f"{node.output[0]}/forced"
+        name, source = f"{node.output[0]}/forced", node.input[0]
         if node.op_type == "If":
-            constant = helper.make_tensor(
-                name, TensorProto.BOOL, [], [way < int(node.name.split("/")[1])]
-            )
-            node.input[0] = name
+            # A runtime would fold a constant condition, and so run another graph.
+            is_first = way < int(node.name.split("/")[1])
+            new = [helper.make_node("Equal" if is_first else "Xor", [source, source], [name])]
         else:
-            constant = helper.make_tensor(name, TensorProto.INT64, [], [way])
-            smaller = helper.make_node("Min", [node.input[0], name], [f"{name}/count"])
-            node.input[0] = smaller.output[0]
-            graph.node.insert(list(graph.node).index(node), smaller)
-        model.graph.initializer.append(constant)
+            most = helper.make_node("Constant", [], [f"{name}/most"], value_int=way)
+            new = [most, helper.make_node("Min", [source, most.output[0]], [name])]
+        position, node.input[0] = list(graph.node).index(node), name
+        for other in reversed(new):
+            graph.node.insert(position, other)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from onnxport._support import context
-from onnxport._torch import capture, compiled, tracer
+from onnxport._torch import capture, compiled, control_flow, tracer
 from onnxport._torch.layers import quantization_classes
 from onnxport.building.model.device import take_off_gpu
 from onnxport.building.model.snapshot import Snapshot
@@ -72,6 +72,7 @@ def plain_execution() -> Iterator[None]:
         stack.enter_context(tracer.scripts_unoptimized())
         stack.enter_context(compiled.compiled_functions_run_eagerly())
         stack.enter_context(capture.input_checks_hidden())
+        stack.enter_context(control_flow.control_flow_in_python())
         yield
 
 

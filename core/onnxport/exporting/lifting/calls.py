@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from onnxport._torch.dispatch import leaves_of
-from onnxport.building.model.location import is_inside_torch_layer
+from onnxport.building.model.location import call_site, is_inside_torch_layer
 from onnxport.exporting.lifting.forms import Growing, form_of
 from onnxport.exporting.lifting.marks import aside, become, marked
 from onnxport.exporting.lifting.run import Stuck, as_tensor, current, running_line
@@ -46,7 +46,7 @@ class Calls(TorchFunctionMode):
             is_plain = not (has_numbers or has_spreads)
             return func(*args, **kwargs) if is_plain else func(*_real(args), **_real(kwargs))
         if run.open:
-            run.report.around.setdefault(running_line(), tuple(site for site, _ in run.open))
+            run.report.around.setdefault(call_site(), tuple(site for site, _ in run.open))
         if has_spreads or (name in _CONSTRUCTORS and _copies_computed(name, args)):
             with self:
                 return _with_lists(func, name, args, kwargs)

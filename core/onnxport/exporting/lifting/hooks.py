@@ -6,12 +6,13 @@ A test is a bool where Python decides, and a tensor where the graph is to decide
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from onnxport._torch.control_flow import OPERATORS, ControlFlow
 from onnxport.exporting.lifting import loops
 from onnxport.exporting.lifting.builtins import replacement_of
 from onnxport.exporting.lifting.calls import as_one_tensor
@@ -143,7 +144,24 @@ def callee(function: Any) -> Any:
         if function.__name__ not in _KEEP_SPREADS:
             raise Stuck(f"it calls {function.__name__} on a list whose length varies")
         return function
+    if type(function) is FunctionType and function in OPERATORS:
+        return getattr(_LiftedFlow(), OPERATORS[function])
     return replacement_of(function) or following.callee(function)
+
+
+class _LiftedFlow(ControlFlow):
+    def __init__(self) -> None:
+        self._site = loops.site_here()._replace(is_guard=False)
+
+    def branch(self, test: Any, then: Block, other: Block) -> Any:
+        return branch(self._site, truth(self._site, test), then, other)
+
+    def repeat(self, turn: Callable[[Any], None], goes_on: Block) -> None:
+        site = self._site
+        loop(site, ..., turn, lambda: truth(site, goes_on()), ())
+
+    def zipped(self, turn: Callable[[Any], None], lists: list[Iterable[Any]]) -> None:
+        loop(self._site, callee(zip)(*lists), turn, None, ())
 
 
 def _named(names: Iterable[str], *closures: Any) -> set[Place]:

@@ -12,6 +12,7 @@ from onnxport.exporting.lifting.forms import Unlike
 from onnxport.exporting.lifting.regions import Loop, lift_branch, lift_loop
 from onnxport.exporting.lifting.run import Site, Stuck, current, running_line
 from onnxport.exporting.lifting.spreads import Spread, of_range, of_slices
+from onnxport.following.numbers import unwrapped
 
 
 def run_while(loop: Loop) -> None:
@@ -87,7 +88,10 @@ def _lift_over(loop: Loop, items: Spread, test: Any) -> None:
         lift_loop(loop, items, test)
     except Unlike:
         # A variable that starts as None or as 0 has its lasting kind after the first turn.
-        if test and items.count > 0:
+        choices, lines = current().choices, set(loop.site.lines)
+        # Of a list that an earlier loop made, the file fails to take a first item if it has none.
+        is_list = lines.isdisjoint([*choices.counts, *choices.on_values])
+        if test and (unwrapped(items.count) if is_list else items.count) > 0:
             test = _turn_in_python(loop, items.at(0))
             lift_loop(loop, Spread(items.count - 1, lambda n: items.at(n + 1)), test)
 

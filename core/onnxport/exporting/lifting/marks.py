@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from onnxport._torch import tracer
-from onnxport.exporting.lifting.run import current
 from onnxport._torch.dispatch import unobserved
 from onnxport._torch.tracer import untraced
+from onnxport.exporting.lifting.run import current
 from onnxport.graph.marks import Mark
 
 _library = torch.library.Library("onnxport", "FRAGMENT")

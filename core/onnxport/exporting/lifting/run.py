@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -90,8 +90,8 @@ class Report:
     """The branches that could not be lifted."""
     in_python: set[Site] = field(default_factory=set)
     """Where Python decided, or ran a turn, at least once."""
-    around: dict[Line, tuple[Site, ...]] = field(default_factory=dict)
-    """The regions around each line at which a torch call ran, outermost first."""
+    around: dict[Hashable, tuple[Site, ...]] = field(default_factory=dict)
+    """The regions around each torch call, by its `call_site`, outermost first."""
     counted: set[Line] = field(default_factory=set)
     """Where a count stayed in the graph."""
     repeated: set[Line] = field(default_factory=set)

@@ -15,7 +15,6 @@ from onnxport.exporting.lifting.lifts import Lifts
 from onnxport.exporting.protocol import HarmlessValues
 from onnxport.exporting.steering.decisions import STEERABLE_CALLS
 from onnxport.exporting.strategies import available_exporters
-from onnxport.probing.assumptions.errors import leak_error
 from onnxport.probing.assumptions.leaks import find_leaks, mattering_decisions, with_sources
 from onnxport.probing.assumptions.recorder import Call, Recorder, overridden
 from onnxport.probing.assumptions.recording import Condition, Escape, Kind, Overrides, Recording
@@ -45,6 +44,8 @@ class Assumptions:
     needs_guards: bool = False
     """Some size was not followed, so only the guards of `torch.export` show its conditions."""
     analyser: Analyser | None = None
+    leaks_at_other_sizes: tuple[Escape, ...] = ()
+    """Those of the leaks that the example's sizes do not lead to."""
     lifts: Lifts | None = None
     """If there are any, all this is about the model with those loops and branches lifted."""
 
@@ -55,8 +56,7 @@ class Assumptions:
         It assumes that an assert holds, and a handler around the line would swallow its refusal of
         anything else. It does not see what only another size reaches. And it rounds in float32.
         """
-        on_example = self.recording.escapes
-        is_unseen = any(leak.is_inside_try or leak.key not in on_example for leak in self.leaks)
+        is_unseen = self.leaks_at_other_sizes or any(leak.is_inside_try for leak in self.leaks)
         return not (is_unseen or (self.leaks and self.recording.rounds_values))
 
     @property
@@ -100,6 +100,7 @@ class Analyser:
         self._size_search = SizeSearch(prober)
         self._tracer = available_exporters()[0].tracer
         self._leaks: list[Escape] = []
+        self._elsewhere: list[Escape] = []
         self._on_sizes: list[BrokenAssumption] = []
         self._bypassed: dict[Hashable, tuple[Escape, list[Escape]]] = {}
         """Each decision that the exported model leaves out, with the escapes behind it."""
@@ -131,9 +132,7 @@ class Analyser:
             if not (recording.error or call.overrides) and recording.escapes.keys() - self._seen:
                 known = len(self._leaks)
                 self._find_leaks(call, recording)
-                # No exporter sees code that only another size reaches, unless it exports each path.
-                if any(leak.call not in STEERABLE_CALLS for leak in self._leaks[known:]):
-                    raise leak_error(self._leaks[known:])
+                self._elsewhere += self._leaks[known:]
             return recording
 
         found = self._size_search.run(self._example, self._prober.base, self.as_run, record)
@@ -209,6 +208,7 @@ class Analyser:
             accepted,
             bool(self._prober.axes) and (is_lost or not follows_all),
             self,
+            tuple(self._elsewhere),
         )
 
     def notice_unused_accepts(self) -> None:

@@ -121,7 +121,7 @@ class Lifter:
     def _leave_to_paths(self, leaks: list[Escape], report: Report) -> None:
         """Leave the branches around a decision of Python's to Python too. A loop cannot be."""
         for leak in leaks:
-            around = next(filter(None, (report.around.get(_line(p)) for p in _places(leak))), ())
+            around = report.around.get(leak.key[1], ())  # type: ignore[index]
             if loops := [site for site in around if not report.regions[site].ways]:
                 raise self._error(leak, report.regions[loops[-1]].location)
             if leak.call not in STEERABLE_CALLS:
@@ -194,10 +194,7 @@ class Lifter:
     ) -> Assumptions:
         first, lifted = self._analysis, {line for site in report.regions for line in site.lines}
         met = lifted | {escape.line for escape in recording.escapes.values()}
-        # Only other sizes lead to these.
-        unmet = [
-            e for e in first.leaks if e.key not in first.recording.escapes and e.line not in met
-        ]
+        unmet = [e for e in first.leaks_at_other_sizes if not met >= set(map(_line, _places(e)))]
         kept = {Kind.COUNTED: report.counted, Kind.TAKEN: report.repeated, Kind.COMPARED: lifted}
         on_sizes = tuple(
             found

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +29,7 @@ from onnxport.probing.assumptions.formulas import (
 from onnxport.probing.assumptions.leaks import changes_outputs
 from onnxport.probing.assumptions.recorder import Call, overridden
 from onnxport.probing.assumptions.recording import Condition, Kind, Recording
+from onnxport.probing.assumptions.statements import ends_a_loop
 from onnxport.probing.assumptions.turns import Turn, outcome_at
 from onnxport.probing.budget import Allowance, Priority
 from onnxport.probing.prober import OutsideTurn, Probe, Prober
@@ -40,6 +42,8 @@ _SHAPING = (Kind.STEP, Kind.PASSED)
 """These decide later sizes, so they are searched first."""
 _MOST_ORIGINS = 24
 """So many runs that reach new conditions are searched from."""
+_TURNS_AT_EACH_END = 3
+"""Of the tests that end one loop, so many of the first and of the last are searched."""
 _WELL_PAST = 1.25
 _MOST_CORRECTIONS = 4
 _MOST_COMBINATIONS = 32
@@ -81,6 +85,7 @@ class SizeSearch:
         """Search from a `recording` of the model, past the conditions of earlier searches."""
         self._record, self._runs, self._estimates = record, list[_Run](), SizeEstimates()
         self._broken: list[BrokenAssumption] = []
+        self._origins_of = Counter[Hashable]()
         self._turning_sizes: dict[str, set[int]] = {}
         self._add(_Run(call, sizes, recording))
         self._search_runs()
@@ -98,6 +103,7 @@ class SizeSearch:
         for run in self._runs:
             conditions = run.recording.conditions.items()
             new = {k: c for k, c in conditions if (k, reads_of(c.formula)) not in self._searched}
+            new = self._without_further_turns(new)
             if not new:
                 continue
             self._searched.update((key, reads_of(c.formula)) for key, c in new.items())
@@ -109,6 +115,21 @@ class SizeSearch:
             self._record_neighbours(run)
             for key, condition in sorted(new.items(), key=lambda c: c[1].kind not in _SHAPING):
                 self._search(key, condition, run)
+
+    def _without_further_turns(self, new: dict[Hashable, Condition]) -> dict[Hashable, Condition]:
+        """Leave out what a loop over a size repeats. Each longer run would bring more of that."""
+        keys = defaultdict[Hashable, list[Hashable]](list)
+        for key, condition in new.items():
+            keys[condition.kind, condition.site[1]].append(key)  # type: ignore[index]
+        kept = set[Hashable]()
+        for place, own in keys.items():
+            self._origins_of[place] += 1
+            is_end = ends_a_loop(new[own[0]].assumption.location)
+            if not (is_end or self.counted) or self._origins_of[place] == 1:
+                kept.update(
+                    [*own[:_TURNS_AT_EACH_END], *own[-_TURNS_AT_EACH_END:]] if is_end else own
+                )
+        return {key: condition for key, condition in new.items() if key in kept}
 
     def _record_at(self, probe: Probe | None, origin: _Run) -> _Run | None:
         if probe is None:
