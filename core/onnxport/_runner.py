@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         pipeline,
         providers,
         session,
+        state,
         step,
         texts,
         vocabulary,

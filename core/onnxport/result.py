@@ -72,6 +72,27 @@ class PathInfo:
     """On how many further inputs it was forced, in both the model and the file."""
 
 
+@dataclass(frozen=True)
+class StateInfo:
+    """An input that takes what an output gave on the call before."""
+
+    input: str
+    output: str
+    shape: list[int | str]
+    """Of the first call's array. A name stands for the size of that axis in the other inputs."""
+    data: str = ""
+    """Its little-endian bytes in base64, with 1 for each named axis. Empty for zeros."""
+
+
+@dataclass(frozen=True)
+class SequenceInfo:
+    """Consecutive calls on which the file, fed its own state, agreed with the stateful model."""
+
+    label: str
+    calls: int
+    error: float
+
+
 @dataclass
 class Verification:
     runtime: str
@@ -90,6 +111,7 @@ class Verification:
     caveats: list[str] = field(default_factory=list)
     """Each check that was weaker than usual or could not be made."""
     paths: list[PathInfo] = field(default_factory=list)
+    sequences: list[SequenceInfo] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -252,6 +274,7 @@ class Result:
     """The options as the user gave them. The file's record withholds most of their text."""
     weights: dict[str, Any] = field(default_factory=dict)
     """Where the weights came from. The file's record withholds the names."""
+    state: list[StateInfo] = field(default_factory=list)
 
     @property
     def status(self) -> str:

@@ -10,8 +10,9 @@ from .data import Data
 from .errors import BadFile, BadModel, RunnerError
 from .predictor import Predictor, load
 from .step import Step
+from .stream import Stream
 
 # ONNX Runtime reports its use to Microsoft, unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["BadFile", "BadModel", "Data", "Predictor", "RunnerError", "Step", "load"]
+__all__ = ["BadFile", "BadModel", "Data", "Predictor", "RunnerError", "Step", "Stream", "load"]

@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .data import Array, Limit
 from .errors import BadFile, DoesNotFit
+
+if TYPE_CHECKING:
+    from .state import StatePair
 
 DEFAULT_BATCH = 8
 _BYTES_PER_CALL = 2**23
@@ -34,6 +38,10 @@ class AxisRange:
     def allows(self, size: int) -> bool:
         return self.min <= size <= (self.max or size) and size % self.multiple == 0
 
+    def filled(self, size: int) -> int:
+        """The smallest allowed size that holds this one."""
+        return -(-max(size, self.min) // self.multiple) * self.multiple
+
     def __str__(self) -> str:
         limits = f"from {self.min} to {self.max}" if self.max else f"from {self.min}"
         return f"{limits} in multiples of {self.multiple}" if self.multiple > 1 else limits
@@ -49,6 +57,7 @@ class Network:
     """The most rows in one call, where the file leaves that open."""
     upstream: Network | None = None
     """The part before it, in a model of several."""
+    state: Sequence[StatePair] = ()
 
     @property
     def has_a_row_for_each_row(self) -> bool:
@@ -62,7 +71,7 @@ class Network:
         return replace(self, inputs=inputs, infer=lambda feed: self.infer([a[0] for a in feed]))
 
     def rows_per_call(self, row_bytes: int) -> int:
-        allowed = self._range_of(self.inputs[0].shape[0])
+        allowed = self.range_of(self.inputs[0].shape[0])
         wanted = min(self.batch, _BYTES_PER_CALL // max(row_bytes, 1), allowed.max or self.batch)
         return self.filled(max(wanted // allowed.multiple * allowed.multiple, 1))
 
@@ -98,29 +107,28 @@ class Network:
             raise BadFile(f"the steps give {len(arrays)} of the {len(self.inputs)} inputs")
         for array, tensor in zip(arrays, self.inputs, strict=True):
             sizes = zip(tensor.shape[1:], array.shape[1:], strict=False)
-            unmet = [dim for dim, size in sizes if not self._range_of(dim).allows(size)]
+            unmet = [dim for dim, size in sizes if not self.range_of(dim).allows(size)]
             if unmet or array.ndim != len(tensor.shape):
                 raise DoesNotFit(
                     f"the steps give the shape {list(array.shape)}, and "
-                    + self._in_words(tensor, unmet)
+                    + self.in_words(tensor, unmet)
                 )
 
     def limit_of(self, position: int) -> Limit | None:
         """Return the most values in a row of that input, or None if an axis has no upper end."""
         tensor = self.inputs[position]
-        most = math.prod(self._range_of(dim).max or 0 for dim in tensor.shape[1:])
-        return Limit(most, self._in_words(tensor, tensor.shape[1:])) if most else None
+        most = math.prod(self.range_of(dim).max or 0 for dim in tensor.shape[1:])
+        return Limit(most, self.in_words(tensor, tensor.shape[1:])) if most else None
 
-    def _in_words(self, tensor: Tensor, dims: Sequence[int | str | None]) -> str:
-        ranges = [f"{dim} {self._range_of(dim)}" for dim in dims if not isinstance(dim, int)]
+    def in_words(self, tensor: Tensor, dims: Sequence[int | str | None]) -> str:
+        ranges = [f"{dim} {self.range_of(dim)}" for dim in dims if not isinstance(dim, int)]
         return ", with ".join([f"the model takes [{', '.join(map(str, tensor.shape))}]", *ranges])
 
     def filled(self, count: int) -> int:
         """The smallest batch that holds so many rows."""
-        allowed = self._range_of(self.inputs[0].shape[0])
-        return -(-max(count, allowed.min) // allowed.multiple) * allowed.multiple
+        return self.range_of(self.inputs[0].shape[0]).filled(count)
 
-    def _range_of(self, dim: int | str | None) -> AxisRange:
+    def range_of(self, dim: int | str | None) -> AxisRange:
         return (
             AxisRange(dim, dim) if isinstance(dim, int) else self.ranges.get(dim or "", AxisRange())
         )

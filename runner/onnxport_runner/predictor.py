@@ -5,25 +5,54 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from . import vocabulary
 from .batching import Batcher
-from .data import Answer, Data
+from .data import Answer, Array, Data
 from .errors import BadFile, BadModel
 from .network import DEFAULT_BATCH, Network
 from .parts import files_in
 from .pipeline import Pipeline
 from .session import CHANGED, OpenedFile, open_file
+from .state import Carrier, on_first_calls
 from .steps.generation import Generate
+from .stream import Stream
 
 
 class Predictor:
-    def __init__(self, pipeline: Pipeline, network: Network) -> None:
-        self._pipeline, self._network = pipeline, network
-        self._batcher = Batcher(pipeline.inference, network)
+    def __init__(self, pipeline: Pipeline | None, network: Network) -> None:
+        self._steps, self._whole, self._network = pipeline, network, on_first_calls(network)
+
+    def stream(self) -> Stream:
+        """Return an object that hands the file's state from call to call. Each has its own."""
+        return Stream(self._steps, self._whole)
+
+    def initial_state(self, **sizes: int) -> dict[str, Array]:
+        """The state of the first call, by input name. A size such as `batch` is 1 unless given."""
+        pairs = self._whole.state
+        axes = {dim for tensor in self._network.inputs for dim in tensor.shape}
+        for name, size in sizes.items():
+            if name not in axes or not self._whole.range_of(name).allows(size):
+                raise BadFile(f"The model takes no {name}={size}.")
+        arrays = Carrier(self._whole).initial(sizes)
+        return {pair.input: array for pair, array in zip(pairs, arrays, strict=True)}
+
+    @property
+    def _pipeline(self) -> Pipeline:
+        if self._steps is None:
+            raise BadModel(
+                "The file has state, and no steps that prepare a raw file. In Python, feed it "
+                "with load(FILE).stream(): run(ARRAY), or sound(PATH, rate=16000)."
+            )
+        return self._steps
+
+    @cached_property
+    def _batcher(self) -> Batcher:
+        return Batcher(self._pipeline.inference, self._network)
 
     def __call__(self, source: Any) -> Answer:
         """The answer for a path or an array. Raises `BadFile` if there is none.
@@ -109,10 +138,10 @@ def load(
     *earlier, last = files_in(Path(path)).values() if Path(path).is_dir() else [Path(path)]
     opened = open_file(last, providers, threads, batch)
     if vocabulary.METADATA_KEY not in opened.metadata:
-        raise BadModel(
-            f"{path} records no steps. Export it with a current onnxport, and give --pixels if "
-            "its plugin does not know how images are prepared."
-        )
+        if not opened.network.state:
+            raise BadModel(f"{path} records no steps. {_without_steps(opened)}")
+        _warn_of_status(path, {last: opened})
+        return Predictor(None, opened.network)
     entries = vocabulary.entries_of(opened.metadata[vocabulary.METADATA_KEY])
     pipeline, network = Pipeline(vocabulary.parse(entries)), opened.network
     files = {last: opened}
@@ -144,6 +173,16 @@ def load(
         )
     _warn_of_status(path, files)
     return Predictor(pipeline, network)
+
+
+def _without_steps(opened: OpenedFile) -> str:
+    """Say what to do with a file that does not tell how its inputs are prepared."""
+    plain = "prepare its inputs yourself and run it in ONNX Runtime, as onnxport inspect shows."
+    if opened.status is None:
+        return f"It was not made by onnxport, so {plain}"
+    if any(len(tensor.shape) >= 4 or 3 in tensor.shape[:1] for tensor in opened.network.inputs):
+        return f"If it takes images, export it with --pixels. Otherwise {plain}"
+    return f"Its plugin does not know how raw files become its inputs, so {plain}"
 
 
 def _warn_of_status(path: str | PathLike[str], files: dict[Path, OpenedFile]) -> None:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from .digest import digest_of
-from .errors import BadModel, brief
+from .errors import BadFile, BadModel, brief
 from .network import AxisRange, Network, Tensor
 from .providers import CPU, ProviderError, full_name, start_session
+from .state import read_pairs
 
 _DTYPES = {"float": "float32", "double": "float64"}
 CHANGED = "changed since it was verified"
@@ -45,14 +46,15 @@ def open_file(path: Path, providers: Sequence[str], threads: int, batch: int) ->
         except Exception as error:
             raise BadModel(f"ONNX Runtime cannot load {path}: {brief(error)}") from error
     metadata = dict(session.get_modelmeta().custom_metadata_map)
-    status, ranges = _read_record(metadata.get("onnxport"), digest)
     inputs, outputs = _tensors(session.get_inputs()), _tensors(session.get_outputs())
     names = [tensor.name for tensor in inputs]
 
     def infer(feed: Sequence[Any]) -> Any:
         return session.run(None, dict(zip(names, feed, strict=True)))
 
-    return OpenedFile(Network(inputs, outputs, infer, ranges, batch), metadata, status)
+    network = Network(inputs, outputs, infer, batch=batch)
+    status, network = _read_record(metadata.get("onnxport"), digest, network)
+    return OpenedFile(network, metadata, status)
 
 
 def changed_status(recorded: str) -> str:
@@ -68,9 +70,12 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
     ]
 
 
-def _read_record(text: str | None, digest: Future[str]) -> tuple[str | None, dict[str, AxisRange]]:
+def _read_record(
+    text: str | None, digest: Future[str], network: Network
+) -> tuple[str | None, Network]:
+    """Return the file's status, and the network with the ranges and the state that it records."""
     if text is None:
-        return None, {}
+        return None, network
     try:
         record = json.loads(text)
         if record["format"] != 1:
@@ -81,11 +86,13 @@ def _read_record(text: str | None, digest: Future[str]) -> tuple[str | None, dic
         status = str(record["status"])
         if record.get("digest") and (digest.exception() or digest.result() != record["digest"]):
             status = changed_status(status)
-        return status, {
+        ranges = {
             axis["name"]: AxisRange(
                 int(axis["min"]), axis["max"] and int(axis["max"]), max(int(axis["multiple"]), 1)
             )
             for axis in record["axes"]
         }
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        state = read_pairs(record.get("state", ()), network)
+        return status, replace(network, ranges=ranges, state=state)
+    except (BadFile, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise BadModel(f"The file's record is damaged: {brief(error)}. Export it again.") from error

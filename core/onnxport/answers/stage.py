@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from onnxport._runner import errors, network, pipeline
+from onnxport._runner import errors, network, pipeline, state
 from onnxport._support import context
 from onnxport.answers.comparison import FileComparison
 from onnxport.answers.distance import Differs, is_empty
@@ -21,7 +21,7 @@ from onnxport.answers.tokens import GenerationCheck, require_same_tokens, write_
 from onnxport.building.inputs.samples import Sample, each_text_as_a_file
 from onnxport.building.model.inference import seeded
 from onnxport.building.prepared import PreparedModel
-from onnxport.building.steps import FileSteps, network_for
+from onnxport.building.steps import FileSteps
 from onnxport.building.upstream import Upstream
 from onnxport.errors import OnnxportError, VerificationError
 from onnxport.result import AnswerCheck
@@ -48,7 +48,8 @@ def raw_files(samples: Sequence[Sample], steps: pipeline.Pipeline) -> dict[Path,
 def running(runtime: Runtime, path: Path, calls: network.Network) -> Iterator[network.Network]:
     """Load the file in the runtime, and yield a network that calls it."""
     with active(runtime, path):
-        yield replace(calls, infer=lambda feed: runtime.infer(feed)[: len(calls.outputs)])
+        whole = replace(calls, infer=lambda feed: runtime.infer(feed)[: len(calls.outputs)])
+        yield state.on_first_calls(whole)
 
 
 def check_answers(
@@ -68,7 +69,7 @@ def check_answers(
         # A part whose steps end at its outputs has no answer. The part that it feeds has one.
         return None
     with ExitStack() as stack:
-        calls = network_for(model.plan, model.output_names)
+        calls = model.network
         if upstream and upstream.feeds(model):
             earlier = running(replace(runtime), upstream.path, upstream.calls)
             calls = replace(calls, upstream=_reusing_last_call(stack.enter_context(earlier)))

@@ -13,7 +13,8 @@ import torch
 from onnx import ModelProto
 from torch import nn
 
-from onnxport._runner import vocabulary
+from onnxport._runner import network, vocabulary
+from onnxport._runner import state as carrying
 from onnxport._support import context
 from onnxport.building.batch_axis import with_batches_recognized
 from onnxport.building.inputs import pixels
@@ -39,6 +40,7 @@ from onnxport.building.steps import (
     assemble,
     classifying_steps,
     labels_for_scores,
+    network_for,
     takes_one_image,
 )
 from onnxport.building.trial_runs import ModelRunner
@@ -50,6 +52,16 @@ from onnxport.errors import InputError, listing
 from onnxport.host.host import Host
 from onnxport.options import Options
 from onnxport.spec import Array, Feed, Measure, Model, Reference, Sizes
+
+
+@dataclass(frozen=True, eq=False)
+class CallSequence:
+    """Consecutive calls of a model that keeps state, from its first, with what it returned."""
+
+    label: str
+    feeds: list[Feed]
+    expected: list[Sequence[Array]]
+    is_real: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,10 +92,19 @@ class PreparedModel:
     infer_with_framework: Callable[[Path], Reference | None] | None = None
     """The plugins' hooks of that name, if they have any."""
     is_part: bool = False
+    state: Sequence[carrying.StatePair] = ()
+    stateful: PreparedModel | None = None
+    """If its state was lifted: the model as the user has it, which ran the `sequences`."""
+    sequences: Sequence[CallSequence] = ()
 
     @property
     def output_names(self) -> list[str]:
         return self.program.output_names
+
+    @property
+    def network(self) -> network.Network:
+        """The file as the runner sees it. Replace its `infer` to run it."""
+        return replace(network_for(self.plan, self.output_names), state=self.state)
 
     def output_axis_names(self, index: int) -> Mapping[int, str]:
         """Return the names that the plugin gave to axes of the file's output at `index`."""
@@ -104,6 +125,10 @@ class PreparedModel:
         with moved_to(self.device, self.program):
             return self.program.run(feed, self.device)
 
+    def carrier(self, infer: Callable[[Feed], Sequence[Array]]) -> carrying.Carrier:
+        """Return what feeds the state back, for a function that takes and gives all arrays."""
+        return carrying.Carrier(replace(self.network, infer=infer))
+
     @contextmanager
     def patched(
         self, rewrites: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -112,13 +137,15 @@ class PreparedModel:
         self.snapshot.restore()
         with ExitStack() as stack:
             stack.callback(self.snapshot.restore)
-            module = self.program.model
+            module, state = self.program.model, self.program.signature.state
             if self.patch:
-                module = self.patch(copy_sharing_weights(module), stack)
-                module = for_inference(module, _input_dtypes(self.plan))
+                module = copy_sharing_weights(module)
+                state = state and state.within(Snapshot(module))
+                module = for_inference(self.patch(module, stack), _input_dtypes(self.plan))
             freeze_quantizers(module)
             arguments = bind(module, self.plan.arguments, self.built.constants)
-            yield Program(module, replace(self.program.signature, arguments=arguments), rewrites)
+            signature = replace(self.program.signature, arguments=arguments, state=state)
+            yield Program(module, signature, rewrites)
 
 
 @contextmanager

@@ -35,6 +35,7 @@ def show_file(path: Path, as_json: bool) -> None:
 def _rows(found: Inspection) -> list[tuple[str, str]]:
     opsets = ", ".join(f"{domain} {number}" for domain, number in found.opsets.items())
     rows = [*text.tensor_rows("input", found.inputs), *text.tensor_rows("output", found.outputs)]
+    rows += text.state_rows(found.record.state if found.record else [])
     rows.append(("opset", f"{opsets.removeprefix('ai.onnx ')}; IR version {found.ir_version}"))
     rows.append(("size", ", with ".join([text.size_text(found.size_bytes), *found.data_files[:3]])))
     rows.append(("operators", ", ".join(f"{n} {name}" for name, n in found.operators.items())))

@@ -22,6 +22,7 @@ from onnxport.result import (
     AxisInfo,
     ProbeKind,
     Result,
+    StateInfo,
     TargetCheck,
     TensorInfo,
     Verification,
@@ -33,7 +34,7 @@ FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxsim", "onnxoptimizer")
 _FROM_RESULT = (
     *("weights", "inputs", "outputs", "axes", "exporter"),
-    *("verification", "approximation", "answers", "targets"),
+    *("verification", "approximation", "answers", "targets", "state"),
 )
 _DESTINATIONS = {"output", "report", "keep_failed", "triton", "clobber", "save_recipe"}
 
@@ -96,6 +97,7 @@ class Record:
     targets: list[TargetCheck] = field(default_factory=list)
     digest: str | None = None
     """Of the graph and the weights that the record is about."""
+    state: list[StateInfo] = field(default_factory=list)
 
     def is_about(self, file: Path) -> bool:
         """Tell whether the file is unchanged, as far as the record can tell."""

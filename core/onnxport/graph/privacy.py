@@ -13,7 +13,10 @@ WITHHELD = "(withheld)"
 _SCORE = ("output", "measure", "part")
 # A place is the keys that lead to it, without positions in lists. All below it counts too.
 _PUBLIC_TEXT = {
-    "": ("status", "digest", "versions", "plugins", "exporter", "inputs", "outputs", "axes"),
+    "": (
+        *("status", "digest", "versions", "plugins", "exporter"),
+        *("inputs", "outputs", "axes", "state"),
+    ),
     "options": (
         *("dynamic", "input_names", "output_names", "outputs", "pixels", "input_format"),
         *("precision", "quantization", "measure", "device", "provider", "exporter"),
@@ -26,6 +29,7 @@ _PUBLIC_TEXT = {
         *("runtime", "constant_outputs", "unused_inputs", "accepted_lines", "caveats", "paths"),
     ),
     "verification.probes": ("kind",),
+    "verification.sequences": ("label",),
     "answers": ("caveats", "not_checked"),
     "approximation": ("precision", "quantization", "runtime", "out_of_range", "positions"),
     "approximation.trials": ("setting", "float_layers"),

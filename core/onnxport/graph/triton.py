@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnxport.result import AxisInfo, Result, TensorInfo
+from onnxport.result import AxisInfo, Result, StateInfo, TensorInfo
 
 _DEFAULT_MAX_BATCH = 8
 _WITHOUT_TF32 = """\
@@ -39,10 +40,41 @@ def config(name: str, result: Result, inferred_shapes: Sequence[Sequence[object]
     batch = batch_axis(replace(result, outputs=outputs))
     limit = (batch.max or _DEFAULT_MAX_BATCH) if batch else 0
     lines = [f"name: {_quoted(name)}", 'platform: "onnxruntime_onnx"', f"max_batch_size: {limit}"]
+    of_state = {name for pair in result.state for name in (pair.input, pair.output)}
     for section, tensors in (("input", result.inputs), ("output", outputs)):
-        entries = ",\n".join(_tensor(info, is_batched=limit > 0) for info in tensors)
-        lines.append(f"{section} [\n{entries}\n]")
+        entries = (_tensor(info, limit > 0) for info in tensors if info.name not in of_state)
+        lines.append(f"{section} [\n" + ",\n".join(entries) + "\n]")
+    if result.state:
+        inputs = {info.name: info for info in result.inputs}
+        entries = (_state(p, inputs[p.input], n, limit > 0) for n, p in enumerate(result.state))
+        lines.append("sequence_batching {\n  oldest { max_candidate_sequences: 64 }")
+        lines.append("  state [\n" + ",\n".join(entries) + "\n  ]\n}")
     return "\n".join([*lines, _WITHOUT_TF32]) + "\n"
+
+
+def initial_state_files(repository: Path, name: str, result: Result) -> dict[Path, bytes]:
+    """Return the contents of the files from which Triton starts each state that is not zeros."""
+    folder = repository / name / "initial_state"
+    pairs = enumerate(result.state)
+    return {folder / _state_file(n): base64.b64decode(pair.data) for n, pair in pairs if pair.data}
+
+
+def _state_file(number: int) -> str:
+    return f"onnxport_state_{number}"
+
+
+def _state(pair: StateInfo, info: TensorInfo, number: int, is_batched: bool) -> str:
+    """Return an entry of Triton's implicit state. A stream has a batch of 1 there."""
+    first = [1 if isinstance(dim, str) else dim for dim in pair.shape[is_batched:]]
+    source = f'data_file: "{_state_file(number)}"' if pair.data else "zero_data: true"
+    lines = [
+        f"input_name: {_quoted(pair.input)}",
+        f"output_name: {_quoted(pair.output)}",
+        f"data_type: {_type(info)}",
+        f"dims: {_dims(info, is_batched)}",
+        f'initial_state {{ name: "start" data_type: {_type(info)} dims: {first} {source} }}',
+    ]
+    return "    {\n" + "".join(f"      {line}\n" for line in lines) + "    }"
 
 
 def _with_inferred_sizes(info: TensorInfo, inferred: Sequence[object]) -> TensorInfo:
@@ -55,6 +87,10 @@ def _with_inferred_sizes(info: TensorInfo, inferred: Sequence[object]) -> Tensor
 def batch_axis(result: Result) -> AxisInfo | None:
     """Return the axis that Triton may batch along: all tensors start with it, and any size fits."""
     shapes = [info.shape for info in (*result.inputs, *result.outputs)]
+    # Triton joins the states of several streams, so each must have fixed further axes.
+    state = [i.shape[1:] for i in result.inputs if any(i.name == p.input for p in result.state)]
+    if not all(dims and all(isinstance(dim, int) for dim in dims) for dims in state):
+        return None
     for axis in result.axes:
         leads = all(shape[:1] == [axis.name] and axis.name not in shape[1:] for shape in shapes)
         if leads and axis.name.startswith("batch") and axis.min == axis.multiple == 1:
@@ -63,12 +99,19 @@ def batch_axis(result: Result) -> AxisInfo | None:
 
 
 def _tensor(info: TensorInfo, is_batched: bool) -> str:
-    kind = info.dtype.replace("bfloat", "bf").replace("float", "fp").upper()
-    dims = [dim if isinstance(dim, int) else -1 for dim in info.shape[is_batched:]]
-    lines = [f"name: {_quoted(info.name)}", f"data_type: TYPE_{kind}", f"dims: {dims or [1]}"]
+    dims = _dims(info, is_batched)
+    lines = [f"name: {_quoted(info.name)}", f"data_type: {_type(info)}", f"dims: {dims or [1]}"]
     if is_batched and not dims:  # Triton forbids empty `dims`.
         lines.append("reshape: { shape: [] }")
     return "  {\n" + "".join(f"    {line}\n" for line in lines) + "  }"
+
+
+def _type(info: TensorInfo) -> str:
+    return "TYPE_" + info.dtype.replace("bfloat", "bf").replace("float", "fp").upper()
+
+
+def _dims(info: TensorInfo, is_batched: bool) -> list[int]:
+    return [dim if isinstance(dim, int) else -1 for dim in info.shape[is_batched:]]
 
 
 def _quoted(text: str) -> str:

@@ -37,6 +37,7 @@ from onnxport.targeting.check import Finding, check_targets
 from onnxport.targeting.culprit import find_culprit
 from onnxport.verifying.check import CheckedPath, FileCheck
 from onnxport.verifying.operators import forbidden_operator
+from onnxport.verifying.sequences import WrongInSequence, check_sequences
 from onnxport.verifying.summary import describe_file
 from onnxport.verifying.thresholds import require_right_past_thresholds
 
@@ -51,6 +52,8 @@ class Level(Enum):
     """It gives the model's outputs on every probe, and on every path."""
     SIZES = auto()
     """Its shapes, its rounding and what it assumes are right at the sizes that are not run."""
+    SEQUENCES = auto()
+    """Fed its own state, it gives the stateful model's outputs on call after call."""
     TARGETS = auto()
     """It gives those outputs on each `--target` too."""
     ANSWERS = auto()
@@ -142,7 +145,8 @@ class Checker:
         if error := forbidden_operator(candidate.graph, self.forbidden, candidate.sources):
             return CheckResult(candidate, Level.OPERATORS, error)
         outcome = self.compare(candidate)
-        for level in (self._check_sizes, self._check_targets, self._check_answers):
+        levels = self._check_sizes, self._check_sequences, self._check_targets, self._check_answers
+        for level in levels:
             outcome = level(outcome) if outcome.passed else outcome
         return outcome
 
@@ -190,6 +194,19 @@ class Checker:
                 outcome.check.coverage = sizes.coverage(outcome.candidate.graph)
             except VerificationError as error:
                 return replace(outcome, failed_level=Level.SIZES, error=error)
+        return outcome
+
+    def _check_sequences(self, outcome: CheckResult) -> CheckResult:
+        model, check = self.prober.model, outcome.check
+        if not (check and model.state):
+            return outcome
+        context.progress("Verifying sequences of calls")
+        try:
+            with check.loaded():
+                found = check_sequences(model, check.comparison, self.runtime, check.input_order)
+        except WrongInSequence as error:
+            return replace(outcome, failed_level=Level.SEQUENCES, error=error)
+        check.sequences = found
         return outcome
 
     def _check_targets(self, outcome: CheckResult) -> CheckResult:

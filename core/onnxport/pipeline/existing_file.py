@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import onnx
 
 from onnxport._runner import errors, pipeline, vocabulary
+from onnxport._runner import state as carrying
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
 from onnxport._torch.guards import size_guards
@@ -28,11 +31,12 @@ from onnxport.pipeline import parts, preflight
 from onnxport.pipeline.check import Candidate, Checker, CheckResult, probe
 from onnxport.pipeline.refusal import error_of
 from onnxport.pipeline.run_setup import Conclusion, RunSetup
-from onnxport.pipeline.sampling import gather_samples
+from onnxport.pipeline.sampling import Samples, gather_samples
+from onnxport.pipeline.state import with_state_lifted
 from onnxport.probing.assumptions.errors import leak_error, unforced_branch_error
 from onnxport.probing.assumptions.recording import Kind
 from onnxport.probing.guards import add_sizes_past_guards
-from onnxport.result import AxisInfo, TensorInfo
+from onnxport.result import AxisInfo, StateInfo, TensorInfo
 from onnxport.runtimes.protocol import Runtime
 from onnxport.size_analysis.stage import analyse_sizes
 from onnxport.spec import Axis
@@ -59,39 +63,79 @@ def _verify_file(path: Path, setup: RunSetup) -> Conclusion:
             f"{path} is an {record.approximation.precision} approximation, and cannot be verified.",
             "onnxport inspect shows the gate that it passed.",
         )
-    ranges = record.axes if record else []
+    ranges, state = (record.axes, record.state) if record else ([], [])
+    inputs = [info for info in inputs if all(info.name != pair.input for pair in state)]
     with prepare_model(
         setup.host, options, lambda plan: _adapted(plan, inputs, ranges, options)
     ) as whole:
-        model = whole if options.outputs else _without_absent_cache(whole, graph)
+        model = whole if options.outputs else _without_absent_cache(whole, graph, len(state))
         samples = gather_samples(model, options, arrays, setup.upstream)
         preflight.require_no_input_overwritten(options, writes_model=False)
         _require_order(graph, model.output_names)
         require_valid(path)
-        # Only the search for a target's fault edits the graph, and needs a copy for that.
-        copy = (
-            store.save(store.load(path), setup.folder / "copy" / "file.onnx")
-            if setup.targets
-            else path
-        )
-        file, checker = ModelFile(path, copy), probe(setup, samples.all, arrays, model)
+        stages = partial(_check_file, path, graph, state, setup, arrays)
+        if not state:
+            return stages(model, samples)
+        return with_state_lifted(stages, model, samples, arrays, setup)
+
+
+def _check_file(
+    path: Path,
+    graph: onnx.ModelProto,
+    state: Sequence[StateInfo],
+    setup: RunSetup,
+    arrays: ArrayStore,
+    model: PreparedModel,
+    samples: Samples,
+) -> Conclusion:
+    options = setup.options
+    # Only the search for a target's fault edits the graph, and needs a copy for that.
+    copy = (
+        store.save(store.load(path), setup.folder / "copy" / "file.onnx") if setup.targets else path
+    )
+    file = ModelFile(path, copy)
+    checker = probe(setup, samples.all, arrays, _starting_as_recorded(model, state))
+    if state:
+        _require_same_state(checker.prober.model, state)
+    with context.set_aside() as notes:
+        outcome = checker.check(_candidate(file, graph, checker))
+    if outcome.is_model_too_noisy and (stable := checker.with_stable_inputs()):
         with context.set_aside() as notes:
-            outcome = checker.check(_candidate(file, graph, checker))
-        if outcome.is_model_too_noisy and (stable := checker.with_stable_inputs()):
-            with context.set_aside() as notes:
-                checker, outcome = stable, stable.check(_candidate(file, graph, stable))
-        context.adopt(checker.notes, notes)
-        error = None if outcome.passed else _error(outcome, checker)
-        result = replace(
-            checker.describe(outcome),
-            path=None if error else path,
-            size_bytes=store.size_of(path, graph),
-            weights=origin_of_weights(options),
-        )
-        wants_pictures = options.report and is_html(options.report)
-        pictures = draw_outputs(outcome.check, path) if outcome.check and wants_pictures else []
-        passed_on = samples.for_next_part(path, checker.prober)
+            checker, outcome = stable, stable.check(_candidate(file, graph, stable))
+    context.adopt(checker.notes, notes)
+    error = None if outcome.passed else _error(outcome, checker)
+    result = replace(
+        checker.describe(outcome),
+        path=None if error else path,
+        size_bytes=store.size_of(path, graph),
+        weights=origin_of_weights(options),
+    )
+    wants_pictures = options.report and is_html(options.report)
+    pictures = draw_outputs(outcome.check, path) if outcome.check and wants_pictures else []
+    passed_on = samples.for_next_part(path, checker.prober)
     return Conclusion(result, error=error, pictures=pictures, for_next_part=passed_on)
+
+
+def _starting_as_recorded(model: PreparedModel, state: Sequence[StateInfo]) -> PreparedModel:
+    """Give the model the file's own initial state, which the sequences then check."""
+    if _names(model.state) != _names(state):
+        return model
+    try:
+        return replace(model, state=carrying.read_pairs(map(asdict, state), model.network))
+    except (errors.BadFile, ValueError) as error:
+        raise InputError("The file's initial state is damaged.", "Export it again.") from error
+
+
+def _require_same_state(model: PreparedModel, state: Sequence[StateInfo]) -> None:
+    if _names(model.state) != _names(state):
+        raise VerificationError(
+            f"The file's state is {listing(pair.input for pair in state)}, and the model's is "
+            f"{listing(pair.input for pair in model.state) or 'none'}."
+        )
+
+
+def _names(state: Sequence[StateInfo | carrying.StatePair]) -> list[tuple[str, str]]:
+    return [(pair.input, pair.output) for pair in state]
 
 
 def _candidate(file: ModelFile, graph: onnx.ModelProto, checker: Checker) -> Candidate:
@@ -218,13 +262,15 @@ def _adapted(
     return plan
 
 
-def _without_absent_cache(model: PreparedModel, graph: onnx.ModelProto) -> PreparedModel:
+def _without_absent_cache(
+    model: PreparedModel, graph: onnx.ModelProto, state_count: int
+) -> PreparedModel:
     """Leave out the tensors of an output that is no tensor, if the file's exporter did so."""
     signature = model.program.signature
     held = [name for index, name in signature.outputs.items() if index in model.held_outputs]
     kept = {index: name for index, name in signature.outputs.items() if name not in held}
     names = [value.name for value in graph.graph.output]
-    if not held or len(names) != len(kept) or set(names) & set(held):
+    if not held or len(names) - state_count != len(kept) or set(names) & set(held):
         return model
     context.notice(f"The file leaves out these outputs of the model: {listing(held)}.")
     return replace(model, program=Program(model.program.model, replace(signature, outputs=kept)))

@@ -31,6 +31,7 @@ def write_outputs(conclusion: Conclusion, output: Path, host: Host, options: Opt
         config = triton.config(name, result, _inferred_output_shapes(source, result, options))
         if _needs_config(path := triton.config_path(options.triton, name), config, result):
             side_files[path] = stamped(config).encode()
+        side_files |= triton.initial_state_files(options.triton, name, result)
         if later := triton.later_versions(options.triton, name):
             context.notice(f"The file is version 1, and Triton serves {later[-1]} by default.")
     record = _record(source, result, result.status, host)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import tempfile
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
 from onnxport._support.this_process import release_free_memory
-from onnxport.building.prepared import prepare_model
+from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.building.weights.tracking import origin_of_weights
 from onnxport.errors import Mismatch, OnnxportError
 from onnxport.exporting.jobs import ExportJobs
@@ -27,6 +30,7 @@ from onnxport.pipeline.refusal import refusal, tracing_strategy
 from onnxport.pipeline.run_setup import Conclusion, RunSetup
 from onnxport.pipeline.sampling import Samples, gather_samples
 from onnxport.pipeline.search import History, search
+from onnxport.pipeline.state import with_state_lifted
 from onnxport.runtimes.protocol import CannotLoad
 from onnxport.targeting.settings import fitted_to
 from onnxport.verifying.pictures import draw_outputs
@@ -49,35 +53,39 @@ def export_model(setup: RunSetup) -> Conclusion:
     """Build, export and verify the model, without writing the file."""
     setup = replace(setup, options=fitted_to(setup.targets, setup.options))
     options, arrays = setup.options, ArrayStore(setup.folder)
+    with prepare_model(setup.host, options) as model:  # build_model, make_dummy_inputs
+        samples = gather_samples(model, options, arrays, setup.upstream)
+        preflight.require_no_input_overwritten(options, writes_model=True)
+        return with_state_lifted(partial(_export, setup, arrays), model, samples, arrays, setup)
+
+
+def _export(
+    setup: RunSetup, arrays: ArrayStore, model: PreparedModel, samples: Samples
+) -> Conclusion:
+    options, folder = setup.options, Path(tempfile.mkdtemp(dir=setup.folder))
     newest_opset = min((target.info.newest_opset for target in setup.targets), default=None)
     constraints = Constraints.from_options(options, newest_opset)
     likeliest = constraints.untried(constraints.strategies())[0]
     # The error for an operator that is forbidden, or that a target lacks, names its line.
     with_sources = bool(options.forbid_op or setup.targets)
-
-    with prepare_model(setup.host, options) as model:  # build_model, make_dummy_inputs
-        samples = gather_samples(model, options, arrays, setup.upstream)
-        preflight.require_no_input_overwritten(options, writes_model=True)
-        with ExportJobs(model, likeliest, setup.folder, with_sources) as jobs:
-            history = History(probe(setup, samples.all, arrays, model), constraints, setup.trial)
-            maker = FileMaker(jobs, _skipped_passes(options), options.output_path())
-            # For each strategy: patch_for_export, export, optimize, post_process, verify,
-            # check targets, check answers.
-            search(history, maker.attempt, setup.retries)
-            context.adopt(history.checker.notes)
-            if (good := history.good) is None:
-                return _refused(history, maker, options)
-        assert good.outcome
-        conclusion = _concluded(good, None, constraints, options)
-        try:
-            if options.precision != "fp32":
-                conclusion = _approximated(
-                    conclusion, good.outcome, history.checker, samples, setup
-                )
-        except OnnxportError as error:
-            return replace(conclusion, file=None, error=error)
-        passed_on = samples.for_next_part(good.outcome.candidate.file.path, history.checker.prober)
-        return replace(_with_pictures(conclusion, good, options), for_next_part=passed_on)
+    with ExportJobs(model, likeliest, folder, with_sources) as jobs:
+        history = History(probe(setup, samples.all, arrays, model), constraints, setup.trial)
+        maker = FileMaker(jobs, _skipped_passes(options), options.output_path())
+        # For each strategy: patch_for_export, export, optimize, post_process, verify,
+        # check targets, check answers.
+        search(history, maker.attempt, setup.retries)
+        context.adopt(history.checker.notes)
+        if (good := history.good) is None:
+            return _refused(history, maker, options)
+    assert good.outcome
+    conclusion = _concluded(good, None, constraints, options)
+    try:
+        if options.precision != "fp32":
+            conclusion = _approximated(conclusion, good.outcome, history.checker, samples, setup)
+    except OnnxportError as error:
+        return replace(conclusion, file=None, error=error)
+    passed_on = samples.for_next_part(good.outcome.candidate.file.path, history.checker.prober)
+    return replace(_with_pictures(conclusion, good, options), for_next_part=passed_on)
 
 
 def _skipped_passes(options: Options) -> frozenset[str]:

@@ -20,7 +20,6 @@ from onnxport._support.arrays import ArrayStore
 from onnxport.answers.distance import task_measure
 from onnxport.answers.stage import raw_files, running
 from onnxport.building.prepared import PreparedModel
-from onnxport.building.steps import network_for
 from onnxport.comparing.measures import Pair
 from onnxport.precision.requirements import Basis, Requirement
 from onnxport.probing.prober import Probe
@@ -105,7 +104,7 @@ def answer_gate(
     if not has_only_raw_files:
         return None
     context.progress("Working out the answers of the float32 file")
-    takes, expected = network_for(model.plan, model.output_names), {}
+    takes, expected = model.network, {}
     with running(runtime, exact, takes) as calls:
         for file in labels:
             try:

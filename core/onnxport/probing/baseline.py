@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore, as_real
-from onnxport.building.inputs.plan import Plan
 from onnxport.building.inputs.samples import Sample, as_samples
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.compare import TOLERANCE, Comparison
@@ -20,7 +19,7 @@ from onnxport.probing.assumptions.recorder import Call
 from onnxport.probing.assumptions.state import require_no_size_kept
 from onnxport.probing.input_values import can_be_resized
 from onnxport.probing.prober import Probe, Prober
-from onnxport.result import TensorInfo
+from onnxport.result import ProbeKind, TensorInfo
 from onnxport.spec import Feed
 
 PROBES: tuple[Callable[[Prober, Analyser], None], ...] = (
@@ -64,7 +63,7 @@ def probe_model(
     first, second = soundness.add_first_probes(prober)
     kept = model.snapshot.changed()
     rough = Comparison(model.output_names, soundness.measure_scales([first, second]))
-    for sample in (*_example_as_samples(model), *samples):
+    for sample in (*example_as_samples(model), *samples):
         prober.add_sample(sample)
 
     context.progress("Looking for values and sizes that leave the graph")
@@ -75,7 +74,7 @@ def probe_model(
     example = _example_for_export(prober)
     analyser = Analyser(prober, Call(example), rough, opset, accept)
     prober.cost = analyser.as_run.cost
-    require_repeatable(prober, rough, first, second)
+    require_repeatable(prober, rough, first, second, lambda: analyser.record(Call(example)))
     analyser.find_values_and_state()
     unused = soundness.unused_inputs(prober, first)
     has_own_shape = analyser.result().has_data_dependent_shape
@@ -92,7 +91,7 @@ def probe_model(
     comparison = Comparison(model.output_names, scales, tolerance or TOLERANCE, any(has_own_shape))
     soundness.notice_axes_without_findings(prober)
     require_no_size_kept(prober, comparison, kept)
-    inputs = _input_infos(model.plan, example)
+    inputs = _input_infos(model, example)
     outputs = output_infos(model, list(prober), has_own_shape)
     return prober, Baseline(example, inputs, outputs, comparison, analyser.result(), tuple(unused))
 
@@ -105,10 +104,10 @@ def probe_shapes_only(model: PreparedModel, store: ArrayStore) -> tuple[Prober, 
         prober.double_or_half(name, model.sizes)
     example = _example_for_export(prober)
     outputs = output_infos(model, list(prober), [False] * len(model.output_names))
-    return prober, Baseline(example, _input_infos(model.plan, example), outputs)
+    return prober, Baseline(example, _input_infos(model, example), outputs)
 
 
-def _example_as_samples(model: PreparedModel) -> list[Sample]:
+def example_as_samples(model: PreparedModel) -> list[Sample]:
     # The user may have narrowed an axis so that the example no longer fits.
     with suppress(InputError):
         if model.plan.example:
@@ -122,16 +121,20 @@ def _example_for_export(prober: Prober) -> Feed:
         for probe in prober:
             if probe.sizes == prober.base and all(0 not in shape for shape in probe.output_shapes):
                 return tuple(probe.feed)
-    return prober.model.example_inputs()
+    example = prober.model.example_inputs()
+    # A drawn state may be one that the model does not go on from, as a full cache is.
+    is_rejected = prober.model.state and not prober.make(ProbeKind.VALUES, "", prober.base, example)
+    return prober.first.feed if is_rejected else example
 
 
-def _input_infos(plan: Plan, feed: Feed) -> tuple[TensorInfo, ...]:
+def _input_infos(model: PreparedModel, feed: Feed) -> tuple[TensorInfo, ...]:
+    plan, state = model.plan, {pair.input for pair in model.state}
     return tuple(
         TensorInfo(
             name,
             as_real(array).dtype.name,
             [*shape, 2] if array.dtype.kind == "c" else shape,
-            (0, 1) if spec.padding_mask else spec.range,
+            (0, 1) if spec.padding_mask else None if name in state else spec.range,
         )
         for name, spec, shape, array in zip(
             plan.names, plan.specs, plan.declared_shapes(), feed, strict=True
@@ -147,11 +150,12 @@ def output_infos(
     `is_data_dependent` marks those whose shape may depend on values, seen to or not.
     """
     infos = []
+    fed_back = {pair.output for pair in model.state}
     for index, name in enumerate(model.output_names):
         shape = _output_shape(model, probes, index)
         has_own_axis = any(isinstance(dim, str) and dim not in model.sizes for dim in shape)
         fixed = [position for position, dim in enumerate(shape) if isinstance(dim, int)]
-        if is_data_dependent[index] and not has_own_axis and fixed:
+        if is_data_dependent[index] and not has_own_axis and fixed and name not in fed_back:
             # No probe showed which axis depends on the values. It is nearly always the first.
             shape[fixed[0]] = f"{name}_{fixed[0]}"
         infos.append(TensorInfo(name, probes[0].expected[index].dtype.name, shape))

@@ -201,14 +201,7 @@ class Prober:
         Each is computed when it is first needed, and then kept for the next file to be checked.
         Those of samples are not kept, since there may be thousands.
         """
-        kinds = (
-            with_last_bits_changed,
-            with_other_tie_breaks,
-            with_every_result_moved,
-            with_ties_as_wide_as_noise,
-            with_float64,
-        )
-        runs = [kind(self.model, probe.feed) for kind in kinds]
+        runs = rerunning(self.model, probe.feed)
         if probe.sample:
             return Reruns(*runs)
         kept = self._reruns.setdefault(probe, runs)
@@ -382,6 +375,18 @@ class Prober:
         finally:
             model.snapshot.restore()
         return ShapeRun(sizes, outputs, mode.cost)
+
+
+def rerunning(model: PreparedModel, feed: Feed) -> list[Iterator[list[Array]]]:
+    """Return the fields of `Reruns`."""
+    kinds = (
+        with_last_bits_changed,
+        with_other_tie_breaks,
+        with_every_result_moved,
+        with_ties_as_wide_as_noise,
+        with_float64,
+    )
+    return [kind(model, feed) for kind in kinds]
 
 
 def find_boundary(good: int, bad: int, is_good: Callable[[int], object]) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from onnxport.result import (
     PathInfo,
     ProbeKind,
     Result,
+    StateInfo,
     TargetCheck,
     TensorInfo,
     Verification,
@@ -65,8 +66,17 @@ def tensor_rows(label: str, infos: list[TensorInfo]) -> list[tuple[str, str]]:
     return rows
 
 
+def state_rows(state: list[StateInfo]) -> list[tuple[str, str]]:
+    if not state:
+        return []
+    pairs = listing((f"{pair.output} as {pair.input}" for pair in state), limit=4)
+    start = "the record's values" if any(pair.data for pair in state) else "zeros"
+    return [("state", one_line(f"feed {pairs} on the next call; start with {start}"))]
+
+
 def _file_rows(result: Result) -> list[tuple[str, str]]:
     rows = [*tensor_rows("input", result.inputs), *tensor_rows("output", result.outputs)]
+    rows += state_rows(result.state)
     nodes = f"{result.nodes_after} nodes"
     if result.nodes_before is not None:
         nodes += f" ({result.nodes_before} as exported)"
@@ -98,6 +108,12 @@ def verification_rows(
     ties = f"; {checked.ties} tied values were ordered differently" if checked.ties else ""
     aside = f"; {checked.set_aside} ill-conditioned values set aside" if checked.set_aside else ""
     rows.append(("error", f"max {checked.largest_absolute_error:.1e} ({relative}){ties}{aside}"))
+    if calls := [sequence.calls for sequence in checked.sequences]:
+        error = max(sequence.error for sequence in checked.sequences)
+        runs = f"{len(calls)} of up to {max(calls)} calls, on the file's own state"
+        rows.append(
+            ("sequences", f"{exact.replace(' on ', ' ')}{runs} (relative error {error:.1e})")
+        )
     rows += [("paths", _paths_text(checked.paths))] if checked.paths else []
     rows += [("accepted", f"a value frozen at {line}") for line in checked.accepted_lines]
     if approximation and approximation.trials:

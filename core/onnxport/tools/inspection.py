@@ -11,7 +11,7 @@ from onnxport._runner import errors, pipeline, session, vocabulary
 from onnxport._support import context
 from onnxport.graph import interface, metadata, opening, store
 from onnxport.graph.metadata import Record
-from onnxport.result import TensorInfo
+from onnxport.result import StateInfo, TensorInfo
 
 FORMAT_VERSION = 1
 
@@ -60,7 +60,7 @@ def inspect(path: Path) -> Inspection:
         dict(operators.most_common()),
         metadata.facts(model),
         record,
-        _code(path, inputs, record.traced_sizes if record else {}),
+        _code(path, inputs, record),
         steps=[_in_words(entry, number) for number, entry in enumerate(entries, 1)],
         runner_code=_runner_code(path, entries),
         is_changed=is_changed,
@@ -104,19 +104,52 @@ def _runner_code(path: Path, entries: list[object]) -> str | None:
     return "\n".join(lines)
 
 
-def _code(path: Path, inputs: list[TensorInfo], sizes: dict[str, int]) -> str:
+def _code(path: Path, inputs: list[TensorInfo], record: Record | None) -> str:
     """Return Python that runs the file. Names are quoted, so that they cannot inject code."""
+    sizes = record.traced_sizes if record else {}
+    state = {pair.input: pair for pair in record.state} if record else {}
+    given = [info for info in inputs if info.name not in state]
     lines = [
         "import numpy as np",
         "import onnxruntime",
         "",
         f"session = onnxruntime.InferenceSession({str(path)!a})",
         "inputs = {",
-        *(f"    {info.name!a}: {_example(info, sizes)}," for info in inputs),
+        *(f"    {info.name!a}: {_example(info, sizes)}," for info in given),
         "}",
-        "outputs = session.run(None, inputs)",
+    ]
+    if not state:
+        return "\n".join([*lines, "outputs = session.run(None, inputs)"])
+    if any(pair.data for pair in state.values()):
+        lines[:0] = ["import base64", "import json", ""]
+        lines += [
+            "record = json.loads(session.get_modelmeta().custom_metadata_map['onnxport'])",
+            "start = {pair['input']: base64.b64decode(pair['data']) for pair in record['state']}",
+        ]
+    starts = (
+        (info.name, _initial(state[info.name], info, sizes))
+        for info in inputs
+        if info.name in state
+    )
+    lines += [
+        "state = {",
+        *(f"    {name!a}: {start}," for name, start in starts),
+        "}",
+        "names = [output.name for output in session.get_outputs()]",
+        "for _ in range(3):  # once for each chunk, with that chunk in `inputs`",
+        "    outputs = dict(zip(names, session.run(None, inputs | state)))",
+        *(f"    state[{name!a}] = outputs[{pair.output!a}]" for name, pair in state.items()),
     ]
     return "\n".join(lines)
+
+
+def _initial(pair: StateInfo, info: TensorInfo, sizes: dict[str, int]) -> str:
+    shape = tuple(sizes.get(dim, 1) if isinstance(dim, str) else dim for dim in pair.shape)
+    if not pair.data:
+        return f"np.zeros({shape}, {info.dtype!a})"
+    one = tuple(1 if isinstance(dim, str) else dim for dim in pair.shape)
+    values = f"np.frombuffer(start[{pair.input!a}], {info.dtype!a}).reshape({one})"
+    return values if one == shape else f"np.broadcast_to({values}, {shape}).copy()"
 
 
 def _example(info: TensorInfo, sizes: dict[str, int]) -> str:

@@ -18,7 +18,7 @@ from onnxport.comparing.measures import Pair
 from onnxport.errors import VerificationError, brief
 from onnxport.graph import interface
 from onnxport.probing.prober import Probe, Prober
-from onnxport.result import PathInfo, TensorInfo
+from onnxport.result import PathInfo, SequenceInfo, TensorInfo
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.size_analysis.stage import Coverage
 from onnxport.spec import Array
@@ -58,6 +58,7 @@ class FileCheck:
     """What was checked of the file without running it."""
     paths: Sequence[CheckedPath] = ()
     """How each path was checked, if the file was joined from several."""
+    sequences: Sequence[SequenceInfo] = ()
     verdicts: dict[Probe, Verdict] = field(default_factory=dict)
     undecided: list[Probe] = field(default_factory=list)
     """The few probes that say nothing about the file, because the model is too noisy on them."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from onnx import ModelProto
 
@@ -14,7 +14,7 @@ from onnxport.errors import listing
 from onnxport.graph import interface, store
 from onnxport.probing.baseline import Baseline
 from onnxport.probing.prober import Probe, Prober
-from onnxport.result import AxisInfo, ProbeInfo, Result, Verification
+from onnxport.result import AxisInfo, ProbeInfo, Result, StateInfo, Verification
 from onnxport.size_analysis.stage import Coverage
 from onnxport.spec import Measure
 from onnxport.verifying.check import FileCheck
@@ -60,6 +60,7 @@ def describe_file(
         ],
         outputs=interface.read(onnx_model.graph.output),
         axes=[_as_checked(axis, passed, coverage) for axis in prober.axis_infos()],
+        state=[StateInfo(**asdict(pair)) for pair in prober.model.state],
         opset=store.opset_of(onnx_model),
         nodes_after=len(store.nodes(onnx_model)),
         verification=_verification(check, baseline, prober.model.measure) if check else None,
@@ -122,4 +123,5 @@ def _verification(check: FileCheck, baseline: Baseline, measure: Measure | None)
         set_aside=sum(verdict.set_aside for verdict in verdicts.values()),
         caveats=context.caveats(),
         paths=[path.info for path in check.paths] if len(check.paths) > 1 else [],
+        sequences=list(check.sequences),
     )

@@ -180,11 +180,11 @@ def _filled(item: Any, tensors: Sequence[torch.Tensor]) -> Any:
     if isinstance(item, Slot):
         return tensors[item.index]
     if isinstance(item, Nest):
-        return _rebuilt(item.original, item.keys, [_filled(inner, tensors) for inner in item.items])
+        return rebuilt(item.original, item.keys, [_filled(inner, tensors) for inner in item.items])
     return item
 
 
-def _rebuilt(original: Any, keys: Sequence[Any], values: list[Any]) -> Any:
+def rebuilt(original: Any, keys: Sequence[Any], values: list[Any]) -> Any:
     """Return a container like `original` with other values.
 
     An object is copied, so that its `__init__` runs only once.
@@ -201,10 +201,10 @@ def _rebuilt(original: Any, keys: Sequence[Any], values: list[Any]) -> Any:
         return _rebuilt_mapping(original, pairs)
     if isinstance(original, Mapping):
         return dict(pairs)
-    rebuilt = copy.copy(original)
+    copied = copy.copy(original)
     for key, value in pairs:
-        object.__setattr__(rebuilt, key, value)  # which a frozen dataclass allows too
-    return rebuilt
+        object.__setattr__(copied, key, value)  # which a frozen dataclass allows too
+    return copied
 
 
 def _rebuilt_mapping(original: MutableMapping[Any, Any], pairs: Items) -> Any:

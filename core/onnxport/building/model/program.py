@@ -15,7 +15,8 @@ from onnxport._support.arrays import BFLOAT16, as_real
 from onnxport.building.model.argument_snapshot import ArgumentSnapshot
 from onnxport.building.model.arguments import Arguments
 from onnxport.building.model.device import redirected_to
-from onnxport.building.model.outputs import Keys, Leaf, flatten, keys_of, tensors_among
+from onnxport.building.model.outputs import Keys, Leaf, Step, flatten, keys_of, tensors_among
+from onnxport.building.model.state import State
 from onnxport.spec import Array, Feed, Input
 
 
@@ -31,6 +32,8 @@ class Signature:
     """The name of each output that is kept, by its position among the tensors returned."""
     output_keys: Sequence[Keys] = ()
     """Where each of those tensors, kept or not, is in what the example returns."""
+    state: State | None = None
+    """It takes the last inputs, and gives the last outputs."""
 
 
 class OutputsChanged(Exception):
@@ -81,6 +84,13 @@ class Program(nn.Module):
 
     def leaves(self, *tensors: torch.Tensor) -> list[Leaf]:
         """Call the model and return all its results, flattened, whether they are tensors or not."""
+        if (state := self.signature.state) is None:
+            return self._returned(tensors)
+        with state.bound(tensors) as next_state:
+            leaves = self._returned(tensors[: len(self.signature.is_complex)])
+            return leaves + state_leaves(next_state())
+
+    def _returned(self, tensors: Sequence[torch.Tensor]) -> list[Leaf]:
         values = []
         for index, tensor in enumerate(tensors):
             value = torch.view_as_complex(tensor) if self.signature.is_complex[index] else tensor
@@ -126,6 +136,10 @@ class Program(nn.Module):
         with torch.no_grad():
             tensors = (to_tensor(array).to(device) for array in feed)
             return [to_array(tensor) for tensor in self(*tensors)]
+
+
+def state_leaves(values: Sequence[Any]) -> list[Leaf]:
+    return [Leaf(value, (Step(None, f"<state {n}>", n),)) for n, value in enumerate(values)]
 
 
 def _from_bytes(images: torch.Tensor, spec: Input) -> torch.Tensor:

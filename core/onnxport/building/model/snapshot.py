@@ -32,11 +32,12 @@ import torch
 from torch import nn
 
 from onnxport._torch.dispatch import address
+from onnxport.building.model import places
 from onnxport.building.model.arguments import attributes_of
 from onnxport.building.model.containers import contents_of, is_unchanged, put_back
+from onnxport.building.model.places import ABSENT, Place, set_variable, value_of
 from onnxport.building.model.source_files import is_own_code, is_user_code
 
-_ABSENT = object()
 _DEPTH = 8
 """How many containers, objects and functions deep a model's state is looked for."""
 _MOST_COPIED = 2**20
@@ -76,6 +77,7 @@ class Snapshot:
         """Each tensor with its `.data`, which `.to()` and `.double()` replace."""
         self._values: list[tuple[str, Any, Any]] = []
         """Each buffer's `.data` and each array, with a copy of the values."""
+        self._objects: list[tuple[str, Any]] = []
         self._generators: list[tuple[Any, Any]] = []
         self.iterators: list[Write] = []
         """Those that the model holds. Nothing shows that one has moved on, or can put it back."""
@@ -110,17 +112,32 @@ class Snapshot:
                 found.append(Write(name, container))
                 continue
             for key in {**contents, **container}:
-                if not is_alike(value := container.get(key, _ABSENT), contents.get(key, _ABSENT)):
+                if not is_alike(value := container.get(key, ABSENT), contents.get(key, ABSENT)):
                     rebind = partial(operator.setitem, container, key)
                     found.append(Write(_joined(name, key), value, rebind))
         for name, owner, attribute, saved in self._variables:
-            if not is_alike(value := _variable(owner, attribute), saved):
+            if not is_alike(value := value_of(owner, attribute), saved):
                 found.append(Write(name, value, partial(setattr, owner, attribute)))
         found += [
             Write(n, data) for n, data, saved in self._values if n and not _equal(data, saved)
         ]
         replaced = [(n, t, data) for n, t, data in self._data if address(t) != address(data)]
         return found + [Write(n, t) for n, t, data in replaced if not is_alike(t.data, data)]
+
+    def places(self, name: str) -> list[Place]:
+        """Return each place that a write of this name may be to. The items of a list share one."""
+        found, inside = list[Place](), set[int]()
+        for prefix, owner in self._objects:
+            own = vars(owner)
+            inside |= {id(own), id(own.get("_buffers")), id(own.get("_parameters"))}
+            if (key := _key_in(name, prefix)) and "." not in key:
+                found.append(places.attribute(owner, key))
+        for prefix, container, _ in self._containers:
+            is_own_dict = isinstance(container, dict) and id(container) not in inside
+            if is_own_dict and (key := _key_in(name, prefix)):
+                found.append(places.entry(container, key))
+        variables = (variable for variable in self._variables if variable[0] == name)
+        return found + [places.variable(owner, key) for _, owner, key, _ in variables]
 
     def random_state(self) -> bytes:
         """Return a value that changes when one of the model's own generators is used."""
@@ -130,8 +147,7 @@ class Snapshot:
         for _, container, contents in self._containers:
             put_back(container, contents)
         for _, owner, attribute, saved in self._variables:
-            if _variable(owner, attribute) is not saved:
-                delattr(owner, attribute) if saved is _ABSENT else setattr(owner, attribute, saved)
+            set_variable(owner, attribute, saved)
         for _, tensor, data in self._data:
             tensor.data = data
         for _, data, values in self._values:
@@ -187,6 +203,7 @@ class Snapshot:
 
     def _remember_object(self, name: str, value: Any, depth: int) -> None:
         own = getattr(value, "__dict__", {})
+        self._objects += [(name, value)] if hasattr(value, "__dict__") else []
         self._remember(name, own, depth)
         self._remember(name, type(value), _DEPTH)
         for slot, _ in attributes_of(value):
@@ -226,7 +243,7 @@ class Snapshot:
                     self._remember_variable(f"{name}.{attribute}", module, attribute, depth)
 
     def _remember_variable(self, name: str, owner: Any, attribute: str, depth: int) -> None:
-        value = _variable(owner, attribute)
+        value = value_of(owner, attribute)
         self._variables.append((name, owner, attribute, value))
         self._remember(name, value, depth)
 
@@ -246,16 +263,15 @@ class _Namespace:
     pass
 
 
-def _variable(owner: Any, attribute: str) -> Any:
-    try:
-        return vars(owner)[attribute] if isinstance(owner, type) else getattr(owner, attribute)
-    except (AttributeError, KeyError, ValueError):  # The last is that of an empty cell.
-        return _ABSENT
-
-
 def _joined(name: str, key: Any) -> str:
     is_named = type(key) is str and key not in ("_buffers", "_parameters")
     return ".".join(filter(None, [name, key])) if is_named else name
+
+
+def _key_in(name: str, prefix: str) -> str:
+    """Return what follows the prefix in a name, or "" if it has another."""
+    start = f"{prefix}." if prefix else ""
+    return name.removeprefix(start) if name.startswith(start) else ""
 
 
 def _file_of(value: type | ModuleType) -> str:

@@ -29,10 +29,17 @@ _MOST_TENSORS_DRAWN = 2000
 _MIN_REPEATS, _MAX_REPEATS = 4, 256
 
 
-def require_repeatable(prober: Prober, comparison: Comparison, first: Probe, second: Probe) -> None:
+def require_repeatable(
+    prober: Prober,
+    comparison: Comparison,
+    first: Probe,
+    second: Probe,
+    find_state: Callable[[], object],
+) -> None:
     """Refuse a model that gives a probe another answer when it is called again.
 
-    If it draws random numbers, it is also run with each draw at its lowest and at its highest.
+    If it draws random numbers, it is also run with each draw at its lowest and at its highest. If
+    not, `find_state` may raise an error that tells better which of its writes are read.
     """
     model = prober.model
     draws = _Draws(module_names(model.program.model))
@@ -78,6 +85,7 @@ def require_repeatable(prober: Prober, comparison: Comparison, first: Probe, sec
             "training=self.training), or pass the noise in as an input.",
         )
     if not is_repeatable:
+        find_state()
         raise state_error(changed)
 
 

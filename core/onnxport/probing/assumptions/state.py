@@ -1,4 +1,4 @@
-"""Refuses a model whose answer depends on an earlier call, since a file has no memory.
+"""Finds the places through which a model's answer depends on an earlier call, for lifting.
 
 What a call writes is state if a later call reads it on the way to an output. So the model is called
 twice, and in the second call the writes are followed like values of the input. That is for writes
@@ -9,7 +9,7 @@ is a cache or a switch, and harmless if the second call gives what a fresh model
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -42,7 +42,9 @@ _FIX = "A file has no memory. Take the state as an input and return it as an out
 
 
 class KeepsState(VerificationError):
-    """No file can compute what this model does, however it is exported."""
+    """No exporter could compute what this model does, unless its `places` are lifted."""
+
+    places: Sequence[str] = ()
 
 
 class StateCheck:
@@ -73,7 +75,8 @@ class StateCheck:
 
         second = second_call({})
         if not self._is_as_fresh(second):
-            raise state_error(sorted(recording.writes))
+            read = [e.location.module for e in mattering_numbers(second) if e.call == STATE]
+            raise state_error(read or sorted(recording.writes))
         kept = {(STATE, name) for name in names}
 
         def is_suspect(escape: Escape) -> bool:
@@ -205,12 +208,16 @@ def _with_numbers_followed(value: Any, follow: Callable[[Any], Any], depth: int 
     return value
 
 
-def state_error(names: Collection[str], read: Escape | None = None) -> KeepsState:
+def state_error(names: Collection[str], read: Escape | None = None, why: str = "") -> KeepsState:
     lines = [
         "The model keeps state between calls: its outputs depend on earlier calls."
         + (f" A call changes: {listing(dict.fromkeys(names))}." if names else "")
     ]
-    return KeepsState("\n".join([*lines, *([described(read)] if read else [])]), _FIX)
+    lines += [described(read)] if read else []
+    lines += [f"That cannot become inputs and outputs: {why}."] if why else []
+    error = KeepsState("\n".join(lines), _FIX)
+    error.places = () if why else list(dict.fromkeys(names))
+    return error
 
 
 def require_no_size_kept(prober: Prober, comparison: Comparison, kept: Collection[str]) -> None:
@@ -220,7 +227,10 @@ def require_no_size_kept(prober: Prober, comparison: Comparison, kept: Collectio
     """
     model = prober.model
     is_same = cache(partial(_is_same_after_the_example, prober, comparison))
+    held = state.held_axes if (state := model.program.signature.state) else {}
     for name, size in model.sizes.items() if kept else ():
+        if name in held:
+            continue
         along = {
             probe.sizes[name]: probe
             for probe in prober.usual

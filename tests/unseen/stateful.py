@@ -1,0 +1,287 @@
+"""Models that keep state between calls. `trials` yields the inputs of consecutive calls."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import nn, randn
+from torch.nn import functional
+
+from onnxport import Axis, Input
+
+BATCH = Axis("batch", 2)
+
+
+class Stateful(nn.Module):
+    inputs = Input([1, 8])
+    has_branches = False
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(8, 8)
+
+    def trials():
+        return (randn(1, 8) for _ in range(40))
+
+
+class CausalConvolution(Stateful):
+    inputs = Input([1, 4, Axis("frames", 10, max=100)])
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.gru = nn.Conv1d(4, 8, 3), nn.GRU(8, 8, batch_first=True)
+        self.hidden = torch.zeros(1, 1, 8)
+        self.register_buffer("context", torch.zeros(1, 4, 2))
+
+    def forward(self, x):
+        x = torch.cat([self.context, x], 2)
+        self.context = x[..., -2:]
+        y, self.hidden = self.gru(self.conv(x).transpose(1, 2), self.hidden)
+        return y
+
+    def trials():
+        return (randn(1, 4, frames) for frames in (10, 1, 37, 100, 2))
+
+
+class LstmFromNone(Stateful):
+    inputs, memory = Input([BATCH, Axis("time", 5), 8]), None
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(8, 6, 2, batch_first=True)
+
+    def forward(self, x):
+        y, self.memory = self.lstm(x, self.memory)
+        self.last_output = y
+        return y
+
+    def trials():
+        return (randn(7, time, 8) for time in (3, 1, 40, 2))
+
+
+class GrowingCache(Stateful):
+    inputs = Input([BATCH, Axis("tokens", 3), 8])
+
+    def __init__(self):
+        super().__init__()
+        self.cache = {}
+
+    def forward(self, x):
+        for layer in range(2):
+            keys, values = self.net(x), x
+            if layer in self.cache:
+                pairs = zip(self.cache[layer], (keys, values), strict=True)
+                keys, values = (torch.cat(pair, 1) for pair in pairs)
+            self.cache[layer] = keys, values
+            x = (x @ keys.transpose(1, 2)).softmax(-1) @ values
+        return x
+
+    def trials():
+        return (randn(3, tokens, 8) for tokens in (9, 1, 1, 1, 30, 1))
+
+
+class SmoothsFromTheFirstFrame(Stateful):
+    inputs, average, has_branches = Input([BATCH, 8]), None, True
+
+    def forward(self, x):
+        y = self.net(x)
+        self.average = y if self.average is None else 0.9 * self.average + 0.1 * y
+        return self.average
+
+    def trials():
+        return (randn(5, 8) for _ in range(9))
+
+
+class DelayLine(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.newer, self.older = torch.ones(1, 8), randn(1, 8)
+
+    def forward(self, x):
+        y, self.older, self.newer = self.older + x, self.newer, self.net(x)
+        return y
+
+
+class RingBuffer(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ring", torch.zeros(5, 8))
+        self.position = 0
+
+    def forward(self, x):
+        self.ring[self.position] = self.net(x)[0]
+        self.position = (self.position + 1) % 5
+        return self.ring.mean(0, keepdim=True)
+
+
+class CountsPositions(Stateful):
+    inputs, offset = Input([1, Axis("time", 4), 8]), 0
+
+    def forward(self, x):
+        positions = torch.arange(x.shape[1]) + self.offset
+        self.offset += x.shape[1]
+        return self.net(x) + torch.sin(positions / 50)[:, None]
+
+    def trials():
+        return (randn(1, time, 8) for time in (4, 1, 900, 3, 20000, 2))
+
+
+class KeepsTime(Stateful):
+    seconds = 86400.0
+
+    def forward(self, x):
+        self.seconds += 0.001
+        return self.net(x) * (self.seconds - 86400)
+
+
+class LastFrames(Stateful):
+    has_branches = True
+
+    def __init__(self):
+        super().__init__()
+        self.frames = deque(maxlen=3)
+
+    def forward(self, x):
+        self.frames.append(self.net(x))
+        return torch.stack(list(self.frames)).mean(0)
+
+
+@dataclass
+class Track:
+    feature: torch.Tensor
+    age: int = 0
+
+
+class LosesItsTrack(Stateful):
+    """No noise is loud enough to make it drop its track."""
+
+    track, has_branches = None, True
+
+    def forward(self, x):
+        feature = self.net(x)
+        if self.track is None:
+            self.track = Track(feature)
+        self.track.age += 1
+        y = (feature - self.track.feature) / self.track.age
+        if x.max() > 1e4:
+            self.track = None
+        return y
+
+    def trials():
+        return (randn(1, 8).abs() * gain for gain in (1, 1, 1, 1e6, 1, 1, 1))
+
+
+class RemembersWhenSure(Stateful):
+    """No noise is loud enough to give it a template."""
+
+    template, has_branches = None, True
+
+    def forward(self, x):
+        y = self.net(x) if self.template is None else self.net(x) + self.template
+        if x.max() > 1e4:
+            self.template = x.tanh()
+        return y
+
+    def trials():
+        return (randn(1, 8).abs() * gain for gain in (1, 1, 1e6, 1, 1))
+
+
+class KeepsItsDetections(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.found = torch.zeros(0)
+
+    def forward(self, x):
+        y = self.net(x) + self.found.sum()
+        self.found = x[x > 0.5]
+        return y
+
+
+class StartsOverAtAnotherBatch(Stateful):
+    inputs = Input([BATCH, 8])
+    batch = None
+
+    def forward(self, x):
+        if self.batch != x.shape[0]:
+            self.batch, self.hidden = x.shape[0], x.new_zeros(x.shape[0], 8)
+        self.hidden = (self.net(self.hidden) + x).tanh()
+        return self.hidden
+
+    def trials():
+        return (randn(5, 8) for _ in range(5))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.is_ready = nn.Conv1d(2, 2, 3), False
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.tail, self.is_ready = x.new_zeros(len(x), 2, 2), True
+        x = torch.cat([self.tail, x], 2)
+        self.tail = x[..., -2:]
+        return self.conv(x).relu()
+
+
+class Blocks(nn.Sequential):
+    inputs, has_branches = Input([BATCH, 2, Axis("time", 6)]), False
+
+    def __init__(self):
+        super().__init__(Block(), Block())
+
+    def trials():
+        return (randn(1, 2, time) for time in (1, 6, 1, 50))
+
+
+class NormalizesAsItGoes(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("running_mean", torch.zeros(8))
+        self.register_buffer("running_var", torch.ones(8))
+
+    def forward(self, x):
+        self.running_mean.lerp_(x[0], 0.1)
+        self.running_var.mul_(0.9).add_(0.1 * (x[0] - self.running_mean) ** 2)
+        return self.net((x - self.running_mean) / self.running_var.sqrt())
+
+
+class OverlapsAndAdds(Stateful):
+    inputs = Input([Axis("samples", 16, min=4)])
+
+    def __init__(self):
+        super().__init__()
+        self.previous = torch.zeros(3)
+
+    def forward(self, x):
+        y = x + functional.pad(self.previous[-3:], (0, x.shape[0] - 3))
+        self.previous = x.tanh()
+        return y
+
+    def trials():
+        return (randn(samples) for samples in (16, 4, 90, 5))
+
+
+class FillsAStaticCache(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(48, 8))
+        self.length = 0
+
+    def forward(self, x):
+        self.keys[self.length] = self.net(x)[0]
+        self.length += 1
+        keys = self.keys[: self.length]
+        return (x @ keys.T).softmax(-1) @ keys
+
+
+class KeepsEveryFrame(Stateful):
+    refusal = r"history(?s:.*)list that grows"
+
+    def __init__(self):
+        super().__init__()
+        self.history = []
+
+    def forward(self, x):
+        self.history.append(x)
+        return torch.cat(self.history).mean(0)
