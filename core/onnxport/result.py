@@ -79,9 +79,10 @@ class StateInfo:
     input: str
     output: str
     shape: list[int | str]
-    """Of the first call's array. A name stands for the size of that axis in the other inputs."""
+    """Of the first call's array. A name counts as 1: from the second call on, that axis has the
+    size of the other inputs' axis of this name, which must then stay the same."""
     data: str = ""
-    """Its little-endian bytes in base64, with 1 for each named axis. Empty for zeros."""
+    """Its little-endian bytes in base64. Empty for zeros."""
 
 
 @dataclass(frozen=True)

@@ -31,15 +31,10 @@ class Predictor:
         """Return an object that hands the file's state from call to call. Each has its own."""
         return Stream(self._steps, self._whole)
 
-    def initial_state(self, **sizes: int) -> dict[str, Array]:
-        """The state of the first call, by input name. A size such as `batch` is 1 unless given."""
-        pairs = self._whole.state
-        axes = {dim for tensor in self._network.inputs for dim in tensor.shape}
-        for name, size in sizes.items():
-            if name not in axes or not self._whole.range_of(name).allows(size):
-                raise BadFile(f"The model takes no {name}={size}.")
-        arrays = Carrier(self._whole).initial(sizes)
-        return {pair.input: array for pair, array in zip(pairs, arrays, strict=True)}
+    def initial_state(self) -> dict[str, Array]:
+        """The state of the first call, by input name. It serves for any batch size."""
+        names = (pair.input for pair in self._whole.state)
+        return dict(zip(names, Carrier(self._whole).initial(), strict=True))
 
     @property
     def _pipeline(self) -> Pipeline:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,18 +21,17 @@ class StatePair:
     input: str
     output: str
     shape: list[int | str]
-    """Of the first call's array. A name stands for the size of that axis in the other inputs."""
+    """Of the first call's array. A name counts as 1: from the second call on, that axis has the
+    size of the other inputs' axis of this name, which must then stay the same."""
     data: str = ""
-    """Its little-endian bytes in base64, with 1 for each named axis. Empty for zeros."""
+    """Its little-endian bytes in base64. Empty for zeros."""
 
-    def initial(self, dtype: str, sizes: Mapping[str, int]) -> Array:
-        shape = [sizes.get(dim, 1) if isinstance(dim, str) else dim for dim in self.shape]
-        require_room(shape)
+    def initial(self, dtype: str) -> Array:
+        require_room(shape := [1 if isinstance(dim, str) else dim for dim in self.shape])
         if not self.data:
             return np.zeros(shape, dtype)
         values = np.frombuffer(base64.b64decode(self.data), np.dtype(dtype).newbyteorder("<"))
-        one = values.reshape([1 if isinstance(dim, str) else dim for dim in self.shape])
-        return np.broadcast_to(one, shape).astype(dtype, order="C")
+        return values.reshape(shape).astype(dtype)
 
 
 def encoded(values: Array) -> str:
@@ -71,10 +70,10 @@ class Carrier:
         self.state: Sequence[Array] | None = None
         self._sizes: dict[str, int] = {}
 
-    def initial(self, sizes: Mapping[str, int]) -> list[Array]:
+    def initial(self) -> list[Array]:
         dtypes = (self._whole.inputs[index].dtype for index, _ in self._links)
         pairs = zip(self._whole.state, dtypes, strict=True)
-        return [pair.initial(dtype, sizes) for pair, dtype in pairs]
+        return [pair.initial(dtype) for pair, dtype in pairs]
 
     def _infer(self, feed: Sequence[Array]) -> list[Array]:
         sizes = {name: feed[number].shape[position] for name, number, position in self._held}
@@ -84,7 +83,7 @@ class Carrier:
                 f"The stream began with {name}={self._sizes[name]}, and cannot go on with "
                 f"{sizes[name]}. Call reset() first."
             )
-        state = self.initial(sizes) if self.state is None else self.state
+        state = self.initial() if self.state is None else self.state
         arrays = dict(zip(self._given, feed, strict=True))
         arrays.update(zip((index for index, _ in self._links), state, strict=True))
         outputs = self._whole.infer([arrays[index] for index in range(len(arrays))])
@@ -102,5 +101,5 @@ def on_first_calls(whole: Network) -> Network:
 def read_pairs(entries: Any, network: Network) -> list[StatePair]:
     """Read the `state` of a record, which anyone can edit. Raises `ValueError` and its like."""
     pairs = [StatePair(e["input"], e["output"], list(e["shape"]), e["data"]) for e in entries]
-    Carrier(replace(network, state=pairs)).initial({})
+    Carrier(replace(network, state=pairs)).initial()
     return pairs

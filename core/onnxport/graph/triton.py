@@ -86,10 +86,11 @@ def _with_inferred_sizes(info: TensorInfo, inferred: Sequence[object]) -> Tensor
 
 def batch_axis(result: Result) -> AxisInfo | None:
     """Return the axis that Triton may batch along: all tensors start with it, and any size fits."""
-    shapes = [info.shape for info in (*result.inputs, *result.outputs)]
-    # Triton joins the states of several streams, so each must have fixed further axes.
-    state = [i.shape[1:] for i in result.inputs if any(i.name == p.input for p in result.state)]
-    if not all(dims and all(isinstance(dim, int) for dim in dims) for dims in state):
+    starts = {pair.input: pair.shape for pair in result.state}
+    shapes = [starts.get(info.name, info.shape) for info in (*result.inputs, *result.outputs)]
+    # Triton joins the states of several streams, so those must have fixed further axes.
+    further = [info.shape[1:] for info in result.inputs if info.name in starts]
+    if not all(dims and all(isinstance(dim, int) for dim in dims) for dims in further):
         return None
     for axis in result.axes:
         leads = all(shape[:1] == [axis.name] and axis.name not in shape[1:] for shape in shapes)

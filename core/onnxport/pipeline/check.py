@@ -198,7 +198,7 @@ class Checker:
 
     def _check_sequences(self, outcome: CheckResult) -> CheckResult:
         model, check = self.prober.model, outcome.check
-        if not (check and model.state):
+        if not (check and model.stateful):
             return outcome
         context.progress("Verifying sequences of calls")
         try:

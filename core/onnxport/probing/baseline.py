@@ -128,18 +128,18 @@ def _example_for_export(prober: Prober) -> Feed:
 
 
 def _input_infos(model: PreparedModel, feed: Feed) -> tuple[TensorInfo, ...]:
-    plan, state = model.plan, {pair.input for pair in model.state}
-    return tuple(
-        TensorInfo(
-            name,
-            as_real(array).dtype.name,
-            [*shape, 2] if array.dtype.kind == "c" else shape,
-            (0, 1) if spec.padding_mask else None if name in state else spec.range,
-        )
-        for name, spec, shape, array in zip(
-            plan.names, plan.specs, plan.declared_shapes(), feed, strict=True
-        )
-    )
+    plan, starts, infos = model.plan, {pair.input: pair.shape for pair in model.state}, []
+    for name, spec, shape, array in zip(
+        plan.names, plan.specs, plan.declared_shapes(), feed, strict=True
+    ):
+        values = (0, 1) if spec.padding_mask else spec.range
+        if name in starts:
+            # Where the state follows the batch it starts at 1, so that axis is not the batch's.
+            shape = [f"state_{d}" if isinstance(d, str) and d in starts[name] else d for d in shape]
+            values = None
+        shape = [*shape, 2] if array.dtype.kind == "c" else shape
+        infos.append(TensorInfo(name, as_real(array).dtype.name, shape, values))
+    return tuple(infos)
 
 
 def output_infos(

@@ -51,7 +51,9 @@ def add_first_probes(prober: Prober) -> tuple[Probe, Probe]:
 
 def unused_inputs(prober: Prober, first: Probe) -> list[str]:
     """Return the inputs whose change has no effect. A change that has one stays as a probe."""
-    names = prober.model.plan.names if len(first.feed) > 1 else ()
+    # The state is known to be read, though perhaps only on a later call or on some paths.
+    count = len(first.feed) - len(prober.model.state)
+    names = prober.model.plan.names[:count] if count > 1 else ()
     # A cache makes dozens of inputs, so they share their draws.
     other = cache(lambda _: prober.draw(prober.base))
     # With a sampler no such probe would stay, so a run for each input would only show its effect.
@@ -143,7 +145,8 @@ def output_scales(prober: Prober, recording: Recording | None = None) -> list[Sc
         )
         error.sought = frozenset(recording.compared_floats) if recording else frozenset()
         raise error
-    if constant := [name for name, scale in zip(names, scales, strict=True) if scale.constant]:
+    own = names[: len(names) - len(model.state)]
+    if constant := [name for name, scale in zip(own, scales, strict=False) if scale.constant]:
         context.notice(f"The output {listing(constant)} was the same on every probe.")
     return scales
 

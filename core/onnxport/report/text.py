@@ -71,7 +71,9 @@ def state_rows(state: list[StateInfo]) -> list[tuple[str, str]]:
         return []
     pairs = listing((f"{pair.output} as {pair.input}" for pair in state), limit=4)
     start = "the record's values" if any(pair.data for pair in state) else "zeros"
-    return [("state", one_line(f"feed {pairs} on the next call; start with {start}"))]
+    held = dict.fromkeys(dim for pair in state for dim in pair.shape if isinstance(dim, str))
+    same = f", and keep the size of {listing(held)}" if held else ""
+    return [("state", one_line(f"start with {start}; then feed {pairs}{same}"))]
 
 
 def _file_rows(result: Result) -> list[tuple[str, str]]:

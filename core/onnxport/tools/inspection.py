@@ -127,7 +127,7 @@ def _code(path: Path, inputs: list[TensorInfo], record: Record | None) -> str:
             "start = {pair['input']: base64.b64decode(pair['data']) for pair in record['state']}",
         ]
     starts = (
-        (info.name, _initial(state[info.name], info, sizes))
+        (info.name, _initial(state[info.name], info))
         for info in inputs
         if info.name in state
     )
@@ -143,13 +143,11 @@ def _code(path: Path, inputs: list[TensorInfo], record: Record | None) -> str:
     return "\n".join(lines)
 
 
-def _initial(pair: StateInfo, info: TensorInfo, sizes: dict[str, int]) -> str:
-    shape = tuple(sizes.get(dim, 1) if isinstance(dim, str) else dim for dim in pair.shape)
+def _initial(pair: StateInfo, info: TensorInfo) -> str:
+    shape = tuple(1 if isinstance(dim, str) else dim for dim in pair.shape)
     if not pair.data:
         return f"np.zeros({shape}, {info.dtype!a})"
-    one = tuple(1 if isinstance(dim, str) else dim for dim in pair.shape)
-    values = f"np.frombuffer(start[{pair.input!a}], {info.dtype!a}).reshape({one})"
-    return values if one == shape else f"np.broadcast_to({values}, {shape}).copy()"
+    return f"np.frombuffer(start[{pair.input!a}], {info.dtype!a}).reshape({shape})"
 
 
 def _example(info: TensorInfo, sizes: dict[str, int]) -> str:

@@ -37,10 +37,13 @@ class Location:
 
     @property
     def short(self) -> str:
-        return f"{Path(self.file).name}:{self.line}"
+        # Lifted state is read before any line of the model runs.
+        return f"{Path(self.file).name}:{self.line}" if self.line else "state"
 
     def is_named_by(self, text: str) -> bool:
         """Return whether FILE:LINE means this place. FILE may be any tail of the path."""
+        if not self.line:
+            return text == self.short
         file, _, line = text.rpartition(":")
         tail = Path(file).parts
         own = Path(self.file)

@@ -69,7 +69,7 @@ class State:
     """The name of each place, and its position among the places of that name."""
     places: Sequence[Place]
     forms: Sequence[Form]
-    slot_count: int
+    slots: Sequence[StateSlot]
     held_axes: dict[str, tuple[int, int]]
     """The axes that keep their size from call to call, each with an input and a position there."""
     strays: list[Stray] = field(default_factory=list)
@@ -77,7 +77,7 @@ class State:
     @property
     def count(self) -> int:
         """The number of its inputs, which is also that of its outputs."""
-        return self.slot_count + (len(self.forms) > 1)
+        return len(self.slots) + (len(self.forms) > 1)
 
     def within(self, snapshot: Snapshot) -> State:
         """Return the same state in a copy of the model."""
@@ -86,11 +86,20 @@ class State:
     @contextmanager
     def bound(self, tensors: Sequence[Tensor]) -> Iterator[Callable[[], list[Tensor]]]:
         """Fill the places from the file's inputs. Yield a function that reads the next state."""
-        given = tensors[len(tensors) - self.count :]
+        given = list(tensors[len(tensors) - self.count :])
+        for slot in self.slots:
+            if not self.held_axes.keys().isdisjoint(slot.shape):
+                # The first call's state has 1 there, so that it serves for any batch.
+                sizes = (self._size(d, tensors) if d in self.held_axes else -1 for d in slot.shape)
+                given[slot.index] = given[slot.index].expand(*sizes)
         with ExitStack() as undo:
             for place, template in zip(self.places, self._form_of(given), strict=True):
                 undo.callback(place.fill(self._filled(template, given, tensors)))
             yield lambda: self._read(given, tensors)
+
+    def _size(self, axis: Any, tensors: Sequence[Tensor]) -> int:
+        index, position = self.held_axes[axis]
+        return tensors[index].shape[position]
 
     def _form_of(self, given: Sequence[Tensor]) -> Form:
         for phase, form in enumerate(self.forms[:-1]):
@@ -105,8 +114,7 @@ class State:
                 return tensor.item()
             return (tensor if template.shape else tensor.reshape(())).clone()
         if isinstance(template, SizeOf):
-            index, position = self.held_axes[template.axis]
-            return tensors[index].shape[position]
+            return self._size(template.axis, tensors)
         if isinstance(template, Nest):
             items = [self._filled(item, given, tensors) for item in template.items]
             return rebuilt(template.original, template.keys, items)
@@ -119,7 +127,7 @@ class State:
             found: dict[int, Any] = {}
             if all(_fits(*pair, sizes, found) for pair in zip(form, values, strict=True)):
                 # What this form has no slot for passes through.
-                new = [_like(found.get(i, given[i]), given[i]) for i in range(self.slot_count)]
+                new = [_like(found.get(i, given[i]), given[i]) for i in range(len(self.slots))]
                 return [*new, torch.full_like(given[-1], phase)] if len(self.forms) > 1 else new
         if not (tracer.current().sizes_are_tensors or torch.compiler.is_compiling()):
             self.strays.append(Stray(list(map(nested, values)), sizes))

@@ -43,6 +43,8 @@ def lift(
     model.snapshot.restore()
     outer = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
     places = {(name, n): p for name in outer for n, p in enumerate(model.snapshot.places(name))}
+    if not places:
+        raise CannotLift("no attribute holds it. Keep it in a tensor that is an attribute")
     first_call = Recorder(model, opset).as_run(Call(model.example_inputs()))
     watcher = Watcher(model, [(name, p) for (name, _), p in places.items()], first_call.cost)
     watcher.watch(samples)
@@ -52,12 +54,11 @@ def lift(
     labels = [_label(key, used) for key in places]
     held = [model.plan.axes[name] for name in watcher.held_axes]
     forms = Forms(labels, watcher.fresh, sightings, held, model.plan.axes)
-    if not forms.inputs and len(forms.all) == 1:
-        raise CannotLift("no attribute holds it. Keep it in a tensor that is an attribute")
 
     def lifted(chosen: Sequence[Form], is_emptied: bool) -> PreparedModel:
         where = _places_of(model.plan, watcher.held_axes)
-        state = State(list(places), list(places.values()), chosen, len(forms.inputs), where)
+        slots = [each.slot for each in forms.inputs]
+        state = State(list(places), list(places.values()), chosen, slots, where)
         return replace(_with_state(model, state, forms, is_emptied), sequences=watcher.sequences)
 
     exact = lifted(forms.all, is_emptied=False)
@@ -93,7 +94,11 @@ def with_state(samples: Sequence[Sample], model: PreparedModel, store: ArrayStor
         except Exception:  # It has another batch size, or the model's cache is full.
             carrier.reset()
             state = None
-        feed = (*given, *(state or carrier.initial(sample.sizes)))
+        start = [
+            np.broadcast_to(array, [sample.sizes.get(dim, dim) for dim in pair.shape]).copy()  # type: ignore[arg-type]
+            for pair, array in zip(model.state, carrier.initial(), strict=True)
+        ]
+        feed = (*given, *(state or start))
         pairs = (zip(s, array.shape, strict=True) for s, array in zip(shapes, feed, strict=True))
         sizes = {dim: size for pair in pairs for dim, size in pair if isinstance(dim, str)}
         batch_axes = [*sample.batch_axes, *axes[len(given) :]]

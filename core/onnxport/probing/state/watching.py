@@ -203,8 +203,8 @@ class Watcher:
                     follows[path, position] = follows.get((path, position), True) and is_same
         if not (others and any(follows.values())):
             return False
-        is_batch = name.startswith(BATCH) or name in model.plan.other_batches
-        return is_batch or not self._takes([model.sizes, model.sizes | {name: max(others)}])
+        changing = [model.sizes, model.sizes | {name: max(others)}]
+        return name.startswith(BATCH) or not self._takes(changing)
 
 
 def _seen(name: str, keeps_value: bool, path: object, leaf: Any) -> Any:
