@@ -122,7 +122,8 @@ class Steering(TorchFunctionMode):
         """Return the result and the flat arguments. A symbolic number goes as a tensor."""
         leaves = leaves_of((args, kwargs))
         if any(map(self.numbers.holds, leaves)):
-            tensor_args, tensor_kwargs = self.numbers.as_operand((args, kwargs))
+            dtype = torch.float64 if kwargs.get("dtype") is torch.float64 else torch.float32
+            tensor_args, tensor_kwargs = self.numbers.as_operand((args, kwargs), dtype)
             try:
                 return func(*tensor_args, **tensor_kwargs), leaves_of((tensor_args, tensor_kwargs))
             except TypeError:

@@ -58,12 +58,12 @@ class SymbolicNumbers(Follower):
     def holds(self, value: Any) -> bool:
         return isinstance(value, Followed) and value.follower is self
 
-    def as_operand(self, value: Any) -> Any:
+    def as_operand(self, value: Any, dtype: torch.dtype = torch.float32) -> Any:
         """Return arguments for a torch function, which a mere number must not make float64."""
         if not self.holds(value):
-            return map_items(self.as_operand, value)
+            return map_items(partial(self.as_operand, dtype=dtype), value)
         tensor = value.trail.tensor
-        return tensor.to(torch.float32) if tensor.is_floating_point() else tensor
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     def apply(self, function: Function, operands: Sequence[Any]) -> Any:
         is_size = all(n.trail.is_size for n in followed_in(operands) if self.holds(n))
