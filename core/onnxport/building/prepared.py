@@ -16,6 +16,7 @@ from torch import nn
 from onnxport._runner import network, vocabulary
 from onnxport._runner import state as carrying
 from onnxport._support import context
+from onnxport._torch.unscripting import running_scripts
 from onnxport.building.batch_axis import with_batches_recognized
 from onnxport.building.inputs import pixels
 from onnxport.building.inputs.describe import plans_for
@@ -122,7 +123,8 @@ class PreparedModel:
 
     def run(self, feed: Feed) -> list[Array]:
         """Run the model on `--device`. It stays there until the snapshot is restored."""
-        with moved_to(self.device, self.program):
+        scripts = running_scripts() if self.device == "cpu" else nullcontext()
+        with moved_to(self.device, self.program), scripts:
             return self.program.run(feed, self.device)
 
     def carrier(self, infer: Callable[[Feed], Sequence[Array]]) -> carrying.Carrier:

@@ -112,7 +112,7 @@ def verification_rows(
     rows.append(("error", f"max {checked.largest_absolute_error:.1e} ({relative}){ties}{aside}"))
     if calls := [sequence.calls for sequence in checked.sequences]:
         error = max(sequence.error for sequence in checked.sequences)
-        runs = f"{len(calls)} of up to {max(calls)} calls, on the file's own state"
+        runs = f"{len(calls)} sequences of up to {max(calls)}, on the file's own state"
         rows.append(
             ("sequences", f"{exact.replace(' on ', ' ')}{runs} (relative error {error:.1e})")
         )

@@ -127,9 +127,7 @@ def _code(path: Path, inputs: list[TensorInfo], record: Record | None) -> str:
             "start = {pair['input']: base64.b64decode(pair['data']) for pair in record['state']}",
         ]
     starts = (
-        (info.name, _initial(state[info.name], info))
-        for info in inputs
-        if info.name in state
+        (info.name, _initial(state[info.name], info)) for info in inputs if info.name in state
     )
     lines += [
         "state = {",

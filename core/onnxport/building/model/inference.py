@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from onnxport._support import context
 from onnxport._torch import capture, compiled, tracer
 from onnxport._torch.layers import quantization_classes
+from onnxport._torch.unscripting import unscripted
 from onnxport.building.model.device import take_off_gpu
 from onnxport.building.model.snapshot import Snapshot
 from onnxport.errors import InputError, listing
@@ -49,11 +50,14 @@ def for_inference(model: nn.Module, input_dtypes: Sequence[str]) -> nn.Module:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """Return the module inside DataParallel, DistributedDataParallel and `torch.compile`."""
+    """Return the module inside DataParallel, DistributedDataParallel and `torch.compile`.
+
+    A scripted module that may keep state is replaced by its twin.
+    """
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     original = compiled.original_of(module)
-    return module if original is None else unwrapped(original)
+    return unscripted(module) if original is None else unwrapped(original)
 
 
 @contextmanager

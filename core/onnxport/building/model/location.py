@@ -78,8 +78,8 @@ def model_frames() -> list[FrameType]:
 def is_inside_torch_layer() -> bool:
     """Return whether a layer of `torch.nn` stands between the running code and the user's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and not is_user_code(frame.f_code.co_filename):
-        if is_torch_layer(file := frame.f_code.co_filename) and is_torch_code(file):
+    while frame and not is_user_code(file := frame.f_code.co_filename) and file != _PROGRAM:
+        if is_torch_layer(file) and is_torch_code(file):
             return True
         frame = frame.f_back
     return False

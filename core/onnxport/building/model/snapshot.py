@@ -32,6 +32,7 @@ import torch
 from torch import nn
 
 from onnxport._torch.dispatch import address
+from onnxport._torch.tracer import is_scripted
 from onnxport.building.model import places
 from onnxport.building.model.arguments import attributes_of
 from onnxport.building.model.containers import contents_of, is_unchanged, put_back
@@ -130,7 +131,8 @@ class Snapshot:
         for prefix, owner in self._objects:
             own = vars(owner)
             inside |= {id(own), id(own.get("_buffers")), id(own.get("_parameters"))}
-            if (key := _key_in(name, prefix)) and "." not in key:
+            # Scripted code reads its attributes from elsewhere.
+            if (key := _key_in(name, prefix)) and "." not in key and not is_scripted(owner):
                 found.append(places.attribute(owner, key))
         for prefix, container, _ in self._containers:
             is_own_dict = isinstance(container, dict) and id(container) not in inside
