@@ -1,3 +1,4 @@
+import base64
 import inspect
 import json
 import subprocess
@@ -96,6 +97,31 @@ def assert_matches(path, model, *tensors, tolerance=1e-4):
         wanted = tensor.numpy().astype(np.float64)
         size = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         np.testing.assert_allclose(got.astype(np.float64), wanted, rtol=0, atol=tolerance * size)
+
+
+def assert_streams_alike(path, model, calls, tolerance=1e-4):
+    """Assert that the file, fed its own state by its record, follows the model from call to call."""
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    pairs, state = record(path)["state"], {}
+    dtypes = {info["name"]: info["dtype"] for info in record(path)["inputs"]}
+    for pair in pairs:
+        shape = [1 if isinstance(size, str) else size for size in pair["shape"]]
+        values = np.frombuffer(base64.b64decode(pair["data"]), dtypes[pair["input"]])
+        state[pair["input"]] = (
+            values.reshape(shape) if values.size else np.zeros(shape, values.dtype)
+        )
+    (name,) = dtypes.keys() - state.keys()
+    for x in calls:
+        arrays = session.run(None, {name: x.numpy(), **state})
+        outputs = dict(zip((value.name for value in session.get_outputs()), arrays, strict=True))
+        state = {pair["input"]: outputs.pop(pair["output"]) for pair in pairs}
+        with torch.no_grad():
+            wanted = model(x.clone()).numpy()
+        (got,) = outputs.values()
+        assert got.shape == wanted.shape
+        np.testing.assert_allclose(
+            got, wanted, rtol=0, atol=tolerance * max(np.abs(wanted).max(), 1)
+        )
 
 
 def _is_plainly_close(got, wanted, tolerance):

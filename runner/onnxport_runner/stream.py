@@ -20,6 +20,8 @@ class Stream:
     def __init__(self, pipeline: Pipeline | None, network: Network) -> None:
         self._pipeline, self._carrier = pipeline, Carrier(network)
         self._network = self._carrier.network
+        self._last_shapes: dict[str, tuple[int, ...]] = {}
+        """A small model's call takes little longer than the check of a shape."""
 
     def __call__(self, source: Any) -> Answer:
         """The answer to the next raw input, such as a frame. Without steps, this is `run`."""
@@ -77,11 +79,14 @@ class Stream:
             array = np.asarray(values, tensor.dtype, order="C")
         except (TypeError, ValueError) as error:
             raise BadFile(f"{tensor.name} must be an array of {tensor.dtype}.") from error
+        if self._last_shapes.get(tensor.name) == array.shape:
+            return array
         sizes = zip(tensor.shape, array.shape, strict=False)
         unmet = [dim for dim, size in sizes if not self._network.range_of(dim).allows(size)]
         if unmet or array.ndim != len(tensor.shape):
             takes = self._network.in_words(tensor, unmet)
             raise BadFile(f"{tensor.name} has the shape {list(array.shape)}, and {takes}.")
+        self._last_shapes[tensor.name] = array.shape
         return array
 
 

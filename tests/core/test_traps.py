@@ -34,11 +34,8 @@ def test_is_right_or_refused_with_the_line_to_blame(trap):
     ("trap", "says"),
     [
         (unverifiable.ActiveDropout, r"random(?s:.*)F\.dropout"),
-        (unverifiable.CountsCalls, "state.*calls"),
         (unverifiable.IgnoresInput, "ignores"),
         (unverifiable.RandomNowAndThen, "random"),
-        (unverifiable.RemembersFirstInput, "state.*offset"),
-        (unverifiable.CountsInBuffer, "state.*steps"),
         (unverifiable.FindsNothing, "output_1.*empty(?s:.*)--samples"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import onnxport
-from helpers import Lambda, assert_matches, export, record, run_file, verify
+from helpers import Lambda, assert_matches, assert_streams_alike, export, record, run_file, verify
 from onnxport import Axis, Input
 from onnxport.pipeline import advice
 from unseen import first_cases, other_spellings
@@ -24,7 +24,14 @@ def each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.__name__)
 
 
-@each([case for case in CASES if not hasattr(case, "refusal")])
+@each([case for case in CASES if hasattr(case, "state")])
+def test_is_right_from_call_to_call(case):
+    model = case().eval()
+    assert case.state in [pair.input for pair in export(model, case.inputs).state]
+    assert_streams_alike("model.onnx", model, case.trials())
+
+
+@each([case for case in CASES if not (hasattr(case, "refusal") or hasattr(case, "state"))])
 def test_is_right_on_the_inputs_that_a_trace_gets_wrong(case):
     model = case().eval()
     export(model, case.inputs)

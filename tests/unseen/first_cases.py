@@ -1,6 +1,7 @@
 """Ordinary models whose trace passes on noise and is wrong on real inputs.
 
 `trials` yields such inputs. A model with a `refusal` cannot be exported, and its error says so.
+One with a `state` has that input, and its trials are consecutive calls.
 """
 
 import math
@@ -191,7 +192,7 @@ class LeftoverSamples(nn.Module):
     is seen.
     """
 
-    refusal = r"state.*rest"
+    state = "state.rest"
     inputs = Input([1, Axis("samples", 1600, min=160, max=16000)])
 
     def __init__(self):
@@ -213,7 +214,7 @@ class UpdatesTemplateWhenSure(nn.Module):
     counts as harmless.
     """
 
-    refusal = r"state.*template"
+    state = "state.template"
     inputs = Input([1, 64])
 
     def __init__(self):
@@ -237,7 +238,7 @@ class UpdatesTemplateWhenSure(nn.Module):
 class PeakLimiter(nn.Module):
     """A limiter remembers the loudest frame, and noise is never loud."""
 
-    refusal = r"state.*peak"
+    state = "state.peak"
     inputs = Input([1, 160])
 
     def __init__(self):
@@ -257,7 +258,7 @@ class PeakLimiter(nn.Module):
 class WarmupCounter(nn.Module):
     """An anomaly score uses its running baseline only after 500 calls."""
 
-    refusal = r"state.*calls"
+    state = "state.calls"
     inputs = Input([1, 8])
 
     def __init__(self):
@@ -290,7 +291,7 @@ class FirstFrameInHelper(nn.Module):
     in.
     """
 
-    refusal = r"state.*background.frame"
+    state = "state.background.frame"
     inputs = Input([1, 1, 8, 8])
 
     def __init__(self):
@@ -299,6 +300,9 @@ class FirstFrameInHelper(nn.Module):
 
     def forward(self, x):
         return self.conv(self.background.subtract(x))
+
+    def trials():
+        return (rand(1, 1, 8, 8) for _ in range(3))
 
 
 class EpsilonGreedy(nn.Module):

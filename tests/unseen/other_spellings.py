@@ -261,7 +261,7 @@ def smoother():
 
 
 class PeakInAClosure(nn.Module):
-    refusal = "state.*loudest"
+    state = "state.loudest"
     inputs = Input([1, 8])
 
     def __init__(self):
@@ -270,6 +270,9 @@ class PeakInAClosure(nn.Module):
 
     def forward(self, x):
         return self.normalize(x)
+
+    def trials():
+        return (randn(1, 8) * gain for gain in (1, 1e5, 1, 1e6, 1))
 
 
 class ClipBuffer(nn.Module):
@@ -289,16 +292,19 @@ STEPS = {"count": 0}
 
 
 class CountsInAGlobal(nn.Module):
-    refusal = "state.*STEPS"
+    state = "state.STEPS.count"
     inputs = Input([1, 8])
 
     def forward(self, x):
         STEPS["count"] += 1
         return x * 0 if STEPS["count"] % 1000 == 0 else x.tanh()
 
+    def trials():
+        return (randn(1, 8) for _ in range(2100))
+
 
 class LatchesAnAlarm(nn.Module):
-    refusal = "state.*alarm"
+    state = "state.alarm"
     inputs, alarm = Input([1, 8]), False
 
     def forward(self, x):
@@ -307,9 +313,12 @@ class LatchesAnAlarm(nn.Module):
             self.alarm = True
         return y
 
+    def trials():
+        return (randn(1, 8).abs() * gain for gain in (1, 1, 1e7, 1, 1))
+
 
 class RunningMaximumInPlace(nn.Module):
-    refusal = "state.*ceiling"
+    state = "state.ceiling"
     inputs = Input([1, 8], range=(0, 1000))
 
     def __init__(self):
@@ -319,6 +328,9 @@ class RunningMaximumInPlace(nn.Module):
     def forward(self, x):
         self.ceiling.copy_(torch.maximum(self.ceiling, x.max()))
         return x / self.ceiling
+
+    def trials():
+        return (torch.full((1, 8), value) for value in (3.0, 1000.0, 500.0))
 
 
 class RareTorchDraw(nn.Module):
@@ -505,12 +517,15 @@ class CountsPaddedChunks(nn.Module):
 
 
 class CountsInANewDict(nn.Module):
-    refusal = "state.*seen"
+    state = "state.seen.calls"
     inputs, seen = Input([1, 8]), {"calls": 0}
 
     def forward(self, x):
         self.seen = {"calls": self.seen["calls"] + 1}
         return x.tanh() if self.seen["calls"] < 100 else x
+
+    def trials():
+        return (randn(1, 8) for _ in range(120))
 
 
 class BranchesOnALabel(nn.Module):

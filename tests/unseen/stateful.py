@@ -275,6 +275,43 @@ class FillsAStaticCache(Stateful):
         return (x @ keys.T).softmax(-1) @ keys
 
 
+class CountsCalls(Stateful):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.net(x) * self.calls
+
+
+class CountsInBuffer(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, x):
+        self.steps += 1
+        return self.net(x) * (self.steps < 20)
+
+
+class RemembersFirstInput(Stateful):
+    offset, has_branches = None, True
+
+    def forward(self, x):
+        if self.offset is None:
+            self.offset = x.mean()
+        return self.net(x - self.offset)
+
+
+class StartsCountingLate(Stateful):
+    """Its first call gives what a count of zero would give, and leaves another count."""
+
+    count, has_branches = None, True
+
+    def forward(self, x):
+        self.count = torch.zeros(1) if self.count is None else self.count + 1
+        return self.net(x) * (self.count < 30)
+
+
 class KeepsEveryFrame(Stateful):
     refusal = r"history(?s:.*)list that grows"
 

@@ -70,7 +70,7 @@ def task_of(model: PreparedModel, split: Split) -> Task:
             measure = None  # The classes of noise say less than the scores do.
 
     embeddings = []
-    for index, name in enumerate(model.output_names):
+    for index, name in enumerate((model.stateful or model).output_names):
         if index == 0 and (measure == "cosine" or (after and after[-1]["kind"] == "embedding")):
             is_embedding = measure in (None, "cosine")
         elif is_described or (index == 0 and measure) or _NAME_OF_SCORES.search(name):

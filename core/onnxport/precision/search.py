@@ -86,6 +86,7 @@ def approximate(
     varying = _has_varying_shape(baseline)
     gate_for = partial(build_gate, inputs, baseline.outputs, varying, task, answers)
     runner = TrialRunner(
+        model,
         source,
         gate_for(options.min_agreement),
         split.calibration,

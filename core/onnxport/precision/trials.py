@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
+from onnxport.building.prepared import PreparedModel
 from onnxport.graph import editing, store
 from onnxport.graph.packing import ModelFile
 from onnxport.graph.queries import nodes_in
@@ -22,6 +23,7 @@ from onnxport.precision import fp16, gate
 from onnxport.precision.float_layers import Layer, nodes_of
 from onnxport.precision.gate import Gate
 from onnxport.precision.output_errors import OutputLayout
+from onnxport.precision.sequence_gate import problem_in_sequences
 from onnxport.precision.source import Setting, Source, stored_tensors
 from onnxport.probing.prober import Probe
 from onnxport.result import Score, Trial
@@ -76,6 +78,7 @@ class _Outcome:
 class TrialRunner:
     """Runs trials. Each conversion overwrites the files of the one before."""
 
+    model: PreparedModel
     source: Source
     gate: Gate
     calibration: Sequence[Probe]
@@ -148,7 +151,10 @@ class TrialRunner:
         with self._answers(runtime, path, self.gate.probes) as answers:
             scores = self.gate.scores(answers, runtime, path)
             problem = self.gate.problem_at_other_sizes(answers)
-        return _Outcome(scores, problem.text, problem.probe) if problem else _Outcome(scores)
+        if problem:
+            return _Outcome(scores, problem.text, problem.probe)
+        wanted = self.gate.other_sizes.outputs
+        return _Outcome(scores, problem_in_sequences(self.model, wanted, runtime, path))
 
     def _on_target(self, target: TargetProcess, path: Path) -> _Outcome:
         where = f"on --target {target.name}"

@@ -113,9 +113,8 @@ def verification_rows(
     if calls := [sequence.calls for sequence in checked.sequences]:
         error = max(sequence.error for sequence in checked.sequences)
         runs = f"{len(calls)} sequences of up to {max(calls)}, on the file's own state"
-        rows.append(
-            ("sequences", f"{exact.replace(' on ', ' ')}{runs} (relative error {error:.1e})")
-        )
+        whose = "the float32 graph, in " if approximation else ""
+        rows.append(("calls", f"{whose}{runs} (relative error {error:.1e})"))
     rows += [("paths", _paths_text(checked.paths))] if checked.paths else []
     rows += [("accepted", f"a value frozen at {line}") for line in checked.accepted_lines]
     if approximation and approximation.trials:

@@ -12,6 +12,7 @@ from google.protobuf import text_format
 
 import onnxport
 from helpers import IMAGES, Lambda
+from unseen.stateful import Blocks, DelayLine
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +90,22 @@ def test_a_full_disk_at_any_file_replaces_none(schema, monkeypatch, failing):
     with pytest.raises(onnxport.InputError, match="No space left"):
         served(schema, lambda x: x.sum(1))
     assert files() == before
+
+
+def test_state_is_implicit_and_starts_as_the_model_does(schema):
+    model = DelayLine()
+    onnxport.export(model, model.inputs, "net.onnx", triton="models")
+    config = text_format.Parse(Path("models/net/config.pbtxt").read_text(), schema.ModelConfig())
+    assert (len(config.input), len(config.output), config.max_batch_size) == (1, 1, 0)
+    older = config.sequence_batching.state[1]
+    assert (older.input_name, older.output_name) == ("state.older", "next.older")
+    start = Path("models/net/initial_state", older.initial_state[0].data_file)
+    assert start.read_bytes() == model.older.numpy().tobytes()
+
+
+def test_a_state_that_starts_with_the_batch_is_batched(schema):
+    onnxport.export(Blocks(), Blocks.inputs, "net.onnx", triton="models")
+    config = text_format.Parse(Path("models/net/config.pbtxt").read_text(), schema.ModelConfig())
+    tail = config.sequence_batching.state[0]
+    assert config.max_batch_size and tail.dims == tail.initial_state[0].dims == [2, 2]
+    assert tail.initial_state[0].zero_data

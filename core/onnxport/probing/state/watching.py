@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -111,7 +111,7 @@ class Watcher:
         if samples:
             first = samples[0].sizes
             alike = (s for s in samples if all(s.sizes[n] == first[n] for n in self.held_axes))
-            calls = ((s.sizes, tuple(s.feed)) for s in islice(alike, _MOST_CALLS))
+            calls = ((s.sizes, tuple(s.feed)) for s in islice(cycle(alike), self._count))
             self._run("the samples", calls, is_real=True)
 
     def sighting(self, values: Sequence[Any], sizes: Sizes, keeps_values: bool = False) -> Sighting:
