@@ -28,10 +28,11 @@ class StatePair:
 
     def initial(self, dtype: str) -> Array:
         require_room(shape := [1 if isinstance(dim, str) else dim for dim in self.shape])
-        if not self.data:
-            return np.zeros(shape, dtype)
-        values = np.frombuffer(base64.b64decode(self.data), np.dtype(dtype).newbyteorder("<"))
-        return values.reshape(shape).astype(dtype)
+        values = np.zeros(shape, dtype)
+        if self.data:
+            given = np.frombuffer(base64.b64decode(self.data), values.dtype.newbyteorder("<"))
+            values[...] = given.reshape(shape)
+        return values
 
 
 def encoded(values: Array) -> str:

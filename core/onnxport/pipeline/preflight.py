@@ -100,7 +100,7 @@ def check_options(options: Options, writes_model: bool) -> None:
     for text in options.dynamic:
         parse_dynamic(text)
     for line in options.accept:
-        if not re.fullmatch(r".+:\d+", line):
+        if not re.fullmatch(r".+:\d+|state", line):
             raise InputError(f"--accept {line} is not FILE:LINE.", "Write it like net.py:42.")
     if writes_model and not options.clobber:
         for path in (*_model_destinations(options).values(), options.keep_failed):

@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnxruntime import InferenceSession
 from torch import nn, randn
 
 import onnxport
-from helpers import assert_streams_alike, export, operators, record, run_file, verify
+from helpers import assert_streams_alike, export, operators, record, verify
 from onnxport import Axis, Input
 from onnxport._torch.lookup import optional
 from onnxport.report.text import rows_of
@@ -49,7 +50,7 @@ def test_the_state_is_required_and_named_and_holds_only_what_is_read():
     assert "next.memory.0 as state.memory.0" in rows["state"] and "size of batch" in rows["state"]
     assert "up to 1024" in rows["calls"]
     with pytest.raises(ValueError, match="state.memory"):
-        run_file("model.onnx", randn(1, 2, 8))
+        InferenceSession("model.onnx").run(None, {result.inputs[0].name: randn(1, 2, 8).numpy()})
 
 
 def test_statistics_that_update_in_eval_are_named():
@@ -65,13 +66,12 @@ def test_dynamo_takes_the_state_too(case):
 
 
 def test_the_state_of_a_patched_copy_is_found():
-    class Patching:
-        @onnxport.hookimpl
-        def patch_for_export(self, model):
-            return nn.Sequential(model)
-
+    Path("wrapping.py").write_text(
+        "import onnxport, torch\n\n@onnxport.hookimpl\n"
+        "def patch_for_export(model):\n    return torch.nn.Sequential(model)\n"
+    )
     model = CausalConvolution().eval()
-    onnxport.export(model, model.inputs, "model.onnx", plugins=[Patching()])
+    export(model, model.inputs, with_plugins=["wrapping.py"])
     assert_streams_alike("model.onnx", model, CausalConvolution.trials())
 
 
@@ -112,16 +112,18 @@ def test_verify_refuses_an_error_that_only_adds_up():
     assert all(probe.passed for probe in caught.value.result.verification.probes)
 
 
-def test_verify_checks_each_phase():
+def test_verify_takes_phases_for_branches():
     model = stateful.LastFrames()
     export(model, model.inputs)
-    assert verify("model.onnx", model, model.inputs).verified
+    with pytest.raises(onnxport.VerificationError, match=r"--accept state$"):
+        verify("model.onnx", model, model.inputs)
+    assert verify("model.onnx", model, model.inputs, accept="state").verification.sequences
 
 
 def test_verify_refuses_a_trace_that_has_no_state():
     model = DelayLine()
     export(model, model.inputs, verify=False)
-    with pytest.raises(onnxport.VerificationError, match="keeps state.*older"):
+    with pytest.raises(onnxport.VerificationError, match="keeps state.*newer"):
         verify("model.onnx", model, model.inputs)
 
 
@@ -150,7 +152,7 @@ def test_an_approximation_of_a_stable_model_passes_on_samples(options):
 
 
 class AddsUpSlowly(Stateful):
-    """In fp16 each call is right, and the sum soon stops growing."""
+    """In fp16 each call is right, and the sum soon grows in steps that are too large."""
 
     def __init__(self):
         super().__init__()
@@ -158,7 +160,7 @@ class AddsUpSlowly(Stateful):
 
     def forward(self, x):
         self.total = self.total + 0.2 + self.net(x) / 100
-        return (self.total / 4).sin()
+        return self.total * 2
 
 
 def test_the_gate_refuses_an_approximation_that_drifts():

@@ -52,6 +52,8 @@ class Location:
 
     def __str__(self) -> str:
         inside = f", in {self.module}" if self.module else ""
+        if not (self.line or self.module):
+            return "  where the model's state is read"
         if is_torch_layer(self.file) or not self.line:
             # No code of the user's is running, and torch's own line would tell them nothing.
             return f"  in {self.module}" if self.module else ""

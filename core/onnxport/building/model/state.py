@@ -88,10 +88,11 @@ class State:
         """Fill the places from the file's inputs. Yield a function that reads the next state."""
         given = list(tensors[len(tensors) - self.count :])
         for slot in self.slots:
-            if not self.held_axes.keys().isdisjoint(slot.shape):
-                # The first call's state has 1 there, so that it serves for any batch.
-                sizes = (self._size(d, tensors) if d in self.held_axes else -1 for d in slot.shape)
-                given[slot.index] = given[slot.index].expand(*sizes)
+            for position, dim in enumerate(slot.shape):
+                if dim in self.held_axes:
+                    # The first call's state has 1 there, so that it serves for any batch.
+                    size = self._size(dim, tensors)
+                    given[slot.index] = _broadcast(given[slot.index], position, size)
         with ExitStack() as undo:
             for place, template in zip(self.places, self._form_of(given), strict=True):
                 undo.callback(place.fill(self._filled(template, given, tensors)))
@@ -212,8 +213,20 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.shape)
 
 
+def _broadcast(tensor: Tensor, position: int, size: int) -> Tensor:
+    """Repeat an axis of length 1 to a size. Any length but these two is an error."""
+    if not torch.compiler.is_compiling():
+        return tensor * tensor.new_ones([size if n == position else 1 for n in range(tensor.dim())])
+    # From that, torch.export would conclude that both are equal, and take one for the other.
+    length, rows = torch.full((), tensor.shape[position]), torch.arange(size)
+    rows = torch.where(length == 1, 0, torch.where(length == size, rows, length))
+    return tensor.index_select(position, rows)
+
+
 def _like(value: Any, given: Tensor) -> Tensor:
     """Return a tensor as it is. A number, or a tensor without axes, gets one of length 1."""
+    if type(value) in (torch.SymBool, torch.SymInt, torch.SymFloat):
+        return torch.full_like(given, value)
     if not isinstance(value, Tensor):
         return torch.as_tensor(value, dtype=given.dtype, device=given.device).reshape(1)
     return value if _shape(value) else value.to(given.dtype).reshape(1)
