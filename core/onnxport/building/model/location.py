@@ -37,10 +37,13 @@ class Location:
 
     @property
     def short(self) -> str:
-        return f"{Path(self.file).name}:{self.line}"
+        # Lifted state is read before any line of the model runs.
+        return f"{Path(self.file).name}:{self.line}" if self.line else "state"
 
     def is_named_by(self, text: str) -> bool:
         """Return whether FILE:LINE means this place. FILE may be any tail of the path."""
+        if not self.line:
+            return text == self.short
         file, _, line = text.rpartition(":")
         tail = Path(file).parts
         own = Path(self.file)
@@ -49,6 +52,8 @@ class Location:
 
     def __str__(self) -> str:
         inside = f", in {self.module}" if self.module else ""
+        if not (self.line or self.module):
+            return "  where the model's state is read"
         if is_torch_layer(self.file) or not self.line:
             # No code of the user's is running, and torch's own line would tell them nothing.
             return f"  in {self.module}" if self.module else ""
@@ -75,8 +80,8 @@ def model_frames() -> list[FrameType]:
 def is_inside_torch_layer() -> bool:
     """Return whether a layer of `torch.nn` stands between the running code and the user's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and not is_user_code(frame.f_code.co_filename):
-        if is_torch_layer(file := frame.f_code.co_filename) and is_torch_code(file):
+    while frame and not is_user_code(file := frame.f_code.co_filename) and file != _PROGRAM:
+        if is_torch_layer(file) and is_torch_code(file):
             return True
         frame = frame.f_back
     return False
