@@ -26,6 +26,8 @@ def confine() -> None:
     # Weights that happen to be in the user's cache would change which cases can be built.
     os.environ.update(HOME=folder, TORCH_HOME=folder, XDG_CACHE_HOME=folder)
     limit = psutil.Process().memory_info().vms + MEMORY_LIMIT_BYTES
+    if (highest := resource.getrlimit(resource.RLIMIT_AS)[1]) != resource.RLIM_INFINITY:
+        limit = min(limit, highest)
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.addaudithook(_block_sockets)
