@@ -13,7 +13,7 @@ from onnxport.exporting.protocol import ExportStrategy, FailedExport
 from onnxport.exporting.strategies import Constraints
 from onnxport.graph import editing
 from onnxport.graph.exact_forms import EXACT_RULES, EXACT_STATISTICS, NON_FINITE
-from onnxport.graph.portable.catalogue import PORTABLE_RULES
+from onnxport.graph.portable.catalogue import MISSING_KERNELS, PORTABLE_RULES
 from onnxport.graph.rules import rewritten
 from onnxport.pipeline.attempts import Attempt, Strategy
 from onnxport.pipeline.check import Checker, Level
@@ -173,6 +173,16 @@ def with_portable_rule(history: History) -> Strategy | None:
     return None
 
 
+def with_missing_kernels(history: History) -> Strategy | None:
+    """Write in another form each node whose dtype ONNX Runtime lacks, if the file does not load."""
+    strategy = history.last.strategy
+    if not isinstance(history.last.error, CannotLoad) or MISSING_KERNELS[0] in strategy.rules:
+        return None
+    if not (strategy.repair and rewritten(strategy.repair.model, MISSING_KERNELS)[1]):
+        return None
+    return replace(strategy, rules=(*strategy.rules, *MISSING_KERNELS))
+
+
 def without_one_rule(history: History) -> Strategy | None:
     """Leave out each exact rule in turn, in case it gave a node that is forbidden or missing."""
     export = history.last.strategy.export
@@ -253,6 +263,7 @@ REMEDIES: tuple[Callable[[History], Strategy | None], ...] = (
     without_faulty_pass,
     without_float64,
     with_portable_rule,
+    with_missing_kernels,
     without_one_rule,
     with_non_finite_values,
     next_size_repair,

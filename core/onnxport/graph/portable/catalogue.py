@@ -1,6 +1,14 @@
 """The portable rules, in the order in which they are tried on a target that fails."""
 
-from onnxport.graph.portable import fourier, images, recurrent, sampling, sequences
+from onnxport.graph.portable import (
+    float64_functions,
+    fourier,
+    images,
+    recurrent,
+    sampling,
+    sequences,
+    small_integers,
+)
 
 PORTABLE_RULES = (
     sequences.AS_SLICES,
@@ -15,3 +23,6 @@ PORTABLE_RULES = (
     images.POOL_WITHOUT_CEIL_MODE,
     images.SUMMAND_EXPANDED,
 )
+
+MISSING_KERNELS = (small_integers.WIDENED, float64_functions.SPELLED_OUT)
+"""These are for a file that ONNX Runtime itself does not load."""
