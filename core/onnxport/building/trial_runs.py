@@ -19,6 +19,7 @@ from onnxport._support import context
 from onnxport._torch.dispatch import OperatorMode, address
 from onnxport.building.inputs.draw import draw, takes_gain
 from onnxport.building.inputs.lengths import with_valid_lengths
+from onnxport.building.inputs.offsets import with_valid_offsets
 from onnxport.building.inputs.plan import Plan, given_sizes, sizes_above_one
 from onnxport.building.model.arguments import bind
 from onnxport.building.model.outputs import Leaf, tensors_among
@@ -216,7 +217,7 @@ class ModelRunner:
         def call(*given: torch.Tensor) -> list[Leaf]:
             return self._call(program, given)
 
-        plan = with_valid_lengths(plan, self._module, call)
+        plan = with_valid_offsets(with_valid_lengths(plan, self._module, call), call)
         return _find_accepted_inputs(plan, call, self._seed, at)
 
     def draw(self, plan: Plan, sizes: Sizes) -> Feed:
