@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -12,16 +13,20 @@ from onnxport.graph.queries import (
     Facts,
     ancestors,
     attributes_of,
+    constant,
     from_input_values,
     has_more_outputs,
+    input_of,
     inputs_of,
     nodes_in,
+    producer_of,
 )
 from onnxport.graph.rules import Rule, each_node
 
 _MAX_STEPS = 4
 """How many nodes may lie between a node and the one that shows its error. A longer path runs
 through the network's body."""
+_MAX_FACTORS = 64
 _KEEP_SMALL_VALUES = {
     *("Add", "Mul", "Div", "Clip", "Max", "Cast", "Identity", "Reshape", "Transpose", "Squeeze"),
     *("Unsqueeze", "Slice", "Gather"),
@@ -168,6 +173,44 @@ def _exact_integer_sum(builder: Builder, node: ir.Node) -> Expr:
     return upper.op("ReduceSum", axes, **settings) * 2**32 + lower.op("ReduceSum", axes, **settings)
 
 
+def _multiplies_integer_values(facts: Facts, node: ir.Node) -> bool:
+    is_of_values = node.inputs[0] in from_input_values(facts.model.graph)
+    return is_of_values and facts.dtype(node.inputs[0]) == ir.DataType.INT64
+
+
+def _exact_integer_product(builder: Builder, node: ir.Node) -> Expr | None:
+    """Multiply the factors one by one, if they are few. ONNX Runtime does it in float64."""
+    x, settings = builder.input(0), attributes_of(node)
+    shape, given = builder.facts.shape(x.value), input_of(node, 1)
+    axes = settings.get("axes", []) if given is None else constant(given)
+    if not shape or axes is None or settings.get("noop_with_empty_axes"):
+        return None
+    lengths = {int(axis) % len(shape): shape[axis] or 0 for axis in axes} or dict(enumerate(shape))
+    if not all(length and length <= _MAX_FACTORS for length in lengths.values()):
+        return None
+    for axis, length in lengths.items():
+        x = reduce(Expr.__mul__, [x.sliced(axis, n, n + 1) for n in range(length or 0)])
+    return x if settings.get("keepdims", 1) else x.squeezed(*lengths)
+
+
+def _takes_corners(facts: Facts, node: ir.Node) -> bool:
+    """Tell whether the boxes are corners that have not been through this rule."""
+    maximum = producer_of(node.inputs[0], "Max")
+    corners = producer_of(input_of(maximum, 1), "Gather") if maximum else None
+    is_shrunk = maximum and corners and corners.inputs[0] is maximum.inputs[0]
+    return not attributes_of(node).get("center_point_box") and not is_shrunk
+
+
+def _nms_without_swapped_boxes(builder: Builder, node: ir.Node) -> Expr:
+    """Shrink each box whose corners are swapped to no area.
+
+    In torchvision such a box overlaps nothing. ONNX would put its corners in order.
+    """
+    boxes = builder.input(0)
+    shrunk = boxes.op("Max", boxes.op("Gather", builder.constant([0, 1, 0, 1]), axis=2))
+    return builder.add(node.op_type, [shrunk, *node.inputs[1:]], np.int64)
+
+
 def _is_float32(facts: Facts, node: ir.Node) -> bool:
     return ir.DataType.FLOAT in map(facts.dtype, node.inputs)
 
@@ -209,6 +252,18 @@ EXACT_RULES = (
         {"ReduceSum"},
         each_node(_exact_integer_sum),
         _may_pass_2_to_the_53,
+    ),
+    Rule(
+        "kept all digits of a product of integers",
+        {"ReduceProd"},
+        each_node(_exact_integer_product),
+        _multiplies_integer_values,
+    ),
+    Rule(
+        "kept boxes with swapped corners from overlapping in NMS",
+        {"NonMaxSuppression"},
+        each_node(_nms_without_swapped_boxes),
+        _takes_corners,
     ),
 )
 """Every exported graph gets these."""
