@@ -1,7 +1,9 @@
-"""Explains the failure of a model that is already quantized, or that computes under autocast."""
+"""Explains the failure of a model that is quantized, or computes under autocast or in float64."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,9 +19,14 @@ from onnxport.graph import store
 from onnxport.runtimes.protocol import CannotLoad
 from onnxport.verifying.mismatch import Stage
 
+_ONLY_FLOAT32 = {
+    *("AveragePool", "Col2Im", "Conv", "ConvTranspose", "Det", "GlobalAveragePool", "GridSample"),
+    *("GlobalMaxPool", "GRU", "InstanceNormalization", "LRN", "LSTM", "MaxUnpool", "Resize", "RNN"),
+}
+
 
 def blame_low_precision(error: OnnxportError, model: PreparedModel) -> None:
-    """If the model is of either kind, give the error that cause and its cure."""
+    """If the model is of such a kind, give the error that cause and its cure."""
     if isinstance(error, Mismatch) and error.stage in (Stage.PATCH, Stage.POST_PROCESSING):
         return
     modules = model.program.model.named_modules()
@@ -32,13 +39,19 @@ def blame_low_precision(error: OnnxportError, model: PreparedModel) -> None:
             "Export it as it was before convert() or quantize_dynamic(). "
             "Fake quantization with its observers off becomes Q/DQ nodes."
         )
-    elif _may_come_from_dtype(error) and (found := _first_autocast(model)):
+    elif _may_come_from_dtype(error) and (found := _first_result(model, _is_autocast)):
         dtype, location = found
         cause = (
             f"The model computes in {str(dtype).removeprefix('torch.')} under torch.autocast, "
             f"which ONNX Runtime lacks for many operators and rounds differently:\n{location}"
         )
         error.fix = "Remove that autocast region for the export, or give it enabled=False."
+    elif _lacks_float_kernel(error) and (found := _first_result(model, _is_float64)):
+        cause = (
+            "The model computes in float64, and ONNX Runtime has that operator only in float32. "
+            f"The first result in float64 is here:\n{found[1]}"
+        )
+        error.fix = "Convert the model with .float(), and give it float32 inputs."
     else:
         return
     error.message = f"{error.message.splitlines()[0]}\n{cause}"
@@ -50,15 +63,30 @@ def _may_come_from_dtype(error: OnnxportError) -> bool:
     return isinstance(error, Mismatch | CannotLoad) and not is_about_size
 
 
-def _first_autocast(model: PreparedModel) -> tuple[torch.dtype, Location] | None:
-    """Find the first call whose result has the dtype of an autocast region."""
+def _lacks_float_kernel(error: OnnxportError) -> bool:
+    missing = re.search(r"Could not find an implementation for (\w+)", error.message)
+    return missing is not None and missing[1] in _ONLY_FLOAT32
+
+
+def _is_autocast(dtype: torch.dtype) -> bool:
+    return torch.is_autocast_enabled("cpu") and dtype == torch.get_autocast_dtype("cpu")
+
+
+def _is_float64(dtype: torch.dtype) -> bool:
+    return dtype == torch.float64
+
+
+def _first_result(
+    model: PreparedModel, is_wanted: Callable[[torch.dtype], bool]
+) -> tuple[torch.dtype, Location] | None:
+    """Find the first call in the model whose result has such a dtype."""
     found: list[tuple[torch.dtype, Location]] = []
 
     def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result, dtype = func(*args, **kwargs), torch.get_autocast_dtype("cpu")
-        is_cast = isinstance(result, torch.Tensor) and result.dtype == dtype
-        if is_cast and not found and torch.is_autocast_enabled("cpu"):
-            found.append((dtype, locate(model_frames(), module_names(model.program.model))))
+        result = func(*args, **kwargs)
+        dtype = result.dtype if isinstance(result, torch.Tensor) else None
+        if dtype and not found and is_wanted(dtype) and (frames := model_frames()):
+            found.append((dtype, locate(frames, module_names(model.program.model))))
         return result
 
     model.snapshot.restore()
