@@ -170,11 +170,12 @@ def _wrapped(number: int) -> int:
     return (number + 2**_SIGN_BIT) % 2 ** (_SIGN_BIT + 1) - 2**_SIGN_BIT
 
 
-@rewrite("threshold", "threshold of integers")
+@rewrite("threshold")
 def _threshold(export: ExportInfo, input: Tensor, threshold: float, value: float) -> Any:
-    if input.is_floating_point():
-        return NotImplemented
-    return input.masked_fill(input <= int(threshold), int(value))
+    """Fill by a mask. TorchScript knows only the case of a ReLU, and dynamo only floats."""
+    if not input.is_floating_point():
+        threshold, value = int(threshold), int(value)
+    return input.masked_fill((input < threshold) | (input == threshold), value)
 
 
 @rewrite("logsumexp", "logsumexp of integers")

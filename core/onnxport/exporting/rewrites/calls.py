@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from onnxport._torch.capture import surviving_errors
@@ -48,6 +49,12 @@ _KEYWORDS = {
 """torch's argument parser takes NumPy's names too, and `torch.ops` calls the input `self`."""
 _RESHAPING = {"squeeze_"}
 """These change a shape in place, which copying a rewrite's result into the input cannot do."""
+_COMPOSITES: dict[Any, str] = {
+    functional.multi_head_attention_forward: "has_torch_function",
+    **{getattr(functional, f"lp_pool{rank}d"): "has_torch_function_unary" for rank in (1, 2, 3)},
+}
+"""A mode sees each of these as one call, but what needs rewriting is inside. The value is the test
+by which the function hands itself to the mode."""
 
 
 def rewrite_calls(
@@ -76,9 +83,8 @@ class Intercepting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.nn.functional.multi_head_attention_forward:
-            # A mode sees this function as one call, but what needs rewriting is inside it.
-            with self, replaced(torch.nn.functional, "has_torch_function", lambda _: False):
+        if func in _COMPOSITES:
+            with self, replaced(functional, _COMPOSITES[func], lambda _: False):
                 return func(*args, **kwargs)
         return self.call(func, args, kwargs)
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onnxport.exporting.rewrites.operands import as_tensor, example_shape, is_constant_size
+from onnxport.exporting.rewrites.operands import (
+    as_tensor,
+    example_shape,
+    is_constant_size,
+    positions_along,
+)
 from onnxport.exporting.rewrites.sorting import merged_places
 from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
@@ -30,10 +36,55 @@ def with_boolean_masks(call: str, args: Any) -> Any:
 
 @rewrite("diag", only="torchscript")
 def _diag(export: ExportInfo, input: Tensor, diagonal: int = 0) -> Any:
-    if input.ndim == 2:
-        return input.diagonal(diagonal)
-    length = input.size(0) + abs(diagonal)
-    return _diagonal_scatter(export, input.new_zeros(length, length), input, diagonal)
+    return input.diagonal(diagonal) if input.ndim == 2 else _diag_embed(export, input, diagonal)
+
+
+@rewrite("diagflat", only="torchscript")
+def _diagflat(export: ExportInfo, input: Tensor, offset: int = 0) -> Any:
+    return _diag_embed(export, input.reshape(-1), offset)
+
+
+@rewrite("diag_embed", only="torchscript")
+def _diag_embed(
+    export: ExportInfo, input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1
+) -> Any:
+    length = input.size(-1) + abs(offset)
+    zeros = input.new_zeros(*input.shape[:-1], length, length)
+    matrices, rank = _diagonal_scatter(export, zeros, input, offset, -2, -1), zeros.ndim
+    return matrices.movedim((rank - 2, rank - 1), (dim1 % rank, dim2 % rank))
+
+
+@rewrite("trace", only="torchscript")
+def _trace(export: ExportInfo, input: Tensor) -> Any:
+    return input.diagonal().sum()
+
+
+@rewrite("fill_diagonal")
+def _fill_diagonal(export: ExportInfo, input: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    rows, *others = (positions_along(input, dim) for dim in range(input.ndim))
+    if wrap and input.ndim == 2:
+        rows = rows % as_tensor(input.size(1) + 1, torch.int64)
+    is_diagonal = reduce(torch.logical_and, (rows == other for other in others))
+    return torch.where(is_diagonal, as_tensor(fill_value, input.dtype), input)
+
+
+@rewrite("triu_indices", "the indices of a triangle", only="torchscript")
+def _triu_indices(export: ExportInfo, row: Any, col: Any, offset: Any = 0, **options: Any) -> Any:
+    return _indices_of(_right_of_diagonal(row, col) > offset - 1, **options)
+
+
+@rewrite("tril_indices", "the indices of a triangle", only="torchscript")
+def _tril_indices(export: ExportInfo, row: Any, col: Any, offset: Any = 0, **options: Any) -> Any:
+    return _indices_of(_right_of_diagonal(row, col) < offset + 1, **options)
+
+
+def _right_of_diagonal(rows: Any, columns: Any) -> Tensor:
+    """Return a matrix that holds the offset of each element's diagonal."""
+    return torch.arange(columns) - torch.arange(rows)[:, None]
+
+
+def _indices_of(mask: Tensor, dtype: Any = None, **placement: Any) -> Tensor:
+    return as_tensor(mask.nonzero().transpose(0, 1), dtype or torch.int64)
 
 
 @rewrite("take_along_dim")

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxport.exporting.rewrites.operands import for_each_axis
+from onnxport.exporting.rewrites.operands import as_tensor, example_shape, for_each_axis
+from onnxport.exporting.rewrites.scattering import index_reduce
+from onnxport.exporting.rewrites.sorting import merged_places
 from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
 
@@ -208,7 +210,7 @@ def _embedding(export: ExportInfo, input: Tensor, weight: Tensor, *args: Any, **
     """Look up with `max_norm`, without writing to the table. Its options come as keywords."""
     if kwargs.get("max_norm") is None:
         return NotImplemented
-    return functional.embedding(input, _shrunk(weight, kwargs), **_without_limit(kwargs))
+    return functional.embedding(input, _shrunk(weight, kwargs), **(kwargs | {"max_norm": None}))
 
 
 @rewrite("embedding_bag", "a bag of embeddings")
@@ -216,20 +218,29 @@ def _embedding_bag(
     export: ExportInfo, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """Reduce the bags without the exporters' loop, on which ONNX Runtime may crash."""
-    has_limit = kwargs.get("max_norm") is not None
-    table = _shrunk(weight, kwargs) if has_limit else weight
-    if input.ndim == 2 and not input.is_nested and kwargs.get("padding_idx") is None:
-        rows = functional.embedding(input, table)
-        if (factors := kwargs.get("per_sample_weights")) is not None:
-            rows = rows * factors.unsqueeze(-1)
-        return getattr(rows, "amax" if kwargs["mode"] == "max" else kwargs["mode"])(1)
-    if not has_limit:
+    if input.is_nested:
         return NotImplemented
-    return functional.embedding_bag(input, table, **_without_limit(kwargs))
-
-
-def _without_limit(options: dict[str, Any]) -> dict[str, Any]:
-    return options | {"max_norm": None}
+    table = weight if kwargs.get("max_norm") is None else _shrunk(weight, kwargs)
+    ids, mode, padding = input.long(), kwargs["mode"], kwargs.get("padding_idx")
+    rows = functional.embedding(ids, table)
+    if (factors := kwargs.get("per_sample_weights")) is not None:
+        rows = rows * factors.unsqueeze(-1)
+    if input.ndim == 2 and padding is None:
+        return getattr(rows, "amax" if mode == "max" else mode)(1)
+    if input.ndim == 2:
+        count = input.size(0)
+        bags = torch.arange(count)[:, None].expand_as(ids)
+    else:
+        offsets = kwargs["offsets"].long()
+        count = offsets.size(0) - int(kwargs["include_last_offset"])
+        bags = merged_places(offsets, torch.arange(ids.size(0)), right=True) - 1
+    # Padding, and whatever follows a last offset, goes into one more bag, which is dropped.
+    if padding is not None:
+        is_padding = ids == padding % example_shape(weight)[0]
+        bags = torch.where(is_padding, as_tensor(count, torch.int64), bags)
+    empty, reduction = rows.new_zeros(count + 1, rows.size(-1)), "amax" if mode == "max" else mode
+    rows = rows.flatten(0, -2)
+    return index_reduce(export, empty, 0, bags.reshape(-1), rows, reduction, False)[:-1]
 
 
 def _shrunk(weight: Tensor, options: dict[str, Any]) -> Tensor:

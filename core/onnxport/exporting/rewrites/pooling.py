@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +16,6 @@ from onnxport._torch.dispatch import map_tensors
 from onnxport.exporting.rewrites.operands import (
     as_tensor,
     example_int,
-    example_length,
     example_shape,
     for_each_axis,
     is_constant_size,
@@ -55,7 +55,12 @@ def _register_adaptive(rank: int) -> None:
         counts = for_each_axis(output_size, rank)
         if export.has_fixed_sizes(input) and (kernel := _even_kernel(input, counts)):
             return getattr(functional, f"max_pool{rank}d")(input, kernel, return_indices=True)
-        return _maxima_with_indices(input, counts)
+        rows = {
+            dim: _window_positions(input.size(dim), count)[0]
+            for dim, count in enumerate(counts, input.ndim - rank)
+            if count is not None
+        }
+        return _maxima_with_indices(input, rank, rows)
 
 
 def adaptive_pool(input: Tensor, output_size: Any, rank: int, fixed: bool, kind: str) -> Any:
@@ -96,19 +101,22 @@ def _pool_axis(input: Tensor, dim: int, count: Any, kind: str) -> Tensor:
     return total / inside.to(input.dtype).sum(1).reshape(count, *trailing)
 
 
-def _maxima_with_indices(input: Tensor, counts: list[Any]) -> tuple[Tensor, Tensor]:
-    """Return the maximum of each adaptive window, and its index.
+def _maxima_with_indices(input: Tensor, rank: int, rows: dict[int, Tensor]) -> Any:
+    """Return the maximum of each window, and its index. `rows` has the windows along each axis.
 
     The last axis goes first, so that of equal maxima the first in memory wins, as in torch.
     """
-    sizes = input.shape[-len(counts) :]
+    sizes = input.shape[-rank:]
     indices = torch.arange(math.prod(sizes)).reshape(sizes).expand_as(input)
-    for dim, count in reversed(list(enumerate(counts, input.ndim - len(counts)))):
-        if count is not None:
-            positions, _ = _window_positions(input.size(dim), count)
-            input, best = _gathered(input, dim, positions).max(dim + 1)
-            indices = _gathered(indices, dim, positions).gather(dim + 1, best.unsqueeze(dim + 1))
-            indices = indices.select(dim + 1, 0)
+    for dim, positions in reversed(rows.items()):
+        # Padding repeats the first position of its window that lies inside the axis.
+        end = as_tensor(input.size(dim), torch.int64)
+        inside = ~(positions < 0) & (positions < end)
+        first = positions.gather(1, inside.int().argmax(1, keepdim=True))
+        positions = torch.where(inside, positions, first)
+        input, best = _gathered(input, dim, positions).max(dim + 1)
+        indices = _gathered(indices, dim, positions).gather(dim + 1, best.unsqueeze(dim + 1))
+        indices = indices.select(dim + 1, 0)
     return input, indices
 
 
@@ -159,15 +167,18 @@ def _pool(
     options = dict(zip(_PARAMETERS[kind], args, strict=False)) | kwargs
     windows = _windows(input, rank, options)
     if all(window.is_constant for window in windows):
-        return _with_empty_windows(input, windows, options) if kind == "max" else NotImplemented
-    if export.exporter == "torchscript" and not _seems_free(export, input, windows):
+        is_plain = kind == "avg" or options.get("return_indices")
+        return NotImplemented if is_plain else _with_empty_windows(input, windows, options)
+    if export.exporter == "torchscript" and export.has_fixed_sizes(input):
         options = map_tensors(example_int, options)
         return getattr(functional, f"{kind}_pool{rank}d")(input, **options)
+    if options.get("return_indices"):
+        rows = {w.dim: _positions_in(w, input.size(w.dim), options) for w in windows}
+        return _maxima_with_indices(input, rank, rows)
     divisor = options.get("divisor_override")
     for window in windows:
         if window.is_plain and export.selections.is_length_of(window.size, input, window.dim):
-            reduce = torch.amax if kind == "max" else torch.sum if divisor else torch.mean
-            input = reduce(input, window.dim, keepdim=True)
+            input = _reduction(kind, options)(input, window.dim, keepdim=True)
         elif not (
             window.is_plain
             and is_constant_size(window.size, 1)
@@ -175,6 +186,12 @@ def _pool(
         ):
             input = _pooled_along(input, window, kind, options)
     return input / divisor if divisor else input
+
+
+def _reduction(kind: str, options: dict[str, Any]) -> Callable[..., Tensor]:
+    if kind == "max":
+        return torch.amax
+    return torch.sum if options.get("divisor_override") else torch.mean
 
 
 def _with_empty_windows(input: Tensor, windows: list[_Window], options: dict[str, Any]) -> Any:
@@ -202,22 +219,8 @@ def _windows(input: Tensor, rank: int, options: dict[str, Any]) -> list[_Window]
     return [_Window(*row) for row in zip(dims, sizes, strides, paddings, dilations, strict=True)]
 
 
-def _seems_free(export: ExportInfo, input: Tensor, windows: list[_Window]) -> bool:
-    """Guess whether the size of a window differs from input to input.
-
-    A trace does not tell, and a fixed window is the better graph. So only a window over a whole
-    axis is taken to be free. If another is, the file fails its verification, and `torch.export`
-    gets its turn.
-    """
-    return not export.has_fixed_sizes(input) and any(
-        not window.is_constant and example_int(window.size) == example_length(input, window.dim)
-        for window in windows
-    )
-
-
-def _pooled_along(input: Tensor, window: _Window, kind: str, options: dict[str, Any]) -> Tensor:
-    """Gather the windows into a new axis, and reduce that."""
-    dim, length = window.dim, input.size(window.dim)
+def _positions_in(window: _Window, length: Any, options: dict[str, Any]) -> Tensor:
+    """Return a row of positions for each window. Those of the padding lie outside the axis."""
     room = length + 2 * window.padding - (window.size - 1) * window.dilation - 1
     count = room // window.stride + 1
     if options.get("ceil_mode"):
@@ -226,7 +229,15 @@ def _pooled_along(input: Tensor, window: _Window, kind: str, options: dict[str, 
         least = torch.sym_min(*limits) if not torch.is_tensor(length) else torch.minimum(*limits)
         count = least // window.stride + 1
     starts = torch.arange(count) * window.stride - window.padding
-    positions = starts[:, None] + torch.arange(window.size) * window.dilation
+    return starts[:, None] + torch.arange(window.size) * window.dilation
+
+
+def _pooled_along(input: Tensor, window: _Window, kind: str, options: dict[str, Any]) -> Tensor:
+    """Gather the windows into a new axis, and reduce that."""
+    dim, length = window.dim, input.size(window.dim)
+    positions = _positions_in(window, length, options)
+    if window.is_plain and not options.get("ceil_mode"):
+        return _reduction(kind, options)(input[(slice(None),) * dim + (positions,)], dim + 1)
     end = as_tensor(length, torch.int64)
     is_outside = (positions < 0) | ~(positions < end)
     values = input[(slice(None),) * dim + (positions.masked_fill(is_outside, 0),)]
@@ -243,7 +254,7 @@ def _pooled_along(input: Tensor, window: _Window, kind: str, options: dict[str, 
     return total / counted.to(input.dtype).sum(1).reshape(-1, *trailing)
 
 
-for _kind in _PARAMETERS:
-    for _rank in (1, 2, 3):
-        _register = rewrite(f"{_kind}_pool{_rank}d", "pooling with a computed or dilated window")
-        _register(partial(_pool, _kind, _rank))
+for _rank in (1, 2, 3):
+    for _kind, _suffix in (("avg", ""), ("max", ""), ("max", "_with_indices")):
+        _name = f"{_kind}_pool{_rank}d{_suffix}"
+        rewrite(_name, "pooling with a computed or dilated window")(partial(_pool, _kind, _rank))

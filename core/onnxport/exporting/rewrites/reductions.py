@@ -84,6 +84,26 @@ def _std(export: ExportInfo, *args: Any, **kwargs: Any) -> Any:
     return variance if variance is NotImplemented else variance.sqrt()
 
 
+@rewrite("nansum", only="torchscript")
+def _nansum(
+    export: ExportInfo, input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    numbers = input.masked_fill(is_nan(input), 0) if input.is_floating_point() else input
+    dtype = dtype or (input.dtype if input.is_floating_point() else torch.int64)
+    numbers = as_tensor(numbers, dtype)
+    return numbers.sum(reduced_dims(input, dim), keepdim) if input.ndim else numbers
+
+
+@rewrite("nanmean", only="torchscript")
+def _nanmean(
+    export: ExportInfo, input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    wide = torch.promote_types(dtype or input.dtype, torch.float32)
+    total = _nansum(export, input, dim, keepdim, wide)
+    count = _nansum(export, input == input, dim, keepdim)
+    return as_tensor(total / count.to(wide), dtype or input.dtype)
+
+
 def _sum(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     """Sum in at least float32, since a sum overflows float16 long before a mean does."""
     return as_tensor(input, torch.promote_types(input.dtype, torch.float32)).sum(dims, keepdim)

@@ -133,7 +133,7 @@ def _scatter_reduce(
 
 
 @rewrite("index_reduce", "reductions over repeated indices")
-def _index_reduce(
+def index_reduce(
     export: ExportInfo,
     input: Tensor,
     dim: int,

@@ -23,6 +23,7 @@ from onnxport.exporting.rewrites.calls import (
 )
 from onnxport.exporting.rewrites.complex_numbers.lowering import ComplexLowering, parts_assignable
 from onnxport.exporting.rewrites.indexing import with_boolean_masks
+from onnxport.exporting.rewrites.operands import as_tensor
 from onnxport.exporting.rewrites.packed_sequences import PackedSequences
 from onnxport.exporting.rewrites.table import TABLE, Entry, ExportInfo, Selections
 
@@ -104,6 +105,9 @@ class StandardRewrites:
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         spelling = spelling_of(call_name(func))
+        is_traced = self._export.exporter == "torchscript"
+        if kwargs.get("out") is not None and (is_traced or spelling.name in TABLE):
+            return self._call_with_out(func, args, **kwargs)
         args = with_boolean_masks(spelling.name, args)
         entry = TABLE.get(spelling.name)
         if entry and self._applies(entry, args, kwargs):
@@ -117,16 +121,18 @@ class StandardRewrites:
         self._export.selections.note_call(spelling.name, args, kwargs, result)
         return result
 
-    def _applies(self, entry: Entry, args: Any, kwargs: dict[str, Any]) -> bool:
-        """Return whether a rewrite is for this exporter and this call.
+    def _call_with_out(self, func: Any, args: Any, /, out: Any, **kwargs: Any) -> Any:
+        """Make the plain call, and copy its results. TorchScript translates no call with `out`."""
+        result = self._call(func, args, kwargs)
+        for given, target in zip(tensors_in(result), tensors_in(out), strict=True):
+            torch.alias_copy(as_tensor(given, target.dtype), out=target)
+            self._export.selections.note_call("alias_copy", (given,), {}, target)
+        return out if isinstance(out, torch.Tensor) else type(result)(out)
 
-        The rewrites are written for real numbers, and for calls that return their result.
-        """
-        return (
-            entry.only in (None, self._export.exporter)
-            and kwargs.get("out") is None
-            and not any(tensor.dtype.is_complex for tensor in tensors_in((args, kwargs)))
-        )
+    def _applies(self, entry: Entry, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Return whether a rewrite is for this exporter. None is written for complex numbers."""
+        is_complex = any(tensor.dtype.is_complex for tensor in tensors_in((args, kwargs)))
+        return entry.only in (None, self._export.exporter) and not is_complex
 
     def _rewritten(self, entry: Entry, spelling: Spelling, args: Any, kwargs: Any) -> Any:
         args, kwargs = spelling.arguments(args, kwargs)

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from onnxport._torch.lookup import required
 from onnxport.exporting.primitives import recurrent_node
 from onnxport.exporting.protocol import UnsupportedOperator
 
 _DEFORM_CONV_OPSET = 19
+_SLICE_WITH_INPUTS_OPSET = 10
+_END = 2**62
 _KEEPS_SIGN = {"Add", "Mul", "Div", "Mod", "Cast", "Identity", "Concat"}
 _PICKS_FROM_FIRST_INPUT = {"Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "ReduceProd"}
 _MAX_DEPTH = 16
@@ -40,6 +44,41 @@ def _floor_divide(graph: Any, dividend: Any, divisor: Any) -> Any:
     if not (_is_never_negative(dividend) and _is_never_negative(divisor)):
         dividend = graph.op("Sub", dividend, graph.op("Mod", dividend, divisor))
     return graph.op("Div", dividend, divisor)
+
+
+def _alias_copy(graph: Any, x: Any, out: Any = None) -> Any:
+    return graph.op("Identity", x)
+
+
+def _diagonal(graph: Any, x: Any, offset: Any, first: Any, second: Any) -> Any:
+    """Pick the diagonal out of the flattened square that holds it.
+
+    The exporter multiplies by an identity matrix, which takes only floats, and gives NaN wherever
+    an element beside the diagonal is infinite.
+    """
+    if graph.opset < _SLICE_WITH_INPUTS_OPSET:
+        raise UnsupportedOperator("diagonal", _SLICE_WITH_INPUTS_OPSET)
+
+    def vector(*numbers: int) -> Any:
+        return graph.op("Constant", value_t=torch.tensor(numbers))
+
+    def sizes(value: Any, *axes: int) -> Any:
+        return graph.op("Gather", graph.op("Shape", value), vector(*axes))
+
+    if (rank := x.type().dim()) is None:
+        raise UnsupportedOperator("diagonal")
+    pair, shift = [_constant_int(first) % rank, _constant_int(second) % rank], _constant_int(offset)
+    x = graph.op("Transpose", x, perm_i=[*(n for n in range(rank) if n not in pair), *pair])
+    rows, columns = rank - 2, rank - 1
+    starts = vector(max(-shift, 0), max(shift, 0))
+    x = graph.op("Slice", x, starts, vector(_END, _END), vector(rows, columns))
+    x = graph.op("Slice", x, vector(0, 0), sizes(x, columns, rows), vector(rows, columns))
+    side = sizes(x, rows)
+    shape = graph.op("Concat", *[vector(0)] * rows, graph.op("Mul", side, side), axis_i=0)
+    step = graph.op("Add", side, vector(1))
+    flat = graph.op("Reshape", x, shape).setType(x.type().with_sizes([None] * columns))
+    picked = graph.op("Slice", flat, vector(0), vector(_END), vector(rows), step)
+    return picked.setType(flat.type())
 
 
 def _recurrent(graph: Any, *args: Any) -> Any:
@@ -105,6 +144,8 @@ def _constant_text(value: Any) -> str:
 
 SYMBOLICS: dict[str, Callable[..., Any]] = {
     "torchvision::deform_conv2d": _deform_conv,
+    "aten::alias_copy": _alias_copy,
+    "aten::diagonal": _diagonal,
     "aten::floor_divide": _floor_divide,
     "aten::floordiv": _floor_divide,
     "onnxport::dft": _dft,
