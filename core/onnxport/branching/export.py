@@ -74,7 +74,7 @@ class BranchExport:
             finder.add(wrong_at, prober.draw(wrong_at), {})
         first, *others = finder.paths
         # A frozen `len(x)` may have spoilt the file before any probe reached the branch.
-        may_help = (first.hooked_count and first.decisions) or finder.has_met_a_library
+        may_help = first.hooked_count or finder.has_met_a_library
         if not (others or baseline.analysis.leaks or may_help):
             raise NothingToJoin("it takes one path at every size that was tried")
         space = self._analysed(first).space
