@@ -97,6 +97,13 @@ class _Aliases(TorchFunctionMode):
         for tensor in list(self._known):
             self._update(tensor)
 
+    def _alias_of(self, tensor: Tensor) -> _Alias | None:
+        """Return None also for a view that an assignment to `.data` has parted from its owner."""
+        alias = self._known.get(tensor)
+        if alias and alias.owner is not None and address(alias.owner) != address(tensor):
+            del self._known[tensor]
+        return self._known.get(tensor)
+
     def _note_views(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         parent, rest = args[0], args[1:]
 
@@ -112,7 +119,7 @@ class _Aliases(TorchFunctionMode):
                 self._known[view] = _Alias(known.writes, len(known.writes), owner, route)
 
     def _note_write(self, tensor: Tensor) -> None:
-        if alias := self._known.get(tensor):
+        if alias := self._alias_of(tensor):
             alias.writes.append(_Write(alias.route, _region(tensor), _C._get_value_trace(tensor)))
             alias.seen = len(alias.writes)
 
@@ -127,7 +134,7 @@ class _Aliases(TorchFunctionMode):
                 alias.seen = len(alias.writes)
 
     def _update(self, tensor: Tensor) -> None:
-        alias = self._known.get(tensor)
+        alias = self._alias_of(tensor)
         if alias is None or not (unseen := alias.writes[alias.seen :]):
             return
         alias.seen, updated = len(alias.writes), tensor
