@@ -6,6 +6,7 @@ Wherever a value is asked about, None stands for an optional input that a node d
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,8 @@ import onnx_ir as ir
 
 from onnxport.graph import store
 from onnxport.spec import Array
+
+_LARGEST_DENOMINATOR = 1000
 
 
 def input_of(node: ir.Node, position: int) -> ir.Value | None:
@@ -86,6 +89,19 @@ def constant(value: ir.Value | None) -> Array | None:
     # The tensor's own `numpy` would keep the whole data file mapped for as long as the model lives.
     proto = ir.serde.serialize_tensor(tensor)
     return np.asarray(onnx.numpy_helper.to_array(proto, str(tensor.base_dir)))
+
+
+def as_written(rounded: float, python_floats: Collection[float]) -> float:
+    """Return the Python float that an exporter rounded to this float32.
+
+    It is one that the model was seen to use, or else the simplest that fits, such as 0.7 or 1 / 3.
+    """
+    if not np.isfinite(rounded):
+        return rounded
+    fraction = float(Fraction(rounded).limit_denominator(_LARGEST_DENOMINATOR))
+    candidates = (*sorted(python_floats), fraction, float(str(np.float32(rounded))))
+    with np.errstate(over="ignore"):
+        return next(number for number in candidates if float(np.float32(number)) == rounded)
 
 
 def bodies_of(node: ir.Node) -> list[ir.Graph]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +16,7 @@ from onnx import TensorProto
 from onnxport.graph.builder import Builder, Expr
 from onnxport.graph.queries import (
     Facts,
+    as_written,
     attributes_of,
     bodies_of,
     downstream,
@@ -39,7 +39,6 @@ _ARITHMETIC = {
     *("Min", "Max", "Where", "Cast", "CastLike", "Identity", "Squeeze", "Unsqueeze", "Reshape"),
     *_ROUNDINGS,
 }
-_LARGEST_DENOMINATOR = 1000
 
 
 def from_sizes(graph: ir.Graph) -> set[ir.Value]:
@@ -155,16 +154,3 @@ class _Widening:
             return Expr(builder, value, known.dtype).to(np.float64).value
         number = as_written(known.item(), self.python_floats)
         return builder.constant(np.full(known.shape, number), np.float64).value
-
-
-def as_written(rounded: float, python_floats: Collection[float]) -> float:
-    """Return the Python float that an exporter rounded to this float32.
-
-    It is one that the model was seen to use, or else the simplest that fits, such as 0.7 or 1 / 3.
-    """
-    if not np.isfinite(rounded):
-        return rounded
-    fraction = float(Fraction(rounded).limit_denominator(_LARGEST_DENOMINATOR))
-    candidates = (*sorted(python_floats), fraction, float(str(np.float32(rounded))))
-    with np.errstate(over="ignore"):
-        return next(number for number in candidates if float(np.float32(number)) == rounded)

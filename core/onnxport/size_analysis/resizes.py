@@ -22,10 +22,9 @@ from torch.nn import functional
 
 from onnxport.graph import editing
 from onnxport.graph.builder import INT64, Builder, Expr
-from onnxport.graph.queries import attributes_of, input_of, inputs_of, name_of
+from onnxport.graph.queries import as_written, attributes_of, input_of, inputs_of, name_of
 from onnxport.graph.rules import Rule, apply_rules, each_node
 from onnxport.runtimes.protocol import InferenceFailed
-from onnxport.size_analysis.arithmetic import as_written
 from onnxport.size_analysis.walker import Fragment, Tensors
 from onnxport.spec import Array
 

@@ -8,9 +8,8 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxport.graph.builder import Builder, Expr
-from onnxport.graph.queries import Facts, attributes_of, constant, input_of, producer_of
+from onnxport.graph.queries import Facts, as_written, attributes_of, constant, input_of, producer_of
 from onnxport.graph.rules import Rule, each_node
-from onnxport.size_analysis.arithmetic import as_written
 from onnxport.size_analysis.resizes import OLDEST_OPSET, SCALES, SIZES, Resize
 
 _FRACTIONS = 2**11

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxport.graph.builder import INT64, Builder, Expr
-from onnxport.graph.queries import Facts, attributes_of
+from onnxport.graph.queries import Facts, as_written, attributes_of
 from onnxport.graph.rules import Rule, each_node
 
 _ERF_IS_ONE_FROM = 6
 _ERF_STEPS = 64
 """How many values are stored for each unit of the argument."""
 _SELU_ALPHA, _SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
-_LARGEST_DENOMINATOR = 10_000
 
 
 def _atan(x: Expr) -> Expr:
@@ -107,15 +105,10 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
 """By operator, a function of its first input and of its attributes."""
 
 
-def _before_rounding(attribute: float) -> float:
-    """Recover a number such as 0.01 or 1/6 from an attribute, which holds only float32."""
-    fraction = float(Fraction(attribute).limit_denominator(_LARGEST_DENOMINATOR))
-    likely = (_SELU_ALPHA, _SELU_GAMMA, fraction)
-    return next((n for n in likely if np.float32(n) == np.float32(attribute)), attribute)
-
-
 def _spelled_out(builder: Builder, node: ir.Node) -> Expr:
-    settings = {name: _before_rounding(value) for name, value in attributes_of(node).items()}
+    # An attribute holds only float32.
+    selu = _SELU_ALPHA, _SELU_GAMMA
+    settings = {name: as_written(value, selu) for name, value in attributes_of(node).items()}
     return _FUNCTIONS[node.op_type](builder.input(0), **settings)
 
 
