@@ -21,7 +21,7 @@ from onnxport.verifying.mismatch import Stage
 
 _ONLY_FLOAT32 = {
     *("AveragePool", "Col2Im", "Conv", "ConvTranspose", "Det", "GlobalAveragePool", "GridSample"),
-    *("GlobalMaxPool", "GRU", "InstanceNormalization", "LRN", "LSTM", "MaxUnpool", "Resize", "RNN"),
+    *("GlobalMaxPool", "InstanceNormalization", "LRN", "MaxUnpool", "Resize", "RNN"),
 }
 
 
@@ -65,7 +65,7 @@ def _may_come_from_dtype(error: OnnxportError) -> bool:
 
 def _lacks_float_kernel(error: OnnxportError) -> bool:
     missing = re.search(r"Could not find an implementation for (\w+)", error.message)
-    return missing is not None and missing[1] in _ONLY_FLOAT32
+    return missing[1] in _ONLY_FLOAT32 if missing else "does not support double" in error.message
 
 
 def _is_autocast(dtype: torch.dtype) -> bool:

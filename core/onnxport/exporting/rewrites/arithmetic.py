@@ -6,7 +6,10 @@ can leave it alone where it divides sizes.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -30,8 +33,7 @@ def _div(export: ExportInfo, input: Any, other: Any, rounding_mode: str | None =
         return _floor_of_quotient(input, other)
     if dtype.is_floating_point:
         # TorchScript truncates by a cast to int64, which cannot hold every float.
-        quotient = input / other
-        return torch.where(quotient < 0, quotient.ceil(), quotient.floor())
+        return _trunc(export, input / other)
     # dynamo divides integers as float32, which has only 24 bits.
     if rounding_mode == "floor":
         return torch.floor_divide(input, other)
@@ -189,7 +191,26 @@ def _logsumexp(export: ExportInfo, input: Tensor, *args: Any, **kwargs: Any) -> 
 @rewrite("ceil", "rounding of integers")
 @rewrite("floor", "rounding of integers")
 @rewrite("round", "rounding of integers")
-@rewrite("trunc", "rounding of integers")
 def _rounded(export: ExportInfo, input: Tensor, decimals: int = 0) -> Any:
     """Leave integers as they are, since ONNX rounds only floats."""
     return NotImplemented if input.is_floating_point() or decimals else input.clone()
+
+
+@rewrite("trunc")
+def _trunc(export: ExportInfo, input: Tensor) -> Any:
+    if not input.is_floating_point():
+        return input.clone()
+    return torch.where(input < 0, input.ceil(), input.floor())
+
+
+@contextmanager
+def sizes_roundable(export: ExportInfo) -> Iterator[None]:
+    """Let Python's `round` take a size in a trace, where it is a tensor."""
+    with ExitStack() as stack:
+        if export.exporter == "torchscript":
+            stack.enter_context(patch.object(Tensor, "__round__", _nearest_integer, create=True))
+        yield
+
+
+def _nearest_integer(number: Tensor) -> Tensor:
+    return number.round().long() if number.is_floating_point() else number

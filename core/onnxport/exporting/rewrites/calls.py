@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -47,7 +46,7 @@ _KEYWORDS = {
     "self": "input",
 }
 """torch's argument parser takes NumPy's names too, and `torch.ops` calls the input `self`."""
-_RESHAPING = {"squeeze_"}
+_RESHAPING = {"squeeze_", "resize_", "resize_as_"}
 """These change a shape in place, which copying a rewrite's result into the input cannot do."""
 _COMPOSITES: dict[Any, str] = {
     functional.multi_head_attention_forward: "has_torch_function",

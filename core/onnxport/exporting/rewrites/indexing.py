@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from onnxport._torch.tracer import untraced
 from onnxport.exporting.rewrites.operands import (
     as_tensor,
     example_shape,
+    for_each_axis,
+    is_computed,
     is_constant_size,
     positions_along,
 )
@@ -154,6 +158,100 @@ def _combinations(
 def _data(export: ExportInfo, input: Tensor) -> Any:
     """Detach the tensor, since an exporter takes the result of `.data` for a constant."""
     return NotImplemented if isinstance(input, torch.nn.Parameter) else input.detach()
+
+
+@rewrite("set data", "an assignment to .data")
+def _set_data(export: ExportInfo, input: Tensor, value: Tensor) -> Any:
+    """Write the value into the tensor, since an exporter does not see the assignment."""
+    if isinstance(input, torch.nn.Parameter) or input.dtype != value.dtype:
+        return NotImplemented
+    if export.exporter == "dynamo":
+        input.set_(value.clone())
+        return None
+    with untraced():
+        # The old memory stays as it is, for the tensors that share it.
+        input.set_(torch.empty_like(value))
+    torch.alias_copy(value.clone(), out=input)
+    return None
+
+
+@rewrite("resize", "resizing a tensor")
+def _resize(export: ExportInfo, input: Tensor, *sizes: Any) -> Any:
+    return input.reshape(*sizes)
+
+
+@rewrite("resize_", "resizing a tensor", only="torchscript")
+def _resize_in_place(export: ExportInfo, input: Tensor, *sizes: Any, **layout: Any) -> Any:
+    """Keep the first elements. Those that torch adds are undefined, and zero here."""
+    if not input.is_contiguous() or not sizes:
+        return NotImplemented
+    shape = sizes[0] if isinstance(sizes[0], list | tuple) else sizes
+    count = math.prod(shape)
+    elements = torch.cat([input.reshape(-1), input.new_zeros(count)])[:count]
+    return torch.alias_copy(elements.reshape(shape), out=input)
+
+
+@rewrite("resize_as_", "resizing a tensor", only="torchscript")
+def _resize_as(export: ExportInfo, input: Tensor, the_template: Tensor, **layout: Any) -> Any:
+    return _resize_in_place(export, input, the_template.shape)
+
+
+@rewrite("new", "a new tensor of computed sizes", only="torchscript")
+def _new(export: ExportInfo, input: Tensor, *sizes: Any, **placement: Any) -> Any:
+    """Follow the sizes, which the trace would take for constants."""
+    if len(sizes) == 1 and not isinstance(sizes[0], torch.Size):
+        # That is data, unless it is a size.
+        return input.new_zeros(sizes) if export.selections.is_a_length(sizes[0]) else NotImplemented
+    return input.new_zeros(*sizes) if sizes else NotImplemented
+
+
+@rewrite("roll", "a roll by a computed shift")
+def _roll(export: ExportInfo, input: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    shifts, dims = for_each_axis(shifts, 1), for_each_axis(() if dims is None else dims, 1)
+    if not is_computed(*shifts):
+        return NotImplemented
+    result = input if dims else input.reshape(-1)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        length = result.size(dim)
+        sources = torch.arange(length) - as_tensor(shift, torch.int64)
+        result = result.index_select(dim, sources % as_tensor(length, torch.int64))
+    return result if dims else result.reshape(input.shape)
+
+
+@rewrite("unfold", "sliding windows")
+def _unfold(export: ExportInfo, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Gather the windows of `Tensor.unfold` or of `functional.unfold`, which share their name."""
+    if "stride" in kwargs:
+        return _image_windows(export, input, *args, **kwargs)
+    given = dict(zip(("dimension", "size", "step"), args, strict=False)) | kwargs
+    dim = given["dimension"] % max(input.ndim, 1)
+    # TorchScript writes one slice for each window, and so must know their number.
+    is_unknown = export.exporter == "torchscript" and not (dim and export.has_fixed_sizes(input))
+    if not input.ndim or not (is_unknown or is_computed(given["size"], given["step"])):
+        return NotImplemented
+    windows = _windows_along(input, dim, given["size"], given["step"], 1)
+    return windows.movedim(dim + 1, input.ndim)
+
+
+def _image_windows(
+    export: ExportInfo, input: Tensor, kernel_size: Any, dilation: Any, padding: Any, stride: Any
+) -> Any:
+    sizes, gaps, pads, steps = (
+        for_each_axis(option, 2) for option in (kernel_size, dilation, padding, stride)
+    )
+    if not is_computed(*sizes, *gaps, *pads, *steps) or input.ndim != 4:
+        return NotImplemented
+    windows = torch.nn.functional.pad(input, (pads[1], pads[1], pads[0], pads[0]))
+    for axis in (1, 0):
+        windows = _windows_along(windows, 2 + axis, sizes[axis], steps[axis], gaps[axis])
+    return windows.permute(0, 1, 3, 5, 2, 4).flatten(4).flatten(1, 3)
+
+
+def _windows_along(input: Tensor, dim: int, size: Any, step: Any, gap: Any) -> Tensor:
+    """Turn an axis into two: the windows, and the positions in each."""
+    count = (input.size(dim) - gap * (size - 1) - 1) // step + 1
+    positions = torch.arange(count)[:, None] * step + torch.arange(size) * gap
+    return input[(slice(None),) * dim + (positions,)]
 
 
 @rewrite("__deepcopy__", "a deep copy of a tensor")

@@ -51,6 +51,18 @@ def _layer_norm(
     return result if bias is None else result + bias
 
 
+def across_maps(layer: torch.nn.CrossMapLRN2d, input: Tensor) -> Tensor:
+    """Compute a `CrossMapLRN2d`, whose own code writes into buffers channel by channel.
+
+    That code never takes the first channel out of its running sum, so every window has it.
+    """
+    reach, squares = (layer.size - 1) // 2, input * input
+    others = functional.pad(squares[:, 1:], (0, 0, 0, 0, reach + 1, reach))
+    shifted = (others[:, start : start - 2 * reach or None] for start in range(2 * reach + 1))
+    total = sum(shifted, squares[:, :1])
+    return input * (total * (layer.alpha / layer.size) + layer.k) ** -layer.beta
+
+
 @rewrite("conv3d", "a 3D convolution without a bias", only="dynamo")
 def _conv3d(
     export: ExportInfo, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any

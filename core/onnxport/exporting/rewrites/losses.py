@@ -13,6 +13,9 @@ from torch.nn import functional
 from onnxport.exporting.rewrites.operands import as_tensor
 from onnxport.exporting.rewrites.table import TABLE, ExportInfo, rewrite
 
+_LOWEST_LOGARITHM = -100
+"""torch cuts the logarithms of a binary cross-entropy off here."""
+
 
 @rewrite("triplet_margin_with_distance_loss")
 def _triplet_margin_with_distance_loss(
@@ -135,6 +138,32 @@ def _kl_div(
         return NotImplemented
     terms = target * (target.masked_fill(target == 0, 1.0).log() - input)
     return terms.sum() / input.shape[0] if reduction == "batchmean" else _reduced(terms, reduction)
+
+
+@rewrite("l1_loss", only="torchscript")
+def _l1_loss(
+    export: ExportInfo, input: Tensor, target: Tensor, weight: Any = None, **reduction: Any
+) -> Any:
+    return _reduced((input - target).abs(), **reduction) if weight is None else NotImplemented
+
+
+@rewrite("smooth_l1_loss", only="torchscript")
+def _smooth_l1_loss(
+    export: ExportInfo, input: Tensor, target: Tensor, beta: float = 1.0, **reduction: Any
+) -> Any:
+    gap = (input - target).abs()
+    terms = torch.where(gap < beta, gap * gap * (0.5 / beta), gap - beta / 2) if beta else gap
+    return _reduced(terms, **reduction)
+
+
+@rewrite("binary_cross_entropy", only="torchscript")
+def _binary_cross_entropy(
+    export: ExportInfo, input: Tensor, target: Tensor, weight: Any = None, **reduction: Any
+) -> Any:
+    logarithms = input.log(), TABLE["log1p"].function(export, -input)
+    of_one, of_zero = (logarithm.clamp(min=_LOWEST_LOGARITHM) for logarithm in logarithms)
+    terms = (target - 1) * of_zero - target * of_one
+    return _reduced(terms if weight is None else terms * weight, **reduction)
 
 
 def _smoothed(terms: Tensor, uniform: Tensor, smoothing: float) -> Tensor:

@@ -138,3 +138,8 @@ def is_constant_size(size: Any, value: int) -> bool:
     A dynamic size is not compared, since the exporter would then assume the answer.
     """
     return isinstance(size, int) and size == value
+
+
+def is_computed(*numbers: Any) -> bool:
+    """Return whether any of these numbers is a size, and so may differ from input to input."""
+    return any(isinstance(number, Tensor | torch.SymInt | torch.SymFloat) for number in numbers)

@@ -18,6 +18,7 @@ from onnxport.exporting.rewrites.operands import (
     example_int,
     example_shape,
     for_each_axis,
+    is_computed,
     is_constant_size,
 )
 from onnxport.exporting.rewrites.table import ExportInfo, rewrite
@@ -36,8 +37,11 @@ _PARAMETERS = {
 
 
 def _register_adaptive(rank: int) -> None:
-    @rewrite(f"adaptive_avg_pool{rank}d", "adaptive average pooling", only="torchscript")
+    @rewrite(f"adaptive_avg_pool{rank}d", "adaptive average pooling")
     def adaptive_average(export: ExportInfo, input: Tensor, output_size: Any) -> Any:
+        lengths = *example_shape(input)[-rank:], *for_each_axis(output_size, rank)
+        if export.exporter == "dynamo" and not is_computed(*lengths):
+            return NotImplemented
         return adaptive_pool(input, output_size, rank, export.has_fixed_sizes(input), "avg")
 
     @rewrite(f"adaptive_max_pool{rank}d", "adaptive max pooling")

@@ -69,6 +69,17 @@ def _arange(export: ExportInfo, *bounds: Any, dtype: Any = None, **options: Any)
     return (first + stride * torch.arange(count).double()).to(dtype)
 
 
+@rewrite("logspace")
+def _logspace(
+    export: ExportInfo, start: Any, end: Any, steps: Any, base: float = 10.0, **options: Any
+) -> Any:
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    if not dtype.is_floating_point:
+        return NotImplemented
+    exponents = _linspace(export, start, end, steps, torch.float64)
+    return (_vector(base, torch.float64) ** exponents).to(dtype)
+
+
 def _adds_exactly(number: Any) -> bool:
     """Return whether adding the number again and again is exact in float32.
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from onnxport.exporting.rewrites.operands import as_tensor, for_each_axis
+from onnxport.exporting.rewrites.operands import as_tensor, for_each_axis, is_computed
 from onnxport.exporting.rewrites.pooling import adaptive_pool
 from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
-_DESCRIPTION = "resizing by area or with antialiasing"
+_DESCRIPTION = "resizing by area, by a computed factor or with antialiasing"
 
 
 @rewrite("interpolate", _DESCRIPTION)
@@ -30,11 +31,16 @@ def _interpolate(
     if mode == "area" and size is not None and export.exporter == "torchscript":
         # It is adaptive average pooling, called where that rewrite does not see it.
         return adaptive_pool(input, size, input.ndim - 2, export.has_fixed_sizes(input), "avg")
+    factors = for_each_axis(scale_factor, input.ndim - 2)
+    if is_computed(*factors) and not antialias and not export.has_fixed_sizes(input):
+        # Other factors also decide where each pixel is read, which the sizes do not tell.
+        if align_corners or others.get("recompute_scale_factor") or all(map(_is_whole, factors)):
+            size = list(map(_scaled, input.shape[2:], factors))
+            return functional.interpolate(input, size, None, mode, align_corners)
     if not (antialias and mode in _FILTERS):
         return NotImplemented
     if size is not None:
         return _antialiased(input, size, mode) if align_corners else NotImplemented
-    factors = for_each_axis(scale_factor, 2)
     size = list(map(_scaled, input.shape[2:], factors))
     if align_corners:
         return _antialiased(input, size, mode)
@@ -93,7 +99,15 @@ def _cubic(x: Tensor) -> Tensor:
 _FILTERS = {"bilinear": _triangle, "bicubic": _cubic}
 
 
-def _scaled(length: Any, factor: float) -> Any:
+def _is_whole(factor: Any) -> bool:
+    if isinstance(factor, Tensor):
+        return not factor.is_floating_point()
+    return isinstance(factor, int | torch.SymInt)
+
+
+def _scaled(length: Any, factor: Any) -> Any:
+    if _is_whole(factor):
+        return length * factor
     if not torch.is_tensor(length):
         return math.floor(length * factor)
-    return (length.double().reshape(1) * torch.tensor([factor], dtype=torch.float64)).long()[0]
+    return (length.double().reshape(1) * as_tensor(factor, torch.float64).reshape(1)).long()[0]

@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 
 from onnxport._torch.dispatch import tensors_in
 from onnxport.building.inputs.plan import Plan
+from onnxport.exporting.rewrites.arithmetic import sizes_roundable
 from onnxport.exporting.rewrites.attention import masks_taken_as_given
 from onnxport.exporting.rewrites.calls import (
     Intercepting,
@@ -23,6 +24,7 @@ from onnxport.exporting.rewrites.calls import (
 )
 from onnxport.exporting.rewrites.complex_numbers.lowering import ComplexLowering, parts_assignable
 from onnxport.exporting.rewrites.indexing import with_boolean_masks
+from onnxport.exporting.rewrites.layers import across_maps
 from onnxport.exporting.rewrites.operands import as_tensor
 from onnxport.exporting.rewrites.packed_sequences import PackedSequences
 from onnxport.exporting.rewrites.table import TABLE, Entry, ExportInfo, Selections
@@ -30,6 +32,7 @@ from onnxport.exporting.rewrites.table import TABLE, Entry, ExportInfo, Selectio
 _TOPICS = (
     "arithmetic",
     "attention",
+    "definitions",
     "elementwise",
     "indexing",
     "layers",
@@ -96,9 +99,11 @@ class StandardRewrites:
 
         with (
             replaced(checkpointing, "apply", self._call_without_checkpoint),
+            replaced(torch.nn.CrossMapLRN2d, "forward", across_maps),
             masks_taken_as_given(self._log),
             packed.layers_replaced(),
             parts_assignable(),
+            sizes_roundable(self._export),
             Intercepting(complex_first),
         ):
             yield

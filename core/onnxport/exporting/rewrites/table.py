@@ -74,11 +74,11 @@ class Selections:
         """
         if not isinstance(index, slice):
             return isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
-        if index.start is None and self._is_a_length(index.stop):
+        if index.start is None and self.is_a_length(index.stop):
             return False
         return any(isinstance(end, Tensor | torch.SymInt) for end in (index.start, index.stop))
 
-    def _is_a_length(self, value: Any) -> bool:
+    def is_a_length(self, value: Any) -> bool:
         is_symbol = type(value) is torch.SymInt and str(value).isidentifier()
         return is_symbol or id(value) in self._sizes
 

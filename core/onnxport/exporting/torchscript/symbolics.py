@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,6 +49,35 @@ def _floor_divide(graph: Any, dividend: Any, divisor: Any) -> Any:
 
 def _alias_copy(graph: Any, x: Any, out: Any = None) -> Any:
     return graph.op("Identity", x)
+
+
+def _unary(operator: str, graph: Any, x: Any) -> Any:
+    if not _holds_floats(x):
+        raise UnsupportedOperator(operator.lower())
+    return graph.op(operator, x)
+
+
+def _convolution(graph: Any, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    """Also take a kernel of unknown size, which the exporter refuses and ONNX allows."""
+    sizes = weight.type().varyingSizes()
+    if sizes and None not in sizes[2:]:
+        own = required(
+            "torch.onnx._internal.torchscript_exporter.symbolic_opset9:_convolution",
+            "torch.onnx.symbolic_opset9:_convolution",
+        )
+        return own(graph, x, weight, bias, *rest)
+    strides, pads, dilations, is_transposed, extras, groups = map(
+        _constant, rest, ("is", "is", "is", "i", "is", "i")
+    )
+    return graph.op(
+        "ConvTranspose" if is_transposed else "Conv",
+        *(x, weight, bias)[: 2 if bias.node().mustBeNone() else 3],
+        strides_i=strides,
+        pads_i=pads * 2,
+        dilations_i=dilations,
+        group_i=groups,
+        **({"output_padding_i": extras} if any(extras) else {}),
+    )
 
 
 def _diagonal(graph: Any, x: Any, offset: Any, first: Any, second: Any) -> Any:
@@ -129,12 +159,16 @@ def _holds_floats(value: Any) -> bool:
 
 
 def _constant_int(value: Any) -> int:
-    """Return the number that a graph value holds."""
+    return _constant(value, "i")
+
+
+def _constant(value: Any, kind: str) -> Any:
+    """Return the number that a graph value holds, or the list of them if `kind` is "is"."""
     parse = required(
         "torch.onnx._internal.torchscript_exporter.symbolic_helper:_parse_arg",
         "torch.onnx.symbolic_helper:_parse_arg",
     )
-    return parse(value, "i")
+    return parse(value, kind)
 
 
 def _constant_text(value: Any) -> str:
@@ -144,6 +178,11 @@ def _constant_text(value: Any) -> str:
 
 SYMBOLICS: dict[str, Callable[..., Any]] = {
     "torchvision::deform_conv2d": _deform_conv,
+    **{
+        f"aten::{operator.lower()}": partial(_unary, operator)
+        for operator in ("Acosh", "Asinh", "Atanh", "Cosh", "Sinh")
+    },
+    "aten::_convolution": _convolution,
     "aten::alias_copy": _alias_copy,
     "aten::diagonal": _diagonal,
     "aten::floor_divide": _floor_divide,
