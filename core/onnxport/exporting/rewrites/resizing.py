@@ -32,11 +32,12 @@ def _interpolate(
         # It is adaptive average pooling, called where that rewrite does not see it.
         return adaptive_pool(input, size, input.ndim - 2, export.has_fixed_sizes(input), "avg")
     factors = for_each_axis(scale_factor, input.ndim - 2)
-    if is_computed(*factors) and not antialias and not export.has_fixed_sizes(input):
-        # Other factors also decide where each pixel is read, which the sizes do not tell.
-        if align_corners or others.get("recompute_scale_factor") or all(map(_is_whole, factors)):
-            size = list(map(_scaled, input.shape[2:], factors))
-            return functional.interpolate(input, size, None, mode, align_corners)
+    is_free = is_computed(*factors) and not export.has_fixed_sizes(input)
+    # Other factors also decide where each pixel is read, which the sizes do not tell.
+    by_sizes = align_corners or others.get("recompute_scale_factor") or all(map(_is_whole, factors))
+    if is_free and by_sizes and not antialias:
+        size = list(map(_scaled, input.shape[2:], factors))
+        return functional.interpolate(input, size, None, mode, align_corners)
     if not (antialias and mode in _FILTERS):
         return NotImplemented
     if size is not None:
