@@ -161,7 +161,7 @@ def _data(export: ExportInfo, input: Tensor) -> Any:
 
 
 @rewrite("set data", "an assignment to .data")
-def _set_data(export: ExportInfo, input: Tensor, value: Tensor) -> Any:
+def _set_data(export: ExportInfo, input: Any, value: Tensor) -> Any:
     """Write the value into the tensor, since an exporter does not see the assignment."""
     if isinstance(input, torch.nn.Parameter) or input.dtype != value.dtype:
         return NotImplemented

@@ -222,7 +222,7 @@ def _embedding(export: ExportInfo, input: Tensor, weight: Tensor, *args: Any, **
     """Look up with `max_norm`, without writing to the table. Its options come as keywords."""
     if kwargs.get("max_norm") is None:
         return NotImplemented
-    return functional.embedding(input, _shrunk(weight, kwargs), **(kwargs | {"max_norm": None}))
+    return functional.embedding(input, _shrunk(weight, kwargs))
 
 
 @rewrite("embedding_bag", "a bag of embeddings")

@@ -80,6 +80,18 @@ def _elu(x: Expr, alpha: float = 1.0) -> Expr:
     return x.where(x > 0, _expm1(x) * alpha)
 
 
+def _celu(x: Expr, alpha: float = 1.0) -> Expr:
+    return x.where(x > 0, _expm1(x / alpha) * alpha)
+
+
+def _selu(x: Expr, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -> Expr:
+    return _elu(x, alpha) * gamma
+
+
+def _leaky_relu(x: Expr, alpha: float = 0.01) -> Expr:
+    return x.where(x > 0, x * alpha)
+
+
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Acos": lambda x: _atan(((1 - x) / (x + 1)).op("Sqrt")) * 2,
     "Acosh": lambda x: _log1p(x - 1 + (x - 1).op("Sqrt") * (x + 1).op("Sqrt")),
@@ -87,16 +99,16 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Asinh": _asinh,
     "Atan": _atan,
     "Atanh": lambda x: (_log1p(x) - _log1p(x.op("Neg"))) * 0.5,
-    "Celu": lambda x, alpha=1.0: x.where(x > 0, _expm1(x / alpha) * alpha),
+    "Celu": _celu,
     "Cosh": _cosh,
     "Elu": _elu,
     "Erf": _erf,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
-    "LeakyRelu": lambda x, alpha=0.01: x.where(x > 0, x * alpha),
+    "LeakyRelu": _leaky_relu,
     "Mish": lambda x: x * _softplus(x).op("Tanh"),
     "PRelu": lambda x: x.where(x > 0, x * x.builder.input(1)),
-    "Selu": lambda x, alpha=_SELU_ALPHA, gamma=_SELU_GAMMA: _elu(x, alpha) * gamma,
+    "Selu": _selu,
     "Sinh": lambda x: x.op("Tanh") * _cosh(x),
     "Softplus": _softplus,
     "Softsign": lambda x: x / (x.op("Abs") + 1),
