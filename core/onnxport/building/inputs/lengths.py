@@ -55,9 +55,10 @@ class _Lengths:
 
 def with_valid_lengths(plan: Plan, model: nn.Module, call: Call) -> Plan:
     """Give the plan a sampler that constrains the lengths no more than the model requires."""
-    if plan.described.sampler or not any(isinstance(m, nn.RNNBase) for m in model.modules()):
-        return plan
-    if not any(map(_may_hold_lengths, plan.specs)):
+    # Most models with a mask pack nothing, and need not pay for a run that shows it.
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    suspects = (spec for spec in plan.specs if is_recurrent or not spec.padding_mask)
+    if plan.described.sampler or not any(map(_may_hold_lengths, suspects)):
         return plan
     sizes = sizes_above_one(plan)
     found: list[_Lengths] = []
