@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import math
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onnxport.exporting.rewrites.operands import as_tensor, example_shape, is_constant_size
+from onnxport._torch.tracer import untraced
+from onnxport.exporting.rewrites.operands import (
+    as_tensor,
+    example_shape,
+    for_each_axis,
+    is_computed,
+    is_constant_size,
+    positions_along,
+)
 from onnxport.exporting.rewrites.sorting import merged_places
 from onnxport.exporting.rewrites.table import ExportInfo, rewrite
 
@@ -30,10 +40,55 @@ def with_boolean_masks(call: str, args: Any) -> Any:
 
 @rewrite("diag", only="torchscript")
 def _diag(export: ExportInfo, input: Tensor, diagonal: int = 0) -> Any:
-    if input.ndim == 2:
-        return input.diagonal(diagonal)
-    length = input.size(0) + abs(diagonal)
-    return _diagonal_scatter(export, input.new_zeros(length, length), input, diagonal)
+    return input.diagonal(diagonal) if input.ndim == 2 else _diag_embed(export, input, diagonal)
+
+
+@rewrite("diagflat", only="torchscript")
+def _diagflat(export: ExportInfo, input: Tensor, offset: int = 0) -> Any:
+    return _diag_embed(export, input.reshape(-1), offset)
+
+
+@rewrite("diag_embed", only="torchscript")
+def _diag_embed(
+    export: ExportInfo, input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1
+) -> Any:
+    length = input.size(-1) + abs(offset)
+    zeros = input.new_zeros(*input.shape[:-1], length, length)
+    matrices, rank = _diagonal_scatter(export, zeros, input, offset, -2, -1), zeros.ndim
+    return matrices.movedim((rank - 2, rank - 1), (dim1 % rank, dim2 % rank))
+
+
+@rewrite("trace", only="torchscript")
+def _trace(export: ExportInfo, input: Tensor) -> Any:
+    return input.diagonal().sum()
+
+
+@rewrite("fill_diagonal")
+def _fill_diagonal(export: ExportInfo, input: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    rows, *others = (positions_along(input, dim) for dim in range(input.ndim))
+    if wrap and input.ndim == 2:
+        rows = rows % as_tensor(input.size(1) + 1, torch.int64)
+    is_diagonal = reduce(torch.logical_and, (rows == other for other in others))
+    return torch.where(is_diagonal, as_tensor(fill_value, input.dtype), input)
+
+
+@rewrite("triu_indices", "the indices of a triangle", only="torchscript")
+def _triu_indices(export: ExportInfo, row: Any, col: Any, offset: Any = 0, **options: Any) -> Any:
+    return _indices_of(_right_of_diagonal(row, col) > offset - 1, **options)
+
+
+@rewrite("tril_indices", "the indices of a triangle", only="torchscript")
+def _tril_indices(export: ExportInfo, row: Any, col: Any, offset: Any = 0, **options: Any) -> Any:
+    return _indices_of(_right_of_diagonal(row, col) < offset + 1, **options)
+
+
+def _right_of_diagonal(rows: Any, columns: Any) -> Tensor:
+    """Return a matrix that holds the offset of each element's diagonal."""
+    return torch.arange(columns) - torch.arange(rows)[:, None]
+
+
+def _indices_of(mask: Tensor, dtype: Any = None, **placement: Any) -> Tensor:
+    return as_tensor(mask.nonzero().transpose(0, 1), dtype or torch.int64)
 
 
 @rewrite("take_along_dim")
@@ -103,6 +158,100 @@ def _combinations(
 def _data(export: ExportInfo, input: Tensor) -> Any:
     """Detach the tensor, since an exporter takes the result of `.data` for a constant."""
     return NotImplemented if isinstance(input, torch.nn.Parameter) else input.detach()
+
+
+@rewrite("set data", "an assignment to .data")
+def _set_data(export: ExportInfo, input: Any, value: Tensor) -> Any:
+    """Write the value into the tensor, since an exporter does not see the assignment."""
+    if isinstance(input, torch.nn.Parameter) or input.dtype != value.dtype:
+        return NotImplemented
+    if export.exporter == "dynamo":
+        input.set_(value.clone())
+        return None
+    with untraced():
+        # The old memory stays as it is, for the tensors that share it.
+        input.set_(torch.empty_like(value))
+    torch.alias_copy(value.clone(), out=input)
+    return None
+
+
+@rewrite("resize", "resizing a tensor")
+def _resize(export: ExportInfo, input: Tensor, *sizes: Any) -> Any:
+    return input.reshape(*sizes)
+
+
+@rewrite("resize_", "resizing a tensor", only="torchscript")
+def _resize_in_place(export: ExportInfo, input: Tensor, *sizes: Any, **layout: Any) -> Any:
+    """Keep the first elements. Those that torch adds are undefined, and zero here."""
+    if not input.is_contiguous() or not sizes:
+        return NotImplemented
+    shape = sizes[0] if isinstance(sizes[0], list | tuple) else sizes
+    count = math.prod(shape)
+    elements = torch.cat([input.reshape(-1), input.new_zeros(count)])[:count]
+    return torch.alias_copy(elements.reshape(shape), out=input)
+
+
+@rewrite("resize_as_", "resizing a tensor", only="torchscript")
+def _resize_as(export: ExportInfo, input: Tensor, the_template: Tensor, **layout: Any) -> Any:
+    return _resize_in_place(export, input, the_template.shape)
+
+
+@rewrite("new", "a new tensor of computed sizes", only="torchscript")
+def _new(export: ExportInfo, input: Tensor, *sizes: Any, **placement: Any) -> Any:
+    """Follow the sizes, which the trace would take for constants."""
+    if len(sizes) == 1 and not isinstance(sizes[0], torch.Size):
+        # That is data, unless it is a size.
+        return input.new_zeros(sizes) if export.selections.is_a_length(sizes[0]) else NotImplemented
+    return input.new_zeros(*sizes) if sizes else NotImplemented
+
+
+@rewrite("roll", "a roll by a computed shift")
+def _roll(export: ExportInfo, input: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    shifts, dims = for_each_axis(shifts, 1), for_each_axis(() if dims is None else dims, 1)
+    if not is_computed(*shifts):
+        return NotImplemented
+    result = input if dims else input.reshape(-1)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        length = result.size(dim)
+        sources = torch.arange(length) - as_tensor(shift, torch.int64)
+        result = result.index_select(dim, sources % as_tensor(length, torch.int64))
+    return result if dims else result.reshape(input.shape)
+
+
+@rewrite("unfold", "sliding windows")
+def _unfold(export: ExportInfo, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Gather the windows of `Tensor.unfold` or of `functional.unfold`, which share their name."""
+    if "stride" in kwargs:
+        return _image_windows(export, input, *args, **kwargs)
+    given = dict(zip(("dimension", "size", "step"), args, strict=False)) | kwargs
+    dim = given["dimension"] % max(input.ndim, 1)
+    # TorchScript writes one slice for each window, and so must know their number.
+    is_unknown = export.exporter == "torchscript" and not (dim and export.has_fixed_sizes(input))
+    if not input.ndim or not (is_unknown or is_computed(given["size"], given["step"])):
+        return NotImplemented
+    windows = _windows_along(input, dim, given["size"], given["step"], 1)
+    return windows.movedim(dim + 1, input.ndim)
+
+
+def _image_windows(
+    export: ExportInfo, input: Tensor, kernel_size: Any, dilation: Any, padding: Any, stride: Any
+) -> Any:
+    sizes, gaps, pads, steps = (
+        for_each_axis(option, 2) for option in (kernel_size, dilation, padding, stride)
+    )
+    if not is_computed(*sizes, *gaps, *pads, *steps) or input.ndim != 4:
+        return NotImplemented
+    windows = torch.nn.functional.pad(input, (pads[1], pads[1], pads[0], pads[0]))
+    for axis in (1, 0):
+        windows = _windows_along(windows, 2 + axis, sizes[axis], steps[axis], gaps[axis])
+    return windows.permute(0, 1, 3, 5, 2, 4).flatten(4).flatten(1, 3)
+
+
+def _windows_along(input: Tensor, dim: int, size: Any, step: Any, gap: Any) -> Tensor:
+    """Turn an axis into two: the windows, and the positions in each."""
+    count = (input.size(dim) - gap * (size - 1) - 1) // step + 1
+    positions = torch.arange(count)[:, None] * step + torch.arange(size) * gap
+    return input[(slice(None),) * dim + (positions,)]
 
 
 @rewrite("__deepcopy__", "a deep copy of a tensor")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from onnxport.exporting.protocol import UnsupportedOperator
 from onnxport.graph.marks import DOMAIN, OPERATOR, Mark
 
 _DEFORM_CONV_OPSET = 19
+_SLICE_WITH_INPUTS_OPSET = 10
+_END = 2**62
 _KEEPS_SIGN = {"Add", "Mul", "Div", "Mod", "Cast", "Identity", "Concat"}
 _PICKS_FROM_FIRST_INPUT = {"Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "ReduceProd"}
 _MAX_DEPTH = 16
@@ -43,6 +46,70 @@ def _floor_divide(graph: Any, dividend: Any, divisor: Any) -> Any:
     if not (_is_never_negative(dividend) and _is_never_negative(divisor)):
         dividend = graph.op("Sub", dividend, graph.op("Mod", dividend, divisor))
     return graph.op("Div", dividend, divisor)
+
+
+def _alias_copy(graph: Any, x: Any, out: Any = None) -> Any:
+    return graph.op("Identity", x)
+
+
+def _unary(operator: str, graph: Any, x: Any) -> Any:
+    if not _holds_floats(x):
+        raise UnsupportedOperator(operator.lower())
+    return graph.op(operator, x)
+
+
+def _convolution(graph: Any, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    """Also take a kernel of unknown size, which the exporter refuses and ONNX allows."""
+    sizes = weight.type().varyingSizes()
+    if sizes and None not in sizes[2:]:
+        own = required(
+            "torch.onnx._internal.torchscript_exporter.symbolic_opset9:_convolution",
+            "torch.onnx.symbolic_opset9:_convolution",
+        )
+        return own(graph, x, weight, bias, *rest)
+    strides, pads, dilations, is_transposed, extras, groups = map(
+        _constant, rest, ("is", "is", "is", "i", "is", "i")
+    )
+    return graph.op(
+        "ConvTranspose" if is_transposed else "Conv",
+        *(x, weight, bias)[: 2 if bias.node().mustBeNone() else 3],
+        strides_i=strides,
+        pads_i=pads * 2,
+        dilations_i=dilations,
+        group_i=groups,
+        **({"output_padding_i": extras} if any(extras) else {}),
+    )
+
+
+def _diagonal(graph: Any, x: Any, offset: Any, first: Any, second: Any) -> Any:
+    """Pick the diagonal out of the flattened square that holds it.
+
+    The exporter multiplies by an identity matrix, which takes only floats, and gives NaN wherever
+    an element beside the diagonal is infinite.
+    """
+    if graph.opset < _SLICE_WITH_INPUTS_OPSET:
+        raise UnsupportedOperator("diagonal", _SLICE_WITH_INPUTS_OPSET)
+
+    def vector(*numbers: int) -> Any:
+        return graph.op("Constant", value_t=torch.tensor(numbers))
+
+    def sizes(value: Any, *axes: int) -> Any:
+        return graph.op("Gather", graph.op("Shape", value), vector(*axes))
+
+    if (rank := x.type().dim()) is None:
+        raise UnsupportedOperator("diagonal")
+    pair, shift = [_constant_int(first) % rank, _constant_int(second) % rank], _constant_int(offset)
+    x = graph.op("Transpose", x, perm_i=[*(n for n in range(rank) if n not in pair), *pair])
+    rows, columns = rank - 2, rank - 1
+    starts = vector(max(-shift, 0), max(shift, 0))
+    x = graph.op("Slice", x, starts, vector(_END, _END), vector(rows, columns))
+    x = graph.op("Slice", x, vector(0, 0), sizes(x, columns, rows), vector(rows, columns))
+    side = sizes(x, rows)
+    shape = graph.op("Concat", *[vector(0)] * rows, graph.op("Mul", side, side), axis_i=0)
+    step = graph.op("Add", side, vector(1))
+    flat = graph.op("Reshape", x, shape).setType(x.type().with_sizes([None] * columns))
+    picked = graph.op("Slice", flat, vector(0), vector(_END), vector(rows), step)
+    return picked.setType(flat.type())
 
 
 def _recurrent(graph: Any, *args: Any) -> Any:
@@ -102,12 +169,16 @@ def _holds_floats(value: Any) -> bool:
 
 
 def _constant_int(value: Any) -> int:
-    """Return the number that a graph value holds."""
+    return _constant(value, "i")
+
+
+def _constant(value: Any, kind: str) -> Any:
+    """Return the number that a graph value holds, or the list of them if `kind` is "is"."""
     parse = required(
         "torch.onnx._internal.torchscript_exporter.symbolic_helper:_parse_arg",
         "torch.onnx.symbolic_helper:_parse_arg",
     )
-    return parse(value, "i")
+    return parse(value, kind)
 
 
 def _constant_text(value: Any) -> str:
@@ -117,6 +188,13 @@ def _constant_text(value: Any) -> str:
 
 SYMBOLICS: dict[str, Callable[..., Any]] = {
     "torchvision::deform_conv2d": _deform_conv,
+    **{
+        f"aten::{operator.lower()}": partial(_unary, operator)
+        for operator in ("Acosh", "Asinh", "Atanh", "Cosh", "Sinh")
+    },
+    "aten::_convolution": _convolution,
+    "aten::alias_copy": _alias_copy,
+    "aten::diagonal": _diagonal,
     "aten::floor_divide": _floor_divide,
     "aten::floordiv": _floor_divide,
     "onnxport::marked": _marked,
