@@ -1,7 +1,4 @@
-"""Ordinary models with Python loops, branches and lookups. `trials` yields other inputs.
-
-`loops` and `ifs` are how many such nodes the file has at least.
-"""
+"""Ordinary models with Python loops, branches and lookups. `trials` yields other inputs."""
 
 from dataclasses import dataclass
 
@@ -70,7 +67,9 @@ class LengthRegulator(nn.Module):
     def forward(self, ids):
         h = self.embed(ids)[0]
         counts = self.duration(h)[:, 0].exp().round()
-        return torch.cat([v.expand(max(int(n.item()), 0), -1) for v, n in zip(h, counts)])
+        return torch.cat(
+            [v.expand(max(int(n.item()), 0), -1) for v, n in zip(h, counts, strict=True)]
+        )
 
     def trials():
         return (randint(0, 50, (1, n)) for n in (1, 7, 150))
@@ -532,7 +531,7 @@ class MoeSortsTokens(Experts):
         pick = self.gate(x).argmax(1)
         order = (pick * 10000 + torch.arange(x.shape[0])).argsort()
         outputs, start = [], 0
-        for expert, count in zip(self.experts, F.one_hot(pick, 4).sum(0).tolist()):
+        for expert, count in zip(self.experts, F.one_hot(pick, 4).sum(0).tolist(), strict=True):
             if count == 0:
                 continue
             outputs.append(expert(x[order][start : start + count]))
@@ -545,7 +544,7 @@ class PicksAModuleForEachRow(Experts):
 
     def forward(self, x):
         picks = self.gate(x).argmax(1).tolist()
-        return torch.stack([self.experts[pick](row) for pick, row in zip(picks, x)])
+        return torch.stack([self.experts[pick](row) for pick, row in zip(picks, x, strict=True)])
 
 
 class LooksUpEachId(nn.Module):
@@ -573,7 +572,7 @@ class SplitsByLevels(nn.Module):
         shapes = torch.tensor([level.shape[2:] for level in maps])
         tokens = torch.cat([level.flatten(2) for level in maps], 2).softmax(2)
         parts = tokens.split((shapes[:, 0] * shapes[:, 1]).tolist(), 2)
-        grids = [part.unflatten(2, size) for part, size in zip(parts, shapes.tolist())]
+        grids = [part.unflatten(2, size) for part, size in zip(parts, shapes.tolist(), strict=True)]
         return sum(grid[:, :, 1].sum(2) for grid in grids)
 
     def trials():

@@ -77,7 +77,7 @@ class ControlFlow:
         def ordered(tensor: torch.Tensor, axis: int) -> torch.Tensor:
             return tensor.flip(axis) if reverse else tensor
 
-        rows = [ordered(tensor, dim).unbind(dim) for tensor in tensors]
+        rows: list[Iterable[Any]] = [ordered(tensor, dim).unbind(dim) for tensor in tensors]
         self.zipped(turn, rows or [range(length or 0)])
         stacked = (ordered(torch.stack(columns[n]), 0) for n in range(len(columns)))
         outputs = [tensor.movedim(0, dim) if dim < tensor.dim() else tensor for tensor in stacked]

@@ -190,7 +190,7 @@ class RegionChecks:
             # The file cannot be forced where Python has decided.
             can_force = in_python.isdisjoint([site, *region.path])
             wants_force = region.ways or (on_values and not taking and way < _MANY)
-            forced = {**region.path, site: way}
+            forced: Forced = {**region.path, site: way}
             probes = self._forced_probes(site, forced) if can_force and wants_force else None
             if region.ways and not (probes or taking):
                 forced, probes = self._by_a_detour(site, forced) if can_force else (forced, None)

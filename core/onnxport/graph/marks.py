@@ -1,15 +1,15 @@
 """The nodes that show, in a flat trace, where a loop or a branch begins and ends.
 
-Such a trace holds one turn of each lifted loop and both sides of each lifted branch. The marks, with
-their inputs, are:
+Such a trace holds one turn of each lifted loop and both sides of each lifted branch. The marks,
+with their inputs, are:
 
     loop:    index(), carried(first value)...,
-             loop(count, go on, index, go on again, carried..., next values...), result(loop, ...)...
+             loop(count, test, index, next test, carried..., next values...), result(loop, ...)...
     branch:  sides(), branch(condition, sides, values if true..., values if false...),
              result(branch, ...)...
 
-A Python list whose length varies is an ONNX sequence. An exporter knows only tensors, so there it is
-a tensor with one more axis in front, and its operators are marks too.
+A Python list whose length varies is an ONNX sequence. An exporter knows only tensors, so there it
+is a tensor with one more axis in front, and its operators are marks too.
 """
 
 from __future__ import annotations

@@ -93,7 +93,7 @@ class _Folder:
         sides = {"then_branch": true, "else_branch": false}
         self._replace(
             end, helper.make_node("If", [condition], list(results.values()), name, **sides)
-        )  # type: ignore[arg-type]
+        )
 
     def finish(self) -> None:
         graph = self._graph
@@ -132,10 +132,11 @@ class _Folder:
             nodes.append(renamed(node, [names.get(n, n) for n in outer_inputs(node)], new_name))
             names.update(zip(node.output, nodes[-1].output, strict=True))
         # The outputs of a body must be its own, and differ from each other.
-        ends = {f"{name}/out{n}": names.get(old, old) for n, old in enumerate(outputs)}
-        nodes += [
-            helper.make_node("Identity", [source], [end], end) for end, source in ends.items()
-        ]
+        ends, own = list[str](), {value for node in nodes for value in node.output}
+        for position, old in enumerate(outputs):
+            if (end := names.get(old, old)) not in own or end in ends:
+                nodes += _copied(end, end := f"{name}/out{position}", self._marks.get(old))
+            ends.append(end)
         declared = [helper.make_value_info(names[old], kind) for old, kind in inputs.items()]
         return helper.make_graph(nodes, name, declared, [onnx.ValueInfoProto(name=n) for n in ends])
 
@@ -199,6 +200,18 @@ def _as_standard(node: Node) -> Node:
     standard = helper.make_node(operator, node.input, node.output, node.name, node.doc_string)
     standard.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
     return standard
+
+
+def _copied(source: str, name: str, mark: Mark | None) -> list[Node]:
+    if not (mark and mark.is_sequence):
+        return [helper.make_node("Identity", [source], [name], name)]
+    # ONNX Runtime's Identity copies each tensor of a sequence, and these two share them.
+    item = helper.make_tensor("", element_type(mark), [1] * (mark.rank - 1), [0])
+    return [
+        helper.make_node("Constant", [], [f"{name}/item"], value=item),
+        helper.make_node("SequenceInsert", [source, f"{name}/item"], [f"{name}/longer"]),
+        helper.make_node("SequenceErase", [f"{name}/longer"], [name], name),
+    ]
 
 
 def _needed(nodes: Sequence[Node], wanted: Iterable[str]) -> list[Node]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from onnxport._runner import state as carrying
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
 from onnxport._torch.guards import size_guards
+from onnxport.branching.regions import RegionChecks
 from onnxport.building.inputs.plan import Plan, size_of
 from onnxport.building.model.program import Program
 from onnxport.building.prepared import PreparedModel, prepare_model
@@ -22,9 +24,12 @@ from onnxport.building.steps import FileSteps
 from onnxport.building.weights.tracking import origin_of_weights
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.exporting.jobs import try_capture
+from onnxport.exporting.lifting.lifts import CannotLift
+from onnxport.exporting.lifting.run import REGION
 from onnxport.graph import editing, interface, metadata, opening, store
 from onnxport.graph.exact_forms import EXACT_RULES
 from onnxport.graph.packing import ModelFile
+from onnxport.graph.regions import regions_in
 from onnxport.graph.rules import rewritten
 from onnxport.options import Options, is_html
 from onnxport.pipeline import parts, preflight
@@ -34,6 +39,7 @@ from onnxport.pipeline.run_setup import Conclusion, RunSetup
 from onnxport.pipeline.sampling import Samples, gather_samples
 from onnxport.pipeline.state import with_state_lifted
 from onnxport.probing.assumptions.errors import leak_error, unforced_branch_error
+from onnxport.probing.assumptions.lifting import Lifter
 from onnxport.probing.assumptions.recording import Kind
 from onnxport.probing.guards import add_sizes_past_guards
 from onnxport.result import AxisInfo, StateInfo, TensorInfo
@@ -151,6 +157,9 @@ def _candidate(file: ModelFile, graph: onnx.ModelProto, checker: Checker) -> Can
             "The file has a node that ONNX Runtime computes loosely on rare values, which the "
             f"probes may miss. onnxport run would have {rule.description}."
         )
+    as_it_is, steps = replace(sizes, is_repaired=False), _recorded_steps(graph, model)
+    if checks := _checks_of_regions(graph, checker, order):
+        return Candidate(file, graph, checks.baseline, as_it_is, steps, order, {}, checks.check)
     if (analysis.leaks or analysis.needs_guards) and analysis.can_be_captured:
         program = try_capture(model, baseline.example, analysis.harmless_values)
     if analysis.needs_guards:
@@ -175,8 +184,24 @@ def _candidate(file: ModelFile, graph: onnx.ModelProto, checker: Checker) -> Can
     # on the probes. But a branch can hide from every probe, and a file does not say whether its
     # maker captured both sides.
     paths = refuse_unseen_paths if unseen else None
-    as_it_is, steps = replace(sizes, is_repaired=False), _recorded_steps(graph, model)
     return Candidate(file, graph, baseline, as_it_is, steps, order, {}, paths, program is None)
+
+
+def _checks_of_regions(
+    graph: onnx.ModelProto, checker: Checker, order: list[int]
+) -> RegionChecks | None:
+    """Lift the model, if the file's Loop and If nodes are named after its own lines."""
+    names, baseline = {name for *_, name in regions_in(graph)}, checker.baseline
+    if order != sorted(order) or not any(name.startswith(REGION) for name in names):
+        return None
+    analysis = baseline.analysis
+    with suppress(CannotLift):
+        lifted = Lifter(
+            checker.prober, analysis, baseline.example, analysis.must_not_bypass
+        ).lifted()
+        if not (lifted.analysis.leaks or names.isdisjoint(s.name for s in lifted.report.regions)):
+            return RegionChecks(checker.prober, lifted, baseline)
+    return None
 
 
 def _error(outcome: CheckResult, checker: Checker) -> OnnxportError:

@@ -126,7 +126,10 @@ def _blame_loop(error: OnnxportError, lifting: Attempt, best: Attempt | None) ->
     elif isinstance(why, CannotLift) and why.loop:
         is_elsewhere = why.location and why.location.short != why.loop.short
         place = f"\n{why.location}" if is_elsewhere else ""
-        error.message = f"This loop cannot become a Loop node:\n{why.loop}\nThat is because {why.message}.{place}"
+        error.message = (
+            f"This loop cannot become a Loop node:\n{why.loop}\n"
+            f"That is because {why.message}.{place}"
+        )
         error.fix = (
             "Let the loop hand only tensors and numbers from turn to turn, and lists of those, "
             "and compute with torch."

@@ -173,7 +173,7 @@ def as_one_tensor(data: Any, dtype: torch.dtype) -> Tensor:
         return as_tensor(data.reshape(()) if data.dim() else data, dtype)
     if not isinstance(data, list | tuple):
         return as_tensor(data, dtype)
-    rows = [
+    rows: list[Any] = [
         item.mapped(lambda _, row: as_one_tensor(row, dtype))
         if type(item) is Spread
         else as_one_tensor(item, dtype)
@@ -206,7 +206,8 @@ def _padded(
     longest = as_one_tensor(each(lambda row: row.size(0)), torch.int64).max()
 
     def padded(row: Tensor) -> Tensor:
-        padding = row.new_full((longest - row.size(0), *row.shape[1:]), padding_value)
+        missing: Any = longest - row.size(0)
+        padding = row.new_full((missing, *row.shape[1:]), padding_value)
         return torch.cat([row, padding] if side == "right" else [padding, row])
 
     return joined(each(padded), "Stack", 0 if batch_first else 1)

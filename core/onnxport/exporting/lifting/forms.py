@@ -1,4 +1,4 @@
-"""Describes what a place holds in every turn or on both sides, as the tensors that a graph carries."""
+"""Describes what a place holds in every turn or on both sides, as tensors that a graph carries."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onnxport.building.model.places import ABSENT
 from onnxport.building.model.snapshot import is_helper
 from onnxport.exporting.lifting.marks import aside, marked
-from onnxport.exporting.lifting.places import UNBOUND
 from onnxport.exporting.lifting.run import Stuck, as_tensor, current
 from onnxport.exporting.lifting.spreads import Spread, has_spread, real_items
 from onnxport.following.numbers import NUMBERS, Followed, unwrapped
@@ -49,13 +49,13 @@ class Leaf:
     example: Any = field(compare=False)
 
     def flatten(self, value: Any) -> list[Tensor]:
-        if value is UNBOUND:  # The model would fail if it read that.
+        if value is ABSENT:  # The model would fail if it read that.
             return [torch.zeros([1] * self.rank, dtype=self.dtype)]
         return [as_tensor(value, self.dtype)]
 
     def build(self, like: Any, make: Make) -> Any:
         with aside():
-            value = unwrapped(self.example if like is UNBOUND else like)
+            value = unwrapped(self.example if like is ABSENT else like)
             real = torch.as_tensor(value, dtype=self.dtype)
         tensor = make(self, real, False)
         return current().number(tensor) if self.is_number else tensor
@@ -81,7 +81,7 @@ class Nest:
         return whole
 
     def _of(self, value: Any) -> list[tuple[Any, Form, Any]]:
-        parts = dict.fromkeys(self.parts, UNBOUND) if value is UNBOUND else _parts_of(value)
+        parts = dict.fromkeys(self.parts, ABSENT) if value is ABSENT else _parts_of(value)
         if parts is None or parts.keys() != self.parts.keys():
             raise Unlike("a container changes under two names")
         return [(key, form, parts[key]) for key, form in self.parts.items()]
@@ -96,7 +96,7 @@ class Growing:
     """A list with one item."""
 
     def flatten(self, value: Any) -> list[Tensor]:
-        items = [] if value is UNBOUND else list(value)
+        items = [] if value is ABSENT else list(value)
         if has_spread(items[1:]) or (has_spread(items) and not items[0].stored):
             items = current().gathered(items)
         if has_spread(items):
@@ -111,7 +111,7 @@ class Growing:
         return sequences
 
     def build(self, like: Any, make: Make) -> Any:
-        items = [] if like is UNBOUND else real_items(like)
+        items = [] if like is ABSENT else real_items(like)
         with aside():
             reals = [real[None] for real in self._reals()]
         sequences = [make(leaf, real, True) for leaf, real in zip(self.leaves, reals, strict=True)]
@@ -148,9 +148,9 @@ Form = Same | Leaf | Nest | Growing
 
 def form_of(values: Sequence[Any], is_item: bool = False) -> Form:
     """Return the form that all these values have. Of an item, even a constant is carried."""
-    present = [value for value in values if value is not UNBOUND]
+    present = [value for value in values if value is not ABSENT]
     if not present:
-        return Same(UNBOUND)
+        return Same(ABSENT)
     first, is_everywhere = present[0], len(present) == len(values)
     is_same = all(_is_same(first, value) for value in present)
     if is_same and is_everywhere and not is_item:
@@ -161,7 +161,7 @@ def form_of(values: Sequence[Any], is_item: bool = False) -> Form:
     parts = [own for value in present if (own := _parts_of(value)) is not None]
     if len(parts) == len(present) and len({_kind_of(value) for value in present}) == 1:
         if not any(map(has_spread, present)) and all(p.keys() == parts[0].keys() for p in parts):
-            gap = [] if is_everywhere else [UNBOUND]
+            gap = [] if is_everywhere else [ABSENT]
             forms = {k: form_of([*(p[k] for p in parts), *gap], is_item) for k in parts[0]}
             return Nest(forms, first)
         if isinstance(first, list | tuple) and not is_item:

@@ -1,4 +1,4 @@
-"""What the blocks, tests, calls and lookups of a function go through, once `syntax` has rewritten it.
+"""What the blocks, tests, calls and lookups of a function go through, once it is rewritten.
 
 A test is a bool where Python decides, and a tensor where the graph is to decide.
 """
@@ -59,7 +59,7 @@ def branch(site: Fields, test: Any, then: Block, other: Block, dead: Sequence[st
     run, site = current(), Site(*site)
     if isinstance(test, Tensor) and run.lifts(site, is_asked=True):
         return lift_branch(site, test, (then, other), _named(dead, then, other))
-    side = run.forced[site] if site in run.forced else 0 if test else 1
+    side = run.forced.get(site, 0 if test else 1)
     run.report.in_python.add(site) if run.is_traced else run.note_taken(site, side)
     return (then, other)[side]()
 

@@ -1,4 +1,4 @@
-"""Looks things up in Python's lists and dicts, by a key or among items that only the graph knows."""
+"""Looks things up in lists and dicts, by a key or among items that only the graph knows."""
 
 from __future__ import annotations
 
@@ -60,8 +60,8 @@ class Lookup:
             found = following.callee(container.get)(key, default)
         if run.is_traced:
             run.report.in_python.add(site)
-        for position in (n for n, option in enumerate(options) if option is found):
-            run.note_taken(site, position)
+        for way in (n for n, option in enumerate(options) if option is found):
+            run.note_taken(site, way)
         return found
 
     def __setitem__(self, key: Any, value: Any) -> None:

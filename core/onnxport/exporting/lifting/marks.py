@@ -39,6 +39,6 @@ def marked(value: Tensor | int, sources: Sequence[Tensor], mark: Mark) -> Tensor
 
 @contextmanager
 def aside() -> Iterator[None]:
-    """Inside, tensors have real sizes and values, and neither a trace nor the analysis sees them."""
+    """Inside, sizes and values are real, and neither a trace nor the analysis sees a call."""
     with untraced(), unobserved():
         yield

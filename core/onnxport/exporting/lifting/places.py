@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
 from onnxport._torch.dispatch import version_of
+from onnxport.building.model.places import ABSENT, entry, variable
 from onnxport.building.model.snapshot import Snapshot, Write
 from onnxport.exporting.lifting.marks import aside, become
 from onnxport.exporting.lifting.run import Stuck
-
-UNBOUND = object()
-"""What a variable holds that has no value."""
 
 
 @dataclass(frozen=True)
@@ -31,24 +28,18 @@ class Place:
         owner = self.owner
         if isinstance(owner, Tensor | list):
             return owner.clone() if isinstance(owner, Tensor) else list(owner)
-        if isinstance(owner, dict):
-            return dict.get(owner, self.key, UNBOUND)
-        with suppress(ValueError):  # That of an empty cell.
-            return getattr(owner, self.key, UNBOUND)
-        return UNBOUND
+        return self._slot().get()
 
     def put(self, value: Any) -> None:
-        owner = self.owner
-        if isinstance(owner, Tensor):
-            become(owner, value)
-        elif isinstance(owner, list):
-            owner[:] = value
-        elif isinstance(owner, dict):
-            owner.pop(self.key, None) if value is UNBOUND else owner.__setitem__(self.key, value)
-        elif value is not UNBOUND:
-            setattr(owner, self.key, value)
-        elif self.get() is not UNBOUND:
-            delattr(owner, self.key)
+        if isinstance(self.owner, Tensor):
+            become(self.owner, value)
+        elif isinstance(self.owner, list):
+            self.owner[:] = value
+        else:
+            self._slot().set(value)
+
+    def _slot(self) -> Any:
+        return (entry if isinstance(self.owner, dict) else variable)(self.owner, self.key)
 
 
 State = Mapping[Place, Any]
@@ -88,7 +79,9 @@ class Places:
     def changes(self) -> State:
         """Return what each place holds that was written since the start or the last `undo`."""
         with aside():
-            writes = [w for w in self._snapshot.writes() if w.rebind or not _is_tensor(w.value)]
+            writes = [
+                w for w in self._snapshot.writes() if w.rebind or not isinstance(w.value, Tensor)
+            ]
         places = [*map(_place_of, writes), *self._written()]
         return {place: place.get() for place in places if place not in self._dead}
 
@@ -100,7 +93,7 @@ class Places:
             self._snapshot.restore()
 
     def finish(self, results: State) -> None:
-        put(results | dict.fromkeys(self._dead, UNBOUND))  # type: ignore[operator]
+        put(results | dict.fromkeys(self._dead, ABSENT))  # type: ignore[operator]
 
     def _written(self) -> list[Place]:
         return [p for p, version in self._versions.items() if version_of(p.owner) != version]
@@ -109,10 +102,6 @@ class Places:
 def put(state: State) -> None:
     for place, value in state.items():
         place.put(value)
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor)
 
 
 def _place_of(write: Write) -> Place:

@@ -23,6 +23,8 @@ from onnxport.exporting.steering.symbolic_numbers import SymbolicNumbers
 from onnxport.following.numbers import Function, unwrapped
 
 Line = tuple[str, int]
+REGION = "region"
+"""What the name of each lifted node starts with."""
 
 
 class Site(NamedTuple):
@@ -39,7 +41,7 @@ class Site(NamedTuple):
     @property
     def name(self) -> str:
         """What its nodes are called. A file holds nothing about the user's folders."""
-        return f"region{zlib.crc32(repr((Path(self.file).name, *self[1:])).encode()):08x}"
+        return f"{REGION}{zlib.crc32(repr((Path(self.file).name, *self[1:])).encode()):08x}"
 
     @property
     def lines(self) -> list[Line]:
@@ -192,7 +194,7 @@ class _Numbers(SymbolicNumbers):
     level = 1
 
     def __init__(self, run: Run) -> None:
-        super().__init__(lambda condition, *_: condition.reshape(()))  # type: ignore[arg-type, return-value]
+        super().__init__(lambda condition, *_: condition.reshape(()))
         self._run = run
 
     def apply(self, function: Function, operands: Sequence[Any]) -> Any:

@@ -1,8 +1,8 @@
 """Stands in a list for a run of items whose number only the graph knows.
 
-After a lifted loop, `outputs` is `[first, spread]`, and a lifted `range(n)` is `[spread]`. So a model
-may append to such a list, join it and pass it on with Python's own code. Whatever takes the spread
-for an item raises.
+After a lifted loop, `outputs` is `[first, spread]`, and a lifted `range(n)` is `[spread]`. So a
+model may append to such a list, join it and pass it on with Python's own code. Whatever takes the
+spread for an item raises.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Spread:
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise Stuck("a list whose length varies is used in a way that only Python can")
 
-    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated]
+    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated, arg-type]
     __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> Any:

@@ -160,7 +160,7 @@ class Dataflow(OperatorMode):
         return result
 
     def _of_mark(self, mark: Mark, origin: Origin) -> Origin:
-        """What a lifted region gives changes from turn to turn, so Python must not read it either."""
+        """What a lifted region gives changes from turn to turn, and so counts as a value."""
         if mark.role == "result" and origin.data_dependent_shape and not mark.is_sequence:
             self.varying_results.add((mark.region, mark.position))
         varies = mark.varies or origin.data_dependent_shape

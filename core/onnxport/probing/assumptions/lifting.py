@@ -13,8 +13,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
+from typing import Any
 
 from onnxport.building.model.location import Location
+from onnxport.building.model.program import Program
 from onnxport.building.model.source_files import is_user_code
 from onnxport.errors import brief
 from onnxport.exporting.lifting.lifts import CannotLift, Lifts
@@ -115,7 +117,9 @@ class Lifter:
 
     def _add(self, **more: Iterable[object]) -> None:
         choices = self._lifts.choices
-        joined = {name: frozenset(getattr(choices, name)).union(own) for name, own in more.items()}
+        joined: dict[str, Any] = {
+            name: frozenset(getattr(choices, name)).union(own) for name, own in more.items()
+        }
         self._lifts = replace(self._lifts, choices=replace(choices, **joined))
 
     def _leave_to_paths(self, leaks: list[Escape], report: Report) -> None:
@@ -171,13 +175,13 @@ class Lifter:
     def _recording(self, feed: Feed) -> tuple[Recording, Report]:
         recorder, lifts, lines = self._analyser.recorder, self._lifts, set[Line]()
         lifts.code.add_at([*lifts.choices.lines, *recorder.instrumented.first_lines])
+        reports = [Report()]
+
+        def lifting(program: Program) -> Program:
+            reports.append(Report())
+            return lifts.applied_to(program, reports[-1])
+
         while True:
-            reports = [Report()]
-
-            def lifting(program, reports=reports):  # type: ignore[no-untyped-def]
-                reports.append(Report())
-                return lifts.applied_to(program, reports[-1])
-
             with _lines_beside_spreads(reports, lines):
                 recording = recorder.as_exported(Call(feed, lifting=lifting), self._analysis.tracer)
             if not lifts.code.add_at([*lines, *recorder.instrumented.first_lines]):
@@ -226,7 +230,7 @@ class Lifter:
 
 @contextmanager
 def _lines_beside_spreads(reports: list[Report], lines: set[Line]) -> Iterator[None]:
-    """Note each function that runs while a list holds a spread, since it might ask for its length."""
+    """Note each function that runs while a list holds a spread. It might ask for the length."""
 
     def note(frame: FrameType, event: str, argument: object) -> None:
         if reports[-1].spreads and is_user_code(frame.f_code.co_filename):
