@@ -245,3 +245,13 @@ def test_an_image_is_read_as_generate_reads_it():
             onnxport_runner.load("parts")(image)["tokens"]
             == model.generate(**pixels)[0, 1:].tolist()
         )
+
+
+def test_a_mixture_of_experts_multiplies_by_its_weights_where_they_lie():
+    model = saved("ForCausalLM", "mixtral")
+    path = exported("mixtral").path
+    graph = onnx.load(path).graph
+    assert max(len(tensor.dims) for tensor in graph.initializer) == 2
+    given = ids_of(PROMPTS[0])
+    wanted = model.generate(**given, max_new_tokens=20)[0, given.input_ids.shape[1] :]
+    assert onnxport_runner.load(path, max_new_tokens=20)(PROMPTS[0])["tokens"] == wanted.tolist()

@@ -18,16 +18,15 @@ import transformers
 from huggingface_hub import errors
 
 from onnxport import InputError, file_read
-from onnxport_transformers import classes
+from onnxport_transformers import classes, experts
 from onnxport_transformers.leftovers import require_none_left_over
 from onnxport_transformers.options import Options
 
 # Eager attention is plain arithmetic, and takes no shortcut for a mask without padding.
-# Batched experts are chosen by indexing, and not by a loop over those that some token needs.
 LOADING: dict[str, Any] = {
     "dtype": torch.float32,
     "attn_implementation": "eager",
-    "experts_implementation": "batched_mm",
+    "experts_implementation": experts.IMPLEMENTATION,
 }
 NO_PROCESSOR = "Save it beside the model, or name the one that it was trained with in --processor."
 _MODEL_FILE = r"(config|token|vocab|merges|modules|index).*\.(json|txt)$|\.(safetensors|bin|model)$"
