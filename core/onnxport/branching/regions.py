@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
+import onnx_ir as ir
 from onnx import helper
 
 from onnxport._support import context
@@ -20,6 +21,7 @@ from onnxport.errors import VerificationError, listing
 from onnxport.exporting.lifting.lifts import CannotLift
 from onnxport.exporting.lifting.run import Region, Report, Site
 from onnxport.graph.packing import ModelFile
+from onnxport.graph.queries import nodes_in
 from onnxport.graph.regions import regions_in
 from onnxport.probing.assumptions.analysis import Assumptions
 from onnxport.probing.assumptions.lifting import Lifted
@@ -81,6 +83,13 @@ class RegionChecks:
         branches = dict.fromkeys(r.location.short for r in self._regions.values() if r.ways)
         found = ("a Loop", loops), ("an If", branches)
         return [f"wrote {node} for {listing(lines)}" for node, lines in found if lines]
+
+    def sources_in(self, model: ir.Model) -> dict[str, str]:
+        """Return the line of each Loop and If by its name, in the form of a stack trace."""
+        places = {site.name: r.location for site, r in self._lifted.report.regions.items()}
+        names = (node.name or "" for node in nodes_in(model.graph))
+        found = ((name, places.get(name.partition("/")[0])) for name in names)
+        return {name: f"{place.file}({place.line}): forward" for name, place in found if place}
 
     def _output_infos(self, first: Assumptions) -> tuple[TensorInfo, ...]:
         """Describe the outputs anew, since a way that no probe takes may give other shapes."""

@@ -131,6 +131,9 @@ class _Folder:
         for node in self._needed_inside(outputs):
             nodes.append(renamed(node, [names.get(n, n) for n in outer_inputs(node)], new_name))
             names.update(zip(node.output, nodes[-1].output, strict=True))
+            # An error finds a node's line by its name.
+            for old, new in zip(_with_inner(node), _with_inner(nodes[-1]), strict=True):
+                new.name = old.name
         # The outputs of a body must be its own, and differ from each other.
         ends, own = list[str](), {value for node in nodes for value in node.output}
         for position, old in enumerate(outputs):
@@ -177,7 +180,7 @@ class _Folder:
         return f"{mark.region}/{mark.position}/{next(self._numbers)}"
 
     def _replace(self, end: Node, node: Node) -> None:
-        node.doc_string, position = end.doc_string, self._position(end)
+        position = self._position(end)
         self.nodes[position : position + 1] = [node] if node.output else []
 
     def _between(self, first: Node, last: Node) -> list[Node]:
@@ -212,6 +215,11 @@ def _copied(source: str, name: str, mark: Mark | None) -> list[Node]:
         helper.make_node("SequenceInsert", [source, f"{name}/item"], [f"{name}/longer"]),
         helper.make_node("SequenceErase", [f"{name}/longer"], [name], name),
     ]
+
+
+def _with_inner(node: Node) -> list[Node]:
+    bodies = (body for a in node.attribute if a.HasField("g") for body in store.graphs(a.g))
+    return [node, *(inner for body in bodies for inner in body.node)]
 
 
 def _needed(nodes: Sequence[Node], wanted: Iterable[str]) -> list[Node]:

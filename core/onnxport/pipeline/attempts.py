@@ -153,7 +153,8 @@ class FileMaker:
             paths = graph.check_paths(file, runtime) if graph.check_paths else ()
             return [*paths, *checks.check(file, runtime)]
 
-        return replace(graph, repairs=repairs, check_paths=check_paths)
+        sources = {**graph.sources, **checks.sources_in(repairs[0].model)}
+        return replace(graph, repairs=repairs, sources=sources, check_paths=check_paths)
 
     def _export_whole(
         self, strategy: Strategy, baseline: Baseline, rewrites: list[str]
