@@ -17,8 +17,6 @@ from traps.judging import (
     export_trap,
 )
 
-NEED_DYNAMO = (operator_traps.Unpool,)
-
 
 @each(traps.MUST_EXPORT)
 def test_is_exported_and_right_at_other_sizes_and_ranges(trap):
@@ -49,13 +47,7 @@ def test_a_model_that_cannot_be_verified_is_told_why(trap, says):
     assert_as_recorded(trap, caught.value)
 
 
-@each(
-    [
-        t
-        for t in traps.MUST_EXPORT
-        if t.__module__ == operator_traps.__name__ and t not in NEED_DYNAMO
-    ]
-)
+@each([t for t in traps.MUST_EXPORT if t.__module__ == operator_traps.__name__])
 def test_rewrites_work_at_an_old_opset(trap):
     model = trap()
     export_trap(model, opset=11)
