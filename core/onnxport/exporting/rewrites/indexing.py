@@ -182,12 +182,15 @@ def _resize(export: ExportInfo, input: Tensor, *sizes: Any) -> Any:
 
 @rewrite("resize_", "resizing a tensor", only="torchscript")
 def _resize_in_place(export: ExportInfo, input: Tensor, *sizes: Any, **layout: Any) -> Any:
-    """Keep the first elements. Those that torch adds are undefined, and zero here."""
+    """Keep the first elements, or make an empty tensor ready to be filled.
+
+    Any other tensor that grows shows whatever its memory held, so the file fails there.
+    """
     if not input.is_contiguous() or not sizes:
         return NotImplemented
     shape = sizes[0] if isinstance(sizes[0], list | tuple) else sizes
-    count = math.prod(shape)
-    elements = torch.cat([input.reshape(-1), input.new_zeros(count)])[:count]
+    is_empty = 0 in example_shape(input)
+    elements = input.new_zeros(shape) if is_empty else input.reshape(-1)[: math.prod(shape)]
     return torch.alias_copy(elements.reshape(shape), out=input)
 
 
