@@ -100,7 +100,7 @@ def assert_matches(path, model, *tensors, tolerance=1e-4):
 
 
 def assert_streams_alike(path, model, calls, tolerance=1e-4):
-    """Assert that the file, fed its own state by its record, follows the model from call to call."""
+    """Assert that the file, fed its own state, follows the model from call to call."""
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     pairs, state = record(path)["state"], {}
     dtypes = {info["name"]: info["dtype"] for info in record(path)["inputs"]}

@@ -28,7 +28,7 @@ class Stream:
         return self._pipeline(source, self._network) if self._pipeline else self.run(source)
 
     def run(self, *arrays: Any, **named: Any) -> dict[str, Array]:
-        """The outputs by name, for the next inputs of the network. The state is left out of both."""
+        """The outputs by name, for the next inputs of the network. Neither holds the state."""
         inputs, outputs = self._network.inputs, self._network.outputs
         rest = [tensor.name for tensor in inputs[len(arrays) :]]
         if len(arrays) > len(inputs) or named.keys() != set(rest):

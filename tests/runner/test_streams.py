@@ -46,7 +46,8 @@ def test_streams_share_nothing_and_can_be_reset(file):
     for _ in range(2):
         for chunk, wanted in zip(chunks, echoed(chunks), strict=True):
             other.run(x=chunk * 9)
-            assert list(outputs := one.run(chunk)) == ["output"]
+            outputs = one.run(chunk)
+            assert list(outputs) == ["output"]
             np.testing.assert_allclose(outputs["output"], wanted, atol=1e-6)
         one.reset()
 

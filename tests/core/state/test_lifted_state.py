@@ -49,7 +49,7 @@ def test_the_state_is_required_and_named_and_holds_only_what_is_read():
     rows = dict(rows_of(result))
     assert "next.memory.0 as state.memory.0" in rows["state"] and "size of batch" in rows["state"]
     assert "up to 1024" in rows["calls"]
-    with pytest.raises(ValueError, match="state.memory"):
+    with pytest.raises(ValueError, match=r"state\.memory"):
         InferenceSession("model.onnx").run(None, {result.inputs[0].name: randn(1, 2, 8).numpy()})
 
 
@@ -123,7 +123,7 @@ def test_verify_takes_phases_for_branches():
 def test_verify_refuses_a_trace_that_has_no_state():
     model = DelayLine()
     export(model, model.inputs, verify=False)
-    with pytest.raises(onnxport.VerificationError, match="keeps state.*newer"):
+    with pytest.raises(onnxport.VerificationError, match=r"keeps state.*newer"):
         verify("model.onnx", model, model.inputs)
 
 

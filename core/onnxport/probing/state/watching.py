@@ -69,7 +69,7 @@ class Sighting:
         return tuple(map(outline_of, self.values))
 
 
-def outline_of(value: Any) -> Hashable:
+def outline_of(value: Any) -> tuple[Any, ...]:
     """Return a key that is equal for values of the same form."""
     if isinstance(value, Nest):
         return type(value.original), tuple(value.keys), tuple(map(outline_of, value.items))
@@ -147,7 +147,7 @@ class Watcher:
     ) -> str:
         """Add a sequence, as far as the model takes it. Return its error if that is too early."""
         model, sequence, failure, values = self._model, CallSequence(label, [], [], is_real), "", 0
-        sightings = []
+        sightings: list[Sighting] = []
         model.snapshot.restore()
         try:
             with seeded(model.seed):
