@@ -54,6 +54,8 @@ class Instrumented:
 
     def add(self, codes: Iterable[CodeType]) -> bool:
         """Instrument the functions that have these codes, and return whether any is new."""
+        # Each `isinstance` in a hook would call this method, and so that hook again.
+        codes = (code for code in codes if code.co_name != "__getattribute__")
         new = {code for code in codes if _hooks_of(code) is None} - self._seen
         forms = {code: form for code in new if (form := self._with_hooks(code))}
         self._seen |= new | set(forms.values())
