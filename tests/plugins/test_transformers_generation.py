@@ -177,10 +177,26 @@ def test_tokens_are_compared_where_the_tokenizer_cannot_travel(request):
         exported("gpt2")
 
 
-def test_a_model_whose_state_is_no_keys_and_values_is_refused():
-    saved("ForCausalLM", "mamba")
+def test_mamba_generates_with_its_state():
+    model, ids = saved("ForCausalLM", "mamba"), ids_of(PROMPTS[0])
+    result = onnxport.run("transformers", model="mamba", output="model.onnx")
+    assert result.verified and result.answers.tokens >= 48
+    wanted = model.generate(**ids, max_new_tokens=60, do_sample=False)[0, ids.input_ids.shape[1] :]
+    assert (
+        onnxport_runner.load("model.onnx", max_new_tokens=60)(PROMPTS[0])["tokens"]
+        == wanted.tolist()
+    )
+    # A prompt may come in pieces, which the library's own cache gets wrong.
+    state = [np.zeros((1, *info.shape[1:]), np.float32) for info in result.inputs[2:]]
+    for piece in ids.input_ids.chunk(3, 1):
+        logits, *state = run_file("model.onnx", piece, torch.ones_like(piece), *state)
+    np.testing.assert_allclose(logits, model(**ids).logits[:, -1].detach(), atol=1e-4)
+
+
+def test_a_model_with_both_kinds_of_state_is_refused():
+    saved("ForCausalLM", "falcon_h1")
     with pytest.raises(ExportError, match="cache"):
-        exported("mamba")
+        exported("falcon_h1")
 
 
 def test_an_encoder_and_a_decoder_answer_as_generate_does(t5):

@@ -1,4 +1,4 @@
-"""Generating models as modules whose cache of keys and values is plain inputs and outputs."""
+"""Generating models as modules whose cache, or recurrent state, is plain inputs and outputs."""
 
 from __future__ import annotations
 
@@ -56,6 +56,49 @@ class CausalDecoder(nn.Module):
             positions = past_mask.sum(1, keepdim=True) + attention_mask.cumsum(1) - 1
             inputs["position_ids"] = positions * attention_mask
         return _logits(self.model, cache, **inputs), _as_layers(cache)
+
+
+class RecurrentDecoder(nn.Module):
+    """A model such as Mamba, whose layers each keep a `conv` and a `recurrent` state.
+
+    It takes one token at a time, since the library's scan over several forgets the state.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, past: Layers
+    ) -> tuple[Tensor, Layers]:
+        states = [state for layer in past for state in (layer["conv"], layer["recurrent"])]
+        hidden = states[0].new_zeros(input_ids.shape[0], self.model.config.hidden_size)
+        for index in range(input_ids.shape[1]):
+            hidden, states = self._step(input_ids[:, index], attention_mask[:, index], states)
+        pairs = zip(states[::2], states[1::2], strict=True)
+        present = [{"conv": conv, "recurrent": recurrent} for conv, recurrent in pairs]
+        return self.model.get_output_embeddings()(hidden), present
+
+    def empty_state(self) -> Layers:
+        cache = self.model(torch.zeros(1, 1, dtype=torch.int64), use_cache=True).cache
+        return [
+            {"conv": layer.conv_states[0] * 0, "recurrent": layer.recurrent_states[0] * 0}
+            for layer in cache.layers
+        ]
+
+    def _step(
+        self, token: Tensor, mask: Tensor, states: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        cache = DynamicCache(config=self.model.config)
+        layers: list[Any] = cache.layers
+        for layer, conv, recurrent in zip(layers, states[::2], states[1::2], strict=True):
+            # The model writes into these.
+            layer.conv_states[0], layer.recurrent_states[0] = conv.clone(), recurrent.clone()
+            layer.is_conv_states_initialized[0] = layer.is_recurrent_states_initialized[0] = True
+            layer.has_previous_state[0] = True
+        inputs = {"attention_mask": mask[:, None], "cache": cache, "use_cache": True}
+        hidden = self.model.base_model(token[:, None], **inputs)[0][:, 0]
+        return hidden, [s[0] for each in layers for s in (each.conv_states, each.recurrent_states)]
 
 
 class Encoder(nn.Module):

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import onnxport
 from onnxport import Axis, ExportError, Input, Inputs, Pixels
 from onnxport_transformers import texts
-from onnxport_transformers.decoders import CausalDecoder, Decoder, Encoder, Layers
+from onnxport_transformers.decoders import CausalDecoder, Decoder, Encoder, Layers, RecurrentDecoder
 from onnxport_transformers.greedy import Greedy
 from onnxport_transformers.part import BATCH, Part, Preparation, Step
 from onnxport_transformers.source import Source
@@ -25,29 +25,46 @@ _SAME_LOGITS = 1e-3
 
 
 def causal(source: Source, model: Any, preparation: Preparation) -> Part:
-    module, limit, ones = CausalDecoder(model), texts.position_limit(model), torch.ones_like
+    limit, ids = texts.position_limit(model), preparation.inputs["input_ids"]
+    given = {"input_ids": ids, "attention_mask": Input(ids.shape, "int64", range=(0, 1))}
+    is_recurrent = set(getattr(model.config, "layer_types", None) or ()) == {"linear_attention"}
+    with _cache_required(source):
+        mask = torch.ones_like(_TRIAL_TOKENS)
+        logits = model(_TRIAL_TOKENS, attention_mask=mask, use_cache=False).logits
+        module, past, outputs = (_recurrent if is_recurrent else _attending)(model, logits)
+    if preparation.processor.chat_template:
+        onnxport.notice("The model has a chat template, which the runner does not apply to a text.")
+    preparation = replace(preparation, inputs=given)
+    greedy = Greedy(model, preparation, preparation.processor, limit, source.options)
+    described = Inputs(given | past, sampler=_padded_on_the_left)
+    return Part(
+        module, described, outputs, [*preparation.steps, *greedy.steps], greedy.infer, "top1"
+    )
+
+
+def _attending(model: Any, logits: Tensor) -> tuple[nn.Module, dict[str, Any], Any]:
+    """Return the module of a causal model, with the inputs of its cache and its outputs."""
+    module, ones = CausalDecoder(model), torch.ones_like
 
     def step(tokens: Tensor, past: Layers) -> tuple[Tensor, Layers]:
         seen = _TRIAL_TOKENS[:, : past[0]["key"].shape[2] if past else 0]
         return module(tokens, ones(tokens), ones(seen), past)
 
-    with _cache_required(source):
-        whole = model(_TRIAL_TOKENS, attention_mask=ones(_TRIAL_TOKENS), use_cache=False)
-        layers = _cache_after_two_steps(step, whole.logits)
-    ids, past = preparation.inputs["input_ids"], _past_axis(limit)
-    inputs: dict[str, Any] = {
-        "input_ids": ids,
-        "attention_mask": Input(ids.shape, "int64", range=(0, 1)),
-        "past_mask": Input((BATCH, past), "int64", range=(0, 1)),
-        "past": _described(layers, past),
-    }
-    if preparation.processor.chat_template:
-        onnxport.notice("The model has a chat template, which the runner does not apply to a text.")
-    preparation = replace(preparation, inputs={name: inputs[name] for name in list(inputs)[:2]})
-    greedy = Greedy(model, preparation, preparation.processor, limit, source.options)
-    described = Inputs(inputs, sampler=_padded_on_the_left)
-    steps = [*preparation.steps, *greedy.steps]
-    return Part(module, described, _decoder_outputs(layers), steps, greedy.infer, "top1")
+    layers, past = _cache_after_two_steps(step, logits), _past_axis(texts.position_limit(model))
+    mask = Input((BATCH, past), "int64", range=(0, 1))
+    return module, {"past_mask": mask, "past": _described(layers, past)}, _decoder_outputs(layers)
+
+
+def _recurrent(model: Any, logits: Tensor) -> tuple[nn.Module, dict[str, Any], Any]:
+    """Return the same for a model whose state has one size."""
+    module = RecurrentDecoder(model)
+
+    def step(tokens: Tensor, past: Layers) -> tuple[Tensor, Layers]:
+        return module(tokens, torch.ones_like(tokens), past or module.empty_state())
+
+    layers = _cache_after_two_steps(step, logits)
+    past = [{name: Input((BATCH, *t.shape[1:])) for name, t in layer.items()} for layer in layers]
+    return module, {"past": past}, ["logits", *_names("present", layers)]
 
 
 def encoder(source: Source, model: Any, preparation: Preparation) -> Part:
@@ -107,7 +124,7 @@ def _cache_required(source: Source) -> Iterator[None]:
         reason = str(error).partition("\n")[0]
         raise ExportError(
             f"A model of the type {source.config.model_type} does not work with a cache of only "
-            f"keys and values: {reason}",
+            f"keys and values, or of only recurrent states: {reason}",
             "Export it without a cache, with --plugin generic.",
         ) from error
 
@@ -145,9 +162,11 @@ def _decoder_outputs(layers: Layers) -> dict[str, dict[int, str]]:
 
 
 def _padded_on_the_left(drawn: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-    rows, past = drawn["past_mask"].shape
-    total = past + drawn["attention_mask"].shape[1]
+    rows, new = drawn["attention_mask"].shape
+    past = drawn["past_mask"].shape[1] if "past_mask" in drawn else 0
+    total = past + new
     padding = rng.integers(0, total, (rows, 1))
     padding[rng.integers(rows)] = 0
     mask = np.arange(total) >= padding
-    return {"past_mask": mask[:, :past], "attention_mask": mask[:, past:]}
+    masks = {"past_mask": mask[:, :past], "attention_mask": mask[:, past:]}
+    return {name: values for name, values in masks.items() if name in drawn}
