@@ -16,12 +16,13 @@ def _experts(
 ) -> Tensor:
     """Give each expert the tokens that picked it, which may be none.
 
-    The model that a file is compared with runs transformers' own batched form. That one gathers
-    the weights for each token, which a file would have to copy.
+    The model that a file is compared with runs transformers' own grouped form, whose operator
+    ONNX lacks.
     """
     states, picks, shares = hidden_states, top_k_index, top_k_weights
-    has_norm = getattr(module, "has_post_expert_norm", False)
-    if has_norm or not torch.onnx.is_in_onnx_export():
+    if not torch.onnx.is_in_onnx_export():
+        return moe.grouped_mm_experts_forward(module, states, picks, shares)
+    if module.has_post_expert_norm:
         return moe.batched_mm_experts_forward(module, states, picks, shares)
     total, flat_shares = torch.zeros_like(states), shares.reshape(-1, 1)
     for expert in range(module.num_experts):
