@@ -64,6 +64,7 @@ class ControlFlow:
     ) -> Any:
         trees = required("torch.utils._pytree:")
         tensors, layout = trees.tree_flatten(xs if xs is not None else [])
+        dim = dim % tensors[0].dim() if tensors else dim
         carried, columns, latest = init, dict[int, list[Any]](), _Latest()
 
         def turn(rows: Any) -> None:

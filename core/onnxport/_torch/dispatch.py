@@ -14,6 +14,8 @@ _DispatchMode: Any = required("torch.utils._python_dispatch:TorchDispatchMode")
 _without_function_modes = required("torch._C:DisableTorchFunction")
 _without_operator_modes = required("torch._C:_DisableTorchDispatch")
 _StorageWeakRef = required("torch.multiprocessing.reductions:StorageWeakRef")
+READ_NO_VALUES = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "is_contiguous"}
+"""The torch calls that only ask what a tensor is like."""
 _NESTING = (tuple, list, dict, slice)
 
 

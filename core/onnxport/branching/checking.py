@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnxport._support import context
 from onnxport._torch.tracer import Tracer
-from onnxport.branching.paths import CannotBranch, CodePath, PathFinder, forcing
+from onnxport.branching.paths import CannotBranch, CodePath, PathFinder, WrongCondition, forcing
 from onnxport.branching.tree import PathTree
 from onnxport.comparing.compare import Comparison
 from onnxport.errors import VerificationError
@@ -97,7 +97,7 @@ class PathChecks:
             apply_rules(conditions, [*EXACT_RULES, *[NON_FINITE] * expects_non_finite])
             graph = editing.to_proto(conditions)
             if problem := self._problem(path, graph, folder / "conditions.onnx", probes, runtime):
-                raise CannotBranch(f"on the path {self._label(path)}, a condition {problem}")
+                raise WrongCondition(f"on the path {self._label(path)}, a condition {problem}")
 
     def check_paths(self, file: ModelFile, runtime: Runtime) -> list[CheckedPath]:
         """Force the file down each path, and raise if it is wrong on one."""

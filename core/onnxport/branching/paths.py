@@ -35,6 +35,10 @@ class CannotBranch(ExportError):
     """The message is a reason why the model's branches cannot become If nodes."""
 
 
+class WrongCondition(CannotBranch):
+    """The exporter computes a condition wrongly, and would in any other file."""
+
+
 class NothingToJoin(CannotBranch):
     """What is wrong with the model's export is no branch, so the user need not hear of If."""
 

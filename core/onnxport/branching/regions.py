@@ -6,7 +6,7 @@ What no probe does by itself is forced, in both the model and the file.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
@@ -59,6 +59,7 @@ class RegionChecks:
         self._prober, self._lifted, self._tolerance = prober, lifted, baseline.comparison.tolerance
         self._regions = {s: r for s, r in lifted.report.regions.items() if not s.is_guard}
         self._most_turns: int | None = None
+        self._endless: set[Site] = set()
         self._add_sizes_with_many_turns()
         self._add_special_values(baseline.analysis)
         self._taken = {p: taken for p in self._affordable() if (taken := self._follow(p.feed))}
@@ -123,7 +124,7 @@ class RegionChecks:
             if way.probes:
                 context.progress(f"Verifying way {number} of {len(self._ways)} by forcing it")
                 graph = file.graph()
-                _force(graph, {site.name: own for site, own in way.forced.items()})
+                _force(graph, way.forced, self._endless)
                 if problem := problem_of(graph, target, way.probes, runtime, self._tolerance):
                     raise VerificationError(f"Forced to where {way.label}, the file {problem}.")
             info = PathInfo([way.label], len(way.taken_by), len(list(way.probes or ())))
@@ -188,17 +189,19 @@ class RegionChecks:
             Prober(replace(model, program=program), self._prober.store).run(feed)
         except Exception:
             return {}
+        self._endless |= report.endless
         return report.taken
 
     def _ways_through(self, site: Site) -> Iterator[_Way]:
         region, in_python = self._regions[site], self._lifted.report.in_python
         on_values = not set(site.lines).isdisjoint(self._lifted.lifts.choices.on_values)
+        has_run = False
         for way in range(region.ways or _MANY + 1):
             label = f"{region.location.short} {_in_words(region, way)}"
             taking = [p for p, taken in self._taken.items() if (site, way) in self._ways_of(taken)]
             # The file cannot be forced where Python has decided.
             can_force = in_python.isdisjoint([site, *region.path])
-            wants_force = region.ways or (on_values and not taking and way < _MANY)
+            wants_force = region.ways or (on_values and not taking)
             forced: Forced = {**region.path, site: way}
             probes = self._forced_probes(site, forced) if can_force and wants_force else None
             if region.ways and not (probes or taking):
@@ -206,7 +209,10 @@ class RegionChecks:
                 if not probes:
                     raise CannotLift(f"no input was found to check where {label}")
             if probes or taking:
+                has_run |= way > 0
                 yield _Way(label, taking, forced if probes else {}, probes)
+            elif way == _MANY and not has_run:
+                raise CannotLift(f"no input was found on which {region.location.short} runs a turn")
             elif way == _MANY:
                 context.caveat(f"No probe ran the loop at {region.location.short} more than twice.")
 
@@ -220,7 +226,7 @@ class RegionChecks:
         return forced, None
 
     def _forced_probes(self, site: Site, forced: Forced) -> Prober | None:
-        """Record the answers of the unpatched model where it is forced, if it gives any."""
+        """Record the answers of the model, without patches, where it is forced, if it gives any."""
         model, way, reports = self._prober.model, forced[site], Report()
         program = self._lifted.lifts.applied_to(model.program, reports, forced, self._most_turns)
         prober = Prober(replace(model, program=program), self._prober.store)
@@ -238,6 +244,7 @@ class RegionChecks:
                 probe = prober.make(*source)
                 if probe and probe.has_finite_outputs and way in reports.taken[site]:
                     prober.keep(probe)
+        self._endless |= reports.endless
         return prober if list(prober) else None
 
 
@@ -247,16 +254,27 @@ def _in_words(region: Region, way: int) -> str:
     return f"is {('true', 'false')[way]}" if region.ways == 2 else f"picks item {way}"
 
 
-def _force(model: onnx.ModelProto, ways: Mapping[str, int]) -> None:
+def _force(model: onnx.ModelProto, forced: Forced, endless: Collection[Site]) -> None:
     """Make each If of these regions go the given way, and each Loop end after so many turns."""
+    sites = {site.name: site for site in forced}
     for graph, node, region in regions_in(model):
-        if (way := ways.get(region)) is None:
+        if region not in sites:
             continue
+        way = forced[sites[region]]
         name, source = f"{node.output[0]}/forced", node.input[0]
         if node.op_type == "If":
             # A runtime would fold a constant condition, and so run another graph.
             is_first = way < int(node.name.split("/")[1])
             new = [helper.make_node("Equal" if is_first else "Xor", [source, source], [name])]
+        elif sites[region] in endless:
+            new, body = (
+                [helper.make_node("Constant", [], [name], value_int=way)],
+                node.attribute[0].g,
+            )
+            true = helper.make_tensor(f"{name}/true", onnx.TensorProto.BOOL, [], [True])
+            model.graph.initializer.append(true)
+            body.node.append(helper.make_node("Identity", [true.name], [f"{name}/again"]))
+            node.input[1], body.output[0].name = true.name, f"{name}/again"
         else:
             most = helper.make_node("Constant", [], [f"{name}/most"], value_int=way)
             new = [most, helper.make_node("Min", [source, most.output[0]], [name])]

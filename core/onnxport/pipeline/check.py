@@ -161,8 +161,7 @@ class Checker:
             if candidate.check_paths and not (only or wrong_on):
                 check.paths = candidate.check_paths(file, self.runtime)
             if not (only or wrong_on or analysis.accepted or analysis.leaks):
-                thresholds, example = analysis.recording.thresholds, candidate.baseline.example
-                require_right_past_thresholds(check, file, thresholds, example)
+                require_right_past_thresholds(check, file, analysis, candidate.baseline.example)
         except VerificationError as error:
             return CheckResult(candidate, Level.PROBES, error, check)
         return CheckResult(candidate, Level.PROBES if wrong_on else None, None, check, wrong_on)

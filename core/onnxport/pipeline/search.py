@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from onnxport._support import context
-from onnxport.branching.paths import CannotBranch
+from onnxport.branching.paths import CannotBranch, WrongCondition
 from onnxport.building.model.source_files import is_own_code
 from onnxport.errors import Suggestion
 from onnxport.exporting.lifting.lifts import CannotLift
@@ -241,6 +241,8 @@ def next_export(history: History) -> Strategy | None:
         if failure.at_fault is not Stage.EXPORT or isinstance(failure.error, FINAL_ERRORS):
             # A plugin or the model is at fault, and would be with any other strategy.
             return None
+        if isinstance(failure.error, WrongCondition):
+            wanted = [other for other in wanted if not other.lifts]
         if export.lifts and isinstance(failure.error, CannotBranch | CannotLift):
             wanted = [o for o in wanted if not o.lifts or o.hides_export != export.hides_export]
         elif isinstance(failure.error, CannotBranch):

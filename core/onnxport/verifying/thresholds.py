@@ -6,6 +6,7 @@ constant is replaced by one in the middle of the example's values, and the two a
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,40 +16,64 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport._support import context
+from onnxport.building.model.program import Program
 from onnxport.errors import VerificationError
 from onnxport.exporting.rewrites.calls import COMPARISONS, Intercepting, call_name
 from onnxport.graph import editing
 from onnxport.graph.packing import ModelFile
 from onnxport.graph.queries import constant, nodes_in
+from onnxport.probing.assumptions.analysis import Assumptions
 from onnxport.probing.assumptions.recording import Threshold
 from onnxport.probing.prober import Prober
 from onnxport.result import ProbeKind
 from onnxport.spec import Feed
 from onnxport.verifying.check import FileCheck
 
+_MARGIN = 1e-2
+_MOST_TURNS = 2**10
+"""A loop may never end once its threshold has moved."""
 _ORDERINGS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
 
 def require_right_past_thresholds(
-    check: FileCheck, file: ModelFile, thresholds: Mapping[float, Threshold], example: Feed
+    check: FileCheck, file: ModelFile, analysis: Assumptions, example: Feed
 ) -> None:
-    unmet = {limit: found for limit, found in thresholds.items() if found.middle is not None}
-    if not unmet:
-        return
-    graph, moved = editing.load(file.graph_path), dict[float, Threshold]()
-    for limit, found, places in [(n, t, _places_of(n, graph)) for n, t in unmet.items()]:
+    thresholds, program = analysis.recording.thresholds, check.prober.model.program
+    choices = [{n: found.middle for n, found in thresholds.items() if found.middle is not None}]
+    if analysis.lifts:
+        # A branch asks for one value, or for any or all. Just beside the ends, a slight fault in
+        # what is compared sends the file down the other side.
+        ends = {limit: found.ends for limit, found in thresholds.items() if found.ends}
+        for end, way in itertools.product((0, 1), (-_MARGIN, _MARGIN)):
+            choices.append({n: own[end] + way * max(map(abs, own)) for n, own in ends.items()})
+        program = analysis.lifts.applied_to(program, most_turns=_MOST_TURNS)
+    for number, moves in enumerate(choices):
+        if moves and moves not in choices[:number]:
+            _require_right_with(moves, thresholds, program, check, file, example)
+
+
+def _require_right_with(
+    moves: Mapping[float, float],
+    thresholds: Mapping[float, Threshold],
+    program: Program,
+    check: FileCheck,
+    file: ModelFile,
+    example: Feed,
+) -> None:
+    graph, moved = editing.load(file.graph_path), dict[float, float]()
+    for limit, places in [(limit, _places_of(limit, graph)) for limit in moves]:
         # More nodes than calls would be the exporter's own, which the model cannot move.
-        if not 0 < len(places) <= found.calls:
+        if not 0 < len(places) <= thresholds[limit].calls:
             context.caveat(
-                f"No probe was seen to cross the threshold at {found.location.short}, and it "
-                "cannot be moved in the file."
+                f"No probe was seen to cross the threshold at {thresholds[limit].location.short}, "
+                "and it cannot be moved in the file."
             )
             continue
-        moved[limit] = found
+        moved[limit] = moves[limit]
         for node, index, dtype in places:
-            _put_constant(node, index, np.array(found.middle, dtype))
+            _put_constant(node, index, np.array(moves[limit], dtype))
     model = check.prober.model
-    program = model.program.inside(partial(Intercepting, partial(_with_moved, moved)))
+    program = program.inside(partial(Intercepting, partial(_with_moved, moved)))
     prober = Prober(replace(model, program=program), check.prober.store)
     if not (moved and prober.add(ProbeKind.SPECIAL, "moved thresholds", model.sizes, example)):
         return
@@ -58,7 +83,7 @@ def require_right_past_thresholds(
         packed.path, packed.graph(), check.runtime, prober, check.comparison, check.input_order
     )
     if not forced.passes(prober.first):
-        lines = dict.fromkeys(str(found.location) for found in moved.values())
+        lines = dict.fromkeys(str(thresholds[limit].location) for limit in moved)
         problem = forced.verdicts[prober.first].problem
         raise VerificationError(
             "\n".join([f"Past a threshold, the file is wrong: {problem}.", *lines])
@@ -85,7 +110,7 @@ def _put_constant(node: ir.Node, index: int, number: Any) -> None:
     node.replace_input_with(index, maker.outputs[0])
 
 
-def _with_moved(moved: Mapping[float, Threshold], func: Any, args: Any, kwargs: Any) -> Any:
+def _with_moved(moved: Mapping[float, float], func: Any, args: Any, kwargs: Any) -> Any:
     name = call_name(func)
     is_ordering = name in COMPARISONS and name.strip("_") not in ("eq", "ne") and len(args) == 2
     if (
@@ -94,5 +119,5 @@ def _with_moved(moved: Mapping[float, Threshold], func: Any, args: Any, kwargs: 
         and args[1] in moved
         and args[0].is_floating_point()
     ):
-        return func(args[0], moved[args[1]].middle)
+        return func(args[0], moved[args[1]])
     return func(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from onnxport._torch.dispatch import leaves_of
+from onnxport._torch.dispatch import READ_NO_VALUES, leaves_of, tensors_in, version_of
 from onnxport.building.model.location import call_site, is_inside_torch_layer
 from onnxport.exporting.lifting.forms import Growing, form_of
 from onnxport.exporting.lifting.marks import aside, become, marked
@@ -26,7 +26,7 @@ from onnxport.exporting.lifting.spreads import (
 from onnxport.exporting.rewrites.calls import call_name
 from onnxport.exporting.steering.decisions import CONDITIONS
 from onnxport.following.numbers import map_items, unwrapped
-from onnxport.graph.marks import Mark
+from onnxport.graph.marks import DOMAIN, Mark
 
 _CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "new_tensor": 1}
 """Each with the position of its data."""
@@ -40,11 +40,28 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run, name, kwargs = current(), call_name(func), kwargs or {}
         leaves = leaves_of((args, kwargs))
+        if run.is_rehearsal:
+            is_plain = not any(run.is_number(leaf) or type(leaf) is Spread for leaf in leaves)
+            return func(*args, **kwargs) if is_plain else func(*_real(args), **_real(kwargs))
+        is_exempt = name in READ_NO_VALUES or getattr(func, "namespace", "") == DOMAIN
+        return (self._call if is_exempt else self._watched)(func, name, args, kwargs, leaves)
+
+    def _watched(self, func: Any, name: str, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
+        """Make a call, and note whether it reads or writes what has another name."""
+        run, tensors = current(), tensors_in(leaves)
+        run.require_fresh(tensors)
+        targets = tensors_in(kwargs.get("out")) or tensors[:1]
+        versions = list(map(version_of, targets))
+        result = self._call(func, name, args, kwargs, leaves)
+        for target, version in zip(targets, versions, strict=True):
+            if version_of(target) != version:
+                run.aliases.note_write(target)
+        return result
+
+    def _call(self, func: Any, name: str, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
+        run = current()
         has_numbers = any(map(run.is_number, leaves))
         has_spreads = any(type(leaf) is Spread for leaf in leaves)
-        if run.is_rehearsal:
-            is_plain = not (has_numbers or has_spreads)
-            return func(*args, **kwargs) if is_plain else func(*_real(args), **_real(kwargs))
         if run.open:
             run.report.around.setdefault(call_site(), tuple(site for site, _ in run.open))
         if has_spreads or (name in _CONSTRUCTORS and _copies_computed(name, args)):
@@ -162,6 +179,7 @@ def joined(items: Any, operator: str, dim: int = 0) -> Tensor:
     form = form_of([list(items), []])
     assert isinstance(form, Growing)
     [sequence], real = form.flatten(items), real_items(items) or list(form.example)
+    current().require_fresh([sequence])
     with aside():
         value = (torch.stack if operator == "Stack" else torch.cat)(real, dim)
     return marked(value, [sequence], Mark(operator, position=dim % value.dim(), like=[0]))

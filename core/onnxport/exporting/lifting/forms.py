@@ -124,12 +124,13 @@ class Growing:
             if not current().is_traced:
                 return item
             index = as_tensor(position, torch.int64)
-            return self.item.build(
-                item,
-                lambda leaf, real, _: marked(
-                    real, [next(own), index], Mark("SequenceAt", varies=leaf.varies)
-                ),
-            )
+
+            def read(leaf: Leaf, real: Tensor, _: bool) -> Tensor:
+                sequence, aliases = next(own), current().aliases
+                tensor = marked(real, [sequence, index], Mark("SequenceAt", varies=leaf.varies))
+                return aliases.joined(tensor, [aliases.identity_of(sequence)])
+
+            return self.item.build(item, read)
 
         spread = Spread(current().number(count), at, (self, sequences))
         return _sequence_like(self.example, [spread])
@@ -210,7 +211,8 @@ def _leaves_of(form: Form) -> list[Leaf]:
 def _sequence(operator: str, item: Tensor, sources: list[Tensor]) -> Tensor:
     with aside():
         value = item[None]
-    return marked(value, sources, Mark(operator, like=[1] if sources else [], is_sequence=True))
+    sequence = marked(value, sources, Mark(operator, like=[1] if sources else [], is_sequence=True))
+    return current().aliases.joined(sequence, map(current().aliases.identity_of, sources))
 
 
 def _sequence_like(example: Any, items: list[Any]) -> Any:

@@ -51,6 +51,13 @@ def truth(site: Fields, value: Any) -> Any:
     return bool(value)
 
 
+def plain_bool(value: Any) -> Any:
+    """Return what is compared by `is True`, which a truth value of the graph would never be."""
+    if current().is_traced and isinstance(value, Tensor) and value.dtype == torch.bool:
+        raise Stuck("`is` compares a truth value that depends on the input")
+    return value
+
+
 def negated(test: Any) -> Any:
     return ~test if isinstance(test, Tensor) else not test
 
@@ -145,13 +152,13 @@ def callee(function: Any) -> Any:
             raise Stuck(f"it calls {function.__name__} on a list whose length varies")
         return function
     if type(function) is FunctionType and function in OPERATORS:
-        return getattr(_LiftedFlow(), OPERATORS[function])
+        return getattr(_LiftedFlow(OPERATORS[function]), OPERATORS[function])
     return replacement_of(function) or following.callee(function)
 
 
 class _LiftedFlow(ControlFlow):
-    def __init__(self) -> None:
-        self._site = loops.site_here()._replace(is_guard=False)
+    def __init__(self, kind: str) -> None:
+        self._site = loops.site_here()._replace(is_guard=False, kind=kind)
 
     def branch(self, test: Any, then: Block, other: Block) -> Any:
         return branch(self._site, truth(self._site, test), then, other)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 
+from torch import nn
+
 from onnxport._torch import tracer
 from onnxport._torch.capture import export_hidden
+from onnxport._torch.dispatch import tensors_in
 from onnxport.building.model.location import Location, model_frames, module_names
 from onnxport.building.model.program import Program
+from onnxport.building.model.snapshot import held_by
 from onnxport.errors import ExportError
 from onnxport.exporting.lifting import hooks
 from onnxport.exporting.lifting.calls import Calls
@@ -83,7 +87,7 @@ class Lifts:
             ):
                 token = running.set(run)
                 try:
-                    with self.code.active(), run.calls() if run.is_traced else nullcontext():
+                    with self.code.active(), _watching(run, program.model):
                         yield
                 except Stuck as stuck:
                     raise CannotLift.of(stuck) from None
@@ -92,6 +96,19 @@ class Lifts:
                     running.reset(token)
 
         return Program(program.model, program.signature, active)
+
+
+@contextmanager
+def _watching(run: Run, model: nn.Module) -> Iterator[None]:
+    def check(module: nn.Module, inputs: object, returned: object) -> None:
+        run.require_fresh(tensors_in(held_by(returned)))
+
+    with ExitStack() as stack:
+        if run.is_traced:
+            stack.enter_context(run.calls())
+            if not tracer.is_scripted(model):
+                stack.enter_context(model.register_forward_hook(check))
+        yield
 
 
 def _is_lifted_code_running() -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onnxport.building.model.location import model_frames
+from onnxport.building.model.statements import is_inside_try
 from onnxport.exporting.lifting.forms import form_of
 from onnxport.exporting.lifting.marks import aside
 from onnxport.exporting.lifting.regions import lift_branch
@@ -44,7 +46,9 @@ class Lookup:
         is_dict = isinstance(container, dict)
         options = [*(container.values() if is_dict else container)]
         options += [] if default is MISSING else [default]
-        if run.lifts(site) and is_computed(key) and (not is_dict or are_numbers(container)):
+        # The graph would not raise for a key that is missing.
+        is_safe = run.lifts(site) and not any(map(is_inside_try, model_frames()))
+        if is_safe and is_computed(key) and (not is_dict or are_numbers(container)):
             if is_dict:
                 matches = matches_of(container, key).to(torch.int64)
                 # The position of a key that is missing is that of the default, or else wrong.

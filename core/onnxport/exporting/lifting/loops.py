@@ -11,14 +11,14 @@ from torch import Tensor
 from onnxport.exporting.lifting.forms import Unlike
 from onnxport.exporting.lifting.regions import Loop, lift_branch, lift_loop
 from onnxport.exporting.lifting.run import Site, Stuck, current, running_line
-from onnxport.exporting.lifting.spreads import Spread, of_range, of_slices
+from onnxport.exporting.lifting.spreads import Spread, has_spread, of_range, of_slices
 from onnxport.following.numbers import unwrapped
 
 
 def run_while(loop: Loop) -> None:
     run, test, has_peeled = current(), loop.next_test(), False
     if not run.is_traced:
-        return _run_plainly(loop, _endless(), test)
+        return _run_plainly(loop, _endless(), test, is_endless=True)
     while True:
         if isinstance(test, Tensor):
             try:
@@ -35,7 +35,11 @@ def run_while(loop: Loop) -> None:
 def run_for(loop: Loop, items: Iterable[Any]) -> None:
     run, test = current(), True
     if not run.is_traced:
-        return _run_plainly(loop, each_real(items), test)
+        is_endless = isinstance(items, range) and not loop.goes_on
+        if isinstance(items, range) and is_endless and loop.site in run.forced:
+            items = itertools.count(items.start, items.step)
+        return _run_plainly(loop, each_real(items), test, is_endless)
+    spreads = _spreads_in(items)
     for position, item in enumerate(iterated(loop.site, items)):
         if type(item) is Spread:
             _lift_over(loop, item, test)
@@ -50,6 +54,8 @@ def run_for(loop: Loop, items: Iterable[Any]) -> None:
             sides = _turn_with(loop, item), lambda: None
             lift_branch(loop.site._replace(is_guard=True), test, sides, loop.dead)
             test = loop.next_test()
+        if _spreads_in(items) != spreads:
+            raise Stuck("it adds to the list that it goes through")
         if test is False:
             break
     return None
@@ -65,7 +71,11 @@ def iterated(site: Site, items: Iterable[Any]) -> Iterator[Any]:
 
 
 def each_real(items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
+    # A branch that is forced may add to a list for ever.
+    most = len(items) + current().most_turns if isinstance(items, list) else None
+    for position, item in enumerate(items):
+        if position == most:
+            raise Stuck("the list that it goes through keeps growing")
         yield from item.items() if type(item) is Spread else [item]
 
 
@@ -107,14 +117,22 @@ def _turn_with(loop: Loop, item: Any) -> Any:
     return lambda: turn(item)
 
 
-def _run_plainly(loop: Loop, items: Iterator[Any], test: Any) -> None:
+def _spreads_in(items: Iterable[Any]) -> list[int]:
+    return [id(item) for item in items if type(item) is Spread] if has_spread(items) else []
+
+
+def _run_plainly(loop: Loop, items: Iterator[Any], test: Any, is_endless: bool) -> None:
     run, turns = current(), 0
-    for item in itertools.islice(items, run.forced.get(loop.site) if test else 0):
+    forced = run.forced.get(loop.site)
+    ignores_tests = is_endless and forced is not None
+    for item in itertools.islice(items, forced if test or ignores_tests else 0):
         loop.turn(item)
         turns += 1
-        if not loop.next_test():
+        if not (loop.next_test() or ignores_tests):
             break
     run.note_taken(loop.site, turns)
+    if is_endless:
+        run.report.endless.add(loop.site)
 
 
 def _endless() -> Iterator[None]:

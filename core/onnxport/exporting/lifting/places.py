@@ -12,7 +12,7 @@ from onnxport._torch.dispatch import version_of
 from onnxport.building.model.places import ABSENT, entry, variable
 from onnxport.building.model.snapshot import Snapshot, Write
 from onnxport.exporting.lifting.marks import aside, become
-from onnxport.exporting.lifting.run import Stuck
+from onnxport.exporting.lifting.run import Stuck, current
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,11 @@ class Place:
 
     def get(self) -> Any:
         owner = self.owner
-        if isinstance(owner, Tensor | list):
-            return owner.clone() if isinstance(owner, Tensor) else list(owner)
+        if isinstance(owner, Tensor):
+            with current().unwatched():
+                return owner.clone()
+        if isinstance(owner, list):
+            return list(owner)
         return self._slot().get()
 
     def put(self, value: Any) -> None:

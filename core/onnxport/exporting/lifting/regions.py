@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from onnxport._torch import tracer
 from onnxport._torch.dispatch import address
 from onnxport.errors import brief
+from onnxport.exporting.lifting.aliases import Identity
 from onnxport.exporting.lifting.forms import Form, Leaf, Unlike, form_of
 from onnxport.exporting.lifting.marks import aside, marked
 from onnxport.exporting.lifting.places import Place, Places, State, put
@@ -21,10 +23,19 @@ from onnxport.exporting.lifting.spreads import Spread
 from onnxport.following.numbers import unwrapped
 from onnxport.graph.marks import Mark
 
+_TURNS_OF_AN_ALIAS = 2
+"""A name for a tensor is followed as it passes from variable to variable over so many turns."""
 _NO_END = 2**63 - 1
 _RETURNED = Place(None, None, "its value", 0)
 Block = Callable[[], Any]
 Forms = dict[Place, Form]
+
+
+class _Handed(NamedTuple):
+    """A tensor that a region hands on."""
+
+    tensor: Tensor
+    identity: Identity
 
 
 def lift_branch(
@@ -69,11 +80,12 @@ def _both_sides(
         put(_memory_in(state))
         values.append(_flatten(forms, state))
         places.undo()
-    ended = marked(0, [test, start, *values[0], *values[1]], Mark("branch", site.name, split))
+    tensors = [value.tensor for own in values for value in own]
+    ended = marked(0, [test, start, *tensors], Mark("branch", site.name, split))
 
     def result(position: int, leaf: Leaf, real: Tensor, is_sequence: bool) -> Tensor:
         mark = Mark("result", site.name, position, [1, 2], is_sequence, is_sequence)
-        return marked(real, [ended, *(own[position] for own in values)], _varying(mark, leaf))
+        return _one_of(real, [ended], [own[position] for own in values], _varying(mark, leaf))
 
     results = _built(forms, states[taken], result)
     returned = results.pop(_RETURNED)
@@ -98,10 +110,12 @@ class _Turn:
     """A traced turn."""
 
     forms: Forms
-    starts: list[Tensor]
+    starts: list[_Handed]
     inputs: list[Tensor]
     """The index, the test after the turn, and what is carried into it."""
-    after: State
+    nexts: list[_Handed]
+    """Empty if the turn has outgrown the forms."""
+    writes: bool
 
 
 def lift_loop(loop: Loop, items: Spread | None, test: Any) -> None:
@@ -127,6 +141,7 @@ class _Lifting:
         self._loop, self._items, self._test, self._places = loop, items, test, places
         self._seen: list[State] = []
         """What the places held, before or after any turn."""
+        self._stale_at_first = set(current().aliases.stale)
 
     def lift(self) -> None:
         loop, items, failures = self._loop, self._items, current().report.failures
@@ -141,13 +156,17 @@ class _Lifting:
             # A turn may show that more varies than was known, and is then traced again.
             while (forms := self._forms()) != (turn and turn.forms):
                 del failures[known:]
-                turn = self._traced(forms, number, like)
+                with _needing_a_turn(turns):
+                    turn = self._traced(forms, number, like, [])
+            assert turn
+            # What a turn writes in place may have got another name in the turn before.
+            for _ in range(_TURNS_OF_AN_ALIAS if turn.writes else 0):
+                del failures[known:]
+                turn = self._traced(forms, number, like, turn.nexts)
             if len(failures) == known:
                 break
         assert turn
-        first = self._first()
-        put(_memory_in(turn.after))
-        nexts = _flatten(turn.forms, first | dict(turn.after))
+        nexts = [value.tensor for value in turn.nexts]
         end = marked(0, [count, test, *turn.inputs, *nexts], Mark("loop", loop.site.name))
         is_on_values = loop.goes_on or not set(loop.site.lines).isdisjoint(
             current().choices.on_values
@@ -156,31 +175,39 @@ class _Lifting:
         def result(position: int, leaf: Leaf, real: Tensor, is_sequence: bool) -> Tensor:
             like, varies = [2 if is_sequence else 1], is_sequence and bool(is_on_values)
             mark = Mark("result", loop.site.name, position, like, varies, is_sequence)
-            return marked(real, [end, turn.starts[position], nexts[position]], _varying(mark, leaf))
+            sources = [turn.starts[position], turn.nexts[position]]
+            return _one_of(real, [end], sources, _varying(mark, leaf))
 
-        self._places.undo()
-        self._places.finish(_built(turn.forms, first | dict(final), result))
+        self._places.finish(_built(turn.forms, self._first() | dict(final), result))
 
-    def _traced(self, forms: Forms, number: int, like: State) -> _Turn:
-        """Trace the turn with this number, on the values that the places hold before it."""
+    def _traced(self, forms: Forms, number: int, like: State, before: list[_Handed]) -> _Turn:
+        """Trace the turn with this number, on values `like` those that the turn `before` it left."""
         loop, places, first, carried = self._loop, self._places, self._first(), list[Tensor]()
-        starts = _flatten(forms, first)
+        aliases, starts = current().aliases, _flatten(forms, first, self._stale_at_first)
         index = marked(number, [], Mark("index"))
 
         def carry(position: int, leaf: Leaf, real: Tensor, is_sequence: bool) -> Tensor:
             mark = Mark("carried", loop.site.name, position, [0], is_sequence=is_sequence)
             mark = replace(mark, like=[]) if is_sequence else _varying(mark, leaf)
-            carried.append(marked(real, [starts[position]], mark))
+            carried.append(marked(real, [starts[position].tensor], mark))
             # The turn may write it in place.
-            return carried[-1] if is_sequence or leaf.is_number else carried[-1].clone()
+            own = carried[-1] if is_sequence or leaf.is_number else carried[-1].clone()
+            sources = starts[position], *before[position : position + 1]
+            return aliases.joined(own, (source.identity for source in sources))
 
         put(_built(forms, first | dict(like), carry))
         self._seen.append(places.changes())
+        writes = aliases.writes
         loop.turn(None if self._items is None else self._items.at(current().number(index)))
         again = as_tensor(loop.next_test(), torch.bool).clone()
-        self._seen.append(places.changes())
+        self._seen.append(after := places.changes())
         places.undo()
-        return _Turn(forms, starts, [index, again, *carried], self._seen[-1])
+        nexts = []
+        if self._forms() == forms:
+            put(_memory_in(after))
+            nexts = _flatten(forms, first | dict(after))
+            places.undo()
+        return _Turn(forms, starts, [index, again, *carried], nexts, aliases.writes > writes)
 
     def _rehearsed(self, limit: int | None) -> tuple[State, int]:
         """Run at most `limit` real turns aside. Return what they wrote, and how many they were."""
@@ -205,6 +232,18 @@ class _Lifting:
         return _forms_of([first, *(first | dict(state) for state in self._seen)])
 
 
+@contextmanager
+def _needing_a_turn(turns: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if turns:
+            raise
+        raise Stuck(
+            "it runs no turn on any probe, and needs --samples on which it does", False
+        ) from error
+
+
 def _forms_of(states: Sequence[State]) -> Forms:
     forms = {}
     for place in states[0]:
@@ -215,11 +254,25 @@ def _forms_of(states: Sequence[State]) -> Forms:
     return forms
 
 
-def _flatten(forms: Forms, state: State) -> list[Tensor]:
+def _flatten(forms: Forms, state: State, stale: Collection[int] | None = None) -> list[_Handed]:
     """Return the tensors of a state, each safe from later writes to the memory that it changed."""
-    written = {address(place.owner) for place in _memory_in(state)}
-    tensors = [tensor for place, form in forms.items() for tensor in form.flatten(state[place])]
-    return [tensor.clone() if address(tensor) in written else tensor for tensor in tensors]
+    written, aliases = {address(place.owner) for place in _memory_in(state)}, current().aliases
+    found = []
+    for place, form in forms.items():
+        for tensor in form.flatten(state[place]):
+            # A tensor that is written in place gets values, and stays itself.
+            is_memory = isinstance(place.owner, Tensor)
+            identity = Identity() if is_memory else aliases.identity_of(tensor, stale)
+            with current().unwatched():
+                found.append(
+                    _Handed(tensor.clone() if address(tensor) in written else tensor, identity)
+                )
+    return found
+
+
+def _one_of(real: Tensor, ends: list[Tensor], sources: list[_Handed], mark: Mark) -> Tensor:
+    tensor = marked(real, [*ends, *(source.tensor for source in sources)], mark)
+    return current().aliases.joined(tensor, (source.identity for source in sources))
 
 
 def _built(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ from torch import Tensor
 from onnxport._torch.dispatch import without_modes
 from onnxport._torch.tracer import untraced
 from onnxport.building.model.location import Location, locate, model_frames
+from onnxport.exporting.lifting.aliases import Aliases
 from onnxport.exporting.steering.symbolic_numbers import SymbolicNumbers
 from onnxport.following.numbers import Function, unwrapped
 
@@ -37,6 +38,8 @@ class Site(NamedTuple):
     last_column: int
     is_guard: bool
     """It tests a flag that stands for `break`, `continue` or `return`."""
+    kind: str = ""
+    """Tells apart two sites at one place, such as the test and the lookup of `if flags[0]`."""
 
     @property
     def name(self) -> str:
@@ -100,6 +103,8 @@ class Report:
     """Where that is the count of `[item] * count`."""
     taken: dict[Site, list[int]] = field(default_factory=lambda: defaultdict(list))
     """In a run that is not traced, the side that each visit took, or the turns that it ran."""
+    endless: set[Site] = field(default_factory=set)
+    """The loops that can be forced to run more turns than they would: `while` and `range`."""
     spreads: WeakSet[Any] = field(default_factory=WeakSet)
     """Those that are alive."""
 
@@ -109,7 +114,7 @@ class Run:
         self, choices: Choices, report: Report, forced: Mapping[Site, int], names: dict[int, str]
     ) -> None:
         self.choices, self.report, self.forced, self._names = choices, report, forced, names
-        """A branch in `forced` takes that side, and a loop runs at most so many turns."""
+        """A branch in `forced` takes that side. A loop runs so many turns, or all it has."""
         self.is_traced = False
         """Whether regions are lifted. Otherwise they run as Python would run them."""
         self.is_rehearsal = False
@@ -117,6 +122,7 @@ class Run:
         """A loop that only a value ends, and that runs longer, is taken never to end."""
         self.open: list[tuple[Site, int | None]] = []
         """The regions that are being traced, each branch with its side."""
+        self.aliases = Aliases()
         self.serials = itertools.count()
         self.numbers = _Numbers(self)
         self.calls: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -157,6 +163,10 @@ class Run:
             }
             self.report.regions[site] = Region(self.locate(), ways, path)
 
+    def require_fresh(self, tensors: Iterable[Tensor]) -> None:
+        if self.aliases.is_any_stale(tensors):
+            raise Stuck("a tensor is read here that may have been written under another name")
+
     def locate(self) -> Location:
         return locate(model_frames(), self._names)
 
@@ -176,6 +186,15 @@ class Run:
             yield
         finally:
             self.is_traced = was_traced
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Inside, a stale tensor may be copied, since the copy is not the model's own read."""
+        stale, self.aliases.stale = self.aliases.stale, set()
+        try:
+            yield
+        finally:
+            self.aliases.stale = stale
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:

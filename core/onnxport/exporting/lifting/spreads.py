@@ -27,10 +27,10 @@ class Spread:
         report.spreads.add(self)
         report.counted.add(running_line())
 
-    def items(self, limit: int | None = None) -> list[Any]:
+    def items(self) -> list[Any]:
         """Return the items that it has in this run, out of the trace's sight."""
         with current().rehearsing():
-            return [self.at(position) for position in range(unwrapped(self.count))[:limit]]
+            return [self.at(position) for position in range(unwrapped(self.count))]
 
     def mapped(self, function: Callable[[Any, Any], Any]) -> Spread:
         """Return the spread of `function(position, item)`."""

@@ -148,12 +148,14 @@ class _Closures(AddHooks):
         if hasattr(node, "is_hook"):
             return self.generic_visit(node)
         if isinstance(method := node.func, ast.Attribute) and method.attr == "get":
-            method.value = _unvisited("get_from", method.value, _site(node), method.value)
+            method.value = _unvisited(
+                "get_from", method.value, _site(node, kind="lookup"), method.value
+            )
         return super().visit_Call(node)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)
-        node.value = hook_call("items_of", node.value, _site(node), node.value)
+        node.value = hook_call("items_of", node.value, _site(node, kind="lookup"), node.value)
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
@@ -168,6 +170,9 @@ class _Closures(AddHooks):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         terms = [node.left, *node.comparators]
+        is_identity = isinstance(node.ops[0], ast.Is | ast.IsNot)
+        if is_identity and type(getattr(terms[1], "value", None)) is bool:
+            node.left = _unvisited("plain_bool", node.left, node.left)
         if len(terms) == 2 and isinstance(node.ops[0], ast.In | ast.NotIn):
             test = hook_call("contains", node, _site(node), *map(self.visit, terms))
             return test if isinstance(node.ops[0], ast.In) else hook_call("negated", node, test)
@@ -241,11 +246,11 @@ def _is_tied(node: ast.expr) -> bool:
     return is_native or any(isinstance(inner, _TIED_TO_A_SCOPE) for inner in ast.walk(node))
 
 
-def _site(node: ast.expr, is_guard: bool = False, start: Any = None) -> ast.expr:
+def _site(node: ast.expr, is_guard: bool = False, start: Any = None, kind: str = "") -> ast.expr:
     """Return a constant that will hold the fields of a `Site`. Its lines may `start` earlier."""
     constant: Any = ast.Constant(None)
     lines = (start or node).lineno, node.end_lineno
-    constant.fields = *lines, node.col_offset, node.end_col_offset, is_guard
+    constant.fields = *lines, node.col_offset, node.end_col_offset, is_guard, kind
     return constant
 
 

@@ -18,12 +18,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from onnxport._torch.dispatch import address, tensors_in, version_of
+from onnxport._torch.dispatch import READ_NO_VALUES, address, tensors_in, version_of
 from onnxport._torch.tracer import untraced
 from onnxport.exporting.rewrites.calls import call_name
 
 _C: Any = torch._C
-_READ_NO_VALUES = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "is_contiguous"}
 _RESHAPES = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}
 """A tensor that is computed anew may lie otherwise in memory, and then has no such view."""
 
@@ -78,7 +77,7 @@ class _Aliases(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, call_name(func)
-        if name in _READ_NO_VALUES or not (tensors := tensors_in((args, kwargs))):
+        if name in READ_NO_VALUES or not (tensors := tensors_in((args, kwargs))):
             return func(*args, **kwargs)
         if name == "__setitem__":
             self._skip_writes_put_back(*args)

@@ -68,6 +68,9 @@ def _note_sides(threshold: Threshold, limit: float, values: Tensor) -> None:
     threshold.calls += 1
     threshold.sides.update((low > limit, high > limit))
     if len(threshold.sides) > 1 or limit in (low, high):
-        threshold.middle = None
-    elif threshold.calls == 1 and low < high and math.isfinite(high - low):
-        threshold.middle = values.float().mean().item()
+        threshold.middle, threshold.ends = None, ()
+    elif threshold.calls == 1 and math.isfinite(high - low):
+        threshold.middle, threshold.ends = (
+            values.float().mean().item() if low < high else None,
+            (low, high),
+        )

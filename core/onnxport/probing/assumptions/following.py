@@ -23,6 +23,7 @@ from onnxport.building.model.location import (
     model_frames,
 )
 from onnxport.building.model.source_files import is_core_code, is_torch_code
+from onnxport.building.model.statements import is_inside_try, only_reports
 from onnxport.following.arrays import FollowedArray
 from onnxport.following.instrumenting import running_code
 from onnxport.following.numbers import (
@@ -48,7 +49,6 @@ from onnxport.probing.assumptions.recording import (
     Overrides,
     Recording,
 )
-from onnxport.probing.assumptions.statements import is_inside_try, only_reports
 
 _MAX_OVERRIDES_PER_SITE = 64
 """An overridden condition would otherwise keep a `while` loop going for ever."""

@@ -6,18 +6,20 @@ index of a turn that a line compares, is lifted next.
 
 from __future__ import annotations
 
+import dis
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from types import FrameType
+from functools import lru_cache, partial
+from types import CodeType, FrameType
 from typing import Any
 
 from onnxport.building.model.location import Location
 from onnxport.building.model.program import Program
 from onnxport.building.model.source_files import is_user_code
+from onnxport.building.model.statements import ends_a_loop
 from onnxport.errors import brief
 from onnxport.exporting.lifting.lifts import CannotLift, Lifts
 from onnxport.exporting.lifting.run import Choices, Line, Report, Site, Stuck
@@ -28,7 +30,6 @@ from onnxport.probing.assumptions.leaks import find_leaks
 from onnxport.probing.assumptions.recorder import Call
 from onnxport.probing.assumptions.recording import Escape, Kind, Overrides, Recording
 from onnxport.probing.assumptions.sizes import BrokenAssumption
-from onnxport.probing.assumptions.statements import ends_a_loop
 from onnxport.probing.prober import Prober
 from onnxport.probing.unusual import unusual_feeds
 from onnxport.spec import Feed
@@ -37,6 +38,7 @@ _MANY_DECISIONS = 4
 """Path by path, so many would take up to 16 exports."""
 _MOST_ROUNDS = 24
 _MOST_FEEDS = 24
+_MOST_FORCED_TURNS = 512
 
 
 @dataclass(frozen=True)
@@ -134,15 +136,22 @@ class Lifter:
             self._add(unlifted=around)
 
     def _search_sides(self, report: Report) -> None:
-        """Look for state and for conditions on sizes, on each side that the example leaves out."""
+        """Look for state and for conditions on sizes, in each block that the example leaves out."""
         on_example = Report()
         self._prober.model.snapshot.restore()
         self._lifts.applied_to(self._prober.model.program, on_example).run(self._example)
         for site, region in report.regions.items():
-            for way in set(range(region.ways)) - set(on_example.taken[site]):
+            taken = set(on_example.taken[site])
+            for way in (
+                set(range(region.ways)) - taken if region.ways else [] if any(taken) else [2]
+            ):
                 if not site.is_guard and (site, way) not in self._searched:
                     self._searched.add((site, way))
-                    forced = partial(self._lifts.applied_to, forced={**region.path, site: way})
+                    forced = partial(
+                        self._lifts.applied_to,
+                        forced={**region.path, site: way},
+                        most_turns=_MOST_FORCED_TURNS,
+                    )
                     call = Call(self._example, lifting=forced)
                     self._on_sizes += self._analyser.search_path(call, self._prober.base)
         self._lift_sizes(self._on_sizes)
@@ -182,7 +191,7 @@ class Lifter:
             return lifts.applied_to(program, reports[-1])
 
         while True:
-            with _lines_beside_spreads(reports, lines):
+            with _functions_to_rewrite(reports, lines):
                 recording = recorder.as_exported(Call(feed, lifting=lifting), self._analysis.tracer)
             if not lifts.code.add_at([*lines, *recorder.instrumented.first_lines]):
                 return recording, reports[-1]
@@ -229,12 +238,13 @@ class Lifter:
 
 
 @contextmanager
-def _lines_beside_spreads(reports: list[Report], lines: set[Line]) -> Iterator[None]:
-    """Note each function that runs while a list holds a spread. It might ask for the length."""
+def _functions_to_rewrite(reports: list[Report], lines: set[Line]) -> Iterator[None]:
+    """Note each function that may ask for the length of a list with a spread, or `is True`."""
 
     def note(frame: FrameType, event: str, argument: object) -> None:
-        if reports[-1].spreads and is_user_code(frame.f_code.co_filename):
-            lines.add((frame.f_code.co_filename, frame.f_code.co_firstlineno))
+        code = frame.f_code
+        if is_user_code(code.co_filename) and (reports[-1].spreads or _tests_is_true(code)):
+            lines.add((code.co_filename, code.co_firstlineno))
 
     before = sys.getprofile()
     sys.setprofile(note)
@@ -242,6 +252,12 @@ def _lines_beside_spreads(reports: list[Report], lines: set[Line]) -> Iterator[N
         yield
     finally:
         sys.setprofile(before if callable(before) else None)
+
+
+@lru_cache(maxsize=4096)
+def _tests_is_true(code: CodeType) -> bool:
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(type(one.argval) is bool and two.opname == "IS_OP" for one, two in pairs)
 
 
 def _ends_of_loops(prober: Prober) -> set[Line]:

@@ -89,6 +89,8 @@ class Threshold:
     """Whether values were above it, and whether they were not."""
     middle: float | None = None
     """A number among the values, if all are on one side and they differ."""
+    ends: tuple[float, ...] = ()
+    """The lowest and the highest of its first values, if all are on one side."""
 
 
 @dataclass

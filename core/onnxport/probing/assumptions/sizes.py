@@ -13,10 +13,12 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from onnxport.building.inputs.plan import MAX_ELEMENTS, nearest_allowed
 from onnxport.building.inputs.syntax import format_dynamic
+from onnxport.building.model.statements import ends_a_loop, statements_around
 from onnxport.errors import Suggestion, VerificationError
 from onnxport.probing.assumptions import turns
 from onnxport.probing.assumptions.formulas import (
@@ -29,7 +31,6 @@ from onnxport.probing.assumptions.formulas import (
 from onnxport.probing.assumptions.leaks import changes_outputs
 from onnxport.probing.assumptions.recorder import Call, overridden
 from onnxport.probing.assumptions.recording import Condition, Kind, Recording
-from onnxport.probing.assumptions.statements import ends_a_loop
 from onnxport.probing.assumptions.turns import Turn, outcome_at
 from onnxport.probing.budget import Allowance, Priority
 from onnxport.probing.prober import OutsideTurn, Probe, Prober
@@ -45,6 +46,7 @@ _MOST_ORIGINS = 24
 _TURNS_AT_EACH_END = 3
 """Of the tests that end one loop, so many of the first and of the last are searched."""
 _WELL_PAST = 1.25
+_MOST_TURNS_PASSED = 64
 _MOST_CORRECTIONS = 4
 _MOST_COMBINATIONS = 32
 _FAR = (64, 16, 4)
@@ -75,6 +77,8 @@ class SizeSearch:
         self._prober, self._plan = prober, prober.model.plan
         self.counted: set[tuple[str, int]] = set()
         """The lines whose count of turns changes with the sizes, whether or not that matters."""
+        self._loops: set[tuple[str, int]] = set()
+        """Those at which a comparison of a size ends a loop."""
         self._searched: set[Hashable] = set()
         self._formulas: set[Hashable] = set()
         """These two last from one search to the next. Many conditions have the same formula."""
@@ -123,12 +127,17 @@ class SizeSearch:
             keys[condition.kind, condition.site[1]].append(key)  # type: ignore[index]
         kept = set[Hashable]()
         for place, own in keys.items():
+            condition, frames = new[own[0]], place[1]  # type: ignore[index]
+            location = condition.assumption.location
             self._origins_of[place] += 1
-            is_end = ends_a_loop(new[own[0]].assumption.location)
-            if not (is_end or self.counted) or self._origins_of[place] == 1:
-                kept.update(
-                    [*own[:_TURNS_AT_EACH_END], *own[-_TURNS_AT_EACH_END:]] if is_end else own
-                )
+            if is_end := ends_a_loop(location):
+                self._loops.add((location.file, location.line))
+                own = [*own[:_TURNS_AT_EACH_END], *own[-_TURNS_AT_EACH_END:]]
+            most = 2 if condition.kind is Kind.COMPARED and not is_end else 1
+            around = (statements_around(file, span[0]) for file, span in frames)
+            loops = self._loops | self.counted
+            if self._origins_of[place] <= most or not loops or all(map(loops.isdisjoint, around)):
+                kept.update(own)
         return {key: condition for key, condition in new.items() if key in kept}
 
     def _record_at(self, probe: Probe | None, origin: _Run) -> _Run | None:
@@ -177,12 +186,37 @@ class SizeSearch:
         is_met = any(_has_turned(run, key, condition) for run in self._runs)
         # Moving one axis alone may undo an earlier condition, and so never reach this one.
         is_left_behind = any(key not in run.recording.conditions for run in self._runs)
+        if has_turns and is_left_behind and not is_met:
+            self._follow(partial(self._reachable_turns, key, origin), key, condition, origin)
+            is_met = any(_has_turned(run, key, condition) for run in self._runs)
         if not is_met and (is_left_behind if has_turns else len(axes_of(formula)) > 1):
             has_turns |= self._follow(turns.joint_turns, key, condition, origin)
         formula = self._estimates.in_axes(condition.formula)
         self._formulas.add((condition.kind, formula, place))
         if not has_turns and condition.kind is not Kind.STEP:
             self._note_turns_outside(condition, formula, origin)
+
+    def _reachable_turns(
+        self, key: Hashable, origin: _Run, formula: Any, start: Sizes, prober: Prober
+    ) -> Iterator[Iterator[Turn]]:
+        """Yield the turns at which the earlier comparisons still lead to a condition."""
+        conditions = origin.recording.conditions
+        earlier = (conditions[k] for k in itertools.takewhile(lambda k: k != key, conditions))
+        wanted = {
+            self._estimates.in_axes(c.formula): c.outcome
+            for c in earlier
+            if c.kind is Kind.COMPARED
+        }
+        wanted[formula] = not conditions[key].outcome
+        for line in (
+            turns.turns_from(formula, start, prober)
+            if conditions[key].kind is Kind.COMPARED
+            else ()
+        ):
+            nearest = itertools.islice(line, _MOST_TURNS_PASSED)
+            yield (
+                t for t in nearest if all(outcome_at(f, t.after) == o for f, o in wanted.items())
+            )
 
     def _follow(
         self, search: turns.Search, key: Hashable, condition: Condition, origin: _Run

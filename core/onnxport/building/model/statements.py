@@ -65,6 +65,11 @@ def ends_a_loop(location: Location) -> bool:
     return isinstance(last, ast.While)
 
 
+def statements_around(file: str, line: int) -> set[tuple[str, int]]:
+    """Return the line with the first line of each statement that it lies in."""
+    return {(file, line), *((file, node.lineno) for node in _enclosing(file, line))}
+
+
 def is_inside_try(frame: FrameType) -> bool:
     """Whether a handler around the running line would catch an error and carry on."""
     # A function without a table of handlers needs no parsing.
