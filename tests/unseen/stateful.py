@@ -312,6 +312,22 @@ class StartsCountingLate(Stateful):
         return self.net(x) * (self.count < 30)
 
 
+class ResetsToItsOwnBuffer(Stateful):
+    """After a reset, which no noise brings about, each call also moves the point of the next."""
+
+    refusal = r"total(?s:.*)holds twice"
+
+    def __init__(self):
+        super().__init__()
+        self.start, self.total = torch.zeros(1, 8), torch.zeros(1, 8)
+
+    def forward(self, x):
+        y = self.total.add_(self.net(x)).tanh()
+        if x.max() > 1e4:
+            self.total = self.start
+        return y
+
+
 class KeepsEveryFrame(Stateful):
     refusal = r"history(?s:.*)list that grows"
 

@@ -47,6 +47,9 @@ def with_state_lifted(
             names, strays = [*names, *new], []
         elif state and state.strays:
             strays += state.strays
+        elif state and state.shared & state.overwritten:
+            why = "it writes in place into a tensor that it holds twice. Store a clone()"
+            raise state_error(names, why=why)
         else:
             context.adopt(lifting_notes, notes)
             if state and error_found:

@@ -37,9 +37,10 @@ def test_is_right_from_call_to_call(case):
     assert_streams_alike("model.onnx", model, case.trials())
 
 
-def test_a_list_that_grows_is_refused_with_its_name_and_the_cure():
-    with pytest.raises(onnxport.VerificationError, match=stateful.KeepsEveryFrame.refusal):
-        export(stateful.KeepsEveryFrame(), Stateful.inputs)
+@pytest.mark.parametrize("case", [case for case in CASES if hasattr(case, "refusal")])
+def test_what_cannot_be_lifted_is_refused_with_its_name_and_the_cure(case):
+    with pytest.raises(onnxport.VerificationError, match=case.refusal):
+        export(case(), case.inputs)
 
 
 def test_the_state_is_required_and_named_and_holds_only_what_is_read():
@@ -56,6 +57,14 @@ def test_the_state_is_required_and_named_and_holds_only_what_is_read():
 def test_statistics_that_update_in_eval_are_named():
     result = export(stateful.NormalizesAsItGoes(), Stateful.inputs)
     assert any("running_mean, running_var" in notice for notice in result.notices)
+
+
+def test_a_norm_that_stays_in_training_mode_is_named():
+    model = nn.Sequential(nn.InstanceNorm1d(2, track_running_stats=True))
+    model[0].train = lambda mode: None
+    with pytest.raises(onnxport.VerificationError) as caught:
+        export(model, Input([1, 2, 8]), exporter="torchscript")
+    assert any("eval mode" in n and "0.running_mean" in n for n in caught.value.result.notices)
 
 
 @pytest.mark.parametrize("case", [LstmFromNone, DelayLine, stateful.CountsPositions])

@@ -9,8 +9,8 @@ Nothing is assumed about what a call leaves behind. If that fits no form, the ca
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from onnxport._torch import tracer
-from onnxport._torch.dispatch import unobserved
+from onnxport._torch.dispatch import address, unobserved, version_of
 from onnxport.building.model.arguments import Items, Nest, attributes_of, items_of, rebuilt
 from onnxport.building.model.places import Place
 from onnxport.building.model.snapshot import Snapshot, is_helper
@@ -72,7 +72,13 @@ class State:
     slots: Sequence[StateSlot]
     held_axes: dict[str, tuple[int, int]]
     """The axes that keep their size from call to call, each with an input and a position there."""
+    weights: Collection[int] = ()
+    """The addresses of the tensors that the model holds at first."""
     strays: list[Stray] = field(default_factory=list)
+    shared: set[int] = field(default_factory=set)
+    """The slots in which some call left a tensor that is also held elsewhere."""
+    overwritten: set[int] = field(default_factory=set)
+    """Those that some call wrote into. A file could not pass that on to the other holder."""
 
     @property
     def count(self) -> int:
@@ -93,10 +99,11 @@ class State:
                     # The first call's state has 1 there, so that it serves for any batch.
                     size = self._size(dim, tensors)
                     given[slot.index] = _broadcast(given[slot.index], position, size)
+        copies: dict[int, Tensor] = {}
         with ExitStack() as undo:
             for place, template in zip(self.places, self._form_of(given), strict=True):
-                undo.callback(place.fill(self._filled(template, given, tensors)))
-            yield lambda: self._read(given, tensors)
+                undo.callback(place.fill(self._filled(template, given, tensors, copies)))
+            yield lambda: self._read(given, tensors, copies)
 
     def _size(self, axis: Any, tensors: Sequence[Tensor]) -> int:
         index, position = self.held_axes[axis]
@@ -108,31 +115,50 @@ class State:
                 return form
         return self.forms[-1]
 
-    def _filled(self, template: Any, given: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
+    def _filled(
+        self,
+        template: Any,
+        given: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        copies: dict[int, Tensor],
+    ) -> Any:
         if isinstance(template, StateSlot):
             tensor = given[template.index]
             if template.number:
                 return tensor.item()
-            return (tensor if template.shape else tensor.reshape(())).clone()
+            copies[template.index] = (tensor if template.shape else tensor.reshape(())).clone()
+            return copies[template.index]
         if isinstance(template, SizeOf):
             return self._size(template.axis, tensors)
         if isinstance(template, Nest):
-            items = [self._filled(item, given, tensors) for item in template.items]
+            items = [self._filled(item, given, tensors, copies) for item in template.items]
             return rebuilt(template.original, template.keys, items)
         return template.clone() if isinstance(template, Tensor) else template
 
-    def _read(self, given: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _read(
+        self, given: Sequence[Tensor], tensors: Sequence[Tensor], copies: dict[int, Tensor]
+    ) -> list[Tensor]:
         values = [place.value for place in self.places]
         sizes = {name: _shape(tensors[i])[at] for name, (i, at) in self.held_axes.items()}
         for phase, form in reversed(list(enumerate(self.forms))):
             found: dict[int, Any] = {}
             if all(_fits(*pair, sizes, found) for pair in zip(form, values, strict=True)):
+                if not torch.compiler.is_compiling():
+                    self._note_aliases(copies, found)
                 # What this form has no slot for passes through.
                 new = [_like(found.get(i, given[i]), given[i]) for i in range(len(self.slots))]
                 return [*new, torch.full_like(given[-1], phase)] if len(self.forms) > 1 else new
         if not (tracer.current().sizes_are_tensors or torch.compiler.is_compiling()):
             self.strays.append(Stray(list(map(nested, values)), sizes))
         raise UnknownForm
+
+    def _note_aliases(self, copies: dict[int, Tensor], found: dict[int, Any]) -> None:
+        with tracer.untraced(), unobserved():
+            self.overwritten.update(index for index, t in copies.items() if version_of(t))
+            held = {i: t for i, t in found.items() if isinstance(t, Tensor) and t.numel()}
+            starts = {index: (address(t), t.storage_offset()) for index, t in held.items()}
+        counts = Counter(starts.values())
+        self.shared.update(i for i, at in starts.items() if counts[at] > 1 or at[0] in self.weights)
 
 
 def _parts_of(value: Any) -> Items | None:

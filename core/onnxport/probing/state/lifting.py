@@ -11,6 +11,7 @@ import numpy as np
 from onnxport._runner import state as carrying
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
+from onnxport._torch.dispatch import address
 from onnxport.building.inputs.plan import BATCH, Plan
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.model.places import ABSENT
@@ -57,8 +58,9 @@ def lift(
 
     def lifted(chosen: Sequence[Form], is_emptied: bool) -> PreparedModel:
         where = _places_of(model.plan, watcher.held_axes)
+        weights = set(map(address, model.snapshot.tensors))
         slots = [each.slot for each in forms.inputs]
-        state = State(list(places), list(places.values()), chosen, slots, where)
+        state = State(list(places), list(places.values()), chosen, slots, where, weights)
         return replace(_with_state(model, state, forms, is_emptied), sequences=watcher.sequences)
 
     exact = lifted(forms.all, is_emptied=False)
