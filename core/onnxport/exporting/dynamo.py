@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from onnxport._torch import capture, dynamo_exporter
+from onnxport._torch.control_flow import control_flow_as_operators
 from onnxport._torch.guards import Guard, size_guards
 from onnxport._torch.tracer import Tracer
 from onnxport.building.model.location import model_frames
@@ -76,7 +77,11 @@ class DynamoExporter(Exporter):
             program = captured(request, strategy.strict)
             guards = size_guards(program, request.plan.declared_shapes())
             _remove_unused_checks(program)
-            with dynamo_exporter.counting_outputs(), dynamo_exporter.reusing_translations():
+            with (
+                control_flow_as_operators(),  # An LSTM is decomposed into a while_loop.
+                dynamo_exporter.counting_outputs(),
+                dynamo_exporter.reusing_translations(),
+            ):
                 converted = torch.onnx.export(
                     program,
                     dynamo=True,
