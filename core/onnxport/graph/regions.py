@@ -155,7 +155,7 @@ class _Folder:
             return False
         readers = (node for node in self.nodes if result in outer_inputs(node))
         roles = {self._marks.get(node.output[0], Mark("")).role for node in readers}
-        is_appended = insert.op_type == "SequenceInsert" and insert.input[0] == carried
+        is_appended = insert.op_type == "SequenceInsert" and insert.input[::2] == [carried]
         return is_appended and roles == {"Stack"} and read[carried] == read[after] == 1
 
     def _read_stacked(self, result: str) -> None:

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,6 +33,7 @@ from onnxport.probing.budget import Priority
 from onnxport.probing.input_values import resized_like
 from onnxport.probing.reruns import with_every_result_moved, with_float64, with_last_bits_changed
 from onnxport.probing.tie_breaks import with_other_tie_breaks, with_ties_as_wide_as_noise
+from onnxport.probing.turn_limit import TurnLimit
 from onnxport.result import AxisInfo, ProbeKind
 from onnxport.spec import Array, Feed, Sizes
 
@@ -111,6 +113,8 @@ class Prober:
         self.outside: list[OutsideTurn] = []
         self.unrun_ends: list[ShapeRun] = []
         """The ends of ranges that are too costly to run, so that only their shapes are known."""
+        self.may_not_end = False
+        """Whether values end a loop of the model, which some may never do."""
         self.caveats: list[str] = []
         """What could not be probed. That holds for every file, whichever attempt found it."""
         self._probes: list[Probe] = []
@@ -143,7 +147,7 @@ class Prober:
     def run(self, feed: Feed) -> list[Array]:
         """Return the outputs that the model gives on its first call, whatever has run since."""
         self.model.snapshot.restore()
-        with seeded(self.model.seed):
+        with seeded(self.model.seed), TurnLimit() if self.may_not_end else nullcontext():
             return self.model.run(feed)
 
     def make(

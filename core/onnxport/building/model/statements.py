@@ -70,6 +70,15 @@ def statements_around(file: str, line: int) -> set[tuple[str, int]]:
     return {(file, line), *((file, node.lineno) for node in _enclosing(file, line))}
 
 
+def is_in_a_while(frame: FrameType) -> bool:
+    return _is_in_a_while(frame.f_code.co_filename, frame.f_lineno)
+
+
+@lru_cache(maxsize=256)
+def _is_in_a_while(file: str, line: int) -> bool:
+    return any(isinstance(node, ast.While) for node in _enclosing(file, line))
+
+
 def is_inside_try(frame: FrameType) -> bool:
     """Whether a handler around the running line would catch an error and carry on."""
     # A function without a table of handlers needs no parsing.

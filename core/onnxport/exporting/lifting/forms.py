@@ -51,12 +51,14 @@ class Leaf:
     def flatten(self, value: Any) -> list[Tensor]:
         if value is ABSENT:  # The model would fail if it read that.
             return [torch.zeros([1] * self.rank, dtype=self.dtype)]
-        return [as_tensor(value, self.dtype)]
+        tensor = as_tensor(value, self.dtype)
+        return [tensor.reshape([1] * self.rank) if tensor.dim() < self.rank else tensor]
 
     def build(self, like: Any, make: Make) -> Any:
         with aside():
             value = unwrapped(self.example if like is ABSENT else like)
             real = torch.as_tensor(value, dtype=self.dtype)
+            real = real.expand_as(self.example) if real.dim() < self.rank else real
         tensor = make(self, real, False)
         return current().number(tensor) if self.is_number else tensor
 
@@ -97,12 +99,19 @@ class Growing:
 
     def flatten(self, value: Any) -> list[Tensor]:
         items = [] if value is ABSENT else list(value)
-        if has_spread(items[1:]) or (has_spread(items) and not items[0].stored):
-            items = current().gathered(items)
-        if has_spread(items):
-            form, sequences = items.pop(0).stored
+        spreads = [n for n, item in enumerate(items) if type(item) is Spread]
+        if spreads[1:] or (spreads and not items[spreads[0]].stored):
+            items, spreads = current().gathered(items), [0]
+        if spreads:
+            form, sequences = items[spreads[0]].stored
             if [leaf.dtype for leaf in form.leaves] != [leaf.dtype for leaf in self.leaves]:
-                raise Unlike("the items of a list differ in their types")
+                raise Unlike("is a list whose items differ in their types")
+            for item in reversed(items[: spreads[0]]):
+                pairs = zip(sequences, self.item.flatten(item), strict=True)
+                sequences = [
+                    _sequence("SequenceInsert", b, [a, b, torch.tensor(0)]) for a, b in pairs
+                ]
+            items = items[spreads[0] + 1 :]
         else:
             sequences = [_sequence("SequenceEmpty", real, []) for real in self._reals()]
         for item in items:
@@ -182,10 +191,14 @@ def _leaf(values: list[Any], is_everywhere: bool) -> Leaf:
         shapes = {tensor.shape for tensor in tensors}
     types = [_dtype_of(unwrapped(value)) for value in values if not isinstance(value, Tensor)]
     dtype, rank = next(iter(kinds)) if kinds else (reduce(torch.promote_types, types), 0)
-    if len(kinds) > 1 or (types and rank) or not all(torch.can_cast(t, dtype) for t in types):
+    if (
+        len(kinds) > 1
+        or (types and rank and not current().broadcasts)
+        or not all(torch.can_cast(t, dtype) for t in types)
+    ):
         described = list(dict.fromkeys(map(_described, values)))
         raise Unlike(f"is {described[0]} at one time, and {described[1]} at another")
-    varies = rank > 0 and (len(shapes) > 1 or not is_everywhere)
+    varies = rank > 0 and (len(shapes) > 1 or bool(types) or not is_everywhere)
     return Leaf(dtype, rank, not tensors and dtype != torch.bool, varies, (tensors or values)[-1])
 
 

@@ -22,6 +22,7 @@ from onnxport.exporting.lifting.lookups import (
     is_computed,
     is_looked_up,
     matches_of,
+    method_of,
 )
 from onnxport.exporting.lifting.places import Place, variables_of
 from onnxport.exporting.lifting.regions import Block, Loop, lift_branch
@@ -39,8 +40,6 @@ from onnxport.following.numbers import unwrapped
 
 Fields = Any
 """Those of a `Site`, as a constant of the code."""
-_KEEP_SPREADS = {"append", "extend", "copy", "clear"}
-"""The methods of a list that need not know how many items it has."""
 table = following.table
 
 
@@ -148,9 +147,7 @@ def times(site: Fields, left: Any, right: Any) -> Any:
 def callee(function: Any) -> Any:
     """Return what to call in the place of `function`."""
     if type(function) is BuiltinFunctionType and has_spread(function.__self__):
-        if function.__name__ not in _KEEP_SPREADS:
-            raise Stuck(f"it calls {function.__name__} on a list whose length varies")
-        return function
+        return method_of(function.__self__, function.__name__)
     if type(function) is FunctionType and function in OPERATORS:
         return getattr(_LiftedFlow(OPERATORS[function]), OPERATORS[function])
     return replacement_of(function) or following.callee(function)

@@ -69,16 +69,50 @@ class Lookup:
         return found
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._require_plain()
-        following.table(self._container)[key] = value
+        if has_spread(self._container):
+            _replace(self._container, key, [value])
+        else:
+            following.table(self._container)[key] = value
 
     def __delitem__(self, key: Any) -> None:
-        self._require_plain()
-        del self._container[key]
-
-    def _require_plain(self) -> None:
         if has_spread(self._container):
-            raise Stuck("an item is replaced in a list whose length varies")
+            _replace(self._container, key, [])
+        else:
+            del self._container[key]
+
+
+def method_of(items: list[Any], name: str) -> Any:
+    """Return a method of a list that holds a spread."""
+
+    def pop(position: Any = -1) -> Any:
+        item = _item_of(items, position)
+        _replace(items, position, [])
+        return item
+
+    def insert(position: Any, item: Any) -> None:
+        is_first = type(position) is int and position == 0
+        before = [] if is_first else _item_of(items, slice(position))
+        items[:] = [*before, item, *(items if is_first else _item_of(items, slice(position, None)))]
+
+    def reverse() -> None:
+        items[:] = reversed_items(items)
+
+    if name in ("append", "extend", "copy", "clear"):
+        return getattr(items, name)
+    if method := {"pop": pop, "insert": insert, "reverse": reverse}.get(name):
+        return method
+    raise Stuck(f"it calls {name} on a list whose length varies")
+
+
+def _replace(items: list[Any], key: Any, new: list[Any]) -> None:
+    if isinstance(key, slice):
+        raise Stuck("a slice is replaced in a list whose length varies")
+    if type(key) is int and not has_spread(items[: key + 1] if key >= 0 else items[key:]):
+        items[key : key + 1 or None] = new
+        return
+    position = _from_the_start(key, length_of(items))
+    before, after = (_item_of(items, part) for part in (slice(position), slice(position + 1, None)))
+    items[:] = [*before, *new, *after]
 
 
 def is_looked_up(site: Site, container: Any) -> bool:

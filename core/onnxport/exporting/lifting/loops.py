@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from onnxport.exporting.lifting.forms import Unlike
 from onnxport.exporting.lifting.regions import Loop, lift_branch, lift_loop
 from onnxport.exporting.lifting.run import Site, Stuck, current, running_line
 from onnxport.exporting.lifting.spreads import Spread, has_spread, of_range, of_slices
+from onnxport.exporting.rewrites.calls import replaced
 from onnxport.following.numbers import unwrapped
 
 
@@ -94,16 +96,23 @@ def site_here() -> Site:
 
 
 def _lift_over(loop: Loop, items: Spread, test: Any) -> None:
-    try:
-        lift_loop(loop, items, test)
-    except Unlike:
-        # A variable that starts as None or as 0 has its lasting kind after the first turn.
-        choices, lines = current().choices, set(loop.site.lines)
-        # Of a list that an earlier loop made, the file fails to take a first item if it has none.
-        is_list = lines.isdisjoint([*choices.counts, *choices.on_values])
-        if test and (unwrapped(items.count) if is_list else items.count) > 0:
-            test = _turn_in_python(loop, items.at(0))
-            lift_loop(loop, Spread(items.count - 1, lambda n: items.at(n + 1)), test)
+    run, lines = current(), set(loop.site.lines)
+    with suppress(Unlike):
+        return lift_loop(loop, items, test)
+    is_of_sizes = lines.isdisjoint(run.choices.on_values) and not lines.isdisjoint(
+        run.choices.counts
+    )
+    if not is_of_sizes:
+        # There may be no first turn, and only the values would tell.
+        with suppress(Unlike), replaced(run, "broadcasts", True):
+            return lift_loop(loop, items, test)
+    # A variable that starts as None or as 0 has its lasting kind after the first turn. Of a list
+    # that an earlier loop made, the file fails to take a first item if it has none.
+    is_list = lines.isdisjoint([*run.choices.counts, *run.choices.on_values])
+    if test and (unwrapped(items.count) if is_list else items.count) > 0:
+        test = _turn_in_python(loop, items.at(0))
+        lift_loop(loop, Spread(items.count - 1, lambda n: items.at(n + 1)), test)
+    return None
 
 
 def _turn_in_python(loop: Loop, item: Any) -> Any:

@@ -181,7 +181,7 @@ class _Lifting:
         self._places.finish(_built(turn.forms, self._first() | dict(final), result))
 
     def _traced(self, forms: Forms, number: int, like: State, before: list[_Handed]) -> _Turn:
-        """Trace the turn with this number, on values `like` those that the turn `before` it left."""
+        """Trace the turn with this number, on values `like` those that the one `before` left."""
         loop, places, first, carried = self._loop, self._places, self._first(), list[Tensor]()
         aliases, starts = current().aliases, _flatten(forms, first, self._stale_at_first)
         index = marked(number, [], Mark("index"))

@@ -122,6 +122,8 @@ class Run:
         """A loop that only a value ends, and that runs longer, is taken never to end."""
         self.open: list[tuple[Site, int | None]] = []
         """The regions that are being traced, each branch with its side."""
+        self.broadcasts = False
+        """Whether a number may be carried as a tensor of any shape, as a sum that starts as 0."""
         self.aliases = Aliases()
         self.serials = itertools.count()
         self.numbers = _Numbers(self)

@@ -9,6 +9,7 @@ from onnxport._support import context
 from onnxport._torch.tracer import Tracer
 from onnxport.building.model.location import Location
 from onnxport.building.model.source_files import is_own_code
+from onnxport.building.model.statements import ends_a_loop
 from onnxport.comparing.compare import Comparison
 from onnxport.errors import VerificationError, brief
 from onnxport.exporting.lifting.lifts import Lifts
@@ -115,6 +116,9 @@ class Analyser:
         self._state.require_none_after(self._example, self.as_run)
         if exported := self._find_leaks(self._example, self.as_run):
             self.recording = exported.with_values_of(self.as_run)
+        self._prober.may_not_end = any(
+            ends_a_loop(e.location) for e in self.as_run.escapes.values()
+        )
 
     def record(self, call: Call) -> Recording:
         """Record the model as its user runs it, and raise if that shows state."""
