@@ -63,7 +63,7 @@ class Calls(TorchFunctionMode):
         has_numbers = any(map(run.is_number, leaves))
         has_spreads = any(type(leaf) is Spread for leaf in leaves)
         if run.open:
-            run.report.around.setdefault(call_site(), tuple(site for site, _ in run.open))
+            run.report.around.setdefault((name, call_site()), tuple(site for site, _ in run.open))
         if has_spreads or (name in _CONSTRUCTORS and _copies_computed(name, args)):
             with self:
                 return _with_lists(func, name, args, kwargs)
@@ -75,12 +75,9 @@ class Calls(TorchFunctionMode):
         if name == "__setitem__" and run.is_traced and _may_be_traced_wrongly(*args):
             with self:
                 return _write(*args)
-        if not has_numbers:
-            return func(*args, **kwargs)
-        try:
-            return func(*run.numbers.as_operand(args), **run.numbers.as_operand(kwargs))
-        except TypeError:
-            return func(*unwrapped(args, run.numbers), **unwrapped(kwargs, run.numbers))
+        return (
+            with_numbers_as_tensors(func, *args, **kwargs) if has_numbers else func(*args, **kwargs)
+        )
 
     def _read(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Keep in the graph what a call would hand to Python."""
@@ -95,6 +92,14 @@ class Calls(TorchFunctionMode):
         if name == "tolist":
             return _listed(args[0], is_counted=line in run.choices.counts)
         return _PIECES[name](*args, **kwargs) if line in run.choices.counts else NotImplemented
+
+
+def with_numbers_as_tensors(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    numbers = current().numbers
+    try:
+        return func(*numbers.as_operand(args), **numbers.as_operand(kwargs))
+    except TypeError:
+        return func(*unwrapped(args, numbers), **unwrapped(kwargs, numbers))
 
 
 def _may_be_traced_wrongly(target: Tensor, index: Any, value: Any) -> bool:

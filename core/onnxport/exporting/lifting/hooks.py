@@ -6,6 +6,7 @@ A test is a bool where Python decides, and a tensor where the graph is to decide
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from onnxport._torch.control_flow import OPERATORS, ControlFlow
 from onnxport.exporting.lifting import loops
 from onnxport.exporting.lifting.builtins import replacement_of
-from onnxport.exporting.lifting.calls import as_one_tensor
+from onnxport.exporting.lifting.calls import as_one_tensor, with_numbers_as_tensors
 from onnxport.exporting.lifting.lookups import (
     Lookup,
     are_numbers,
@@ -40,6 +41,8 @@ from onnxport.following.numbers import unwrapped
 
 Fields = Any
 """Those of a `Site`, as a constant of the code."""
+_READ_COUNTS_EARLY = (torch.linspace, torch.logspace)
+"""These take the plain value of a symbolic number before any mode sees the call."""
 table = following.table
 
 
@@ -148,6 +151,8 @@ def callee(function: Any) -> Any:
     """Return what to call in the place of `function`."""
     if type(function) is BuiltinFunctionType and has_spread(function.__self__):
         return method_of(function.__self__, function.__name__)
+    if current().is_traced and any(function is known for known in _READ_COUNTS_EARLY):
+        return partial(with_numbers_as_tensors, function)
     if type(function) is FunctionType and function in OPERATORS:
         return getattr(_LiftedFlow(OPERATORS[function]), OPERATORS[function])
     return replacement_of(function) or following.callee(function)

@@ -96,7 +96,7 @@ class Report:
     in_python: set[Site] = field(default_factory=set)
     """Where Python decided, or ran a turn, at least once."""
     around: dict[Hashable, tuple[Site, ...]] = field(default_factory=dict)
-    """The regions around each torch call, by its `call_site`, outermost first."""
+    """The regions around each torch call, by its name and site, outermost first."""
     counted: set[Line] = field(default_factory=set)
     """Where a count stayed in the graph."""
     repeated: set[Line] = field(default_factory=set)

@@ -135,6 +135,13 @@ def _quantized(graph: Any, x: Any, scale: Any, zero_point: Any, axis: Any) -> An
     return graph.op("DequantizeLinear", integers, scale, zero_point, **attributes).setType(x.type())
 
 
+def _logical(operator: str, graph: Any, left: Any, right: Any) -> Any:
+    """Translate `done |= hit` and its like."""
+    if {left.type().scalarType(), right.type().scalarType()} != {"Bool"}:
+        raise UnsupportedOperator(f"bitwise_{operator.lower()}_")
+    return graph.op(operator, left, right)
+
+
 def _marked(graph: Any, value: Any, sources: Any, text: Any, serial: Any) -> Any:
     mark, inputs = Mark.parse(_constant_text(text)), list(sources.node().inputs())
     shape = mark.shape([source.type().varyingSizes() for source in inputs])
@@ -197,6 +204,7 @@ SYMBOLICS: dict[str, Callable[..., Any]] = {
     "aten::diagonal": _diagonal,
     "aten::floor_divide": _floor_divide,
     "aten::floordiv": _floor_divide,
+    **{f"aten::__i{name.lower()}_": partial(_logical, name) for name in ("And", "Or", "Xor")},
     "onnxport::marked": _marked,
     "onnxport::become": lambda graph, target, source: source,
     "onnxport::dft": _dft,

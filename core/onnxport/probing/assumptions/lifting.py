@@ -127,7 +127,7 @@ class Lifter:
     def _leave_to_paths(self, leaks: list[Escape], report: Report) -> None:
         """Leave the branches around a decision of Python's to Python too. A loop cannot be."""
         for leak in leaks:
-            around = report.around.get(leak.key[1], ())  # type: ignore[index]
+            around = report.around.get(leak.key[:2], ())  # type: ignore[index]
             if loops := [site for site in around if not report.regions[site].ways]:
                 raise self._error(leak, report.regions[loops[-1]].location)
             if leak.call not in STEERABLE_CALLS:
