@@ -598,3 +598,67 @@ class CondInALoop(OverTime):
         for t in range(x.shape[1]):
             h = torch.cond(x[:, t].sum() > 0, torch.add, torch.sub, (h, x[:, t]))
         return h
+
+
+class Viterbi(OverTime):
+    """The best path is traced backwards through a list, and then reversed."""
+
+    inputs = Input([1, Axis("time", 6, max=60), 4])
+
+    def forward(self, x):
+        score, pointers = x[0, 0], []
+        for emission in x[0, 1:]:
+            score, best = (score[:, None] + self.linear.weight + emission).max(0)
+            pointers.append(best)
+        tags = [score.argmax().item()]
+        for best in reversed(pointers):
+            tags.append(best[tags[-1]].item())
+        tags.reverse()
+        return torch.tensor(tags)
+
+    def trials():
+        return (randn(1, t, 4) for t in (1, 2, 40))
+
+
+class SumsFoundRows(OverTime):
+    """The sum starts as 0, and there may be no row."""
+
+    inputs = Input([10, 4])
+
+    def forward(self, x):
+        total = 0
+        for row in x[x[:, 0] > 0.5]:
+            total = total + self.linear(row)
+        return x[0] + total
+
+    def trials():
+        return (randn(10, 4) + shift for shift in (-9, 0, 9))
+
+
+class ReplacesEachItem(OverTime):
+    inputs = Input([BATCH, Axis("time", 6, max=60), 4])
+
+    def forward(self, x):
+        frames = list(x.unbind(1))
+        for t in range(len(frames)):
+            frames[t] = self.linear(frames[t]) + frames[t - 1]
+        return frames.pop() + sum(frame for frame in [x[:, 0], *frames])
+
+
+class DecodesABatch(GreedyDecode):
+    inputs = Input([BATCH, 8])
+
+    def forward(self, h):
+        tokens = torch.ones(h.size(0), 1, dtype=torch.long)
+        done = torch.zeros(h.size(0), dtype=torch.bool)
+        for _ in range(12):
+            h = self.cell(self.embed(tokens[:, -1]), h)
+            token = self.out(h * 4).argmax(1).masked_fill(done, 0)
+            tokens = torch.cat([tokens, token[:, None]], 1)
+            done |= token == 2
+            if done.all():
+                break
+        return tokens
+
+    def trials():
+        return (randn(n, 8) * 3 for n in (1, 1, 1, 2, 5))

@@ -21,6 +21,7 @@ from onnxport.pipeline.check import Checker, Level
 from onnxport.probing.assumptions.analysis import Assumptions
 from onnxport.probing.assumptions.errors import FalseAssumption
 from onnxport.probing.assumptions.lifting import has_loops, may_lift
+from onnxport.probing.assumptions.recording import Kind
 from onnxport.probing.assumptions.sizes import UncheckedGuard
 from onnxport.probing.assumptions.state import KeepsState
 from onnxport.runtimes.protocol import CannotLoad
@@ -304,6 +305,9 @@ def _without_lifts(constraints: Constraints, analysis: Assumptions) -> list[Expo
     ]
     # The bytecode capture cannot be steered.
     by_path = [replace(e, branches=True) for e in constraints.strategies() if not e.strict]
+    if any(found.condition.kind is Kind.COUNTED for found in analysis.on_sizes):
+        # Each path would still fix the turns of that loop.
+        by_path = []
     as_run = [replace(export, hides_export=True) for export in by_path]
     if analysis.must_not_bypass:
         return as_run

@@ -11,10 +11,12 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops import scan
 
 import onnxport
 from helpers import Lambda, assert_matches, export, record, run_file, verify
 from onnxport import Axis, Input
+from onnxport._torch.control_flow import ControlFlow
 from onnxport.building.model.program import Program
 from onnxport.exporting.lifting.lifts import Lifts
 from onnxport.exporting.lifting.run import Choices
@@ -83,7 +85,7 @@ def test_a_fault_on_a_side_that_no_probe_takes_is_found(without_advice):
             total = total + row
         return total
 
-    with pytest.raises(onnxport.VerificationError, match="Forced to where .* is true"):
+    with pytest.raises(onnxport.VerificationError, match=r"Forced to where .* is true"):
         export(Lambda(summed), ROWS, exporter="torchscript")
 
 
@@ -124,7 +126,7 @@ def deepens(x):
     ("function", "line", "reason"),
     [
         (sorts, "sorted", "goes to sorted"),
-        (uses_numpy, "for t in", "Python takes a value"),
+        (uses_numpy, "for t in", "a value goes to Python"),
         (deepens, "for row in", "total is a float32 tensor with 2 axes"),
     ],
 )
@@ -196,3 +198,115 @@ def test_rewritten_code_does_what_the_original_does():
 def test_ordinary_files_still_compile(module):
     tree = lift_syntax(ast.parse(inspect.getsource(module)), "file.py")
     assert compile(ast.fix_missing_locations(tree), "file.py", "exec").co_consts
+
+
+def rare(row):
+    return (row.sum() - 77).abs() < 0.5
+
+
+def names_its_state(x):
+    state, best = torch.zeros(4), torch.zeros(4)
+    for row in x:
+        state += row
+        if rare(row):
+            best = state
+    return best + state
+
+
+def clears_a_listed_state(x):
+    state, states = torch.zeros(4), [x[0] * 2]
+    for row in x:
+        if rare(row):
+            state.zero_()
+            break
+        state = state * 0.5 + row
+        states.append(state)
+    return torch.stack(states)
+
+
+def asks_is_true(x):
+    total, hit = sum(row for row in x), bool(rare(x[0]))
+    return -total if hit is True else total
+
+
+def catches_a_lookup(x):
+    total, gains = torch.zeros(4), [1.0, 2.0]
+    for row in x:
+        try:
+            gain = gains[(rare(row) * 2 + (row[0] > 0)).item()]
+        except IndexError:
+            gain = 0.0
+        total = total + row * gain
+    return total
+
+
+def extends_its_work(x):
+    work = [sum(row for row in x)]
+    for item in work:
+        if rare(item):
+            work.append(item / 2)
+    return torch.stack(work).sum(0)
+
+
+class Mistranslated(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def symbolic(graph, x):
+        return graph.op("Identity", x)
+
+
+def has_a_wrong_test(x):
+    total = sum(row for row in x)
+    return -total if rare(Mistranslated.apply(x[0])) else total
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (names_its_state, "another name"),
+        (clears_a_listed_state, "another name"),
+        (asks_is_true, "`is` compares"),
+        (catches_a_lookup, "goes to Python"),
+        (extends_its_work, "adds to the list"),
+        (has_a_wrong_test, "Past a threshold"),
+    ],
+)
+def test_what_only_rare_values_would_show_is_refused(function, reason, without_advice):
+    with pytest.raises(onnxport.VerificationError, match=reason):
+        export(Lambda(function), Input([Axis("rows", 4, max=16), 4]), exporter="torchscript")
+
+
+def test_a_loop_that_no_probe_enters_is_forced_and_searched():
+    def halved(x):
+        while rare(x[0]):
+            x = x * 0.5 + (1 if x.shape[0] > 100 else 0)
+        return x * 2
+
+    export(Lambda(halved), Input([Axis("rows", 4, max=400), 4]), exporter="torchscript")
+    assert ways()["runs two turns"]["forced_on"]
+    for rows in (3, 200):
+        assert_matches("model.onnx", Lambda(halved), torch.full((rows, 4), 77 / 4))
+
+
+def test_a_probe_on_which_the_model_never_ends_is_left_out():
+    def normalized(x):
+        while x.abs().max() < 10:
+            x = x * 2
+        return x
+
+    export(Lambda(normalized), Input([2, 4]))
+    assert_matches("model.onnx", Lambda(normalized), torch.randn(2, 4) * 1e-6)
+
+
+@pytest.mark.parametrize("settings", [{}, {"dim": -2}, {"dim": 2, "reverse": True}])
+def test_scan_in_python_is_torch_s_own(settings):
+    def step(total, row):
+        return total + row, {"sum": (total + row).sum(0), "row": row * 2}
+
+    arguments = step, torch.zeros(3, 3), torch.randn(3, 3, 3)
+    with torch.no_grad():
+        ours, own = ControlFlow().scan(*arguments, **settings), scan(*arguments, **settings)
+    torch.testing.assert_close(ours, own)

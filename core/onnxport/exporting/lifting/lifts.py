@@ -90,6 +90,9 @@ class Lifts:
                     with self.code.active(), _watching(run, program.model):
                         yield
                 except Stuck as stuck:
+                    # Outside of any loop, what is stuck is the list of the last one.
+                    loops = [r.location for r in run.report.regions.values() if not r.ways]
+                    stuck.loop = stuck.loop or (loops[-1] if loops else None)
                     raise CannotLift.of(stuck) from None
                 finally:
                     run.numbers.is_closed = True

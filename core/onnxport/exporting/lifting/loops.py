@@ -99,16 +99,13 @@ def _lift_over(loop: Loop, items: Spread, test: Any) -> None:
     run, lines = current(), set(loop.site.lines)
     with suppress(Unlike):
         return lift_loop(loop, items, test)
-    is_of_sizes = lines.isdisjoint(run.choices.on_values) and not lines.isdisjoint(
-        run.choices.counts
-    )
-    if not is_of_sizes:
+    is_list = items.stored or lines.isdisjoint([*run.choices.counts, *run.choices.on_values])
+    if is_list or not lines.isdisjoint(run.choices.on_values):
         # There may be no first turn, and only the values would tell.
         with suppress(Unlike), replaced(run, "broadcasts", True):
             return lift_loop(loop, items, test)
     # A variable that starts as None or as 0 has its lasting kind after the first turn. Of a list
     # that an earlier loop made, the file fails to take a first item if it has none.
-    is_list = lines.isdisjoint([*run.choices.counts, *run.choices.on_values])
     if test and (unwrapped(items.count) if is_list else items.count) > 0:
         test = _turn_in_python(loop, items.at(0))
         lift_loop(loop, Spread(items.count - 1, lambda n: items.at(n + 1)), test)

@@ -232,7 +232,7 @@ class Lifter:
             (s for site, s in self._reasons.items() if lines.intersection(site.lines)), None
         )
         assumed = f", and assumes that {leak.assumption.text}" if leak.assumption else ""
-        error = CannotLift(stuck.reason if stuck else f"Python takes a value there{assumed}")
+        error = CannotLift(stuck.reason if stuck else f"a value goes to Python there{assumed}")
         error.location, error.loop = _places(leak)[-1], loop
         return error
 
