@@ -138,7 +138,8 @@ class _Folder:
         ends, own = list[str](), {value for node in nodes for value in node.output}
         for position, old in enumerate(outputs):
             if (end := names.get(old, old)) not in own or end in ends:
-                nodes += _copied(end, end := f"{name}/out{position}", self._marks.get(old))
+                source, end = end, f"{name}/out{position}"
+                nodes += _copied(source, end, self._marks.get(old))
             ends.append(end)
         declared = [helper.make_value_info(names[old], kind) for old, kind in inputs.items()]
         return helper.make_graph(nodes, name, declared, [onnx.ValueInfoProto(name=n) for n in ends])
