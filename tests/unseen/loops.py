@@ -662,3 +662,14 @@ class DecodesABatch(GreedyDecode):
 
     def trials():
         return (randn(n, 8) * 3 for n in (1, 1, 1, 2, 5))
+
+
+class ComparesTheLengthOfAList(OverTime):
+    inputs = Input([1, Axis("time", 6), 4])
+
+    def forward(self, x):
+        frames = list(x[0])
+        return -frames[-1] if len(frames) == 777 else frames[-1]
+
+    def trials():
+        return (randn(1, t, 4) for t in (1, 776, 777))

@@ -89,7 +89,9 @@ class BranchExport:
         checks = PathChecks(prober, baseline.comparison.tolerance, finder, tree, size_paths.fits)
         checks.check_conditions(graphs, self._folder, runtime)
         accepted = (*baseline.analysis.accepted, *(escape.location for escape in finder.accepted))
-        frozen = tuple(b for b in self._on_sizes if b.condition.kind is not Kind.COMPARED)
+        frozen = baseline.analysis.unlifted(
+            b for b in self._on_sizes if b.condition.kind is not Kind.COMPARED
+        )
         analysis = replace(baseline.analysis, accepted=accepted, on_sizes=frozen)
         baseline = replace(baseline, outputs=checks.output_infos(), analysis=analysis)
         attempts = max(len(analysis.repairs) for analysis in analyses.values())

@@ -143,7 +143,10 @@ def _obstacle(history: History, best: CheckResult | None) -> OnnxportError:
     if (
         best
         and best.error
-        and (best.failed_level is Level.SIZES or not (analysis.leaks and best.check))
+        and (
+            best.failed_level is Level.SIZES
+            or not (best.candidate.baseline.analysis.leaks and best.check)
+        )
     ):
         if isinstance(best.error, CannotLoad) and not best.error.fix:
             best.error.fix = half_precision_fix(best.candidate.graph)

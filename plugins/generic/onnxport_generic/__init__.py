@@ -18,7 +18,7 @@ __all__ = ["Options", "build_model", "import_framework", "make_dummy_inputs"]
 
 @onnxport.hookimpl
 def build_model(options: Options) -> onnxport.Model:
-    from onnxport_generic.detectors import JoinedDetections, is_detector
+    from onnxport_generic.detectors import JoinedDetections, is_one_stage_detector
     from onnxport_generic.loading import load_model
 
     inputs = described_inputs(options)  # first, so that a typo is reported before the loading
@@ -40,7 +40,7 @@ def build_model(options: Options) -> onnxport.Model:
         )
     count = options.output_num or (1 if options.input_shape else 0)
     has_free_batch = [len(spec.shape) for spec in inputs.values()] == [4] and not options.static
-    is_joined = has_free_batch and is_detector(loaded.module)
+    is_joined = has_free_batch and is_one_stage_detector(loaded.module)
     return onnxport.Model(
         JoinedDetections(loaded.module) if is_joined else loaded.module,
         outputs=[f"output_{index}" for index in range(count)],

@@ -1,4 +1,7 @@
-"""Gives torchvision's detectors a free batch. They return a list with a dict for each image."""
+"""Gives torchvision's one-stage detectors a free batch.
+
+They return a list with a dict for each image, and a file has a fixed number of outputs.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 
-def is_detector(module: nn.Module) -> bool:
+def is_one_stage_detector(module: nn.Module) -> bool:
     packages = (kind.__module__ for kind in type(module).__mro__)
     is_subclass = any(name.startswith("torchvision.models.detection.") for name in packages)
-    return is_subclass and hasattr(module, "transform")
+    # An R-CNN changes the rank of its boxes when it has no proposal, which no Loop can hold.
+    return is_subclass and hasattr(module, "transform") and not hasattr(module, "rpn")
 
 
 class JoinedDetections(nn.Module):

@@ -9,6 +9,7 @@ import onnxport
 from helpers import Lambda, Net, assert_matches, export, operators, record, run_file, verify
 from onnxport import Axis, Input
 from onnxport.branching import paths, tree
+from onnxport.pipeline import search
 
 ROWS = Input((Axis("batch", 2), 6))
 
@@ -93,6 +94,7 @@ def test_a_fault_on_a_path_that_no_probe_takes_is_found(monkeypatch):
         return model
 
     monkeypatch.setattr(tree.PathTree, "joined", spoilt)
+    monkeypatch.setattr(search, "may_lift", lambda analysis: False)
     model = Lambda(lambda x: x.sin() if x[0, 0] == 0.123 else x.tanh())
     with pytest.raises(onnxport.VerificationError, match="Forced down the path"):
         export(model, ROWS, exporter="torchscript")
@@ -108,15 +110,21 @@ def test_a_wrong_condition_is_found_though_no_probe_meets_it():
         export(Lambda(rare), ROWS, exporter="torchscript")
 
 
-def test_too_many_paths_are_refused(monkeypatch):
+def test_too_many_paths_are_refused_if_they_cannot_be_lifted(monkeypatch):
+    def centred(x):
+        low, high = (x.mean() if x[0, n] > 0 else None for n in range(2))
+        return x - (low or 0) * (1 if high is None else high)
+
     monkeypatch.setattr(paths, "MAX_PATHS", 2)
     with pytest.raises(onnxport.VerificationError, match="more than 2 paths"):
-        export(Experts(), ROWS, exporter="torchscript")
+        export(Lambda(centred), ROWS, exporter="torchscript")
 
 
-def test_a_loop_whose_length_depends_on_the_data_is_refused():
-    with pytest.raises(onnxport.VerificationError, match=r"while x\.abs\(\)"):
-        export(Lambda(halves_until_small), ROWS, exporter="torchscript")
+def test_a_loop_whose_length_depends_on_the_data_is_lifted():
+    result = export(Lambda(halves_until_small), ROWS, exporter="torchscript")
+    shape = [getattr(size, "size", size) for size in ROWS.shape]
+    for scale in (1e-3, 1, 1e6):
+        assert_matches(result.path, Lambda(halves_until_small), torch.randn(shape) * scale)
 
 
 def test_fp16_keeps_every_path():

@@ -83,7 +83,7 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
             pairs.append(item.mapped(partial(_numbered, start)))
         else:
             pairs.append((start, item))
-        start = start + (item.count if type(item) is Spread else 1)
+        start = start + (length_of([item]) if type(item) is Spread else 1)
     return pairs
 
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from onnxport._torch.dispatch import READ_NO_VALUES, leaves_of, tensors_in, version_of
 from onnxport.building.model.location import call_site, is_inside_torch_layer
-from onnxport.exporting.lifting.forms import Growing, form_of
+from onnxport.exporting.lifting.forms import growing
 from onnxport.exporting.lifting.marks import aside, become, marked
 from onnxport.exporting.lifting.run import Stuck, as_tensor, current, running_line
 from onnxport.exporting.lifting.spreads import (
@@ -181,8 +181,7 @@ _JOINS = {"stack": "Stack", "cat": "Concat", "concat": "Concat", "concatenate": 
 
 
 def joined(items: Any, operator: str, dim: int = 0) -> Tensor:
-    form = form_of([list(items), []])
-    assert isinstance(form, Growing)
+    form = growing(items)
     [sequence], real = form.flatten(items), real_items(items) or list(form.example)
     current().require_fresh([sequence])
     with aside():

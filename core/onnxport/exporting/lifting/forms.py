@@ -144,6 +144,20 @@ class Growing:
         spread = Spread(current().number(count), at, (self, sequences))
         return _sequence_like(self.example, [spread])
 
+    def replaced(self, items: Any, position: Any, new: list[Any]) -> Any:
+        """Return a list without the item at a position, and with any `new` one there."""
+        index, real = as_tensor(position, torch.int64), real_items(items)
+        sequences = [
+            _sequence("SequenceErase", item, [sequence, index])
+            for sequence, item in zip(self.flatten(items), self._reals(), strict=True)
+        ]
+        for item in new:
+            pairs = zip(sequences, self.item.flatten(item), strict=True)
+            sequences = [_sequence("SequenceInsert", b, [a, b, index]) for a, b in pairs]
+        real[unwrapped(position) : unwrapped(position) + 1] = new
+        made = iter(sequences)
+        return self.build(real, lambda *_: next(made))
+
     @property
     def leaves(self) -> list[Leaf]:
         return _leaves_of(self.item)
@@ -175,7 +189,7 @@ def form_of(values: Sequence[Any], is_item: bool = False) -> Form:
             forms = {k: form_of([*(p[k] for p in parts), *gap], is_item) for k in parts[0]}
             return Nest(forms, first)
         if isinstance(first, list | tuple) and not is_item:
-            return _growing(present)
+            return growing(*present)
     if is_same:
         return Same(first)
     kinds = list(dict.fromkeys(map(_described, present)))
@@ -202,7 +216,7 @@ def _leaf(values: list[Any], is_everywhere: bool) -> Leaf:
     return Leaf(dtype, rank, not tensors and dtype != torch.bool, varies, (tensors or values)[-1])
 
 
-def _growing(lists: list[Any]) -> Growing:
+def growing(*lists: Any) -> Growing:
     items = [real for own in lists for item in own for real in _examples(item)]
     if not items or not _leaves_of(form := form_of(items, is_item=True)):
         raise Unlike("is a list whose length varies, and that holds no tensors or numbers")
@@ -224,7 +238,11 @@ def _leaves_of(form: Form) -> list[Leaf]:
 def _sequence(operator: str, item: Tensor, sources: list[Tensor]) -> Tensor:
     with aside():
         value = item[None]
-    sequence = marked(value, sources, Mark(operator, like=[1] if sources else [], is_sequence=True))
+    sequence = marked(
+        value,
+        sources,
+        Mark(operator, like=[1] if operator == "SequenceInsert" else [], is_sequence=True),
+    )
     return current().aliases.joined(sequence, map(current().aliases.identity_of, sources))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from onnxport.building.model.location import model_frames
 from onnxport.building.model.statements import is_inside_try
-from onnxport.exporting.lifting.forms import form_of
+from onnxport.exporting.lifting.forms import growing
 from onnxport.exporting.lifting.marks import aside
 from onnxport.exporting.lifting.regions import lift_branch
 from onnxport.exporting.lifting.run import Site, Stuck, as_tensor, current
@@ -109,10 +109,12 @@ def _replace(items: list[Any], key: Any, new: list[Any]) -> None:
         raise Stuck("a slice is replaced in a list whose length varies")
     if type(key) is int and not has_spread(items[: key + 1] if key >= 0 else items[key:]):
         items[key : key + 1 or None] = new
-        return
-    position = _from_the_start(key, length_of(items))
-    before, after = (_item_of(items, part) for part in (slice(position), slice(position + 1, None)))
-    items[:] = [*before, *new, *after]
+        return None
+    if not current().is_traced:
+        items[:] = real_items(items)
+        return _replace(items, int(unwrapped(key)), new)
+    items[:] = growing(items, new).replaced(items, _from_the_start(key, length_of(items)), new)
+    return None
 
 
 def is_looked_up(site: Site, container: Any) -> bool:
@@ -185,7 +187,7 @@ def as_one(items: Sequence[Any]) -> Spread:
     """Return a list that holds a spread as a single spread."""
     if len(items) == 1:
         return items[0]
-    form = form_of([list(items), []])
+    form = growing(items)
     sequences = iter(form.flatten(items))
     return form.build(items, lambda *_: next(sequences))[0]
 

@@ -13,8 +13,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from onnxport.exporting.lifting.marks import marked
 from onnxport.exporting.lifting.run import Stuck, as_tensor, current, running_line
 from onnxport.following.numbers import unwrapped
+from onnxport.graph.marks import Mark
 
 
 class Spread:
@@ -72,7 +74,12 @@ def as_number(value: Any) -> Any:
 
 def length_of(items: Sequence[Any]) -> Any:
     counts = [item.count for item in items if type(item) is Spread]
-    return sum(counts[1:], counts[0] + len(items) - len(counts))
+    length = sum(counts[1:], counts[0] + len(items) - len(counts))
+    if not current().is_traced:
+        return length
+    # No search of sizes follows the length of a list. As a mark, it counts as a value.
+    source = as_tensor(length, torch.int64)
+    return as_number(marked(unwrapped(length), [source], Mark("Identity")))
 
 
 def as_test(value: Any) -> Any:

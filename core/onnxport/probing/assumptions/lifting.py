@@ -98,6 +98,7 @@ class Lifter:
             if self._lifts.choices == before:
                 self._leave_to_paths(leaks, report)
                 self._search_sides(report)
+                self._add(lines=self._size_branches_inside(recording, report))
             if self._lifts.choices == before:
                 accepted = [leak.location for leak in found if leak not in leaks]
                 analysis = self._what_is_left(recording, report, leaks, accepted)
@@ -123,6 +124,12 @@ class Lifter:
             name: frozenset(getattr(choices, name)).union(own) for name, own in more.items()
         }
         self._lifts = replace(self._lifts, choices=replace(choices, **joined))
+
+    def _size_branches_inside(self, recording: Recording, report: Report) -> set[Line]:
+        """Return the lines in regions at which a size decides, and not always in the same way."""
+        keys: Any = recording.size_branches & report.around.keys()
+        inside = {(file, span[0]) for _, frames in keys for file, span in frames[:1]}
+        return inside.intersection(map(_line, _turning(self._prober)))
 
     def _leave_to_paths(self, leaks: list[Escape], report: Report) -> None:
         """Leave the branches around a decision of Python's to Python too. A loop cannot be."""
@@ -209,11 +216,8 @@ class Lifter:
         met = lifted | {escape.line for escape in recording.escapes.values()}
         unmet = [e for e in first.leaks_at_other_sizes if not met >= set(map(_line, _places(e)))]
         kept = {Kind.COUNTED: report.counted, Kind.TAKEN: report.repeated, Kind.COMPARED: lifted}
-        on_sizes = tuple(
-            found
-            for found in self._on_sizes
-            if _line(found.condition.assumption.location) not in kept.get(found.condition.kind, ())
-        )
+        first = replace(first, lifted_lines=kept)
+        on_sizes = first.unlifted(self._on_sizes)
         if not report.regions and (leaks or on_sizes):
             raise CannotLift("it has no loop or branch to lift")
         return replace(
@@ -262,8 +266,11 @@ def _tests_is_true(code: CodeType) -> bool:
 
 def _ends_of_loops(prober: Prober) -> set[Line]:
     """Return the lines at which a comparison of a free size may end a loop."""
-    located = (item for lines in prober.size_lines.values() for item in lines.items())
-    return {_line(location) for location, turns in located if turns and ends_a_loop(location)}
+    return {_line(location) for location in _turning(prober) if ends_a_loop(location)}
+
+
+def _turning(prober: Prober) -> list[Location]:
+    return [at for lines in prober.size_lines.values() for at, turns in lines.items() if turns]
 
 
 def _decisions_of(analysis: Assumptions) -> list[object]:
