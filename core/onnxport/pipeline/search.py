@@ -294,6 +294,10 @@ def _first_exports(constraints: Constraints, checker: Checker) -> list[ExportStr
     ]
     if analysis.analyser and has_loops(analysis, checker.prober):
         return [*lifted, *others]
+    if analysis.analyser and analysis.analyser.counted_lines:
+        # The loop seems to leave the same operators at any count, so a plain trace may be right.
+        plain = [e for e in others[:1] if e.exporter.freezes_values and not e.branches]
+        return [*plain, *lifted, *others[len(plain) :]]
     return [*others, *lifted] if may_lift(analysis) else others
 
 

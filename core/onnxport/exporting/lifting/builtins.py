@@ -14,7 +14,7 @@ from onnxport.exporting.lifting.calls import as_one_tensor
 from onnxport.exporting.lifting.lookups import as_one, is_computed, reversed_items
 from onnxport.exporting.lifting.loops import run_for, site_here
 from onnxport.exporting.lifting.regions import Loop
-from onnxport.exporting.lifting.run import Stuck, current
+from onnxport.exporting.lifting.run import Stuck, current, running_line
 from onnxport.exporting.lifting.spreads import (
     Spread,
     as_number,
@@ -22,6 +22,7 @@ from onnxport.exporting.lifting.spreads import (
     has_spread,
     length_of,
     of_range,
+    of_slices,
     real_items,
     smaller,
 )
@@ -67,6 +68,15 @@ def _range(*args: Any) -> Any:
 
 def _len(value: Any) -> Any:
     return length_of(value) if has_spread(value) else NotImplemented
+
+
+def _rows(kind: type, items: Any = ()) -> Any:
+    """Python asks for the length as well, but only to reserve room."""
+    run, line = current(), running_line()
+    if not (isinstance(items, Tensor) and line in run.choices.counts):
+        return NotImplemented
+    run.report.repeated.add(line)
+    return kind([of_slices(items)])
 
 
 def _bool(value: Any = False) -> Any:
@@ -168,6 +178,8 @@ _REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(range): _range,
     id(len): _len,
     id(bool): _bool,
+    id(list): partial(_rows, list),
+    id(tuple): partial(_rows, tuple),
     id(enumerate): _enumerate,
     id(zip): _zip,
     id(reversed): _reversed,

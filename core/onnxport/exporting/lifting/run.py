@@ -100,7 +100,7 @@ class Report:
     counted: set[Line] = field(default_factory=set)
     """Where a count stayed in the graph."""
     repeated: set[Line] = field(default_factory=set)
-    """Where that is the count of `[item] * count`."""
+    """Where that is the count of `[item] * count` or of `list(tensor)`."""
     taken: dict[Site, list[int]] = field(default_factory=lambda: defaultdict(list))
     """In a run that is not traced, the side that each visit took, or the turns that it ran."""
     endless: set[Site] = field(default_factory=set)

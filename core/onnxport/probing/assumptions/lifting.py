@@ -64,8 +64,7 @@ def has_loops(analysis: Assumptions, prober: Prober) -> bool:
 
 
 def may_lift(analysis: Assumptions) -> bool:
-    counted = analysis.analyser and analysis.analyser.counted_lines
-    return bool(analysis.leaks or analysis.on_sizes or analysis.recording.sizes_listed or counted)
+    return bool(analysis.leaks or analysis.on_sizes or analysis.recording.sizes_listed)
 
 
 class Lifter:
