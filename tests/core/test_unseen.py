@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -50,13 +51,17 @@ def test_is_refused_with_what_was_assumed(case):
 
 
 def test_the_advised_range_is_right_and_the_file_fails_past_it():
-    model = first_cases.ChunksFromDictConfig().eval()
+    def by_window(x):
+        starts = np.arange(x.shape[1] // 480001 + 1).tolist()
+        return sum(x[:, start * 480001 :][:, :480001].amax(1) for start in set(starts))
+
+    model, samples = Lambda(by_window), Input([1, Axis("samples", 16000, min=160)])
     with pytest.raises(onnxport.VerificationError, match=r"--dynamic samples,160\.\.480000$"):
-        export(model, model.inputs, exporter="torchscript")
-    export(model, model.inputs, dynamic="samples,160..480000")
-    assert_matches("model.onnx", model, torch.randn(1, 1, 480000))
+        export(model, samples, exporter="torchscript")
+    export(model, samples, dynamic="samples,160..480000")
+    assert_matches("model.onnx", model, torch.randn(1, 480000))
     with pytest.raises(Exception, match=r"right only for samples,160\.\.480000"):
-        run_file("model.onnx", torch.randn(1, 1, 480001))
+        run_file("model.onnx", torch.randn(1, 480001))
 
 
 @pytest.mark.parametrize(

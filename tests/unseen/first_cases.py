@@ -84,7 +84,6 @@ class ChunksFromDictConfig(nn.Module):
     past it.
     """
 
-    refusal = r"wrong at samples(?s:.*)range"
     inputs = Input([1, 1, Axis("samples", 16000, min=160)])
 
     def __init__(self):
@@ -104,7 +103,6 @@ class WindowsInSeconds(nn.Module):
     dropped.
     """
 
-    refusal = r"wrong at samples(?s:.*)range"
     inputs = Input([1, 1, Axis("samples", 16000, min=160)])
 
     def __init__(self):
@@ -535,11 +533,8 @@ class SkipsCheckWhenTracing(nn.Module):
 
 
 class RegulatorAsAdvised(nn.Module):
-    """The length regulator with the range that its refusal advises, 6..7: the file drops the 7th
-    token.
-    """
+    """The length regulator over 6..7 tokens. A trace drops the 7th."""
 
-    refusal = r"n\.item"
     inputs = Input([1, Axis("tokens", 6, min=6, max=7)], "int64")
 
     def __init__(self):

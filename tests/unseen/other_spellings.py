@@ -122,7 +122,6 @@ class ClampsOnlyLongInputs(nn.Module):
 
 
 class WhileOverWindows(nn.Module):
-    refusal = "t=50001"
     inputs, trials, cfg = series(64), at_lengths(120000), {"hop": 50000}
 
     def forward(self, x):
@@ -507,8 +506,7 @@ class CropsWhenQuiet(nn.Module):
 
 
 class CountsPaddedChunks(nn.Module):
-    refusal = "count of a loop|t=480001"
-    inputs = series(64)
+    inputs, trials = series(64), at_lengths(3, 480001, 1000000)
 
     def forward(self, x):
         padded = F.pad(x, (0, -x.shape[-1] % 480000))
