@@ -18,7 +18,6 @@ from onnxport.branching.checking import problem_of
 from onnxport.building.inputs.plan import nearest_allowed
 from onnxport.building.weights.tracking import WeightUsage
 from onnxport.errors import VerificationError, listing
-from onnxport.exporting.lifting.lifts import CannotLift
 from onnxport.exporting.lifting.run import Region, Report, Site
 from onnxport.graph.packing import ModelFile
 from onnxport.graph.queries import nodes_in
@@ -207,20 +206,22 @@ class RegionChecks:
             if region.ways and not (probes or taking):
                 forced, probes = self._by_a_detour(site, forced) if can_force else (forced, None)
                 if not probes:
-                    raise CannotLift(f"no input was found to check where {label}")
+                    raise VerificationError(f"No input was found to check where {label}.")
             if probes or taking:
                 has_run |= way > 0
                 yield _Way(label, taking, forced if probes else {}, probes)
             elif way == _MANY and not has_run:
-                raise CannotLift(f"no input was found on which {region.location.short} runs a turn")
+                raise VerificationError(
+                    f"No input gives the loop at {region.location.short} a turn."
+                )
             elif way == _MANY:
                 context.caveat(f"No probe ran the loop at {region.location.short} more than twice.")
 
     def _by_a_detour(self, site: Site, forced: Forced) -> tuple[Forced, Prober | None]:
-        """Force one more branch, in case that one leaves the function or the loop too early."""
+        """Force one more region, in case that one leaves too early or is never entered."""
         for other, region in self._regions.items():
             is_free = other not in forced and other not in self._lifted.report.in_python
-            for way in range(region.ways if is_free else 0):
+            for way in (range(region.ways) or [1]) if is_free else ():
                 if probes := self._forced_probes(site, {**forced, other: way}):
                     return {**forced, other: way}, probes
         return forced, None

@@ -5,6 +5,7 @@ import pytest
 import torch
 from onnx import numpy_helper
 from torch import nn
+from torch.jit import is_tracing
 
 from helpers import Lambda, assert_matches, export, record, verify
 from onnxport import Axis, Input, VerificationError
@@ -63,7 +64,7 @@ def test_a_marker_that_noise_never_holds_goes_into_every_probe():
     model = Lambda(lambda x: (x != 13.62).float().sum() / x.numel())
     assert "exactly 0, 1" in str(export(model, ROWS).verification.caveats)
     assert_matches("model.onnx", model, torch.tensor([[13.62, 1] * 4] * 7))
-    frozen = Lambda(lambda x: (x == 13.62).float().sum() / int(x.size(0)))
+    frozen = Lambda(lambda x: (x == 13.62).float().sum() / (2 if is_tracing() else x.size(0)))
     with pytest.raises(VerificationError, match="is wrong at batch="):
         export(frozen, ROWS, exporter="torchscript")
 

@@ -3,7 +3,6 @@ import torch
 from torch import nn
 from torch.nn.functional import avg_pool1d
 
-import onnxport
 from helpers import Lambda, assert_matches, export, record
 from onnxport import Axis, Input
 
@@ -90,9 +89,9 @@ def test_a_branch_that_no_linear_fit_reaches_is_found(function, shape, sizes):
         assert_matches("model.onnx", Lambda(function), torch.randn(size))
 
 
-def test_a_last_piece_that_is_too_short_is_found():
-    with pytest.raises(onnxport.VerificationError, match="is wrong at"):
-        export(Lambda(in_pieces), Input((1, 1, Axis("time", 1600))))
+def test_a_last_piece_that_is_too_short_is_passed():
+    export(Lambda(in_pieces), Input((1, 1, Axis("time", 1600))))
+    assert_matches("model.onnx", Lambda(in_pieces), torch.randn(1, 1, 100000))
 
 
 def test_a_cache_and_the_new_tokens_each_reach_a_limit_that_they_share():

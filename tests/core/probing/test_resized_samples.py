@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.jit import is_tracing
 
 from helpers import Lambda, assert_matches, export
 from onnxport import Axis, Input, VerificationError
@@ -28,7 +29,7 @@ def test_what_it_finds_is_right_at_other_sizes():
 
 
 def test_a_frozen_size_shows_although_the_only_sample_has_the_example_s():
-    model = Lambda(lambda x: spots(x) / int(x.size(3)))
+    model = Lambda(lambda x: spots(x) / (16 if is_tracing() else x.size(3)))
     with pytest.raises(VerificationError, match="is wrong at width="):
         export(model, PICTURES, samples="sample.npy", exporter="torchscript")
 
