@@ -18,6 +18,7 @@ from onnxport._support import context
 from onnxport.branching import paths
 from onnxport.cli.display import displayed
 from onnxport.errors import Mismatch, Suggestion
+from onnxport.pipeline import search
 from onnxport.pipeline.advice import add_tested_advice
 
 TRACED = {"exporter": "torchscript", "optimize": False}
@@ -26,7 +27,8 @@ TRACED = {"exporter": "torchscript", "optimize": False}
 
 @pytest.fixture
 def too_many_paths(monkeypatch):
-    """A model with one branch then stands for one with more than can be joined."""
+    """A model with one branch then stands for one with more than can be joined or lifted."""
+    monkeypatch.setattr(search, "may_lift", lambda analysis: False)
     monkeypatch.setattr(paths, "MAX_PATHS", 1)
 
 

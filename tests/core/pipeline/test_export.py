@@ -176,7 +176,8 @@ def test_an_axis_with_no_other_size_is_not_verified():
 
 def test_a_frozen_aspect_is_found_though_the_area_is_the_same():
     def scramble(x):
-        return x.flatten(2).view(-1, 3, int(x.shape[2]), int(x.shape[3])).cumsum(3).flatten(2)
+        sides = (16, 16) if torch.jit.is_tracing() else x.shape[2:]
+        return x.flatten(2).view(-1, 3, *sides).cumsum(3).flatten(2)
 
     with pytest.raises(VerificationError, match="is wrong at"):
         export(Lambda(scramble), dynamic=["2=h", "3=w"], exporter="torchscript")
