@@ -40,7 +40,7 @@ class ThresholdInNumpy(Trap):
 
 class InSixteens(Trap):
     def forward(self, x):
-        parts = (x[start : start + 16] for start in range(0, len(x), 16))
+        parts = (x[start : start + 16] for start in sorted(range(0, len(x), 16)))
         return torch.cat([self.conv(part - part.mean()) for part in parts])
 
 
