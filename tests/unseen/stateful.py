@@ -338,3 +338,209 @@ class KeepsEveryFrame(Stateful):
     def forward(self, x):
         self.history.append(x)
         return torch.cat(self.history).mean(0)
+
+
+def loud_then_quiet():
+    return [*(randn(1, 8) for _ in range(3)), *(randn(1, 8) / 100 for _ in range(40)), randn(1, 8)]
+
+
+class VadHangover(Stateful):
+    """Only a quiet call after a loud one counts."""
+
+    is_on, quiet, has_branches, trials = False, 0, True, loud_then_quiet
+
+    def forward(self, x):
+        if x.abs().mean() > 0.05:
+            self.is_on, self.quiet = True, 0
+        elif self.is_on:
+            self.quiet += 1
+            if self.quiet > 30:
+                self.is_on = False
+        return self.net(x) * float(self.is_on)
+
+
+class ResetAfterSilence(Stateful):
+    """Its count decides only what the next call finds."""
+
+    quiet, has_branches, trials = 0, True, loud_then_quiet
+
+    def __init__(self):
+        super().__init__()
+        self.noise = torch.zeros(1, 8)
+
+    def forward(self, x):
+        y = x - self.noise
+        self.quiet = self.quiet + 1 if x.abs().mean() < 0.05 else 0
+        if self.quiet > 30:
+            self.noise = 0.5 * self.noise + 0.5 * x
+        return y
+
+
+class CountsDown(Stateful):
+    """Both sides write the same place, and only one counts."""
+
+    left, has_branches, trials = 0, True, loud_then_quiet
+
+    def forward(self, x):
+        self.left = 8 if x.abs().mean() > 0.05 else self.left - 1
+        return self.net(x) if self.left > -20 else x
+
+
+class LostCounter(Stateful):
+    lost, has_branches, trials = 0, True, loud_then_quiet
+
+    def __init__(self):
+        super().__init__()
+        self.box = torch.zeros(1, 8)
+
+    def forward(self, x):
+        if x.abs().max() > 0.05:
+            self.box, self.lost = 0.5 * self.box + 0.5 * x, 0
+        else:
+            self.lost += 1
+        if self.lost > 5:
+            self.box = torch.zeros(1, 8)
+        return self.box + 1
+
+
+class ReadsItsSumLate(Stateful):
+    calls, has_branches = 0, True
+
+    def __init__(self):
+        super().__init__()
+        self.total = torch.zeros(1, 8)
+
+    def forward(self, x):
+        self.calls, self.total = self.calls + 1, self.total + x
+        return x - self.total / self.calls if self.calls > 2000 else x
+
+    def trials():
+        return (randn(1, 8) + 1 for _ in range(2005))
+
+
+class ShiftKey(Stateful):
+    """One rare path sets the flag, and another reads it."""
+
+    inputs, is_shifted, has_branches = Input([1], "int64", range=(0, 999)), False, True
+
+    def forward(self, key):
+        if key == 42:
+            self.is_shifted = True
+        return -key if key == 7 and self.is_shifted else key + 1
+
+    def trials():
+        return (torch.tensor([key]) for key in (7, 42, 7, 8))
+
+
+class FallsBackOnEmpty(Stateful):
+    inputs, age, has_branches = Input([30, 4], range=(0, 1)), 0, True
+
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(4)
+
+    def forward(self, x):
+        if len(found := x[x[:, 0] > 0.1]):
+            self.last, self.age = found.mean(0), 0
+            return self.last
+        self.age += 1
+        return self.last * 0.9**self.age
+
+    def trials():
+        return [torch.rand(30, 4), *[torch.zeros(30, 4)] * 3]
+
+
+class NoRepeatToken(Stateful):
+    inputs = Input([Axis("tokens", 4, max=20)], "int64", range=(0, 4999))
+
+    def __init__(self):
+        super().__init__()
+        self.previous = torch.tensor([-1])
+
+    def forward(self, ids):
+        before, self.previous = torch.cat([self.previous, ids[:-1]]), ids[-1:]
+        return ids.masked_fill(ids == before, 0)
+
+    def trials():
+        return [torch.tensor([4, 7]), torch.tensor([7, 9])]
+
+
+class HoldOnNan(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(1, 8)
+
+    def forward(self, x):
+        self.last.copy_(torch.where(x.isnan(), self.last, x))
+        return self.net(self.last)
+
+    def trials():
+        return [randn(1, 8), torch.full((1, 8), torch.nan)]
+
+
+class MatchByDistance(Stateful):
+    inputs = Input([5, 2], range=(0, 640))
+
+    def __init__(self):
+        super().__init__()
+        self.previous = torch.zeros(5, 2)
+
+    def forward(self, points):
+        previous, self.previous = self.previous, points
+        is_near = (points - previous).norm(dim=1, keepdim=True) < 5
+        return torch.where(is_near, (points + previous) / 2, points)
+
+    def trials():
+        return [points := torch.rand(5, 2) * 600, points + 3]
+
+
+class RunningPeak(Stateful):
+    """None acts like zero, unless the whole first input is negative."""
+
+    inputs, peak, has_branches = Input([1, 16]), None, True
+
+    def forward(self, x):
+        self.peak = x.max() if self.peak is None else torch.maximum(self.peak, x.max())
+        return x - self.peak
+
+    def trials():
+        return [-randn(1, 16).abs() - 1, randn(1, 16)]
+
+
+class ClampsItsWeight(Stateful):
+    """No noise makes it write, and the forced branch must not change the user's weights."""
+
+    has_branches = True
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        if (x.sum() - 80).abs() < 0.5:
+            self.gain.data.clamp_(max=0.5)
+        return x * self.gain
+
+    def trials():
+        return [randn(1, 8), torch.full((1, 8), 10.0), randn(1, 8)]
+
+
+class LearnsInPlace(Stateful):
+    refusal = r"parameter net\.bias\. Make it a buffer"
+
+    def forward(self, x):
+        self.net.bias.data.add_(x[0], alpha=0.1)
+        return self.net(x)
+
+
+class SharesMemoryRarely(Stateful):
+    refusal = r"previous(?s:.*)holds twice"
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.previous = torch.zeros(1, 8), torch.zeros(1, 4)
+
+    def forward(self, x):
+        self.hidden.mul_(0.9).add_(x)
+        self.previous = self.hidden[:, 4:] if x.max() > 1000 else self.previous * 0.9 + x[:, 4:]
+        return self.hidden[:, :4] - self.previous

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
+from onnxport.building.model.inference import seeded
 from onnxport.building.model.state import Stray
 from onnxport.building.prepared import PreparedModel
 from onnxport.errors import OnnxportError, listing
@@ -30,6 +32,8 @@ def with_state_lifted(
 
     Lifting one place may show another that feeds it, or a form that only a rare branch leaves.
     """
+    if not setup.options.verify:
+        _notice_frozen_state(model)
     # The record lists the caveats that the stages can see.
     known, names = context.Notes(caveats=context.caveats()), list[str]()
     strays: list[Stray] = []
@@ -64,3 +68,18 @@ def with_state_lifted(
         groups = samples.given, samples.held_out, generated
         extended = Samples(*(with_state(group, lifted, arrays) for group in groups))
     raise state_error(names, why="each probing shows more of it")
+
+
+def _notice_frozen_state(model: PreparedModel) -> None:
+    """Name what a call changes, since without the analysis nothing tells state from a cache."""
+    try:
+        with suppress(Exception), seeded(model.seed):
+            model.run(model.example_inputs())
+        changed = model.snapshot.changed()
+    finally:
+        model.snapshot.restore()
+    if changed:
+        context.notice(
+            f"A call changes {listing(changed)}. If that is state, the file has it frozen: "
+            "--no-verify does not look for state."
+        )

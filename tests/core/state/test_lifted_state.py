@@ -131,7 +131,8 @@ def test_verify_takes_phases_for_branches():
 
 def test_verify_refuses_a_trace_that_has_no_state():
     model = DelayLine()
-    export(model, model.inputs, verify=False)
+    notices = export(model, model.inputs, verify=False).notices
+    assert any("newer" in notice and "frozen" in notice for notice in notices)
     with pytest.raises(onnxport.VerificationError, match=r"keeps state.*newer"):
         verify("model.onnx", model, model.inputs)
 
@@ -217,3 +218,18 @@ def test_a_scripted_model_is_lifted(wrap):
     assert len(export(model, Input([Axis("batch", 2), 8])).state) == 2
     assert "If" not in operators("model.onnx")
     assert_streams_alike("model.onnx", model, (randn(5, 8) for _ in range(9)))
+
+
+@pytest.mark.parametrize(("read", "is_state"), [(slice(4), False), (slice(5), True)])
+def test_a_buffer_is_state_only_if_an_element_is_read_before_it_is_overwritten(read, is_state):
+    class Scratch(Integrates):
+        def forward(self, x):
+            self.total[:, :4] = x[:, :4]
+            y = self.total[:, read].tanh()
+            self.total[:, 4:] = x[:, 4:]
+            return y
+
+    model = Scratch()
+    assert bool(export(model, model.inputs).state) == is_state
+    if is_state:
+        assert_streams_alike("model.onnx", model, Stateful.trials())

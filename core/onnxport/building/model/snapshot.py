@@ -78,6 +78,9 @@ class Snapshot:
         """Each tensor with its `.data`, which `.to()` and `.double()` replace."""
         self._values: list[tuple[str, Any, Any]] = []
         """Each buffer's `.data` and each array, with a copy of the values."""
+        self._uncopied: dict[int, list[tuple[str, torch.Tensor]]] = {}
+        """Each parameter's `.data` by its address, until something is about to write there."""
+        self.written_parameters: set[str] = set()
         self._objects: list[tuple[str, Any]] = []
         self._generators: list[tuple[Any, Any]] = []
         self.iterators: list[Write] = []
@@ -88,12 +91,20 @@ class Snapshot:
             # An embedding with this setting shrinks the rows of its table as it reads them.
             if getattr(module, "max_norm", None) is not None:
                 self._values += [("", p.data, p.detach().clone()) for p in module.parameters()]
+                for parameter in module.parameters():
+                    self._uncopied.pop(address(parameter), None)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             self._remember(name, tensor, depth=0)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for _, tensor, _ in self._data]
+
+    def keep_parameter(self, tensor: torch.Tensor) -> None:
+        """Copy the parameters in this tensor's memory, so that they are restored from now on."""
+        for name, data in self._uncopied.pop(address(tensor), ()):
+            self._values.append((name, data, data.clone()))
+            self.written_parameters.add(name)
 
     def changed(self) -> list[str]:
         """Return the names of the places that hold other values than they held."""
@@ -173,8 +184,12 @@ class Snapshot:
         if not nn.parameter.is_lazy(tensor):
             self._seen[id(tensor)] = tensor
             self._data.append((name, tensor, tensor.data))
+            if tensor.layout != torch.strided:
+                return
             # Parameters are too large to copy, and inference seldom writes to them.
-            if not isinstance(tensor, nn.Parameter) and tensor.layout == torch.strided:
+            if isinstance(tensor, nn.Parameter):
+                self._uncopied.setdefault(address(tensor), []).append((name, tensor.data))
+            else:
                 self._values.append((name, tensor.data, tensor.detach().clone()))
 
     def _remember_contents(self, name: str, value: Any, depth: int) -> None:

@@ -9,11 +9,12 @@ Nothing is assumed about what a call leaves behind. If that fits no form, the ca
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -156,9 +157,25 @@ class State:
         with tracer.untraced(), unobserved():
             self.overwritten.update(index for index, t in copies.items() if version_of(t))
             held = {i: t for i, t in found.items() if isinstance(t, Tensor) and t.numel()}
-            starts = {index: (address(t), t.storage_offset()) for index, t in held.items()}
-        counts = Counter(starts.values())
-        self.shared.update(i for i, at in starts.items() if counts[at] > 1 or at[0] in self.weights)
+            self.shared.update(i for i, tensor in held.items() if address(tensor) in self.weights)
+            for (one, left), (other, right) in combinations(held.items(), 2):
+                if address(left) == address(right) and _overlap(left, right):
+                    self.shared.update((one, other))
+
+
+def _overlap(left: Tensor, right: Tensor) -> bool:
+    """Return whether two views of one storage have an element in common."""
+    if left.element_size() != right.element_size():
+        return True
+    count = left.untyped_storage().nbytes() // left.element_size()
+    elements = torch.zeros(count, dtype=torch.bool)
+    part_of(elements, left).fill_(True)
+    return bool(part_of(elements, right).any())
+
+
+def part_of(elements: Tensor, view: Tensor) -> Tensor:
+    """Return the entries for a view, from a tensor with one for each element of its storage."""
+    return elements.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 def _parts_of(value: Any) -> Items | None:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import traceback
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any
 
 import torch
 
+from onnxport._torch.dispatch import is_control_flow, unobserved, written_tensors
 from onnxport._torch.tracer import Tracer, untraced
 from onnxport.building.model.inference import seeded
 from onnxport.building.model.location import module_names
 from onnxport.building.model.program import Program, to_array, to_tensor
-from onnxport.building.model.snapshot import held_by
+from onnxport.building.model.snapshot import Snapshot, held_by
 from onnxport.building.model.source_files import is_user_code
 from onnxport.building.prepared import PreparedModel
 from onnxport.exporting.rewrites.standard import StandardRewrites
@@ -56,18 +58,18 @@ class Recorder:
     def as_run(
         self,
         call: Call,
-        after: Call | None = None,
+        after: Sequence[tuple[Call, Setting | None]] = (),
         setting: Setting | None = None,
         with_results: bool = False,
     ) -> Recording:
-        """Record the model that the user has, on its first call or on the one `after` another."""
+        """Record the model that the user has, on its first call or on the one `after` others."""
 
         def run() -> tuple[Recording, Following]:
             model, tracer = self.model, Tracer()
             model.snapshot.restore()
             try:
-                if after:
-                    self._record(model.program, after, tracer, is_as_run=True)
+                for earlier, its_setting in after:
+                    self._record(model.program, earlier, tracer, True, its_setting)
                 return self._record(model.program, call, tracer, True, setting, with_results)
             finally:
                 model.snapshot.restore()
@@ -120,7 +122,7 @@ class Recorder:
     ) -> tuple[Recording, Following]:
         program = call.lifting(program) if call.lifting else program
         program = SteeredProgram(program, call.steered) if call.steered else program
-        recording, flow = Recording(), Dataflow(program)
+        recording, flow = Recording(), _KeepingWeights(program, self.model.snapshot)
         following = Following(recording, module_names(program.model), call.overrides, is_as_run)
         follows_sizes = is_as_run and self.follows_sizes
         observer = Observer(recording, flow, following, tracer, follows_sizes, self._unfollowed)
@@ -139,7 +141,8 @@ class Recorder:
             with untraced():
                 recording.digests = tuple(map(flow.digest, outputs))
                 recording.outputs = list(map(flow.origin, outputs))
-                recording.results = list(map(to_array, outputs)) if with_results else []
+                # A setting that watches operators sees from the clone that an output is read.
+                recording.results = [to_array(o.clone()) for o in outputs] if with_results else []
 
         try:
             with (
@@ -159,23 +162,45 @@ class Recorder:
         recording.cost, recording.value_operators = flow.cost, flow.value_operators
         recording.varying_results = flow.varying_results
         if is_as_run:
-            recording.writes = self._writes(flow)
+            self._note_writes(recording, flow)
         elif not call.steered and tracer.sizes_are_tensors and not recording.lost:
             # An export without steering runs no hooks, so they could not change this recording.
             following.losing.clear()
         return recording, following
 
-    def _writes(self, flow: Dataflow) -> dict[str, bool]:
+    def _note_writes(self, recording: Recording, flow: Dataflow) -> None:
         def is_from_values(item: Any) -> bool:
             if isinstance(item, Followed):
                 return bool(getattr(item.trail, "sources", True))
             return isinstance(item, torch.Tensor) and flow.is_from_values(item)
 
-        snapshot, writes = self.model.snapshot, dict[str, bool]()
-        for write in snapshot.writes(also=flow.is_from_values):
+        writes = recording.writes
+        for write in self.model.snapshot.writes(also=flow.is_from_values):
             from_values = any(map(is_from_values, held_by(write.value)))
             writes[write.name] = from_values or writes.get(write.name, False)
-        return writes
+            if _is_constant(write.value):
+                recording.constants_written |= {(write.name, write.value)}
+
+
+class _KeepingWeights(Dataflow):
+    """Has a parameter copied before it is first written, as a forced branch may do."""
+
+    def __init__(self, program: Program, snapshot: Snapshot) -> None:
+        super().__init__(program)
+        self._snapshot = snapshot
+
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not is_control_flow(func) and (kwargs or func.overloadpacket.__name__.endswith("_")):
+            for tensor in written_tensors(func, args, kwargs):
+                with untraced(), unobserved():
+                    self._snapshot.keep_parameter(tensor)
+        return super().operator(func, args, kwargs)
+
+
+def _is_constant(value: Any) -> bool:
+    """A text counts if it may name a mode. Others are messages, which differ on every call."""
+    is_mode = issubclass(type(value), Enum) or (type(value) is str and value.isidentifier())
+    return is_mode or type(value) in (bool, int, float, type(None))
 
 
 def overridden(call: Call, overrides: Overrides) -> Call:

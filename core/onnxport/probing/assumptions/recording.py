@@ -142,6 +142,8 @@ class Recording:
     """The outputs themselves, if they were asked for."""
     writes: dict[str, bool] = field(default_factory=dict)
     """What the run left changed in the model, and whether that derives from the input's values."""
+    constants_written: frozenset[tuple[str, Hashable]] = frozenset()
+    """The flags, modes and plain numbers among that, with their values."""
     error: Exception | None = None
 
     def with_values_of(self, other: Recording) -> Recording:

@@ -4,15 +4,18 @@ What a call writes is state if a later call reads it on the way to an output. So
 twice, and in the second call the writes are followed like values of the input. That is for writes
 that derive from values, and for those that change on every call, as a counter does. Any other write
 is a cache or a switch, and harmless if the second call gives what a fresh model gives.
+
+One path may write what only another reads, so each path that writes is followed by each path. A
+place that only such a second call writes is followed into a third.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import cache, cached_property, partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +35,8 @@ from onnxport.probing.assumptions.dataflow import Dataflow, Origin
 from onnxport.probing.assumptions.errors import described
 from onnxport.probing.assumptions.following import Following
 from onnxport.probing.assumptions.leaks import mattering_decisions, mattering_numbers
-from onnxport.probing.assumptions.recorder import Call, Recorder, overridden
+from onnxport.probing.assumptions.leftovers import Leftovers
+from onnxport.probing.assumptions.recorder import Call, Recorder, Setting, overridden
 from onnxport.probing.assumptions.recording import STATE, Escape, Overrides, Recording
 from onnxport.probing.budget import Priority
 from onnxport.probing.prober import Probe, Prober
@@ -47,66 +51,110 @@ class KeepsState(VerificationError):
     places: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class _Past:
+    """Consecutive calls that leave something in the model."""
+
+    calls: Sequence[tuple[Call, Setting | None]]
+    written: Collection[str]
+    followed: Collection[str]
+    moving: Collection[str]
+    """The places that may change again each time."""
+
+
 class StateCheck:
     def __init__(self, recorder: Recorder, example: Call, comparison: Comparison) -> None:
         self._recorder, self._model = recorder, recorder.model
         self._example, self._comparison = example, comparison
-        self._checked: set[frozenset[tuple[str, bool]]] = {frozenset()}
+        self._checked: set[Hashable] = set()
+        self._pasts: list[_Past] = []
+        self._paths: dict[Hashable, Call] = {}
+        """One call for each path at the example's sizes, other than the example itself."""
+        self._written: set[str] = set()
+        self._fresh: dict[int, tuple[Call, Recording]] = {}
 
     def require_none_after(self, call: Call, recording: Recording) -> None:
-        """Raise if a later call reads what this one wrote."""
-        if recording.error or (writes := frozenset(recording.writes.items())) in self._checked:
+        """Raise if a later call reads what this one wrote, or this one what an earlier wrote."""
+        if recording.error:
             return
-        self._require_unread(call, recording)
-        self._checked.add(writes)
+        self._written.update(recording.writes)
+        is_other = call is not self._example
+        is_alike = [a.shape for a in call.feed] == [a.shape for a in self._example.feed]
+        writes = frozenset(recording.writes.items())
+        path = recording.digests, frozenset(call.overrides), frozenset(recording.escapes), writes
+        if is_other and is_alike and path not in self._paths:
+            self._paths[path] = call
+            for past in list(self._pasts):
+                self._require_unread(past, call)
+        # Numbers that differ with the size are judged by `require_no_size_kept`.
+        is_by_values = is_alike and call.overrides.keys() <= recording.escapes.keys()
+        left = (writes, recording.constants_written) if is_by_values else writes
+        if writes and left not in self._checked:
+            self._checked |= {left, writes}
+            is_plain = not (call.overrides or call.steered or call.lifting)
+            moving = self._moving(call) if is_plain else self._moving_on_a_path(call)
+            followed = {
+                name
+                for name, from_values in recording.writes.items()
+                if from_values or _is_among(name, moving)
+            }
+            past = _Past([(call, None)], recording.writes, followed, moving)
+            self._add(past, [call] if is_other and not is_alike else [])
 
-    def _require_unread(self, call: Call, recording: Recording) -> None:
-        is_plain = not (call.overrides or call.steered)
-        moving = self._moving(call) if is_plain else self._moving_on_a_path(call)
-        names = {
-            name
-            for name, from_values in recording.writes.items()
-            if from_values or _is_among(name, moving)
-        }
+    def _add(self, past: _Past, further: Sequence[Call] = ()) -> None:
+        for call in (self._example, *self._paths.values(), *further):
+            self._require_unread(past, call)
+        self._pasts.append(past)
 
-        def second_call(overrides: Overrides, shift: float = 0) -> Recording:
-            setting = partial(self._followed, names, moving, shift)
-            return self._recorder.as_run(overridden(self._example, overrides), call, setting, True)
+    def _require_unread(self, past: _Past, call: Call) -> None:
+        names, moving, is_example = past.followed, past.moving, call is self._example
+        runs: list[tuple[Call, Recording, Leftovers]] = []
 
-        second = second_call({})
-        if not self._is_as_fresh(second):
-            read = [e.location.module for e in mattering_numbers(second) if e.call == STATE]
-            raise state_error(read or sorted(recording.writes))
+        def next_call(overrides: Overrides, shift: float = 0) -> Recording:
+            forced, leftovers = overridden(call, {**call.overrides, **overrides}), Leftovers()
+
+            def setting(*run: Any) -> AbstractContextManager[None]:
+                nonlocal leftovers
+                leftovers = Leftovers()
+                return self._followed(past, shift, leftovers, *run)
+
+            recording = self._recorder.as_run(forced, past.calls, setting, True)
+            runs.extend([] if shift else [(forced, recording, leftovers)])
+            return recording
+
+        def is_as_fresh(run: Recording) -> bool:
+            if run.error:
+                # The data need not fit a path that is forced on it.
+                return not is_example
+            return self._comparison.judge(fresh.results, run.results).passed
+
+        if id(call) not in self._fresh:
+            self._fresh[id(call)] = call, self._recorder.as_run(call, with_results=True)
+        fresh, second = self._fresh[id(call)][1], next_call({})
+        if (fresh.error or second.error) and not is_example:
+            return
+        read = [escape for escape in mattering_numbers(second) if escape.call == STATE]
+        if not is_as_fresh(second):
+            raise state_error([escape.location.module for escape in read] or sorted(past.written))
         kept = {(STATE, name) for name in names}
 
         def is_suspect(escape: Escape) -> bool:
-            return bool(kept & escape.sources) or escape.key not in self._fresh.escapes
+            return bool(kept & escape.sources) or escape.key not in fresh.escapes
 
-        if decisions := mattering_decisions(second, second_call, is_suspect):
+        if decisions := mattering_decisions(second, next_call, is_suspect):
             known = [name for name in names if any((STATE, name) in d.sources for d in decisions)]
-            raise state_error(known or sorted(recording.writes), decisions[0])
-        for escape in mattering_numbers(second):
-            if escape.call != STATE:
-                continue
-            name = escape.location.module
-            # A buffer that each call overwrites before it reads seems read, since only whole
-            # tensors are followed. Other values in it show whether it is.
-            may_be_overwritten = (
-                escape.value and not _is_among(name, moving) and not escape.assumption
-            )
-            shifted = (second_call({}, shift) for shift in _SHIFTS)
-            if not (may_be_overwritten and all(map(self._is_as_fresh, shifted))):
-                raise state_error([name], escape if escape.assumption else None)
+            raise state_error(known or sorted(past.written), decisions[0])
+        if read := [escape for escape in read if not _is_scratch(escape, *runs[0][1:])]:
+            lost = next((escape for escape in read if escape.assumption), None)
+            raise state_error([escape.location.module for escape in read], lost)
         # Nothing follows an array that changes in place, or whether a list is empty.
-        if moving and not all(self._is_as_fresh(second_call({}, shift)) for shift in _SHIFTS):
+        if moving and not all(is_as_fresh(next_call({}, shift)) for shift in _SHIFTS):
             raise state_error(sorted(moving))
-
-    @cached_property
-    def _fresh(self) -> Recording:
-        return self._recorder.as_run(self._example, with_results=True)
-
-    def _is_as_fresh(self, run: Recording) -> bool:
-        return not run.error and self._comparison.judge(self._fresh.results, run.results).passed
+        for forced, run, _ in runs:
+            if not run.error and (new := run.writes.keys() - self._written):
+                self._written |= new
+                calls = [*past.calls, (forced, partial(self._followed, past, 0, None))]
+                self._add(_Past(calls, run.writes, {*names, *new}, {*moving, *new}))
 
     def _moving(self, call: Call) -> set[str]:
         """Return the places that a second call on the same input changes again."""
@@ -136,45 +184,55 @@ class StateCheck:
             model.snapshot.restore()
 
     def _moving_on_a_path(self, call: Call) -> set[str]:
-        """Return the numbers that such a call changes, since any may count how often it came."""
+        """Return what such a call changes again, and its numbers, which may count how often."""
         found: set[str] = set()
 
         @contextmanager
-        def noting(recording: Recording, flow: Dataflow, following: Following) -> Iterator[None]:
+        def numbers(*run: Any) -> Iterator[None]:
             yield
             writes = self._model.snapshot.writes()
             found.update(w.name for w in writes if type(w.value) is int or type(w.value) is float)
 
-        self._recorder.as_run(call, setting=noting)
+        @contextmanager
+        def changes(*run: Any) -> Iterator[None]:
+            after_one_call = Snapshot(self._model.program.model)
+            yield
+            found.update(after_one_call.changed())
+
+        self._recorder.as_run(call, [(call, numbers)], changes)
         return found | self._moving(Call(call.feed))
 
     @contextmanager
     def _followed(
         self,
-        names: Collection[str],
-        moving: Collection[str],
+        past: _Past,
         shift: float,
+        leftovers: Leftovers | None,
         recording: Recording,
         flow: Dataflow,
         following: Following,
     ) -> Iterator[None]:
-        """Follow what the last call left in these places, with `shift` added to its tensors."""
+        """Follow what the past has left in the model, with `shift` added to its tensors."""
+        names, moving = past.followed, past.moving
         lengths = {}
         for write in self._model.snapshot.writes(also=lambda tensor: True):
             if write.name not in names:
                 continue
             key = STATE, write.name
             sources = frozenset[Hashable]([key])
-            tensors = [item for item in held_by(write.value) if isinstance(item, torch.Tensor)]
-            has_elements = int(bool(tensors) and all(tensor.numel() for tensor in tensors))
+            held = held_by(write.value)
+            tensors = [item for item in held if isinstance(item, torch.Tensor)]
+            is_only_tensors = int(len(tensors) == len(held))
             place = Location("<model>", 0, module=write.name)
-            recording.escapes[key] = Escape(key, place, STATE, has_elements)
+            recording.escapes[key] = Escape(key, place, STATE, is_only_tensors)
             origin = Origin(hash(key), 0, True, _is_among(write.name, moving), marks=sources)
             for tensor in tensors:
                 if shift:
                     # It may be a view of a weight, so its memory is left alone.
                     other = tensor + shift if tensor.is_floating_point() else tensor == 0
                     tensor.data = other.to(tensor.dtype)
+                elif leftovers is not None:
+                    leftovers.watch(write.name, tensor)
                 flow.set(tensor, origin)
             if shift and type(write.value) is np.ndarray and write.rebind is None:
                 write.value[...] = write.value + shift
@@ -185,8 +243,19 @@ class StateCheck:
                 write.rebind(value)
             if _is_among(write.name, moving):
                 lengths[id(write.value)] = partial(following.value, sources=sources)
-        with substituting(Substitutes(lengths)):
+        with substituting(Substitutes(lengths)), leftovers or nullcontext():
             yield
+
+
+def _is_scratch(place: Escape, run: Recording, leftovers: Leftovers) -> bool:
+    """Return whether a place only seems read, since dataflow follows whole tensors."""
+    others = [e for e in run.escapes.values() if e.call != STATE and not e.only_reports]
+    # Other values might choose other elements, and Python reads memory without any operator.
+    is_unsure = run.passes_values_as_numbers or any(
+        place.key in e.sources or not isinstance(e.value, bool | float) for e in others
+    )
+    is_only_tensors = place.value and not place.assumption
+    return is_only_tensors and not is_unsure and leftovers.is_scratch(place.location.module)
 
 
 def _is_among(name: str, others: Collection[str]) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from onnxport._runner import state as carrying
 from onnxport._support import context
@@ -15,13 +16,15 @@ from onnxport._torch.dispatch import address
 from onnxport.building.inputs.plan import BATCH, Plan
 from onnxport.building.inputs.samples import Sample
 from onnxport.building.model.places import ABSENT
-from onnxport.building.model.program import Program, state_leaves
+from onnxport.building.model.program import Program, state_leaves, to_array, to_tensor
 from onnxport.building.model.state import Form, State, Stray
 from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.scale import distance, magnitude
 from onnxport.errors import listing
+from onnxport.probing.assumptions.dataflow import Origin
 from onnxport.probing.assumptions.recorder import Call, Recorder
 from onnxport.probing.state.forms import Forms, unique
+from onnxport.probing.state.steps import Steps
 from onnxport.probing.state.watching import CannotLift, Watcher
 from onnxport.spec import Array, Axis, Feed, Input
 
@@ -47,6 +50,9 @@ def lift(
     if not places:
         raise CannotLift("no attribute holds it. Keep it in a tensor that is an attribute")
     first_call = Recorder(model, opset).as_run(Call(model.example_inputs()))
+    if lost := model.snapshot.written_parameters & first_call.writes.keys() & set(names):
+        # The calls before the analysis have changed it, so its first values are gone.
+        raise CannotLift(f"each call writes into the parameter {listing(lost)}. Make it a buffer")
     watcher = Watcher(model, [(name, p) for (name, _), p in places.items()], first_call.cost)
     watcher.watch(samples)
     sightings = [*watcher.sightings, *(watcher.sighting(s.values, s.sizes) for s in strays)]
@@ -163,7 +169,10 @@ def _run(model: PreparedModel, feed: Feed) -> list[Array]:
 
 
 def _start_alike(exact: PreparedModel, plain: PreparedModel) -> bool:
-    """Tell whether two forms of a model give the same outputs and state on a first call."""
+    """Tell whether two forms of a model compute the same outputs and state on a first call.
+
+    Equal results do not show that: the larger of zero and a peak is nearly always the peak.
+    """
 
     def first_call(model: PreparedModel, feed: Feed) -> list[Array]:
         carrier = model.carrier(lambda feed: _run(model, feed))
@@ -178,9 +187,28 @@ def _start_alike(exact: PreparedModel, plain: PreparedModel) -> bool:
             found = first_call(plain, feed)
         except Exception:
             return False
-        if not all(map(_is_same, wanted, found)):
+        if not all(map(_is_same, wanted, found)) or _steps(exact, feed) != _steps(plain, feed):
             return False
     return True
+
+
+def _steps(model: PreparedModel, feed: Feed) -> list[Hashable]:
+    """Return what a first call does to its inputs."""
+    flow = Steps(model.program)
+
+    def infer(arrays: Feed) -> list[Array]:
+        tensors = list(map(to_tensor, arrays))
+        for tensor in tensors[: len(feed)]:
+            flow.set(tensor, Origin(from_values=True))
+        with torch.no_grad(), flow:
+            outputs = model.program(*tensors)
+        return list(map(to_array, outputs))
+
+    try:
+        model.carrier(infer).network.infer(feed)
+    finally:
+        model.snapshot.restore()
+    return flow.steps
 
 
 def _first_feeds(model: PreparedModel) -> Iterator[Feed]:
