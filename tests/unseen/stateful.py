@@ -544,3 +544,24 @@ class SharesMemoryRarely(Stateful):
         self.hidden.mul_(0.9).add_(x)
         self.previous = self.hidden[:, 4:] if x.max() > 1000 else self.previous * 0.9 + x[:, 4:]
         return self.hidden[:, :4] - self.previous
+
+
+class RemembersSentenceEnds(Stateful):
+    """It writes only in a loop for which no noise has a row."""
+
+    inputs = Input([Axis("tokens", 6, max=30)], "int64", range=(0, 29999))
+    caveat = r"No probe ran the loop at \S+ more than twice\."
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.memory = nn.Embedding(30000, 4), torch.zeros(4)
+
+    def forward(self, ids):
+        hidden = self.table(ids)
+        y = hidden + self.memory
+        for position in (ids == 102).nonzero()[:, 0]:
+            self.memory = 0.5 * self.memory + hidden[position - 1]
+        return y
+
+    def trials():
+        return [torch.tensor([5, 102, 7]), torch.tensor([3, 4])]

@@ -1,6 +1,7 @@
 """State becomes inputs and outputs. Files are judged in ONNX Runtime alone, from call to call."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -31,7 +32,8 @@ CASES = [case for case in vars(stateful).values() if hasattr(case, "inputs")]
 def test_is_right_from_call_to_call(case):
     model = case().eval()
     result = export(model, case.inputs)
-    assert result.verified and not result.verification.caveats
+    assert result.verified
+    assert re.fullmatch(getattr(case, "caveat", ""), " ".join(result.verification.caveats))
     assert ("If" in operators("model.onnx")) == case.has_branches
     # This also shows that the export has left the model as it was.
     assert_streams_alike("model.onnx", model, case.trials())
@@ -233,3 +235,14 @@ def test_a_buffer_is_state_only_if_an_element_is_read_before_it_is_overwritten(r
     assert bool(export(model, model.inputs).state) == is_state
     if is_state:
         assert_streams_alike("model.onnx", model, Stateful.trials())
+
+
+def test_a_table_that_a_value_or_a_turn_indexes_is_no_state():
+    class LooksUp(Stateful):
+        def forward(self, x):
+            y = self.net.weight[x[0].argmax()]
+            for turn in range(len(x)):
+                y = (y + x[turn]).tanh() * self.net.bias[turn]
+            return y
+
+    assert not export(LooksUp(), Input([Axis("time", 3, max=8), 8])).state

@@ -135,6 +135,9 @@ class Analyser:
             self._note_outcomes(recording)
         return recording
 
+    def require_no_state_in(self, lifted: Recording) -> None:
+        self._state.require_none_in_trace(lifted)
+
     def search_sizes(self) -> None:
         """Probe each side of each condition on sizes, and note the leaks that only they reach."""
 

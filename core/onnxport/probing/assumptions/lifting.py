@@ -99,6 +99,7 @@ class Lifter:
                 self._search_sides(report)
                 self._add(lines=self._size_branches_inside(recording, report))
             if self._lifts.choices == before:
+                self._analyser.require_no_state_in(recording)
                 accepted = [leak.location for leak in found if leak not in leaks]
                 analysis = self._what_is_left(recording, report, leaks, accepted)
                 return Lifted(self._lifts, report, self._example, analysis)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from onnxport._torch.dispatch import is_control_flow, unobserved, written_tensors
+from onnxport._torch.dispatch import address, is_control_flow, unobserved, written_tensors
 from onnxport._torch.tracer import Tracer, untraced
 from onnxport.building.model.inference import seeded
 from onnxport.building.model.location import module_names
@@ -161,21 +161,21 @@ class Recorder:
         following.is_closed = True
         recording.cost, recording.value_operators = flow.cost, flow.value_operators
         recording.varying_results = flow.varying_results
-        if is_as_run:
+        if is_as_run or call.lifting:
             self._note_writes(recording, flow)
-        elif not call.steered and tracer.sizes_are_tensors and not recording.lost:
+        if not (is_as_run or call.steered or recording.lost) and tracer.sizes_are_tensors:
             # An export without steering runs no hooks, so they could not change this recording.
             following.losing.clear()
         return recording, following
 
-    def _note_writes(self, recording: Recording, flow: Dataflow) -> None:
+    def _note_writes(self, recording: Recording, flow: _KeepingWeights) -> None:
         def is_from_values(item: Any) -> bool:
             if isinstance(item, Followed):
                 return bool(getattr(item.trail, "sources", True))
             return isinstance(item, torch.Tensor) and flow.is_from_values(item)
 
         writes = recording.writes
-        for write in self.model.snapshot.writes(also=flow.is_from_values):
+        for write in self.model.snapshot.writes(also=flow.was_given_values):
             from_values = any(map(is_from_values, held_by(write.value)))
             writes[write.name] = from_values or writes.get(write.name, False)
             if _is_constant(write.value):
@@ -188,12 +188,17 @@ class _KeepingWeights(Dataflow):
     def __init__(self, program: Program, snapshot: Snapshot) -> None:
         super().__init__(program)
         self._snapshot = snapshot
+        self._written: set[int] = set()
+
+    def was_given_values(self, tensor: torch.Tensor) -> bool:
+        """A table that a value only indexes counts as from values too, and was not written."""
+        return address(tensor) in self._written and self.is_from_values(tensor)
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not is_control_flow(func) and (kwargs or func.overloadpacket.__name__.endswith("_")):
-            for tensor in written_tensors(func, args, kwargs):
-                with untraced(), unobserved():
-                    self._snapshot.keep_parameter(tensor)
+        for tensor in () if is_control_flow(func) else written_tensors(func, args, kwargs):
+            with untraced(), unobserved():
+                self._written.add(address(tensor))
+                self._snapshot.keep_parameter(tensor)
         return super().operator(func, args, kwargs)
 
 

@@ -101,6 +101,12 @@ class StateCheck:
             past = _Past([(call, None)], recording.writes, followed, moving)
             self._add(past, [call] if is_other and not is_alike else [])
 
+    def require_none_in_trace(self, recording: Recording) -> None:
+        """Raise if a trace keeps values where no run did, as in a loop over rows that none has."""
+        writes = recording.writes.items()
+        if new := [name for name, is_value in writes if is_value and name not in self._written]:
+            raise state_error(new)
+
     def _add(self, past: _Past, further: Sequence[Call] = ()) -> None:
         for call in (self._example, *self._paths.values(), *further):
             self._require_unread(past, call)
