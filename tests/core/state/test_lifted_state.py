@@ -1,6 +1,7 @@
 """State becomes inputs and outputs. Files are judged in ONNX Runtime alone, from call to call."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -31,7 +32,8 @@ CASES = [case for case in vars(stateful).values() if hasattr(case, "inputs")]
 def test_is_right_from_call_to_call(case):
     model = case().eval()
     result = export(model, case.inputs)
-    assert result.verified and not result.verification.caveats
+    assert result.verified
+    assert re.fullmatch(getattr(case, "caveat", ""), " ".join(result.verification.caveats))
     assert ("If" in operators("model.onnx")) == case.has_branches
     # This also shows that the export has left the model as it was.
     assert_streams_alike("model.onnx", model, case.trials())
@@ -131,7 +133,8 @@ def test_verify_takes_phases_for_branches():
 
 def test_verify_refuses_a_trace_that_has_no_state():
     model = DelayLine()
-    export(model, model.inputs, verify=False)
+    notices = export(model, model.inputs, verify=False).notices
+    assert any("newer" in notice and "frozen" in notice for notice in notices)
     with pytest.raises(onnxport.VerificationError, match=r"keeps state.*newer"):
         verify("model.onnx", model, model.inputs)
 
@@ -217,3 +220,29 @@ def test_a_scripted_model_is_lifted(wrap):
     assert len(export(model, Input([Axis("batch", 2), 8])).state) == 2
     assert "If" not in operators("model.onnx")
     assert_streams_alike("model.onnx", model, (randn(5, 8) for _ in range(9)))
+
+
+@pytest.mark.parametrize(("read", "is_state"), [(slice(4), False), (slice(5), True)])
+def test_a_buffer_is_state_only_if_an_element_is_read_before_it_is_overwritten(read, is_state):
+    class Scratch(Integrates):
+        def forward(self, x):
+            self.total[:, :4] = x[:, :4]
+            y = self.total[:, read].tanh()
+            self.total[:, 4:] = x[:, 4:]
+            return y
+
+    model = Scratch()
+    assert bool(export(model, model.inputs).state) == is_state
+    if is_state:
+        assert_streams_alike("model.onnx", model, Stateful.trials())
+
+
+def test_a_table_that_a_value_or_a_turn_indexes_is_no_state():
+    class LooksUp(Stateful):
+        def forward(self, x):
+            y = self.net.weight[x[0].argmax()]
+            for turn in range(len(x)):
+                y = (y + x[turn]).tanh() * self.net.bias[turn]
+            return y
+
+    assert not export(LooksUp(), Input([Axis("time", 3, max=8), 8])).state
