@@ -184,11 +184,15 @@ def _follows_sizes(prober: Prober) -> bool:
     """Return whether more than the batch decides the outputs, as it does a grid of anchors."""
     first = prober.first
     batch = [name for name in prober.axes if name not in prober.non_batch_axes]
-    return any(
-        probe.output_shapes != first.output_shapes
-        for probe in prober.usual
-        if all(probe.sizes[name] == first.sizes[name] for name in batch)
-    )
+
+    def is_explained(probe: Probe) -> bool:
+        """A size that changes is that of the batch, before and after."""
+        repeated = {(first.sizes[name], probe.sizes[name]) for name in batch}
+        shapes = zip(first.output_shapes, probe.output_shapes, strict=True)
+        pairs = (pair for own in shapes for pair in zip(*own, strict=False))
+        return all(one == other or (one, other) in repeated for one, other in pairs)
+
+    return not all(map(is_explained, prober.usual))
 
 
 def measure_scales(probes: Sequence[Probe]) -> list[Scale]:

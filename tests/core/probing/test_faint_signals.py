@@ -73,3 +73,9 @@ def test_a_loss_that_needs_whole_labels():
     model = Lambda(multilabel_loss)
     export(model, [ROWS, Input(ROWS.shape, range=(0, 1))])
     assert_matches("model.onnx", model, torch.randn(9, 8), torch.rand(9, 8).round())
+
+
+def test_a_table_of_relative_positions_follows_its_first_axis():
+    model = Lambda(lambda x: torch.arange(1 - x.size(0), x.size(0)).float().sin())
+    assert "sizes of the inputs alone" in str(export(model, ROWS).notices)
+    assert_matches("model.onnx", model, torch.randn(9, 8))
