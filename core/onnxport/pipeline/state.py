@@ -16,7 +16,7 @@ from onnxport.pipeline.sampling import Samples
 from onnxport.probing.assumptions.state import KeepsState, state_error
 from onnxport.probing.baseline import example_as_samples
 from onnxport.probing.state.lifting import lift, with_state
-from onnxport.probing.state.watching import CannotLift
+from onnxport.probing.state.watching import UnliftableState
 
 _MOST_ROUNDS = 8
 
@@ -62,7 +62,7 @@ def with_state_lifted(
         try:
             with context.set_aside() as lifting_notes:
                 lifted = lift(model, names, strays, samples.given, setup.options.opset)
-        except CannotLift as why:
+        except UnliftableState as why:
             raise state_error(names, why=str(why)) from why
         generated = [*samples.generated, *example_as_samples(model)]
         groups = samples.given, samples.held_out, generated

@@ -25,7 +25,7 @@ from onnxport.probing.assumptions.dataflow import Origin
 from onnxport.probing.assumptions.recorder import Call, Recorder
 from onnxport.probing.state.forms import Forms, unique
 from onnxport.probing.state.steps import Steps
-from onnxport.probing.state.watching import CannotLift, Watcher
+from onnxport.probing.state.watching import UnliftableState, Watcher
 from onnxport.spec import Array, Axis, Feed, Input
 
 _STATISTICS = re.compile(r"(^|[._])(running|moving|mean|var|variance|std|stats?|rms)($|[._])")
@@ -39,7 +39,7 @@ def lift(
     samples: Sequence[Sample],
     opset: int,
 ) -> PreparedModel:
-    """Return the model with the places of these `names` lifted. Raises `CannotLift`.
+    """Return the model with the places of these `names` lifted. Raises `UnliftableState`.
 
     `strays` are what it left in those places on paths that only an earlier probing took.
     """
@@ -48,11 +48,13 @@ def lift(
     outer = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
     places = {(name, n): p for name in outer for n, p in enumerate(model.snapshot.places(name))}
     if not places:
-        raise CannotLift("no attribute holds it. Keep it in a tensor that is an attribute")
+        raise UnliftableState("no attribute holds it. Keep it in a tensor that is an attribute")
     first_call = Recorder(model, opset).as_run(Call(model.example_inputs()))
     if lost := model.snapshot.written_parameters & first_call.writes.keys() & set(names):
         # The calls before the analysis have changed it, so its first values are gone.
-        raise CannotLift(f"each call writes into the parameter {listing(lost)}. Make it a buffer")
+        raise UnliftableState(
+            f"each call writes into the parameter {listing(lost)}. Make it a buffer"
+        )
     watcher = Watcher(model, [(name, p) for (name, _), p in places.items()], first_call.cost)
     watcher.watch(samples)
     sightings = [*watcher.sightings, *(watcher.sighting(s.values, s.sizes) for s in strays)]

@@ -32,7 +32,7 @@ _GAINS = (1.0, 0.01, 1.0, 30.0, 0.3, 3.0)
 _CONSTANTS = (str, bytes, Enum, type(None), torch.dtype, torch.device, torch.nn.Module)
 
 
-class CannotLift(Exception):
+class UnliftableState(Exception):
     """The message is why the state cannot become inputs and outputs."""
 
 
@@ -96,7 +96,7 @@ class Watcher:
     def watch(self, samples: Sequence[Sample]) -> None:
         base, short = self._model.sizes, min(_SHORT, self._count)
         if failure := self._run("random values", self._noise([base] * self._count), needed=2):
-            raise CannotLift(f"the model fails on its second call: {failure}")
+            raise UnliftableState(f"the model fails on its second call: {failure}")
         others = {name: self._other_sizes(name) for name in base}
         for name, sizes in others.items():
             for size in sizes[:3]:
@@ -122,7 +122,7 @@ class Watcher:
         sighting = Sighting(seen, sizes)
         self._outlines.add(sighting.outline)
         if len(self._outlines) > MOST_FORMS:
-            raise CannotLift(
+            raise UnliftableState(
                 f"it takes more than {MOST_FORMS} forms, as a list that grows does. Keep it in one "
                 "tensor, and extend that with torch.cat"
             )
@@ -222,7 +222,9 @@ def _seen(name: str, keeps_value: bool, path: object, leaf: Any) -> Any:
     if leaf is ABSENT or isinstance(leaf, _CONSTANTS) or callable(leaf):
         return leaf
     kind = f"{leaf.dtype} tensor" if isinstance(leaf, torch.Tensor) else type(leaf).__name__
-    raise CannotLift(f"{name} holds a value of type {kind}. Keep it in a real tensor or a number")
+    raise UnliftableState(
+        f"{name} holds a value of type {kind}. Keep it in a real tensor or a number"
+    )
 
 
 def _size_of(sighting: Sighting) -> int:
