@@ -10,6 +10,7 @@ from torch._higher_order_ops import scan
 from torch.nn.utils.rnn import pad_sequence
 
 from onnxport import Axis, Input
+from unseen import first_cases
 
 BATCH = Axis("batch", 2)
 
@@ -55,21 +56,10 @@ class SelectiveScan(nn.Module):
         return (randn(2, n, 4) for n in (1, 9, 200))
 
 
-class LengthRegulator(nn.Module):
+class LengthRegulator(first_cases.RegulatorAsAdvised):
     """Each token is expanded by its duration in a loop with .item()."""
 
     inputs = Input([1, Axis("tokens", 6, max=200)], "int64")
-
-    def __init__(self):
-        super().__init__()
-        self.embed, self.duration = nn.Embedding(50, 4), nn.Linear(4, 1)
-
-    def forward(self, ids):
-        h = self.embed(ids)[0]
-        counts = self.duration(h)[:, 0].exp().round()
-        return torch.cat(
-            [v.expand(max(int(n.item()), 0), -1) for v, n in zip(h, counts, strict=True)]
-        )
 
     def trials():
         return (randint(0, 50, (1, n)) for n in (1, 7, 150))

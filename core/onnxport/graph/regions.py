@@ -132,8 +132,8 @@ class _Folder:
             nodes.append(renamed(node, [names.get(n, n) for n in outer_inputs(node)], new_name))
             names.update(zip(node.output, nodes[-1].output, strict=True))
             # An error finds a node's line by its name.
-            for old, new in zip(_with_inner(node), _with_inner(nodes[-1]), strict=True):
-                new.name = old.name
+            for original, copy in zip(_with_inner(node), _with_inner(nodes[-1]), strict=True):
+                copy.name = original.name
         # The outputs of a body must be its own, and differ from each other.
         ends, own = list[str](), {value for node in nodes for value in node.output}
         for position, old in enumerate(outputs):

@@ -81,7 +81,7 @@ class Lookup:
             del self._container[key]
 
 
-def method_of(items: list[Any], name: str) -> Any:
+def method_of(items: Any, name: str) -> Any:
     """Return a method of a list that holds a spread."""
 
     def pop(position: Any = -1) -> Any:
