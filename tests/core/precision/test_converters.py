@@ -42,7 +42,8 @@ def saved(model):
 
 def in_int8(source):
     nodes = dynamic.dynamic_nodes(source.model.graph, is_portable=False)
-    return dynamic.dynamic_settings(source, nodes)[0]
+    # The last kind of weights never saturates, whatever the CPU.
+    return dynamic.dynamic_settings(source, nodes)[-1]
 
 
 def in_fp16(source):
