@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnxport._support import context
@@ -49,13 +49,14 @@ class Assumptions:
     """Those of the leaks that the example's sizes do not lead to."""
     lifts: Lifts | None = None
     """If there are any, all this is about the model with those loops and branches lifted."""
-    lifted_lines: Mapping[Kind, Collection[tuple[str, int]]] = field(default_factory=dict)
-    """For each kind of condition on sizes, the lines at which it is then in the graph."""
+    lifted_lines: frozenset[tuple[Kind, str, int]] = frozenset()
+    """The conditions on sizes that are then in the graph, by their kind, file and line."""
 
     def unlifted(self, broken: Iterable[BrokenAssumption]) -> tuple[BrokenAssumption, ...]:
         places = ((b, b.condition.kind, b.condition.assumption.location) for b in broken)
-        lifted = self.lifted_lines
-        return tuple(b for b, kind, at in places if (at.file, at.line) not in lifted.get(kind, ()))
+        return tuple(
+            b for b, kind, at in places if (kind, at.file, at.line) not in self.lifted_lines
+        )
 
     @property
     def can_be_captured(self) -> bool:

@@ -216,7 +216,8 @@ class Lifter:
         met = lifted | {escape.line for escape in recording.escapes.values()}
         unmet = [e for e in first.leaks_at_other_sizes if not met >= set(map(_line, _places(e)))]
         kept = {Kind.COUNTED: report.counted, Kind.TAKEN: report.repeated, Kind.COMPARED: lifted}
-        first = replace(first, lifted_lines=kept)
+        lines = frozenset((kind, *line) for kind, own in kept.items() for line in own)
+        first = replace(first, lifted_lines=lines)
         on_sizes = first.unlifted(self._on_sizes)
         if not report.regions and (leaks or on_sizes):
             raise CannotLift("it has no loop or branch to lift")
