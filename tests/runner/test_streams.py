@@ -41,7 +41,9 @@ def file(tmp_path_factory):
 
 def test_streams_share_nothing_and_can_be_reset(file):
     predictor, chunks = onnxport_runner.load(file), np.random.default_rng(0).random((3, 4, 160))
-    assert {k: v.tolist() for k, v in predictor.initial_state().items()} == {"state.last": [[0.5]]}
+    # The first call finds one row where later ones find a batch, so it has a phase of its own.
+    initial = {name: array.tolist() for name, array in predictor.initial_state().items()}
+    assert initial == {"state.last": [[0.5]], "state.phase": [0]}
     one, other = predictor.stream(), predictor.stream()
     for _ in range(2):
         for chunk, wanted in zip(chunks, echoed(chunks), strict=True):
