@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from onnxport._torch import tracer
-from onnxport._torch.control_flow import control_flow_as_operators
+from onnxport._torch.control_flow import codes_replaced, control_flow_as_operators
 from onnxport._torch.lookup import optional
 
 _ONNX_FLAGS = [("torch.onnx._internal.exporter._flags:", "_is_onnx_exporting")]
@@ -77,11 +77,8 @@ def as_if_capturing() -> Iterator[None]:
 @contextmanager
 def export_hidden() -> Iterator[None]:
     """Inside, a model that asks whether it is being traced or exported is told that it is not."""
-    with ExitStack() as stack:
-        for function in filter(None, map(optional, _QUESTIONS)):
-            # The model may have imported the function under any name, so its code is replaced.
-            stack.callback(setattr, function, "__code__", function.__code__)
-            function.__code__ = (lambda: False).__code__
+    questions = filter(None, map(optional, _QUESTIONS))
+    with codes_replaced(dict.fromkeys(questions, (lambda: False).__code__)):
         yield
 
 

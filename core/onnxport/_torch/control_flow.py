@@ -96,17 +96,17 @@ _OWN_CODES = {function: function.__code__ for function in OPERATORS}
 
 def control_flow_in_python() -> AbstractContextManager[None]:
     methods = {function: getattr(ControlFlow(), name) for function, name in OPERATORS.items()}
-    return _with_codes({function: _calling(method) for function, method in methods.items()})
+    return codes_replaced({function: _calling(method) for function, method in methods.items()})
 
 
 def control_flow_as_operators() -> AbstractContextManager[None]:
     """Undo that, for `torch.export`."""
-    return _with_codes(_OWN_CODES)
+    return codes_replaced(_OWN_CODES)
 
 
 @contextmanager
-def _with_codes(codes: dict[Any, CodeType]) -> Iterator[None]:
-    # The model may have imported a function under any name, so its code is replaced.
+def codes_replaced(codes: dict[Any, CodeType]) -> Iterator[None]:
+    """Give functions other code while the block runs, which reaches them under any name."""
     with ExitStack() as stack:
         for function, code in codes.items():
             stack.callback(setattr, function, "__code__", function.__code__)

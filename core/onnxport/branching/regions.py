@@ -57,7 +57,6 @@ class RegionChecks:
         assert baseline.comparison
         self._prober, self._lifted, self._tolerance = prober, lifted, baseline.comparison.tolerance
         self._regions = {s: r for s, r in lifted.report.regions.items() if not s.is_guard}
-        self._most_turns: int | None = None
         self._endless: set[Site] = set()
         self._add_sizes_with_many_turns()
         self._add_special_values(baseline.analysis)
@@ -180,10 +179,10 @@ class RegionChecks:
             for way in taken.get(site, ())
         }
 
-    def _follow(self, feed: Feed, forced: Forced | None = None) -> Mapping[Site, list[int]]:
+    def _follow(self, feed: Feed) -> Mapping[Site, list[int]]:
         """Return the ways that the model takes. There are none if it fails."""
         model, report = self._prober.model, Report()
-        program = self._lifted.lifts.applied_to(model.program, report, forced, self._most_turns)
+        program = self._lifted.lifts.applied_to(model.program, report)
         try:
             Prober(replace(model, program=program), self._prober.store).run(feed)
         except Exception:

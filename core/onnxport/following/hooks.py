@@ -40,7 +40,7 @@ from onnxport.following.numbers import (
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _MOST_KEYS_COMPARED = 64
 """A lookup in a larger table is a function of its key, and no chain of comparisons."""
-_SEQUENCES = (list, tuple, nn.ModuleList, nn.ParameterList, nn.Sequential)
+SEQUENCES = (list, tuple, nn.ModuleList, nn.ParameterList, nn.Sequential)
 _TABLES = (dict, set, frozenset, nn.ModuleDict, nn.ParameterDict)
 
 
@@ -94,7 +94,7 @@ def callee(function: Any) -> Any:
 
 def table(container: Any) -> Any:
     """Return what to index or search in the place of `container`."""
-    is_table = isinstance(container, (*_TABLES, *_SEQUENCES, range))
+    is_table = isinstance(container, (*_TABLES, *SEQUENCES, range))
     return _Table(container) if is_table else container
 
 
@@ -106,7 +106,7 @@ class _Table:
 
     def __contains__(self, key: Any) -> bool:
         container = self._container
-        if isinstance(container, _SEQUENCES):
+        if isinstance(container, SEQUENCES):
             return key in container
         if isinstance(container, range) or len(container) > _MOST_KEYS_COMPARED:
             return bool(_looked_up(container.__contains__, key))

@@ -27,9 +27,6 @@ class Aliases:
         self.writes = 0
         self._known: dict[int, tuple[object, frozenset[int]]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._known)
-
     def identity_of(self, tensor: Tensor, stale: Collection[int] | None = None) -> Identity:
         """Return what a tensor is now, or what it was while only those were `stale`."""
         with unobserved():

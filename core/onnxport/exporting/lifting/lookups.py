@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from onnxport.building.model.location import model_frames
 from onnxport.building.model.statements import is_inside_try
@@ -25,7 +25,6 @@ from onnxport.exporting.lifting.spreads import (
 from onnxport.following import hooks as following
 from onnxport.following.numbers import Followed, unwrapped
 
-_LISTS = (list, tuple, nn.ModuleList, nn.ParameterList, nn.Sequential)
 MISSING = object()
 
 
@@ -107,7 +106,7 @@ def method_of(items: Any, name: str) -> Any:
 def _replace(items: list[Any], key: Any, new: list[Any]) -> None:
     if isinstance(key, slice):
         raise Stuck("a slice is replaced in a list whose length varies")
-    if type(key) is int and not has_spread(items[: key + 1] if key >= 0 else items[key:]):
+    if _has_own_place(items, key):
         items[key : key + 1 or None] = new
         return None
     if not current().is_traced:
@@ -118,7 +117,7 @@ def _replace(items: list[Any], key: Any, new: list[Any]) -> None:
 
 
 def is_looked_up(site: Site, container: Any) -> bool:
-    is_table = isinstance(container, _LISTS) or type(container) is dict
+    is_table = isinstance(container, following.SEQUENCES) or type(container) is dict
     return has_spread(container) or (is_table and current().is_wanted(site))
 
 
@@ -202,11 +201,8 @@ def reversed_items(items: Sequence[Any]) -> list[Any]:
 def _item_of(items: Any, key: Any) -> Any:
     if not current().is_traced:
         return type(items)(real_items(items))[unwrapped(key)]
-    if type(key) is int:
-        # Before the first spread and after the last, each item has its own place.
-        passed = items[: key + 1] if key >= 0 else items[key:]
-        if not has_spread(passed):
-            return items[key]
+    if _has_own_place(items, key):
+        return items[key]
     if isinstance(key, slice) and (key.start, key.stop, key.step) == (None, None, -1):
         return type(items)(reversed_items(items))
     spread, count = as_one(items), length_of(items)
@@ -217,6 +213,11 @@ def _item_of(items: Any, key: Any) -> Any:
     ends = (0 if key.start is None else key.start, count if key.stop is None else key.stop)
     start, stop = (as_number(_clamped(_from_the_start(end, count), count)) for end in ends)
     return type(items)([of_range(start, stop, step).mapped(lambda _, n: spread.at(n))])
+
+
+def _has_own_place(items: Any, key: Any) -> bool:
+    """Return whether a key is a plain position before the first spread, or after the last."""
+    return type(key) is int and not has_spread(items[: key + 1] if key >= 0 else items[key:])
 
 
 def _from_the_start(position: Any, count: Any) -> Any:

@@ -20,6 +20,7 @@ from onnxport._torch.dispatch import without_modes
 from onnxport._torch.tracer import untraced
 from onnxport.building.model.location import Location, locate, model_frames
 from onnxport.exporting.lifting.aliases import Aliases
+from onnxport.exporting.rewrites.calls import replaced
 from onnxport.exporting.steering.symbolic_numbers import SymbolicNumbers
 from onnxport.following.numbers import Function, unwrapped
 
@@ -181,32 +182,24 @@ class Run:
         with self.calls_left_alone():
             return self.numbers.of(tensor.item(), tensor, is_size=False)
 
-    @contextmanager
-    def calls_left_alone(self) -> Iterator[None]:
-        was_traced, self.is_traced = self.is_traced, False
-        try:
-            yield
-        finally:
-            self.is_traced = was_traced
+    def calls_left_alone(self) -> AbstractContextManager[None]:
+        return replaced(self, "is_traced", False)
 
-    @contextmanager
-    def unwatched(self) -> Iterator[None]:
+    def unwatched(self) -> AbstractContextManager[None]:
         """Inside, a stale tensor may be copied, since the copy is not the model's own read."""
-        stale, self.aliases.stale = self.aliases.stale, set()
-        try:
-            yield
-        finally:
-            self.aliases.stale = stale
+        return replaced(self.aliases, "stale", set())
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
         """Inside, regions run as in Python, and neither the trace nor the analysis sees that."""
-        was_rehearsal, self.is_rehearsal = self.is_rehearsal, True
-        try:
-            with self.calls_left_alone(), untraced(), without_modes(), self.calls():
-                yield
-        finally:
-            self.is_rehearsal = was_rehearsal
+        with (
+            replaced(self, "is_rehearsal", True),
+            self.calls_left_alone(),
+            untraced(),
+            without_modes(),
+            self.calls(),
+        ):
+            yield
 
 
 class _Numbers(SymbolicNumbers):

@@ -74,10 +74,10 @@ class Lifter:
         assert analysis.analyser
         self._prober, self._analysis, self._analyser = prober, analysis, analysis.analyser
         self._example, self._on_sizes = example, list(analysis.on_sizes)
-        self._first_leaks = (*analysis.leaks, *(analysis.bypassed if hides_export else ()))
+        leaks = (*analysis.leaks, *(analysis.bypassed if hides_export else ()))
         listed = analysis.recording.sizes_listed
         self._lifts = Lifts(Choices(frozenset(listed) | _ends_of_loops(prober)), hides_export)
-        self._lift_values(self._first_leaks)
+        self._lift_values(leaks)
         self._lift_sizes(self._on_sizes)
         self._reasons: dict[Site, Stuck] = {}
         self._searched: set[tuple[Site, int]] = set()
