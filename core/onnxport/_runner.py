@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from onnxport_runner import (  # noqa: F401
         data,
+        decoder,
         digest,
         errors,
         network,

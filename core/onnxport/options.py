@@ -93,12 +93,15 @@ class Options(BaseModel):
     input_format: Literal["model", "uint8-nhwc"] = Field(
         "model", description="uint8-nhwc takes decoded RGB images and preprocesses in the graph."
     )
-    precision: Literal["fp32", "fp16", "int8"] = Field(
+    precision: Literal["fp32", "fp16", "int8", "int4"] = Field(
         "fp32",
-        description="Make a smaller file. It must pass an accuracy gate on held-out samples.",
+        description="Make a smaller file. It must pass an accuracy gate on held-out samples. int4 "
+        "is for language models.",
     )
-    quantization: Literal["auto", "static", "dynamic"] = Field(
-        "auto", description="For int8. auto is static for convolutional models."
+    quantization: Literal["auto", "static", "dynamic", "weights"] = Field(
+        "auto",
+        description="For int8. auto is static for convolutional models, and weights for language "
+        "models.",
     )
     symmetric: bool = Field(False, description="Signed, symmetric int8, as TensorRT requires.")
     measure: Measure | None = Field(None, description="The accuracy metric, if not the plugin's.")
@@ -119,6 +122,11 @@ class Options(BaseModel):
         "auto", description="auto tries the fastest first, and the next if that fails."
     )
     optimize: bool = Field(True, description="Fold constants and fuse layers.")
+    fuse: bool = Field(
+        True,
+        description="Use ONNX Runtime's own operators for attention where they are faster. "
+        "--no-fuse and any --target keep to standard ONNX.",
+    )
     verify: bool = Field(True, description="Compare the file with the model.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the test inputs and random weights.")
     clobber: bool = Field(True, description="Replace an ONNX file at the output's path.")

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from .adjusting import add_flags
 from .data import Answer, Data
 from .drawing import draw_answer
 from .errors import BadFile, BadModel, RunnerError, brief
@@ -57,7 +58,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--text", action="append", default=[], help="a text to answer; may be repeated")
     add("--text-pair", action="append", default=[], help="the second text for each --text")
     add("--text-column", default=DEFAULT_COLUMN, help="the column or key that holds the texts")
-    add("--max-new-tokens", type=_positive, help="the most tokens to generate")
     add("--json", action="store_true", help="print a line of JSON for each file")
     add("--out", type=Path, help="write each mask into this folder, or the one mask to this file")
     add("--draw", type=Path, help="likewise, a picture of each input with its answer")
@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", type=_positive, default=0, help="default: one for each core")
     add("--provider", action="append", default=[], help="ONNX Runtime's provider, such as cuda")
     add("-q", "--quiet", action="store_true", help="show no progress")
+    parser.set_defaults(settings=add_flags(parser))
     return parser
 
 
@@ -84,7 +85,7 @@ def _predict(arguments: argparse.Namespace) -> int:
             providers=arguments.provider,
             threads=arguments.threads,
             batch=arguments.batch,
-            max_new_tokens=arguments.max_new_tokens,
+            **{name: getattr(arguments, name) for name in arguments.settings},
         )
     for note in notes:
         _tell(f"Note: {note.message}")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import vocabulary
+from .adjusting import adjusted
 from .batching import Batcher
 from .data import Answer, Array, Data
 from .errors import BadFile, BadModel
@@ -121,13 +122,13 @@ def load(
     providers: Sequence[str] = (),
     threads: int = 0,
     batch: int = DEFAULT_BATCH,
-    max_new_tokens: int | None = None,
+    **settings: Any,
 ) -> Predictor:
     """Open a file or a folder that onnxport made. Raises `BadModel` if its steps cannot be run.
 
     `providers` are those of ONNX Runtime, such as "cuda", and the default is the CPU. `threads` of
-    0 means one for each core. `batch` is the most rows in one call. `max_new_tokens` is for a model
-    that generates.
+    0 means one for each core. `batch` is the most rows in one call. `settings` take the place of
+    those of the file's steps, such as `max_new_tokens`.
     """
     providers = [providers] if isinstance(providers, str) else providers
     *earlier, last = files_in(Path(path)).values() if Path(path).is_dir() else [Path(path)]
@@ -138,7 +139,7 @@ def load(
         _warn_of_status(path, {last: opened})
         return Predictor(None, opened.network)
     entries = vocabulary.entries_of(opened.metadata[vocabulary.METADATA_KEY])
-    pipeline, network = Pipeline(vocabulary.parse(entries)), opened.network
+    pipeline, network = Pipeline(adjusted(vocabulary.parse(entries), settings)), opened.network
     files = {last: opened}
     if isinstance(generating := pipeline.inference, Generate):
         if generating.start and not earlier:
@@ -146,14 +147,10 @@ def load(
         if earlier:
             files[earlier[-1]] = open_file(earlier[-1], providers, threads, batch)
             network = replace(network, upstream=files[earlier[-1]].network)
-        if max_new_tokens is not None:
-            pipeline = pipeline.calling(replace(generating, max_new_tokens=max_new_tokens))
         if names := ", ".join(generating.not_followed):
             warnings.warn(f"Decoding is greedy, and does not follow {names}.", stacklevel=2)
     elif earlier:
         raise BadModel(f"No steps join the parts of {path}. Name the file of one, such as {last}.")
-    elif max_new_tokens is not None:
-        raise BadModel(f"{path} generates no tokens, so it takes no limit on them.")
     if not pipeline.can_prepare:
         raise BadModel(
             f"The input of {path} needs {pipeline.missing[0].name}, which no step can express. "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -31,12 +31,23 @@ def build(kind: Any, settings: Mapping[str, Any]) -> Any:
         raise ValueError(f"has the unknown setting {name!a}")
     for field in declared:
         if field.name in settings:
-            if wanted := _unmet(settings[field.name], annotations[field.name]):
-                given = ascii(settings[field.name])[:60]
-                raise ValueError(f"has {field.name} {given}, where it takes {wanted}")
+            _require(field.name, settings[field.name], annotations[field.name])
         elif field.default is MISSING and field.default_factory is MISSING:
             raise ValueError(f"lacks the setting {field.name}")
     return kind(**settings)
+
+
+def replaced(step: Any, settings: Mapping[str, Any]) -> Any:
+    """Return the step with other settings. Raises ValueError as `build` does."""
+    annotations = get_type_hints(type(step), include_extras=True)
+    for name, value in settings.items():
+        _require(name, value, annotations[name])
+    return replace(step, **settings)
+
+
+def _require(name: str, value: Any, annotation: Any) -> None:
+    if wanted := _unmet(value, annotation):
+        raise ValueError(f"has {name} {ascii(value)[:60]}, where it takes {wanted}")
 
 
 def _unmet(value: Any, annotation: Any) -> str | None:

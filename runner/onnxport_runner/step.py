@@ -20,6 +20,12 @@ Index = Annotated[int, Between(0, 2**24)]
 AxisIndex = Annotated[int, Between(-8, 7)]
 _TABLES = ("tokenizer", "fill_changes", "filters")
 """Settings that are too long to show."""
+HELP = "help"
+
+
+def adjustable(help: str) -> dict[str, str]:
+    """Return the metadata of a field that is also a keyword of `load` and a flag of the command."""
+    return {HELP: help}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,8 @@ TaskName = Literal[
     "sentence-embedding",
     "text-classification",
     "token-classification",
+    "question-answering",
+    "zero-shot-classification",
     "text-generation",
     "text2text-generation",
     "image-classification",

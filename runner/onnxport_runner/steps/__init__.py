@@ -2,32 +2,14 @@
 
 from __future__ import annotations
 
+from importlib import import_module
+from pkgutil import iter_modules
+
 from ..step import Step
-from . import (
-    answers,
-    arrays,
-    audio,
-    decoding,
-    detection,
-    generation,
-    grids,
-    images,
-    inference,
-    intensity,
-    masks,
-    text,
-    tokens,
-    videos,
-    volumes,
-)
 
 KINDS: dict[str, type[Step]] = {
     value.kind: value
-    for module in (
-        *(decoding, images, videos, volumes, grids, intensity),
-        *(arrays, inference, masks, text, answers),
-        *(tokens, audio, generation, detection),
-    )
-    for value in vars(module).values()
+    for module in iter_modules(__path__)
+    for value in vars(import_module(f"{__name__}.{module.name}")).values()
     if isinstance(value, type) and issubclass(value, Step) and hasattr(value, "kind")
 }

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 
 from ..data import Array, Data
-from ..errors import BadFile, BadModel
-from ..network import Network, cast
-from ..step import Index
+from ..decoder import Decoder, padded
+from ..errors import BadFile
+from ..network import Network
+from ..settings import Between
+from ..step import Index, adjustable
 from .inference import Inference, InputName, feed_of
-
-_PAST, _PRESENT = "past.", "present."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,9 @@ class Generate(Inference):
     """Those of the encoder, if there is one."""
     start: list[list[Index]] = field(default_factory=list)
     """With an encoder, the tokens allowed at each first position. Otherwise a prompt starts."""
-    max_new_tokens: Index
+    max_new_tokens: Annotated[int, Between(1, 2**24)] = field(
+        metadata=adjustable("the most tokens to generate")
+    )
     min_new_tokens: Index = 0
     max_length: Index = 0
     """The most tokens that the decoder can hold. 0 is no limit."""
@@ -52,14 +54,14 @@ class Generate(Inference):
 
     def infer_together(self, group: Sequence[Data], network: Network) -> None:
         """Prompts are padded on the left, and an encoder's inputs on the right."""
-        decoding = _Decoding(network, len(group))
+        decoding = Decoder(network, len(group))
         if self.start:
             decoding.encode([feed_of(data, self.inputs) for data in group])
             tokens, lengths = self._started(decoding), [len(self.start)] * len(group)
             mask = np.ones_like(tokens)
         else:
-            tokens = _padded([data.values for data in group], on_the_left=True)
-            mask = _padded([np.ones_like(data.values) for data in group], on_the_left=True)
+            tokens = padded([data.values for data in group], on_the_left=True)
+            mask = padded([np.ones_like(data.values) for data in group], on_the_left=True)
             lengths = mask.sum(1).tolist()
         room = self.max_length - max(lengths) if self.max_length else self.max_new_tokens
         if room < 1:
@@ -71,7 +73,7 @@ class Generate(Inference):
         all_tokens, all_mask = tokens, mask
         for step in range(count):
             if step and self.restart_after and all_tokens.shape[1] == self.restart_after + 1:
-                decoding, tokens, mask = _Decoding(network, len(group)), all_tokens, all_mask
+                decoding, tokens, mask = Decoder(network, len(group)), all_tokens, all_mask
             rows = zip(decoding.step(tokens, mask), lengths, strict=True)
             scores = [self._allowed(row, length, step, count) for row, length in rows]
             best = [int(row.argmax()) for row in scores]
@@ -103,7 +105,7 @@ class Generate(Inference):
             "Raise it with --max-new-tokens, or max_new_tokens in Python."
         )
 
-    def _started(self, decoding: _Decoding) -> Array:
+    def _started(self, decoding: Decoder) -> Array:
         """The start tokens that the decoder has not seen yet. It picks one where several may be."""
         waiting = np.zeros((decoding.rows, 0), np.int64)
         for allowed in self.start:
@@ -126,58 +128,6 @@ class Generate(Inference):
                 scores[:] = -np.inf
                 scores[token] = 0
         return scores
-
-
-def empty_cache(network: Network, rows: int) -> dict[str, Array]:
-    """What the decoder's first call gets beside the tokens, by name."""
-    cache = {"past_mask": np.zeros((rows, 0), np.int64)}
-    for tensor in network.inputs:
-        if tensor.name.startswith(_PAST):
-            sizes = [size if isinstance(size, int) else 0 for size in tensor.shape[1:]]
-            cache[tensor.name] = np.zeros((rows, *sizes), tensor.dtype)
-    return cache
-
-
-class _Decoding:
-    """Holds what the decoder gets again on each call, by the names of its inputs."""
-
-    def __init__(self, network: Network, rows: int) -> None:
-        self._network, self.rows = network, rows
-        self._known = empty_cache(network, rows)
-
-    def encode(self, feeds: Sequence[Sequence[Array]]) -> None:
-        if (encoder := self._network.upstream) is None:
-            raise BadModel("This decoder needs its encoder. Name the folder that holds both.")
-        feed = [_padded(parts, on_the_left=False) for parts in zip(*feeds, strict=True)]
-        tensors, arrays = (*encoder.inputs, *encoder.outputs), (*feed, *encoder(feed))
-        self._known |= {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
-
-    def step(self, tokens: Array, mask: Array) -> Array:
-        """The scores of the token that follows these."""
-        network, known = self._network, self._known
-        known[network.inputs[0].name] = tokens
-        if network.upstream is None:
-            known["attention_mask"] = mask
-        if unknown := [tensor.name for tensor in network.inputs if tensor.name not in known]:
-            raise BadModel(f"The step generate does not know the decoder's input {unknown[0]}.")
-        feed = [cast(known[tensor.name], tensor) for tensor in network.inputs]
-        network.require_fit(feed)
-        scores, *others = network.infer(feed)
-        for tensor, values in zip(network.outputs[1:], others, strict=True):
-            known[tensor.name.replace(_PRESENT, _PAST, 1)] = values
-        known["past_mask"] = np.column_stack([known["past_mask"], mask])
-        return scores
-
-
-def _padded(rows: Sequence[Array], on_the_left: bool) -> Array:
-    """Joined along the first axis, with zeros that even out the last."""
-    longest, filled = max(row.shape[-1] for row in rows), []
-    for row in rows:
-        lack = longest - row.shape[-1]
-        filled.append(
-            np.pad(row, [(0, 0)] * (row.ndim - 1) + [(lack, 0) if on_the_left else (0, lack)])
-        )
-    return np.concatenate(filled)
 
 
 def _second_best(scores: Array, best: int) -> tuple[int, float]:

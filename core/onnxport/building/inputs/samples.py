@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport._runner import data, errors, network, pipeline, texts, vocabulary
+from onnxport._runner import data, decoder, errors, network, pipeline, texts, vocabulary
 from onnxport._runner.steps import generation
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore, numpy_dtype
@@ -308,8 +308,8 @@ def _fitted(rows: Feed, steps: pipeline.Pipeline, plan: Plan) -> Feed:
     """
     takes = network_for(plan)
     if isinstance(steps.inference, generation.Generate):
-        cache = generation.empty_cache(takes, rows=1)
-        rows = [*rows, *(cache[name] for name in plan.names if name in cache)]
+        known = decoder.first_feed(takes, *rows)
+        rows = [*rows, *(known[name] for name in plan.names[len(rows) :] if name in known)]
     steps.inference.adapted(takes).require_fit(rows)
     return [
         network.cast(array if array.ndim == len(tensor.shape) else array[0], tensor)

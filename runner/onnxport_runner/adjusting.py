@@ -1,0 +1,69 @@
+"""Lets the user of a file override some settings of its steps, by keyword or by flag."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Any, get_args, get_origin, get_type_hints
+
+from . import settings
+from .errors import BadModel
+from .step import HELP, Step
+from .steps import KINDS
+
+
+def adjusted(steps: Sequence[Step], given: Mapping[str, Any]) -> list[Step]:
+    """Return the steps with these settings. A value of None leaves a setting as it is."""
+    given = {name: value for name, value in given.items() if value is not None}
+    known = [name for step in steps for name in _adjustable(type(step))]
+    for name in given:
+        if name not in known:
+            near = "".join(f" Did you mean {_flag(n)}?" for n in get_close_matches(name, known, 1))
+            takes = f"It takes {', '.join(map(_flag, known))}." if known else "Drop it."
+            raise BadModel(f"{_flag(name)} has no effect on this model.{near or f' {takes}'}")
+    return [_with(step, given) for step in steps]
+
+
+def _with(step: Step, given: Mapping[str, Any]) -> Step:
+    own = {name: given[name] for name in _adjustable(type(step)) if name in given}
+    try:
+        return settings.replaced(step, own) if own else step
+    except ValueError as error:
+        raise BadModel(f"The step {step.kind} {error}.") from error
+
+
+def add_flags(parser: argparse.ArgumentParser) -> list[str]:
+    """Add a flag for each adjustable setting of the runner's own steps, and return their names."""
+    group, added = parser.add_argument_group("settings, in place of the file's own"), list[str]()
+    for kind in KINDS.values():
+        if names := {n: text for n, text in _adjustable(kind).items() if n not in added}:
+            annotations = get_type_hints(kind)
+            for name, text in names.items():
+                group.add_argument(_flag(name), help=text, **_syntax(annotations[name]))
+            added += names
+    return added
+
+
+def _adjustable(kind: type[Step]) -> dict[str, str]:
+    return {field.name: field.metadata[HELP] for field in fields(kind) if HELP in field.metadata}
+
+
+def _syntax(annotation: Any) -> dict[str, Any]:
+    types = list(_types_in(annotation))
+    if bool in types:
+        return {"action": argparse.BooleanOptionalAction}
+    kind = next((kind for kind in (float, int) if kind in types), str)
+    metavar = {float: "X", int: "N", str: "TEXT"}[kind]
+    return {"type": kind, "metavar": metavar, "action": "append" if list in types else "store"}
+
+
+def _types_in(annotation: Any) -> Iterator[Any]:
+    yield get_origin(annotation) or annotation
+    for inner in get_args(annotation):
+        yield from _types_in(inner)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
