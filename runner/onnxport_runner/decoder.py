@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from .cache import cache_for
 from .data import Array
-from .errors import BadModel
+from .errors import BadModel, DoesNotFit
 from .network import Network, Tensor, cast
 
 _PRESENT = "present."
@@ -17,7 +19,8 @@ _PAST, _HUB_PAST = "past.", "past_key_values."
 
 def first_feed(network: Network, tokens: Array, mask: Array) -> dict[str, Array]:
     """Return the inputs of a causal decoder's first call, by name."""
-    return Decoder(network, len(tokens)).feed(tokens, mask)
+    decoder = Decoder(network, len(tokens))
+    return decoder._feed(tokens, mask) | decoder._cache.arrays()
 
 
 class Decoder:
@@ -28,8 +31,11 @@ class Decoder:
         self._mask = np.zeros((rows, 0), np.int64)
         self._encoded: dict[str, Array] = {}
         self._past = [t for t in network.inputs if t.name.startswith((_PAST, _HUB_PAST))]
-        self._cache = {tensor.name: _empty(tensor, rows) for tensor in self._past}
-        self._prefix = _HUB_PAST if any(n.startswith(_HUB_PAST) for n in self._cache) else _PAST
+        self._has_whole_mask = any(tensor.name.startswith(_HUB_PAST) for tensor in self._past)
+        successors = {t.name: _PRESENT + t.name.partition(".")[2] for t in self._past}
+        self._others = replace(network, inputs=[t for t in network.inputs if t not in self._past])
+        self._cache = cache_for(network, successors)
+        self._cache.load({tensor.name: _empty(tensor, rows) for tensor in self._past})
 
     @property
     def rows(self) -> int:
@@ -50,42 +56,50 @@ class Decoder:
 
     def step(self, tokens: Array, mask: Array) -> Array:
         """Read more tokens, and return the scores of the next one, as [rows, vocabulary]."""
-        network, known = self._network, self.feed(tokens, mask)
-        if unknown := [tensor.name for tensor in network.inputs if tensor.name not in known]:
+        tensors, known = self._others.inputs, self._feed(tokens, mask)
+        if unknown := [tensor.name for tensor in tensors if tensor.name not in known]:
             raise BadModel(f"The step generate does not know the decoder's input {unknown[0]}.")
-        feed = [cast(known[tensor.name], tensor) for tensor in network.inputs]
-        network.require_fit(feed)
-        scores, *others = network.infer(feed)
-        for tensor, values in zip(network.outputs[1:], others, strict=True):
-            self._cache[tensor.name.replace(_PRESENT, self._prefix, 1)] = values
+        feed = {tensor.name: cast(known[tensor.name], tensor) for tensor in tensors}
+        self._others.require_fit(list(feed.values()))
+        self._require_fitting_cache()
+        scores = self._cache.call(feed, tokens.shape[1])
         self._mask = np.column_stack([self._mask, mask])
         return scores[:, -1] if scores.ndim == 3 else scores
 
-    def feed(self, tokens: Array, mask: Array) -> dict[str, Array]:
-        """Return all that the next call may take, by name."""
-        whole = np.column_stack([self._mask, mask])
-        own = {
-            "attention_mask": whole if self._prefix == _HUB_PAST else mask,
-            "past_mask": self._mask,
-            "position_ids": (whole.cumsum(1) - 1)[:, self.length :] * mask,
-        }
-        return own | self._encoded | self._cache | {self._network.inputs[0].name: tokens}
-
     def keep_rows(self, rows: Sequence[int]) -> None:
         """Go on with these rows, in this order. One may be named several times, as beams need."""
-        self._mask = self._mask[list(rows)]
-        self._encoded = {name: array[list(rows)] for name, array in self._encoded.items()}
-        self._cache = {name: array[list(rows)] for name, array in self._cache.items()}
+        if (rows := list(rows)) != list(range(self.rows)):
+            self._mask = self._mask[rows]
+            self._encoded = {name: array[rows] for name, array in self._encoded.items()}
+            self._cache.load({name: array[rows] for name, array in self._cache.arrays().items()})
 
     def rewind(self, length: int) -> None:
         """Forget all but the first tokens. A recurrent state cannot, and forgets them all."""
         if length >= self.length:
             return
         if all(map(_grows, self._past)):
-            self._cache = {name: array[:, :, :length] for name, array in self._cache.items()}
+            self._cache.load({name: a[:, :, :length] for name, a in self._cache.arrays().items()})
         else:
-            self._cache, length = {t.name: _empty(t, self.rows) for t in self._past}, 0
+            length = 0
+            self._cache.load({tensor.name: _empty(tensor, self.rows) for tensor in self._past})
         self._mask = self._mask[:, :length]
+
+    def _feed(self, tokens: Array, mask: Array) -> dict[str, Array]:
+        """Return all that the next call may take beside the cache, by name."""
+        whole = np.column_stack([self._mask, mask])
+        own = {
+            "attention_mask": whole if self._has_whole_mask else mask,
+            "past_mask": self._mask,
+            "position_ids": (whole.cumsum(1) - 1)[:, self.length :] * mask,
+        }
+        return own | self._encoded | {self._network.inputs[0].name: tokens}
+
+    def _require_fitting_cache(self) -> None:
+        for tensor in self._past[:1]:
+            lengths = tensor.shape[2:3] if len(tensor.shape) == 4 else ()
+            if lengths and not self._network.range_of(lengths[0]).allows(self.length):
+                takes = self._network.in_words(tensor, lengths)
+                raise DoesNotFit(f"the cache has {self.length} tokens, and {takes}")
 
 
 def _grows(tensor: Tensor) -> bool:

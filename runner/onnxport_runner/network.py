@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -58,6 +58,8 @@ class Network:
     upstream: Network | None = None
     """The part before it, in a model of several."""
     state: Sequence[StatePair] = ()
+    session: Any = None
+    """That of ONNX Runtime, if it is in this process. A decoder binds its cache to it."""
 
     @property
     def has_a_row_for_each_row(self) -> bool:

@@ -52,7 +52,7 @@ def open_file(path: Path, providers: Sequence[str], threads: int, batch: int) ->
     def infer(feed: Sequence[Any]) -> Any:
         return session.run(None, dict(zip(names, feed, strict=True)))
 
-    network = Network(inputs, outputs, infer, batch=batch)
+    network = Network(inputs, outputs, infer, batch=batch, session=session)
     status, network = _read_record(metadata.get("onnxport"), digest, network)
     return OpenedFile(network, metadata, status)
 

@@ -48,7 +48,11 @@ def raw_files(samples: Sequence[Sample], steps: pipeline.Pipeline) -> dict[Path,
 def running(runtime: Runtime, path: Path, calls: network.Network) -> Iterator[network.Network]:
     """Load the file in the runtime, and yield a network that calls it."""
     with active(runtime, path):
-        whole = replace(calls, infer=lambda feed: runtime.infer(feed)[: len(calls.outputs)])
+        whole = replace(
+            calls,
+            infer=lambda feed: runtime.infer(feed)[: len(calls.outputs)],
+            session=runtime.session if isinstance(runtime, OnnxRuntime) else None,
+        )
         yield state.on_first_calls(whole)
 
 
@@ -79,6 +83,10 @@ def check_answers(
             files = _generated_files(steps.pipeline, folder)
         if noise is None:
             return AnswerCheck(raw_files=len(files), not_checked="--no-verify was given")
+        if steps.pipeline.inference.kind == "generate":
+            # The runner binds its cache to the session, and that is checked too. The file has
+            # already run on all probes without a crash.
+            runtime = replace(runtime, is_isolated=False)
         return _check(running(runtime, path, calls), steps, model, files, noise)
 
 

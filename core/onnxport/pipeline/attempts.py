@@ -16,6 +16,7 @@ from onnxport.branching.regions import RegionChecks
 from onnxport.errors import ExportError, OnnxportError, VerificationError, brief
 from onnxport.exporting.jobs import ExportJobs
 from onnxport.exporting.protocol import ExportStrategy
+from onnxport.fusing import stage as fusing
 from onnxport.graph import editing, interface, metadata, store
 from onnxport.graph.exact_forms import EXACT_RULES
 from onnxport.graph.packing import ModelFile
@@ -204,14 +205,21 @@ class FileMaker:
             raw = editing.save(model, graph.folder / f"attempt{next(self._numbers)}.onnx")
         skipped = self.skipped_passes.union(strategy.faulty_passes)
         optimized = passes.optimize(raw, skipped, checker.forbidden)
-        last = [raw, *optimized.values()][-1]
+        last, fusions = [raw, *optimized.values()][-1], list[str]()
+        if fusing.NAME not in skipped:
+            inputs, provider = graph.baseline.inputs, checker.runtime.provider
+            with _odd_graphs_failing():
+                last, fusions = fusing.fuse(
+                    last, inputs, checker.prober.base, provider, checker.forbidden
+                )
+            optimized |= {fusing.NAME: last} if fusions else {}
         limited, limits = self._with_limits(last, strategy)
         outcome = checker.check(self._candidate(_post_process(limited, strategy), strategy))
         attempt = Attempt(
             strategy,
             outcome,
             rewrites=graph.rewrites,
-            repairs=[*(rule.description for rule in applied), *repair.descriptions, *limits],
+            repairs=[*(r.description for r in applied), *repair.descriptions, *fusions, *limits],
             applied_rules=applied,
             optimized=last,
         )

@@ -19,6 +19,7 @@ from onnxport.exporting.strategies import (
     why_not_the_cheapest,
     why_opset_is_out_of_reach,
 )
+from onnxport.fusing import stage as fusing
 from onnxport.graph import store
 from onnxport.optimizing import passes
 from onnxport.options import Options, is_html
@@ -90,6 +91,8 @@ def _export(
 
 def _skipped_passes(options: Options) -> frozenset[str]:
     skipped = set() if options.optimize else set(passes.PASSES)
+    if not fusing.is_wanted(options):
+        skipped.add(fusing.NAME)
     if options.precision == "int8":
         # The quantizer needs each layer's own weight, and gives each its own scales.
         skipped.add(passes.SHARING)

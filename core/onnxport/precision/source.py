@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnxport._support import context
 from onnxport._support.arrays import as_real
-from onnxport.graph import editing, store
+from onnxport.graph import editing, fused, store
 from onnxport.graph.queries import graphs_in, name_of, nodes_in, stored_tensor
 from onnxport.runtimes.protocol import InferenceFailed, Runtime, active
 from onnxport.spec import Array, Feed
@@ -54,6 +54,7 @@ class Source:
             if node.name in seen:
                 node.name = f"{node.name or node.op_type}_{number}"
             seen.add(node.name)
+        fused.declare_types(proto)
         typed = onnx.shape_inference.infer_shapes(proto)
         return cls(editing.from_proto(typed, path.parent), path.parent, size)
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -74,6 +75,11 @@ class OnnxRuntime(Settings):
 
     def output_shapes(self) -> list[list[int | str | None]]:
         return self._active.output_shapes()
+
+    @property
+    def session(self) -> Any:
+        """ONNX Runtime's own session, or None if that is in a child process."""
+        return self._active.native if isinstance(self._active, Session) else None
 
     def deactivate(self) -> None:
         session, self._session = self._session, None

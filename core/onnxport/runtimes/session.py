@@ -60,19 +60,19 @@ class Session:
             options.profile_file_prefix = native_name(Path(folder.name, "profile"))
         try:
             source = model if isinstance(model, bytes) else native_name(model)
-            self._session = providers.start_session(source, options, [settings.provider])
+            self.native = providers.start_session(source, options, [settings.provider])
         except providers.ProviderError as error:
             raise InputError(_explanation(error.cause), error.cure) from error
         except Exception as error:
             raise _cannot_load(error) from error
         if not settings.is_on_cpu and _LISTS_ASSIGNMENTS:
-            parts = self._session.get_provider_graph_assignment_info()
+            parts = self.native.get_provider_graph_assignment_info()
             self._require_use({part.ep_name for part in parts})
 
     def infer(self, inputs: Sequence[Array]) -> list[Array]:
         outputs = self._run(inputs)
         if self._profile_folder:
-            events = json.loads(Path(self._session.end_profiling()).read_bytes())
+            events = json.loads(Path(self.native.end_profiling()).read_bytes())
             self.close()
             self._require_use({event.get("args", {}).get("provider") for event in events})
         return outputs
@@ -82,7 +82,7 @@ class Session:
 
     def output_shapes(self) -> list[list[int | str | None]]:
         """Return the shapes of the outputs, with the sizes that the runtime infers filled in."""
-        return [value.shape for value in self._session.get_outputs()]
+        return [value.shape for value in self.native.get_outputs()]
 
     def close(self) -> None:
         if self._profile_folder:
@@ -90,7 +90,7 @@ class Session:
             self._profile_folder = None
 
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
-        session = self._session
+        session = self.native
         try:
             names = [value.name for value in session.get_inputs()]
             feed = {name: as_real(array) for name, array in zip(names, inputs, strict=True)}

@@ -19,6 +19,7 @@ from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from onnxport.errors import brief
+from onnxport.graph import fused
 from onnxport.graph.marks import Mark
 from onnxport.graph.queries import ancestors, opset_of
 from onnxport.graph.regions import element_type
@@ -131,6 +132,8 @@ class Evaluator:
             return [failed] * len(step.outputs)
         if mark := Mark.of(node):
             return [self.of_shape(element_type(mark), mark.shape([t.shape for t in inputs]))]
+        if fused.is_fused(node):
+            return self._of_fused(step, inputs)
         if node.domain or UNKNOWN in inputs:
             return unknown
         if node.op_type in _KEEP_SHAPE and inputs[0].value is None and len(step.outputs) == 1:
@@ -153,6 +156,14 @@ class Evaluator:
         except (onnx.checker.ValidationError, onnx.defs.SchemaError):
             return unknown
         return outputs
+
+    def _of_fused(self, step: Step, inputs: tuple[Tensor, ...]) -> list[Tensor]:
+        if lacking := next((tensor for tensor in inputs if tensor.shape is None), None):
+            return [lacking] * len(step.outputs)
+        scalars = [t.value for t in inputs if t.shape == () and t.value is not None]
+        total = int(scalars[0]) if scalars else None
+        shapes = fused.output_shapes(step.node, [tensor.shape or () for tensor in inputs], total)
+        return [self.of_shape(inputs[0].dtype, shape) for shape in shapes][: len(step.outputs)]
 
     def _inferred(self, step: Step, inputs: tuple[Tensor, ...]) -> list[Tensor]:
         given = list(zip(step.inputs, inputs, strict=True))

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from onnxport_transformers.padding import padding_sees_itself
+
 Layers = list[dict[str, Tensor]]
 """For each layer its `key` and `value`, as [batch, heads, tokens, features]."""
 
@@ -55,7 +57,8 @@ class CausalDecoder(nn.Module):
         if _takes(self.model, "position_ids"):
             positions = past_mask.sum(1, keepdim=True) + attention_mask.cumsum(1) - 1
             inputs["position_ids"] = positions * attention_mask
-        return _logits(self.model, cache, **inputs), _as_layers(cache)
+        with padding_sees_itself(self.model):
+            return _logits(self.model, cache, **inputs), _as_layers(cache)
 
 
 class RecurrentDecoder(nn.Module):

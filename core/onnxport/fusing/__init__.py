@@ -1,0 +1,1 @@
+"""Replaces attention, rotary embeddings and norms by forms that ONNX Runtime runs faster."""

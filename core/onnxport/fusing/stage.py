@@ -1,0 +1,99 @@
+"""Which fusions each provider gets, and the pass that applies them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxport._runner import providers
+from onnxport.fusing import attention, norms
+from onnxport.fusing.patterns import Shape
+from onnxport.graph import editing, store
+from onnxport.graph.queries import name_of
+from onnxport.graph.rules import Rule, apply_rules, each_node
+from onnxport.options import Options
+from onnxport.result import TensorInfo
+from onnxport.size_analysis.walker import Evaluator, Walker
+from onnxport.spec import Sizes
+
+NAME = "that fuses attention"
+"""Among the optimizer passes."""
+_OLDEST_OPSET = 13
+_CUDA = "CUDAExecutionProvider"
+
+
+def is_wanted(options: Options) -> bool:
+    """Tell whether the file may have operators that only ONNX Runtime knows."""
+    return options.fuse and options.optimize and not options.target
+
+
+def fuse(
+    source: Path,
+    inputs: Sequence[TensorInfo],
+    sizes: Sizes,
+    provider: str,
+    forbidden: Collection[str],
+) -> tuple[Path, list[str]]:
+    """Return the fused model beside `source` with what was done, or else `source` itself.
+
+    `sizes` are those of an example, for each named axis of the `inputs`.
+    """
+    proto = store.load(source, weights=False)
+    if not _may_gain(proto, provider):
+        return source, []
+    model = editing.from_proto(proto, source.parent)
+    shapes = _shapes_of_floats(model, inputs, sizes)
+
+    def shape_of(value: ir.Value) -> Shape:
+        return shapes.get(name_of(value), ())
+
+    if provider == _CUDA:
+        # There GroupQueryAttention takes neither float32 nor a mask.
+        rule = Rule("fused attention", {"Softmax"}, partial(attention.fuse_attention, shape_of))
+    else:
+        masks = {info.name for info in inputs if info.range == (0, 1) and "float" not in info.dtype}
+        rewrite = partial(attention.fuse_cached_attention, shape_of, masks)
+        rule = Rule("fused attention, with the cache in place", {"Softmax"}, rewrite)
+    if not apply_rules(model, [rule]):
+        return source, []
+    rewrite = each_node(partial(norms.as_quotient, shape_of))
+    of_norms = Rule("fused norms", {"Mul"}, rewrite, lambda _, n: bool(shape_of(n.outputs[0])))
+    applied = [rule, *apply_rules(model, [of_norms])]
+    if any(node.op_type in forbidden for node in model.graph):
+        return source, []
+    path = editing.save(model, source.with_stem(f"{source.stem}-fused"))
+    return path, [each.description for each in applied]
+
+
+def _may_gain(proto: onnx.ModelProto, provider: str) -> bool:
+    """On a CPU only a decoder with a cache gets faster. On a GPU an encoder does too."""
+    graph = proto.graph
+    if store.opset_of(proto) < _OLDEST_OPSET or all(n.op_type != "Softmax" for n in graph.node):
+        return False
+    given, returned = ({value.name for value in values} for values in (graph.input, graph.output))
+    has_cache = any(
+        node.op_type == "Concat" and node.input[0] in given and node.output[0] in returned
+        for node in graph.node
+    )
+    return provider == _CUDA or (provider == providers.CPU and has_cache)
+
+
+def _shapes_of_floats(
+    model: ir.Model, inputs: Sequence[TensorInfo], sizes: Sizes
+) -> dict[str, Shape]:
+    """Return the shape of each float32 tensor of the main graph, as far as it is known."""
+    given = {
+        info.name: [size if isinstance(size, int) else sizes[size] for size in info.shape]
+        for info in inputs
+    }
+    names = [name_of(value) for node in model.graph for value in node.outputs]
+    tensors = Walker(model, names, Evaluator(model)).at(given)
+    return {
+        name: tuple(size or 0 for size in tensor.shape or ())
+        for name, tensor in tensors.items()
+        if tensor.dtype == onnx.TensorProto.FLOAT and tensor.count is not None
+    }
