@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from onnxport._support.context import file_read, notice
     from onnxport._support.files.labels import read_labels
     from onnxport._support.files.reading import open_archive, read_settings
-    from onnxport.api import export, run, verify
+    from onnxport.api import export, quantize, run, verify
     from onnxport.building.inputs.example_file import read_example
     from onnxport.building.inputs.syntax import parse_shape
     from onnxport.building.steps import apply_steps
@@ -61,6 +61,7 @@ __all__ = [
     "parse_assignments",
     "parse_shape",
     "public_settings",
+    "quantize",
     "read_checkpoint",
     "read_example",
     "read_labels",
@@ -74,7 +75,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("export", "run", "verify"),
+    "api": ("export", "quantize", "run", "verify"),
     "errors": ("ExportError", "InputError", "OnnxportError", "VerificationError"),
     "_support.files.reading": ("open_archive", "read_settings"),
     "graph.privacy": ("public_settings",),

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         decoder,
         digest,
         errors,
+        files,
         network,
         parts,
         pipeline,

@@ -79,6 +79,25 @@ def verify(
     return run_recipe(wanted, wanted.host(), RunContext(progress), Path(path))
 
 
+def quantize(
+    path: str | Path,
+    output: str | Path,
+    *,
+    precision: str = "int4",
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result:
+    """Make a language model's smaller file from its verified float32 one, without the model.
+
+    The options are `samples`, `held_out`, `max_perplexity`, `min_agreement`, `trials`, `fuse`,
+    `provider`, `seed`, `report` and `clobber`.
+    """
+    from onnxport.pipeline import quantizing
+
+    parsed = Options._parse({**options, "precision": precision, "output": output})
+    return quantizing.quantize(Path(path), parsed, RunContext(progress))
+
+
 def _recipe(plugin: str | Path, others: Sequence[str | Path], options: dict[str, Any]) -> Recipe:
     is_file = str(plugin).lower().endswith(recipe.SUFFIXES)
     name, file = (None, Path(plugin)) if is_file else (str(plugin), None)

@@ -108,6 +108,13 @@ class Options(BaseModel):
     min_agreement: float | None = Field(
         None, gt=0, le=1, description="The lowest value of --measure that passes the gate."
     )
+    max_perplexity: float = Field(
+        1.05,
+        gt=1,
+        le=100,
+        description="For a language model, the highest perplexity that passes the gate, over "
+        "float32's. A higher one gives a smaller and faster file.",
+    )
     held_out: Path | None = Field(
         None, description="Samples for the gate. Default: three quarters of --samples."
     )

@@ -149,11 +149,13 @@ class Score:
     """For embeddings, the share of samples whose nearest neighbour among the others stays."""
     raw_files: int | None = None
     """The number of raw files, if the figure is about the answers to whole files."""
+    at_most: bool = False
+    """Whether `required` is an upper limit, as for a perplexity."""
 
     @property
     def margin(self) -> float:
-        """How far the value lies above what is required. It is negative for a miss."""
-        return self.value - self.required
+        """How far the value is better than what is required. It is negative for a miss."""
+        return self.required - self.value if self.at_most else self.value - self.required
 
     def __str__(self) -> str:
         part = f" ({self.part})" if self.part else ""
@@ -223,6 +225,8 @@ class Approximation:
     """For each dynamic axis, the sizes at which the gate compared values."""
     passing_agreement: float | None = None
     """If no trial passed, a `--min-agreement` with which one was run again and did."""
+    kept_in: str = "float32"
+    """What the `float_layers` of each trial are held in. For int4 that is int8."""
 
 
 @dataclass(frozen=True)

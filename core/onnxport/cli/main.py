@@ -47,7 +47,7 @@ def build_app(arguments: Sequence[str]) -> tuple[typer.Typer, list[str]]:
             app.command(name, help=summary, cls=built.command_class)(built.function)
         else:
             app.command(name, help=summary)(_placeholder)
-    for command in (batch, inspect, plugins, doctor, new_plugin):
+    for command in (quantize, batch, inspect, plugins, doctor, new_plugin):
         app.command()(command)
     return app, line
 
@@ -117,6 +117,47 @@ def _signals_as_interrupts() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def quantize(
+    file: Annotated[Path, Argument(metavar="FILE")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="PATH", help="Default: FILE-PRECISION.onnx.")
+    ] = None,
+    precision: Annotated[str, Option(metavar="int4|int8|fp16")] = "int4",
+    samples: Annotated[
+        Path | None, Option(metavar="PATH", help="Texts. Without them, the model writes its own.")
+    ] = None,
+    held_out: Annotated[
+        Path | None, Option(metavar="PATH", help="Texts for the gate. Default: some of --samples.")
+    ] = None,
+    max_perplexity: Annotated[
+        float | None, Option(metavar="X", help="The limit over float32's, by default 1.05.")
+    ] = None,
+    min_agreement: Annotated[
+        float | None, Option(metavar="X", help="The share of likeliest tokens that must stay.")
+    ] = None,
+    trials: Annotated[int | None, Option(metavar="N", help="The most files to try.")] = None,
+    fuse: Annotated[bool | None, Option(help="Fuse attention. That is the default.")] = None,
+    provider: Annotated[str | None, Option(metavar="NAME", help="Such as cuda.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Seeds the model's own text.")] = None,
+    report: Annotated[Path | None, Option(metavar="PATH", help="As .json or .html.")] = None,
+    clobber: Annotated[bool | None, Option(help="Replace an ONNX file at the output.")] = None,
+    as_json: AsJson = False,
+    quiet: Annotated[bool, Option("-q", "--quiet", help="Print errors only.")] = False,
+    verbose: Annotated[bool, Option("-v", "--verbose", help="Show tracebacks.")] = False,
+) -> None:
+    """Make a language model's verified file smaller, without exporting again."""
+    options = {
+        k: v for k, v in locals().items() if k not in ("file", "as_json", "quiet", "verbose")
+    }
+    from onnxport import api
+    from onnxport.cli.display import displayed, show_result
+
+    options["output"] = output or file.parent / f"{file.stem}-{precision}.onnx"
+    with displayed(quiet, verbose) as progress:
+        result = api.quantize(file, progress=progress, **options)
+    show_result(result, as_json, quiet)
 
 
 def batch(

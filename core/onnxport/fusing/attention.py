@@ -112,7 +112,9 @@ class _Writer:
         bias = found.bias and self._whole_bias(found.bias, query.size(1), values.size(1))
         inputs = [query, flat_keys, values, None, None, bias]
         heads = self.shape_of(found.query)[1]
-        (result,) = _fused(self._builder, fused.ATTENTION, inputs, num_heads=heads, scale=found.scale)
+        (result,) = _fused(
+            self._builder, fused.ATTENTION, inputs, num_heads=heads, scale=found.scale
+        )
         self._replace_result(found.result, result)
 
     def cached_attention(self, found: Attention, caches: Sequence[Cache], mask: ir.Value) -> None:
@@ -204,7 +206,9 @@ class _Writer:
             return [rows, cos.reshaped(-1, width // 2), sin.reshaped(-1, width // 2)]
 
         inputs = [source, *self._once((rotation.cos, rotation.sin), tables)]
-        return _fused(self._builder, fused.ROTARY, inputs, num_heads=heads, rotary_embedding_dim=width)[0]
+        return _fused(
+            self._builder, fused.ROTARY, inputs, num_heads=heads, rotary_embedding_dim=width
+        )[0]
 
     def _whole_bias(self, bias: ir.Value, queries: Expr, keys: Expr) -> Expr:
         """The operators broadcast a bias only over rows and heads."""

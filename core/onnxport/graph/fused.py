@@ -12,6 +12,7 @@ DOMAIN = "com.microsoft"
 CACHED_ATTENTION = "GroupQueryAttention"
 ATTENTION = "MultiHeadAttention"
 ROTARY = "RotaryEmbedding"
+PRODUCT, LOOKUP = "MatMulNBits", "GatherBlockQuantized"
 BIAS_POSITIONS = {CACHED_ATTENTION: 10, ATTENTION: 5}
 """Which input of each attention is added to its scores."""
 

@@ -31,7 +31,9 @@ _PUBLIC_TEXT = {
     "verification.probes": ("kind",),
     "verification.sequences": ("label",),
     "answers": ("caveats", "not_checked"),
-    "approximation": ("precision", "quantization", "runtime", "out_of_range", "positions"),
+    "approximation": (
+        *("precision", "quantization", "runtime", "out_of_range", "positions", "kept_in"),
+    ),
     "approximation.trials": ("setting", "float_layers"),
     "approximation.trials.scores": _SCORE,
     "targets": ("target", "runtime", "verdict", "default_precision", "reason"),

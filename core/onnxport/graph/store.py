@@ -83,6 +83,18 @@ def save(model: onnx.ModelProto, path: Path, more: Iterable[onnx.TensorProto] = 
     return path
 
 
+def save_copy(model: onnx.ModelProto, folder: Path, path: Path) -> Path:
+    """Save a model whose external data is in `folder` elsewhere, one tensor at a time."""
+    with path.with_suffix(".weights").open("wb") as stream:
+        for tensor in tensors(model):
+            loaded = onnx.TensorProto.FromString(tensor.SerializeToString())
+            load_tensor(loaded, folder)
+            _move_out(loaded, stream)
+            tensor.CopyFrom(loaded)
+    path.write_bytes(model.SerializeToString(deterministic=True))
+    return path
+
+
 def save_with_arrays(
     model: onnx.ModelProto, path: Path, arrays: Iterable[tuple[str, np.ndarray]]
 ) -> Path:

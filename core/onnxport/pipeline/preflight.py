@@ -27,7 +27,8 @@ from onnxport.pipeline import recipe
 _WRITTEN = ("output", "keep_failed", "triton", "report", "save_recipe")
 _ONLY_FOR = {
     **dict.fromkeys(("quantization", "symmetric"), ("int8",)),
-    **dict.fromkeys(("min_agreement", "held_out", "trials"), ("int8", "fp16")),
+    **dict.fromkeys(("min_agreement", "held_out", "trials"), ("int8", "fp16", "int4")),
+    "max_perplexity": ("int4", "int8", "fp16"),
 }
 
 
@@ -118,7 +119,7 @@ def _check_precision(options: Options) -> None:
             )
     if options.precision != "fp32" and not options.verify:
         raise InputError("--precision starts from a verified graph.", "Drop --no-verify.")
-    if options.symmetric and options.quantization == "dynamic":
+    if options.symmetric and options.quantization in ("dynamic", "weights"):
         raise InputError("--symmetric is for static quantization.", "Drop one of the two.")
     is_too_old = "opset" in options.model_fields_set and options.opset < INT8_OPSET
     if options.precision == "int8" and is_too_old:

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
@@ -32,9 +33,13 @@ from onnxport.pipeline.run_setup import Conclusion, RunSetup
 from onnxport.pipeline.sampling import Samples, gather_samples
 from onnxport.pipeline.search import History, search
 from onnxport.pipeline.state import with_state_lifted
+from onnxport.precision.language.selection import is_judged_on_texts
 from onnxport.runtimes.protocol import CannotLoad
 from onnxport.targeting.settings import fitted_to
 from onnxport.verifying.pictures import draw_outputs
+
+if TYPE_CHECKING:
+    from onnxport.precision.search import Approximated
 
 
 def export(setup: RunSetup) -> Conclusion:
@@ -64,6 +69,7 @@ def _export(
     setup: RunSetup, arrays: ArrayStore, model: PreparedModel, samples: Samples
 ) -> Conclusion:
     options, folder = setup.options, Path(tempfile.mkdtemp(dir=setup.folder))
+    on_texts = is_judged_on_texts(options, model.steps.pipeline if model.steps else None)
     newest_opset = min((target.info.newest_opset for target in setup.targets), default=None)
     constraints = Constraints.from_options(options, newest_opset)
     likeliest = constraints.untried(constraints.strategies())[0]
@@ -71,7 +77,7 @@ def _export(
     with_sources = bool(options.forbid_op or setup.targets)
     with ExportJobs(model, likeliest, folder, with_sources) as jobs:
         history = History(probe(setup, samples.all, arrays, model), constraints, setup.trial)
-        maker = FileMaker(jobs, _skipped_passes(options), options.output_path())
+        maker = FileMaker(jobs, _skipped_passes(options, on_texts), options.output_path())
         # For each strategy: patch_for_export, export, optimize, post_process, verify,
         # check targets, check answers.
         search(history, maker.attempt, setup.retries)
@@ -82,18 +88,19 @@ def _export(
     conclusion = _concluded(good, None, constraints, options)
     try:
         if options.precision != "fp32":
-            conclusion = _approximated(conclusion, good.outcome, history.checker, samples, setup)
+            found = _search(conclusion, good.outcome, history.checker, samples, setup, on_texts)
+            conclusion = _approximated(conclusion, found)
     except OnnxportError as error:
         return replace(conclusion, file=None, error=error)
     passed_on = samples.for_next_part(good.outcome.candidate.file.path, history.checker.prober)
     return replace(_with_pictures(conclusion, good, options), for_next_part=passed_on)
 
 
-def _skipped_passes(options: Options) -> frozenset[str]:
+def _skipped_passes(options: Options, on_texts: bool) -> frozenset[str]:
     skipped = set() if options.optimize else set(passes.PASSES)
     if not fusing.is_wanted(options):
         skipped.add(fusing.NAME)
-    if options.precision == "int8":
+    if options.precision == "int8" and not on_texts:
         # The quantizer needs each layer's own weight, and gives each its own scales.
         skipped.add(passes.SHARING)
     return frozenset(skipped)
@@ -152,25 +159,36 @@ def _beyond_a_plain_export(attempt: Attempt, constraints: Constraints) -> list[s
     return done
 
 
-def _approximated(
-    exact: Conclusion, outcome: CheckResult, checker: Checker, samples: Samples, setup: RunSetup
-) -> Conclusion:
+def _search(
+    exact: Conclusion,
+    outcome: CheckResult,
+    checker: Checker,
+    samples: Samples,
+    setup: RunSetup,
+    on_texts: bool,
+) -> Approximated:
     # A run at float32 should not pay for these imports.
-    from onnxport.precision.missed import missed_gate
+    from onnxport.precision.language.search import approximate_language_model
     from onnxport.precision.search import approximate
 
-    assert exact.file and exact.result.verification and outcome.check
+    assert exact.file and outcome.check
     release_free_memory()
-    found = approximate(
-        exact.file,
-        checker.prober,
-        outcome.candidate.baseline,
-        outcome.check.paths,
-        samples.given,
-        samples.held_out,
-        setup.options,
-        dict(zip(setup.targets, exact.result.targets, strict=True)),
+    model, options = checker.prober.model, setup.options
+    targets = dict(zip(setup.targets, exact.result.targets, strict=True))
+    if on_texts and model.steps:
+        steps = model.steps.pipeline
+        return approximate_language_model(exact.file, model.network, steps, options, targets)
+    baseline, paths = outcome.candidate.baseline, outcome.check.paths
+    given, held_out = samples.given, samples.held_out
+    return approximate(
+        exact.file, checker.prober, baseline, paths, given, held_out, options, targets
     )
+
+
+def _approximated(exact: Conclusion, found: Approximated) -> Conclusion:
+    from onnxport.precision.missed import missed_gate
+
+    assert exact.result.verification
     result = replace(
         exact.result,
         verified=False,

@@ -22,15 +22,16 @@ def missed_gate(found: Approximation) -> VerificationError:
     """Return the error that lists each trial."""
     best = max(found.trials, key=lambda t: (not t.problem, t.weakest.margin))
     rows = [
-        f"  {len(trial.float_layers):3} of {found.layers} layers in float32, "
+        f"  {len(trial.float_layers):3} of {found.layers} layers in {found.kept_in}, "
         f"{trial.size_bytes / found.float32_bytes:4.0%} of the size: "
         f"{_faults(trial)}{'  <- the best' if trial is best else ''}"
         for trial in found.trials
     ]
     kind = "generated inputs" if found.generated_samples else "held-out samples"
+    limit = f"{'at most ' * best.weakest.at_most}{best.weakest.required:g}"
     return VerificationError(
         f"No {found.precision} file met the gate on {found.held_out_samples} {kind}, which asks "
-        f"for {best.weakest.measure} {best.weakest.required:g}:\n" + "\n".join(rows),
+        f"for {best.weakest.measure} {limit}:\n" + "\n".join(rows),
         _advice(found),
     )
 
@@ -38,7 +39,7 @@ def missed_gate(found: Approximation) -> VerificationError:
 def _faults(trial: Trial) -> str:
     """Describe a trial's faults, so that one at another size does not hide one on the samples."""
     weakest = trial.weakest
-    on_samples = str(weakest) if weakest.value < weakest.required else ""
+    on_samples = str(weakest) if weakest.margin < 0 else ""
     return "; ".join(filter(None, (on_samples, trial.problem)))
 
 

@@ -78,7 +78,7 @@ def approximate(
     )
 
     split = split_samples(prober, samples, held_out)
-    with _library_errors(), counting_elements(source, replace(runtime, optimizes=False)) as cost_of:
+    with library_errors(), counting_elements(source, replace(runtime, optimizes=False)) as cost_of:
         inputs = gather_inputs(prober, split, [path.probes for path in paths], method, cost_of)
     task, answers = task_of(model, split), None
     if not (options.measure or task.is_answer):
@@ -99,7 +99,7 @@ def approximate(
     )
 
     feed, feeds = split.held_out[0].feed, [probe.feed for probe in split.calibration]
-    with _library_errors():
+    with library_errors():
         if method == "fp16":
             further = [*runner.gate.other_sizes.probes, *inputs.example.probes]
             choices = fp16_choices(source, [*feeds, *(probe.feed for probe in further)], runtime)
@@ -220,7 +220,8 @@ def _losses(runner: TrialRunner, first: TrialRun, choices: Choices) -> list[floa
 
 
 @contextmanager
-def _library_errors() -> Iterator[None]:
+def library_errors() -> Iterator[None]:
+    """Turn a library's failure on an unusual graph into a short error."""
     try:
         yield
     except (OnnxportError, OSError):

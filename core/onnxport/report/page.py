@@ -138,7 +138,8 @@ def _trade_off(
 ) -> Chart:
     """Chart each trial at its place, against the score on which the last trial did worst."""
     last = found.trials[-1]
-    score = last.weakest
+    shared = last.scores[: min(len(trial.scores) for trial in found.trials)]
+    score = min((each for each in shared if not each.at_most), key=lambda each: each.margin)
     values = [trial.scores[last.scores.index(score)].value for trial in found.trials]
     # The axis ends at 1 and starts 15% below the lowest value. Its length is a multiple of 0.004,
     # so that the quarters have three decimals.
@@ -152,7 +153,7 @@ def _trade_off(
         Mark(
             place,
             y_of(value),
-            f"{value:.4f} with {len(trial.float_layers)} layers in float32",
+            f"{value:.4f} with {len(trial.float_layers)} layers in {found.kept_in}",
             not trial.passed,
         )
         for trial, place, value in zip(found.trials, places, values, strict=True)

@@ -175,7 +175,7 @@ def _paths_text(paths: list[PathInfo]) -> str:
 def _approximation_rows(found: Approximation) -> list[tuple[str, str]]:
     last, parts = found.trials[-1], [found.quantization, "symmetric" if found.symmetric else None]
     parts += [last.setting if found.quantization else None]
-    parts += [f"{len(last.float_layers)} of {found.layers} layers kept in float32"]
+    parts += [f"{len(last.float_layers)} of {found.layers} layers kept in {found.kept_in}"]
     parts += [f"{len(found.out_of_range)} nodes out of its range" if found.out_of_range else None]
     parts += [f"{len(found.positions)} nodes that compute positions" if found.positions else None]
     kind = "generated inputs" if found.generated_samples else "held-out samples"
@@ -186,7 +186,11 @@ def _approximation_rows(found: Approximation) -> list[tuple[str, str]]:
     for score in last.scores:
         over = "" if score.part else f", over {found.held_out_samples} {kind}"
         over = f", over {score.raw_files} held-out files" if score.raw_files else over
-        rows.append(("gate", one_line(f"{score}{over}; {score.required:g} required")))
+        limit = (
+            f"; at most {score.required:g}" if score.at_most else f"; {score.required:g} required"
+        )
+        if score.required or score.at_most:
+            rows.append(("gate", one_line(f"{score}{over}{limit}")))
         if score.worst is not None:
             sample = "" if score.worst_sample in ("", WITHHELD) else f" ({score.worst_sample})"
             worst = f"{score.measure} {score.worst:.4f} on the worst sample{sample}"

@@ -16,8 +16,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.graph.queries import constant, input_of, inputs_of, name_of, readers_of
-from onnxport.precision.int8.rounding import Moments
 from onnxport.precision.int8.weighted import Weighted
+from onnxport.precision.rounding import Moments
 from onnxport.precision.source import Source, observe
 from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Array, Feed

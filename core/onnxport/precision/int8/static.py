@@ -19,8 +19,8 @@ from onnxport.precision.float_layers import Block, split_into_layers
 from onnxport.precision.int8.calibration import View, calibrate, expected_bounds
 from onnxport.precision.int8.equalizing import ChannelFlow, channel_scales, equalize
 from onnxport.precision.int8.qdq import WITHOUT_GATHER, Int8Weights, qdq_rule
-from onnxport.precision.int8.rounding import rounded
 from onnxport.precision.int8.weighted import Weighted, WeightKind, kinds_to_try
+from onnxport.precision.rounding import rounded
 from onnxport.precision.source import WEIGHTED_OPS, Setting, Source
 from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Feed

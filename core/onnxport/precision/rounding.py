@@ -90,27 +90,35 @@ def rounded(
     factors = moments.in_blocks(1 / input_scales)
     mean, covariance = moments.mean_and_covariance()
     blocks = moments.in_blocks(units)
-    integers = _compensating(blocks, covariance * factors * factors.mT, largest)
+    covariance = covariance * factors * factors.mT
+    level = covariance.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    damped = covariance / level.clamp(min=1e-30) + _DAMPING * torch.eye(covariance.shape[1])
+    integers = compensated(blocks, damped, (-largest, largest), torch.ones(()).expand_as(blocks))
     error = moments.from_blocks((blocks - integers) * mean[:, None] * factors).sum(2)
     return Rounded(moments.from_blocks(integers).astype(np.int8), error.ravel() * steps)
 
 
-def _compensating(weights: torch.Tensor, covariance: torch.Tensor, largest: int) -> torch.Tensor:
-    """Round [blocks, rows, columns] of weights, for a covariance of [blocks, columns, columns]."""
+def compensated(
+    weights: torch.Tensor, covariance: torch.Tensor, limits: tuple[int, int], steps: torch.Tensor
+) -> torch.Tensor:
+    """Return [blocks, rows, columns] of weights as whole multiples of their steps, within limits.
+
+    The covariance is [blocks, columns, columns], and must be positive definite.
+    """
     variances = covariance.diagonal(dim1=1, dim2=2)
     # The columns that matter most go first, while many are left to make up for them.
     order = variances.argsort(dim=1, descending=True, stable=True)
     blocks = torch.arange(len(order))[:, None]
     shares = _shares(covariance[blocks[..., None], order[..., None], order[:, None]]).numpy()
-    exact = weights.mT[blocks, order].numpy()
+    exact, units = (values.mT[blocks, order].numpy() for values in (weights, steps))
     wanted, integers = exact.copy(), np.empty_like(exact)
     for start in range(0, exact.shape[1], _COLUMNS_PER_UPDATE):
         end = min(start + _COLUMNS_PER_UPDATE, exact.shape[1])
         errors = np.zeros_like(exact[:, start:end])
         for column in range(start, end):
-            owed = shares[:, column, None, start:end] @ errors
-            integers[:, column] = np.rint(wanted[:, column] + owed[:, 0]).clip(-largest, largest)
-            errors[:, column - start] = exact[:, column] - integers[:, column]
+            owed, unit = shares[:, column, None, start:end] @ errors, units[:, column]
+            integers[:, column] = np.rint((wanted[:, column] + owed[:, 0]) / unit).clip(*limits)
+            errors[:, column - start] = exact[:, column] - integers[:, column] * unit
         wanted[:, end:] += shares[:, end:, start:end] @ errors
     return torch.from_numpy(integers)[blocks, order.argsort(dim=1)].mT
 
@@ -120,10 +128,8 @@ def _shares(covariance: torch.Tensor) -> torch.Tensor:
 
     These are the coefficients of the covariance's Cholesky factor, taken from the last column on.
     """
-    level = covariance.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
     identity = torch.eye(covariance.shape[1])
-    damped = covariance / level.clamp(min=1e-30) + _DAMPING * identity
-    factor, failures = torch.linalg.cholesky_ex(damped.flip(1, 2))
+    factor, failures = torch.linalg.cholesky_ex(covariance.flip(1, 2))
     factor = factor.flip(1, 2)
     shares = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT
     # Where float32 cannot resolve the variances, each weight goes to its nearest integer.

@@ -1,0 +1,145 @@
+"""`onnxport quantize`: makes a language model's smaller file from its verified one."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from onnxport._runner import errors, network, pipeline, session, vocabulary
+from onnxport._support import context
+from onnxport._support.context import RunContext
+from onnxport._support.files.replacing import (
+    is_model_file,
+    is_report,
+    require_distinct,
+    require_replaceable_file,
+    require_writable,
+)
+from onnxport.errors import InputError
+from onnxport.fusing import stage as fusing
+from onnxport.graph import metadata, opening, store
+from onnxport.graph.packing import ModelFile
+from onnxport.graph.publishing import publish
+from onnxport.options import Options, flag_of
+from onnxport.pipeline import preflight
+from onnxport.precision.language.search import approximate_language_model
+from onnxport.precision.language.selection import is_language_model
+from onnxport.precision.missed import missed_gate
+from onnxport.report.saving import failure_of, save_report
+from onnxport.result import Result
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
+
+_OPTIONS = {
+    *("precision", "output", "samples", "held_out", "max_perplexity", "min_agreement", "trials"),
+    *("fuse", "provider", "seed", "report", "clobber"),
+}
+_FROM_THE_MODEL = "Pass --precision to onnxport run, which has the model to compare with."
+
+
+def quantize(path: Path, options: Options, run: RunContext) -> Result:
+    """Write the file at the precision of the options, or raise if none passes the gate."""
+    started = time.monotonic()
+    _check_destinations(path, options)
+    preflight.check_options(options, writes_model=True)
+    with context.recording(run), tempfile.TemporaryDirectory(prefix="onnxport-") as folder:
+        record, steps, graph_path = _opened(path, Path(folder))
+        runtime = OnnxRuntime.from_options(options)
+        runtime.require_start()
+        sizes, fusions = record.traced_sizes, list[str]()
+        if fusing.is_wanted(options):
+            graph_path, fusions = fusing.fuse(
+                graph_path, record.inputs, sizes, runtime.provider, ()
+            )
+        # The gate compares with the file as it was verified, and so covers the fusions too.
+        exact = ModelFile(path, graph_path)
+        found = approximate_language_model(exact, _network(record), steps, options, {})
+        result = Result(
+            next(iter(record.plugins), ""),
+            inputs=record.inputs,
+            outputs=record.outputs,
+            axes=record.axes,
+            exporter=record.exporter,
+            repairs=fusions,
+            verification=record.verification,
+            approximation=found.approximation,
+            answers=record.answers,
+            options=record.options | options._as_given(),
+            weights=record.weights,
+        )
+        error = None if found.file else missed_gate(found.approximation)
+        if found.file:
+            graph = found.file.graph()
+            text = metadata.record(found.file.path, result, result.status, record.plugins)
+            context.start_writing()
+            publish(found.file.path, text, [options.output], clobber=options.clobber)
+            size = store.size_of(found.file.path) + len(text)
+            result = replace(
+                result, path=options.output, size_bytes=size, opset=store.opset_of(graph)
+            )
+        result = replace(
+            result,
+            notices=list(run.notices),
+            seconds=round(time.monotonic() - started, 2),
+            failure=failure_of(error) if error else None,
+        )
+        if options.report:
+            result = save_report(result, options.report, error, (), [path])
+    if error:
+        error.result = result
+        raise error
+    return result
+
+
+def _check_destinations(path: Path, options: Options) -> None:
+    if others := sorted(options.model_fields_set - _OPTIONS):
+        raise InputError(f"{flag_of(others[0])} needs the model.", _FROM_THE_MODEL)
+    if options.precision == "fp32":
+        raise InputError("The file is float32 already.", "Pass --precision int4, int8 or fp16.")
+    written = preflight.destinations(options, writes_model=True)
+    for flag, destination in written.items():
+        require_writable(destination, flag)
+    require_distinct(written.values(), [path, *preflight.sources(options)])
+    require_replaceable_file(options.output, "--output", "an ONNX file", is_model_file)
+    if options.report:
+        require_replaceable_file(options.report, "--report", "a report", is_report)
+
+
+def _opened(path: Path, folder: Path) -> tuple[metadata.Record, pipeline.Pipeline, Path]:
+    """Return a verified file's record and steps, and a copy of it with external data."""
+    context.progress(f"Reading {path.name}")
+    graph = opening.open_file(path)
+    record = metadata.recorded(graph)
+    if record is None or record.status != "verified" or not record.digest:
+        state = f"By its record, {path} is {record.status}" if record else f"{path} has no record"
+        raise InputError(f"{state}.", "Start from a verified float32 file of onnxport run.")
+    if not record.is_about(path):
+        raise InputError(f"{path} has {session.CHANGED}.", "Export it again.")
+    try:
+        text = metadata.facts(graph).get(vocabulary.METADATA_KEY)
+        steps = pipeline.Pipeline(vocabulary.parse(vocabulary.entries_of(text))) if text else None
+    except errors.BadModel as error:
+        raise InputError(str(error)) from error
+    if steps is None or not is_language_model(steps):
+        raise InputError(f"{path} is no language model that continues a text.", _FROM_THE_MODEL)
+    _drop_record(graph)
+    return record, steps, store.save_copy(graph, path.parent, folder / "float32.onnx")
+
+
+def _drop_record(graph: onnx.ModelProto) -> None:
+    others = [entry for entry in graph.metadata_props if entry.key != metadata.KEY]
+    del graph.metadata_props[:]
+    graph.metadata_props.extend(others)
+
+
+def _network(record: metadata.Record) -> network.Network:
+    """Describe the file's calls. The search gives the network a runtime to make them."""
+    inputs, outputs = (
+        [network.Tensor(info.name, info.dtype, info.shape) for info in infos]
+        for infos in (record.inputs, record.outputs)
+    )
+    ranges = {a.name: network.AxisRange(a.min, a.max, a.multiple) for a in record.axes}
+    return network.Network(inputs, outputs, lambda feed: [], ranges)

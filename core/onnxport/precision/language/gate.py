@@ -1,0 +1,70 @@
+"""The gate of a language model: how far its next-token probabilities are from float32's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from onnxport._runner import network
+from onnxport.precision.language.texts import Texts
+from onnxport.result import Score
+
+DIVERGENCE, PERPLEXITY = "divergence", "perplexity"
+_FEWEST_FOR_PERPLEXITY = 1024
+"""On fewer tokens the ratio is mostly chance, and the divergence alone decides."""
+_FEW_TOKENS, _ALLOWANCE_FOR_FEW = 128, 3
+_WORST = 99.0
+"""Stands for a divergence that is not finite, which JSON cannot hold."""
+
+
+@dataclass(frozen=True)
+class TextGate:
+    max_perplexity: float
+    min_agreement: float | None
+
+    @property
+    def max_divergence(self) -> float:
+        """On the model's own text, the divergence is the expected logarithm of that ratio."""
+        return math.log(self.max_perplexity)
+
+    def scores(self, calls: network.Network, batches: Sequence[Texts]) -> list[Score]:
+        """Score a file on each kind of text."""
+        measured: dict[str, list[np.ndarray]] = {}
+        for batch in batches:
+            measured.setdefault(batch.label, []).append(_measure(calls, batch))
+        output = calls.outputs[0].name
+        return [
+            score
+            for label, parts in measured.items()
+            for score in self._scores(output, label, np.concatenate(parts, 1))
+        ]
+
+    def _scores(self, output: str, label: str, measured: np.ndarray) -> list[Score]:
+        count = measured.shape[1]
+        divergence, loss, same = np.nan_to_num(measured.mean(1), nan=_WORST).clip(-_WORST, _WORST)
+        limit = self.max_divergence * (_ALLOWANCE_FOR_FEW if count < _FEW_TOKENS else 1)
+        part = f"{count:,} tokens, {label}"
+        scores = [Score(output, DIVERGENCE, float(divergence), float(f"{limit:.3g}"), part, at_most=True)]
+        if count >= _FEWEST_FOR_PERPLEXITY:
+            ratio = math.exp(loss)
+            scores.append(Score(output, PERPLEXITY, ratio, self.max_perplexity, part, at_most=True))
+        agreement = (self.min_agreement or 0) if count >= _FEW_TOKENS else 0
+        return [Score(output, "top1", float(same), agreement, part), *scores]
+
+
+def _measure(calls: network.Network, batch: Texts) -> np.ndarray:
+    """Return for each token the divergence, the rise of its loss, and whether the best stays."""
+    columns = []
+    for (place, logs), (stored,) in zip(batch.predictions(calls), batch.expected, strict=True):
+        # Normalizing again takes out most of what storing them in fp16 has changed.
+        wanted = torch.from_numpy(stored).float().log_softmax(1)
+        gaps = wanted - logs.clamp(min=-6e4)
+        own = gaps[range(len(gaps)), batch.tokens[:, place]]
+        same = wanted[range(len(gaps)), logs.argmax(1)] == wanted.amax(1)
+        figures = torch.stack([(wanted.exp() * gaps).sum(1), own, same.float()]).numpy()
+        columns.append(figures[:, batch.mask[:, place - 1] == 1])
+    return np.concatenate(columns, 1).astype(np.float64)

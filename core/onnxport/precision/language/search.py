@@ -1,0 +1,223 @@
+"""Looks for the smallest file of a language model that passes the gate on texts."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport._runner import decoder, network, pipeline
+from onnxport._support import context
+from onnxport._support.arrays import ArrayStore
+from onnxport._support.this_process import release_free_memory
+from onnxport.answers.stage import running
+from onnxport.graph import editing, store
+from onnxport.graph.packing import ModelFile
+from onnxport.options import Options
+from onnxport.precision import fp16
+from onnxport.precision.language import ladders
+from onnxport.precision.language.gate import DIVERGENCE, PERPLEXITY, TextGate
+from onnxport.precision.language.ladders import Ladder
+from onnxport.precision.language.texts import Corpus, gather_texts
+from onnxport.precision.search import Approximated, library_errors
+from onnxport.precision.source import Source
+from onnxport.precision.trials import speed_of
+from onnxport.result import Approximation, Score, TargetCheck, Trial
+from onnxport.runtimes.onnx_runtime import OnnxRuntime
+from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
+from onnxport.runtimes.targets.target_process import TargetProcess
+from onnxport.verifying.check import require_valid
+from onnxport.verifying.operators import forbidden_operator
+
+_AIM, _NEAR_ENOUGH = 0.95, 0.88
+"""As shares of the gate's limit: where the next trial is aimed, and where a passed one stands."""
+_MOST_REFINEMENTS = 2
+_TOKENS_ELSEWHERE = 48
+"""Of each text, on a target and as fp16 hardware would round. There each call copies the cache."""
+
+
+def approximate_language_model(
+    exact: ModelFile,
+    calls: network.Network,
+    steps: pipeline.Pipeline,
+    options: Options,
+    targets: Mapping[TargetProcess, TargetCheck],
+) -> Approximated:
+    """Convert the graph of `exact`, and compare each result with its verified file."""
+    source = Source.open(exact.graph_path)
+    # The runner binds its cache to the session, so that must be in this process.
+    runtime = replace(OnnxRuntime.from_options(options), is_isolated=False, spins=True)
+    gate, is_int4 = (
+        TextGate(options.max_perplexity, options.min_agreement),
+        options.precision == "int4",
+    )
+    with tempfile.TemporaryDirectory(dir=source.folder) as folder, library_errors():
+        with running(replace(runtime, keeps_memory=True), exact.path, calls) as float32:
+            given = options.samples, options.held_out
+            arrays = ArrayStore(Path(folder))
+            corpus = gather_texts(float32, steps, *given, is_int4, arrays, options.seed)
+        release_free_memory()
+        if is_int4:
+            ladder = ladders.int4_ladder(source, calls, corpus.calibration, runtime)
+        elif options.precision == "int8":
+            ladder = ladders.int8_ladder(source)
+        else:
+            ladder = ladders.fp16_ladder(source, calls, corpus.held_out, runtime)
+        release_free_memory()
+        judge = _Judge(
+            source.folder,
+            ladder,
+            gate,
+            corpus,
+            calls,
+            replace(runtime, keeps_memory=True),
+            options.forbid_op,
+            options.output_path(),
+            list(targets),
+        )
+        trials = _climb(ladder, judge.trial, options.trials)
+        step, last = list(trials.items())[-1]
+        file = judge.write(ladder.convert(step)) if last.passed else None
+    if file:
+        first = corpus.held_out[0].tokens[: calls.filled(1), -1:]
+        known = decoder.first_feed(calls, first, np.ones_like(first))
+        feed = [network.cast(known[tensor.name], tensor) for tensor in calls.inputs]
+        trials[step] = replace(last, speed=speed_of(runtime, exact.path, file.path, feed))
+    approximation = Approximation(
+        precision=options.precision,
+        quantization=None if options.precision == "fp16" else "weights",
+        symmetric=False,
+        runtime=runtime.description,
+        calibration_samples=sum(len(batch.tokens) for batch in corpus.calibration),
+        held_out_samples=sum(len(batch.tokens) for batch in corpus.held_out),
+        generated_samples=not corpus.has_samples,
+        layers=len(ladder.layers),
+        out_of_range=sorted(ladder.out_of_range),
+        float32_bytes=store.size_of(exact.path),
+        trials=list(trials.values()),
+        positions=sorted(ladder.positions),
+        kept_in=ladder.kept_in,
+    )
+    checks = [
+        replace(check, verdict="approximation", gate=scores)
+        if file and (scores := judge.on_targets.get((step, target.name)))
+        else check
+        for target, check in targets.items()
+    ]
+    return Approximated(approximation, file, checks)
+
+
+def _climb(ladder: Ladder, trial: Callable[[int], Trial], most: int) -> dict[int, Trial]:
+    """Try steps until one passes without much to spare. The one to take comes last.
+
+    The divergence falls about in line with the damage of the layers that are not kept.
+    """
+    left = np.cumsum([0.0, *ladder.damages[::-1]])[::-1]
+    # To keep every layer in float32 would be no approximation.
+    top = len(ladder.layers) - (ladder.kept_in == "float32")
+    trials, failed, passed, refinements = dict[int, Trial](), -1, top + 1, 0
+    step = 0
+    while len(trials) < most:
+        context.progress(
+            f"Trial {len(trials) + 1} of at most {most}: {step} of {len(ladder.layers)} layers in "
+            f"{ladder.kept_in}" + "".join(f", after {t.weakest}" for t in [*trials.values()][-1:])
+        )
+        trials[step] = trial(step)
+        failed, passed = (failed, step) if trials[step].passed else (step, passed)
+        refinements += passed <= top
+        is_near = passed <= top and _load(trials[passed]) >= _NEAR_ENOUGH
+        if passed - failed == 1 or is_near or refinements > _MOST_REFINEMENTS:
+            break
+        high, low = _load(trials[failed]), _load(trials[passed]) if passed <= top else 0.0
+        floor = left[min(passed, len(left) - 1)]
+        wanted = floor + (left[failed] - floor) * (_AIM - low) / max(high - low, 1e-9)
+        step = int(np.searchsorted(-left, -wanted))
+        if passed > top:
+            # Whatever the estimates say, the last trial must have reached the top.
+            step = max(step, failed - (failed - top) // max(most - len(trials), 1))
+        step = min(max(step, failed + 1), passed - 1)
+    if passed <= top:
+        trials[passed] = trials.pop(passed)
+    return trials
+
+
+def _load(trial: Trial) -> float:
+    """Return the largest share of its limit that a figure takes. Above 1, the trial has failed."""
+    shares = [1.01] if not trial.passed else []
+    for score in trial.scores:
+        if score.measure == DIVERGENCE:
+            shares.append(score.value / max(score.required, 1e-9))
+        elif score.measure == PERPLEXITY:
+            shares.append((score.value - 1) / (score.required - 1))
+        else:
+            shares.append((1 - score.value) ** 2 / max(1 - score.required, 1e-3) ** 2)
+    return max(shares, default=0.0)
+
+
+@dataclass(frozen=True)
+class _Judge:
+    folder: Path
+    ladder: Ladder
+    gate: TextGate
+    corpus: Corpus
+    calls: network.Network
+    runtime: OnnxRuntime
+    forbidden: Collection[str]
+    output: Path
+    targets: Sequence[TargetProcess]
+    on_targets: dict[tuple[int, str], list[Score]] = field(default_factory=dict)
+
+    def write(self, model: ir.Model) -> ModelFile:
+        """Write a model as users would get it, in place of the one before."""
+        proto, path = editing.to_proto(model), self.folder / "approximation.onnx"
+        if error := forbidden_operator(proto, self.forbidden, {}):
+            raise error
+        shutil.rmtree(path.with_suffix(""), ignore_errors=True)
+        return ModelFile.pack(store.save(proto, path), self.output)
+
+    def trial(self, step: int) -> Trial:
+        file = self.write(model := self.ladder.convert(step))
+        require_valid(file.path)
+        with running(self.runtime, file.path, self.calls) as calls:
+            scores = self.gate.scores(calls, self.corpus.held_out)
+            # The further checks are only for a file that is good so far.
+            scores += self.gate.scores(calls, self.corpus.long) if _pass(scores) else []
+        if _pass(scores) and self.ladder.setting == "fp16" and self.runtime.is_on_cpu:
+            path = editing.save(fp16.rounding_each_tensor(model), self.folder / "rounded.onnx")
+            hardware = replace(self.runtime, optimizes=False)
+            scores += self._elsewhere(hardware, path, "rounded as fp16 hardware does")
+        problem = ""
+        for target in self.targets:
+            if _pass(scores) and not problem:
+                problem = self._problem_on(target, file.path, step)
+        kept, size = self.ladder.layers[:step], store.size_of(file.path)
+        return Trial(
+            self.ladder.setting, kept, size, scores, _pass(scores) and not problem, problem
+        )
+
+    def _elsewhere(self, runtime: Runtime, path: Path, label: str) -> list[Score]:
+        starts = [replace(t.first(_TOKENS_ELSEWHERE), label=label) for t in self.corpus.held_out]
+        with running(runtime, path, self.calls) as calls:
+            return self.gate.scores(replace(calls, session=None), starts)
+
+    def _problem_on(self, target: TargetProcess, path: Path, step: int) -> str:
+        where = f"on --target {target.name}"
+        try:
+            if target.info.why_not_run:
+                with active(target, path):
+                    return ""
+            scores = self.on_targets[step, target.name] = self._elsewhere(target, path, where)
+        except CannotLoad as error:
+            return f"{where}, it does not load: {error.message}"
+        except InferenceFailed as error:
+            return f"{where}, it fails: {error}"
+        return "" if _pass(scores) else f"{where}, it misses the gate"
+
+
+def _pass(scores: Sequence[Score]) -> bool:
+    return all(score.margin >= 0 for score in scores)

@@ -1,0 +1,202 @@
+"""The texts that a language model is calibrated and judged on: the user's, or its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from onnxport._runner import decoder, errors, files, network, pipeline, texts
+from onnxport._runner.steps.generation import Generate
+from onnxport._runner.steps.tokens import Tokenize
+from onnxport._support import context
+from onnxport._support.arrays import ArrayStore
+from onnxport.errors import InputError
+from onnxport.spec import Array
+
+_LENGTH = 256
+_CALIBRATION_ROWS, _HELD_OUT_ROWS = 32, 16
+_LONG_PROMPT, _AFTER_THE_PROMPT = 2100, 32
+"""fp16 counts exactly up to 2,048."""
+_COMMON_TOKENS = 8000
+_FREE = -1
+"""Stands for a token that the model is to choose."""
+_REQUESTS = (
+    "Explain how tides come about.",
+    "Write a Python function that merges two sorted lists.",
+    "A train covers 210 km in 2.5 hours. How fast is it? Show each step.",
+    "Write a short biography of a painter of the 19th century.",
+    "What should I cook tonight? I have rice, eggs and leeks.",
+    "Tell a story about a lighthouse keeper.",
+    "Summarize the history of a city of your choice, with dates.",
+    "Écris une lettre à un ami.",
+)
+
+
+@dataclass(frozen=True)
+class Texts:
+    """A batch of texts, padded on the left."""
+
+    label: str
+    tokens: Array
+    mask: Array
+    given: int = 1
+    """How many tokens the first call reads. Each later one is predicted, and then read."""
+    expected: list[Sequence[Array]] = field(default_factory=list)
+    """For each of those, the logarithms of float32's probabilities."""
+
+    def first(self, count: int) -> Texts:
+        """Return the same texts, cut after so many tokens."""
+        tokens, mask = self.tokens[:, :count], self.mask[:, :count]
+        return replace(self, tokens=tokens, mask=mask, expected=self.expected[: count - self.given])
+
+    def predictions(self, calls: network.Network) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yield each place with the logarithms of the probabilities of its token in each row."""
+        reader, start = decoder.Decoder(calls, len(self.tokens)), 0
+        for place in range(self.given, self.tokens.shape[1]):
+            scores = reader.step(self.tokens[:, start:place], self.mask[:, start:place])
+            yield place, torch.tensor(scores).float().log_softmax(1)
+            start = place
+
+
+@dataclass(frozen=True)
+class Corpus:
+    calibration: list[Texts]
+    held_out: list[Texts]
+    long: list[Texts]
+    """One text with a long prompt, if the model takes one."""
+    has_samples: bool
+
+
+def gather_texts(
+    calls: network.Network,
+    steps: pipeline.Pipeline,
+    samples: Path | None,
+    held_out: Path | None,
+    calibrates: bool,
+    arrays: ArrayStore,
+    seed: int,
+) -> Corpus:
+    """Split the user's texts, and let the float32 model write whatever is lacking."""
+    assert isinstance(steps.inference, Generate)
+    lengths = [calls.range_of(t.shape[1]).max for t in calls.inputs[:1]]
+    limit = min(filter(None, (steps.inference.max_length, *lengths)), default=2**31)
+    writer = _Writer(calls, steps, min(_LENGTH, limit), arrays, np.random.default_rng(seed))
+    given, apart = writer.rows_of(samples), writer.rows_of(held_out)
+    if not held_out:
+        # In one piece, since neighbouring rows of a document are alike.
+        count = -(-len(given) // 3) if calibrates else len(given)
+        given, apart = given[: len(given) - count], given[len(given) - count :]
+    given, apart = _spread(given, _CALIBRATION_ROWS), _spread(apart, _HELD_OUT_ROWS)
+    lacking = _CALIBRATION_ROWS - len(given) if calibrates else 0
+    calibration = [*given, *writer.beginnings(lacking)] if calibrates else []
+    judged = [
+        *writer.written("your samples", apart, is_judged=True),
+        *writer.written("its own text", writer.beginnings(_HELD_OUT_ROWS - len(apart)), True),
+    ]
+    joined = np.concatenate([batch.tokens[batch.mask == 1] for batch in judged])
+    joined = joined[None, : min(_LONG_PROMPT + _AFTER_THE_PROMPT, limit)]
+    after = min(_AFTER_THE_PROMPT, joined.shape[1] // 2)
+    long = Texts("after a long prompt", joined, np.ones_like(joined), joined.shape[1] - after)
+    return Corpus(
+        writer.written("calibration", calibration, is_judged=False),
+        judged,
+        [writer.completed(long, is_judged=True)] if calls.filled(1) == 1 else [],
+        bool(apart),
+    )
+
+
+def _spread(rows: list[list[int]], most: int) -> list[list[int]]:
+    picks = np.unique(np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int))
+    return [rows[index] for index in picks]
+
+
+@dataclass(frozen=True)
+class _Writer:
+    calls: network.Network
+    steps: pipeline.Pipeline
+    length: int
+    arrays: ArrayStore
+    rng: np.random.Generator
+
+    def rows_of(self, path: Path | None) -> list[list[int]]:
+        """Join the texts of a file or a folder, and cut their tokens into rows of one length."""
+        if path is None:
+            return []
+        if (tokenize := self._tokenize) is None:
+            raise InputError(
+                f"The file has no tokenizer with which to read {path}.",
+                "Drop it, and the model is judged on text that it writes itself.",
+            )
+        found, _ = files.find_files([path], self.steps.takes, [])
+        lines = []
+        for entry in files.each_text(found, texts.DEFAULT_COLUMN):
+            if isinstance(entry.text, errors.BadFile):
+                raise InputError(f"{entry.path}: {entry.text}", "Give texts, one on each line.")
+            lines += entry.text
+        ids = tokenize.loaded.encode("\n".join(lines), add_special_tokens=False).ids
+        start = self._start()
+        if len(ids) < 2:
+            raise InputError(f"{path} holds no text.", "Give .txt, .jsonl or .csv files.")
+        room = self.length - len(start)
+        return [[*start, *ids[at : at + room]] for at in range(0, len(ids) - 1, room)]
+
+    def beginnings(self, count: int) -> list[list[int]]:
+        """Begin a quarter of the texts with a request, and the rest with any word."""
+        rows, known = [], self.calls.outputs[0].shape[-1]
+        common = min(known, _COMMON_TOKENS) if isinstance(known, int) else 100
+        for number in range(count):
+            row = [*self._start(), int(self.rng.integers(common))]
+            if number % 4 == 3 and self.steps.can_prepare:
+                row = self._request(_REQUESTS[self.rng.integers(len(_REQUESTS))]) or row
+            rows.append([*row, *[_FREE] * (self.length - len(row))])
+        return rows
+
+    def written(self, label: str, rows: list[list[int]], is_judged: bool) -> list[Texts]:
+        """Put the rows into batches that the file takes, and fill in their free tokens."""
+        allowed = self.calls.range_of(self.calls.inputs[0].shape[0])
+        size, batches = allowed.max or max(len(rows), 1), []
+        for start in range(0, len(rows), size):
+            part = rows[start : start + size]
+            part = [part[index % len(part)] for index in range(allowed.filled(len(part)))]
+            # Rows of unlike lengths put the padding to the test as well.
+            part = [row[: max(len(row) - is_judged * (n % 4), 2)] for n, row in enumerate(part)]
+            tokens = decoder.padded([np.array([row]) for row in part], on_the_left=True)
+            mask = decoder.padded([np.ones((1, len(r)), np.int64) for r in part], on_the_left=True)
+            batches.append(self.completed(Texts(label, tokens, mask), is_judged))
+        return batches
+
+    def completed(self, batch: Texts, is_judged: bool) -> Texts:
+        """Draw each free token by the model's own probabilities, and keep those if it is judged."""
+        tokens, expected = batch.tokens, []
+        if is_judged or (tokens == _FREE).any():
+            context.progress(f"Running the float32 file on {tokens.size:,} tokens ({batch.label})")
+            for place, logs in batch.predictions(self.calls):
+                sums = logs.exp().cumsum(1).numpy()
+                for row in np.flatnonzero(tokens[:, place] == _FREE):
+                    drawn = np.float32(self.rng.random() * 0.999999) * sums[row, -1]
+                    tokens[row, place] = min(sums[row].searchsorted(drawn), sums.shape[1] - 1)
+                if is_judged:
+                    expected.append(self.arrays.keep([logs.clamp(min=-6e4).half().numpy()]))
+        return replace(batch, expected=expected)
+
+    @property
+    def _tokenize(self) -> Tokenize | None:
+        return next((step for step in self.steps.steps if isinstance(step, Tokenize)), None)
+
+    def _start(self) -> list[int]:
+        """Return the special tokens that the tokenizer puts before every text."""
+        if (tokenize := self._tokenize) is None:
+            return []
+        encoding = tokenize.loaded.encode("a")
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+    def _request(self, text: str) -> list[int]:
+        try:
+            ids = self.steps.prepare(text).values[0].tolist()
+        except errors.BadFile:
+            return []
+        return ids if len(ids) <= self.length // 2 else []
