@@ -15,8 +15,9 @@ BLOCK = 32
 """The runtime rounds the inputs to int8 in blocks of this size too, so a larger one costs twice."""
 _STRETCHES = (1.0, 0.96, 0.92, 0.88, 0.84, 1.04)
 """Tried for each scale. One below 1 clips the largest weight, and rounds the others more finely."""
-_DAMPING = 0.03
-"""Added to each input's mean square, as a share of it, since the texts show only some inputs."""
+_DAMPING = 1.6
+"""Each input's mean square is raised by this, times the columns over the vectors that were seen.
+The fewer those are, the more of their correlation is chance."""
 _LARGEST_GROUP = 2048
 """Columns make up for each other within groups, whose cost grows with the cube of this."""
 _VALUES_AT_ONCE = 2**22
@@ -35,7 +36,10 @@ def nearest(matrix: Array, bits: int) -> Blocks:
     parts = []
     for rows in np.array_split(matrix, -(-matrix.size // _VALUES_AT_ONCE)):
         blocks = _in_blocks(rows)
-        scales = _stored(_widest_scales(blocks, bits))
+        if bits == 8:
+            scales = _stored(_widest_scales(blocks, bits))
+        else:
+            scales = _best_scales(blocks, bits, torch.ones(()))
         parts.append(_packed(_integers(blocks, scales, bits), scales, bits))
     return Blocks(*(np.concatenate(each) for each in zip(*parts, strict=True)))
 
@@ -47,10 +51,12 @@ class Products:
         self.groups = -(-columns // _LARGEST_GROUP)
         self.width = -(-columns // self.groups)
         self.sums = torch.zeros(self.groups, self.width, self.width)
+        self.count = 0
 
     def add(self, inputs: Array) -> None:
         rows = self.grouped(torch.from_numpy(inputs).flatten(0, -2).nan_to_num(0, 0, 0))
         self.sums.baddbmm_(rows.mT, rows)
+        self.count += rows.shape[1]
 
     def grouped(self, rows: torch.Tensor, fill: float = 0) -> torch.Tensor:
         """Rearrange [rows, columns] as [groups, rows, width]."""
@@ -62,7 +68,11 @@ def least_harmful(matrix: Array, bits: int, products: Products) -> Blocks:
     """Round so that the layer's outputs change least."""
     blocks, half, damped = _in_blocks(matrix), 2 ** (bits - 1), products.sums.clone()
     squares = damped.diagonal(dim1=1, dim2=2)
-    squares += _DAMPING * squares + 1e-3 * squares.median() + 1e-20
+    squares += (
+        max(_DAMPING * products.width / max(products.count, 1), 0.01) * squares
+        + 1e-3 * squares.median()
+        + 1e-20
+    )
 
     def ungrouped(values: torch.Tensor) -> torch.Tensor:
         return _in_blocks(values.transpose(0, 1).flatten(1)[:, : matrix.shape[1]].numpy())

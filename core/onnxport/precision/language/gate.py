@@ -48,7 +48,9 @@ class TextGate:
         divergence, loss, same = np.nan_to_num(measured.mean(1), nan=_WORST).clip(-_WORST, _WORST)
         limit = self.max_divergence * (_ALLOWANCE_FOR_FEW if count < _FEW_TOKENS else 1)
         part = f"{count:,} tokens, {label}"
-        scores = [Score(output, DIVERGENCE, float(divergence), float(f"{limit:.3g}"), part, at_most=True)]
+        scores = [
+            Score(output, DIVERGENCE, float(divergence), float(f"{limit:.3g}"), part, at_most=True)
+        ]
         if count >= _FEWEST_FOR_PERPLEXITY:
             ratio = math.exp(loss)
             scores.append(Score(output, PERPLEXITY, ratio, self.max_perplexity, part, at_most=True))

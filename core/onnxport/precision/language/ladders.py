@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import onnx_ir as ir
 
@@ -14,7 +15,7 @@ from onnxport.graph.queries import name_of
 from onnxport.precision.choices import fp16_choices
 from onnxport.precision.float_layers import nodes_of
 from onnxport.precision.language import blocks
-from onnxport.precision.language.calibration import Rounded, round_layers
+from onnxport.precision.language.calibration import round_layers
 from onnxport.precision.language.matrices import Matrix, Quantized, quantize, readers_by_matrix
 from onnxport.precision.language.texts import Texts
 from onnxport.precision.source import Source
@@ -38,12 +39,17 @@ class Ladder:
     convert: Callable[[int], ir.Model]
     out_of_range: frozenset[str] = frozenset()
     positions: frozenset[str] = frozenset()
+    first_step: int = 0
+    """Where the search starts."""
 
 
 def int4_ladder(
     source: Source, calls: network.Network, texts: Sequence[Texts], runtime: OnnxRuntime
 ) -> Ladder:
-    """Embeddings and the head always have 8 bits, and so has a layer that cannot be observed."""
+    """The first layer is the embedding with the head, and whatever else cannot be observed.
+
+    Those are rounded without calibration, so they keep 8 bits unless the gate has room to spare.
+    """
     graph, vocabulary = source.model.graph, calls.outputs[0].shape[-1]
     readers = _readers(source)
     layers = {
@@ -52,22 +58,39 @@ def int4_ladder(
         if not others and node.op_type != "Gather" and node.graph is graph
         if matrix.rows != vocabulary
     }
-    if not layers:
-        raise InputError(
-            "No layer of this model can be calibrated for int4.", "Pass --precision int8."
-        )
     feeds = _feeds(calls, texts, max(calls.filled(1), min(_ROWS_PER_CALL, len(texts[0].tokens))))
-    narrow = round_layers(source, layers, 4, feeds, runtime)
-    wide = {matrix: _in_8_bits(source, matrix) for matrix in readers}
-    return _ladder(source, "4 bits", "int8", narrow, layers, wide)
+    rounded = round_layers(source, layers, 4, feeds, runtime) if layers else {}
+    order = sorted(layers, key=lambda matrix: -rounded[matrix].damage / matrix.size)
+    rest, damages = [m for m in readers if m not in layers], [rounded[m].damage for m in order]
+    nearest = cache(partial(_nearest, source))
+
+    def convert(step: int) -> ir.Model:
+        kept = {*rest, *order[: step - 1]} if step else set()
+        narrow = {
+            m: rounded[m].quantized if m in layers else nearest(m, 4)
+            for m in readers
+            if m not in kept
+        }
+        quantize(model := source.copy(), {m: narrow.get(m) or nearest(m, 8) for m in readers})
+        return model
+
+    names = ["embedding and head", *(name_of(layers[matrix]) for matrix in order)]
+    return Ladder(_label(4), "int8", names, [sum(damages) or 1, *damages], convert, first_step=1)
 
 
 def int8_ladder(source: Source) -> Ladder:
     """At 8 bits the nearest step is near enough, so no text is needed."""
     context.progress("Rounding to 8 bits")
     readers = _readers(source)
-    narrow = {matrix: Rounded(_in_8_bits(source, matrix), 1.0) for matrix in readers}
-    return _ladder(source, "8 bits", "float32", narrow, {m: n[0] for m, n in readers.items()}, {})
+    order = sorted(readers, key=lambda matrix: matrix.size)
+    rounded = {matrix: _nearest(source, matrix, 8) for matrix in order}
+
+    def convert(step: int) -> ir.Model:
+        quantize(model := source.copy(), {matrix: rounded[matrix] for matrix in order[step:]})
+        return model
+
+    names = [name_of(readers[matrix][0]) for matrix in order]
+    return Ladder(_label(8), "float32", names, [1.0] * len(names), convert)
 
 
 def fp16_ladder(
@@ -96,27 +119,12 @@ def _readers(source: Source) -> dict[Matrix, list[ir.Node]]:
     return readers
 
 
-def _in_8_bits(source: Source, matrix: Matrix) -> Quantized:
-    return Quantized.kept_by(source, 8, blocks.nearest(matrix.read(source.model.graph), 8))
+def _nearest(source: Source, matrix: Matrix, bits: int) -> Quantized:
+    return Quantized.kept_by(source, bits, blocks.nearest(matrix.read(source.model.graph), bits))
 
 
-def _ladder(
-    source: Source,
-    bits: str,
-    kept_in: str,
-    narrow: dict[Matrix, Rounded],
-    nodes: dict[Matrix, ir.Node],
-    wide: dict[Matrix, Quantized],
-) -> Ladder:
-    order = sorted(narrow, key=lambda matrix: -narrow[matrix].damage / matrix.size)
-
-    def convert(step: int) -> ir.Model:
-        model = source.copy()
-        quantize(model, wide | {matrix: narrow[matrix].quantized for matrix in order[step:]})
-        return model
-
-    names, damages = [name_of(nodes[m]) for m in order], [narrow[m].damage for m in order]
-    return Ladder(f"{bits} in blocks of {blocks.BLOCK}", kept_in, names, damages, convert)
+def _label(bits: int) -> str:
+    return f"{bits} bits in blocks of {blocks.BLOCK}"
 
 
 def _feeds(calls: network.Network, texts: Sequence[Texts], rows: int) -> list[dict[str, Array]]:

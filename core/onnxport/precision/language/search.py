@@ -121,7 +121,7 @@ def _climb(ladder: Ladder, trial: Callable[[int], Trial], most: int) -> dict[int
     # To keep every layer in float32 would be no approximation.
     top = len(ladder.layers) - (ladder.kept_in == "float32")
     trials, failed, passed, refinements = dict[int, Trial](), -1, top + 1, 0
-    step = 0
+    step = ladder.first_step
     while len(trials) < most:
         context.progress(
             f"Trial {len(trials) + 1} of at most {most}: {step} of {len(ladder.layers)} layers in "
@@ -133,6 +133,9 @@ def _climb(ladder: Ladder, trial: Callable[[int], Trial], most: int) -> dict[int
         is_near = passed <= top and _load(trials[passed]) >= _NEAR_ENOUGH
         if passed - failed == 1 or is_near or refinements > _MOST_REFINEMENTS:
             break
+        if failed < 0:
+            step = 0
+            continue
         high, low = _load(trials[failed]), _load(trials[passed]) if passed <= top else 0.0
         floor = left[min(passed, len(left) - 1)]
         wanted = floor + (left[failed] - floor) * (_AIM - low) / max(high - low, 1e-9)
