@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from .data import Array
 from .errors import BadModel
 from .network import Network
-from .providers import CPU
+from .providers import CPU, CUDA
 
 METADATA_KEY, IN_PLACE = "onnxport_cache", "in place"
 """Marks a file whose `past` may be longer than its mask, and be the buffer of its `present`."""
@@ -24,11 +25,17 @@ def cache_for(network: Network, outputs: Mapping[str, str]) -> Cache:
         raise BadModel(f"The step generate needs the decoder's output {lacking[0]}.")
     if network.session is None:
         return Cache(network, outputs)
-    if network.session.get_providers()[0] == "CUDAExecutionProvider":
-        return DeviceCache(network, outputs, "cuda")
+    providers = network.session.get_providers()
     is_marked = network.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY) == IN_PLACE
-    is_on_cpu = network.session.get_providers() == [CPU]
-    return (InPlaceCache if is_marked and is_on_cpu else Cache)(network, outputs)
+    if is_marked and providers != [CPU]:
+        warnings.warn(
+            "The file's attention was fused for a CPU, and may be slow here. Export the model "
+            "with this --provider, or with --no-fuse.",
+            stacklevel=1,
+        )
+    if providers[0] == CUDA:
+        return DeviceCache(network, outputs, "cuda")
+    return (InPlaceCache if is_marked and providers == [CPU] else Cache)(network, outputs)
 
 
 class Cache:

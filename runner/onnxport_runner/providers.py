@@ -10,15 +10,15 @@ from typing import Any
 
 from .errors import BadModel
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 GPU_INSTALL = (
     "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 )
-_CUDA, _TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
+_TENSORRT = "TensorrtExecutionProvider"
 # TF32 is on by default, and keeps only 10 bits of each factor. No file is verified with it.
-_SETTINGS = {_CUDA: {"use_tf32": "0"}}
+_SETTINGS = {CUDA: {"use_tf32": "0"}}
 _CURES = {
-    _CUDA: f"Check the driver with nvidia-smi. For its libraries, run: {GPU_INSTALL}",
+    CUDA: f"Check the driver with nvidia-smi. For its libraries, run: {GPU_INSTALL}",
     _TENSORRT: "It needs a GPU, onnxruntime-gpu[cuda,cudnn], and TensorRT 10 on the library "
     "path: pip install 'tensorrt<11', and add its folder tensorrt_libs to LD_LIBRARY_PATH.",
 }
@@ -59,7 +59,7 @@ def start_session(model: str | bytes, options: Any, providers: Sequence[str]) ->
 
     # It prints about providers to stdout, where the answers go.
     with redirect_stdout(io.StringIO()) as printed:
-        if {_CUDA, _TENSORRT} & set(providers) and hasattr(onnxruntime, "preload_dlls"):
+        if {CUDA, _TENSORRT} & set(providers) and hasattr(onnxruntime, "preload_dlls"):
             # The libraries that pip installs are not on the loader's path.
             onnxruntime.preload_dlls()
         settings = [(provider, _SETTINGS.get(provider, {})) for provider in providers]

@@ -56,17 +56,19 @@ def fuse_cached_attention(
     if not pasts or (mask := _mask_of(pasts, graph)) is None:
         return False
     writer = _Writer(facts, shape_of)
-    for node in (n for past in pasts for n in readers_of(past) if n.op_type == "Shape"):
-        writer.shape_by_mask(node, mask)
     for attention, *caches in layers:
         writer.cached_attention(attention, caches, mask)
-    facts.model.metadata_props[runner_cache.METADATA_KEY] = runner_cache.IN_PLACE
-    return writer.finish()
+    writer.finish()
+    presents = (value for value in graph.outputs if producer_of(value, "If"))
+    if not any(map(readers_of, presents)):
+        facts.model.metadata_props[runner_cache.METADATA_KEY] = runner_cache.IN_PLACE
+    return True
 
 
 def _mask_of(pasts: Sequence[ir.Value], graph: ir.Graph) -> ir.Value | None:
     """Return the one other input that has the cache's length, if nothing else reads the cache."""
-    is_plain = all(sum(map(reads_values, readers_of(past))) == 1 for past in pasts)
+    readers = ([node.op_type for node in readers_of(past)] for past in pasts)
+    is_plain = all(len(own) - own.count("Shape") == 1 for own in readers)
     lengths = {past.shape[2] for past in pasts if past.shape}
     if not is_plain or len(set(pasts)) < len(pasts) or len(lengths) != 1:
         return None
@@ -143,14 +145,8 @@ class _Writer:
         self._replace_result(found.result, result)
         for cache, present in zip(caches, presents, strict=True):
             self._successors[cache.present] = present.value
-
-    def shape_by_mask(self, node: ir.Node, mask: ir.Value) -> None:
-        """Take the shape of a cache from its mask, since its own buffer may be longer."""
-        _, heads, _, width = self.shape_of(inputs_of(node)[0])
-        sizes = self._builder.read(mask).shape()
-        shape = self._builder.joined([sizes.sliced(0, 0, 1), heads, sizes.sliced(0, 1, 2), width])
-        start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end", END)
-        self._successors[node.outputs[0]] = shape.sliced(0, start, end).value
+            self._read_shape_from(cache.past, self._builder.read(mask).size(1), mask)
+            self._read_shape_from(cache.present, lengths.total, mask)
 
     def finish(self) -> bool:
         model, graph = self.facts.model, self.facts.model.graph
@@ -166,6 +162,14 @@ class _Writer:
         editing.remove_unused(model)
         graph.sort()
         return True
+
+    def _read_shape_from(self, cache: ir.Value, length: Expr, mask: ir.Value) -> None:
+        """Answer each Shape of a cache without it, since its own buffer may be longer."""
+        _, heads, _, width = self.shape_of(cache)
+        for node in (node for node in readers_of(cache) if node.op_type == "Shape"):
+            shape = self._builder.joined([self._builder.read(mask).size(0), heads, length, width])
+            start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end", END)
+            self._successors[node.outputs[0]] = shape.sliced(0, start, end).value
 
     def _branch(self, result: ir.Value, side: str) -> Builder:
         return Builder(self.facts, self.facts.model.graph[0], f"fused/{result.name}/{side}")

@@ -23,7 +23,6 @@ from onnxport.spec import Sizes
 NAME = "that fuses attention"
 """Among the optimizer passes."""
 _OLDEST_OPSET = 13
-_CUDA = "CUDAExecutionProvider"
 
 
 def is_wanted(options: Options) -> bool:
@@ -51,7 +50,7 @@ def fuse(
     def shape_of(value: ir.Value) -> Shape:
         return shapes.get(name_of(value), ())
 
-    if provider == _CUDA:
+    if provider == providers.CUDA:
         # There GroupQueryAttention takes neither float32 nor a mask.
         rule = Rule("fused attention", {"Softmax"}, partial(attention.fuse_attention, shape_of))
     else:
@@ -79,7 +78,7 @@ def _may_gain(proto: onnx.ModelProto, provider: str) -> bool:
         node.op_type == "Concat" and node.input[0] in given and node.output[0] in returned
         for node in graph.node
     )
-    return provider == _CUDA or (provider == providers.CPU and has_cache)
+    return provider == providers.CUDA or (provider == providers.CPU and has_cache)
 
 
 def _shapes_of_floats(

@@ -13,8 +13,8 @@ CACHED_ATTENTION = "GroupQueryAttention"
 ATTENTION = "MultiHeadAttention"
 ROTARY = "RotaryEmbedding"
 PRODUCT, LOOKUP = "MatMulNBits", "GatherBlockQuantized"
-BIAS_POSITIONS = {CACHED_ATTENTION: 10, ATTENTION: 5}
-"""Which input of each attention is added to its scores."""
+BIAS_POSITION = 5
+"""Which input of MultiHeadAttention is added to its scores."""
 
 Shape = Sequence[int | None]
 

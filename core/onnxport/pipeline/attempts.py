@@ -205,7 +205,8 @@ class FileMaker:
             raw = editing.save(model, graph.folder / f"attempt{next(self._numbers)}.onnx")
         skipped = self.skipped_passes.union(strategy.faulty_passes)
         optimized = passes.optimize(raw, skipped, checker.forbidden)
-        last, fusions = [raw, *optimized.values()][-1], list[str]()
+        last = unfused = [raw, *optimized.values()][-1]
+        fusions: list[str] = []
         if fusing.NAME not in skipped:
             inputs, provider = graph.baseline.inputs, checker.runtime.provider
             with _odd_graphs_failing():
@@ -223,6 +224,12 @@ class FileMaker:
             applied_rules=applied,
             optimized=last,
         )
+        if fusions and outcome.failed_level not in (None, Level.PROBES):
+            # Only the check of the answers writes the cache in place.
+            plain = self._candidate(_post_process(unfused, strategy), strategy)
+            with context.set_aside():
+                is_to_blame = checker.check(plain).passed
+            return replace(attempt, faulty_pass=fusing.NAME) if is_to_blame else attempt
         if outcome.failed_level is not Level.PROBES or outcome.is_model_too_noisy:
             return attempt
         return self._with_stage_at_fault(attempt, outcome, raw, optimized)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 
-from onnxport._runner import errors, network, pipeline, session, vocabulary
+from onnxport._runner import errors, pipeline, session, vocabulary
 from onnxport._support import context
 from onnxport._support.context import RunContext
 from onnxport._support.files.replacing import (
@@ -19,7 +19,7 @@ from onnxport._support.files.replacing import (
     require_replaceable_file,
     require_writable,
 )
-from onnxport.errors import InputError
+from onnxport.errors import InputError, OnnxportError
 from onnxport.fusing import stage as fusing
 from onnxport.graph import metadata, opening, store
 from onnxport.graph.packing import ModelFile
@@ -45,53 +45,53 @@ def quantize(path: Path, options: Options, run: RunContext) -> Result:
     started = time.monotonic()
     _check_destinations(path, options)
     preflight.check_options(options, writes_model=True)
-    with context.recording(run), tempfile.TemporaryDirectory(prefix="onnxport-") as folder:
-        record, steps, graph_path = _opened(path, Path(folder))
-        runtime = OnnxRuntime.from_options(options)
-        runtime.require_start()
-        sizes, fusions = record.traced_sizes, list[str]()
-        if fusing.is_wanted(options):
-            graph_path, fusions = fusing.fuse(
-                graph_path, record.inputs, sizes, runtime.provider, ()
-            )
-        # The gate compares with the file as it was verified, and so covers the fusions too.
-        exact = ModelFile(path, graph_path)
-        found = approximate_language_model(exact, _network(record), steps, options, {})
-        result = Result(
-            next(iter(record.plugins), ""),
-            inputs=record.inputs,
-            outputs=record.outputs,
-            axes=record.axes,
-            exporter=record.exporter,
-            repairs=fusions,
-            verification=record.verification,
-            approximation=found.approximation,
-            answers=record.answers,
-            options=record.options | options._as_given(),
-            weights=record.weights,
-        )
-        error = None if found.file else missed_gate(found.approximation)
-        if found.file:
-            graph = found.file.graph()
-            text = metadata.record(found.file.path, result, result.status, record.plugins)
-            context.start_writing()
-            publish(found.file.path, text, [options.output], clobber=options.clobber)
-            size = store.size_of(found.file.path) + len(text)
-            result = replace(
-                result, path=options.output, size_bytes=size, opset=store.opset_of(graph)
-            )
-        result = replace(
-            result,
-            notices=list(run.notices),
-            seconds=round(time.monotonic() - started, 2),
-            failure=failure_of(error) if error else None,
-        )
+    with context.recording(run):
+        with tempfile.TemporaryDirectory(prefix="onnxport-") as folder:
+            result, error = _quantize(path, options, Path(folder))
+        seconds = round(time.monotonic() - started, 2)
+        failure = failure_of(error) if error else None
+        result = replace(result, notices=list(run.notices), seconds=seconds, failure=failure)
         if options.report:
             result = save_report(result, options.report, error, (), [path])
     if error:
         error.result = result
         raise error
     return result
+
+
+def _quantize(path: Path, options: Options, folder: Path) -> tuple[Result, OnnxportError | None]:
+    runtime = OnnxRuntime.from_options(options)
+    runtime.require_start()
+    record, steps, graph_path = _opened(path, folder)
+    fusions: list[str] = []
+    if fusing.is_wanted(options):
+        sizes = record.traced_sizes
+        graph_path, fusions = fusing.fuse(graph_path, record.inputs, sizes, runtime.provider, ())
+    result = Result(
+        next(iter(record.plugins), ""),
+        inputs=record.inputs,
+        outputs=record.outputs,
+        axes=record.axes,
+        exporter=record.exporter,
+        repairs=fusions,
+        verification=record.verification,
+        answers=record.answers,
+        options=record.options | options._as_given(),
+        weights=record.weights,
+    )
+    # The gate compares with the file as it was verified, and so covers the fusions too.
+    found = approximate_language_model(ModelFile(path, graph_path), result, steps, options, {})
+    result = replace(result, approximation=found.approximation)
+    if found.file is None:
+        return result, missed_gate(found.approximation)
+    text = metadata.record(found.file.path, result, result.status, record.plugins)
+    context.start_writing()
+    publish(found.file.path, text, [options.output], clobber=options.clobber)
+    graph, size = found.file.graph(), store.size_of(found.file.path) + len(text)
+    opset, nodes = store.opset_of(graph), len(store.nodes(graph))
+    return replace(
+        result, path=options.output, size_bytes=size, opset=opset, nodes_after=nodes
+    ), None
 
 
 def _check_destinations(path: Path, options: Options) -> None:
@@ -133,13 +133,3 @@ def _drop_record(graph: onnx.ModelProto) -> None:
     others = [entry for entry in graph.metadata_props if entry.key != metadata.KEY]
     del graph.metadata_props[:]
     graph.metadata_props.extend(others)
-
-
-def _network(record: metadata.Record) -> network.Network:
-    """Describe the file's calls. The search gives the network a runtime to make them."""
-    inputs, outputs = (
-        [network.Tensor(info.name, info.dtype, info.shape) for info in infos]
-        for infos in (record.inputs, record.outputs)
-    )
-    ranges = {a.name: network.AxisRange(a.min, a.max, a.multiple) for a in record.axes}
-    return network.Network(inputs, outputs, lambda feed: [], ranges)

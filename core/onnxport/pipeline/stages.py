@@ -177,7 +177,7 @@ def _search(
     targets = dict(zip(setup.targets, exact.result.targets, strict=True))
     if on_texts and model.steps:
         steps = model.steps.pipeline
-        return approximate_language_model(exact.file, model.network, steps, options, targets)
+        return approximate_language_model(exact.file, exact.result, steps, options, targets)
     baseline, paths = outcome.candidate.baseline, outcome.check.paths
     given, held_out = samples.given, samples.held_out
     return approximate(

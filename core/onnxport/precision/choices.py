@@ -73,6 +73,7 @@ def _is_convolutional(graph: ir.Graph) -> bool:
 
 
 def fp16_choices(source: Source, feeds: Sequence[Feed], runtime: OnnxRuntime) -> Choices:
+    source = fp16.with_bounded_biases(source)
     graph = source.model.graph
     ranges = fp16.measure_ranges(source, feeds, replace(runtime, optimizes=False))
     out_of_range, positions = fp16.out_of_range(graph, ranges), position_nodes(graph, ranges)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.graph import editing
+from onnxport.graph import editing, fused
 from onnxport.graph.queries import (
     Facts,
     bodies_of,
     constant,
     graphs_in,
+    input_of,
     inputs_of,
     name_of,
     nodes_in,
@@ -40,6 +42,7 @@ LARGEST = 65504 / 4
 """A quarter of fp16's maximum, to leave room for inputs with larger values than the samples."""
 _SMALLEST = 1e-6
 """Here fp16 has only four bits left. A smaller epsilon in a division could round to zero."""
+_MASKED = -1e4
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _WITHOUT_FP16 = frozenset(
     {"CumSum", "Max", "Min", "NonMaxSuppression", "RandomUniformLike", "Range", "RoiAlign"}
@@ -48,6 +51,23 @@ _WITHOUT_FP16 = frozenset(
 """The operators that ONNX, or some runtime, has only in float32."""
 _FLOAT32_BY_DEFAULT = ("RandomNormal", "RandomUniform", "SequenceEmpty")
 """These give float32 unless they have a `dtype`."""
+
+
+def with_bounded_biases(source: Source) -> Source:
+    """Limit the masks of fused attention to what fp16 holds, or it would stay in float32."""
+    model, bounded = source.copy(), dict[ir.Value, ir.Value]()
+    nodes = [n for n in model.graph if n.domain == fused.DOMAIN and n.op_type == fused.ATTENTION]
+    for node in nodes:
+        if (bias := input_of(node, fused.BIAS_POSITION)) is None:
+            continue
+        if bias not in bounded:
+            low = add_initializer(model.graph, f"{bias.name}/lowest", np.array(_MASKED, np.float32))
+            model.graph.insert_before(
+                node, clip := named_node("Clip", [bias, low], f"{low.name}/Clip")
+            )
+            bounded[bias], clip.outputs[0].type = clip.outputs[0], FLOAT32
+        node.replace_input_with(fused.BIAS_POSITION, bounded[bias])
+    return replace(source, model=model) if bounded else source
 
 
 def measure_ranges(
@@ -117,6 +137,8 @@ def fp16_setting(source: Source, in_float32: frozenset[str]) -> Setting:
 
 
 def _lacks_fp16(node: ir.Node) -> bool:
+    if node.op_type.startswith("Scatter"):
+        return node.attributes.get_string("reduction", "none") != "none"
     return node.op_type in _WITHOUT_FP16 or node.domain == "ai.onnx.ml"
 
 

@@ -13,8 +13,8 @@ from helpers import export, run_file
 from onnxport import Input
 from onnxport.graph import editing, store
 from onnxport.precision.float_layers import Block, Layer, growing_choices
-from onnxport.precision.rounding import Moments, rounded
 from onnxport.precision.int8.static import StaticInt8
+from onnxport.precision.rounding import Moments, rounded
 from onnxport.precision.source import Source
 from onnxport.report.text import rows_of
 from onnxport.runtimes.onnx_runtime import OnnxRuntime

@@ -27,7 +27,7 @@ from onnxport.precision.language.texts import Corpus, gather_texts
 from onnxport.precision.search import Approximated, library_errors
 from onnxport.precision.source import Source
 from onnxport.precision.trials import speed_of
-from onnxport.result import Approximation, Score, TargetCheck, Trial
+from onnxport.result import Approximation, Result, Score, TargetCheck, Trial
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, Runtime, active
 from onnxport.runtimes.targets.target_process import TargetProcess
@@ -43,13 +43,13 @@ _TOKENS_ELSEWHERE = 48
 
 def approximate_language_model(
     exact: ModelFile,
-    calls: network.Network,
+    described: Result,
     steps: pipeline.Pipeline,
     options: Options,
     targets: Mapping[TargetProcess, TargetCheck],
 ) -> Approximated:
     """Convert the graph of `exact`, and compare each result with its verified file."""
-    source = Source.open(exact.graph_path)
+    source, calls = Source.open(exact.graph_path), _network(described)
     # The runner binds its cache to the session, so that must be in this process.
     runtime = replace(OnnxRuntime.from_options(options), is_isolated=False, spins=True)
     gate, is_int4 = (
@@ -110,6 +110,16 @@ def approximate_language_model(
         for target, check in targets.items()
     ]
     return Approximated(approximation, file, checks)
+
+
+def _network(described: Result) -> network.Network:
+    """Describe the calls of a file. `running` then gives the network a runtime to make them."""
+    inputs, outputs = (
+        [network.Tensor(info.name, info.dtype, info.shape) for info in infos]
+        for infos in (described.inputs, described.outputs)
+    )
+    ranges = {a.name: network.AxisRange(a.min, a.max, a.multiple) for a in described.axes}
+    return network.Network(inputs, outputs, lambda feed: [], ranges)
 
 
 def _climb(ladder: Ladder, trial: Callable[[int], Trial], most: int) -> dict[int, Trial]:
