@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any, get_args, get_origin, get_type_hints
 
-from . import settings
 from .errors import BadModel
-from .step import HELP, Step
+from .step import HELP, Step, flag
 from .steps import KINDS
 
 
@@ -20,16 +20,16 @@ def adjusted(steps: Sequence[Step], given: Mapping[str, Any]) -> list[Step]:
     known = [name for step in steps for name in _adjustable(type(step))]
     for name in given:
         if name not in known:
-            near = "".join(f" Did you mean {_flag(n)}?" for n in get_close_matches(name, known, 1))
-            takes = f"It takes {', '.join(map(_flag, known))}." if known else "Drop it."
-            raise BadModel(f"{_flag(name)} has no effect on this model.{near or f' {takes}'}")
+            near = "".join(f" Did you mean {flag(n)}?" for n in get_close_matches(name, known, 1))
+            takes = f"It takes {', '.join(map(flag, known))}." if known else "Drop it."
+            raise BadModel(f"{flag(name)} has no effect on this model.{near or f' {takes}'}")
     return [_with(step, given) for step in steps]
 
 
 def _with(step: Step, given: Mapping[str, Any]) -> Step:
     own = {name: given[name] for name in _adjustable(type(step)) if name in given}
     try:
-        return settings.replaced(step, own) if own else step
+        return step.adjusted(own) if own else step
     except ValueError as error:
         raise BadModel(f"The step {step.kind} {error}.") from error
 
@@ -41,7 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> list[str]:
         if names := {n: text for n, text in _adjustable(kind).items() if n not in added}:
             annotations = get_type_hints(kind)
             for name, text in names.items():
-                group.add_argument(_flag(name), help=text, **_syntax(annotations[name]))
+                group.add_argument(flag(name), help=text, **_syntax(annotations[name]))
             added += names
     return added
 
@@ -52,6 +52,8 @@ def _adjustable(kind: type[Step]) -> dict[str, str]:
 
 def _syntax(annotation: Any) -> dict[str, Any]:
     types = list(_types_in(annotation))
+    if dict in types:
+        return {"type": _from_json, "metavar": "JSON"}
     if bool in types:
         return {"action": argparse.BooleanOptionalAction}
     kind = next((kind for kind in (float, int) if kind in types), str)
@@ -65,5 +67,8 @@ def _types_in(annotation: Any) -> Iterator[Any]:
         yield from _types_in(inner)
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _from_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError('it is not JSON like {"name": "value"}') from error

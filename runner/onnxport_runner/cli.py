@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from .adjusting import add_flags
@@ -14,11 +15,13 @@ from .data import Answer, Data
 from .drawing import draw_answer
 from .errors import BadFile, BadModel, RunnerError, brief
 from .files import InputFile, each_text, find_files, places_for, require_nothing_lost
-from .lines import json_line, printable, summary
+from .lines import json_line, printable, segment_lines, summary
 from .network import DEFAULT_BATCH
 from .pipeline import Pipeline
-from .predictor import load
+from .predictor import Predictor, load
 from .progress import Progress
+from .terminal import converse, print_as_it_comes, tell, tell_remarks
+from .text_stream import TextStream
 from .texts import DEFAULT_COLUMN, is_other_table
 from .writing import mask_suffix, write_mask
 
@@ -40,11 +43,11 @@ def main(words: Sequence[str]) -> int:
     try:
         return _predict(arguments)
     except RunnerError as error:
-        _tell(f"Error: {error}")
+        tell(f"Error: {error}")
     except BrokenPipeError:
         raise
     except OSError as error:
-        _tell(f"Error: {brief(error)}")
+        tell(f"Error: {brief(error)}")
     return 2
 
 
@@ -58,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--text", action="append", default=[], help="a text to answer; may be repeated")
     add("--text-pair", action="append", default=[], help="the second text for each --text")
     add("--text-column", default=DEFAULT_COLUMN, help="the column or key that holds the texts")
+    add("--chat", action="store_true", help="hold a conversation, with a message on each line")
     add("--json", action="store_true", help="print a line of JSON for each file")
     add("--out", type=Path, help="write each mask into this folder, or the one mask to this file")
     add("--draw", type=Path, help="likewise, a picture of each input with its answer")
@@ -88,26 +92,49 @@ def _predict(arguments: argparse.Namespace) -> int:
             **{name: getattr(arguments, name) for name in arguments.settings},
         )
     for note in notes:
-        _tell(f"Note: {note.message}")
+        tell(f"Note: {note.message}")
     pipeline = predictor._pipeline
+    if arguments.chat:
+        if arguments.paths or arguments.text or arguments.text_pair:
+            raise RunnerError("--chat reads its messages from stdin. Drop the texts and files.")
+        return converse(predictor.chat(), arguments.json)
     files = _files(arguments, pipeline)
     masks, pictures = _places(arguments, pipeline, files)
 
     progress, has_failed = Progress(len(files), arguments.quiet), False
+    if pipeline.gives_text and not (arguments.json or arguments.timestamps or pictures):
+        return _print_texts(predictor, files, progress)
     outcomes = predictor._finished(file.source for file in files)
     for index, (file, outcome) in enumerate(zip(files, outcomes, strict=True)):
         answer = _written(outcome, pipeline, masks.get(index), pictures.get(index))
         progress.clear()
-        if "error" in answer:
-            has_failed = True
-            _tell(f"Error: {file.path}: {answer['error']}")
-        for sentence in answer.get("notes", ()):
-            _tell(f"Note: {file.path}: {sentence}")
+        has_failed |= "error" in answer
+        tell_remarks(str(file.path), answer)
         if arguments.json:
             print(json_line(str(file.path), answer), flush=True)
         elif "error" not in answer:
-            print(printable(f"{file.path}: {summary(answer)}"), flush=True)
+            for line in segment_lines(answer) if "segments" in answer else [summary(answer)]:
+                print(printable(f"{file.path}: {line}"), flush=True)
         progress.show(index + 1)
+    return int(has_failed)
+
+
+def _print_texts(predictor: Predictor, files: Sequence[InputFile], progress: Progress) -> int:
+    """Print each generated text as it comes. A chat model's only answer keeps its lines."""
+
+    def start(source: object) -> TextStream:
+        if isinstance(source, BadFile):
+            raise source
+        return predictor.generate(source)
+
+    kinds, has_failed = {step.kind for step in predictor._pipeline.steps}, False
+    is_bare = len(files) == 1 and "chat_template" in kinds
+    for number, file in enumerate(files, 1):
+        progress.clear()
+        answer = print_as_it_comes(partial(start, file.source), None if is_bare else str(file.path))
+        has_failed |= "error" in answer
+        tell_remarks(str(file.path), answer)
+        progress.show(number)
     return int(has_failed)
 
 
@@ -129,7 +156,7 @@ def _files(arguments: argparse.Namespace, pipeline: Pipeline) -> list[InputFile]
         takes = ", ".join((*pipeline.suffixes, *["--text"] * pipeline.takes_text))
         raise RunnerError(f"No file was found. The model takes {takes}.")
     if others:
-        _tell(f"Note: Left out {len(others)} of another kind, such as {others[0]}.")
+        tell(f"Note: Left out {len(others)} of another kind, such as {others[0]}.")
     if arguments.stack:
         if pipeline.steps[0].kind != "decode_grid":
             raise RunnerError("--stack is for models that take volumes. Drop it.")
@@ -157,7 +184,7 @@ def _places(
     if arguments.draw and pipeline.steps[0].kind in ("read_text", "decode_audio"):
         raise RunnerError("--draw is for models that take pictures. Drop it.")
     if gives_masks and not arguments.out:
-        _tell("Note: No mask is written without --out.")
+        tell("Note: No mask is written without --out.")
     masks = places_for(files, arguments.out, mask_suffix) if arguments.out else []
     pictures = places_for(files, arguments.draw, lambda _: ".png") if arguments.draw else []
     if pictures and pictures[0].suffix.lower() not in (".png", ".jpg", ".jpeg"):
@@ -186,7 +213,3 @@ def _written(
             raise
         return {"error": brief(error)}
     return answer
-
-
-def _tell(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)

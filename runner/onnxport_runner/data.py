@@ -13,6 +13,8 @@ from .errors import BadFile
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 Answer: TypeAlias = dict[str, Any]
+Message: TypeAlias = dict[str, Any]
+"""A turn of a conversation, with its `role` and its `content`."""
 
 MAX_ELEMENTS = 2**32
 
@@ -24,6 +26,15 @@ class Limit:
     values: int
     words: str = ""
     """For an error, such as "the model takes [batch, 3, 224, 224]"."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Words of a transcript, with their times in seconds."""
+
+    start: float
+    end: float
+    tokens: list[int]
 
 
 @dataclass
@@ -57,6 +68,8 @@ class Data:
     """The width and the height of an image as it was decoded."""
     text: tuple[str, ...] = ()
     """A text, or a pair."""
+    messages: list[Message] = field(default_factory=list)
+    """A conversation. Once a template has written it, `text` holds the result."""
     tokenizer: Any = None
     encoding: Any = None
     """What the tokenizer made of the text."""
@@ -66,6 +79,18 @@ class Data:
     """The tokens that generated ones continue."""
     close_calls: list[tuple[int, float]] = field(default_factory=list)
     """For each generated token, the second best and how far its score was behind."""
+    closest_call: float = math.inf
+    """The smallest gap between two scores that decided anything while generating."""
+    detokenizer: Any = None
+    """Reads tokens while they are generated."""
+    stop_strings: list[str] = field(default_factory=list)
+    memory: Any = None
+    """In a conversation, the cache of the earlier turns."""
+    sound: Callable[[], Iterable[Array]] | None = None
+    """Reads a sound block by block, if `values` holds only its start."""
+    spectrogram: Any = None
+    """That of the whole sound, of which `values` holds the first window."""
+    segments: list[Segment] | None = None
     outputs: dict[str, Array] = field(default_factory=dict)
     answer: Answer | None = None
     marks: Answer = field(default_factory=dict)

@@ -11,6 +11,7 @@ from .errors import BadModel, brief
 _PACKAGES = {
     "PIL": "pillow",
     "cv2": "opencv-python-headless",
+    "jinja2": "jinja2",
     "nibabel": "nibabel",
     "pyclipper": "pyclipper",
     "scipy": "scipy",

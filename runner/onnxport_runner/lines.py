@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from typing import Any
 
 import numpy as np
 
 from .data import Answer, Array
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""They move the cursor, or reorder a line."""
 
 
 def json_line(file: str, answer: Answer) -> str:
@@ -43,6 +47,22 @@ def summary(answer: Answer) -> str:
 def printable(text: str) -> str:
     """Names and labels come from files, and must not move the cursor or fake a line."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def readable(text: str) -> str:
+    """Escape what could steer a terminal, but keep the lines and tabs of a generated text."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def segment_lines(answer: Answer) -> list[str]:
+    return [
+        f"[{_clock(segment['start'])} --> {_clock(segment['end'])}] {segment['text'].strip()}"
+        for segment in answer["segments"]
+    ]
+
+
+def _clock(seconds: float) -> str:
+    return f"{seconds // 60:02.0f}:{seconds % 60:05.2f}"
 
 
 def _counts(mask: Array) -> dict[str, int]:

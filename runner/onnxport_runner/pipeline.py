@@ -15,6 +15,7 @@ from .network import Network
 from .step import Step
 from .steps.answers import Missing
 from .steps.inference import Inference
+from .steps.tokens import Detokenize
 
 Watcher = Callable[[int, Data], None]
 """Called after each step, with the step's position."""
@@ -52,6 +53,11 @@ class Pipeline:
     def takes_text(self) -> bool:
         return self.steps[0].kind == "read_text"
 
+    @property
+    def gives_text(self) -> bool:
+        """Whether the answer is a generated text."""
+        return isinstance(self.steps[-1], Detokenize) and not self.missing
+
     def takes(self, path: Path) -> bool:
         return path.name.lower().endswith(self.suffixes)
 
@@ -80,6 +86,8 @@ class Pipeline:
             data.limit = step.input_limit(data.limit)
         for position in range(self.call):
             self._apply(position, data, watcher)
+        if isinstance(last := self.steps[-1], Detokenize):
+            data.detokenizer = last.reader(data)
         return data
 
     def infer(self, data: Data, network: Network) -> None:
@@ -88,6 +96,8 @@ class Pipeline:
 
     def finish(self, data: Data, watcher: Watcher | None = None) -> Answer:
         """Without a step that gives an answer, it is the network's outputs."""
+        if data.spectrogram and data.spectrogram.is_long:
+            data.notes = [*data.notes, "Only the sound's first window was read. Cut it up."]
         for position in range(self.call + 1, len(self.steps)):
             self._apply(position, data, watcher)
             if data.answer is not None:

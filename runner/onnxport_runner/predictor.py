@@ -13,6 +13,7 @@ from typing import Any
 from . import vocabulary
 from .adjusting import adjusted
 from .batching import Batcher
+from .chat import Chat
 from .data import Answer, Array, Data
 from .errors import BadFile, BadModel
 from .network import DEFAULT_BATCH, Network
@@ -22,6 +23,8 @@ from .session import CHANGED, OpenedFile, open_file
 from .state import Carrier, on_first_calls
 from .steps.generation import Generate
 from .stream import Stream
+from .text_stream import TextStream
+from .texts import is_conversation, is_message
 
 
 class Predictor:
@@ -31,6 +34,20 @@ class Predictor:
     def stream(self) -> Stream:
         """Return an object that hands the file's state from call to call. Each has its own."""
         return Stream(self._steps, self._whole)
+
+    def generate(self, source: Any) -> TextStream:
+        """Return the text of a model that generates, piece by piece as it is made."""
+        self._require_one(source)
+        data = self._pipeline.prepare(source, network=self._network)
+        return TextStream(self._pipeline, self._network, data)
+
+    def chat(self) -> Chat:
+        """Return a new conversation, which keeps its messages and the model's cache."""
+        return Chat(self._pipeline, self._network)
+
+    def adjusted(self, **settings: Any) -> Predictor:
+        """Return a predictor with other settings, as `load` takes them. It shares the model."""
+        return Predictor(Pipeline(adjusted(self._pipeline.steps, settings)), self._whole)
 
     def initial_state(self) -> dict[str, Array]:
         """The state of the first call, by input name. It serves for any batch size."""
@@ -56,19 +73,17 @@ class Predictor:
         An image is an array of bytes as [height, width, RGB], and a video as [frames, height,
         width, RGB]. A volume is a nibabel image, or a list of paths with one for each channel.
         A sound is an array of samples at the model's rate. A text is a `str`, and a pair of
-        texts a tuple.
+        texts a tuple. A conversation is a list of messages, each with its `role` and `content`.
         """
-        if self._pipeline.takes_text and self._may_be_several_texts(source):
-            pair = "" if self._gives_embeddings else ", or a tuple for one pair of texts"
-            raise BadFile(
-                f"This call gives one answer. Use many([...]) for an answer to each text{pair}."
-            )
+        self._require_one(source)
         return self._pipeline(source, self._network)
 
     def many(self, sources: Iterable[Any]) -> Iterator[Answer | BadFile]:
         """For each source in order, its answer or its error. They are run in batches."""
         if isinstance(sources, str):
             raise BadFile("many takes a list. Put the one text or path into a list.")
+        if is_conversation(sources):
+            raise BadFile("many takes a list of conversations. Put this one into a list.")
         for outcome in self._finished(sources):
             yield outcome if isinstance(outcome, BadFile) else outcome.answer or {}
 
@@ -76,7 +91,16 @@ class Predictor:
     def _gives_embeddings(self) -> bool:
         return self._pipeline.steps[-1].kind == "embedding"
 
+    def _require_one(self, source: Any) -> None:
+        if self._pipeline.takes_text and self._may_be_several_texts(source):
+            pair = "" if self._gives_embeddings else ", or a tuple for one pair of texts"
+            raise BadFile(
+                f"This call gives one answer. Use many([...]) for an answer to each text{pair}."
+            )
+
     def _may_be_several_texts(self, source: Any) -> bool:
+        if isinstance(source, list | tuple) and any(map(is_message, source)):
+            return False
         if isinstance(source, tuple):
             return self._gives_embeddings or len(source) > 2
         return isinstance(source, list)
@@ -148,7 +172,7 @@ def load(
             files[earlier[-1]] = open_file(earlier[-1], providers, threads, batch)
             network = replace(network, upstream=files[earlier[-1]].network)
         if names := ", ".join(generating.not_followed):
-            warnings.warn(f"Decoding is greedy, and does not follow {names}.", stacklevel=2)
+            warnings.warn(f"Generation does not follow the model's {names}.", stacklevel=2)
     elif earlier:
         raise BadModel(f"No steps join the parts of {path}. Name the file of one, such as {last}.")
     if not pipeline.can_prepare:

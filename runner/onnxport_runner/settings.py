@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields, replace
+from functools import cache
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -14,6 +15,7 @@ _WORDS = {
     bool: "true or false",
     str: "text",
     list: "a list",
+    dict: "an object",
     type(None): "null",
 }
 
@@ -26,7 +28,7 @@ class Between:
 
 def build(kind: Any, settings: Mapping[str, Any]) -> Any:
     """Raises ValueError with the end of a sentence about the step."""
-    annotations, declared = get_type_hints(kind, include_extras=True), fields(kind)
+    annotations, declared = _annotations(kind), fields(kind)
     for name in sorted(settings.keys() - {field.name for field in declared}):
         raise ValueError(f"has the unknown setting {name!a}")
     for field in declared:
@@ -39,10 +41,15 @@ def build(kind: Any, settings: Mapping[str, Any]) -> Any:
 
 def replaced(step: Any, settings: Mapping[str, Any]) -> Any:
     """Return the step with other settings. Raises ValueError as `build` does."""
-    annotations = get_type_hints(type(step), include_extras=True)
+    annotations = _annotations(step.__class__)
     for name, value in settings.items():
         _require(name, value, annotations[name])
     return replace(step, **settings)
+
+
+@cache
+def _annotations(kind: Any) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)
 
 
 def _require(name: str, value: Any, annotation: Any) -> None:
@@ -65,6 +72,8 @@ def _unmet(value: Any, annotation: Any) -> str | None:
         return " or ".join(map(str, each)) if all(each) else None
     if origin is list and isinstance(value, list):
         return next(filter(None, (_unmet(item, arguments[0]) for item in value)), None)
+    if origin is dict and isinstance(value, dict):
+        return next(filter(None, (_unmet(item, arguments[1]) for item in value.values())), None)
     expected = origin or annotation
     if expected is float:
         fits = type(value) in (int, float) and abs(value) <= sys.float_info.max

@@ -1,10 +1,12 @@
-"""Reads a sound file through libsndfile: all of it, or no more than it takes to refuse it."""
+"""Reads a sound file through libsndfile in blocks, and no more than it takes to refuse it."""
 
 from __future__ import annotations
 
 import io
 import math
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,12 +25,15 @@ _MP3_FRAME = 1152
 """The samples by which an encoder's own count may be off."""
 _PADDING = 512
 """The bytes that some programs add after the last sample."""
+_FILTER_REACH = 12
+"""In samples of the lower rate. That of `resample_poly` is 10."""
 _UNKNOWN_FORMAT = 1
 """libsndfile's error code."""
 
 
-def read_sound(path: Path, longest: Fraction | None) -> tuple[Array, int]:
-    """Return the mean of the channels and its rate. `longest` is in seconds."""
+@contextmanager
+def opened_sound(path: Path, longest: Fraction | None) -> Iterator[tuple[Iterator[Array], int]]:
+    """Yield the mean of the channels, in blocks, and its rate. `longest` is in seconds."""
     soundfile = library("soundfile")
 
     class Sequential(soundfile.SoundFile):  # type: ignore[name-defined]
@@ -42,7 +47,7 @@ def read_sound(path: Path, longest: Fraction | None) -> tuple[Array, int]:
         try:
             with Sequential(stream) as sound:
                 is_counted = sound.frames < _NO_LENGTH and not isinstance(stream, _UncountedMp3)
-                return _read(sound, sound.frames if is_counted else 0, longest), sound.samplerate
+                yield _blocks(sound, sound.frames if is_counted else 0, longest), sound.samplerate
         except soundfile.LibsndfileError as error:
             if error.code == _UNKNOWN_FORMAT:
                 raise BadFile(
@@ -62,19 +67,38 @@ def require_short(count: int, rate: int, longest: Fraction | None, at_least: boo
         raise DoesNotFit(f"{reason}. Cut it up")
 
 
-def _read(sound: Any, declared: int, longest: Fraction | None) -> Array:
+def _blocks(sound: Any, declared: int, longest: Fraction | None) -> Iterator[Array]:
     """`declared` is the header's count of samples, or 0 if it has none."""
-    rate, blocks, count = sound.samplerate, [np.empty(0, np.float32)], 0
+    rate, count = sound.samplerate, 0
     require_short(declared, rate, longest)
     require_room([declared])
     while len(block := sound.read(_BLOCK, "float32", always_2d=True)):
-        blocks.append(block.mean(1))
         count += len(block)
         require_short(count, rate, longest, at_least=True)
         require_room([count])
+        yield block.mean(1)
     if count < declared - (_MP3_FRAME if sound.format == "MP3" else 0):
         raise cut_short(f"after {count / rate:.1f} of its {declared / rate:.1f} s")
-    return np.concatenate(blocks)
+
+
+def resampled(blocks: Iterable[Array], rate: int, new_rate: int) -> Iterator[Array]:
+    """Yield what SciPy's `resample_poly` makes of the whole sound, block by block."""
+    if rate == new_rate:
+        yield from blocks
+        return
+    resample = library("scipy.signal").resample_poly
+    up, down = Fraction(new_rate, rate).as_integer_ratio()
+    # Pieces start on samples that both rates share, and overlap by more than the filter's reach.
+    margin = down * math.ceil(_FILTER_REACH * max(up, down) / (up * down))
+    held, done = np.zeros(0, np.float32), 0
+    for block in blocks:
+        held = np.concatenate([held, block])
+        require_room([len(held) * up / down])
+        if (end := (len(held) - margin) // down * down) >= 4 * margin:
+            yield resample(held, up, down)[done * up // down : end * up // down]
+            held, done = held[end - margin :], margin
+    if len(held):
+        yield resample(held, up, down)[done * up // down :]
 
 
 class _UncountedMp3(io.FileIO):

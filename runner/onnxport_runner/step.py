@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from .data import Data, Limit
-from .settings import Between
+from .settings import Between, replaced
 
 Role = Literal["decode", "change", "infer", "answer"]
 
@@ -18,7 +19,7 @@ SideOrNone = Annotated[int, Between(0, 2**14)]
 Count = Annotated[int, Between(1, 2**12)]
 Index = Annotated[int, Between(0, 2**24)]
 AxisIndex = Annotated[int, Between(-8, 7)]
-_TABLES = ("tokenizer", "fill_changes", "filters")
+_TABLES = ("tokenizer", "fill_changes", "filters", "templates", "control_tokens")
 """Settings that are too long to show."""
 HELP = "help"
 
@@ -26,6 +27,10 @@ HELP = "help"
 def adjustable(help: str) -> dict[str, str]:
     """Return the metadata of a field that is also a keyword of `load` and a flag of the command."""
     return {HELP: help}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +51,10 @@ class Step:
 
     def apply(self, data: Data) -> None:
         raise NotImplementedError
+
+    def adjusted(self, given: Mapping[str, Any]) -> Self:
+        """Return the step with a user's values for its adjustable settings."""
+        return replaced(self, given)
 
     def input_limit(self, output_limit: Limit | None) -> Limit | None:
         """Return the limit on this step's input that follows from the one on its output."""

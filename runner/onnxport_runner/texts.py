@@ -19,8 +19,8 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _MOST_TITLE_ROWS = 10
 
-Text = tuple[str, ...]
-"""One text, or a pair."""
+Text = tuple[Any, ...]
+"""One text, a pair of texts, or the messages of a conversation."""
 Entry = tuple[int, Text | BadFile]
 """The number of a line, with its text or with why it has none."""
 
@@ -65,11 +65,24 @@ def texts_in(path: Path) -> dict[int, Text]:
 
 
 def as_text(given: Any, key: str = DEFAULT_COLUMN) -> Text | None:
+    if isinstance(given, dict) and key not in given and is_conversation(given.get("messages")):
+        given = given["messages"]
+    if is_conversation(given):
+        return tuple(given)
     if isinstance(given, dict):
         given = [given.get(key), given.get(_PAIR_COLUMN)]
         given = given[:1] if given[1] is None else given
     parts = tuple(given) if isinstance(given, list | tuple) else (given,)
     return parts if len(parts) in (1, 2) and all(isinstance(p, str) for p in parts) else None
+
+
+def is_conversation(given: Any) -> bool:
+    """Tell whether it is a list of messages, each with a role."""
+    return isinstance(given, list | tuple) and bool(given) and all(map(is_message, given))
+
+
+def is_message(given: Any) -> bool:
+    return isinstance(given, dict) and isinstance(given.get("role"), str)
 
 
 def _lines_of(path: Path) -> list[str]:

@@ -36,6 +36,7 @@ def test_a_folder_of_parts_generates_the_same_text():
 
 def test_every_kind_of_step_takes_its_old_settings_and_needs_no_others():
     for kind, old in json.loads((RELEASED / "settings.json").read_text()).items():
-        defaults = {field.name: field.default for field in dataclasses.fields(KINDS[kind])}
-        needed = {name for name, default in defaults.items() if default is dataclasses.MISSING}
+        fields = dataclasses.fields(KINDS[kind])
+        defaults = {field.name: (field.default, field.default_factory) for field in fields}
+        needed = {name for name, both in defaults.items() if both == (dataclasses.MISSING,) * 2}
         assert needed <= set(old) <= set(defaults), kind

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from ..data import Array, Data, Limit, require_room
 from ..errors import BadFile
-from ..extras import library
 from ..settings import Between
-from ..sound import read_sound, require_short
+from ..sound import opened_sound, require_short, resampled
+from ..spectrogram import Spectrogram
 from ..step import Decoder, Index, Side, Step
 from .answers import Answering
 
 _LOUDEST = 4
 """Lossy codecs and mixing overshoot 1, but not by so much."""
-_QUIETEST = 1e-10
-_DECADES = 8
-"""Of power below the loudest, under which all counts as silence."""
+_BLOCK = 2**16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,36 +32,60 @@ class DecodeAudio(Decoder):
     suffixes: ClassVar[tuple[str, ...]] = (".wav", ".flac", ".ogg", ".mp3")
 
     rate: Annotated[int, Between(1000, 384_000)]
+    window: Index = 0
+    """If not 0, the values are at most so many samples, and `log_mel` reads the rest itself."""
 
     def apply(self, data: Data) -> None:
-        longest = Fraction(data.limit.values, self.rate) if data.limit else None
-        if isinstance(data.source, np.ndarray):
-            samples, rate = _as_samples(data.source), self.rate
-            require_short(len(samples), rate, longest)
-        else:
-            samples, rate = read_sound(Path(data.source), longest)
-        if not samples.size:
+        longest = Fraction(data.limit.values, self.rate) if data.limit and not self.window else None
+        kept, count, peaks = list[Array](), 0, [0.0]
+        # All of it is read, so that a damaged end is found before the model runs.
+        for block in self._blocks(data.source, longest, peaks):
+            kept += [block] if not self.window or count < self.window else []
+            count += len(block)
+            require_room([count])
+        if not count:
             raise BadFile("it holds no sound")
-        if not np.isfinite(samples).all():
-            raise BadFile("some of its samples are not numbers")
-        if (peak := max(samples.max(), -samples.min())) > _LOUDEST:
+        if max(peaks) > _LOUDEST:
             data.notes.append(
-                f"Its samples reach {peak:.5g}, and the model got them unscaled, as from its "
+                f"Its samples reach {max(peaks):.5g}, and the model got them unscaled, as from its "
                 "framework. Scale them to lie between -1 and 1."
             )
-        if rate != self.rate:
-            require_room([len(samples) * self.rate / rate])
-            samples = library("scipy.signal").resample_poly(samples, self.rate, rate)
-        data.values, data.frame_rate = samples[None].astype(np.float32), self.rate
+        samples = np.concatenate(kept, dtype=np.float32)[: self.window or None]
+        data.values, data.frame_rate = samples[None], self.rate
+        if count > len(samples):
+            source = data.source
+            data.sound = lambda: self._blocks(source, None, [])
+
+    def _blocks(self, source: Any, longest: Fraction | None, peaks: list[float]) -> Iterator[Array]:
+        """Yield the sound at the model's rate, and add the peak of each block to `peaks`."""
+        if isinstance(source, np.ndarray):
+            _require_sound(source)
+            require_short(len(source), self.rate, longest)
+            starts = range(0, len(source), _BLOCK)
+            yield from _checked((_as_mono(source[n : n + _BLOCK]) for n in starts), peaks)
+        else:
+            with opened_sound(Path(source), longest) as (blocks, rate):
+                yield from resampled(_checked(blocks, peaks), rate, self.rate)
 
 
-def _as_samples(array: Array) -> Array:
+def _checked(blocks: Iterable[Array], peaks: list[float]) -> Iterator[Array]:
+    for block in blocks:
+        if not np.isfinite(block).all():
+            raise BadFile("some of its samples are not numbers")
+        peaks.append(float(np.abs(block).max()))
+        yield block
+
+
+def _require_sound(array: Array) -> None:
     is_sound = array.ndim == 1 or (array.ndim == 2 and len(array) > array.shape[1])
     if array.dtype.kind != "f" or not is_sound:
         raise BadFile(
             "a sound is floats from -1 to 1 as [samples] or [samples, channels], "
             f"not {array.dtype} {list(array.shape)}"
         )
+
+
+def _as_mono(array: Array) -> Array:
     samples = array.astype(np.float32)
     return samples.mean(1) if samples.ndim == 2 else samples
 
@@ -102,11 +124,15 @@ class LogMel(Step):
         require_short(count, rate, Fraction(self.length, rate))
         require_room([self.length / self.hop, self.window])
         whole = np.pad(data.values[0], (0, self.length - count))
-        frames = sliding_window_view(np.pad(whole, self.window // 2, "reflect"), self.window)
-        waves = np.fft.rfft(frames[:: self.hop][:-1] * np.hanning(self.window + 1)[:-1])
-        levels = np.log10(np.maximum(np.array(self.filters) @ np.abs(waves.T) ** 2, _QUIETEST))
-        levels = np.maximum(levels, levels.max() - _DECADES)
-        data.values = ((levels + 4) / 4)[None].astype(np.float32)
+        data.spectrogram = Spectrogram(
+            data.sound or (lambda: [whole]),
+            rate=rate,
+            length=self.length,
+            window=self.window,
+            hop=self.hop,
+            filters=np.array(self.filters),
+        )
+        data.values = data.spectrogram.first_window()
 
 
 @dataclass(frozen=True, kw_only=True)

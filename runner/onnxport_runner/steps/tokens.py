@@ -12,17 +12,23 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from ..control_tokens import encode_marked
 from ..data import Data
 from ..errors import BadFile, BadModel, brief
 from ..extras import library
 from ..step import Decoder, Index, Step
-from ..texts import TEXT_SUFFIXES, as_text, texts_in
+from ..texts import TEXT_SUFFIXES, as_text, is_conversation, texts_in
 from ..truncation import Truncation
 from .answers import Answering
 
 _OUTSIDE = "O"
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
+_NO_CHARACTER = re.compile("[\ud800-\udfff]")
+"""What Python makes of bytes that are not UTF-8."""
 _LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_LOOSE_STARTS = tuple({loose[:end] for loose in _LOOSE for end in range(1, len(loose) + 1)})
+_MOST_CHARACTERS, _CHARACTERS_PER_TOKEN = 2**20, 16
+"""A longer conversation is refused before it is tokenized, unless the model takes very many."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,14 +40,25 @@ class ReadText(Decoder):
 
     prefix: str = ""
     """It is put before the first."""
+    takes_messages: bool = False
+    """Whether a list of messages may come in their place, for a chat template."""
 
     def apply(self, data: Data) -> None:
         found = (
             list(texts_in(data.source).values()) if isinstance(data.source, Path) else [data.source]
         )
         if len(found) != 1 or (text := as_text(found[0])) is None:
-            raise BadFile("it is not one text, or one pair of texts")
-        data.text = (self.prefix + text[0], *text[1:])
+            other = 'a list like [{"role": "user", "content": "Hi"}]'
+            other = other if self.takes_messages else "one pair of texts"
+            raise BadFile(f"it is not one text, or {other}")
+        if not is_conversation(text):
+            data.text = (self.prefix + text[0], *text[1:])
+        elif self.takes_messages:
+            data.messages = list(text)
+        else:
+            raise BadFile(
+                "it is a list of messages, and the file has no chat template. Give a text"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +106,8 @@ class Tokenize(_WithTokenizer):
     """A JSON object of the tokenizer's entries that are others for a text with a gap."""
 
     def apply(self, data: Data) -> None:
+        if data.messages:
+            return self._apply_to_chat(data)
         tokenizer, texts = self._tokenizer_and_texts(data.text)
         tokenizer.encode_special_tokens = self.splits_special
         truncation = Truncation(tokenizer, self.max_length, keeps_start=self.cut_from == "right")
@@ -108,6 +127,24 @@ class Tokenize(_WithTokenizer):
                 f"{'end' if self.cut_from == 'right' else 'start'} was not read. "
                 "Split it to have all of it read."
             )
+
+    def _apply_to_chat(self, data: Data) -> None:
+        """Tokenize what a template wrote, which has its special tokens and is never cut."""
+        (text,), most = data.text, max(_MOST_CHARACTERS, _CHARACTERS_PER_TOKEN * self.max_length)
+        if len(text) > most:
+            raise BadFile(f"the messages have {len(text):,} characters, and the limit is {most:,}")
+        if _NO_CHARACTER.search(text):
+            raise BadFile("a message is not UTF-8")
+        self.loaded.encode_special_tokens = self.splits_special
+        if not (ids := encode_marked(self.loaded, text)):
+            raise BadFile("the chat template writes nothing")
+        if len(ids) > self.max_length > 0:
+            raise BadFile(
+                f"the messages have {len(ids)} tokens, and the model takes {self.max_length}"
+            )
+        data.values, data.tokenizer = np.array([ids], np.int64), self.loaded
+        data.beside = {"attention_mask": np.ones_like(data.values)}
+        data.marks["truncated"] = False
 
     def _tokenizer_and_texts(self, texts: Sequence[str]) -> tuple[Any, Sequence[str]]:
         if len(texts) == 2:
@@ -136,17 +173,69 @@ class Detokenize(_WithTokenizer, Answering):
     """Whether marks of time such as <|1.24|> are dropped."""
 
     def apply(self, data: Data) -> None:
-        tokenizer = self.loaded if self.tokenizer else data.tokenizer
-        tokens = data.values[0].tolist()
-        # Some tokenizers drop the space before a first word, so the prompt is decoded with them.
-        before, whole = (self._text(tokenizer, ids) for ids in (data.prompt, data.prompt + tokens))
-        data.answer = {"text": whole[len(before) :], "tokens": tokens}
+        tokenizer, tokens = self.reader(data).tokenizer, data.values[0].tolist()
 
-    def _text(self, tokenizer: Any, tokens: list[int]) -> str:
-        text = tokenizer.decode(tokens)
+        def text_of(ids: list[int]) -> str:
+            return self.cleaned(tokenizer.decode(ids))
+
+        words = tokens if data.segments is None else [t for s in data.segments for t in s.tokens]
+        # Some tokenizers drop the space before a first word, so the prompt is decoded with them.
+        text = text_of(data.prompt + words)[len(text_of(data.prompt)) :]
+        data.answer = {"text": _before_any(text, data.stop_strings), "tokens": tokens}
+        if data.segments is not None:
+            data.answer["segments"] = [
+                {"start": s.start, "end": s.end, "text": text_of(s.tokens)} for s in data.segments
+            ]
+        if not data.answer["text"].strip():
+            data.notes = [*data.notes, _why_empty(data)]
+
+    def reader(self, data: Data) -> Detokenizer:
+        return Detokenizer(self, self.loaded if self.tokenizer else data.tokenizer)
+
+    def cleaned(self, text: str) -> str:
         for loose in _LOOSE if self.tidies else ():
             text = text.replace(loose, loose.strip())
         return _TIMESTAMP.sub("", text) if self.drops_timestamps else text
+
+    def settled(self, decoded: str, skipped: int, stop_strings: Sequence[str]) -> str:
+        """Return as much of an unfinished text as is sure to be in the answer.
+
+        The first `skipped` characters of the cleaned text are the prompt's.
+        """
+        if self.tidies:
+            # Dropping one space can make another loose, so the last few all wait.
+            while decoded.endswith(_LOOSE_STARTS):
+                decoded = decoded[: decoded.rindex(" ")]
+        text = self.cleaned(decoded)[skipped:]
+        begun = (n for s in stop_strings for n in range(1, len(s)) if text.endswith(s[:n]))
+        return _before_any(text, stop_strings)[: len(text) - max(begun, default=0)]
+
+
+@dataclass(frozen=True)
+class Detokenizer:
+    """The step `detokenize` with its tokenizer, for those that read a text before it has ended."""
+
+    step: Detokenize
+    tokenizer: Any
+
+    def spelled(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
+
+
+def _before_any(text: str, stop_strings: Sequence[str]) -> str:
+    return text[: min((text.index(s) for s in stop_strings if s in text), default=len(text))]
+
+
+def _why_empty(data: Data) -> str:
+    if data.marks.get("finish_reason") == "length":
+        return "The text is empty: the model wrote only spaces or special tokens."
+    note = "The text is empty: the model stopped before it wrote a word."
+    if data.prompt and not data.messages:
+        return (
+            f"{note} A chat model does that without its template. If it is one, drop --raw or "
+            "export it again."
+        )
+    return note
 
 
 @dataclass(frozen=True, kw_only=True)
