@@ -133,6 +133,10 @@ class Reference:
     `stages` are the values after some steps, keyed by those steps' `source` and in the runner's
     layout. They are compared too, and tell which step is the first to differ. `caveat` is a
     sentence for the record, if this inference is not quite the one that the user's config asks for.
+
+    `max_new_tokens` is the limit under which the tokens were generated, if the steps have another.
+    A model that samples gives the `tokens` of greedy decoding, and some `draws`: each is the tokens
+    so far, the network's scores for the next, and the probabilities that it was drawn with.
     """
 
     inputs: Array
@@ -140,3 +144,5 @@ class Reference:
     stages: Mapping[str, Array] = field(default_factory=dict)
     caveat: str = ""
     unstopped_tokens: Sequence[int] = ()
+    max_new_tokens: int = 0
+    draws: Sequence[tuple[Array, Array, Array]] = ()

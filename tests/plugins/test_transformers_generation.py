@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -99,17 +100,25 @@ def test_the_file_alone_decodes_a_left_padded_batch(mistral):
 
 
 def test_the_generation_config_is_followed_or_named():
-    first = saved("ForCausalLM", "gpt2").generate(**ids_of("Hi"), max_new_tokens=9)[0, 4:].tolist()
-    followed = {"suppress_tokens": first[:1], "forced_eos_token_id": tiny.END, "max_length": 30}
-    model = saved("ForCausalLM", "gpt2", **followed, repetition_penalty=1.3, num_beams=2)
-    assert "num_beams, repetition_penalty, max_length" in " ".join(exported("gpt2").notices)
-    with pytest.warns(UserWarning, match="num_beams, repetition_penalty"):
-        answer = onnxport_runner.load("model.onnx")("Hi")
-    own = answer["tokens"]
-    greedy = {"num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": 30}
-    wanted = model.generate(**ids_of("Hi"), **greedy)[0, 4:].tolist()
-    assert own == wanted and own[0] != first[0] and own[-1] == tiny.END
-    assert len(own) == 30 and answer["finish_reason"] == "length"
+    config = {"num_beams": 2, "repetition_penalty": 1.3, "forced_eos_token_id": tiny.END}
+    config |= {"min_length": 30, "max_length": 30, "renormalize_logits": True}
+    first = saved("ForCausalLM", "gpt2", **config).generate(**ids_of("Hi"))[0, 4:].tolist()
+    config |= {"suppress_tokens": first[:1], "stop_strings": ["the end"]}
+    first = saved("ForCausalLM", "gpt2", **config | {"stop_strings": None}).generate(**ids_of("Hi"))
+    config["bad_words_ids"] = [first[0, 5:7].tolist()]
+    model = saved("ForCausalLM", "gpt2", **config, encoder_repetition_penalty=1.5)
+    assert exported("gpt2").notices == [
+        "The runner does not follow the generation config's encoder_repetition_penalty."
+    ]
+    with pytest.warns(UserWarning, match="encoder_repetition_penalty"):
+        predict = onnxport_runner.load("model.onnx")
+    keywords = {"encoder_repetition_penalty": 1.0, "tokenizer": tiny.tokenizer()}
+    answer, wanted = predict("Hi"), model.generate(**ids_of("Hi"), **keywords)[0, 4:].tolist()
+    assert answer["tokens"] == wanted != first[0, 4:].tolist() and wanted[-1] == tiny.END
+    assert len(wanted) == 26 and answer["finish_reason"] == "length"
+    with pytest.raises(BadFile, match="--max-new-tokens"):
+        predict("a" * 30)
+    assert len(predict.adjusted(max_new_tokens=9, min_new_tokens=9)("a" * 30)["tokens"]) == 9
 
 
 def test_a_stop_token_at_the_last_place_is_a_stop():
@@ -142,7 +151,7 @@ def test_a_text_that_outgrows_the_short_positions_is_read_again():
     folder = tiny.save(Path("phi3"), "ForCausalLM", "phi3", **short, **rope)
     prompt = ids_of("abc defg" * 13)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    predict = onnxport_runner.load(exported(folder).path)
+    predict = onnxport_runner.load(exported(folder).path, max_new_tokens=20)
     wanted = model.generate(**prompt, max_new_tokens=20)[0, 106:].tolist()
     assert predict("abc defg" * 13)["tokens"] == wanted and len(wanted) > 10
 
@@ -210,6 +219,16 @@ def test_an_encoder_and_a_decoder_answer_as_generate_does(t5):
         answer = predict(prompt)
         assert answer["tokens"] == wanted.tolist()
         assert answer["text"] == tiny.tokenizer().decode(wanted, skip_special_tokens=True)
+    beams = {"num_beams": 3, "no_repeat_ngram_size": 2, "max_new_tokens": 20}
+    wanted = model.generate(**ids_of(PROMPTS[0]), **beams)[0, 1:].tolist()
+    assert predict.adjusted(**beams)(PROMPTS[0])["tokens"] == wanted
+    # Only a config can set this one.
+    step = replace(predict._pipeline.inference, encoder_no_repeat_ngram_size=1, max_new_tokens=20)
+    echo = predict(PROMPTS[0])["text"].replace("\ufffd", "") + "abc"
+    wanted = model.generate(**ids_of(echo), encoder_no_repeat_ngram_size=1, max_new_tokens=20)
+    assert (
+        predict._pipeline.calling(step)(echo, predict._network)["tokens"] == wanted[0, 1:].tolist()
+    )
     with pytest.raises(BadModel, match="encoder"):
         onnxport_runner.load(path / "decoder.onnx")
 

@@ -76,7 +76,7 @@ def test_a_gap_is_filled_as_code_llama_fills_it(code_llama):
     for prompt in ("def f(<FILL_ME>):\n  pass", " x = 1", "<FILL_ME> end", "start <FILL_ME>"):
         given = transformers.AutoTokenizer.from_pretrained("llama")(prompt, return_tensors="pt")
         wanted = model.generate(**given, max_new_tokens=20)[0, given.input_ids.shape[1] :]
-        assert predict(prompt)["tokens"] == wanted.tolist()
+        assert predict.adjusted(max_new_tokens=20)(prompt)["tokens"] == wanted.tolist()
     with pytest.raises(BadFile, match="<FILL_ME>"):
         predict("a<FILL_ME>b<FILL_ME>c")
 

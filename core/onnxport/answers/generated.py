@@ -36,7 +36,9 @@ def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
         for number, text in enumerate(_TEXTS, 1):
             (folder / f"text-{number}.txt").write_text(text, encoding="utf-8")
     elif kind == "decode_audio":
-        for seconds in (1.3, 2.1):
+        # Steps that read a sound window by window also get one that needs a second window.
+        longer = round(1.2 * decoder.get("window", 0) / decoder["rate"], 1)
+        for seconds in filter(None, (1.3, 2.1, longer)):
             write_sound(folder / f"{seconds}.wav", seconds, decoder["rate"])
     elif kind == "decode_video":
         write_video(folder / "clip.avi")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from onnxport._runner import data, errors, network, pipeline
+from onnxport._runner.generating.rules import Rules
+from onnxport._runner.generating.scores import chances
+from onnxport._runner.steps.chat import ChatTemplate
 from onnxport._runner.steps.generation import Generate
 from onnxport._runner.steps.tokens import Tokenize
 from onnxport.answers.distance import ROUNDING_MARGIN, Differs
@@ -24,6 +29,15 @@ _WITHOUT_A_LIMIT = 2**13
 _SPECIAL_TOKENS = 4
 """How many of the tokenizer's first added tokens are tried, and how many of its last."""
 _ODD_TEXT = "  Ünï\u0301 \t猫🙂 ﬁ ' s\n"
+_TURNS = (("user", " Hi\n"), ("assistant", "Hello! "), ("user", _ODD_TEXT))
+_CONVERSATIONS = {
+    "chat.jsonl": _TURNS,
+    "chat-with-system.jsonl": (("system", "Be brief."), *_TURNS),
+    "chat-to-continue.jsonl": _TURNS[:2],
+}
+_SAME_CHANCE: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-6}
+_ON_THE_EDGE = 1e-5
+"""Rounding decides whether a token is drawn from, if it is this close to top-p or min-p."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,8 @@ class _Case:
 class GenerationCheck:
     """Compares generated tokens with the framework's: for each file alone, then in a batch.
 
-    They may differ only from a tie on, where two tokens are about equally likely.
+    They may differ only from a tie on, where two tokens or beams are about equally likely. Steps
+    that sample are compared without sampling, and by the probabilities that they draw with.
     """
 
     steps: pipeline.Pipeline
@@ -46,21 +61,24 @@ class GenerationCheck:
     """How far the file's outputs were seen to be from the model's."""
     compared: int = field(default=0, init=False)
     """How many tokens were the same alone. Those after a tie say nothing, and do not count."""
+    has_run: bool = field(default=False, init=False)
     _cases: list[_Case] = field(default_factory=list, init=False)
-
-    @property
-    def has_run(self) -> bool:
-        return bool(self._cases)
 
     def run_alone(self, state: data.Data, reference: Reference) -> float:
         """Generate for one file into `state`, and return the share of tokens that follow a tie."""
         tokens, longer = reference.answer["tokens"], reference.unstopped_tokens
         case = _Case(replace(state), longer or tokens)
-        self.steps.calling(self._limited(len(case.tokens))).infer(state, self.calls)
+        step = self._limited(reference.max_new_tokens or len(case.tokens))
+        is_timed = step.is_timed(state)
+        self.steps.calling(step).infer(state, self.calls)
         agreed = self._count_before_a_tie(state, tokens)
         self.compared += self._decode_unstopped([case])[0] if longer else agreed
-        self._cases.append(case)
-        return 1 - agreed / len(tokens)
+        self._require_same_chances(step, case.prepared, reference)
+        # The windows of a long sound follow from each other, and so share no batch.
+        self._cases += [] if is_timed else [case]
+        self.has_run = True
+        own = state.values[0].tolist()
+        return 0.0 if own == list(tokens) else 1 - agreed / max(len(own), len(tokens))
 
     def run_together(self) -> str:
         """Generate for the earlier files in one padded batch, and compare the tokens.
@@ -68,6 +86,10 @@ class GenerationCheck:
         Returns a caveat if no batch tests the padding or a tie cuts it short, and else "".
         """
         by_length = sorted(self._cases, key=lambda case: case.prepared.values.size)
+        if self._step.num_beams > 1:
+            # The best short text is not the start of the best long one.
+            most = max((len(case.tokens) for case in by_length), default=0)
+            by_length = [case for case in by_length if len(case.tokens) == most]
         count = min(len(by_length), self.calls.rows_per_call(row_bytes=1))
         cases = [by_length[i] for i in np.linspace(0, len(by_length) - 1, count).astype(int)]
         is_uneven = len({case.prepared.values.shape for case in cases}) > 1
@@ -86,7 +108,8 @@ class GenerationCheck:
             [replace(case.prepared) for case in cases],
             max(len(c.tokens) for c in cases),
         )
-        replace(self._limited(count), min_new_tokens=count).infer_together(states, self.calls)
+        step = replace(self._limited(count), min_new_tokens=count, stop_strings=[])
+        step.infer_together(states, self.calls)
         agreed = []
         for state, case in zip(states, cases, strict=True):
             # Where the model's limit leaves the prompts unlike room, the last token may be forced.
@@ -96,26 +119,55 @@ class GenerationCheck:
             agreed.append(self._count_before_a_tie(state, case.tokens[:end]))
         return agreed
 
+    @property
+    def _step(self) -> Generate:
+        assert isinstance(self.steps.inference, Generate)
+        return self.steps.inference
+
     def _limited(self, count: int) -> Generate:
-        """Return the step that generates, limited to `count` tokens.
+        """Return the step that generates, without sampling and limited to `count` tokens.
 
         The framework may have been asked for fewer tokens than the steps would make.
         """
-        assert isinstance(self.steps.inference, Generate)
-        return replace(self.steps.inference, max_new_tokens=count)
+        return replace(self._step, max_new_tokens=count, max_total=0, do_sample=False)
 
     def _count_before_a_tie(self, state: data.Data, wanted: Sequence[int]) -> int:
         """Count the leading tokens that agree. Raises `Differs` unless a tie explains the rest."""
-        own = state.values[0].tolist()
-        for place, (token, expected) in enumerate(zip(own, wanted, strict=False)):
-            if token != expected:
-                second, gap = state.close_calls[place]
-                if second == expected and gap <= ROUNDING_MARGIN * self.noise:
-                    return place
-                raise Differs(f"token {place + 1} is {token}, and the framework's is {expected}")
-        if len(own) != len(wanted):
+        own, margin = state.values[0].tolist(), ROUNDING_MARGIN * self.noise
+        pairs = enumerate(zip(own, wanted, strict=False))
+        place = next((n for n, (one, other) in pairs if one != other), min(len(own), len(wanted)))
+        if place == len(own) == len(wanted):
+            return place
+        # Among beams or timestamps, a tie may be between tokens that are not in the text.
+        is_indirect = self._step.num_beams > 1 or state.segments is not None
+        if is_indirect and state.closest_call <= margin:
+            return place
+        if place in (len(own), len(wanted)):
             raise Differs(f"it ends after {len(own)} tokens, and the framework after {len(wanted)}")
-        return len(own)
+        if not is_indirect:
+            second, gap = state.close_calls[place]
+            if second == wanted[place] and gap <= margin:
+                return place
+        raise Differs(f"token {place + 1} is {own[place]}, and the framework's is {wanted[place]}")
+
+    def _require_same_chances(self, step: Generate, state: data.Data, reference: Reference) -> None:
+        """Raise `Differs` unless the step draws as the framework does, from the same scores."""
+        if self._step.do_sample != bool(reference.draws):
+            which = "the steps sample" if self._step.do_sample else "the framework samples"
+            raise Differs(f"only {which}")
+        for place, (tokens, given, wanted) in enumerate(reference.draws):
+            scores = given.astype(np.float32)
+            Rules(step, state, len(tokens) - place, step.max_new_tokens).apply(scores, tokens)
+            if not any(np.allclose(own, wanted, **_SAME_CHANCE) for own in _chances(step, scores)):
+                raise Differs(f"token {place + 1} is drawn with other probabilities")
+
+
+def _chances(step: Generate, scores: Array) -> Iterator[Array]:
+    """Yield the probability of each token, and then again as rounding may move the thresholds."""
+    for top_p, min_p in itertools.product((1, 1 - _ON_THE_EDGE, 1 + _ON_THE_EDGE), repeat=2):
+        moved = replace(step, top_p=min(step.top_p * top_p, 1), min_p=min(step.min_p * min_p, 1))
+        tokens, probabilities = chances(scores, moved)
+        yield np.bincount(tokens, probabilities, len(scores))
 
 
 def prepared_by_the_framework(reference: Reference) -> data.Data:
@@ -135,13 +187,16 @@ def write_hard_texts(steps: pipeline.Pipeline, folder: Path) -> Iterator[tuple[s
     added = [token.content for _, token in sorted(step.loaded.get_added_tokens_decoder().items())]
     special = dict.fromkeys([*added[:_SPECIAL_TOKENS], *added[-_SPECIAL_TOKENS:], step.fill_token])
     long = _long_text(steps, step)
-    texts = {
+    texts: dict[str, list[Any]] = {
         "long.txt": [long],
         "special.txt": [f"a {' b'.join(special)} c"],
         "odd.txt": [_ODD_TEXT],
     }
     if step.truncates and steps.steps[-1].kind == "classify":
         texts["long-pair.jsonl"] = [long, long[len(long) // 4 :]]
+    if any(isinstance(other, ChatTemplate) for other in steps.steps):
+        for name, turns in _CONVERSATIONS.items():
+            texts[name] = [{"role": role, "content": content} for role, content in turns]
     for name, text in texts.items():
         # A plugin gets every text as a file of one JSON list.
         (path := (folder / name).with_suffix(".jsonl")).write_text(json.dumps(text))
@@ -158,6 +213,9 @@ def _long_text(steps: pipeline.Pipeline, step: Tokenize) -> str:
     encoding = tokenizer.encode(*whole.text, add_special_tokens=False)
     # A model that generates needs room for a new token.
     room = tokenizer.num_special_tokens_to_add(False) + 2
+    if any(isinstance(other, ChatTemplate) for other in steps.steps):
+        with suppress(errors.BadFile):
+            room += steps.prepare("0").values.size
     last = count + _PAST_THE_LIMIT if step.truncates else count - room
     return text[: encoding.offsets[min(last, len(encoding)) - 1][1] - prefix]
 
@@ -198,6 +256,9 @@ class _StopAtLookup(TorchFunctionMode):
         self._ids = ids.tolist()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.embedding and args[0].flatten().tolist() == self._ids:
-            raise _LookedUp
+        if func is torch.nn.functional.embedding:
+            # Beams repeat the ids in each row.
+            first_row = torch.atleast_2d(args[0])[:1]
+            if self._ids in (args[0].flatten().tolist(), first_row.flatten().tolist()):
+                raise _LookedUp
         return func(*args, **kwargs or {})

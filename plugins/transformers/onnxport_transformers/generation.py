@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import onnxport
 from onnxport import Axis, ExportError, Input, Inputs, Pixels
 from onnxport_transformers import texts
+from onnxport_transformers.chats import with_chat_template
 from onnxport_transformers.decoders import CausalDecoder, Decoder, Encoder, Layers, RecurrentDecoder
-from onnxport_transformers.greedy import Greedy
+from onnxport_transformers.generation_config import Generation
 from onnxport_transformers.part import BATCH, Part, Preparation, Step
 from onnxport_transformers.source import Source
 
@@ -32,14 +32,11 @@ def causal(source: Source, model: Any, preparation: Preparation) -> Part:
         mask = torch.ones_like(_TRIAL_TOKENS)
         logits = model(_TRIAL_TOKENS, attention_mask=mask, use_cache=False).logits
         module, past, outputs = (_recurrent if is_recurrent else _attending)(model, logits)
-    if preparation.processor.chat_template:
-        onnxport.notice("The model has a chat template, which the runner does not apply to a text.")
-    preparation = replace(preparation, inputs=given)
-    greedy = Greedy(model, preparation, preparation.processor, limit, source.options)
+    preparation = with_chat_template(replace(preparation, inputs=given))
+    generation = Generation(model, preparation, preparation.processor, limit, source.options)
     described = Inputs(given | past, sampler=_padded_on_the_left)
-    return Part(
-        module, described, outputs, [*preparation.steps, *greedy.steps], greedy.infer, "top1"
-    )
+    steps = [*preparation.steps, *generation.steps]
+    return Part(module, described, outputs, steps, generation.infer, "top1")
 
 
 def _attending(model: Any, logits: Tensor) -> tuple[nn.Module, dict[str, Any], Any]:
@@ -99,9 +96,9 @@ def decoder(source: Source, model: Any, preparation: Preparation) -> Part:
         "past": _described(layers, _past_axis(limit)),
     }
     tokenizer = preparation.processor if masks else texts.load_tokenizer(source)
-    greedy = Greedy(model, preparation, tokenizer, limit, source.options)
-    steps = [*preparation.steps, *_scaling_steps(first.pixels), *greedy.steps]
-    return Part(module, Inputs(inputs), _decoder_outputs(layers), steps, greedy.infer, "top1")
+    generation = Generation(model, preparation, tokenizer, limit, source.options)
+    steps = [*preparation.steps, *_scaling_steps(first.pixels), *generation.steps]
+    return Part(module, Inputs(inputs), _decoder_outputs(layers), steps, generation.infer, "top1")
 
 
 def _scaling_steps(pixels: Pixels | None) -> list[Step]:

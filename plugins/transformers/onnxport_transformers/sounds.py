@@ -13,6 +13,7 @@ import transformers
 from scipy.signal import resample_poly
 
 from onnxport import Axis, Input
+from onnxport_transformers import whisper
 from onnxport_transformers.part import BATCH, Preparation, Step
 from onnxport_transformers.source import Source
 from onnxport_transformers.trials import choose_steps
@@ -34,6 +35,8 @@ def prepare(source: Source, model: Any) -> Preparation:
     trials = [(sound, process(sound)[name].numpy()) for sound in _trial_sounds(extractor)]
     decode = {"kind": "decode_audio", "rate": rate}
     steps = choose_steps(extractor, decode, _candidates(extractor), trials, _TOLERANCE)
+    if steps[-1]["kind"] == "log_mel" and whisper.has_timestamps(model):
+        steps = [decode | {"window": extractor.n_samples}, *steps[1:]]
     inputs = {name: Input((BATCH, *shape))}
     return Preparation(extractor, inputs, {name: short}, steps, partial(_read, rate), process)
 
