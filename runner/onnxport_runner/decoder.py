@@ -30,6 +30,7 @@ class Decoder:
         self._network = network
         self._mask = np.zeros((rows, 0), np.int64)
         self._encoded: dict[str, Array] = {}
+        self._sources = list(range(rows))
         self._past = [t for t in network.inputs if t.name.startswith((_PAST, _HUB_PAST))]
         self._has_whole_mask = any(tensor.name.startswith(_HUB_PAST) for tensor in self._past)
         successors = {t.name: _PRESENT + t.name.partition(".")[2] for t in self._past}
@@ -70,7 +71,10 @@ class Decoder:
         """Go on with these rows, in this order. One may be named several times, as beams need."""
         if (rows := list(rows)) != list(range(self.rows)):
             self._mask = self._mask[rows]
-            self._encoded = {name: array[rows] for name, array in self._encoded.items()}
+            # Beams of one input change places on nearly every step, and share what was encoded.
+            if (sources := [self._sources[row] for row in rows]) != self._sources:
+                self._encoded = {name: array[rows] for name, array in self._encoded.items()}
+                self._sources = sources
             self._cache.load({name: array[rows] for name, array in self._cache.arrays().items()})
 
     def rewind(self, length: int) -> None:

@@ -29,7 +29,15 @@ TOKENS = np.random.default_rng(0).integers(4, 260, (3, 100))
 
 def saved(folder, model_type="mistral", auto_class="ForCausalLM", **settings):
     tiny.save(folder, auto_class, model_type, **settings)
-    return getattr(transformers, f"AutoModel{auto_class}").from_pretrained(folder)
+    model = getattr(transformers, f"AutoModel{auto_class}").from_pretrained(folder)
+    for name, weight in model.named_parameters():
+        # A norm's factors of 1 would be optimized away, and a tied head would repeat its input.
+        if "norm" in name and "weight" in name:
+            weight.data.uniform_(0.5, 1.5)
+        elif "embed_tokens" in name:
+            weight.data *= 0.3
+    model.save_pretrained(folder)
+    return model
 
 
 @pytest.fixture(scope="module")

@@ -159,8 +159,8 @@ class _Writer:
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             new.name = name
         model.opset_imports[fused.DOMAIN] = 1
-        editing.remove_unused(model)
         graph.sort()
+        editing.remove_unused(model)
         return True
 
     def _read_shape_from(self, cache: ir.Value, length: Expr, mask: ir.Value) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnx
 
+from onnxport._runner import cache
 from onnxport._support import context
 from onnxport.branching.export import BranchExport
 from onnxport.branching.regions import RegionChecks
@@ -301,8 +302,9 @@ def _post_process(path: Path, strategy: Strategy) -> Path:
     model = strategy.checker.prober.model
     # Only a plugin's hook needs the weights in memory.
     proto = store.load(path, weights=model.post_process is not None)
+    marks = {k: text for k, text in metadata.facts(proto).items() if k == cache.METADATA_KEY}
     _declare_interface(proto, strategy.graph.baseline)
-    metadata.describe(proto, model.metadata)
+    metadata.describe(proto, {**model.metadata, **marks})
     finished = model.post_process(proto) if model.post_process else proto
     return store.save(finished, path.with_stem(f"{path.stem}-final"))
 

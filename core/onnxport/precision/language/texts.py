@@ -22,6 +22,7 @@ _CALIBRATION_ROWS, _HELD_OUT_ROWS = 32, 16
 _LONG_PROMPT, _AFTER_THE_PROMPT = 2100, 32
 """fp16 counts exactly up to 2,048."""
 _COMMON_TOKENS = 8000
+_RECENT, _MOST_REPEATS = 8, 4
 _FREE = -1
 """Stands for a token that the model is to choose."""
 _REQUESTS = (
@@ -177,11 +178,16 @@ class _Writer:
             for place, logs in batch.predictions(self.calls):
                 sums = logs.exp().cumsum(1).numpy()
                 for row in np.flatnonzero(tokens[:, place] == _FREE):
-                    drawn = np.float32(self.rng.random() * 0.999999) * sums[row, -1]
-                    tokens[row, place] = min(sums[row].searchsorted(drawn), sums.shape[1] - 1)
+                    tokens[row, place] = self._drawn(sums[row], tokens[row, :place])
                 if is_judged:
                     expected.append(self.arrays.keep([logs.clamp(min=-6e4).half().numpy()]))
         return replace(batch, expected=expected)
+
+    def _drawn(self, sums: Array, before: Array) -> int:
+        """Draw a token by its cumulative probability. A text that is stuck would show no error."""
+        token = min(sums.searchsorted(np.float32(self.rng.random()) * sums[-1]), len(sums) - 1)
+        is_stuck = np.count_nonzero(before[-_RECENT:] == token) >= _MOST_REPEATS
+        return int(self.rng.integers(min(len(sums), _COMMON_TOKENS)) if is_stuck else token)
 
     @property
     def _tokenize(self) -> Tokenize | None:
