@@ -83,6 +83,7 @@ def _mask_of(pasts: Sequence[ir.Value], graph: ir.Graph) -> ir.Value | None:
 class _Lengths:
     """What all layers need to know about one call."""
 
+    rows: Expr
     past: Expr
     new: Expr
     total: Expr
@@ -111,7 +112,8 @@ class _Writer:
             flat_keys = self._flat(keys)
         else:
             flat_keys = self._float(found.keys).transposed(0, 3, 1, 2).reshaped(0, 0, -1)
-        bias = found.bias and self._whole_bias(found.bias, query.size(1), values.size(1))
+        sizes = query.size(1), values.size(1)
+        bias = None if found.bias is None else self._whole_bias(found.bias, *sizes)
         inputs = [query, flat_keys, values, None, None, bias]
         heads = self.shape_of(found.query)[1]
         (result,) = _fused(
@@ -125,6 +127,9 @@ class _Writer:
         pasts = [self._float(cache.past) for cache in caches]
         lengths = self._once("lengths", lambda: self._lengths(new[0], mask))
         bias = self._whole_bias(found.bias, lengths.new, lengths.total)
+        for cache in caches:
+            self._read_shape_from(cache.past, lengths.past, lengths.rows)
+            self._read_shape_from(cache.present, lengths.total, lengths.rows)
         heads = {
             "num_heads": self.shape_of(found.query)[1],
             "kv_num_heads": self.shape_of(caches[0].past)[1],
@@ -145,8 +150,6 @@ class _Writer:
         self._replace_result(found.result, result)
         for cache, present in zip(caches, presents, strict=True):
             self._successors[cache.present] = present.value
-            self._read_shape_from(cache.past, self._builder.read(mask).size(1), mask)
-            self._read_shape_from(cache.present, lengths.total, mask)
 
     def finish(self) -> bool:
         model, graph = self.facts.model, self.facts.model.graph
@@ -163,11 +166,11 @@ class _Writer:
         editing.remove_unused(model)
         return True
 
-    def _read_shape_from(self, cache: ir.Value, length: Expr, mask: ir.Value) -> None:
+    def _read_shape_from(self, cache: ir.Value, length: Expr, rows: Expr) -> None:
         """Answer each Shape of a cache without it, since its own buffer may be longer."""
         _, heads, _, width = self.shape_of(cache)
         for node in (node for node in readers_of(cache) if node.op_type == "Shape"):
-            shape = self._builder.joined([self._builder.read(mask).size(0), heads, length, width])
+            shape = self._builder.joined([rows, heads, length, width])
             start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end", END)
             self._successors[node.outputs[0]] = shape.sliced(0, start, end).value
 
@@ -176,10 +179,10 @@ class _Writer:
 
     def _lengths(self, query: Expr, mask: ir.Value) -> _Lengths:
         sizes, known = query.shape(), self._builder.read(mask).shape()
-        rows, new, past = sizes.sliced(0, 0, 1), sizes.sliced(0, 1, 2), known.sliced(0, 1, 2)
+        rows, past, new = known.sliced(0, 0, 1), known.sliced(0, 1, 2), sizes.sliced(0, 1, 2)
         total = past + new
         told = [(total - 1).op("Expand", rows).to(np.int32), total.squeezed(0).to(np.int32)]
-        return _Lengths(past, new, total, told, (rows - 1) * (new - 1) * past > 0)
+        return _Lengths(rows, past, new, total, told, (rows - 1) * (new - 1) * past > 0)
 
     def _flat(self, value: ir.Value) -> Expr:
         """Return [batch, heads, tokens, features] as [batch, tokens, heads * features]."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.fusing.patterns import ShapeOf, scalar
+from onnxport.fusing.patterns import ShapeOf, scalar, source_of
 from onnxport.graph.builder import Builder, Expr
 from onnxport.graph.queries import attributes_of, constant, input_of, inputs_of, producer_of
 
@@ -16,8 +16,7 @@ def as_quotient(shape_of: ShapeOf, builder: Builder, node: ir.Node) -> Expr | No
         inverse = producer_of(factor, "Div", "Reciprocal")
         if inverse is None or (inverse.op_type == "Div" and scalar(inverse.inputs[0]) != 1):
             continue
-        root = producer_of(inverse.inputs[-1], "Sqrt")
-        total = producer_of(root and root.inputs[0], "Add")
+        total = producer_of(source_of(inverse.inputs[-1], "Sqrt"), "Add")
         if total is None or (epsilon := scalar(total.inputs[1])) is None:
             continue
         square = producer_of(_averaged(total.inputs[0], len(shape_of(source))), "Pow")
@@ -35,10 +34,8 @@ def _averaged(mean: ir.Value | None, rank: int) -> ir.Value | None:
     if (quotient := producer_of(mean, "Div")) is None:
         return _reduced(mean, "ReduceMean", rank)
     summed, cast = _reduced(quotient.inputs[0], "ReduceSum", rank), quotient.inputs[1]
-    count = node.inputs[0] if (node := producer_of(cast, "Cast")) else None
-    ones = producer_of(_reduced(count, "ReduceSum", rank), "ConstantOfShape")
-    shape = producer_of(ones and ones.inputs[0], "Shape")
-    if ones is None or shape is None or shape.inputs[0] is not summed:
+    ones = producer_of(_reduced(source_of(cast, "Cast"), "ReduceSum", rank), "ConstantOfShape")
+    if ones is None or source_of(ones.inputs[0], "Shape") is not summed:
         return None
     fill = ones.attributes.get_tensor("value")
     return summed if fill is not None and fill.numpy().item() == 1 else None

@@ -81,8 +81,8 @@ def attention_at(softmax: ir.Node, shape_of: ShapeOf) -> Attention | None:
 
 def cache_behind(value: ir.Value, shape_of: ShapeOf) -> Cache | None:
     """Return the cache that a value is, or whose heads it repeats each in its place."""
-    if expand := producer_of(_source(value, "Reshape"), "Expand"):
-        single = _source(inputs_of(expand)[0], "Unsqueeze")
+    if expand := producer_of(source_of(value, "Reshape"), "Expand"):
+        single = source_of(inputs_of(expand)[0], "Unsqueeze")
         if single is None or len(shape := shape_of(single)) != 4:
             return None
         if shape_of(inputs_of(expand)[0]) != (*shape[:2], 1, *shape[2:]):
@@ -121,7 +121,8 @@ def scalar(value: ir.Value | None) -> float | None:
     return None if numbers is None else float(numbers.item())
 
 
-def _source(value: ir.Value | None, operator: str) -> ir.Value | None:
+def source_of(value: ir.Value | None, operator: str) -> ir.Value | None:
+    """Return the first input of the node that computes a value, if that is of this operator."""
     return node.inputs[0] if (node := producer_of(value, operator)) else None
 
 
@@ -148,7 +149,7 @@ def _is_swapped(swapped: ir.Value, source: ir.Value, width: int) -> bool:
     node = producer_of(swapped, "Concat")
     if node is None or len(node.inputs) != 2 or node.attributes.get_int("axis") not in (-1, 3):
         return False
-    halves = _source(node.inputs[0], "Neg"), node.inputs[1]
+    halves = source_of(node.inputs[0], "Neg"), node.inputs[1]
     wanted = range(width // 2, width), range(width // 2)
     return [_features_of(half, source, width) for half in halves] == list(wanted)
 

@@ -59,8 +59,8 @@ def fuse(
         rule = Rule("fused attention, with the cache in place", {"Softmax"}, rewrite)
     if not apply_rules(model, [rule]):
         return source, []
-    rewrite = each_node(partial(norms.as_quotient, shape_of))
-    of_norms = Rule("fused norms", {"Mul"}, rewrite, lambda _, n: bool(shape_of(n.outputs[0])))
+    quotients = each_node(partial(norms.as_quotient, shape_of))
+    of_norms = Rule("fused norms", {"Mul"}, quotients, lambda _, n: bool(shape_of(n.outputs[0])))
     applied = [rule, *apply_rules(model, [of_norms])]
     if any(node.op_type in forbidden for node in model.graph):
         return source, []

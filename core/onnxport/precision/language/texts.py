@@ -133,7 +133,7 @@ class _Writer:
                 "Drop it, and the model is judged on text that it writes itself.",
             )
         found, _ = files.find_files([path], self.steps.takes, [])
-        lines = []
+        lines: list[str] = []
         for entry in files.each_text(found, texts.DEFAULT_COLUMN):
             if isinstance(entry.text, errors.BadFile):
                 raise InputError(f"{entry.path}: {entry.text}", "Give texts, one on each line.")
