@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 _MASK = "attention_mask"
+_BARELY_SEEN = -1e4
+"""Below any bias of a real token, and far above that of a masked one."""
 
 
 @contextmanager
@@ -34,5 +36,5 @@ def _unmask(module: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) ->
         return None
     queries, keys = (torch.arange(size, device=mask.device) for size in mask.shape[2:])
     is_own = keys == queries[:, None] + (mask.shape[3] - mask.shape[2])
-    is_masked = mask == torch.finfo(mask.dtype).min
-    return given, named | {_MASK: mask.masked_fill(is_own & is_masked, 0)}
+    floor = torch.where(is_own, _BARELY_SEEN, torch.finfo(mask.dtype).min)
+    return given, named | {_MASK: mask.maximum(floor)}
