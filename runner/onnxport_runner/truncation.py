@@ -7,7 +7,7 @@ used, since for a pair it builds every combination of the pieces that it cuts of
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,12 +52,9 @@ class Truncation:
     def whole(self, texts: Sequence[str]) -> Tokens:
         """Return all the tokens of a text or a pair. Raise `BadFile` if they are too many."""
         for text in texts:
-            if not self.max_length and len(text) > _MOST_WITHOUT_A_LIMIT:
-                raise BadFile(
-                    f"the text has {len(text):,} characters, and the limit is "
-                    f"{_MOST_WITHOUT_A_LIMIT:,}"
-                )
-            if self.max_length and self._has_more(text, self.max_length):
+            if not self.max_length:
+                require_few_characters(text)
+            elif self._has_more(text, self.max_length):
                 raise BadFile(
                     f"the text has {len(text):,} characters, which is more than the "
                     f"{self.max_length} tokens that the model takes"
@@ -71,13 +68,22 @@ class Truncation:
 
     def cut(self, texts: Sequence[str]) -> Tokens:
         """Return the tokens that fit. Of a pair, the longer text is cut first."""
+        return self._cut(texts, self._shares)
+
+    def cut_first(self, pair: Sequence[str]) -> Tokens:
+        """Return the tokens that fit, with all those of the second text."""
+        return self._cut(pair, self._beside_the_second)
+
+    def _cut(
+        self, texts: Sequence[str], share_out: Callable[[int, list[int], Sequence[str]], list[int]]
+    ) -> Tokens:
         ends = [next(filter(self._settles, self._ends(t, self.max_length)), t) for t in texts]
         *_, sequence_ids, offsets = columns = self._columns(ends)
         places = [np.flatnonzero(sequence_ids == index) for index in range(len(texts))]
         is_kept = sequence_ids == _SPECIAL
         if (room := self.max_length - int(is_kept.sum())) < 1:
             raise BadFile(f"a limit of {self.max_length} tokens leaves no room for the text")
-        shares = self._shares(room, [len(own) for own in places], texts)
+        shares = share_out(room, [len(own) for own in places], texts)
         for text, end, own, share in zip(texts, ends, places, shares, strict=True):
             is_kept[self._end(own, share)] = True
             offsets[own] += 0 if self.keeps_start else len(text) - len(end)
@@ -92,6 +98,14 @@ class Truncation:
         if room % 2 and min(counts) > room // 2:
             shares[self._longer(texts)] += 1
         return shares
+
+    def _beside_the_second(self, room: int, counts: list[int], pair: Sequence[str]) -> list[int]:
+        if counts[1] >= room:
+            raise BadFile(
+                f"{pair[1][:40]!r} and so on leaves no room for the text among the "
+                f"{self.max_length} tokens that the model takes, so shorten it"
+            )
+        return [room - counts[1], counts[1]]
 
     def _longer(self, pair: Sequence[str]) -> int:
         """Return the index of the text with more tokens, or of the second if they are equal."""
@@ -150,6 +164,14 @@ class Truncation:
             np.array(encoding.special_tokens_mask, bool),
             np.array([_SPECIAL if n is None else n for n in encoding.sequence_ids], np.int64),
             np.array(encoding.offsets, np.int64).reshape(-1, 2),
+        )
+
+
+def require_few_characters(text: str, name: str = "text") -> None:
+    """Raise `BadFile` if a text is too long to be tokenized as a whole."""
+    if len(text) > _MOST_WITHOUT_A_LIMIT:
+        raise BadFile(
+            f"the {name} has {len(text):,} characters, and the limit is {_MOST_WITHOUT_A_LIMIT:,}"
         )
 
 

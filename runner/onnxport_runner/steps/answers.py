@@ -82,3 +82,19 @@ class Missing(Step):
 
     def apply(self, data: Data) -> None:
         data.answer = {"outputs": data.outputs, "missing_step": self.name}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeftOut(Step):
+    """The framework has this step, and the answer is made without it."""
+
+    kind: ClassVar[str] = "left_out"
+
+    name: str
+
+    @property
+    def warning(self) -> str:
+        return f"The file leaves out {self.name}, so its answers may be worse than the model's."
+
+    def apply(self, data: Data) -> None:
+        pass

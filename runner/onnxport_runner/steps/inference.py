@@ -30,6 +30,22 @@ def feed_of(data: Data, names: Sequence[InputName]) -> list[Array]:
     return [known[name] for name in names]
 
 
+def set_token_rows(data: Data, rows: Sequence[Any]) -> None:
+    """Make the values of rows that have `ids` and `type_ids`. Short ones are filled with zeros."""
+    lengths = np.array([len(row.ids) for row in rows])
+    require_room((len(rows), lengths.max()))
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids, types = np.zeros((2, *mask.shape), np.int64)
+    ids[mask] = np.concatenate([row.ids for row in rows])
+    types[mask] = np.concatenate([row.type_ids for row in rows])
+    data.values = ids
+    data.beside = {"attention_mask": mask.astype(np.int64), "token_type_ids": types}
+
+
+def is_padded(data: Data) -> bool:
+    return "attention_mask" in data.beside and not data.beside["attention_mask"].all()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Inference(Step):
     role: ClassVar[Role] = "infer"
@@ -69,7 +85,9 @@ class Run(Inference):
         return self.adapted(network).limit_of(0) if self.inputs[:1] == ["values"] else None
 
     def infer(self, data: Data, network: Network) -> None:
-        self.accept(data, self.adapted(network)(self.feed(data)), network)
+        call, feed = self.adapted(network), self.feed(data)
+        results = _without_padding(call, feed, data) if is_padded(data) else call(feed)
+        self.accept(data, results, network)
 
     def feed(self, data: Data) -> list[Array]:
         return feed_of(data, self.inputs)
@@ -79,7 +97,25 @@ class Run(Inference):
         data.values = results[self.output]
 
     def some_rows(self, data: Data, count: int) -> list[Array]:
-        return [array[_spread(len(array), count)] for array in self.feed(data)]
+        feed = self.feed(data)
+        if is_padded(data):
+            feed = [array[data.beside["attention_mask"].all(1)] for array in feed]
+        return [array[_spread(len(array), count)] for array in feed]
+
+
+def _without_padding(network: Network, feed: Sequence[Array], data: Data) -> list[Array]:
+    """Run the rows of each length by themselves, and fill up short results with zeros.
+
+    Some models read their last token or convolve over the tokens, and padding would change that.
+    """
+    lengths, results = data.beside["attention_mask"].sum(1), list[Array]()
+    for length in np.unique(lengths)[::-1]:
+        rows = lengths == length
+        outputs = network([array[rows, :length] for array in feed])
+        results = results or [np.zeros((len(rows), *out.shape[1:]), out.dtype) for out in outputs]
+        for result, output in zip(results, outputs, strict=True):
+            result[(rows, *map(slice, output.shape[1:]))] = output
+    return results
 
 
 @dataclass(frozen=True, kw_only=True)
