@@ -144,6 +144,17 @@ def record(path):
     return json.loads(metadata(path)["onnxport"])
 
 
+def with_step_changed(path, kind, **settings):
+    """Write a copy of the file whose step of that kind has other settings, and return its path."""
+    model = onnx.load(path)
+    entry = next(entry for entry in model.metadata_props if entry.key == "onnxport_steps")
+    document = json.loads(entry.value)
+    next(step for step in document["steps"] if step["kind"] == kind).update(settings)
+    entry.value = json.dumps(document)
+    onnx.save(model, "changed.onnx")
+    return Path("changed.onnx")
+
+
 def interface(path):
     graph = onnx.load(path).graph
     return {

@@ -144,7 +144,8 @@ def test_a_long_text_is_cut_on_the_tokenizer_s_side():
 
 
 def test_the_settings_of_a_sentence_model_are_followed():
-    prompt = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
+    prompts = {"query": "query: ", "topic": "topic: ", "document": "passage: "}
+    prompt = {"prompts": prompts, "default_prompt_name": "query"}
     model = SentenceTransformer(str(saved("", "bert")), truncate_dim=16, **prompt)
     model[1].include_prompt = False
     model.save("own")
@@ -153,6 +154,12 @@ def test_the_settings_of_a_sentence_model_are_followed():
     texts, predict = [*TEXTS, "a <pad> b </s>"], exported("own")
     own = [predict(text)["embedding"] for text in texts]
     np.testing.assert_allclose(own, SentenceTransformer("own").encode(texts), atol=1e-5)
+    # The pooling skips as many tokens as the default prompt has, which suits only one other.
+    topic = predict.with_settings(prompt_name="topic")("x")["embedding"]
+    np.testing.assert_allclose(topic, model.encode("x", prompt_name="topic"), atol=1e-5)
+    for name in ("document", ""):
+        with pytest.raises(onnxport_runner.BadModel, match=f"file with --prompt-name '{name}'"):
+            predict.with_settings(prompt_name=name)
 
 
 def test_short_samples_do_not_hide_where_a_text_is_cut(write):
@@ -313,6 +320,17 @@ def test_speech_in_stereo_at_another_rate_is_heard_as_by_the_pipeline():
     soundfile.write("click.wav", mono[:100], 16000)
     with pytest.raises(onnxport_runner.BadFile, match="time from 400"):
         predict("click.wav")
+
+
+def test_an_ngram_decoder_is_said_to_be_left_out(capsys):
+    folder = saved("ForCTC", "wav2vec2", num_hidden_layers=1)
+    edit(folder / "preprocessor_config.json", processor_class="Wav2Vec2ProcessorWithLM")
+    result = onnxport.run("transformers", model=str(folder), output="model.onnx")
+    assert result.answers.checked and "n-gram decoder is left out" in " ".join(result.notices)
+    assert "n-gram" in record("model.onnx")["answers"]["caveats"][0]
+    soundfile.write("noise.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 16000)
+    assert predict_command(["model.onnx", "noise.wav"]) == 0
+    assert "Note: The file leaves out the n-gram decoder" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

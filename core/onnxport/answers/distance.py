@@ -161,6 +161,7 @@ _MEASURES: dict[str, tuple[str, Callable[[Answer, Answer], float]]] = {
     "index": ("top1", lambda one, other: float(one["index"] == other["index"])),
     "embedding": ("cosine", lambda a, b: measures.cosine(a["embedding"], b["embedding"])[0]),
     "text": ("characters", lambda one, other: 1 - _share_of_text(one["text"], other["text"])),
+    "answer": ("characters", lambda one, other: 1 - _share_of_text(one["answer"], other["answer"])),
     "polygons": ("regions", _found_again),
     "mask": ("dice", _dice),
 }

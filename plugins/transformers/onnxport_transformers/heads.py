@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from onnxport import Inputs, Reference, notice
-from onnxport_transformers import references, texts
+from onnxport_transformers import end_token, references, texts
 from onnxport_transformers.part import Part, Preparation, Step
 from onnxport_transformers.source import Source
 
@@ -55,19 +55,23 @@ def called_once(
     after: list[Step],
     answer: references.Answer,
     measure: Literal["top1", "cosine"] | None = None,
+    caveat: str = "",
 ) -> Part:
     """Make the part of a module that is called once. `answer` gives the framework's own."""
 
     def infer(path: Path) -> Reference:
-        return preparation.reference(path, answer(preparation.read(path)))
+        return replace(preparation.reference(path, answer(preparation.read(path))), caveat=caveat)
 
     steps = [*preparation.steps, {"kind": "run", "inputs": preparation.step_inputs}, *after]
     return Part(module, Inputs(preparation.inputs), outputs, steps, infer, measure)
 
 
-def classifier(source: Source, model: Any, preparation: Preparation) -> Part:
+def image_classifier(source: Source, model: Any, preparation: Preparation) -> Part:
+    return classifier(model, preparation, references.image_class(source, preparation))
+
+
+def classifier(model: Any, preparation: Preparation, answer: references.Answer) -> Part:
     is_text, activation = "input_ids" in preparation.inputs, _activation(model.config)
-    answer = (references.text_class if is_text else references.image_class)(source, preparation)
     if is_text and not _takes_a_batch(model, preparation):
         notice("The batch is fixed at 1, since the model's config has no pad_token_id.")
         inputs = {n: replace(i, shape=(1, *i.shape[1:])) for n, i in preparation.inputs.items()}
@@ -75,6 +79,10 @@ def classifier(source: Source, model: Any, preparation: Preparation) -> Part:
     after: list[Step] = [] if activation == "none" else [{"kind": activation}]
     after.append({"kind": "classify", "labels": labels_of(model.config)})
     measure: Any = "top1" if activation == "softmax" else None
+    if end_token.is_read_by(model):
+        module = end_token.EndTokenClassifier(model)
+        part = called_once(module, preparation, ["logits"], after, answer, measure)
+        return replace(part, inputs=replace(part.inputs, sampler=module.with_end_tokens))
     return called_once(Outputs(model, ["logits"]), preparation, ["logits"], after, answer, measure)
 
 
@@ -116,7 +124,24 @@ def transcriber(source: Source, model: Any, preparation: Preparation) -> Part:
         tokens: Any = tokenizer.convert_ids_to_tokens(list(range(model.config.vocab_size)))
         pieces = [special.get(t, t.lower() if tokenizer.do_lower_case else t) for t in tokens]
         last = {"kind": "decode_speech", "dictionary": pieces}
-    return called_once(Outputs(model, ["logits"]), preparation, ["logits"], [last], answer)
+    module = Outputs(model, ["logits"])
+    if not _has_ngram_decoder(source):
+        return called_once(module, preparation, ["logits"], [last], answer)
+    notice(
+        "The model's n-gram decoder is left out: the runner takes the likeliest letters, which "
+        "gives more errors. To use it, hand the file's logits to pyctcdecode."
+    )
+    after = [{"kind": "left_out", "name": "the n-gram decoder"}, last]
+    caveat = "The framework ran without its n-gram decoder."
+    return called_once(module, preparation, ["logits"], after, answer, caveat=caveat)
+
+
+def _has_ngram_decoder(source: Source) -> bool:
+    """Each release of transformers has named the processor's class in another file."""
+    home = source.processor_home
+    files = ("preprocessor_config.json", "processor_config.json", "tokenizer_config.json")
+    names = ((home.settings(file) or {}).get("processor_class") for file in files)
+    return any(str(name).endswith("WithLM") for name in names)
 
 
 def _takes_a_batch(model: Any, preparation: Preparation) -> bool:

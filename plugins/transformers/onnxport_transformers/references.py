@@ -7,6 +7,7 @@ fault in those would then be in the reference too.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 import transformers
 
-from onnxport import InputError
+from onnxport import InputError, Reference
 from onnxport_transformers.part import Preparation
 from onnxport_transformers.source import Source
 
@@ -25,13 +26,41 @@ Answer = Callable[[Any], dict[str, Any]]
 _FLOAT32: dict[str, Any] = {"dtype": torch.float32}
 
 
-def text_class(source: Source, preparation: Preparation) -> Answer:
-    pipeline = _pipeline("text-classification", source, tokenizer=preparation.processor)
+def text_pipeline(source: Source, preparation: Preparation) -> Callable[[], Any]:
+    return _pipeline("text-classification", source, tokenizer=preparation.processor)
 
+
+def text_class(pipeline: Callable[[], Any]) -> Answer:
     def answer(raw: list[str]) -> dict[str, Any]:
         return pipeline()([dict(zip(("text", "text_pair"), raw, strict=False))], top_k=1)[0][0]
 
     return answer
+
+
+def zero_shot(classifier: Callable[[], Any]) -> Callable[..., Reference]:
+    """Answer with the model of a `text_pipeline`, given a text and the pipeline's keywords."""
+
+    @cache
+    def pipeline() -> Any:
+        # It gives its tokenizer a token for padding, if that has none.
+        model, tokenizer = classifier().model, copy.deepcopy(classifier().tokenizer)
+        task: Any = "zero-shot-classification"
+        return transformers.pipeline(task, model, tokenizer=tokenizer, device="cpu")
+
+    def infer(text: str, **settings: Any) -> Reference:
+        found = pipeline()(text, **settings)
+        ranked = zip(found["labels"], found["scores"], strict=True)
+        top = [{"label": label, "score": score} for label, score in ranked]
+        settings.pop("multi_label", None)
+        rows = [row["input_ids"][0].tolist() for row in pipeline().preprocess(text, **settings)]
+        return Reference(padded_rows(rows), top[0] | {"top": top})
+
+    return infer
+
+
+def padded_rows(rows: list[list[int]]) -> Any:
+    """Return the token ids as one array, with zeros behind the shorter rows."""
+    return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True).numpy()
 
 
 def image_class(source: Source, preparation: Preparation) -> Answer:
@@ -88,7 +117,7 @@ def boxes(source: Source, preparation: Preparation, threshold: float) -> Answer:
 
 def projection(source: Source, preparation: Preparation) -> Answer:
     """Answer with a class such as CLIPVisionModelWithProjection, which no pipeline loads."""
-    load = _pretrained(source, getattr(transformers, source.config.architectures[0]))
+    load = pretrained(source, source.config.architectures[0])
 
     def answer(raw: Any) -> dict[str, Any]:
         model, _ = load()
@@ -101,7 +130,7 @@ def projection(source: Source, preparation: Preparation) -> Answer:
 
 
 def image_features(source: Source, preparation: Preparation) -> Answer:
-    load = _pretrained(source, transformers.AutoModel)
+    load = pretrained(source, "AutoModel")
 
     def answer(image: Any) -> dict[str, Any]:
         model, report = load()
@@ -116,12 +145,13 @@ def image_features(source: Source, preparation: Preparation) -> Answer:
     return answer
 
 
-def sentence_embedding(load: Callable[..., Any]) -> Answer:
+def sentence_embedding(load: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
     """`load` makes a `SentenceTransformer`, and takes the keywords for its body."""
     model = cache(lambda: load(**_FLOAT32))
 
-    def answer(raw: list[str]) -> dict[str, Any]:
-        return {"embedding": model().encode([one_or_pair(raw)], show_progress_bar=False)[0]}
+    def answer(raw: list[str], **prompt: str) -> dict[str, Any]:
+        (embedding,) = model().encode([one_or_pair(raw)], show_progress_bar=False, **prompt)
+        return {"embedding": embedding}
 
     return answer
 
@@ -130,16 +160,17 @@ def one_or_pair(raw: list[str]) -> str | list[str]:
     return raw[0] if len(raw) == 1 else raw
 
 
-def pair_score(load: Callable[..., Any], labels: list[str]) -> Answer:
+def pair_score(load: Callable[..., Any], labels: list[str]) -> Callable[..., dict[str, Any]]:
     """`load` makes a `CrossEncoder`, and takes the keywords for its body."""
     loaded = cache(lambda: load(**_FLOAT32).eval())
 
-    def answer(raw: list[str]) -> dict[str, Any]:
+    def answer(raw: list[str], **prompt: str) -> dict[str, Any]:
         model = loaded()
         if len(raw) == 2:
-            scores = model.predict([raw], show_progress_bar=False, convert_to_tensor=True)
+            scores = model.predict([raw], show_progress_bar=False, convert_to_tensor=True, **prompt)
         else:  # `predict` takes only pairs.
-            features = model.preprocess(raw, prompt=model.prompts.get(model.default_prompt_name))
+            name = prompt.get("prompt_name", model.default_prompt_name)
+            features = model.preprocess(raw, prompt=prompt.get("prompt", model.prompts.get(name)))
             scores = model.activation_fn(model(features)["scores"])
         best = int(scores.argmax())
         return {"label": labels[best] if labels else best, "score": float(scores.max())}
@@ -159,6 +190,8 @@ def _on_a_cpu(source: Source) -> dict[str, Any]:
     return {"attn_implementation": "eager"} if "flash" in chosen else {}
 
 
-def _pretrained(source: Source, model_class: Any) -> Callable[[], Any]:
+def pretrained(source: Source, class_name: str) -> Callable[[], Any]:
+    """Return what loads the model with that class, and gives it with the report of loading."""
+    model_class = getattr(transformers, class_name)
     keywords = source.keywords | _FLOAT32 | _on_a_cpu(source) | {"output_loading_info": True}
     return cache(lambda: model_class.from_pretrained(source.name, **keywords))

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import onnxport
-from onnxport_transformers import classes, references, texts
+from onnxport_transformers import classes, prompts, references, texts
 from onnxport_transformers.heads import called_once, labels_of
 from onnxport_transformers.part import Part, Preparation, Step
 from onnxport_transformers.source import LOADING, Source
@@ -74,7 +74,8 @@ def embedder(source: Source) -> Part:
     answer = references.sentence_embedding(partial(_construct, source, SentenceTransformer))
     prompt_length: Any = preparation.process(["a"]).get("prompt_length")
     module, after = Embedding(model, prompt_length), [{"kind": "embedding"}]
-    return called_once(module, preparation, ["embedding"], after, answer, "cosine")
+    part = called_once(module, preparation, ["embedding"], after, answer, "cosine")
+    return prompts.with_prompts(part, model, preparation, answer)
 
 
 def reranker(source: Source) -> Part:
@@ -87,9 +88,11 @@ def reranker(source: Source) -> Part:
     after: list[Step] = [{"kind": "sigmoid"}] if activation is nn.Sigmoid else []
     after.append({"kind": "classify", "labels": labels})
     if activation in (nn.Sigmoid, nn.Identity):
-        return called_once(Scores(model, nn.Identity()), preparation, ["logits"], after, answer)
-    # No step expresses another activation, so it goes into the graph.
-    return called_once(Scores(model, model.activation_fn), preparation, ["scores"], after, answer)
+        module, output = Scores(model, nn.Identity()), "logits"
+    else:  # No step expresses another activation, so it goes into the graph.
+        module, output = Scores(model, model.activation_fn), "scores"
+    part = called_once(module, preparation, [output], after, answer)
+    return prompts.with_prompts(part, model, preparation, answer)
 
 
 def _construct(source: Source, model_class: Any, **body_keywords: Any) -> Any:
@@ -99,6 +102,8 @@ def _construct(source: Source, model_class: Any, **body_keywords: Any) -> Any:
         )
     if source.options.processor:
         model[0].processor = texts.load_tokenizer(source)
+    if source.options.prompt_name is not None:
+        prompts.make_default(model, source.options.prompt_name)
     return model
 
 
@@ -145,10 +150,8 @@ def _load(source: Source, model_class: Any) -> tuple[Any, Preparation]:
     if "message" in model[0].modality_config:
         tokenize = {"kind": "missing", "name": "the chat template"}
     prompt = model.prompts.get(model.default_prompt_name) or ""
-    if others := {name: text for name, text in model.prompts.items() if text and text != prompt}:
-        onnxport.notice(f"The runner does not put these prompts before a text: {others}.")
     return model, replace(
         preparation,
-        steps=[read | {"prefix": prompt}, tokenize],
+        steps=[read, tokenize],
         process=lambda raw: model.preprocess([references.one_or_pair(raw)], prompt=prompt),
     )

@@ -148,9 +148,13 @@ class Source:
             if f"{name}.pooler.dense.weight".removeprefix(".") in self.missing_weights:
                 module.pooler = None
 
-    def processor(self, what: str, auto_class: Any, **keywords: Any) -> Any:
+    @property
+    def processor_home(self) -> Source:
         other = self.options.processor
-        home = replace(self, name=other, commit=None) if other else self
+        return replace(self, name=other, commit=None) if other else self
+
+    def processor(self, what: str, auto_class: Any, **keywords: Any) -> Any:
+        home = self.processor_home
         with home.loading(what, NO_PROCESSOR):
             processor = auto_class.from_pretrained(home.name, **keywords, **home.keywords)
         classes.require_named_processor(home, processor, auto_class.__name__)

@@ -10,7 +10,17 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 from onnxport import InputError
-from onnxport_transformers import classes, generation, heads, images, sentences, sounds, texts
+from onnxport_transformers import (
+    classes,
+    generation,
+    heads,
+    images,
+    questions,
+    sentences,
+    sounds,
+    texts,
+    zero_shot,
+)
 from onnxport_transformers.part import Part, Preparation
 from onnxport_transformers.source import Source
 
@@ -74,7 +84,13 @@ _FEATURES = AutoTask("image-feature-extraction", "AutoModel",
                      _BODIES, images.prepare, heads.image_embedder)
 _TASKS = (
     AutoTask("text-classification", "AutoModelForSequenceClassification",
-             auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, texts.prepare, heads.classifier),
+             auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, texts.prepare,
+             zero_shot.text_classifier),
+    AutoTask(zero_shot.TASK, "AutoModelForSequenceClassification",
+             auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, texts.prepare,
+             zero_shot.text_classifier),
+    AutoTask("question-answering", "AutoModelForQuestionAnswering",
+             auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES, texts.prepare, questions.answerer),
     AutoTask("token-classification", "AutoModelForTokenClassification",
              auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES, texts.prepare_for_entities,
              heads.tagger),
@@ -83,7 +99,8 @@ _TASKS = (
     AutoTask("text2text-generation", "AutoModelForSeq2SeqLM",
              auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, texts.prepare),
     AutoTask("image-classification", "AutoModelForImageClassification",
-             auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, images.prepare, heads.classifier),
+             auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, images.prepare,
+             heads.image_classifier),
     AutoTask("object-detection", "AutoModelForObjectDetection",
              auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES, images.prepare, heads.detector),
     AutoTask("image-to-text", "VisionEncoderDecoderModel",
@@ -97,6 +114,13 @@ _TASKS = (
 
 
 def task_of(source: Source) -> Task:
+    task = _find(source)
+    if source.options.prompt_name is not None and not isinstance(task, SentenceTask):
+        raise InputError(f"--prompt-name has no effect on {task.name}.", "Drop it.")
+    return task
+
+
+def _find(source: Source) -> Task:
     config, wanted = source.config, source.options.task
     if wanted in (None, _RERANKING.name) and sentences.is_cross_encoder(source):
         return _RERANKING
@@ -111,7 +135,8 @@ def task_of(source: Source) -> Task:
         found = [task for task in possible if task.name == wanted]
         _require_no_other_head(source, found, trained)
     else:
-        found = trained
+        # The file of a text-classification also serves for zero-shot.
+        found = [task for task in trained if task.name != zero_shot.TASK]
         has_classes = any(task.name == "text-classification" for task in found)
         if _SENTENCES in possible and not has_classes and source.settings("modules.json"):
             found = [_SENTENCES]
