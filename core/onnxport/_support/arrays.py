@@ -9,27 +9,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from onnxport.spec import Array
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 T = TypeVar("T")
 _LARGEST_IN_MEMORY_BYTES = 2**13
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return BFLOAT16 if name == "bfloat16" else np.dtype(name)
+    return np.dtype(_ml_dtypes().bfloat16 if name == "bfloat16" else name)
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def epsilon(dtype: np.dtype[Any]) -> float:
     """Return the machine epsilon of a float dtype, and 0 for any other."""
-    return float(ml_dtypes.finfo(dtype).eps) if is_float(dtype) else 0.0
+    return float(_ml_dtypes().finfo(dtype).eps) if is_float(dtype) else 0.0
+
+
+def _ml_dtypes() -> Any:
+    """Import it only when needed: that takes longer than all else that the runtime's child does."""
+    import ml_dtypes
+
+    return ml_dtypes
 
 
 def as_real(array: Array) -> Array:

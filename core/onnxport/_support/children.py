@@ -138,11 +138,10 @@ class Child:
         """Return whether the child has answered or died, waiting at most `timeout` seconds."""
         deadline = time.monotonic() + timeout
         while self._answer is None:
-            # A grandchild may hold the pipe open, so the end of the pipe is not the only sign.
-            has_ended = self._has_ended()
             if self._connection.poll(min(max(deadline - time.monotonic(), 0), 0.1)):
                 self._receive()
-            elif has_ended:
+            # A grandchild may hold the pipe open, so the end of the pipe is not the only sign.
+            elif self._has_ended() and not self._connection.poll():
                 self._answer = self._crash()
             elif time.monotonic() >= deadline:
                 return False

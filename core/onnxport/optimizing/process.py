@@ -19,6 +19,18 @@ _LIBRARIES = ("onnxsim", "onnxoptimizer", WORKER)
 _TIME_LIMIT_SECONDS = 1800
 
 
+def start_early(process: Resident) -> None:
+    """Start the child before a run imports torch.
+
+    Both processes need onnx, which takes a second to import. So the parent does that first, and
+    shares it by a fork.
+    """
+    if children.can_fork() and "torch" not in sys.modules:
+        with suppress(Exception):  # The run reports that when it checks its libraries.
+            importlib.import_module("onnx")
+    process.start()
+
+
 def run_pass(process: Resident, function: str, source: Path, destination: Path) -> str | None:
     """Apply the pass MODULE:FUNCTION to a file, and return what went wrong, if anything."""
     work = partial(_apply, function, source.absolute(), destination.absolute())
@@ -41,9 +53,10 @@ def _start_up() -> None:
     import_passes()
 
 
-def _has_imported_passes() -> bool:
-    """Tell whether a fork would share the optimizers, as in a batch."""
-    return all(name in sys.modules for name in _LIBRARIES)
+def _may_fork() -> bool:
+    """Tell whether a fork would share onnx and hold no model, or share the passes as in a batch."""
+    is_early = "onnx" in sys.modules and "torch" not in sys.modules
+    return is_early or all(name in sys.modules for name in _LIBRARIES)
 
 
 def _apply(function: str, source: Path, destination: Path) -> str | None:
@@ -54,5 +67,5 @@ def _apply(function: str, source: Path, destination: Path) -> str | None:
     return None
 
 
-OPTIMIZER_PROCESS = Keeper(_start_up, _has_imported_passes)
+OPTIMIZER_PROCESS = Keeper(_start_up, _may_fork)
 shared_process = OPTIMIZER_PROCESS.shared

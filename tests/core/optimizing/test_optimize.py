@@ -46,6 +46,21 @@ def test_constants_are_folded():
     assert result.nodes_before > result.nodes_after == 1
 
 
+def test_before_torch_is_imported_the_process_is_a_fork_that_ends_with_the_run():
+    code = """
+import psutil
+from onnxport._support.children import can_fork
+from onnxport.optimizing.process import shared_process, start_early
+
+with shared_process() as process:
+    start_early(process)
+    (child,) = psutil.Process().children()
+    assert (child.cmdline() == psutil.Process().cmdline()) == can_fork()
+assert not (can_fork() and child.is_running())
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_process_is_kept_between_runs_and_replaced_if_it_died():
     code = """
 import psutil
