@@ -58,6 +58,7 @@ def models(net, cli, monkeypatch):
 
 def started(line, prepare):
     """The command line in a forked process, which spares the imports."""
+    process.import_passes()
     if pid := os.fork():
         return pid
     code = 99
@@ -66,7 +67,6 @@ def started(line, prepare):
         os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
         sys.stderr = os.fdopen(2, "w", buffering=1)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        process.import_passes()
         prepare()
         main(line.split())
     except SystemExit as stopped:
