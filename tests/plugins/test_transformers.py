@@ -155,11 +155,11 @@ def test_the_settings_of_a_sentence_model_are_followed():
     own = [predict(text)["embedding"] for text in texts]
     np.testing.assert_allclose(own, SentenceTransformer("own").encode(texts), atol=1e-5)
     # The pooling skips as many tokens as the default prompt has, which suits only one other.
-    topic = predict.with_settings(prompt_name="topic")("x")["embedding"]
+    topic = predict.adjusted(prompt_name="topic")("x")["embedding"]
     np.testing.assert_allclose(topic, model.encode("x", prompt_name="topic"), atol=1e-5)
     for name in ("document", ""):
         with pytest.raises(onnxport_runner.BadModel, match=f"file with --prompt-name '{name}'"):
-            predict.with_settings(prompt_name=name)
+            predict.adjusted(prompt_name=name)
 
 
 def test_short_samples_do_not_hide_where_a_text_is_cut(write):

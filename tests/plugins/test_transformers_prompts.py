@@ -60,7 +60,7 @@ def test_a_reranker_takes_a_prompt_and_the_export_sets_its_default():
     CrossEncoder(str(folder), prompts=PROMPTS).save("reranker")
     pair = ("a question?", "an answer")
     predict = exported("reranker", prompt_name="query")
-    for name, own in (("query", predict), ("topic", predict.with_settings(prompt_name="topic"))):
+    for name, own in (("query", predict), ("topic", predict.adjusted(prompt_name="topic"))):
         (wanted,) = CrossEncoder("reranker").predict([pair], prompt_name=name)
         assert own(pair)["score"] == pytest.approx(wanted, abs=1e-5)
 

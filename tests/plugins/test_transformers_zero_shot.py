@@ -67,7 +67,7 @@ def test_without_labels_a_plain_export_classifies_a_pair(nli):
     pair = {"text": "It rains.", "text_pair": "It is wet."}
     (wanted,) = transformers.pipeline("text-classification", str(nli[0]))([pair])
     predict = onnxport_runner.load(nli[1])
-    assert predict.with_settings(candidate_labels=LABELS)("a")["label"] in LABELS
+    assert predict.adjusted(candidate_labels=LABELS)("a")["label"] in LABELS
     assert {key: predict(pair)[key] for key in wanted} == pytest.approx(wanted, abs=1e-5)
 
 
