@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from onnxport_runner import (  # noqa: F401
+        adjusting,
         cache,
         data,
         decoder,

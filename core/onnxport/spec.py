@@ -137,6 +137,8 @@ class Reference:
     `max_new_tokens` is the limit under which the tokens were generated, if the steps have another.
     A model that samples gives the `tokens` of greedy decoding, and some `draws`: each is the tokens
     so far, the network's scores for the next, and the probabilities that it was drawn with.
+    `variants` pair settings that the runner's user may give, such as `prompt_name`, with a function
+    that makes the reference for those. They are compared on the first few files that have any.
     """
 
     inputs: Array
@@ -146,3 +148,4 @@ class Reference:
     unstopped_tokens: Sequence[int] = ()
     max_new_tokens: int = 0
     draws: Sequence[tuple[Array, Array, Array]] = ()
+    variants: Sequence[tuple[Mapping[str, Any], Callable[[], Reference]]] = ()

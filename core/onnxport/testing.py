@@ -62,7 +62,7 @@ def check_plugin(
                         if model.patch:
                             _require_harmless_patch(model, parsed, ArrayStore(Path(folder)))
             checks_answers = _can_check_answers(model)
-            if checks_answers and not parsed.samples:
+            if checks_answers and not (parsed.samples or model.built.generates_samples):
                 options["samples"] = _generated_files(model, Path(folder, "raw"))
             options["output"] = Path(folder) / "model.onnx"
             result = api.run(plugin, with_plugins=with_plugins, **options)

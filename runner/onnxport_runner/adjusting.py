@@ -58,7 +58,18 @@ def _syntax(annotation: Any) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     kind = next((kind for kind in (float, int) if kind in types), str)
     metavar = {float: "X", int: "N", str: "TEXT"}[kind]
+    if list in types and kind in get_args(annotation) and get_origin(annotation) is not list:
+        return {"type": kind, "metavar": metavar, "action": _OneOrList}
     return {"type": kind, "metavar": metavar, "action": "append" if list in types else "store"}
+
+
+class _OneOrList(argparse.Action):
+    """Stores the value of a flag that is given once, and a list if it is repeated."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if (before := getattr(namespace, self.dest)) is not None:
+            value = [*before, value] if isinstance(before, list) else [before, value]
+        setattr(namespace, self.dest, value)
 
 
 def _types_in(annotation: Any) -> Iterator[Any]:

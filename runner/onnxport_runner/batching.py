@@ -8,7 +8,7 @@ import numpy as np
 
 from .data import Array, Data
 from .network import Network
-from .steps.inference import Inference, Run
+from .steps.inference import Inference, Run, is_padded
 
 _ROUNDING = 1e-4
 """Of an output's largest value. A runtime may sum in another order at another batch size."""
@@ -38,7 +38,7 @@ class Batcher:
     def infer_together(self, group: Sequence[Data]) -> bool:
         """Returns False, with the files as they were, if each must be run alone."""
         run = self._inference
-        if len(group) < 2 or not isinstance(run, Run):
+        if len(group) < 2 or not isinstance(run, Run) or any(map(is_padded, group)):
             return False
         feeds = [run.feed(data) for data in group]
         try:

@@ -70,6 +70,8 @@ class Data:
     """A text, or a pair."""
     messages: list[Message] = field(default_factory=list)
     """A conversation. Once a template has written it, `text` holds the result."""
+    hypotheses: list[tuple[str, str]] = field(default_factory=list)
+    """For zero-shot classification: each candidate label, and the sentence that is made of it."""
     tokenizer: Any = None
     encoding: Any = None
     """What the tokenizer made of the text."""

@@ -28,6 +28,8 @@ def summary(answer: Answer) -> str:
         words = answer.get("label", answer.get("text"))
         score = f" ({answer['score']:.3f})" if "score" in answer else ""
         return f"{'no label' if words is None else words}{score}"
+    if "answer" in answer:
+        return f"{answer['answer'] or 'no answer'} ({answer['score']:.3f})"
     if "entities" in answer:
         return ", ".join(f"{e['word']} ({e['label']})" for e in answer["entities"]) or "no entities"
     if "boxes" in answer:

@@ -187,6 +187,8 @@ def load(
             f"No step can express {step.name}, so the answers are the network's outputs.",
             stacklevel=2,
         )
+    for sentence in filter(None, (step.warning for step in pipeline.steps)):
+        warnings.warn(sentence, stacklevel=2)
     _warn_of_status(path, files)
     return Predictor(pipeline, network)
 

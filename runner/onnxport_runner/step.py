@@ -56,6 +56,11 @@ class Step:
         """Return the step with a user's values for its adjustable settings."""
         return replaced(self, given)
 
+    @property
+    def warning(self) -> str:
+        """A sentence for whoever loads the file, if there is something that they should know."""
+        return ""
+
     def input_limit(self, output_limit: Limit | None) -> Limit | None:
         """Return the limit on this step's input that follows from the one on its output."""
         return output_limit if self.keeps_size else None

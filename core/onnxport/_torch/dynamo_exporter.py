@@ -29,6 +29,21 @@ def reusing_translations() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def listing_operators_once() -> Iterator[None]:
+    """Inside, torch asks its dispatcher for the composite operators only once.
+
+    Otherwise it does so for each namespace and each table, which is a quarter of a small export.
+    The model is captured by then, so all the operators that it calls are registered.
+    """
+    utils, name = optional("torch._export.utils:"), "_materialize_cpp_cia_ops"
+    if not hasattr(utils, name):
+        yield
+        return
+    with patch.object(utils, name, functools.cache(getattr(utils, name))):
+        yield
+
+
 @functools.cache
 def _cached(build: Callable[..., Any]) -> Callable[..., Any]:
     return functools.cache(build)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from onnxport._runner import errors, network, pipeline, state
+from onnxport._runner import adjusting, errors, network, pipeline, state
 from onnxport._support import context
 from onnxport.answers.comparison import FileComparison
 from onnxport.answers.distance import Differs, is_empty
@@ -31,6 +31,7 @@ from onnxport.spec import Feed, Reference
 
 _MAX_FILES = 32
 """A fault in a step shows on almost any file, and calibration may bring hundreds."""
+_FILES_WITH_VARIANTS = 3
 _MOSTLY = 0.5
 _OUT_OF_RANGE = "the size is one that the file does not take"
 _BLANK = 1e-5
@@ -137,7 +138,7 @@ def _check(
     picks = _picked(list(files), steps.pipeline)
     # Only small facts are kept of each file, since a reference may hold a whole volume.
     tied_shares, caveats, reasons, has_findings = list[float](), list[str](), list[str](), False
-    details = list[str]()
+    details, varied = list[str](), 0
     with loading as calls:
         generation = GenerationCheck(steps.pipeline, calls, noise)
         for number, file in enumerate(picks, 1):
@@ -151,6 +152,9 @@ def _check(
                 reasons.append(str(why))
                 details.append(f"The first is {label}{why.detail}.")
                 continue
+            if reference.variants and varied < _FILES_WITH_VARIANTS:
+                varied += 1
+                _compare_variants(comparison, file, label, calls, generation)
             tied_shares.append(comparison.tied_share)
             caveats += filter(None, [reference.caveat])
             has_findings |= not is_empty(reference.answer)
@@ -276,6 +280,37 @@ def _compare(
         raise _other_answer(label, error) from error
     if comparison.tied_share > _MOSTLY:
         raise _NotChecked("rounding alone changes the answer")
+
+
+def _compare_variants(
+    usual: FileComparison,
+    file: Path,
+    label: str,
+    calls: network.Network,
+    generation: GenerationCheck,
+) -> None:
+    """Compare the answers with each of the other settings that the reference offers."""
+    for settings, infer in usual.reference.variants:
+        names = ", ".join(settings)
+        try:
+            steps = pipeline.Pipeline(adjusting.adjusted(usual.steps.steps, settings))
+        except errors.BadModel:  # As for a file that is older than the setting.
+            context.caveat(f"The file refuses a choice of {names}, which was so not checked.")
+            continue
+        try:
+            comparison = replace(usual, steps=steps, reference=_variant(infer), tied_share=0.0)
+            _compare(comparison, file, f"{label} with {dict(settings)}", calls, generation)
+        except _NotChecked as why:
+            text = f"An answer with {names} was not checked: {why}."
+            context.caveat(text, f"It is that to {label}{why.detail}.")
+
+
+def _variant(infer: Callable[[], Reference]) -> Reference:
+    try:
+        with torch.no_grad():
+            return infer()
+    except Exception as error:
+        raise _NotChecked("the framework's inference failed") from error
 
 
 def _other_answer(label: str, error: Exception) -> VerificationError:

@@ -80,6 +80,7 @@ class DynamoExporter(Exporter):
             with (
                 control_flow_as_operators(),  # An LSTM is decomposed into a while_loop.
                 dynamo_exporter.counting_outputs(),
+                dynamo_exporter.listing_operators_once(),
                 dynamo_exporter.reusing_translations(),
             ):
                 converted = torch.onnx.export(

@@ -52,15 +52,20 @@ class Instrumented:
     def first_lines(self) -> list[tuple[str, int]]:
         return [(code.co_filename, code.co_firstlineno) for _, code in self._functions]
 
-    def add(self, codes: Iterable[CodeType]) -> bool:
-        """Instrument the functions that have these codes, and return whether any is new."""
+    def add(self, codes: Iterable[CodeType], among: Iterable[object] | None = None) -> bool:
+        """Instrument the functions that have these codes, and return whether any is new.
+
+        A caller that has found those functions gives them as `among`, which spares a search.
+        """
         # Each `isinstance` in a hook would call this method, and so that hook again.
         codes = (code for code in codes if code.co_name != "__getattribute__")
         new = {code for code in codes if _hooks_of(code) is None} - self._seen
         forms = {code: form for code in new if (form := self._with_hooks(code))}
         self._seen |= new | set(forms.values())
         before = len(self)
-        for holder in gc.get_referrers(*forms) if forms else ():
+        if among is None:
+            among = gc.get_referrers(*forms) if forms else ()
+        for holder in among:
             if type(holder) is FunctionType and holder.__code__ in forms:
                 self._functions.append((holder, forms[holder.__code__]))
         return len(self) > before

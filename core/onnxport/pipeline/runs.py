@@ -18,7 +18,7 @@ from onnxport.errors import ExportError, InputError, OnnxportError, Suggestion
 from onnxport.host.environment import surroundings_restored
 from onnxport.host.host import Host
 from onnxport.host.usercode import imports_restored
-from onnxport.optimizing.process import shared_process
+from onnxport.optimizing.process import shared_process, start_early
 from onnxport.options import Options
 from onnxport.pipeline import preflight
 from onnxport.pipeline.advice import add_tested_advice
@@ -118,7 +118,7 @@ def _run_stages(
             starting(options.target) as targets,
         ):
             if options.optimize and not existing:
-                optimizer.start()
+                start_early(optimizer)
             if options.verify:
                 runtime.start()
             context.progress("Loading PyTorch")

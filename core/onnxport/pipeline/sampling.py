@@ -11,6 +11,7 @@ from onnxport._runner import pipeline
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
 from onnxport.answers.generated import write_pair, write_raw_files
+from onnxport.answers.questions import write_questions
 from onnxport.building.inputs.samples import Sample, read_samples
 from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps import network_for
@@ -78,6 +79,7 @@ def _generated(model: PreparedModel, arrays: ArrayStore) -> list[Sample]:
     if not write_raw_files(steps.steps[0].to_dict(), folder):
         return []
     write_pair(steps, folder)
+    write_questions(steps, folder)
     samples, misfit = list[Sample](), None
     for file in sorted(folder.iterdir()):
         try:

@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 
 from onnxport._runner import providers
-from onnxport._support.arrays import BFLOAT16, as_real
+from onnxport._support.arrays import as_real, numpy_dtype
 from onnxport._support.files.names import native_name
 from onnxport.errors import InputError, Suggestion, brief
 from onnxport.runtimes.protocol import CannotLoad, InferenceFailed, time_calls
@@ -143,7 +143,7 @@ def _from_value(value: Any) -> Array:
     if "bfloat16" not in value.data_type():
         return value.numpy()
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    return np.frombuffer(data, BFLOAT16).reshape(value.shape())
+    return np.frombuffer(data, numpy_dtype("bfloat16")).reshape(value.shape())
 
 
 def _cannot_load(error: Exception) -> CannotLoad:

@@ -35,6 +35,7 @@ class Options(onnxport.Options):
     )
     trust_remote_code: bool = Field(False, description="Run the code that comes with the model.")
     max_new_tokens: int | None = Field(None, ge=1, description="The most tokens to generate.")
+    prompt_name: str | None = Field(None, description="The default of an embedder's prompts.")
 
     @model_validator(mode="after")
     def _weights_come_with_the_model(self) -> Self:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from onnxport._support.arrays import BFLOAT16, as_real
+from onnxport._support.arrays import as_real, is_bfloat16, numpy_dtype
 from onnxport.building.model.argument_snapshot import ArgumentSnapshot
 from onnxport.building.model.arguments import Arguments
 from onnxport.building.model.device import redirected_to
@@ -167,7 +167,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 def as_array(tensor: torch.Tensor) -> Array:
     """Return a tensor as an array, which may share its memory."""
     if tensor.dtype == torch.bfloat16:
-        return tensor.float().numpy(force=True).astype(BFLOAT16)
+        return tensor.float().numpy(force=True).astype(numpy_dtype("bfloat16"))
     return tensor.numpy(force=True)
 
 
@@ -176,6 +176,6 @@ def to_tensor(array: Array) -> torch.Tensor:
 
     Complex values become pairs of reals.
     """
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array.dtype):
         return torch.from_numpy(array.astype(np.float32)).bfloat16()
     return torch.from_numpy(as_real(array).copy())

@@ -54,9 +54,10 @@ class LiftedCode(Instrumented):
         new = set(lines) - self._lines
         self._lines |= new
         files = {file for file, _ in new}
-        functions = (f for f in (gc.get_objects() if new else ()) if type(f) is FunctionType)
-        codes = {f.__code__ for f in functions if f.__code__.co_filename in files}
-        return self.add(code for code in codes if not new.isdisjoint(_lines_of(code)))
+        objects = gc.get_objects() if new else ()
+        found = [f for f in objects if type(f) is FunctionType and f.__code__.co_filename in files]
+        codes = {function.__code__ for function in found}
+        return self.add((code for code in codes if not new.isdisjoint(_lines_of(code))), found)
 
 
 @dataclass(frozen=True, eq=False)
