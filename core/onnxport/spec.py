@@ -23,6 +23,9 @@ class Axis:
 
     `size` is a typical size. An axis with `dynamic=False` keeps that size unless the user makes
     it dynamic with `--dynamic NAME`.
+
+    `past + tokens` is an axis whose size is always the sum of those two. Each of them must also
+    stand alone in some input.
     """
 
     name: str
@@ -32,6 +35,19 @@ class Axis:
     max: int | None = None
     multiple: int = 1
     dynamic: bool = True
+    terms: tuple[Axis, ...] = field(default=(), repr=False)
+    """The axes of which this one is the sum. `+` sets them."""
+
+    def __add__(self, other: Axis) -> Axis:
+        if not isinstance(other, Axis):
+            return NotImplemented
+        terms = (*(self.terms or [self]), *(other.terms or [other]))
+        return Axis(
+            " + ".join(term.name if term.dynamic else str(term.size) for term in terms),
+            self.size + other.size,
+            dynamic=self.dynamic or other.dynamic,
+            terms=terms,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

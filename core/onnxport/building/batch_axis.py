@@ -84,7 +84,7 @@ def with_batches_recognized(plan: Plan, new_runner: Callable[[], ModelRunner]) -
     is run only if the answer can make `only_batch_varies` true.
     """
     names = [name for name in plan.axes if name != BATCH]
-    if not names or not plan.only_first_axes_vary:
+    if not names or not plan.only_first_axes_vary or plan.sums:
         return plan
     runner = new_runner()
     if all(_is_batch(plan, name, runner) for name in names):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from onnxport._torch.guards import Guard
-from onnxport.building.inputs.plan import nearest_allowed
+from onnxport.building.inputs.plan import nearest_allowed, size_at
 from onnxport.probing.assumptions.sizes import LARGEST_INPUT, UncheckedGuard, limit_to
 from onnxport.probing.prober import Prober, TooLarge, find_boundary
 from onnxport.spec import Sizes
@@ -17,7 +17,8 @@ def add_sizes_past_guards(prober: Prober, guards: Sequence[Guard] | None) -> Non
     """Probe both sides of each guard, which the ONNX file has lost."""
     for guard in guards or ():
         # Each axis alone, and then all of them at once for a guard such as `min(h, w) <= 128`.
-        for names in dict.fromkeys([*zip(guard.axes), tuple(guard.axes)]):
+        axes = _free_axes(prober, guard)
+        for names in dict.fromkeys([*zip(axes), tuple(axes)]):
             name = names[0]
             for before, after in _flips(prober, guard, names):
                 try:
@@ -31,14 +32,23 @@ def add_sizes_past_guards(prober: Prober, guards: Sequence[Guard] | None) -> Non
                     ) from None
 
 
+def _free_axes(prober: Prober, guard: Guard) -> list[str]:
+    """Return the axes that a guard depends on, with its terms in the place of each sum."""
+    sums = prober.model.plan.sums
+    terms = {term.name for name in guard.axes if name in sums for term in sums[name].terms}
+    return sorted({*guard.axes, *terms} & prober.axes.keys())
+
+
 def _flips(prober: Prober, guard: Guard, names: Sequence[str]) -> Iterator[tuple[Sizes, Sizes]]:
     """Yield the sizes just before and after each point at which the two sides change order."""
+    sums = prober.model.plan.sums
 
     def sizes_at(size: int) -> Sizes:
         return prober.base | {name: nearest_allowed(prober.axes[name], size) for name in names}
 
     def side(size: int) -> int | None:
-        return guard.side(sizes_at(size))
+        sizes = sizes_at(size)
+        return guard.side(sizes | {name: size_at(axis, sizes) for name, axis in sums.items()})
 
     def is_on(wanted: int | None, size: int) -> bool:
         return side(size) == wanted

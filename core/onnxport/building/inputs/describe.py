@@ -296,7 +296,19 @@ def _described(leaves: Mapping[str, Any], arguments: Arguments, settings: Inputs
             "Give a tensor, an array or an onnxport.Input, alone or in tuples, lists and dicts.",
         )
     plan = Plan(replace(settings, inputs=specs), tuple(specs), tensors, {}, arguments, (*guessed,))
+    _require_terms_stand_alone(plan)
     return _with_leading_batch(plan)
+
+
+def _require_terms_stand_alone(plan: Plan) -> None:
+    """Refuse a sum of an axis whose size no input shows."""
+    alone = [dim for spec in plan.specs for dim in spec.shape]
+    for axis in plan.sums.values():
+        if hidden := [term.name for term in axis.terms if term not in alone]:
+            raise InputError(
+                f"The axis {hidden[0]} is only in the sum {axis.name}.",
+                "Give the same Axis to an input, or else make the sum an Axis of its own.",
+            )
 
 
 def _with_leading_batch(plan: Plan) -> Plan:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from onnxport.building.inputs.syntax import parse_dynamic
 from onnxport.building.model.arguments import Arguments
@@ -58,13 +60,19 @@ class Plan:
 
     @property
     def axes(self) -> dict[str, Axis]:
-        """The dynamic axes."""
+        """The dynamic axes, without those that are sums of others."""
         found: dict[str, Axis] = {}
         for spec in self.specs:
             for dim in spec.shape:
-                if isinstance(dim, Axis) and dim.dynamic:
+                if isinstance(dim, Axis) and dim.dynamic and not dim.terms:
                     found.setdefault(dim.name, dim)
         return found
+
+    @property
+    def sums(self) -> dict[str, Axis]:
+        """The axes whose size is the sum of others."""
+        dims = (dim for spec in self.specs for dim in spec.shape)
+        return {dim.name: dim for dim in dims if isinstance(dim, Axis) and dim.terms}
 
     @property
     def only_first_axes_vary(self) -> bool:
@@ -76,10 +84,7 @@ class Plan:
         return self.only_first_axes_vary and self.axes.keys() <= {BATCH, *self.other_batches}
 
     def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
-        return [
-            tuple(sizes.get(d.name, d.size) if isinstance(d, Axis) else d for d in spec.shape)
-            for spec in self.specs
-        ]
+        return [tuple(size_at(dim, sizes) for dim in spec.shape) for spec in self.specs]
 
     def declared_shapes(self) -> list[list[int | str]]:
         return [
@@ -100,14 +105,39 @@ class Plan:
     def map_dims(self, change: Callable[[int, int, int | Axis], int | Axis]) -> Plan:
         """Return the plan with `change` applied to each dimension of each input.
 
-        `change` gets the index of the input, the position in its shape, and what is there.
+        `change` gets the index of the input, the position in its shape, and what is there. It does
+        not get a sum, which follows its terms.
         """
-        return self.with_specs(
-            [
-                replace(spec, shape=[change(index, *item) for item in enumerate(spec.shape)])
-                for index, spec in enumerate(self.specs)
-            ]
-        )
+        specs, changed = self.specs, dict[str | None, int | Axis]()
+        shapes = [list(spec.shape) for spec in specs]
+        for index, shape in enumerate(shapes):
+            for position, dim in enumerate(shape):
+                if not is_sum(dim):
+                    shape[position] = change(index, position, dim)
+                    changed.setdefault(name_of(dim), shape[position])
+
+        def followed(dim: int | Axis) -> int | Axis:
+            if not (isinstance(dim, Axis) and dim.terms):
+                return dim
+            terms = (changed.get(term.name, term) for term in dim.terms)
+            axes = (t if isinstance(t, Axis) else Axis(str(t), t, dynamic=False) for t in terms)
+            return reduce(operator.add, axes)
+
+        pairs = zip(specs, shapes, strict=True)
+        return self.with_specs([replace(spec, shape=[*map(followed, to)]) for spec, to in pairs])
+
+
+def is_sum(dim: int | Axis) -> bool:
+    return isinstance(dim, Axis) and bool(dim.terms)
+
+
+def size_at(dim: int | Axis, sizes: Sizes) -> int:
+    """Return the size of a dimension when the dynamic axes have these sizes."""
+    if not isinstance(dim, Axis):
+        return dim
+    if dim.terms:
+        return sum(size_at(term, sizes) for term in dim.terms)
+    return sizes.get(dim.name, dim.size)
 
 
 def size_of(dim: int | Axis) -> int:
@@ -187,6 +217,8 @@ def _made_dynamic(plan: Plan, text: str) -> Plan:
         raise InputError(f"--dynamic {text} names no axis of the inputs.", f"They are: {shapes}.")
     index, position = places[0]
     old = plan.specs[index].shape[position]
+    if is_sum(old):
+        raise InputError(f"--dynamic {text} names the sum {name_of(old)}.", "Name one of its terms.")
     default_name = BATCH if position == 0 else f"{plan.names[index]}_{position}"
     axis = old if isinstance(old, Axis) else Axis(default_name, old)
     if wanted.name in plan.axes:

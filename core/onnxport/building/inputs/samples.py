@@ -235,14 +235,14 @@ def _cast(label: str, array: Array, spec: Input) -> Array:
 
 def _sizes(label: str, arrays: list[Array], plan: Plan) -> Sizes:
     sizes: Sizes = {}
-    for name, array, declared in zip(plan.names, arrays, plan.declared_shapes(), strict=True):
-        fits = array.ndim == len(declared) and all(
-            size == sizes.setdefault(dim, size) == nearest_allowed(plan.axes[dim], size)
-            if isinstance(dim, str)
-            else size == dim
-            for dim, size in zip(declared, array.shape, strict=True)
-        )
-        if not fits:
+    axes, shapes = plan.axes, plan.declared_shapes()
+    for array, declared in zip(arrays, shapes, strict=True):
+        for dim, size in zip(declared, array.shape, strict=False):
+            if isinstance(dim, str) and dim in axes:
+                sizes.setdefault(dim, nearest_allowed(axes[dim], size))
+    inputs = zip(plan.names, arrays, shapes, plan.shapes(sizes), strict=True)
+    for name, array, declared, wanted in inputs:
+        if array.shape != wanted:
             raise InputError(
                 f"The sample {label} has the shape {list(array.shape)}, and {name} takes "
                 f"[{', '.join(map(str, declared))}].",
