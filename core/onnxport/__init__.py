@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from onnxport.options import Flag, Options
     from onnxport.result import Result
     from onnxport.runtimes.targets.base import TargetRuntime
-    from onnxport.spec import Axis, Input, Inputs, Model, Pixels, Reference
+    from onnxport.spec import Axis, Folder, Input, Inputs, Model, Pixels, Reference
 
 # ONNX Runtime reports its use to Microsoft, unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -38,6 +38,7 @@ __all__ = [
     "Axis",
     "ExportError",
     "Flag",
+    "Folder",
     "Input",
     "InputError",
     "Inputs",
@@ -91,7 +92,7 @@ _HOMES = {
     "exporting.rewrites.calls": ("rewrite_calls",),
     "_support.arguments": ("parse_assignments", "unquote_numbers"),
     "_support.files.labels": ("read_labels",),
-    "spec": ("Axis", "Input", "Inputs", "Model", "Pixels", "Reference"),
+    "spec": ("Axis", "Folder", "Input", "Inputs", "Model", "Pixels", "Reference"),
     "building.steps": ("apply_steps",),
     "building.weights.checkpoint": ("read_checkpoint",),
     "building.weights.loader": ("load_weights",),

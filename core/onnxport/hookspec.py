@@ -31,21 +31,24 @@ if TYPE_CHECKING:
     from torch import nn
 
     from onnxport.options import Options
-    from onnxport.spec import Model, Reference
+    from onnxport.spec import Folder, Model, Reference
 
 hookspec = pluggy.HookspecMarker("onnxport")
 hookimpl = pluggy.HookimplMarker("onnxport")
 
 
 @hookspec
-def list_parts(options: Options) -> Sequence[str] | None:
+def list_parts(options: Options) -> Sequence[str] | Folder | None:
     """Name the parts of a model that has several, upstream ones first. Optional.
 
     Each is then built, exported and verified like a model of its own, and all are written into one
     folder. A part that has an input with the name of an output of the part before it is also tried
     on what that part's file really gives, and on those of its inputs that it shares by name.
 
-    Called once, before all else. Return None for a model of one part.
+    Return a `Folder` to choose the path of each file, and to add side files. If it has only one
+    part, that is exported like any model of one file, and `build_model` gets None for `part`.
+
+    Called once, before all else. Return None for a model that is one file.
     """
 
 

@@ -139,6 +139,28 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Folder:
+    """A folder in the layout that other tools expect, which `list_parts` may ask for.
+
+    `parts` maps the name of each part to the path of its ONNX file in the folder, upstream parts
+    first. Give each `--precision` paths of its own, and the runs then share the folder. They must
+    agree on `identity`: any text that changes with the model. Only its hash is stored.
+
+    `side_files` gets the paths of all ONNX files and data files that the folder will hold. It
+    returns the contents of each other file, by its path. It is called before the export, and again
+    for the writing. The contents are written as they are, so keep private text out of them.
+
+    With `data_suffix`, the weights of a file over 2 GB get that file's name and this suffix.
+    """
+
+    parts: Mapping[str, str]
+    _: KW_ONLY
+    identity: str
+    side_files: Callable[[Sequence[str]], Mapping[str, bytes]] = lambda paths: {}
+    data_suffix: str = ""
+
+
+@dataclass(frozen=True)
 class Reference:
     """What the framework's own inference made of one raw file.
 

@@ -37,13 +37,17 @@ class Upstream:
     ) -> list[Sample]:
         """Turn samples of this part into samples of `model`, by running this part's file.
 
-        Inputs that this part does not give are random.
+        Inputs that this part does not give are random. So are the tokens of a decoder, which the
+        runner never takes from an encoder's input of the same name.
         """
         plan, passed = model.plan, list[Sample]()
+        generates = model.steps and model.steps.pipeline.inference.kind == "generate"
         names = [tensor.name for tensor in (*self.calls.inputs, *self.calls.outputs)]
         with active(runtime, self.path):
             for number, sample in enumerate(samples):
                 known = dict(zip(names, [*sample.feed, *runtime.infer(sample.feed)], strict=True))
+                if generates:
+                    known.pop(plan.names[0], None)
                 sizes = dict(model.sizes)
                 for name, shape in zip(plan.names, plan.declared_shapes(), strict=True):
                     given = zip(shape, known[name].shape if name in known else (), strict=False)

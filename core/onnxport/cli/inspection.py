@@ -12,19 +12,32 @@ from onnxport._support import context
 from onnxport.graph.metadata import Record
 from onnxport.graph.privacy import WITHHELD
 from onnxport.report import text
-from onnxport.tools.inspection import Inspection, inspect
+from onnxport.tools.inspection import Inspection, files_of, inspect
 
 _LONGEST = 200
 
 
 def show_file(path: Path, as_json: bool) -> None:
+    """Print a file, or each part of a folder."""
     with context.recording(context.RunContext()) as run:
-        found = inspect(path)
+        files = files_of(path) if path.is_dir() else {"": path}
+        parts = {name: inspect(file) for name, file in files.items()}
+    *earlier, last = parts.values()
     if as_json:
-        print(json.dumps(asdict(found) | {"notices": run.notices}, indent=2, default=str))
+        found = (
+            {"parts": {n: asdict(part) for n, part in parts.items()}} if earlier else asdict(last)
+        )
+        print(json.dumps(found | {"notices": run.notices}, indent=2, default=str))
         return
-    print(text.one_line(str(path)))
-    for label, words in [*_rows(found), *(("note", notice) for notice in run.notices)]:
+    for part in earlier:
+        _show(part, [])
+        print()
+    _show(last, run.notices)
+
+
+def _show(found: Inspection, notices: list[str]) -> None:
+    print(text.one_line(str(found.path)))
+    for label, words in [*_rows(found), *(("note", notice) for notice in notices)]:
         print(f"  {text.one_line(label):10}{text.one_line(words)}")
     if found.runner_code:
         code = textwrap.indent(found.runner_code, "    ")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +18,25 @@ from onnxport.graph import store
 SINGLE_FILE_LIMIT = 2**31 - 2**26
 """Protobuf's limit of 2 GB, less some room for the metadata that is appended later."""
 _BLOCK = 2**20
+_DATA_SUFFIX: ContextVar[str] = ContextVar("data_suffix", default="")
+
+
+@contextmanager
+def naming_data_files(suffix: str) -> Iterator[None]:
+    """Name each data file after its model and this suffix. Without one, it is named by its hash.
+
+    A fixed name is safe only in a folder that is replaced whole, where no older model needs it.
+    """
+    token = _DATA_SUFFIX.set(suffix)
+    try:
+        yield
+    finally:
+        _DATA_SUFFIX.reset(token)
+
+
+def packed_data_files(path: Path) -> list[Path]:
+    """Return the data files of a model that `pack` has written into a folder of its own."""
+    return sorted(file for file in path.parent.glob(f"{glob.escape(path.name)}?*"))
 
 
 def pack(source: Path, path: Path) -> Path:
@@ -88,7 +110,8 @@ def _pack_with_data_file(model: onnx.ModelProto, folder: Path, path: Path) -> No
             for block in _blocks(tensor, folder):
                 digest.update(block)
                 stream.write(block)
-    data = unnamed.rename(path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data"))
+    suffix = _DATA_SUFFIX.get() or f".{digest.hexdigest()[:12]}.data"
+    data = unnamed.rename(path.with_name(path.name + suffix))
     for tensor, offset in zip(external, offsets, strict=True):
         moved = {"location": data.name, "offset": str(offset)}
         for entry in tensor.external_data:

@@ -12,6 +12,7 @@ from typing import IO
 
 from onnxport._support.files.replacing import already_exists, replacing_file
 from onnxport.errors import InputError
+from onnxport.graph.packing import packed_data_files
 from onnxport.graph.store import data_files
 
 _LARGEST_GRAPH_BYTES = 2**28
@@ -35,7 +36,7 @@ def publish(
     with ExitStack() as stack:
         # In a fixed order, so that two runs cannot each hold the lock that the other waits for.
         for folder in sorted({path.resolve().parent for path in paths}):
-            stack.enter_context(_locked(folder))
+            stack.enter_context(locked(folder))
         for path in () if clobber else (*paths, *side_files):
             if path.exists():
                 raise already_exists(path)
@@ -56,8 +57,14 @@ def publish(
 @contextmanager
 def _with_data_files(source: Path, target: Path) -> Iterator[None]:
     """Copy the model's data files beside `target`. Afterwards, remove those that are unused."""
-    new = {target.with_name(file.name): file for file in data_files(source)}
+    new = {target.with_name(file.name): file for file in packed_data_files(source)}
     old, inode_before = set(data_files(target)), _inode(target)
+    for destination, file in new.items():
+        # Only a name that holds the hash shows that the file there has the same weights.
+        if destination.exists() and file not in data_files(source):
+            raise InputError(
+                f"{destination} exists.", "Choose another folder, or delete that file."
+            )
     try:
         for destination, file in new.items():
             with replacing_file(destination) as stream:
@@ -68,15 +75,15 @@ def _with_data_files(source: Path, target: Path) -> Iterator[None]:
         is_replaced = _inode(target) != inode_before
         for file in old - new.keys() if is_replaced else new.keys() - old:
             with suppress(OSError):
-                if not _is_named_by_a_neighbour(file):
+                if not models_naming(file):
                     file.unlink()
 
 
-def _is_named_by_a_neighbour(data: Path) -> bool:
-    """Tell whether a model nearby names a data file, as a copy of the old model would."""
+def models_naming(data: Path) -> list[Path]:
+    """Return the models nearby that name a data file, as a copy of the old model would."""
     neighbours = (path for path in data.parent.iterdir() if ".onnx" in path.name.lower())
     small = (p for p in neighbours if p.is_file() and p.stat().st_size < _LARGEST_GRAPH_BYTES)
-    return any(os.fsencode(data.name) in path.read_bytes() for path in small if path.name[0] != ".")
+    return [p for p in small if p.name[0] != "." and os.fsencode(data.name) in p.read_bytes()]
 
 
 def _inode(path: Path) -> int | None:
@@ -84,7 +91,7 @@ def _inode(path: Path) -> int | None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Lock a folder, so that no other run removes a data file that this one is about to name."""
     with ExitStack() as stack:
         # Windows and some network disks have no such lock.

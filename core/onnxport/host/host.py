@@ -20,7 +20,7 @@ from onnxport.host.hooks import (
     wrong_type,
 )
 from onnxport.options import Options, flag_of
-from onnxport.spec import Model, Reference
+from onnxport.spec import Folder, Model, Reference
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -62,7 +62,9 @@ class Host:
                     )
         self.options_class = merged_options(self.plugins)
         self.parts: Sequence[str] = ()
-        """The names of the model's parts, if it has several. `with_parts` sets them."""
+        """The names of the model's parts, if it is written as a folder. `with_parts` sets them."""
+        self.layout: Folder | None = None
+        """That folder's layout, if the plugin chooses it."""
         self.part: str | None = None
         """The name of the part that `build_model` builds."""
 
@@ -81,12 +83,19 @@ class Host:
     def with_parts(self, options: Options) -> Host:
         """Return a copy that knows the model's parts, from the `list_parts` hook."""
         # The runner imports NumPy, which `onnxport run --help` must not.
-        from onnxport._runner.parts import is_valid_name
+        from onnxport._runner.parts import is_valid_name, is_valid_path
 
         host = copy.copy(self)
-        host.parts = (
-            HookCall("list_parts", self._of("list_parts"), {"options": options}).run() or ()
-        )
+        listed = HookCall("list_parts", self._of("list_parts"), {"options": options}).run() or ()
+        if isinstance(listed, Folder):
+            host.layout, listed, paths = listed, list(listed.parts), list(listed.parts.values())
+            is_usable = all(is_valid_path(path) and path.endswith(".onnx") for path in paths)
+            if not (paths and is_usable and len(set(paths)) == len(paths)):
+                raise InputError(
+                    f"list_parts of the plugin {self.adapter.name} gave the paths {paths!r}.",
+                    "Give each part a path of its own inside the folder, such as onnx/model.onnx.",
+                )
+        host.parts = listed
         is_list = isinstance(host.parts, list | tuple) and all(map(is_valid_name, host.parts))
         if not is_list or len({name.lower() for name in host.parts}) < len(host.parts):
             raise InputError(
@@ -95,9 +104,14 @@ class Host:
             )
         return host
 
+    @property
+    def has_sole_part(self) -> bool:
+        """Whether the folder holds a whole model in one file."""
+        return self.layout is not None and len(self.parts) == 1
+
     def for_part(self, name: str | None) -> Host:
         host = copy.copy(self)
-        host.part = name
+        host.part = None if self.has_sole_part else name
         return host
 
     def build_model(self, options: Options) -> Model:

@@ -54,11 +54,10 @@ def verify(path: Path, setup: RunSetup) -> Conclusion:
     """Verify a file, or the folder of a model of several parts."""
     # A recipe may say `verify: false`, which is about its export.
     setup = replace(setup, options=setup.options.model_copy(update={"verify": True}))
-    return (
-        parts.verify_each(path, setup, _verify_file)
-        if setup.host.parts
-        else _verify_file(path, setup)
-    )
+    if setup.host.parts:
+        return parts.verify_each(path, setup, _verify_file)
+    parts.require_no_layout(path)
+    return _verify_file(path, setup)
 
 
 def _verify_file(path: Path, setup: RunSetup) -> Conclusion:

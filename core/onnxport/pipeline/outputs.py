@@ -8,7 +8,8 @@ from pathlib import Path
 from onnxport._support import context
 from onnxport._support.files.replacing import may_become, stamped
 from onnxport.errors import InputError
-from onnxport.graph import metadata, store, triton, triton_config
+from onnxport.graph import metadata, triton, triton_config
+from onnxport.graph.packing import packed_data_files
 from onnxport.graph.publishing import publish
 from onnxport.host.host import Host
 from onnxport.options import Options
@@ -38,7 +39,7 @@ def write_outputs(conclusion: Conclusion, output: Path, host: Host, options: Opt
     preflight.require_nothing_lost(host, options, writes_model=not host.parts)
     context.start_writing()
     publish(source, record, paths, side_files, options.clobber)
-    size = store.size_of(source) + len(record)
+    size = _size_of(source) + len(record)
     return replace(conclusion, result=replace(result, path=output, size_bytes=size))
 
 
@@ -50,8 +51,12 @@ def _keep_rejected_file(conclusion: Conclusion, host: Host, options: Options) ->
     context.start_writing()
     publish(conclusion.file.path, record, [options.keep_failed])
     context.notice(f"The rejected file is kept as {options.keep_failed}.")
-    size = store.size_of(conclusion.file.path) + len(record)
+    size = _size_of(conclusion.file.path) + len(record)
     return replace(conclusion, result=replace(conclusion.result, size_bytes=size))
+
+
+def _size_of(packed: Path) -> int:
+    return sum(file.stat().st_size for file in (packed, *packed_data_files(packed)))
 
 
 def _record(file: Path, result: Result, status: str, host: Host) -> bytes:

@@ -72,7 +72,7 @@ def execute(host: Host, options: Options, run: RunContext, existing: Path | None
         if host.parts and not existing:
             from onnxport.pipeline import parts
 
-            parts.check_destination(options, host.parts)
+            parts.check_destination(options, host)
         run_with = partial(_run_once, host, existing, iter(range(MAX_RETRIES)))
         conclusion = run_with(options, None)
         if conclusion.error:

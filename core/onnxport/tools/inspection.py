@@ -7,8 +7,9 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from onnxport._runner import errors, pipeline, session, vocabulary
+from onnxport._runner import errors, parts, pipeline, session, vocabulary
 from onnxport._support import context
+from onnxport.errors import InputError
 from onnxport.graph import interface, metadata, opening, store
 from onnxport.graph.metadata import Record
 from onnxport.result import StateInfo, TensorInfo
@@ -37,6 +38,18 @@ class Inspection:
     """Python that runs a raw file, if the steps allow that."""
     is_changed: bool = False
     """Whether the graph or the weights are no longer those that the record is about."""
+
+
+def files_of(folder: Path) -> dict[str, Path]:
+    """Return the file of each part that the runner takes from a folder, and name the others."""
+    try:
+        files, listed = parts.files_in(folder), parts.read_list(folder)
+    except errors.BadModel as error:
+        raise InputError(str(error)) from error
+    paths = [folder / path for paths in listed.precisions.values() for path in paths]
+    if others := [str(path) for path in paths if path.is_file() and path not in files.values()]:
+        context.notice(f"The folder also holds {', '.join(others)}.")
+    return files
 
 
 def inspect(path: Path) -> Inspection:

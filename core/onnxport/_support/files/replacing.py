@@ -15,7 +15,7 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -117,7 +117,7 @@ def require_replaceable_folder(folder: Path, may_go: Callable[[Path], bool], clo
         )
     if entries and not clobber:
         raise already_exists(folder)
-    if folder.resolve() == Path.cwd():
+    if Path.cwd().is_relative_to(folder.resolve()):
         raise InputError("The working directory cannot be replaced.", "Name a folder in it.")
     require_writable(folder.resolve().with_name(".onnxport-folder"), "--output")
 
@@ -140,6 +140,28 @@ def replacing_folder(folder: Path, may_go: Callable[[Path], bool], clobber: bool
         raise unwritable(folder, error) from error
     finally:
         shutil.rmtree(new, ignore_errors=True)
+
+
+def carry_over(folder: Path, new: Path, left_out: Collection[Path]) -> None:
+    """Give the new folder each entry of the old one that it lacks, but for those left out.
+
+    Files are linked where the disk allows that, so they stay the same files and take no room.
+    """
+    for old in sorted(folder.iterdir()) if folder.is_dir() else ():
+        carried = new / old.name
+        if old in left_out:
+            continue
+        if old.is_dir() and not old.is_symlink():
+            carried.mkdir(exist_ok=True)
+            carry_over(old, carried, left_out)
+            shutil.copymode(old, carried)
+            if any(old.iterdir()) and not any(carried.iterdir()):
+                carried.rmdir()
+        elif not os.path.lexists(carried):
+            try:
+                os.link(old, carried, follow_symlinks=False)
+            except (OSError, NotImplementedError):
+                shutil.copy2(old, carried, follow_symlinks=False)
 
 
 def _exchange(one: Path, other: Path) -> None:
