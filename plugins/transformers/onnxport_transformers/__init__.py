@@ -22,21 +22,29 @@ __all__ = [
 
 
 @onnxport.hookimpl
-def list_parts(options: Options) -> list[str] | None:
+def list_parts(options: Options) -> list[str] | onnxport.Folder | None:
+    from onnxport_transformers.hub_folder import folder_for
     from onnxport_transformers.source import Source
     from onnxport_transformers.tasks import task_of
 
-    return ["encoder", "decoder"] if task_of(Source.find(options)).has_encoder else None
+    source = Source.find(options)
+    task = task_of(source)
+    if options.layout == "hub":
+        return folder_for(source, task)
+    return ["encoder", "decoder"] if task.has_encoder else None
 
 
 @onnxport.hookimpl
 def build_model(options: Options, part: str | None) -> onnxport.Model:
+    from onnxport_transformers.hub_parts import for_the_hub
     from onnxport_transformers.source import Source
     from onnxport_transformers.tasks import task_of
 
     source = Source.find(options)
     task = task_of(source)
     built = task.build(source, part)
+    if options.layout == "hub":
+        built = for_the_hub(source, built)
     generates = task.has_encoder or any(step["kind"] == "generate" for step in built.steps)
     if options.max_new_tokens and not generates:
         raise onnxport.InputError(f"--max-new-tokens has no effect on {task.name}.", "Drop it.")

@@ -38,10 +38,14 @@ def _takes(model: nn.Module, name: str) -> bool:
 
 def _logits(model: nn.Module, cache: Any, **inputs: Any) -> Tensor:
     """Those of the next token."""
+    inputs |= {"logits_to_keep": 1} if _takes(model, "logits_to_keep") else {}
+    return _all_logits(model, cache, **inputs)[:, -1]
+
+
+def _all_logits(model: nn.Module, cache: Any, **inputs: Any) -> Tensor:
     # The models differ in what they call it.
     inputs["past_key_values" if _takes(model, "past_key_values") else "cache"] = cache
-    inputs |= {"logits_to_keep": 1} if _takes(model, "logits_to_keep") else {}
-    return model(**inputs, use_cache=True, return_dict=True).logits[:, -1]
+    return model(**inputs, use_cache=True, return_dict=True).logits
 
 
 class CausalDecoder(nn.Module):
@@ -59,6 +63,19 @@ class CausalDecoder(nn.Module):
             inputs["position_ids"] = positions * attention_mask
         with padding_sees_itself(self.model):
             return _logits(self.model, cache, **inputs), _as_layers(cache)
+
+
+class HubCausalDecoder(nn.Module):
+    """A causal model as the hub's clients call it: their mask covers the cache too."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.takes_positions = model, _takes(model, "position_ids")
+
+    def forward(self, past_key_values: Layers, **inputs: Tensor) -> tuple[Tensor, Layers]:
+        cache = _as_cache(past_key_values)
+        with padding_sees_itself(self.model):
+            return _all_logits(self.model, cache, **inputs), _as_layers(cache)
 
 
 class RecurrentDecoder(nn.Module):
@@ -105,33 +122,35 @@ class RecurrentDecoder(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Gives the keys and values of the decoder's cross-attention, so that they are made once.
+    """Gives the keys and values of the decoder's cross-attention, so that they are made once."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs: Tensor) -> Layers:
+        return _cross_attention_cache(self.model, next(iter(inputs.values())), inputs)
+
+
+def _cross_attention_cache(model: Any, rows: Tensor, inputs: dict[str, Any]) -> Layers:
+    """Return the keys and values of the cross-attention, for a batch as large as `rows`.
 
     Only the decoder knows how to make them, so it runs on one token. The rest of its work leads to
     no output, and is not in the file.
     """
+    cache, decoder = EncoderDecoderCache(DynamicCache(), DynamicCache()), model.get_decoder()
+    start = torch.zeros_like(rows.flatten(1)[:, :1], dtype=torch.int64)
 
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model, self.width = model, model.get_decoder().config.hidden_size
+    def without_query(module: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """An attention reads the batch size off its query, which would keep all before it."""
+        blank = start[:, :, None].float().expand(-1, -1, decoder.config.hidden_size)
+        return ((blank, *given[1:]), named) if given else ((), named | {"hidden_states": blank})
 
-    def forward(self, **inputs: Tensor) -> Layers:
-        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-        token = next(iter(inputs.values())).flatten(1)[:, :1]
-        start = torch.zeros_like(token, dtype=torch.int64)
-
-        def without_query(module: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-            """An attention reads the batch size off its query, which would keep all before it."""
-            blank = start[:, :, None].float().expand(-1, -1, self.width)
-            return ((blank, *given[1:]), named) if given else ((), named | {"hidden_states": blank})
-
-        with ExitStack() as hooks:
-            for module in filter(_attends_to_the_encoder, self.model.get_decoder().modules()):
-                hooks.enter_context(
-                    module.register_forward_pre_hook(without_query, with_kwargs=True)
-                )
-            _logits(self.model, cache, decoder_input_ids=start, **inputs)
-        return _as_layers(cache.cross_attention_cache)
+    with ExitStack() as hooks:
+        for module in filter(_attends_to_the_encoder, decoder.modules()):
+            hooks.enter_context(module.register_forward_pre_hook(without_query, with_kwargs=True))
+        _logits(model, cache, decoder_input_ids=start, **inputs)
+    return _as_layers(cache.cross_attention_cache)
 
 
 def _attends_to_the_encoder(module: nn.Module) -> bool:
@@ -161,3 +180,55 @@ class Decoder(nn.Module):
         inputs["encoder_outputs"] = BaseModelOutput(encoded)
         logits = _logits(self.model, cache, decoder_input_ids=decoder_input_ids, **inputs)
         return logits, _as_layers(cache.self_attention_cache)
+
+
+class HubEncoder(nn.Module):
+    """Gives the encoder's states, and then what the decoder takes under the decoder's own names."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs: Tensor) -> list[Tensor]:
+        states = self.model.get_encoder()(**inputs, return_dict=True).last_hidden_state
+        return [states, states, *([inputs["attention_mask"]] if "attention_mask" in inputs else [])]
+
+
+class HubDecoder(nn.Module):
+    """The decoder of an encoder as the hub's clients call it, with the encoder's states each time.
+
+    The cross-attention's cache is empty at first, and whole afterwards. Only the states that it
+    lacks become keys and values, so one graph without a branch serves both calls. The last state
+    always does, since an attention cannot run on none.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        encoder_hidden_states: Tensor,
+        past_key_values: list[dict[str, dict[str, Tensor]]],
+        encoder_attention_mask: Tensor | None = None,
+    ) -> tuple[Tensor, Layers, Layers]:
+        states: Any = encoder_hidden_states
+        cross = self._completed([layer["encoder"] for layer in past_key_values], states)
+        past = _as_cache([layer["decoder"] for layer in past_key_values])
+        inputs = {"decoder_input_ids": input_ids, "encoder_outputs": BaseModelOutput(states)}
+        if encoder_attention_mask is not None:
+            inputs["attention_mask"] = encoder_attention_mask
+        logits = _all_logits(self.model, EncoderDecoderCache(past, _as_cache(cross)), **inputs)
+        return logits, _as_layers(past), cross
+
+    def _completed(self, cached: Layers, states: Tensor) -> Layers:
+        all_but_last = states.shape[1] - 1
+        known = [{name: t[:, :, :all_but_last] for name, t in layer.items()} for layer in cached]
+        lacking: Any = states[:, known[0]["key"].shape[2] :]
+        inputs = {"encoder_outputs": BaseModelOutput(lacking)}
+        made = _cross_attention_cache(self.model, states[:, 0], inputs)
+        return [
+            {name: torch.cat([old[name], new[name]], 2) for name in old}
+            for old, new in zip(known, made, strict=True)
+        ]

@@ -28,6 +28,10 @@ class Options(onnxport.Options):
     HELP_EXAMPLE = "--model sentence-transformers/all-MiniLM-L6-v2"
 
     model: str = Field(min_length=1, description="A name on the Hugging Face hub, or a folder.")
+    layout: Literal["plain", "hub"] = Field(
+        "plain",
+        description="hub writes a folder for transformers.js, sentence-transformers and fastembed.",
+    )
     revision: str | None = Field(None, description="Its branch, tag or commit on the hub.")
     task: TaskName | None = Field(None, description="If the config does not say.")
     processor: str | None = Field(
