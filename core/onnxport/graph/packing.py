@@ -25,7 +25,7 @@ _DATA_SUFFIX: ContextVar[str] = ContextVar("data_suffix", default="")
 def naming_data_files(suffix: str) -> Iterator[None]:
     """Name each data file after its model and this suffix. Without one, it is named by its hash.
 
-    A fixed name is safe only in a folder that is replaced whole, where no older model needs it.
+    A fixed name is safe only where the model and its data file are replaced together.
     """
     token = _DATA_SUFFIX.set(suffix)
     try:
@@ -36,7 +36,7 @@ def naming_data_files(suffix: str) -> Iterator[None]:
 
 def packed_data_files(path: Path) -> list[Path]:
     """Return the data files of a model that `pack` has written into a folder of its own."""
-    return sorted(file for file in path.parent.glob(f"{glob.escape(path.name)}?*"))
+    return sorted(path.parent.glob(f"{glob.escape(path.name)}?*"))
 
 
 def pack(source: Path, path: Path) -> Path:

@@ -88,14 +88,14 @@ class Host:
         host = copy.copy(self)
         listed = HookCall("list_parts", self._of("list_parts"), {"options": options}).run() or ()
         if isinstance(listed, Folder):
-            host.layout, listed, paths = listed, list(listed.parts), list(listed.parts.values())
+            host.layout, paths = listed, list(listed.parts.values())
             is_usable = all(is_valid_path(path) and path.endswith(".onnx") for path in paths)
             if not (paths and is_usable and len(set(paths)) == len(paths)):
                 raise InputError(
                     f"list_parts of the plugin {self.adapter.name} gave the paths {paths!r}.",
                     "Give each part a path of its own inside the folder, such as onnx/model.onnx.",
                 )
-        host.parts = listed
+        host.parts = list(listed.parts) if isinstance(listed, Folder) else listed
         is_list = isinstance(host.parts, list | tuple) and all(map(is_valid_name, host.parts))
         if not is_list or len({name.lower() for name in host.parts}) < len(host.parts):
             raise InputError(

@@ -1,7 +1,7 @@
 """Updates a folder in a plugin's own layout, which runs at several precisions and the user share.
 
 The folder's list has the hash of each file that an export wrote. Only a file that still has that
-hash is replaced or removed. All else is carried over into the new folder.
+hash is replaced or removed. All else is left alone.
 """
 
 from __future__ import annotations
@@ -18,12 +18,11 @@ from typing import get_args
 from onnxport._runner import errors, parts
 from onnxport._support import context
 from onnxport._support.files.replacing import (
+    adding_to_folder,
     already_exists,
-    carry_over,
     replacing_file,
-    replacing_folder,
     require_distinct,
-    require_replaceable_folder,
+    require_writable,
     unwritable,
 )
 from onnxport.errors import InputError, OnnxportError, brief, listing
@@ -37,7 +36,9 @@ _MOVE_IT = "Move it away, or choose another folder."
 
 def check_destination(folder: Path, layout: Folder, options: Options) -> None:
     """Raise `InputError` if the export could not be written there. Nothing is created."""
-    require_replaceable_folder(folder, lambda _: True, clobber=True)
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and the model needs a folder.", "Choose another.")
+    require_writable(folder / parts.LIST_NAME, "--output")
     try:
         _Update(folder, layout, options, list(layout.parts.values())).require_nothing_lost()
     except OSError as error:
@@ -46,14 +47,15 @@ def check_destination(folder: Path, layout: Folder, options: Options) -> None:
 
 @contextmanager
 def updating(folder: Path, layout: Folder, options: Options) -> Iterator[Path]:
-    """Yield a new folder for the parts. With all that stays, it then takes the old one's place."""
+    """Yield a new folder for the parts. They are then moved into `folder`, with the side files."""
     # Without the lock, one of two runs at different precisions would drop the other's file.
-    with locked(folder.resolve().parent), replacing_folder(folder, lambda _: True, True) as new:
+    with locked(folder.resolve().parent), adding_to_folder(folder) as (new, removed):
         yield new
         made = sorted(path.relative_to(new).as_posix() for path in new.rglob("*") if path.is_file())
         update = _Update(folder, layout, options, made)
         update.require_nothing_lost()
         update.complete(new)
+        removed += update.replaced_files
 
 
 def notice_other_side_files(folder: Path, layout: Folder) -> None:
@@ -79,8 +81,13 @@ class _Update:
 
     def require_nothing_lost(self) -> None:
         folder, run = self.folder, context.current()
-        paths = [*self.made, *self._side_files]
-        require_distinct([folder / path for path in paths], run.files_read if run else [])
+        paths = [*self.made, *self._side_files, parts.LIST_NAME]
+        others = filter(
+            None, [self.options.report, self.options.save_recipe, self.options.keep_failed]
+        )
+        require_distinct(
+            [*(folder / path for path in paths), *others], run.files_read if run else []
+        )
         if self._kept_files and not self._is_same_model:
             raise InputError(
                 f"{folder} holds {listing(self._kept_files)} of another model.",
@@ -96,13 +103,13 @@ class _Update:
         for path in self._edited:
             if path not in may_stay:
                 raise InputError(f"{folder / path} is not as an export left it.", _MOVE_IT)
-        for data in (folder / path for path in self._replaced if _is_data_file(path)):
-            ours = [folder / path for path in self._replaced]
+        ours = self.replaced_files
+        for data in filter(_is_data_file, ours):
             if copies := [model for model in models_naming(data) if model not in ours]:
                 raise InputError(f"{copies[0]} needs {data}, which would be replaced.", _MOVE_IT)
 
     def complete(self, new: Path) -> None:
-        """Add the side files, the list and all that stays to the folder with the new parts."""
+        """Add the side files and the list to the folder with the new parts."""
         staying = self._earlier.written.keys() & {*self._kept_files, *self._edited}
         written = {path: self._earlier.written[path] for path in staying}
         for path, data in self._side_files.items():
@@ -120,7 +127,12 @@ class _Update:
         )
         with replacing_file(new / parts.LIST_NAME) as stream:
             stream.write(listed.text().encode())
-        carry_over(self.folder, new, {self.folder / path for path in self._replaced})
+
+    @property
+    def replaced_files(self) -> list[Path]:
+        paths = [path for path in self._in_the_way if path not in self._edited]
+        paths += [parts.LIST_NAME] if self._earlier.parts else []
+        return [self.folder / path for path in paths]
 
     @cached_property
     def _earlier(self) -> parts.PartList:
@@ -172,10 +184,6 @@ class _Update:
     def _edited(self) -> list[str]:
         return [path for path in self._in_the_way if not self._may_go(path)]
 
-    @property
-    def _replaced(self) -> list[str]:
-        return [path for path in self._in_the_way if path not in self._edited]
-
     def _may_go(self, path: str) -> bool:
         file = self.folder / path
         if path in self._side_files and _holds(file, self._side_files[path]):
@@ -206,12 +214,12 @@ def _with_data_files(models: Sequence[str], listed: parts.PartList) -> list[str]
     return sorted({*models, *(path for path in listed.written if path.startswith(tuple(models)))})
 
 
-def _is_data_file(path: str) -> bool:
-    return ".onnx" in Path(path).name and not path.endswith(".onnx")
+def _is_data_file(path: Path) -> bool:
+    return ".onnx" in path.name and path.suffix != ".onnx"
 
 
 def _require_plain_folders(folder: Path, path: str) -> None:
-    """Refuse a file or a link where the layout has a folder, which would take its place."""
+    """Refuse a file or a link where the layout has a folder. A link may lead anywhere."""
     for inner in (folder / parent for parent in Path(path).parents[:-1]):
         if inner.is_symlink() or (inner.exists() and not inner.is_dir()):
             raise InputError(f"{inner} is not a plain folder.", _MOVE_IT)

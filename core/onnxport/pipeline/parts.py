@@ -114,8 +114,8 @@ def check_destination(options: Options, host: Host) -> None:
     folder = _folder_for(options)
     if host.layout:
         layouts.check_destination(folder, host.layout, options)
-    else:
-        require_replaceable_folder(folder, _is_of_a_set(folder), options.clobber)
+        return
+    require_replaceable_folder(folder, _is_of_a_set(folder), options.clobber)
     for path in (options.report, options.save_recipe, options.keep_failed):
         if path and path.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{path} lies in {folder}, which is replaced whole.", "Put it beside.")

@@ -98,13 +98,22 @@ def test_what_is_refused_or_fails_leaves_the_folder_as_it_was(run, write, monkey
     with pytest.raises(VerificationError):
         run(gain=2, is_wrong=True)
 
-    def no_room(*_):
-        raise OSError(28, "No space left on device")
+    def no_room_for_the_model(source, target, rename=Path.rename):
+        if "new" in source.parts and source.suffix == ".onnx":
+            raise OSError(28, "No space left on device")
+        return rename(source, target)
 
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="No space"):
-        patch.setattr("onnxport.pipeline.layouts.carry_over", no_room)
-        run(gain=2)
-    assert contents() == before and not list(Path().glob(".onnxport*"))
+    for output in ("set", "fresh"):
+        with monkeypatch.context() as patch, pytest.raises(InputError, match="No space"):
+            patch.setattr(Path, "rename", no_room_for_the_model)
+            run(gain=2, side="other/about.txt", output=output)
+    assert contents() == before and not Path("fresh").exists()
+    assert sorted(p.name for p in Path("set").iterdir()) == [
+        "list.txt",
+        "onnx",
+        "parts.json",
+        "settings",
+    ]
 
     for path, options in [("onnx/fp32.onnx", {}), ("list.txt", {"gain": 2})]:
         write(f"set/{path}", "mine")
@@ -127,6 +136,7 @@ def test_another_model_replaces_the_files_of_the_last(run, monkeypatch):
     Path(copy).unlink()
     run(gain=2, side="other.txt")
     assert sorted(contents()) == ["list.txt", "onnx/fp32.onnx", "other.txt", "parts.json"]
+    assert not Path("set/settings").exists()
 
 
 @pytest.mark.parametrize("path", ["../x.onnx", "/x.onnx", "a/../../x.onnx", "C:\\x.onnx", 3])

@@ -15,8 +15,8 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from xml.etree import ElementTree
@@ -117,7 +117,7 @@ def require_replaceable_folder(folder: Path, may_go: Callable[[Path], bool], clo
         )
     if entries and not clobber:
         raise already_exists(folder)
-    if Path.cwd().is_relative_to(folder.resolve()):
+    if folder.resolve() == Path.cwd():
         raise InputError("The working directory cannot be replaced.", "Name a folder in it.")
     require_writable(folder.resolve().with_name(".onnxport-folder"), "--output")
 
@@ -142,26 +142,55 @@ def replacing_folder(folder: Path, may_go: Callable[[Path], bool], clobber: bool
         shutil.rmtree(new, ignore_errors=True)
 
 
-def carry_over(folder: Path, new: Path, left_out: Collection[Path]) -> None:
-    """Give the new folder each entry of the old one that it lacks, but for those left out.
+@contextmanager
+def adding_to_folder(folder: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Yield a new folder, and a list for the files of `folder` that are to go.
 
-    Files are linked where the disk allows that, so they stay the same files and take no room.
+    If the block ends without an error, the new files take their place: all of them, or none. No
+    other entry is touched, since it may be a user's repository or a mounted disk.
     """
-    for old in sorted(folder.iterdir()) if folder.is_dir() else ():
-        carried = new / old.name
-        if old in left_out:
-            continue
-        if old.is_dir() and not old.is_symlink():
-            carried.mkdir(exist_ok=True)
-            carry_over(old, carried, left_out)
-            shutil.copymode(old, carried)
-            if any(old.iterdir()) and not any(carried.iterdir()):
-                carried.rmdir()
-        elif not os.path.lexists(carried):
+    work, removed = folder / f".onnxport-{secrets.token_hex(6)}.tmp", list[Path]()
+    try:
+        with ExitStack() as undo:
+            _make_folder(work, undo)
             try:
-                os.link(old, carried, follow_symlinks=False)
-            except (OSError, NotImplementedError):
-                shutil.copy2(old, carried, follow_symlinks=False)
+                yield work / "new", removed
+                _move_in(work, folder, removed)
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+            undo.pop_all()
+    except OSError as error:
+        raise unwritable(folder, error) from error
+    for path in removed:
+        for parent in path.relative_to(folder).parents[:-1]:
+            _remove_if_empty(folder / parent)
+
+
+def _move_in(work: Path, folder: Path, removed: Iterable[Path]) -> None:
+    """Rename the old files aside and the new ones into place. After an error, rename all back."""
+    new = work / "new"
+    moves = [(path, work / str(number)) for number, path in enumerate(removed)]
+    moves += [(path, folder / path.relative_to(new)) for path in new.rglob("*") if path.is_file()]
+    with ExitStack() as undo:
+        for source, target in moves:
+            _make_folder(target.parent, undo)
+            if os.path.lexists(target):
+                raise FileExistsError(errno.EEXIST, f"{target} has appeared")
+            source.rename(target)
+            undo.callback(target.rename, source)
+        undo.pop_all()
+
+
+def _make_folder(folder: Path, undo: ExitStack) -> None:
+    for path in (*reversed(folder.parents), folder):
+        if not path.is_dir():
+            path.mkdir()
+            undo.callback(_remove_if_empty, path)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _exchange(one: Path, other: Path) -> None:

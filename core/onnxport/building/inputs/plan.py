@@ -218,7 +218,9 @@ def _made_dynamic(plan: Plan, text: str) -> Plan:
     index, position = places[0]
     old = plan.specs[index].shape[position]
     if is_sum(old):
-        raise InputError(f"--dynamic {text} names the sum {name_of(old)}.", "Name one of its terms.")
+        raise InputError(
+            f"--dynamic {text} names the sum {name_of(old)}.", "Name one of its terms."
+        )
     default_name = BATCH if position == 0 else f"{plan.names[index]}_{position}"
     axis = old if isinstance(old, Axis) else Axis(default_name, old)
     if wanted.name in plan.axes:
