@@ -17,12 +17,16 @@ from sentence_transformers.sentence_transformer import modules
 import onnxport
 import onnxport_runner
 from hub_clients import python_clients, transformers_js
+from onnxport_runner.decoder import Decoder
+from onnxport_runner.session import open_file
 from transformers_folders import TEXTS, edit, saved
 
 CLOSE = {"atol": 2e-5, "rtol": 0}
 NEW_TOKENS = 12
-GENERATING = {"fp32": "fp32", "fp16": "fp16"}
-"""The precisions that must generate PyTorch's very text, with their names in transformers.js."""
+VOCABULARY = tiny.tokenizer().get_vocab()
+LETTERS = [number for token, number in VOCABULARY.items() if token.isascii() and token.isalpha()]
+APPROXIMATIONS = {"int4": "q4"}
+"""The other precisions that generation is tried at, with their names in transformers.js."""
 
 
 def exported(model, output="hub", **options):
@@ -105,12 +109,19 @@ def generated(folder, auto_class, prompts):
 
 def only_letters(folder):
     """Keep a random model from ending its text, and from bytes that are no whole character."""
-    tokens = tiny.tokenizer().get_vocab()
-    banned = [
-        number for token, number in tokens.items() if not (token.isascii() and token.isalpha())
-    ]
-    edit(folder / "generation_config.json", bad_words_ids=[[n] for n in banned], eos_token_id=None)
+    banned = [[number] for number in VOCABULARY.values() if number not in LETTERS]
+    edit(folder / "generation_config.json", bad_words_ids=banned, eos_token_id=None)
     return folder
+
+
+def continued(path, prompt):
+    """Return the likeliest letters after a prompt, by the runner's calls of the file."""
+    decoder, tokens = Decoder(open_file(path, [], 1, 1).network, rows=1), [prompt]
+    for _ in range(NEW_TOKENS):
+        new = np.array(tokens[-1:])
+        (scores,) = decoder.step(new, np.ones_like(new))
+        tokens.append([max(LETTERS, key=scores.__getitem__)])
+    return [token for (token,) in tokens[1:]]
 
 
 def test_generation_and_chat():
@@ -121,19 +132,25 @@ def test_generation_and_chat():
     chat = [{"role": "user", "content": "Hello"}]
     prompts = [tokenizer.encode(text, add_special_tokens=False) for text in TEXTS]
     prompts.append(tokenizer.apply_chat_template(chat)["input_ids"])
-    *wanted, reply = generated(folder, transformers.AutoModelForCausalLM, prompts)
+    result = exported(folder)
+    assert result.inputs[1].shape == ["batch_size", "past + tokens"]
+    assert "fused attention, with the cache in place" in result.repairs
+    wanted = {"fp32": generated(folder, transformers.AutoModelForCausalLM, prompts)}
+    for precision, dtype in APPROXIMATIONS.items():
+        # Rounding changes a random model's text, so the client is held to what the file gives here.
+        path = exported(folder, precision=precision, max_perplexity=100, trials=1).path
+        wanted[dtype] = [tokenizer.decode(continued(path, prompt)) for prompt in prompts]
 
     calls = []
-    for precision, dtype in GENERATING.items():
-        result = exported(folder, precision=precision)
-        assert result.inputs[1].shape == ["batch_size", "past + tokens"]
+    for dtype in wanted:
         call = {"task": "text-generation", "folder": "hub", "dtype": dtype}
         call |= {"max_new_tokens": NEW_TOKENS, "add_special_tokens": False}
         # The texts are one batch, which is padded on the left.
         calls += [call | {"input": TEXTS, "return_full_text": False}, call | {"input": chat}]
     answers = transformers_js(*calls)
-    for batch, (conversation,) in zip(answers[::2], answers[1::2], strict=True):
-        assert [answer["generated_text"] for (answer,) in batch] == wanted
+    found = zip(answers[::2], answers[1::2], wanted.values(), strict=True)
+    for batch, (conversation,), (*texts, reply) in found:
+        assert [answer["generated_text"] for (answer,) in batch] == texts
         assert conversation["generated_text"][-1] == {"role": "assistant", "content": reply}
 
 
