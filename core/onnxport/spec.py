@@ -23,6 +23,9 @@ class Axis:
 
     `size` is a typical size. An axis with `dynamic=False` keeps that size unless the user makes
     it dynamic with `--dynamic NAME`.
+
+    `past + tokens` is an axis whose size is always the sum of those two. Each of them must also
+    stand alone in some input.
     """
 
     name: str
@@ -32,6 +35,19 @@ class Axis:
     max: int | None = None
     multiple: int = 1
     dynamic: bool = True
+    terms: tuple[Axis, ...] = field(default=(), repr=False)
+    """The axes of which this one is the sum. `+` sets them."""
+
+    def __add__(self, other: Axis) -> Axis:
+        if not isinstance(other, Axis):
+            return NotImplemented
+        terms = (*(self.terms or [self]), *(other.terms or [other]))
+        return Axis(
+            " + ".join(term.name if term.dynamic else str(term.size) for term in terms),
+            self.size + other.size,
+            dynamic=self.dynamic or other.dynamic,
+            terms=terms,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +136,28 @@ class Model:
     labels: Sequence[str] | Mapping[int, str] = ()
     generates_samples: bool = False
     origin: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder in the layout that other tools expect, which `list_parts` may ask for.
+
+    `parts` maps the name of each part to the path of its ONNX file in the folder, upstream parts
+    first. Give each `--precision` paths of its own, and the runs then share the folder. They must
+    agree on `identity`: any text that changes with the model. Only its hash is stored.
+
+    `side_files` gets the paths of all ONNX files and data files that the folder will hold. It
+    returns the contents of each other file, by its path. It is called before the export, and again
+    for the writing. The contents are written as they are, so keep private text out of them.
+
+    With `data_suffix`, the weights of a file over 2 GB get that file's name and this suffix.
+    """
+
+    parts: Mapping[str, str]
+    _: KW_ONLY
+    identity: str
+    side_files: Callable[[Sequence[str]], Mapping[str, bytes]] = lambda paths: {}
+    data_suffix: str = ""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from xml.etree import ElementTree
@@ -140,6 +140,57 @@ def replacing_folder(folder: Path, may_go: Callable[[Path], bool], clobber: bool
         raise unwritable(folder, error) from error
     finally:
         shutil.rmtree(new, ignore_errors=True)
+
+
+@contextmanager
+def adding_to_folder(folder: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Yield a new folder, and a list for the files of `folder` that are to go.
+
+    If the block ends without an error, the new files take their place: all of them, or none. No
+    other entry is touched, since it may be a user's repository or a mounted disk.
+    """
+    work, removed = folder / f".onnxport-{secrets.token_hex(6)}.tmp", list[Path]()
+    try:
+        with ExitStack() as undo:
+            _make_folder(work, undo)
+            try:
+                yield work / "new", removed
+                _move_in(work, folder, removed)
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+            undo.pop_all()
+    except OSError as error:
+        raise unwritable(folder, error) from error
+    for path in removed:
+        for parent in path.relative_to(folder).parents[:-1]:
+            _remove_if_empty(folder / parent)
+
+
+def _move_in(work: Path, folder: Path, removed: Iterable[Path]) -> None:
+    """Rename the old files aside and the new ones into place. After an error, rename all back."""
+    new = work / "new"
+    moves = [(path, work / str(number)) for number, path in enumerate(removed)]
+    moves += [(path, folder / path.relative_to(new)) for path in new.rglob("*") if path.is_file()]
+    with ExitStack() as undo:
+        for source, target in moves:
+            _make_folder(target.parent, undo)
+            if os.path.lexists(target):
+                raise FileExistsError(errno.EEXIST, f"{target} has appeared")
+            source.rename(target)
+            undo.callback(target.rename, source)
+        undo.pop_all()
+
+
+def _make_folder(folder: Path, undo: ExitStack) -> None:
+    for path in (*reversed(folder.parents), folder):
+        if not path.is_dir():
+            path.mkdir()
+            undo.callback(_remove_if_empty, path)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _exchange(one: Path, other: Path) -> None:
