@@ -17,7 +17,7 @@ from .chat import Chat
 from .data import Answer, Array, Data
 from .errors import BadFile, BadModel
 from .network import DEFAULT_BATCH, Network
-from .parts import files_in
+from .parts import files_in, folder_of
 from .pipeline import Pipeline
 from .session import CHANGED, OpenedFile, open_file
 from .state import Carrier, on_first_calls
@@ -155,7 +155,7 @@ def load(
     those of the file's steps, such as `max_new_tokens`.
     """
     providers = [providers] if isinstance(providers, str) else providers
-    *earlier, last = files_in(Path(path)).values() if Path(path).is_dir() else [Path(path)]
+    *earlier, last = files_in(Path(path)).values() if folder_of(Path(path)) else [Path(path)]
     opened = open_file(last, providers, threads, batch)
     if vocabulary.METADATA_KEY not in opened.metadata:
         if not opened.network.state:

@@ -85,10 +85,12 @@ def _shapes_of_floats(
     model: ir.Model, inputs: Sequence[TensorInfo], sizes: Sizes
 ) -> dict[str, Shape]:
     """Return the shape of each float32 tensor of the main graph, as far as it is known."""
-    given = {
-        info.name: [size if isinstance(size, int) else sizes[size] for size in info.shape]
-        for info in inputs
-    }
+
+    def size_of(dim: int | str) -> int:
+        terms = [dim] if dim in sizes else str(dim).split(" + ")
+        return sum(sizes[str(term)] if term in sizes else int(term) for term in terms)
+
+    given = {info.name: list(map(size_of, info.shape)) for info in inputs}
     names = [name_of(value) for node in model.graph for value in node.outputs]
     tensors = Walker(model, names, Evaluator(model)).at(given)
     return {

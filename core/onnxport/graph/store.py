@@ -202,5 +202,6 @@ def locations(model: onnx.ModelProto) -> list[str]:
 
 def size_of(path: Path, model: onnx.ModelProto | None = None) -> int:
     """Return the size on disk with the data files: those of `model`, or else those of packing."""
-    data = [path.parent / name for name in locations(model)] if model else data_files(path)
+    packed = path.parent.glob(f"{glob.escape(path.name)}?*data")
+    data = [path.parent / name for name in locations(model)] if model else packed
     return sum(file.stat().st_size for file in (path, *data))

@@ -69,9 +69,11 @@ def task_of(model: PreparedModel, split: Split) -> Task:
         if measure == "top1" and split.is_generated:
             measure = None  # The classes of noise say less than the scores do.
 
-    embeddings = []
+    embeddings, answered = [], steps.inference.output if steps else 0
     for index, name in enumerate((model.stateful or model).output_names):
-        if index == 0 and (measure == "cosine" or (after and after[-1]["kind"] == "embedding")):
+        if index == answered and (
+            measure == "cosine" or (after and after[-1]["kind"] == "embedding")
+        ):
             is_embedding = measure in (None, "cosine")
         elif is_described or (index == 0 and measure) or _NAME_OF_SCORES.search(name):
             is_embedding = False

@@ -164,7 +164,7 @@ def _file(path: Path, provider: str, options: Options) -> list[_Runner]:
                 f"{path} takes a {info.dtype} as {info.name}, which cannot be generated."
             )
         names = [f"{info.name}_{i}" if dim == "?" else dim for i, dim in enumerate(info.shape)]
-        shape = [Axis(dim, usual.get(dim, 0)) if isinstance(dim, str) else dim for dim in names]
+        shape = [_axis(dim, usual) if isinstance(dim, str) else dim for dim in names]
         # 0 and 1 are ids of every table, and fit a mask.
         inputs[info.name] = Input(shape, info.dtype, range=info.range or (0, 1))
     if not inputs:
@@ -192,6 +192,18 @@ def _file(path: Path, provider: str, options: Options) -> list[_Runner]:
     plain = _Runner(str(path), store.size_of(path, model), plan, in_onnx_runtime)
     others = [replace(plain, prepare=partial(on_target, n), target=n) for n in options.target]
     return [plain, *others]
+
+
+def _axis(name: str, usual: dict[str, int]) -> Axis:
+    """Return the axis of that name, which is a sum if it reads like `past + tokens`."""
+    terms = name.split(" + ")
+    if not all(term in usual or term.isdecimal() for term in terms):
+        return Axis(name, 0)
+    first, *others = (
+        Axis(term, usual[term]) if term in usual else Axis(term, int(term), dynamic=False)
+        for term in terms
+    )
+    return sum(others, first)
 
 
 def _model(model: PreparedModel, stack: ExitStack) -> _Runner:
