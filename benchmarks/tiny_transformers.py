@@ -23,7 +23,6 @@ SMALL = {
         num_decoder_layers num_key_value_heads num_experts_per_tok""",
     POSITIONS: "max_position_embeddings n_positions max_target_positions max_seq_len",
     16: "sliding_window",
-    SIDE: "image_size",
 }
 LABELS = ["O", "B-PLACE", "I-PLACE"]
 
@@ -44,6 +43,7 @@ def tokenizer(**settings):
 def config_of(model_type: str, **settings):
     usual = transformers.CONFIG_MAPPING[model_type]().to_dict()
     small = {name: size for size, names in SMALL.items() for name in names.split()}
+    small |= {"image_size": SIDE}
     small |= {"vocab_size": len(tokenizer()), "pad_token_id": PAD, "decoder_start_token_id": START}
     small |= {"bos_token_id": START, "eos_token_id": END}
     own = {k: v for k, v in small.items() if k in usual and not isinstance(usual[k], list)}

@@ -96,7 +96,12 @@ def on_first_calls(whole: Network) -> Network:
     """Return the file as one that starts from the initial state on every call."""
     if not whole.state:
         return whole
-    return replace(Carrier(whole).network, infer=lambda feed: Carrier(whole).network.infer(feed))
+
+    def infer(feed: Sequence[Array]) -> Sequence[Array]:
+        return Carrier(whole).network.infer(feed)
+
+    # A call of the session itself would lack the state.
+    return replace(Carrier(whole).network, infer=infer, session=None)
 
 
 def read_pairs(entries: Any, network: Network) -> list[StatePair]:

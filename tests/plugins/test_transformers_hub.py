@@ -134,7 +134,7 @@ def test_generation_and_chat():
     prompts.append(tokenizer.apply_chat_template(chat)["input_ids"])
     result = exported(folder)
     assert result.inputs[1].shape == ["batch_size", "past + tokens"]
-    assert "fused attention, with the cache in place" in result.repairs
+    assert not any("fused" in repair for repair in result.repairs)
     wanted = {"fp32": generated(folder, transformers.AutoModelForCausalLM, prompts)}
     for precision, dtype in APPROXIMATIONS.items():
         # Rounding changes a random model's text, so the client is held to what the file gives here.

@@ -10,11 +10,13 @@ import onnx
 import onnx_ir as ir
 
 from onnxport._runner import providers
+from onnxport.errors import brief
 from onnxport.fusing import attention, norms
 from onnxport.fusing.patterns import Shape
 from onnxport.graph import editing, store
-from onnxport.graph.queries import name_of
+from onnxport.graph.queries import name_of, nodes_in
 from onnxport.graph.rules import Rule, apply_rules, each_node
+from onnxport.optimizing.passes import report_left_out
 from onnxport.options import Options
 from onnxport.result import TensorInfo
 from onnxport.size_analysis.walker import Evaluator, Walker
@@ -45,6 +47,20 @@ def fuse(
     if not _may_gain(proto, provider):
         return source, []
     model = editing.from_proto(proto, source.parent)
+    try:
+        applied = _apply(model, inputs, sizes, provider)
+    except Exception as error:  # The plain graph is right, and only slower.
+        report_left_out(NAME, f"failed: {brief(error)}")
+        return source, []
+    if not applied or any(node.op_type in forbidden for node in nodes_in(model.graph)):
+        return source, []
+    path = editing.save(model, source.with_stem(f"{source.stem}-fused"))
+    return path, [rule.description for rule in applied]
+
+
+def _apply(
+    model: ir.Model, inputs: Sequence[TensorInfo], sizes: Sizes, provider: str
+) -> list[Rule]:
     shapes = _shapes_of_floats(model, inputs, sizes)
 
     def shape_of(value: ir.Value) -> Shape:
@@ -58,14 +74,10 @@ def fuse(
         rewrite = partial(attention.fuse_cached_attention, shape_of, masks)
         rule = Rule("fused attention, with the cache in place", {"Softmax"}, rewrite)
     if not apply_rules(model, [rule]):
-        return source, []
+        return []
     quotients = each_node(partial(norms.as_quotient, shape_of))
     of_norms = Rule("fused norms", {"Mul"}, quotients, lambda _, n: bool(shape_of(n.outputs[0])))
-    applied = [rule, *apply_rules(model, [of_norms])]
-    if any(node.op_type in forbidden for node in model.graph):
-        return source, []
-    path = editing.save(model, source.with_stem(f"{source.stem}-fused"))
-    return path, [each.description for each in applied]
+    return [rule, *apply_rules(model, [of_norms])]
 
 
 def _may_gain(proto: onnx.ModelProto, provider: str) -> bool:

@@ -13,8 +13,9 @@ from typing import Any
 import onnx
 from pydantic import TypeAdapter
 
-from onnxport._runner import digest
+from onnxport._runner import digest, errors, pipeline, vocabulary
 from onnxport._support import context
+from onnxport.errors import InputError
 from onnxport.graph import interface, privacy
 from onnxport.result import (
     AnswerCheck,
@@ -75,6 +76,16 @@ def _versions() -> dict[str, str]:
 
 def facts(model: onnx.ModelProto) -> dict[str, str]:
     return {item.key: item.value for item in model.metadata_props if item.key != KEY}
+
+
+def recorded_steps(model: onnx.ModelProto) -> pipeline.Pipeline | None:
+    """Return the file's own steps, which may not be those that its plugin would write today."""
+    if (text := facts(model).get(vocabulary.METADATA_KEY)) is None:
+        return None
+    try:
+        return pipeline.Pipeline(vocabulary.parse(vocabulary.entries_of(text)))
+    except errors.BadModel as error:
+        raise InputError(str(error)) from error
 
 
 @dataclass(frozen=True)

@@ -210,10 +210,8 @@ class FileMaker:
         fusions: list[str] = []
         if fusing.NAME not in skipped:
             inputs, provider = graph.baseline.inputs, checker.runtime.provider
-            with _odd_graphs_failing():
-                last, fusions = fusing.fuse(
-                    last, inputs, checker.prober.base, provider, checker.forbidden
-                )
+            sizes, forbidden = checker.prober.base, checker.forbidden
+            last, fusions = fusing.fuse(last, inputs, sizes, provider, forbidden)
             optimized |= {fusing.NAME: last} if fusions else {}
         limited, limits = self._with_limits(last, strategy)
         outcome = checker.check(self._candidate(_post_process(limited, strategy), strategy))

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import onnx
 
-from onnxport._runner import errors, pipeline, vocabulary
+from onnxport._runner import errors
 from onnxport._runner import state as carrying
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
@@ -214,13 +214,8 @@ def _error(outcome: CheckResult, checker: Checker) -> OnnxportError:
 
 
 def _recorded_steps(graph: onnx.ModelProto, model: PreparedModel) -> FileSteps | None:
-    """Return the file's own steps, which may not be those that the plugin would write today."""
-    if (text := metadata.facts(graph).get(vocabulary.METADATA_KEY)) is None:
+    if (steps := metadata.recorded_steps(graph)) is None:
         return None
-    try:
-        steps = pipeline.Pipeline(vocabulary.parse(vocabulary.entries_of(text)))
-    except errors.BadModel as error:
-        raise InputError(str(error)) from error
     return FileSteps(steps, model.steps.unlike_framework if model.steps else "")
 
 

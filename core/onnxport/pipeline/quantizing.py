@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 
-from onnxport._runner import errors, pipeline, session, vocabulary
+from onnxport._runner import session
 from onnxport._support import context
 from onnxport._support.context import RunContext
 from onnxport._support.files.replacing import (
@@ -62,7 +62,7 @@ def quantize(path: Path, options: Options, run: RunContext) -> Result:
 def _quantize(path: Path, options: Options, folder: Path) -> tuple[Result, OnnxportError | None]:
     runtime = OnnxRuntime.from_options(options)
     runtime.require_start()
-    record, steps, graph_path = _opened(path, folder)
+    record, graph_path = _opened(path, folder)
     fusions: list[str] = []
     if fusing.is_wanted(options):
         sizes = record.traced_sizes
@@ -78,9 +78,10 @@ def _quantize(path: Path, options: Options, folder: Path) -> tuple[Result, Onnxp
         answers=record.answers,
         options=record.options | options._as_given(),
         weights=record.weights,
+        state=record.state,
     )
     # The gate compares with the file as it was verified, and so covers the fusions too.
-    found = approximate_language_model(ModelFile(path, graph_path), result, steps, options, {})
+    found = approximate_language_model(ModelFile(path, graph_path), result, options, {})
     result = replace(result, approximation=found.approximation)
     if found.file is None:
         return result, missed_gate(found.approximation)
@@ -108,8 +109,8 @@ def _check_destinations(path: Path, options: Options) -> None:
         require_replaceable_file(options.report, "--report", "a report", is_report)
 
 
-def _opened(path: Path, folder: Path) -> tuple[metadata.Record, pipeline.Pipeline, Path]:
-    """Return a verified file's record and steps, and a copy of it with external data."""
+def _opened(path: Path, folder: Path) -> tuple[metadata.Record, Path]:
+    """Return a verified file's record, and a copy of it with external data."""
     context.progress(f"Reading {path.name}")
     graph = opening.open_file(path)
     record = metadata.recorded(graph)
@@ -118,15 +119,10 @@ def _opened(path: Path, folder: Path) -> tuple[metadata.Record, pipeline.Pipelin
         raise InputError(f"{state}.", "Start from a verified float32 file of onnxport run.")
     if not record.is_about(path):
         raise InputError(f"{path} has {session.CHANGED}.", "Export it again.")
-    try:
-        text = metadata.facts(graph).get(vocabulary.METADATA_KEY)
-        steps = pipeline.Pipeline(vocabulary.parse(vocabulary.entries_of(text))) if text else None
-    except errors.BadModel as error:
-        raise InputError(str(error)) from error
-    if steps is None or not is_language_model(steps):
+    if not is_language_model(metadata.recorded_steps(graph)):
         raise InputError(f"{path} is no language model that continues a text.", _FROM_THE_MODEL)
     _drop_record(graph)
-    return record, steps, store.save_copy(graph, path.parent, folder / "float32.onnx")
+    return record, store.save_copy(graph, path.parent, folder / "float32.onnx")
 
 
 def _drop_record(graph: onnx.ModelProto) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import tempfile
 from dataclasses import replace
 from functools import partial
@@ -58,6 +59,24 @@ def export(setup: RunSetup) -> Conclusion:
 def export_model(setup: RunSetup) -> Conclusion:
     """Build, export and verify the model, without writing the file."""
     setup = replace(setup, options=fitted_to(setup.targets, setup.options))
+    conclusion, options = _with_the_model(setup), setup.options
+    if options.precision == "fp32" or conclusion.error or conclusion.result.approximation:
+        return conclusion
+    # A language model is judged against its float32 file, so the model's memory is free by now.
+    from onnxport.precision.language.search import approximate_language_model
+
+    gc.collect()
+    release_free_memory()
+    assert conclusion.file
+    targets = dict(zip(setup.targets, conclusion.result.targets, strict=True))
+    try:
+        found = approximate_language_model(conclusion.file, conclusion.result, options, targets)
+    except OnnxportError as error:
+        return replace(conclusion, file=None, error=error)
+    return _approximated(conclusion, found)
+
+
+def _with_the_model(setup: RunSetup) -> Conclusion:
     options, arrays = setup.options, ArrayStore(setup.folder)
     with prepare_model(setup.host, options) as model:  # build_model, make_dummy_inputs
         samples = gather_samples(model, options, arrays, setup.upstream)
@@ -87,8 +106,8 @@ def _export(
     assert good.outcome
     conclusion = _concluded(good, None, constraints, options)
     try:
-        if options.precision != "fp32":
-            found = _search(conclusion, good.outcome, history.checker, samples, setup, on_texts)
+        if options.precision != "fp32" and not on_texts:
+            found = _search(conclusion, good.outcome, history.checker, samples, setup)
             conclusion = _approximated(conclusion, found)
     except OnnxportError as error:
         return replace(conclusion, file=None, error=error)
@@ -160,28 +179,22 @@ def _beyond_a_plain_export(attempt: Attempt, constraints: Constraints) -> list[s
 
 
 def _search(
-    exact: Conclusion,
-    outcome: CheckResult,
-    checker: Checker,
-    samples: Samples,
-    setup: RunSetup,
-    on_texts: bool,
+    exact: Conclusion, outcome: CheckResult, checker: Checker, samples: Samples, setup: RunSetup
 ) -> Approximated:
     # A run at float32 should not pay for these imports.
-    from onnxport.precision.language.search import approximate_language_model
     from onnxport.precision.search import approximate
 
     assert exact.file and outcome.check
     release_free_memory()
-    model, options = checker.prober.model, setup.options
-    targets = dict(zip(setup.targets, exact.result.targets, strict=True))
-    if on_texts and model.steps:
-        steps = model.steps.pipeline
-        return approximate_language_model(exact.file, exact.result, steps, options, targets)
-    baseline, paths = outcome.candidate.baseline, outcome.check.paths
-    given, held_out = samples.given, samples.held_out
     return approximate(
-        exact.file, checker.prober, baseline, paths, given, held_out, options, targets
+        exact.file,
+        checker.prober,
+        outcome.candidate.baseline,
+        outcome.check.paths,
+        samples.given,
+        samples.held_out,
+        setup.options,
+        dict(zip(setup.targets, exact.result.targets, strict=True)),
     )
 
 

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 import onnx_ir as ir
 
-from onnxport._runner import decoder, network
+from onnxport._runner import network
 from onnxport._support import context
 from onnxport.errors import InputError
 from onnxport.graph.queries import name_of
@@ -20,7 +20,6 @@ from onnxport.precision.language.matrices import Matrix, Quantized, quantize, re
 from onnxport.precision.language.texts import Texts
 from onnxport.precision.source import Source
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
-from onnxport.spec import Array
 
 _ROWS_PER_CALL = 2
 _TOKENS_FOR_RANGES = 64
@@ -58,7 +57,8 @@ def int4_ladder(
         if not others and node.op_type != "Gather" and node.graph is graph
         if matrix.rows != vocabulary
     }
-    feeds = _feeds(calls, texts, max(calls.filled(1), min(_ROWS_PER_CALL, len(texts[0].tokens))))
+    rows = calls.filled(min(_ROWS_PER_CALL, len(texts[0].tokens)))
+    feeds = [feed for batch in texts for feed in batch.feeds(calls, rows)]
     rounded = round_layers(source, layers, 4, feeds, runtime) if layers else {}
     order = sorted(layers, key=lambda matrix: -rounded[matrix].damage / matrix.size)
     rest, damages = [m for m in readers if m not in layers], [rounded[m].damage for m in order]
@@ -97,9 +97,7 @@ def fp16_ladder(
     source: Source, calls: network.Network, texts: Sequence[Texts], runtime: OnnxRuntime
 ) -> Ladder:
     starts = [batch.first(_TOKENS_FOR_RANGES) for batch in texts]
-    feeds = [
-        [feed[t.name] for t in calls.inputs] for feed in _feeds(calls, starts, calls.filled(1))
-    ]
+    feeds = [list(feed.values()) for t in starts for feed in t.feeds(calls, calls.filled(1))]
     choices = fp16_choices(source, feeds, runtime)
     layers = choices.layers[::-1]
     return Ladder(
@@ -125,10 +123,3 @@ def _nearest(source: Source, matrix: Matrix, bits: int) -> Quantized:
 
 def _label(bits: int) -> str:
     return f"{bits} bits in blocks of {blocks.BLOCK}"
-
-
-def _feeds(calls: network.Network, texts: Sequence[Texts], rows: int) -> list[dict[str, Array]]:
-    """Return inputs that read each text whole, a few rows at a time."""
-    cuts = [(t, slice(at, at + rows)) for t in texts for at in range(0, len(t.tokens), rows)]
-    feeds = [decoder.first_feed(calls, batch.tokens[cut], batch.mask[cut]) for batch, cut in cuts]
-    return [{t.name: network.cast(feed[t.name], t) for t in calls.inputs} for feed in feeds]

@@ -5,18 +5,18 @@ from __future__ import annotations
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxport._runner import decoder, network, pipeline
+from onnxport._runner import network, state
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
 from onnxport._support.this_process import release_free_memory
 from onnxport.answers.stage import running
-from onnxport.graph import editing, store
+from onnxport.graph import editing, metadata, store
 from onnxport.graph.packing import ModelFile
 from onnxport.options import Options
 from onnxport.precision import fp16
@@ -44,7 +44,6 @@ _TOKENS_ELSEWHERE = 48
 def approximate_language_model(
     exact: ModelFile,
     described: Result,
-    steps: pipeline.Pipeline,
     options: Options,
     targets: Mapping[TargetProcess, TargetCheck],
 ) -> Approximated:
@@ -52,17 +51,10 @@ def approximate_language_model(
     source, calls = Source.open(exact.graph_path), _network(described)
     # The runner binds its cache to the session, so that must be in this process.
     runtime = replace(OnnxRuntime.from_options(options), is_isolated=False, spins=True)
-    gate, is_int4 = (
-        TextGate(options.max_perplexity, options.min_agreement),
-        options.precision == "int4",
-    )
     with tempfile.TemporaryDirectory(dir=source.folder) as folder, library_errors():
-        with running(replace(runtime, keeps_memory=True), exact.path, calls) as float32:
-            given = options.samples, options.held_out
-            arrays = ArrayStore(Path(folder))
-            corpus = gather_texts(float32, steps, *given, is_int4, arrays, options.seed)
+        corpus = _corpus(exact, calls, runtime, options, ArrayStore(Path(folder)))
         release_free_memory()
-        if is_int4:
+        if options.precision == "int4":
             ladder = ladders.int4_ladder(source, calls, corpus.calibration, runtime)
         elif options.precision == "int8":
             ladder = ladders.int8_ladder(source)
@@ -72,7 +64,7 @@ def approximate_language_model(
         judge = _Judge(
             source.folder,
             ladder,
-            gate,
+            TextGate(options.max_perplexity, options.min_agreement),
             corpus,
             calls,
             replace(runtime, keeps_memory=True),
@@ -84,9 +76,7 @@ def approximate_language_model(
         step, last = list(trials.items())[-1]
         file = judge.write(ladder.convert(step)) if last.passed else None
     if file:
-        first = corpus.held_out[0].tokens[: calls.filled(1), -1:]
-        known = decoder.first_feed(calls, first, np.ones_like(first))
-        feed = [network.cast(known[tensor.name], tensor) for tensor in calls.inputs]
+        feed = list(corpus.held_out[0].first(1).feeds(calls, calls.filled(1))[0].values())
         trials[step] = replace(last, speed=speed_of(runtime, exact.path, file.path, feed))
     approximation = Approximation(
         precision=options.precision,
@@ -119,7 +109,22 @@ def _network(described: Result) -> network.Network:
         for infos in (described.inputs, described.outputs)
     )
     ranges = {a.name: network.AxisRange(a.min, a.max, a.multiple) for a in described.axes}
-    return network.Network(inputs, outputs, lambda feed: [], ranges)
+    calls = network.Network(inputs, outputs, lambda feed: [], ranges)
+    return replace(calls, state=state.read_pairs(map(asdict, described.state), calls))
+
+
+def _corpus(
+    exact: ModelFile,
+    calls: network.Network,
+    runtime: OnnxRuntime,
+    options: Options,
+    arrays: ArrayStore,
+) -> Corpus:
+    steps, calibrates = metadata.recorded_steps(exact.graph()), options.precision == "int4"
+    assert steps is not None
+    with running(replace(runtime, keeps_memory=True), exact.path, calls) as float32:
+        given = options.samples, options.held_out
+        return gather_texts(float32, steps, *given, calibrates, arrays, options.seed)
 
 
 def _climb(ladder: Ladder, trial: Callable[[int], Trial], most: int) -> dict[int, Trial]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from onnxport._runner import decoder, errors, files, network, pipeline, texts
+from onnxport._runner import decoder, errors, files, network, pipeline, state, texts
 from onnxport._runner.steps.generation import Generate
 from onnxport._runner.steps.tokens import Tokenize
 from onnxport._support import context
@@ -53,6 +53,15 @@ class Texts:
         """Return the same texts, cut after so many tokens."""
         tokens, mask = self.tokens[:, :count], self.mask[:, :count]
         return replace(self, tokens=tokens, mask=mask, expected=self.expected[: count - self.given])
+
+    def feeds(self, calls: network.Network, rows: int) -> list[dict[str, Array]]:
+        """Return the inputs by name that read each text whole, so many rows at a time."""
+        names = (pair.input for pair in calls.state)
+        initial, feeds = dict(zip(names, state.Carrier(calls).initial(), strict=True)), []
+        for cut in (slice(at, at + rows) for at in range(0, len(self.tokens), rows)):
+            known = decoder.first_feed(calls, self.tokens[cut], self.mask[cut]) | initial
+            feeds.append({t.name: network.cast(known[t.name], t) for t in calls.inputs})
+        return feeds
 
     def predictions(self, calls: network.Network) -> Iterator[tuple[int, torch.Tensor]]:
         """Yield each place with the logarithms of the probabilities of its token in each row."""
