@@ -35,7 +35,8 @@ RECORDED = [
 
 def save_with_fixed_weights(folder):
     """NumPy's old generator gives the same numbers in every release, which torch's need not."""
-    tiny.save(folder, "ForQuestionAnswering", "bert", id2label={0: "start", 1: "end"})
+    labels = {0: "start", 1: "end"}
+    tiny.save(folder, "ForQuestionAnswering", "bert", id2label=labels, intermediate_size=3072)
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(folder)
     numbers = np.random.RandomState(0)
     for _, weight in sorted(model.named_parameters()):

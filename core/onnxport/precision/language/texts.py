@@ -21,6 +21,7 @@ _LENGTH = 256
 _CALIBRATION_ROWS, _HELD_OUT_ROWS = 32, 16
 _LONG_PROMPT, _AFTER_THE_PROMPT = 2100, 32
 """fp16 counts exactly up to 2,048."""
+_EXCERPTS, _EXCERPT_CHARACTERS = 64, 8192
 _COMMON_TOKENS = 8000
 _RECENT, _MOST_REPEATS = 8, 4
 _FREE = -1
@@ -119,6 +120,12 @@ def gather_texts(
     )
 
 
+def _excerpts(text: str) -> str:
+    """Return pieces from all over a long text, of which only a little is needed."""
+    stride = max(len(text) // _EXCERPTS, _EXCERPT_CHARACTERS)
+    return "".join(text[at : at + _EXCERPT_CHARACTERS] for at in range(0, len(text), stride))
+
+
 def _spread(rows: list[list[int]], most: int) -> list[list[int]]:
     picks = np.unique(np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int))
     return [rows[index] for index in picks]
@@ -147,7 +154,7 @@ class _Writer:
             if isinstance(entry.text, errors.BadFile):
                 raise InputError(f"{entry.path}: {entry.text}", "Give texts, one on each line.")
             lines += entry.text
-        ids = tokenize.loaded.encode("\n".join(lines), add_special_tokens=False).ids
+        ids = tokenize.loaded.encode(_excerpts("\n".join(lines)), add_special_tokens=False).ids
         start = self._start()
         if len(ids) < 2:
             raise InputError(f"{path} holds no text.", "Give .txt, .jsonl or .csv files.")
