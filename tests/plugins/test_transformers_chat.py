@@ -252,8 +252,11 @@ def test_a_chat_reads_only_what_is_new(predict, read, beams):
     plain = predict.adjusted(do_sample=False, max_new_tokens=6, num_beams=beams, system="x" * 30)
     chat = plain.chat()
     for text in ("Hi", "And?", "Why"):
+        read.clear()
         wanted, earlier = plain([*chat.messages, user(text)]), len(read)
-        assert chat(text) == wanted and (read[earlier] < 30) == bool(earlier)
+        assert chat(text) == wanted
+        spared = read[0] - read[earlier]
+        assert spared == 0 if text == "Hi" else spared > 40
     chat.messages[:] = [user("Ho")]
     assert chat("Hm") == plain([user("Ho"), user("Hm")])
     next(chat.generate("Dropped"), None)
