@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from .providers import CPU, ProviderError, full_name, start_session
 from .state import read_pairs
 
 _DTYPES = {"float": "float32", "double": "float64"}
+_RECENT_OPERATORS = "GroupQueryAttention|MatMulNBits|GatherBlockQuantized"
 CHANGED = "changed since it was verified"
 
 
@@ -44,6 +46,11 @@ def open_file(path: Path, providers: Sequence[str], threads: int, batch: int) ->
         except ProviderError:
             raise
         except Exception as error:
+            if "invalid model" in str(error) and (used := re.search(_RECENT_OPERATORS, str(error))):
+                raise BadModel(
+                    f"ONNX Runtime {onnxruntime.__version__} is too old for the {used[0]} of "
+                    f"{path}. Upgrade it to 1.23 or later."
+                ) from error
             raise BadModel(f"ONNX Runtime cannot load {path}: {brief(error)}") from error
     metadata = dict(session.get_modelmeta().custom_metadata_map)
     inputs, outputs = _tensors(session.get_inputs()), _tensors(session.get_outputs())

@@ -73,11 +73,9 @@ def _apply(
         masks = {info.name for info in inputs if info.range == (0, 1) and "float" not in info.dtype}
         rewrite = partial(attention.fuse_cached_attention, shape_of, masks)
         rule = Rule("fused attention, with the cache in place", {"Softmax"}, rewrite)
-    if not apply_rules(model, [rule]):
-        return []
     quotients = each_node(partial(norms.as_quotient, shape_of))
     of_norms = Rule("fused norms", {"Mul"}, quotients, lambda _, n: bool(shape_of(n.outputs[0])))
-    return [rule, *apply_rules(model, [of_norms])]
+    return apply_rules(model, [rule, of_norms])
 
 
 def _may_gain(proto: onnx.ModelProto, provider: str) -> bool:
