@@ -22,6 +22,7 @@ from onnxport.answers.distance import Differs
 from onnxport.answers.tokens import GenerationCheck, require_same_tokens, write_hard_texts
 from onnxport_runner import BadFile, BadModel
 from onnxport_runner.cli import main as predict_command
+from onnxport_runner.decoder import Decoder
 from onnxport_transformers.chats import with_chat_template
 from onnxport_transformers.part import Preparation
 from onnxport_transformers.texts import with_tokenizer
@@ -226,32 +227,33 @@ def test_a_stop_string_ends_the_text_and_never_shows(predict, generate):
     assert answer["tokens"] == generate("Hi", **settings) and answer["finish_reason"] == "stop"
 
 
-def counting(predict):
-    """Return a predictor for the same file, and the numbers of tokens that its calls read."""
-    read, network = [], predict._network
+@pytest.fixture
+def read(monkeypatch):
+    """The number of tokens that each call of a decoder has read."""
+    counts, step = [], Decoder.step
 
-    def infer(feed):
-        read.append(feed[0].shape[1])
-        return network.infer(feed)
+    def counting(self, tokens, mask):
+        counts.append(tokens.shape[1])
+        return step(self, tokens, mask)
 
-    return type(predict)(predict._pipeline, replace(network, infer=infer)), read
+    monkeypatch.setattr(Decoder, "step", counting)
+    return counts
 
 
-def test_text_comes_before_the_rest_is_made(predict):
-    own, read = counting(predict.adjusted(seed=0, min_new_tokens=60, max_new_tokens=60))
+def test_text_comes_before_the_rest_is_made(predict, read):
+    own = predict.adjusted(seed=0, min_new_tokens=60, max_new_tokens=60)
     first = next(stream := own.generate("Hi"))
-    assert len(read) < 10
+    assert 0 < len(read) < 10
     assert first + "".join(stream) == own("Hi")["text"]
 
 
 @pytest.mark.parametrize("beams", [1, 2])
-def test_a_chat_reads_only_what_is_new(predict, beams):
+def test_a_chat_reads_only_what_is_new(predict, read, beams):
     plain = predict.adjusted(do_sample=False, max_new_tokens=6, num_beams=beams, system="x" * 30)
-    own, read = counting(plain)
-    chat = own.chat()
+    chat = plain.chat()
     for text in ("Hi", "And?", "Why"):
         wanted, earlier = plain([*chat.messages, user(text)]), len(read)
-        assert chat(text) == wanted and (read[earlier] < 30) == bool(earlier)
+        assert chat(text) == wanted and (read[earlier] < 30) == (text != "Hi")
     chat.messages[:] = [user("Ho")]
     assert chat("Hm") == plain([user("Ho"), user("Hm")])
     next(chat.generate("Dropped"), None)
