@@ -19,6 +19,7 @@ import onnxport_runner
 from hub_clients import python_clients, transformers_js
 from onnxport_runner.decoder import Decoder
 from onnxport_runner.session import open_file
+from onnxport_transformers.hub_folder import _public
 from transformers_folders import TEXTS, edit, saved
 
 CLOSE = {"atol": 2e-5, "rtol": 0}
@@ -78,6 +79,26 @@ def test_embeddings_and_scores_of_pairs(cli, tmp_path):
     )
 
     assert cli("verify hub --plugin transformers --model embedder --layout hub")[0] == 0
+
+
+def test_configs_lose_what_is_private_and_keep_the_models_own_text():
+    own = {
+        "id2label": {"0": "/m/09x0r/"},
+        "eos_token": "/a/b",
+        "added_tokens_decoder": {"5": {"content": "/a/b"}},
+        "paper": "https://example.org/a",
+    }
+    private = {
+        "text_tokenizer": "/home/ada/tokenizer",
+        "labels_csv": "/home/ada/labels.csv",
+        "auth_token": "abc",
+        "AWS_SECRET_ACCESS_KEY": "abc",
+        "data": "s3://bucket/texts",
+        "store": "https://ada:abc@example.org/a",
+    }
+    nested = {"audio_tokenizer_config": {"_name_or_path": "/home/ada/codec", "size": 3}}
+    found = _public(own | private | nested, "config.json")
+    assert found == own | {"audio_tokenizer_config": {"size": 3}}
 
 
 def test_classes_from_a_file_with_its_weights_beside_it(monkeypatch):

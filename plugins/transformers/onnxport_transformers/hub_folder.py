@@ -26,9 +26,19 @@ _DATA_SUFFIX = "_data"
 _IMAGE_TASKS = ("image-classification", "image-feature-extraction", "object-detection")
 _SENTENCE_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
 _USUAL_PRIVATE_KEYS = ("_name_or_path", "name_or_path", "is_local", "local_files_only")
-_PRIVATE_KEY = re.compile(r"_(file|path|dir|folder)s?$|^(use_auth_|hf_|access_)?token$|api_key$")
-_LOCAL_PATH = re.compile(r"(~|\.\.?)?/[^\s/]+/|[A-Za-z]:[\\/]|\\\\\w|file:")
-_TEXT_KEY = re.compile(r"label|_token|prompts|template|_to_id$|^stop_strings$")
+_PRIVATE_KEY = re.compile(
+    r"_(file|path|dir|folder)s?$|^token$|secret|password"
+    r"|(^|_)(access|api|auth|hf|hub|wandb)_?(key|token)$",
+    re.IGNORECASE,
+)
+_PRIVATE_PLACE = re.compile(
+    r"(~|\.\.?)?/[^\s/]+/|[A-Za-z]:[\\/]|\\\\\w|file:|(?!https?://[^@?]*$)\w+://"
+)
+"""A local path, or any address but a plain one on the web."""
+_TEXT_KEY = re.compile(
+    r"^(id2label|label2id|stop_strings)$|(^|_)(labels|prompts|template)$"
+    r"|_tokens?(_decoder)?$|_to_id$"
+)
 """Under these, anything that looks like a path is the model's own text."""
 
 
@@ -165,7 +175,7 @@ def _is_private(key: str, value: Any) -> bool:
     if not isinstance(value, str):
         return False
     return bool(
-        _PRIVATE_KEY.search(key) or (_LOCAL_PATH.match(value) and not _TEXT_KEY.search(key))
+        _PRIVATE_KEY.search(key) or (_PRIVATE_PLACE.match(value) and not _TEXT_KEY.search(key))
     )
 
 
