@@ -56,7 +56,8 @@ class Pipeline:
     @property
     def gives_text(self) -> bool:
         """Whether the answer is a generated text."""
-        return isinstance(self.steps[-1], Detokenize) and not self.missing
+        generates = self.inference.kind == "generate"
+        return generates and isinstance(self.steps[-1], Detokenize) and not self.missing
 
     def takes(self, path: Path) -> bool:
         return path.name.lower().endswith(self.suffixes)

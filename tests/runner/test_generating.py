@@ -13,9 +13,11 @@ from scipy.signal import resample_poly
 from onnxport_runner import BadFile, Data
 from onnxport_runner.generating.scores import chances
 from onnxport_runner.lines import readable
+from onnxport_runner.pipeline import Pipeline
 from onnxport_runner.sound import resampled
 from onnxport_runner.steps.generation import Generate
-from onnxport_runner.steps.tokens import Detokenize
+from onnxport_runner.steps.inference import Run
+from onnxport_runner.steps.tokens import Detokenize, ReadText
 from onnxport_runner.templates import render
 from onnxport_runner.text_stream import _GrowingText
 
@@ -104,6 +106,11 @@ def test_what_is_streamed_is_never_taken_back(make):
             assert data.answer["text"].startswith(last) and last.startswith(earlier), made
         streamed += len(last) / max(len(data.answer["text"]), 1)
     assert streamed > 150
+
+
+def test_only_a_generated_text_is_streamed():
+    steps = Pipeline([ReadText(), Generate(max_new_tokens=1), Detokenize()])
+    assert steps.gives_text and not steps.calling(Run()).gives_text
 
 
 def test_a_generated_text_cannot_steer_the_terminal():
