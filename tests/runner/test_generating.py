@@ -11,7 +11,9 @@ import transformers
 from scipy.signal import resample_poly
 
 from onnxport_runner import BadFile, Data
+from onnxport_runner.generating.rules import Rules
 from onnxport_runner.generating.scores import chances
+from onnxport_runner.generating.searches import search_for
 from onnxport_runner.lines import readable
 from onnxport_runner.pipeline import Pipeline
 from onnxport_runner.sound import resampled
@@ -76,6 +78,13 @@ def test_probabilities_are_those_of_transformers(size, temperature, top_k, top_p
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     own = np.bincount(*chances(scores, Generate(max_new_tokens=1, **settings)), size)
     np.testing.assert_allclose(own, wanted[0].softmax(0), rtol=1e-4, atol=1e-12)
+
+
+@pytest.mark.parametrize("settings", [{}, {"do_sample": True}, {"num_beams": 2}], ids=str)
+def test_scores_that_are_no_numbers_give_no_token(settings):
+    rules = Rules(Generate(max_new_tokens=2, **settings), Data(None), given=1, count=2)
+    with pytest.raises(BadFile, match="no numbers"):
+        search_for(rules, np.array([1])).advance(np.full((1, 9), np.nan, np.float32))
 
 
 def byte_fallback():

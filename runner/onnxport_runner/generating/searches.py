@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from itertools import pairwise
 
@@ -47,6 +48,8 @@ class Greedy(Search):
     def _choose(self, scores: Array) -> int:
         best = int(scores.argmax())
         top, scores[best] = float(scores[best]), -np.inf
+        if math.isnan(top):
+            raise no_token()
         second = int(scores.argmax())
         gap = top - float(scores[second])
         self.rules.data.close_calls.append((second, gap))
