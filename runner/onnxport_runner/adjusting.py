@@ -9,6 +9,8 @@ from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any, get_args, get_origin, get_type_hints
 
+import numpy as np
+
 from .errors import BadModel
 from .step import HELP, Step, flag
 from .steps import KINDS
@@ -16,7 +18,7 @@ from .steps import KINDS
 
 def adjusted(steps: Sequence[Step], given: Mapping[str, Any]) -> list[Step]:
     """Return the steps with these settings. A value of None leaves a setting as it is."""
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: _plain(value) for name, value in given.items() if value is not None}
     known = [name for step in steps for name in _adjustable(type(step))]
     for name in given:
         if name not in known:
@@ -24,6 +26,13 @@ def adjusted(steps: Sequence[Step], given: Mapping[str, Any]) -> list[Step]:
             takes = f"It takes {', '.join(map(flag, known))}." if known else "Drop it."
             raise BadModel(f"{flag(name)} has no effect on this model.{near or f' {takes}'}")
     return [_with(step, given) for step in steps]
+
+
+def _plain(value: Any) -> Any:
+    """Return a tuple as a list, and NumPy's numbers and arrays as Python's."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _with(step: Step, given: Mapping[str, Any]) -> Step:

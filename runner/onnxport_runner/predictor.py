@@ -160,6 +160,7 @@ def load(
     if vocabulary.METADATA_KEY not in opened.metadata:
         if not opened.network.state:
             raise BadModel(f"{path} records no steps. {_without_steps(opened)}")
+        adjusted([], settings)  # Without steps, it refuses every setting.
         _warn_of_status(path, {last: opened})
         return Predictor(None, opened.network)
     entries = vocabulary.entries_of(opened.metadata[vocabulary.METADATA_KEY])

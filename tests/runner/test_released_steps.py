@@ -9,6 +9,7 @@ import dataclasses
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import onnxport_runner
@@ -30,7 +31,7 @@ def test_a_classifier_gives_the_same_answer(name, source, cli):
 
 
 def test_a_folder_of_parts_generates_the_same_text():
-    answer = onnxport_runner.load(RELEASED / "parts", max_new_tokens=6)(TEXT)
+    answer = onnxport_runner.load(RELEASED / "parts", max_new_tokens=np.int64(6))(TEXT)
     assert answer.items() >= ANSWERS["parts"].items()
 
 

@@ -55,6 +55,8 @@ def test_streams_share_nothing_and_can_be_reset(file):
 
 
 def test_a_bad_call_says_why_and_leaves_the_state(file):
+    with pytest.raises(onnxport_runner.BadModel, match="no effect"):
+        onnxport_runner.load(file, thread=1)
     stream, chunk = onnxport_runner.load(file).stream(), np.ones((2, 160))
     stream(chunk)
     for arrays, says in [
