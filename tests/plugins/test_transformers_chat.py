@@ -341,7 +341,9 @@ def test_the_check_refuses_a_wrong_template(path, part, wrong, shown_by):
 def test_a_template_beyond_the_limits_never_reaches_transformers(folder, predict):
     tokenizer = tiny.tokenizer(chat_template="{{ 'a' * 2 ** 34 }}")
     plain = with_tokenizer(tokenizer, transformers.AutoModel.from_pretrained(folder))
-    assert with_chat_template(plain) is plain
+    bare = with_chat_template(plain)
+    assert [step["kind"] for step in bare.steps] == ["read_text", "left_out", "tokenize"]
+    assert onnxport.apply_steps(bare.steps, "Hi").tolist() == [tokenizer.encode("Hi")]
     steps = [step for step in predict._pipeline.steps if step.kind != "chat_template"]
     with pytest.raises(BadModel, match="no chat template"):
         type(predict)(type(predict._pipeline)(steps), predict._network).chat()

@@ -29,7 +29,8 @@ def with_chat_template(preparation: Preparation) -> Preparation:
     }
     if reason := _why_unusable(step | {"template": usual}, tokenize):
         notice(f"The runner leaves out the chat template, and takes a bare prompt. {reason}.")
-        return preparation
+        left_out = {"kind": "left_out", "name": "the chat template"}
+        return replace(preparation, steps=[*preparation.steps[:-1], left_out, tokenize])
     usable = {
         name: source
         for name, source in templates.items()
