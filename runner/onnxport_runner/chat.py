@@ -12,6 +12,8 @@ from .text_stream import TextStream
 
 
 class Chat:
+    """Answers one message after another. `Predictor.chat` makes one."""
+
     def __init__(self, pipeline: Pipeline, network: Network) -> None:
         template = next((s for s in pipeline.steps if isinstance(s, ChatTemplate)), None)
         if template is None:

@@ -91,7 +91,7 @@ class Data:
     sound: Callable[[], Iterable[Array]] | None = None
     """Reads a sound block by block, if `values` holds only its start."""
     spectrogram: Any = None
-    """That of the whole sound, of which `values` holds the first window."""
+    """The spectrogram of the whole sound, of which `values` holds the first window."""
     segments: list[Segment] | None = None
     outputs: dict[str, Array] = field(default_factory=dict)
     answer: Answer | None = None

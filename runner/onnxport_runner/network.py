@@ -59,7 +59,7 @@ class Network:
     """The part before it, in a model of several."""
     state: Sequence[StatePair] = ()
     session: Any = None
-    """That of ONNX Runtime, if it is in this process. A decoder binds its cache to it."""
+    """ONNX Runtime's session, if it is in this process. A decoder binds its cache to it."""
 
     @property
     def has_a_row_for_each_row(self) -> bool:

@@ -22,6 +22,8 @@ _DEEPEST_FILE = 3
 
 @dataclass(frozen=True)
 class PartList:
+    """The contents of a folder's `parts.json`."""
+
     parts: Sequence[str]
     """Upstream parts first."""
     precisions: Mapping[str, Sequence[str]] = field(default_factory=dict)

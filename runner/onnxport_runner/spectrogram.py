@@ -16,7 +16,10 @@ _DECADES = 8
 
 
 class Spectrogram:
-    """Silence is measured from the loudest moment, so a long sound is read twice and never held."""
+    """Gives the windows of a sound's spectrogram.
+
+    Silence is measured from the loudest moment, so a long sound is read twice and never held.
+    """
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 class TextStream:
-    """Iterate over it for the pieces of the text. Together they are the answer's `text`."""
+    """An iterator over the pieces of a generated text. Together they are the answer's `text`."""
 
     def __init__(
         self,

@@ -295,7 +295,7 @@ def _compare_variants(
         try:
             steps = pipeline.Pipeline(adjusting.adjusted(usual.steps.steps, settings))
         except errors.BadModel:  # As for a file that is older than the setting.
-            context.caveat(f"The file refuses a choice of {names}, which was so not checked.")
+            context.caveat(f"No answer with {names} was checked, since the file refuses that.")
             continue
         try:
             comparison = replace(usual, steps=steps, reference=_variant(infer), tied_share=0.0)

@@ -56,6 +56,7 @@ def _keep_rejected_file(conclusion: Conclusion, host: Host, options: Options) ->
 
 
 def _size_of(packed: Path) -> int:
+    """Return the size of a packed model with its data files, whatever their suffix."""
     return sum(file.stat().st_size for file in (packed, *packed_data_files(packed)))
 
 

@@ -142,7 +142,7 @@ def _cross_attention_cache(model: Any, rows: Tensor, inputs: dict[str, Any]) -> 
     start = torch.zeros_like(rows.flatten(1)[:, :1], dtype=torch.int64)
 
     def without_query(module: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """An attention reads the batch size off its query, which would keep all before it."""
+        """Blank the query, whose batch size would otherwise keep all its work in the graph."""
         blank = start[:, :, None].float().expand(-1, -1, decoder.config.hidden_size)
         return ((blank, *given[1:]), named) if given else ((), named | {"hidden_states": blank})
 

@@ -16,7 +16,7 @@ _TYPES = ("bart", "bigbird_pegasus", "mbart", "mt5", "mvp", "plbart", "t5", "umt
 
 
 def is_read_by(model: Any) -> bool:
-    """A model's own code may classify in any way, and so keeps its `forward`."""
+    """Tell whether a model classifies by its end token. Code of its own may do anything."""
     return model.config.model_type in _TYPES and type(model).__module__.startswith("transformers.")
 
 

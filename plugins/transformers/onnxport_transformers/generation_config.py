@@ -56,6 +56,8 @@ _NOT_FOLLOWED: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Generation:
+    """Makes the steps that generate, and the reference that they are held to."""
+
     model: Any
     preparation: Preparation
     tokenizer: Any
@@ -181,7 +183,7 @@ class Generation:
 
     @property
     def _restart_after(self) -> int:
-        """Phi-3 and its kin drop their cache where they turn to the positions of long texts."""
+        """The length past which Phi-3 and its kin drop their cache for other positions, or 0."""
         has_own_steps = "prepare_inputs_for_generation" in vars(type(self.model))
         length = getattr(self.model.config, "original_max_position_embeddings", 0)
         return length if has_own_steps and not self._start else 0

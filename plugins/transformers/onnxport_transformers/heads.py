@@ -137,7 +137,7 @@ def transcriber(source: Source, model: Any, preparation: Preparation) -> Part:
 
 
 def _has_ngram_decoder(source: Source) -> bool:
-    """Each release of transformers has named the processor's class in another file."""
+    """Tell whether the processor has a language model. Releases name its class in other files."""
     home = source.processor_home
     files = ("preprocessor_config.json", "processor_config.json", "tokenizer_config.json")
     names = ((home.settings(file) or {}).get("processor_class") for file in files)

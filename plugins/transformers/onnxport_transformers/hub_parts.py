@@ -69,7 +69,7 @@ def _no_interface(source: Source) -> InputError:
 
 
 def _embedder(part: Part, module: sentences.Embedding) -> Part:
-    """The clients pool by themselves, and fastembed reads the first output."""
+    """Put the tokens' states first, which the clients pool. fastembed reads the first output."""
     body, *rest = module.model
     if others := {type(each).__name__ for each in rest} - {"Pooling", "Normalize"}:
         notice(
@@ -81,7 +81,7 @@ def _embedder(part: Part, module: sentences.Embedding) -> Part:
 
 
 def _reranker(source: Source, part: Part, module: Any) -> Part:
-    """sentence-transformers applies the activation to `logits` by itself."""
+    """Give the scores before their activation as `logits`, since the client applies that."""
     body, *rest = module.model
     if rest:
         raise _no_interface(source)
@@ -137,7 +137,7 @@ def _padded_on_the_left(drawn: dict[str, Any], rng: np.random.Generator) -> dict
 
 
 def _encoder(part: Part, plain: decoders.Encoder) -> Part:
-    """A part is fed by name, so the decoder's inputs are outputs too."""
+    """Give the encoder's states, also under the decoder's names, since a part is fed by name."""
     inputs = _with_batch_size(part.inputs.inputs)
     outputs = ["last_hidden_state", "encoder_hidden_states"]
     outputs += ["encoder_attention_mask"] * ("attention_mask" in inputs)

@@ -11,7 +11,7 @@ _CHECKED_TOKENS = 24
 
 
 def is_whisper(config: Any) -> bool:
-    """Tell it by its generation config."""
+    """Tell whether a generation config is Whisper's."""
     return hasattr(config, "no_timestamps_token_id")
 
 
@@ -30,7 +30,7 @@ def further_start(config: Any) -> list[list[int]]:
 
 
 def _language_and_task(config: Any) -> list[list[int]]:
-    """Without a language in the config, the decoder picks the one that it hears."""
+    """Return the tokens allowed for the language and the task. Without a language, all are."""
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
     languages, tasks = getattr(config, "lang_to_id", None), getattr(config, "task_to_id", {})

@@ -14,12 +14,12 @@ from .scores import chances, highest, log_total, no_token
 
 
 class Search(ABC):
-    """One text in the making."""
+    """Chooses the tokens of one text, one call of the decoder at a time."""
 
     def __init__(self, rules: Rules, tokens: Array) -> None:
         self.rules = rules
         self.tokens = tokens
-        """Those that are settled, after the given ones."""
+        """The given tokens, and then the new ones that are settled."""
         self.rows = [tokens]
         """The texts that the decoder is to continue. There are none once the search has ended."""
 

@@ -26,7 +26,7 @@ _FRAMES_PER_TIMESTAMP = 2
 
 
 class _TimestampRules(Rules):
-    """Timestamps rise, and come in pairs around words."""
+    """Adds the rules that timestamps rise, and come in pairs around words."""
 
     def apply(self, scores: Array, tokens: Array) -> None:
         super().apply(scores, tokens)

@@ -86,7 +86,7 @@ class Missing(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class LeftOut(Step):
-    """The framework has this step, and the answer is made without it."""
+    """Names a step of the framework that the answer is made without, to warn the user."""
 
     kind: ClassVar[str] = "left_out"
 

@@ -60,7 +60,7 @@ class TokenizeWindows(Tokenize):
         return count
 
     def _require_room(self, question: int, context: int) -> None:
-        """The library panics if a window would hold no token that the one before has not."""
+        """Refuse a question that leaves a window no new token, on which the library panics."""
         room = self.max_length - self.loaded.num_special_tokens_to_add(True)
         if question + context > room and question >= room - self.overlap:
             raise BadFile(

@@ -68,7 +68,10 @@ class Hypothesize(Step):
 
 
 def _takes_one_label(template: str) -> bool:
-    """A template may come with the file, so it gets to read no attribute and to set no width."""
+    """Tell whether a template does nothing but take the label.
+
+    It may come with the file, so it gets to read no attribute and to set no width.
+    """
     try:
         places = [place[1:] for place in Formatter().parse(template) if place[1] is not None]
     except ValueError:
