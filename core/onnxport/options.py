@@ -132,7 +132,7 @@ class Options(BaseModel):
     fuse: bool = Field(
         True,
         description="Use ONNX Runtime's own operators for attention where they are faster. "
-        "--no-fuse and any --target keep to standard ONNX.",
+        "--no-fuse and any --target keep it in standard ONNX.",
     )
     verify: bool = Field(True, description="Compare the file with the model.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the test inputs and random weights.")
