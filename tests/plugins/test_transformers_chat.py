@@ -229,12 +229,12 @@ def test_a_stop_string_ends_the_text_and_never_shows(predict, generate):
 
 @pytest.fixture
 def read(monkeypatch):
-    """The numbers of tokens that the decoder's calls read."""
+    """The number of tokens that each call of a decoder has read."""
     counts, step = [], Decoder.step
 
-    def counting(decoder, tokens, mask):
+    def counting(self, tokens, mask):
         counts.append(tokens.shape[1])
-        return step(decoder, tokens, mask)
+        return step(self, tokens, mask)
 
     monkeypatch.setattr(Decoder, "step", counting)
     return counts
@@ -243,7 +243,7 @@ def read(monkeypatch):
 def test_text_comes_before_the_rest_is_made(predict, read):
     own = predict.adjusted(seed=0, min_new_tokens=60, max_new_tokens=60)
     first = next(stream := own.generate("Hi"))
-    assert len(read) < 10
+    assert 0 < len(read) < 10
     assert first + "".join(stream) == own("Hi")["text"]
 
 
@@ -344,7 +344,9 @@ def test_the_check_refuses_a_wrong_template(path, part, wrong, shown_by):
 def test_a_template_beyond_the_limits_never_reaches_transformers(folder, predict):
     tokenizer = tiny.tokenizer(chat_template="{{ 'a' * 2 ** 34 }}")
     plain = with_tokenizer(tokenizer, transformers.AutoModel.from_pretrained(folder))
-    assert with_chat_template(plain) is plain
+    bare = with_chat_template(plain)
+    assert [step["kind"] for step in bare.steps] == ["read_text", "left_out", "tokenize"]
+    assert onnxport.apply_steps(bare.steps, "Hi").tolist() == [tokenizer.encode("Hi")]
     steps = [step for step in predict._pipeline.steps if step.kind != "chat_template"]
     with pytest.raises(BadModel, match="no chat template"):
         type(predict)(type(predict._pipeline)(steps), predict._network).chat()

@@ -11,11 +11,15 @@ import transformers
 from scipy.signal import resample_poly
 
 from onnxport_runner import BadFile, Data
+from onnxport_runner.generating.rules import Rules
 from onnxport_runner.generating.scores import chances
+from onnxport_runner.generating.searches import search_for
 from onnxport_runner.lines import readable
+from onnxport_runner.pipeline import Pipeline
 from onnxport_runner.sound import resampled
 from onnxport_runner.steps.generation import Generate
-from onnxport_runner.steps.tokens import Detokenize
+from onnxport_runner.steps.inference import Run
+from onnxport_runner.steps.tokens import Detokenize, ReadText
 from onnxport_runner.templates import render
 from onnxport_runner.text_stream import _GrowingText
 
@@ -76,6 +80,13 @@ def test_probabilities_are_those_of_transformers(size, temperature, top_k, top_p
     np.testing.assert_allclose(own, wanted[0].softmax(0), rtol=1e-4, atol=1e-12)
 
 
+@pytest.mark.parametrize("settings", [{}, {"do_sample": True}, {"num_beams": 2}], ids=str)
+def test_scores_that_are_no_numbers_give_no_token(settings):
+    rules = Rules(Generate(max_new_tokens=2, **settings), Data(None), given=1, count=2)
+    with pytest.raises(BadFile, match="no numbers"):
+        search_for(rules, np.array([1])).advance(np.full((1, 9), np.nan, np.float32))
+
+
 def byte_fallback():
     pieces = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", *(f"<0x{n:02X}>" for n in b"a\xe7\x8c\xab")]
     return transformers.LlamaTokenizer({piece: n for n, piece in enumerate(pieces)}, [])
@@ -104,6 +115,11 @@ def test_what_is_streamed_is_never_taken_back(make):
             assert data.answer["text"].startswith(last) and last.startswith(earlier), made
         streamed += len(last) / max(len(data.answer["text"]), 1)
     assert streamed > 150
+
+
+def test_only_a_generated_text_is_streamed():
+    steps = Pipeline([ReadText(), Generate(max_new_tokens=1), Detokenize()])
+    assert steps.gives_text and not steps.calling(Run()).gives_text
 
 
 def test_a_generated_text_cannot_steer_the_terminal():
