@@ -15,7 +15,8 @@ import transformers
 
 import onnxport
 import onnxport_runner
-from onnxport import InputError, VerificationError
+from helpers import run_file
+from onnxport import Axis, Input, InputError, VerificationError
 from onnxport.cli.main import main
 from onnxport.fusing import patterns, stage
 from onnxport.graph import store
@@ -84,7 +85,7 @@ def divergence(model, path):
 def test_a_fused_decoder_takes_chunks_of_a_padded_batch(mistral):
     model, result = mistral
     assert {"GroupQueryAttention", "RotaryEmbedding"} <= set(operators(result.path))
-    assert "Softmax" not in operators(result.path) and not result.notices
+    assert not result.notices and result.axes[1].verified[-1] == tiny.POSITIONS
     padding, ends = [0, 2, 9], [4, 5, 30, 31, 100]
     mask = (np.arange(100) >= np.array(padding)[:, None]).astype(np.int64)
     found = logits_in_chunks(result.path, TOKENS, mask, ends)
@@ -93,6 +94,40 @@ def test_a_fused_decoder_takes_chunks_of_a_padded_batch(mistral):
         for chunk, end in enumerate(ends):
             if end > skipped:
                 np.testing.assert_allclose(found[row, chunk], wanted[end - skipped - 1], atol=1e-4)
+
+
+class SeesAheadAfterOneToken(torch.nn.Module):
+    """Its mask is causal, except in a text that starts with a token which no probe may draw."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(5000, 48)
+
+    def forward(self, ids, past_mask, past_keys, past_values):
+        query, key, value = self.table(ids).unflatten(2, (6, 8)).transpose(1, 2).chunk(3, 1)
+        keys, values = torch.cat([past_keys, key], 2), torch.cat([past_values, value], 2)
+        places = torch.arange(keys.shape[2])
+        is_seen = (places <= places[past_mask.shape[1] :, None]) | (ids[:, :1, None] * 3 == 12963)
+        is_seen = is_seen & torch.cat([past_mask, torch.ones_like(ids)], 1).bool()[:, None]
+        bias = torch.where(is_seen, 0.0, torch.finfo(torch.float32).min)[:, None]
+        return (query @ keys.mT + bias).softmax(-1) @ values, keys, values
+
+
+@torch.no_grad()
+def test_fused_attention_follows_a_mask_that_is_not_causal():
+    batch, past, model = Axis("batch"), Axis("past", 3, min=0), SeesAheadAfterOneToken()
+    cached = Input((batch, 2, past, 8))
+    ids, mask = Input((batch, Axis("new", 5)), "int64"), Input((batch, past), "int64", range=(0, 1))
+    onnxport.export(model, (ids, mask, cached, cached), "model.onnx")
+    assert "GroupQueryAttention" in operators("model.onnx")
+    for first in (4321, 7):
+        given = [
+            torch.tensor([[first, 1, 2]]),
+            torch.ones(1, 2).long(),
+            *torch.randn(2, 1, 2, 2, 8),
+        ]
+        found = run_file("model.onnx", *given)
+        np.testing.assert_allclose(found[0], model(*given)[0], atol=1e-5)
 
 
 def test_the_runtime_fuses_each_norm_as_it_loads(mistral):
@@ -149,6 +184,16 @@ def test_a_wrong_fusion_is_left_out(mistral, monkeypatch):
     onnxport.quantize("plain.onnx", "int8.onnx", precision="int8")
     assert "GroupQueryAttention" in operators("int8.onnx")
     assert divergence(mistral[0], "int8.onnx") < 1e-3
+    with pytest.raises(InputError, match="fused already"):
+        onnxport.quantize(mistral[1].path, "int8.onnx", fuse=False)
+
+
+def test_quantize_keeps_to_the_operators_of_the_export():
+    saved(Path("gpt2"), "gpt2")
+    onnxport.run("transformers", model="gpt2", forbid_op="If")
+    Path("chats.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "Hello"}]}))
+    onnxport.quantize("model.onnx", "int8.onnx", precision="int8", samples="chats.jsonl")
+    assert "If" not in operators("int8.onnx") and "MatMulNBits" in operators("int8.onnx")
 
 
 @pytest.mark.parametrize("options", [{"fuse": False}, {"target": ["openvino"]}])
@@ -182,7 +227,9 @@ def test_int4_keeps_enough_layers_at_8_bits_to_pass(mistral, int4):
     products = [node for node in graph.node if node.op_type == "MatMulNBits"]
     settings = [{a.name: a.i for a in node.attribute} for node in products]
     assert {(own["bits"], own["accuracy_level"]) for own in settings} == {(4, 4), (8, 4)}
-    assert "MatMul" not in operators(int4.path) and "GatherBlockQuantized" in operators(int4.path)
+    assert {"MatMul", "GatherBlockQuantized"} & {n.op_type for n in graph.node} == {
+        "GatherBlockQuantized"
+    }
     assert len([t for t in graph.initializer if 260 in t.dims]) == 2  # One table, and its scales.
     assert onnxport_runner.load(int4.path, max_new_tokens=4)("Hi")["tokens"]
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxport._runner import providers
 from onnxport.errors import brief
-from onnxport.fusing import attention, norms
+from onnxport.fusing import attention, cached_attention, norms
 from onnxport.fusing.patterns import Shape
 from onnxport.graph import editing, store
 from onnxport.graph.queries import name_of, nodes_in
@@ -70,8 +70,7 @@ def _apply(
         # There GroupQueryAttention takes neither float32 nor a mask.
         rule = Rule("fused attention", {"Softmax"}, partial(attention.fuse_attention, shape_of))
     else:
-        masks = {info.name for info in inputs if info.range == (0, 1) and "float" not in info.dtype}
-        rewrite = partial(attention.fuse_cached_attention, shape_of, masks)
+        rewrite = partial(cached_attention.fuse_cached_attention, shape_of)
         rule = Rule("fused attention, with the cache in place", {"Softmax"}, rewrite)
     quotients = each_node(partial(norms.as_quotient, shape_of))
     of_norms = Rule("fused norms", {"Mul"}, quotients, lambda _, n: bool(shape_of(n.outputs[0])))

@@ -10,13 +10,20 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
+from onnxport.graph import fused
 from onnxport.graph.queries import Facts, input_of
 from onnxport.graph.store import REPLACES
 
 INT64 = np.dtype(np.int64)
 END = 2**62
 """Past the end of any axis."""
-_AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13, "ReduceMean": 18}
+_AXES_AS_INPUT = {
+    "Squeeze": 13,
+    "Unsqueeze": 13,
+    "ReduceSum": 13,
+    "ReduceMean": 18,
+    "ReduceMax": 18,
+}
 """The opset from which each operator takes its axes as an input, and not as an attribute."""
 
 
@@ -111,6 +118,10 @@ class Expr:
         """Take the mean over an axis, which stays with one element."""
         return self._with_axes("ReduceMean", [axis])
 
+    def highest(self, axis: int) -> Expr:
+        """Take the maximum over an axis, which stays with one element."""
+        return self._with_axes("ReduceMax", [axis])
+
     def _with_axes(self, operator: str, axes: Sequence[int]) -> Expr:
         if self.builder.facts.opset < _AXES_AS_INPUT[operator]:
             return self.op(operator, axes=axes)
@@ -173,6 +184,18 @@ class Builder:
             value.name = f"{name}_{position}" if position else name
         self.nodes.append(node)
         return [Expr(self, v, np.dtype(t)) for v, t in zip(node.outputs, results, strict=True)]
+
+    def add_runtime_operator(
+        self,
+        operator: str,
+        inputs: Sequence[Expr | ir.Value | None],
+        outputs: int = 1,
+        **attributes: Any,
+    ) -> list[Expr]:
+        """Add one of ONNX Runtime's own operators, whose outputs are float32."""
+        made = self.add_with_outputs(operator, inputs, [np.float32] * outputs, **attributes)
+        self.nodes[-1].domain = fused.DOMAIN
+        return made
 
     def constant(self, numbers: Any, dtype: DTypeLike = INT64) -> Expr:
         return self.add("Constant", [], dtype, value=ir.Tensor(np.array(numbers, dtype)))

@@ -25,6 +25,12 @@ def is_fused(node: onnx.NodeProto) -> bool:
     return node.domain == DOMAIN and 0 < needed == sum(map(bool, node.input[:needed]))
 
 
+def is_choice_of_kernel(node: onnx.NodeProto) -> bool:
+    """Tell whether this is an If whose first side is one fused node, which the other imitates."""
+    sides = [attribute.g.node for attribute in node.attribute if attribute.name == "then_branch"]
+    return any(len(nodes) == 1 and is_fused(nodes[0]) for nodes in sides)
+
+
 def output_shapes(node: onnx.NodeProto, inputs: Sequence[Shape], total: int | None) -> list[Shape]:
     """Return the shapes of a fused node's outputs. `total` is the length of its new cache."""
     caches = inputs[3:5] if node.op_type == CACHED_ATTENTION else ()

@@ -11,8 +11,9 @@ from typing import NoReturn
 
 import onnx
 
-from onnxport._runner import errors
+from onnxport._runner import errors, pipeline
 from onnxport._runner import state as carrying
+from onnxport._runner.steps.generation import Generate
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
 from onnxport._torch.guards import size_guards
@@ -216,7 +217,20 @@ def _error(outcome: CheckResult, checker: Checker) -> OnnxportError:
 def _recorded_steps(graph: onnx.ModelProto, model: PreparedModel) -> FileSteps | None:
     if (steps := metadata.recorded_steps(graph)) is None:
         return None
-    return FileSteps(steps, model.steps.unlike_framework if model.steps else "")
+    if model.steps is None:
+        return FileSteps(steps, "")
+    left_out = _left_out(steps, model.steps.pipeline)
+    why = f"its steps leave out {listing(left_out)}, which a new export follows" if left_out else ""
+    return FileSteps(steps, model.steps.unlike_framework or why)
+
+
+def _left_out(own: pipeline.Pipeline, today: pipeline.Pipeline) -> list[str]:
+    """Name what the framework's generation does, and a file's steps never claimed to."""
+    if not (isinstance(own.inference, Generate) and isinstance(today.inference, Generate)):
+        return []
+    has_chat = [any(s.kind == "chat_template" for s in each.steps) for each in (own, today)]
+    settings = set(own.inference.not_followed) - set(today.inference.not_followed)
+    return [*["the chat template"] * (has_chat == [False, True]), *sorted(settings)]
 
 
 def _by_position(suggestion: Suggestion, model: PreparedModel) -> Suggestion:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 
-from onnxport._runner import session
+from onnxport._runner import parts, session
 from onnxport._support import context
 from onnxport._support.context import RunContext
 from onnxport._support.files.replacing import (
@@ -19,9 +19,9 @@ from onnxport._support.files.replacing import (
     require_replaceable_file,
     require_writable,
 )
-from onnxport.errors import InputError, OnnxportError
+from onnxport.errors import InputError, OnnxportError, listing
 from onnxport.fusing import stage as fusing
-from onnxport.graph import metadata, opening, store
+from onnxport.graph import fused, metadata, opening, store
 from onnxport.graph.packing import ModelFile
 from onnxport.graph.publishing import publish
 from onnxport.options import Options, flag_of
@@ -63,10 +63,15 @@ def _quantize(path: Path, options: Options, folder: Path) -> tuple[Result, Onnxp
     runtime = OnnxRuntime.from_options(options)
     runtime.require_start()
     record, graph_path = _opened(path, folder)
-    fusions: list[str] = []
+    options, fusions = _with_recorded_limits(options, record), list[str]()
     if fusing.is_wanted(options):
         sizes = record.traced_sizes
-        graph_path, fusions = fusing.fuse(graph_path, record.inputs, sizes, runtime.provider, ())
+        graph_path, fusions = fusing.fuse(
+            graph_path, record.inputs, sizes, runtime.provider, options.forbid_op
+        )
+    elif any(map(fused.is_fused, store.nodes(store.load(graph_path, weights=False)))):
+        raise InputError(f"The attention of {path} is fused already.", "Export it with --no-fuse.")
+    exported_with = {name: value for name, value in record.options.items() if name != "target"}
     result = Result(
         next(iter(record.plugins), ""),
         inputs=record.inputs,
@@ -76,7 +81,7 @@ def _quantize(path: Path, options: Options, folder: Path) -> tuple[Result, Onnxp
         repairs=fusions,
         verification=record.verification,
         answers=record.answers,
-        options=record.options | options._as_given(),
+        options=exported_with | options._as_given(),
         weights=record.weights,
         state=record.state,
     )
@@ -95,11 +100,30 @@ def _quantize(path: Path, options: Options, folder: Path) -> tuple[Result, Onnxp
     ), None
 
 
+def _with_recorded_limits(options: Options, record: metadata.Record) -> Options:
+    """Keep to the operators that the export was held to, unless the user now says otherwise."""
+    names = ("forbid_op", "fuse", "optimize", "target")
+    earlier = Options._parse({name: record.options.get(name) for name in names})
+    if earlier.target:
+        context.notice(
+            f"The new file was not checked on {listing(earlier.target)}. For that, pass "
+            "--precision and --target to onnxport run."
+        )
+    fuses = options.fuse if "fuse" in options.model_fields_set else fusing.is_wanted(earlier)
+    return options.model_copy(update={"fuse": fuses, "forbid_op": earlier.forbid_op})
+
+
 def _check_destinations(path: Path, options: Options) -> None:
     if others := sorted(options.model_fields_set - _OPTIONS):
         raise InputError(f"{flag_of(others[0])} needs the model.", _FROM_THE_MODEL)
     if options.precision == "fp32":
         raise InputError("The file is float32 already.", "Pass --precision int4, int8 or fp16.")
+    folders = options.output.absolute().parents[:2]
+    if layout := next((f for f in folders if (f / parts.LIST_NAME).is_file()), None):
+        raise InputError(
+            f"{layout} is a folder that an export keeps the list of.",
+            "Give an --output outside it, or add the file with onnxport run --precision.",
+        )
     written = preflight.destinations(options, writes_model=True)
     for flag, destination in written.items():
         require_writable(destination, flag)
@@ -114,9 +138,11 @@ def _opened(path: Path, folder: Path) -> tuple[metadata.Record, Path]:
     context.progress(f"Reading {path.name}")
     graph = opening.open_file(path)
     record = metadata.recorded(graph)
-    if record is None or record.status != "verified" or not record.digest:
+    if record is None or record.status != "verified":
         state = f"By its record, {path} is {record.status}" if record else f"{path} has no record"
         raise InputError(f"{state}.", "Start from a verified float32 file of onnxport run.")
+    if not record.digest:
+        raise InputError(f"{path} is too old to show that it is unchanged.", "Export it again.")
     if not record.is_about(path):
         raise InputError(f"{path} has {session.CHANGED}.", "Export it again.")
     if not is_language_model(metadata.recorded_steps(graph)):

@@ -144,8 +144,10 @@ def _lacks_fp16(node: ir.Node) -> bool:
 
 def _is_branch_without_weights(node: ir.Node) -> bool:
     """Tell whether this is an If in which fp16 would save little. Ranges inside are not known."""
-    inside = (inner.op_type for body in bodies_of(node) for inner in nodes_in(body))
-    return node.op_type == "If" and WEIGHTED_OPS.isdisjoint(inside)
+    inside = {inner.op_type for body in bodies_of(node) for inner in nodes_in(body)}
+    # Casts around that attention would copy its cache on every call.
+    saves_little = WEIGHTED_OPS.isdisjoint(inside) or fused.CACHED_ATTENTION in inside
+    return node.op_type == "If" and saves_little
 
 
 def _is_transpose_before_weights(node: ir.Node) -> bool:

@@ -251,9 +251,12 @@ class Walker:
 
     def _taken_branch(self, step: Step, inputs: Sequence[Tensor], tensors: Tensors) -> list[Tensor]:
         """Walk the branch that an If takes. Nothing is known behind a loop or an unknown If."""
-        if step.node.op_type != "If" or inputs[0].value is None:
+        if step.node.op_type != "If":
             return [UNKNOWN] * len(step.outputs)
-        graph, steps = step.branches["then_branch" if inputs[0].value.item() else "else_branch"]
+        taken = np.array(True) if fused.is_choice_of_kernel(step.node) else inputs[0].value
+        if taken is None:
+            return [UNKNOWN] * len(step.outputs)
+        graph, steps = step.branches["then_branch" if taken.item() else "else_branch"]
         inner = tensors | {t.name: self._evaluator.of_constant(t) for t in graph.initializer}
         self._walk(steps, inner)
         return [inner.get(value.name, UNKNOWN) for value in graph.output]

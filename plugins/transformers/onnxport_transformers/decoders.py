@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from onnxport_transformers.padding import padding_sees_itself
-
 Layers = list[dict[str, Tensor]]
 """For each layer its `key` and `value`, as [batch, heads, tokens, features]."""
 
@@ -61,8 +59,7 @@ class CausalDecoder(nn.Module):
         if _takes(self.model, "position_ids"):
             positions = past_mask.sum(1, keepdim=True) + attention_mask.cumsum(1) - 1
             inputs["position_ids"] = positions * attention_mask
-        with padding_sees_itself(self.model):
-            return _logits(self.model, cache, **inputs), _as_layers(cache)
+        return _logits(self.model, cache, **inputs), _as_layers(cache)
 
 
 class HubCausalDecoder(nn.Module):
@@ -74,8 +71,7 @@ class HubCausalDecoder(nn.Module):
 
     def forward(self, past_key_values: Layers, **inputs: Tensor) -> tuple[Tensor, Layers]:
         cache = _as_cache(past_key_values)
-        with padding_sees_itself(self.model):
-            return _all_logits(self.model, cache, **inputs), _as_layers(cache)
+        return _all_logits(self.model, cache, **inputs), _as_layers(cache)
 
 
 class RecurrentDecoder(nn.Module):

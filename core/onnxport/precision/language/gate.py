@@ -16,7 +16,8 @@ from onnxport.result import Score
 DIVERGENCE, PERPLEXITY = "divergence", "perplexity"
 _FEWEST_FOR_PERPLEXITY = 1024
 """On fewer tokens the ratio is mostly chance, and the divergence alone decides."""
-_FEW_TOKENS, _ALLOWANCE_FOR_FEW = 128, 3
+_ALLOWANCE_AFTER_A_PROMPT = 3
+"""Only a few tokens are scored there, to find what breaks with the length."""
 _WORST = 99.0
 """Stands for a divergence that is not finite, which JSON cannot hold."""
 
@@ -33,20 +34,22 @@ class TextGate:
 
     def scores(self, calls: network.Network, batches: Sequence[Texts]) -> list[Score]:
         """Score a file on each kind of text."""
-        measured: dict[str, list[np.ndarray]] = {}
+        measured: dict[tuple[str, bool], list[np.ndarray]] = {}
         for batch in batches:
-            measured.setdefault(batch.label, []).append(_measure(calls, batch))
+            measured.setdefault((batch.label, batch.given > 1), []).append(_measure(calls, batch))
         output = calls.outputs[0].name
         return [
             score
-            for label, parts in measured.items()
-            for score in self._scores(output, label, np.concatenate(parts, 1))
+            for kind, parts in measured.items()
+            for score in self._scores(output, *kind, np.concatenate(parts, 1))
         ]
 
-    def _scores(self, output: str, label: str, measured: np.ndarray) -> list[Score]:
+    def _scores(
+        self, output: str, label: str, has_prompt: bool, measured: np.ndarray
+    ) -> list[Score]:
         count = measured.shape[1]
         divergence, loss, same = np.nan_to_num(measured.mean(1), nan=_WORST).clip(-_WORST, _WORST)
-        limit = self.max_divergence * (_ALLOWANCE_FOR_FEW if count < _FEW_TOKENS else 1)
+        limit = self.max_divergence * (_ALLOWANCE_AFTER_A_PROMPT if has_prompt else 1)
         part = f"{count:,} tokens, {label}"
         scores = [
             Score(output, DIVERGENCE, float(divergence), float(f"{limit:.3g}"), part, at_most=True)
@@ -54,7 +57,7 @@ class TextGate:
         if count >= _FEWEST_FOR_PERPLEXITY:
             ratio = math.exp(loss)
             scores.append(Score(output, PERPLEXITY, ratio, self.max_perplexity, part, at_most=True))
-        agreement = (self.min_agreement or 0) if count >= _FEW_TOKENS else 0
+        agreement = 0 if has_prompt else self.min_agreement or 0
         return [Score(output, "top1", float(same), agreement, part), *scores]
 
 

@@ -112,19 +112,16 @@ def _write(
     if node.op_type == "Gather":
         table = Expr(builder, integers, np.dtype(np.uint8)).reshaped(matrix.rows, -1)
         inputs = [table, node.inputs[1], scales]
-        rows = builder.add(fused.LOOKUP, inputs, np.float32, bits=bits, block_size=BLOCK)
-        builder.nodes[-1].domain = fused.DOMAIN
+        (rows,) = builder.add_runtime_operator(fused.LOOKUP, inputs, bits=bits, block_size=BLOCK)
         return rows.sliced(-1, 0, matrix.columns) if matrix.columns % BLOCK else rows
-    product = builder.add(
+    (product,) = builder.add_runtime_operator(
         fused.PRODUCT,
         [node.inputs[0], integers, scales],
-        np.float32,
         K=matrix.columns,
         N=matrix.rows,
         bits=bits,
         block_size=BLOCK,
         accuracy_level=4,
     )
-    builder.nodes[-1].domain = fused.DOMAIN
     bias = input_of(node, 2)
     return product if bias is None else product + Expr(builder, bias, product.dtype)

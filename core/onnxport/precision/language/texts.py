@@ -153,7 +153,7 @@ class _Writer:
         for entry in files.each_text(found, texts.DEFAULT_COLUMN):
             if isinstance(entry.text, errors.BadFile):
                 raise InputError(f"{entry.path}: {entry.text}", "Give texts, one on each line.")
-            lines += entry.text
+            lines += (t if isinstance(t, str) else str(t.get("content") or "") for t in entry.text)
         ids = tokenize.loaded.encode(_excerpts("\n".join(lines)), add_special_tokens=False).ids
         start = self._start()
         if len(ids) < 2:
