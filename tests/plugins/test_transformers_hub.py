@@ -198,3 +198,16 @@ def test_the_models_own_folder_is_not_written_into(cli):
     before = files_in(saved("ForSequenceClassification", "distilbert", hidden_dim=64))
     code, _, err = cli("run --plugin transformers --model distilbert --layout hub -o distilbert")
     assert code == 2 and "which this run also uses" in err and files_in("distilbert") == before
+
+
+def test_the_folder_names_the_prompt_that_the_file_takes():
+    body = modules.Transformer(str(saved("", "bert")))
+    settings = {"prompts": {"query": "q: ", "document": "d: "}, "default_prompt_name": "document"}
+    model = SentenceTransformer(modules=[body, modules.Pooling(tiny.WIDTH)], **settings)
+    model.save("embedder", create_model_card=False)
+    options = {"model": "embedder", "layout": "hub", "output": "hub"}
+    onnxport.run("transformers", **options, prompt_name="query", verify=False)
+    config = json.loads(Path("hub/config_sentence_transformers.json").read_text())
+    assert config["default_prompt_name"] == "query"
+    with pytest.raises(onnxport.InputError, match="another model"):
+        onnxport.run("transformers", **options, precision="fp16")

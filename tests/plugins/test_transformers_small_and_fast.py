@@ -245,7 +245,9 @@ def test_the_gate_refuses_weights_that_are_packed_wrongly(mistral, monkeypatch):
 
 def test_run_judges_int4_on_the_users_texts():
     model = saved(Path("gpt2"), "gpt2", n_inner=64)
-    Path("texts.txt").write_text("\n".join(f"Line {n} of a text. " * 5 for n in range(6)))
+    Path("texts.txt").write_text("\n".join(f"Line {n} is too long. " * 9 for n in range(4)))
+    with pytest.raises(InputError, match="any number of tokens"):
+        onnxport.run("transformers", model="gpt2", precision="int4", static=True)
     result = onnxport.run(
         "transformers", model="gpt2", precision="int4", samples="texts.txt", report="report.html"
     )

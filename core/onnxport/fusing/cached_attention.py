@@ -24,6 +24,8 @@ from onnxport.graph import fused
 from onnxport.graph.builder import END, Builder, Expr
 from onnxport.graph.queries import Facts, producer_of, readers_of
 
+_WIDTH_MULTIPLE = 8
+"""The operator takes no other heads."""
 _UNSEEN = 1e30
 """A key whose bias is so far below another's gets no weight, whatever its score."""
 
@@ -60,7 +62,8 @@ def fuse_cached_attention(shape_of: ShapeOf, facts: Facts, softmaxes: Sequence[i
         keys = patterns.transposed_from(attention.keys, [0, 1, 3, 2])
         of_keys = patterns.cache_behind(keys, shape_of) if keys else None
         of_values = patterns.cache_behind(attention.values, shape_of)
-        if of_keys and of_values and attention.bias is not None:
+        has_usual_heads = shape_of(attention.query)[3] % _WIDTH_MULTIPLE == 0
+        if of_keys and of_values and attention.bias is not None and has_usual_heads:
             layers.append((attention, [of_keys, of_values]))
     pasts = [cache.past for _, caches in layers for cache in caches]
     if not pasts or (mask := _mask_of(pasts, graph)) is None:

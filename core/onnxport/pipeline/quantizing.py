@@ -19,7 +19,7 @@ from onnxport._support.files.replacing import (
     require_replaceable_file,
     require_writable,
 )
-from onnxport.errors import InputError, OnnxportError, listing
+from onnxport.errors import ExportError, InputError, OnnxportError, listing
 from onnxport.fusing import stage as fusing
 from onnxport.graph import fused, metadata, opening, store
 from onnxport.graph.packing import ModelFile
@@ -86,7 +86,11 @@ def _quantize(path: Path, options: Options, folder: Path) -> tuple[Result, Onnxp
         state=record.state,
     )
     # The gate compares with the file as it was verified, and so covers the fusions too.
-    found = approximate_language_model(ModelFile(path, graph_path), result, options, {})
+    try:
+        found = approximate_language_model(ModelFile(path, graph_path), result, options, {})
+    except ExportError as error:
+        error.fix = "The attention was fused first. Try --no-fuse." if fusions else error.fix
+        raise
     result = replace(result, approximation=found.approximation)
     if found.file is None:
         return result, missed_gate(found.approximation)

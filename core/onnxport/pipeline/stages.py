@@ -79,16 +79,20 @@ def export_model(setup: RunSetup) -> Conclusion:
 def _with_the_model(setup: RunSetup) -> Conclusion:
     options, arrays = setup.options, ArrayStore(setup.folder)
     with prepare_model(setup.host, options) as model:  # build_model, make_dummy_inputs
-        samples = gather_samples(model, options, arrays, setup.upstream)
+        steps = model.steps.pipeline if model.steps else None
+        on_texts = is_judged_on_texts(options, steps, model.network)
+        # That gate cuts a corpus up itself, whose lines may be too many and too long for probes.
+        taken = options.model_copy(update={"samples": None, "held_out": None} if on_texts else {})
+        samples = gather_samples(model, taken, arrays, setup.upstream)
         preflight.require_no_input_overwritten(options, writes_model=True)
-        return with_state_lifted(partial(_export, setup, arrays), model, samples, arrays, setup)
+        stages = partial(_export, setup, arrays, on_texts)
+        return with_state_lifted(stages, model, samples, arrays, setup)
 
 
 def _export(
-    setup: RunSetup, arrays: ArrayStore, model: PreparedModel, samples: Samples
+    setup: RunSetup, arrays: ArrayStore, on_texts: bool, model: PreparedModel, samples: Samples
 ) -> Conclusion:
     options, folder = setup.options, Path(tempfile.mkdtemp(dir=setup.folder))
-    on_texts = is_judged_on_texts(options, model.steps.pipeline if model.steps else None)
     newest_opset = min((target.info.newest_opset for target in setup.targets), default=None)
     constraints = Constraints.from_options(options, newest_opset)
     likeliest = constraints.untried(constraints.strategies())[0]

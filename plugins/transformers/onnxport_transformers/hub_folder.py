@@ -103,6 +103,10 @@ def _sentence_files(source: Source, task: SentenceTask) -> Files:
     cuts = (step["max_length"] for step in part.steps if step.get("truncates"))
     files = _tokenizer_files(model.tokenizer, next(cuts, model.max_seq_length))
     files |= _copied(source, _SENTENCE_FILES)
+    if source.options.prompt_name is not None:
+        # The graph may skip this prompt's tokens, so the clients must use the same one.
+        settings = json.loads(files.get(name := "config_sentence_transformers.json", b"{}"))
+        files[name] = _as_json(settings | {"default_prompt_name": model.default_prompt_name})
     for entry, module in zip(source.settings("modules.json") or (), model, strict=False):
         if folder := entry["path"]:
             # A Dense layer runs in the client, which needs its weights. They are never a pickle.

@@ -9,19 +9,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from onnxport._runner import decoder, errors, files, network, pipeline, state, texts
+from onnxport._runner import decoder, errors, network, pipeline, state
 from onnxport._runner.steps.generation import Generate
 from onnxport._runner.steps.tokens import Tokenize
 from onnxport._support import context
 from onnxport._support.arrays import ArrayStore
 from onnxport.errors import InputError
+from onnxport.precision.language.samples import read_text
 from onnxport.spec import Array
 
 _LENGTH = 256
 _CALIBRATION_ROWS, _HELD_OUT_ROWS = 32, 16
 _LONG_PROMPT, _AFTER_THE_PROMPT = 2100, 32
 """fp16 counts exactly up to 2,048."""
-_EXCERPTS, _EXCERPT_CHARACTERS = 64, 8192
 _COMMON_TOKENS = 8000
 _RECENT, _MOST_REPEATS = 8, 4
 _FREE = -1
@@ -120,12 +120,6 @@ def gather_texts(
     )
 
 
-def _excerpts(text: str) -> str:
-    """Return pieces from all over a long text, of which only a little is needed."""
-    stride = max(len(text) // _EXCERPTS, _EXCERPT_CHARACTERS)
-    return "".join(text[at : at + _EXCERPT_CHARACTERS] for at in range(0, len(text), stride))
-
-
 def _spread(rows: list[list[int]], most: int) -> list[list[int]]:
     picks = np.unique(np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int))
     return [rows[index] for index in picks]
@@ -148,16 +142,10 @@ class _Writer:
                 f"The file has no tokenizer with which to read {path}.",
                 "Drop it, and the model is judged on text that it writes itself.",
             )
-        found, _ = files.find_files([path], self.steps.takes, [])
-        lines: list[str] = []
-        for entry in files.each_text(found, texts.DEFAULT_COLUMN):
-            if isinstance(entry.text, errors.BadFile):
-                raise InputError(f"{entry.path}: {entry.text}", "Give texts, one on each line.")
-            lines += (t if isinstance(t, str) else str(t.get("content") or "") for t in entry.text)
-        ids = tokenize.loaded.encode(_excerpts("\n".join(lines)), add_special_tokens=False).ids
+        ids = tokenize.loaded.encode(read_text(path, self.steps), add_special_tokens=False).ids
         start = self._start()
         if len(ids) < 2:
-            raise InputError(f"{path} holds no text.", "Give .txt, .jsonl or .csv files.")
+            raise InputError(f"{path} holds only one token.", "Give a few pages of text.")
         room = self.length - len(start)
         return [[*start, *ids[at : at + room]] for at in range(0, len(ids) - 1, room)]
 
