@@ -18,6 +18,8 @@ _FEWEST_FOR_PERPLEXITY = 1024
 """On fewer tokens the ratio is mostly chance, and the divergence alone decides."""
 _ALLOWANCE_AFTER_A_PROMPT = 3
 """Only a few tokens are scored there, to find what breaks with the length."""
+_HOPELESS = 1.5
+"""So many times the limit."""
 _WORST = 99.0
 """Stands for a divergence that is not finite, which JSON cannot hold."""
 
@@ -35,8 +37,11 @@ class TextGate:
     def scores(self, calls: network.Network, batches: Sequence[Texts]) -> list[Score]:
         """Score a file on each kind of text."""
         measured: dict[tuple[str, bool], list[np.ndarray]] = {}
+        hopeless = _HOPELESS * self.max_divergence
         for batch in batches:
-            measured.setdefault((batch.label, batch.given > 1), []).append(_measure(calls, batch))
+            measured.setdefault((batch.label, batch.given > 1), []).append(
+                _measure(calls, batch, hopeless)
+            )
         output = calls.outputs[0].name
         return [
             score
@@ -61,9 +66,12 @@ class TextGate:
         return [Score(output, "top1", float(same), agreement, part), *scores]
 
 
-def _measure(calls: network.Network, batch: Texts) -> np.ndarray:
-    """Return for each token the divergence, the rise of its loss, and whether the best stays."""
-    columns = []
+def _measure(calls: network.Network, batch: Texts, hopeless: float) -> np.ndarray:
+    """Return for each token the divergence, the rise of its loss, and whether the best stays.
+
+    It stops early once enough tokens have a mean divergence above `hopeless`.
+    """
+    columns, total, count = [], 0.0, 0
     for (place, logs), (stored,) in zip(batch.predictions(calls), batch.expected, strict=True):
         # Normalizing again takes out most of what storing them in fp16 has changed.
         wanted = torch.from_numpy(stored).float().log_softmax(1)
@@ -72,4 +80,7 @@ def _measure(calls: network.Network, batch: Texts) -> np.ndarray:
         same = wanted[range(len(gaps)), logs.argmax(1)] == wanted.amax(1)
         figures = torch.stack([(wanted.exp() * gaps).sum(1), own, same.float()]).numpy()
         columns.append(figures[:, batch.mask[:, place - 1] == 1])
+        total, count = total + float(columns[-1][0].sum()), count + columns[-1].shape[1]
+        if count >= _FEWEST_FOR_PERPLEXITY and total > hopeless * count:
+            break
     return np.concatenate(columns, 1).astype(np.float64)

@@ -34,7 +34,7 @@ from onnxport.runtimes.targets.target_process import TargetProcess
 from onnxport.verifying.check import require_valid
 from onnxport.verifying.operators import forbidden_operator
 
-_AIM, _NEAR_ENOUGH = 0.95, 0.88
+_AIM, _NEAR_ENOUGH = 0.9, 0.8
 """As shares of the gate's limit: where the next trial is aimed, and where a passed one stands."""
 _MOST_REFINEMENTS = 2
 _TOKENS_ELSEWHERE = 48

@@ -19,7 +19,7 @@ from onnxport.precision.language.samples import read_text
 from onnxport.spec import Array
 
 _LENGTH = 256
-_CALIBRATION_ROWS, _HELD_OUT_ROWS = 32, 16
+_CALIBRATION_ROWS, _HELD_OUT_ROWS = 24, 16
 _LONG_PROMPT, _AFTER_THE_PROMPT = 2100, 32
 """fp16 counts exactly up to 2,048."""
 _COMMON_TOKENS = 8000
