@@ -155,7 +155,7 @@ def test_generation_and_chat():
     prompts.append(tokenizer.apply_chat_template(chat)["input_ids"])
     result = exported(folder)
     assert result.inputs[1].shape == ["batch_size", "past + tokens"]
-    assert not any("fused" in repair for repair in result.repairs)
+    assert [repair for repair in result.repairs if "fused" in repair] == ["fused norms"]
     wanted = {"fp32": generated(folder, transformers.AutoModelForCausalLM, prompts)}
     for precision, dtype in APPROXIMATIONS.items():
         # Rounding changes a random model's text, so the client is held to what the file gives here.
