@@ -51,8 +51,10 @@ class Data:
     frame_count: int = 0
     scale: tuple[float, float] = (1.0, 1.0)
     """By how much the width and the height of an image have been resized."""
-    width: int = 0
-    """The width of an image as the network gets it."""
+    offset: tuple[float, float] = (0.0, 0.0)
+    """Where its top left corner lies after that, and after padding and cropping, as x and y."""
+    input_size: tuple[int, int] = (0, 0)
+    """The width and the height of an image as the network gets it."""
     padded_columns: int = 0
     """How much of that width is padding."""
     affine: Array | None = None

@@ -26,7 +26,7 @@ def resized_grid(values: Array, size: Sequence[int], filter: str, corners: bool 
             values = _averaged(values, axis, new)
         elif filter == "linear":
             spread = np.float32(old - 1) / np.float32(max(new - 1, 1))
-            values = _linear(
+            values = read_linear(
                 values, axis, cells * spread if corners else (cells + 0.5) * ratio - 0.5
             )
         else:
@@ -58,14 +58,15 @@ def transformed_grid(
     for index in np.argsort(np.divide(size, values.shape[2:])):
         positions = np.arange(size[index]) * linear[index, index] + offset[index]
         if filter == "linear":
-            values = _linear(values, index + 2, positions)
+            values = read_linear(values, index + 2, positions)
         else:
             cells = np.rint(positions).astype(int).clip(0, values.shape[index + 2] - 1)
             values = values.take(cells, index + 2)
     return values
 
 
-def _linear(values: Array, axis: int, positions: Array) -> Array:
+def read_linear(values: Array, axis: int, positions: Array) -> Array:
+    """Read one axis at these positions, between its cells."""
     last = values.shape[axis] - 1
     positions = positions.clip(0, last)
     below = positions.astype(int)

@@ -47,7 +47,7 @@ class DecodeImage(Decoder):
         else:
             image = self._with_opencv(data)
         data.values = image.reshape(1, *image.shape[:2], -1)
-        data.width, data.original_size = image.shape[1], (image.shape[1], image.shape[0])
+        data.input_size = data.original_size = (image.shape[1], image.shape[0])
 
     def _with_pillow(self, data: Data, mode: str) -> Array:
         picture = Picture.open(data, data.source, 3 if self.color == "rgb" else 1, self.upright)

@@ -39,8 +39,10 @@ class Resizing(Step):
         resized = np.empty((count, height, width, channels), data.values.dtype)
         for row, image in enumerate(data.values):
             resized[row] = self._resized(image, (width, height)).reshape(resized.shape[1:])
-        data.values, data.width = resized, width
-        data.scale = (data.scale[0] * (width / old_width), data.scale[1] * (height / old_height))
+        across, down = width / old_width, height / old_height
+        data.values, data.input_size = resized, (width, height)
+        data.scale = (data.scale[0] * across, data.scale[1] * down)
+        data.offset = (data.offset[0] * across, data.offset[1] * down)
         data.undo.append(
             lambda later, filter: resized_grid(
                 later.values, (old_height, old_width), filter or "linear"
@@ -134,7 +136,8 @@ class Crop(Step):
         top, left = corners[0][0] - before[0], corners[0][1] - before[1]
         size = data.values.shape[1:3]
         data.undo.append(lambda later, filter: placed(later.values, (top, left), size))
-        data.values, data.width = np.concatenate(views), self.width
+        data.values, data.input_size = np.concatenate(views), (self.width, self.height)
+        data.offset = (data.offset[0] - left, data.offset[1] - top)
 
     def _corners(self, spare_rows: int, spare_columns: int) -> list[tuple[int, int]]:
         if self.views == 10:
@@ -167,7 +170,7 @@ class CropShare(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class Pad(Step):
-    """Fills the right and the bottom of each image."""
+    """Fills each image up to a size, at its right and bottom or on all sides."""
 
     kind: ClassVar[str] = "pad"
     keeps_size: ClassVar[bool] = True
@@ -176,6 +179,8 @@ class Pad(Step):
     width: SideOrNone = 0
     multiple: Side = 1
     value: list[float] = field(default_factory=lambda: [0.0])
+    centred: bool = False
+    """With a `resize` that fits inside, this makes YOLO's letterbox."""
 
     def apply(self, data: Data) -> None:
         count, old_height, old_width, channels = data.values.shape
@@ -186,11 +191,17 @@ class Pad(Step):
         require_room((count, height, width, channels))
         is_byte = all(value in range(256) for value in self.value)
         padded = np.empty((count, height, width, channels), data.values.dtype if is_byte else "f4")
-        padded[:, :old_height, :old_width] = data.values
-        padded[:, old_height:] = padded[:, :, old_width:] = self.value
-        data.values, data.width = padded, width
-        data.padded_columns += width - old_width
-        data.undo.append(lambda later, filter: later.values[..., :old_height, :old_width])
+        top, left = (
+            ((height - old_height) // 2, (width - old_width) // 2) if self.centred else (0, 0)
+        )
+        rows, columns = slice(top, top + old_height), slice(left, left + old_width)
+        padded[:, rows, columns] = data.values
+        padded[:, : rows.start] = padded[:, rows.stop :] = self.value
+        padded[:, :, : columns.start] = padded[:, :, columns.stop :] = self.value
+        data.values, data.input_size = padded, (width, height)
+        data.offset = (data.offset[0] + left, data.offset[1] + top)
+        data.padded_columns += width - columns.stop
+        data.undo.append(lambda later, filter: later.values[..., rows, columns])
 
 
 @dataclass(frozen=True, kw_only=True)

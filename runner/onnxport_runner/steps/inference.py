@@ -25,7 +25,7 @@ InputName = Literal["values", "valid_width", "attention_mask", "token_type_ids"]
 
 
 def feed_of(data: Data, names: Sequence[InputName]) -> list[Array]:
-    widths = np.full(len(data.values), data.width - data.padded_columns)
+    widths = np.full(len(data.values), data.input_size[0] - data.padded_columns)
     known = {"values": data.values, "valid_width": widths, **data.beside}
     return [known[name] for name in names]
 

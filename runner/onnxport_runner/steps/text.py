@@ -35,7 +35,7 @@ class DecodeText(Answering):
         if probabilities.shape[1] > len(self.dictionary):
             raise BadFile(f"its dictionary is too short for {probabilities.shape[1]} classes")
         if self.method == "ctc":
-            valid_share = (data.width - data.padded_columns) / data.width
+            valid_share = (data.input_size[0] - data.padded_columns) / data.input_size[0]
             probabilities = probabilities[: math.ceil(len(probabilities) * valid_share)]
         text, scores, previous = "", [], self.blank
         for row in probabilities:

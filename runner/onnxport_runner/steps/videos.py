@@ -91,7 +91,7 @@ class SampleFrames(Step):
                 data.values, _ = _read_frames(
                     data.source, self.frame_numbers(count, data.frame_rate)
                 )
-        data.width = data.values.shape[2]
+        data.input_size = (data.values.shape[2], data.values.shape[1])
 
     def frame_numbers(self, count: int, rate: float) -> Array:
         if self.method == "uniform":
