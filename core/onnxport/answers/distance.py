@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxport._runner import data, pipeline
+from onnxport.answers import boxes
 from onnxport.comparing import measures
 from onnxport.spec import Array
 
@@ -26,6 +27,8 @@ ROUNDING_MARGIN = 4
 """Rounding explains a difference of up to so many times what it is seen to change by itself."""
 _TIE_SHIFT = 1e-6
 _LARGE_OUTPUT = 2**22
+_NOISE_OF_A_SCORE = 1e-3
+"""At most. The noise of a detector's outputs is that of its coordinates, which are far larger."""
 
 
 class Differs(Exception):
@@ -63,6 +66,8 @@ def is_empty(answer: Answer) -> bool:
 def _words(key: str, share: float, got: Any, wanted: Any) -> str:
     if isinstance(wanted, str | int | float | None):
         return f"{key} is {got!r}, and the framework's is {wanted!r}"
+    if key == "boxes":
+        return boxes.in_words(got, wanted, boxes.Closeness())
     if key == "mask" and np.shape(got) != np.shape(wanted):
         return f"mask has the shape {list(np.shape(got))}, not {list(np.shape(wanted))}"
     return f"{share * 100:.3g}% of the {key} differs"
@@ -101,9 +106,9 @@ def _share_of_polygons(got: Sequence[Any], wanted: Sequence[Any]) -> float:
     """Return the share of polygons without a match, in any order and from any corner."""
     if not (got and wanted):
         return float(bool(got or wanted))
-    boxes, matched = _boxes(got), 0
+    bounds, matched = _boxes(got), 0
     for polygon, box in zip(wanted, _boxes(wanted), strict=True):
-        near = np.flatnonzero(np.abs(boxes - box).max(1) <= _PIXELS).tolist()
+        near = np.flatnonzero(np.abs(bounds - box).max(1) <= _PIXELS).tolist()
         matched += any(_has_the_same_corners(got[index], polygon) for index in near)
     return 1 - matched / max(len(got), len(wanted))
 
@@ -121,6 +126,7 @@ def _boxes(polygons: Sequence[Any]) -> Array:
 _SHARES: dict[str, Callable[[Any, Any], float]] = {
     "text": _share_of_text,
     "polygons": _share_of_polygons,
+    "boxes": boxes.share_unmatched,
 }
 
 
@@ -152,7 +158,7 @@ def _found_again(expected: Answer, actual: Answer) -> float:
     left, right = _boxes(expected["polygons"])[:, None], _boxes(actual["polygons"])[None]
     sides = np.minimum(left[..., 2:], right[..., 2:]) - np.maximum(left[..., :2], right[..., :2])
     common = sides.clip(0).prod(-1)
-    areas = sum((boxes[..., 2:] - boxes[..., :2]).prod(-1) for boxes in (left, right))
+    areas = sum((each[..., 2:] - each[..., :2]).prod(-1) for each in (left, right))
     is_same = common >= _SAME_REGION * (areas - common)
     return float((is_same.any(0).sum() + is_same.any(1).sum()) / sum(is_same.shape))
 
@@ -179,6 +185,8 @@ class Ties:
 
     def unexplained(self, own: Answer, reference: Answer) -> list[Difference]:
         """Return the differences that are larger than what rounding does to the answer."""
+        if "boxes" in own and "boxes" in reference:
+            return self._unexplained_boxes(own["boxes"], reference["boxes"])
         if "mask" in own and own["mask"].shape == np.shape(reference.get("mask", ())):
             is_tied = self._between_neighbours(own["mask"])
             reference = {**reference, "mask": np.where(is_tied, own["mask"], reference["mask"])}
@@ -195,6 +203,27 @@ class Ties:
                 if d.key == difference.key
             )
         ]
+
+    def _unexplained_boxes(
+        self, got: Sequence[boxes.Box], wanted: Sequence[boxes.Box]
+    ) -> list[Difference]:
+        """Excuse, one by one, each box that rounding alone makes come or go."""
+        is_shares = self.steps.steps[-1].to_dict().get("form") == "shares"
+        enlarged = max(self.state.original_size) if is_shares else 1 / min(self.state.scale)
+        noise, strict = min(self.noise, _NOISE_OF_A_SCORE), boxes.Closeness()
+        close = boxes.Closeness(
+            strict.score + ROUNDING_MARGIN * noise,
+            strict.pixels + ROUNDING_MARGIN * self.noise * enlarged,
+        )
+        spare, lacking = close.unmatched(got, wanted)
+        for other in replace(self, noise=noise)._with_noise() if spare or lacking else ():
+            spare = [box for box in spare if close.is_among(_place_of(box), other["boxes"])]
+            lacking = [box for box in lacking if not close.is_among(box, other["boxes"])]
+            # One whose mask alone differs stands in both lists, and both are excused together.
+            if not lacking and all(close.is_among(_place_of(box), wanted) for box in spare):
+                spare = spare[: max(len(got) - len(wanted), 0)]
+        share = max(len(spare), len(lacking)) / max(len(got), len(wanted), 1)
+        return [Difference("boxes", share, boxes.in_words(got, wanted, close))] if share else []
 
     def _between_neighbours(self, mask: Array) -> Array:
         """Mark the elements of a mask that lie exactly between two cells which differ.
@@ -219,3 +248,7 @@ class Ties:
             moves = reach * (2 * rng.random(output.shape, np.float32) - 1)
             for values in (output + moves, output - moves):
                 yield self.steps.finish(replace(self.state, values=values))
+
+
+def _place_of(box: boxes.Box) -> boxes.Box:
+    return {key: value for key, value in box.items() if key != "mask"}

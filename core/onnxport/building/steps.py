@@ -20,6 +20,11 @@ from onnxport.spec import Array, Feed, Input
 
 _CALLS = ("run", "sliding_window", "generate")
 _TRIAL_IMAGES = ((90, 200, 3), (200, 90, 3))
+_OUTPUTS_OF_BOXES = {
+    "queries": {"boxes_output": 1},
+    "lists": {"boxes_output": 1, "classes_output": 2},
+}
+_OPTIONAL_OUTPUTS = ("keypoints_output", "masks_output")
 Entry = dict[str, Any]
 
 
@@ -55,8 +60,8 @@ def assemble(
     spec, reason = plan.specs[0], ""
     if has_own_pixels:
         reason = "--pixels replaces the framework's way to prepare an image"
-    elif entries[call].get("output", 0) not in kept_outputs:
-        reason = "--outputs leaves out the output that the answer is made from"
+    elif not _reads_only(kept_outputs, entries[call:]):
+        reason = "--outputs leaves out an output that the answer is made from"
 
     steps = None
     if before or rest[0]["kind"] == "generate":
@@ -90,19 +95,34 @@ def _from_pixels(plan: Plan, rest: list[Entry], reason: str) -> FileSteps | None
 
 
 def _fitted(rest: list[Entry], kept_outputs: Sequence[int], labels: Sequence[str]) -> list[Entry]:
-    """Point the call at the file's own output, and give the labels to `classify`.
+    """Point the steps at the file's own outputs, and give the labels to the answer.
 
     `rest` starts with the call. A plugin counts all outputs, and the file may keep fewer.
     """
-    output = rest[0].get("output", 0)
-    if output not in kept_outputs:
-        context.notice("--outputs leaves out the output that the answer is made from.")
+    if not _reads_only(kept_outputs, rest):
+        context.notice("--outputs leaves out an output that the answer is made from.")
         return [rest[0] | {"output": 0}]
-    after = [
-        {"labels": list(labels)} | entry if entry.get("kind") == "classify" else entry
-        for entry in rest[1:]
+    fitted = [
+        entry | {key: kept_outputs.index(output) for key, output in _outputs_of(entry).items()}
+        for entry in rest
     ]
-    return [rest[0] | {"output": kept_outputs.index(output)}, *after]
+    return [
+        {"labels": list(labels)} | entry if entry.get("kind") in ("classify", "boxes") else entry
+        for entry in fitted
+    ]
+
+
+def _outputs_of(entry: Entry) -> dict[str, int]:
+    """Return the settings of a step that name an output of the network by its position."""
+    defaults = {"output": 0} if entry.get("kind") in _CALLS else {}
+    if entry.get("kind") == "boxes":
+        defaults = _OUTPUTS_OF_BOXES.get(entry.get("layout", "queries"), {})
+    named = [key for key in _OPTIONAL_OUTPUTS if entry.get(key) is not None]
+    return {key: (defaults | entry)[key] for key in (*defaults, *named)}
+
+
+def _reads_only(kept_outputs: Sequence[int], entries: Sequence[Entry]) -> bool:
+    return all(output in kept_outputs for e in entries for output in _outputs_of(e).values())
 
 
 def _parsed(entries: Sequence[Entry]) -> pipeline.Pipeline:
