@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -45,29 +47,12 @@ class Picture:
     @classmethod
     def open(cls, data: Data, source: Any, channels: int, upright: bool) -> Picture:
         """Decode a path, an array or a Pillow image, unless it is beyond `data.limit`."""
-        pillow = library("PIL.Image")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if not is_path(source):
-                image = source if hasattr(source, "convert") else pillow.fromarray(_bytes(source))
-                return cls._decoded(data, image, channels, upright)
-            with Path(source).open("rb") as stream:
-                try:
-                    return cls._decoded(data, pillow.open(stream), channels, upright)
-                except pillow.DecompressionBombError:
-                    most = 2 * pillow.MAX_IMAGE_PIXELS
-                    raise BadFile(f"it has more than {most:,} pixels. Make it smaller") from None
-                except pillow.UnidentifiedImageError:
-                    raise NoImage("it is no image, or is damaged") from None
-                except OSError as error:
-                    raise NoImage(str(error)) from error
+        with _opened(source) as image:
+            return cls._decoded(data, image, channels, upright)
 
     @classmethod
     def _decoded(cls, data: Data, image: Any, channels: int, upright: bool) -> Picture:
-        if data.limit and image.width * image.height * channels > data.limit.values:
-            raise DoesNotFit(
-                f"it has {image.width} x {image.height} pixels, and {data.limit.words}"
-            )
+        _require_within_limit(data, image, channels)
         has_16_bits, page, pages = _has_16_bits(image), image.tell(), _count_pages(image)
         tags = getattr(image, "tag_v2", {})
         if tags.get(_PLANAR_CONFIGURATION) == 2 and tags.get(_BITS, ())[:2] == (16, 16):
@@ -130,6 +115,44 @@ class Picture:
         if not is_deep_grey:
             return self.image
         return library("PIL.Image").fromarray((values / 257).round().astype(np.uint8))
+
+
+def is_plain(data: Data, channels: int) -> bool:
+    """Tell from a file's header that it is one opaque image of 8 bits, and so needs no note."""
+    with _opened(data.source) as image:
+        _require_within_limit(data, image, channels)
+        is_bytes = image.mode in ("RGB", "L") and not _has_16_bits(image)
+        return is_bytes and not image.has_transparency_data and _count_pages(image) == 1
+
+
+@contextmanager
+def _opened(source: Any) -> Iterator[Any]:
+    pillow = library("PIL.Image")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if not is_path(source):
+            yield source if hasattr(source, "convert") else pillow.fromarray(_bytes(source))
+            return
+        with Path(source).open("rb") as stream:
+            try:
+                yield pillow.open(stream)
+            except pillow.DecompressionBombError:
+                most = 2 * pillow.MAX_IMAGE_PIXELS
+                raise BadFile(f"it has more than {most:,} pixels. Make it smaller") from None
+            except pillow.UnidentifiedImageError:
+                raise NoImage("it is no image, or is damaged") from None
+            except OSError as error:
+                raise NoImage(str(error)) from error
+
+
+def _require_within_limit(data: Data, image: Any, channels: int) -> None:
+    if data.limit and image.width * image.height * channels > data.limit.values:
+        raise DoesNotFit(f"it has {image.width} x {image.height} pixels, and {data.limit.words}")
+
+
+def is_rgb_array(source: Any) -> bool:
+    is_bytes = isinstance(source, np.ndarray) and source.dtype == np.uint8
+    return is_bytes and source.shape[2:] == (3,) and source.size > 0
 
 
 def is_path(source: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from ..data import Array, Data
 from ..errors import BadFile
 from ..extras import library
-from ..picture import Alpha, Depth, NoImage, Picture, is_path
+from ..picture import Alpha, Depth, NoImage, Picture, is_path, is_plain, is_rgb_array
 from ..step import Decoder
 
 IMAGE_SUFFIXES = (
@@ -42,7 +42,10 @@ class DecodeImage(Decoder):
             raise ValueError("has an alpha or a depth that only the library pillow takes")
 
     def apply(self, data: Data) -> None:
-        if self.library == "pillow":
+        if self.color == "rgb" and is_rgb_array(data.source):
+            # The caller may fill the same array with its next frame, while this one waits.
+            image = np.array(data.source, order="C")
+        elif self.library == "pillow":
             image = self._with_pillow(data, "RGB" if self.color == "rgb" else "L")
         else:
             image = self._with_opencv(data)
@@ -67,11 +70,12 @@ class DecodeImage(Decoder):
             return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY) if is_grey else rgb
         # OpenCV does not tell what it leaves out of a file. Pillow does, for the formats it knows.
         with suppress(NoImage):
-            self._with_pillow(data, "RGB")
+            if not is_plain(data, 1 if is_grey else 3):
+                self._with_pillow(data, "RGB")
         flags = cv2.IMREAD_GRAYSCALE if is_grey else cv2.IMREAD_COLOR
         flags |= 0 if self.upright else cv2.IMREAD_IGNORE_ORIENTATION
         content = np.fromfile(data.source, np.uint8)
         image = cv2.imdecode(content, flags) if content.size else None
         if image is None:
             raise BadFile("it is no image, or is damaged")
-        return image if is_grey else cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+        return image if is_grey else cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
