@@ -6,13 +6,15 @@ import argparse
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from .adjusting import add_flags
-from .data import Answer, Data
-from .drawing import draw_answer
+from .data import Answer, Array, Data
+from .drawing import drawn_answer
 from .errors import BadFile, BadModel, RunnerError, brief
 from .files import InputFile, each_text, find_files, places_for, require_nothing_lost
 from .lines import json_line, printable, segment_lines, summary
@@ -23,7 +25,9 @@ from .progress import Progress
 from .terminal import converse, print_as_it_comes, tell, tell_remarks
 from .text_stream import TextStream
 from .texts import DEFAULT_COLUMN, is_other_table
-from .writing import mask_suffix, write_mask
+from .writing import VIDEO_SUFFIX, mask_suffix, write_mask, write_picture, write_video
+
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
 def console() -> None:
@@ -104,19 +108,55 @@ def _predict(arguments: argparse.Namespace) -> int:
     progress, has_failed = Progress(len(files), arguments.quiet), False
     if pipeline.gives_text and not (arguments.json or arguments.timestamps or pictures):
         return _print_texts(predictor, files, progress)
-    outcomes = predictor._finished(file.source for file in files)
-    for index, (file, outcome) in enumerate(zip(files, outcomes, strict=True)):
-        answer = _written(outcome, pipeline, masks.get(index), pictures.get(index))
-        progress.clear()
-        has_failed |= "error" in answer
-        tell_remarks(str(file.path), answer)
-        if arguments.json:
-            print(json_line(str(file.path), answer), flush=True)
-        elif "error" not in answer:
-            for line in segment_lines(answer) if "segments" in answer else [summary(answer)]:
-                print(printable(f"{file.path}: {line}"), flush=True)
+    # A video is read frame by frame at its turn, while the other files share their batches.
+    videos = {index for index, file in enumerate(files) if pipeline.takes_by_frames(file.path)}
+    outcomes = predictor._finished(f.source for n, f in enumerate(files) if n not in videos)
+    for index, file in enumerate(files):
+        show = partial(_show, file, arguments.json, progress)
+        if index in videos:
+            has_failed |= not _answer_frames(predictor, file, pictures.get(index), show)
+        else:
+            show(
+                answer := _written(next(outcomes), pipeline, masks.get(index), pictures.get(index))
+            )
+            has_failed |= "error" in answer
         progress.show(index + 1)
     return int(has_failed)
+
+
+def _show(file: InputFile, as_json: bool, progress: Progress, answer: Answer) -> None:
+    name = f"{file.path}:{answer['frame']}" if "frame" in answer else str(file.path)
+    progress.clear()
+    tell_remarks(name, answer)
+    if as_json:
+        print(json_line(str(file.path), answer), flush=True)
+    elif "error" not in answer:
+        for line in segment_lines(answer) if "segments" in answer else [summary(answer)]:
+            print(printable(f"{name}: {line}"), flush=True)
+
+
+def _answer_frames(
+    predictor: Predictor, file: InputFile, drawing: Path | None, show: Callable[[Answer], None]
+) -> bool:
+    """Show the answer to each frame of a video, and draw them as a video. False after an error."""
+
+    def drawn() -> Iterator[tuple[Array, float]]:
+        for data in predictor._finished_frames(file.path):
+            show((data.answer or {}) | ({"picture": str(drawing)} if drawing else {}))
+            if drawing:
+                yield np.asarray(drawn_answer(predictor._pipeline, data)), data.frame_rate
+
+    try:
+        if drawing:
+            write_video(drawn(), drawing)
+        else:
+            list(drawn())
+    except BadFile as error:
+        if isinstance(error.__cause__, BrokenPipeError):
+            raise error.__cause__ from None
+        show({"error": str(error)})
+        return False
+    return True
 
 
 def _print_texts(predictor: Predictor, files: Sequence[InputFile], progress: Progress) -> int:
@@ -140,7 +180,13 @@ def _print_texts(predictor: Predictor, files: Sequence[InputFile], progress: Pro
 
 def _files(arguments: argparse.Namespace, pipeline: Pipeline) -> list[InputFile]:
     results = [path for path in (arguments.out, arguments.draw) if path]
-    files, others = find_files(arguments.paths, pipeline.takes, results)
+    # Another model of images takes a video only by its name, since it is seldom meant.
+    is_detector = pipeline.steps[-1].kind == "boxes"
+    files, others = find_files(
+        arguments.paths,
+        lambda path: pipeline.takes(path) or (is_detector and pipeline.takes_by_frames(path)),
+        results,
+    )
     has_files = bool(files)
     if pipeline.takes_text:
         found = {file.path for file in files} - set(arguments.paths)
@@ -185,10 +231,18 @@ def _places(
         raise RunnerError("--draw is for models that take pictures. Drop it.")
     if gives_masks and not arguments.out:
         tell("Note: No mask is written without --out.")
+    if arguments.out and (videos := [f for f in files if pipeline.takes_by_frames(f.path)]):
+        raise RunnerError(f"--out takes no video, such as {videos[0].path}. Use --draw for that.")
+
+    def suffix_of(source: Path) -> str:
+        return VIDEO_SUFFIX if pipeline.takes_by_frames(source) else ".png"
+
     masks = places_for(files, arguments.out, mask_suffix) if arguments.out else []
-    pictures = places_for(files, arguments.draw, lambda _: ".png") if arguments.draw else []
-    if pictures and pictures[0].suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise RunnerError("--draw takes a folder, or a name that ends in .png or .jpg.")
+    pictures = places_for(files, arguments.draw, suffix_of) if arguments.draw else []
+    ends = (VIDEO_SUFFIX,) if suffix_of(files[0].path) == VIDEO_SUFFIX else _PICTURE_SUFFIXES
+    if pictures and pictures[0].suffix.lower() not in ends:
+        named = " or ".join(ends[:2])
+        raise RunnerError(f"--draw takes a folder, or a name that ends in {named}.")
     read = [path for file in files for path in (file.path, *file.channels)]
     require_nothing_lost(read, [*masks, *pictures], arguments.clobber)
     return dict(enumerate(masks)), dict(enumerate(pictures))
@@ -206,7 +260,7 @@ def _written(
             write_mask(answer["mask"], outcome.volume, mask)
             answer["out"] = str(mask)
         if picture:
-            draw_answer(pipeline, outcome, picture)
+            write_picture(drawn_answer(pipeline, outcome), picture)
             answer["picture"] = str(picture)
     except Exception as error:
         if isinstance(error, BadModel):

@@ -2,39 +2,32 @@
 
 from __future__ import annotations
 
-import colorsys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .data import Array, Data
+from .detecting.drawing import MASK_OPACITY, color_of, with_boxes
 from .extras import library
 from .lines import summary
 from .pipeline import Pipeline
 from .steps.videos import SampleFrames
-from .writing import write_picture
 
 _OUTLINE = (255, 64, 32)
-_MASK_OPACITY = 0.45
 _NARROWEST = 320
 
 
-def draw_answer(pipeline: Pipeline, data: Data, path: Path) -> None:
+def drawn_answer(pipeline: Pipeline, data: Data) -> Any:
+    """Return a Pillow image of the input with its answer."""
     pillow, answer = library("PIL.Image"), data.answer or {}
     pixels, labels = _background(pipeline, data, answer.get("mask"))
+    if "boxes" in answer:
+        return with_boxes(pixels, answer["boxes"])
     image = pillow.fromarray(pixels if labels is None else _tinted(pixels, labels))
     pen = library("PIL.ImageDraw").Draw(image)
     for polygon in answer.get("polygons", ()):
         pen.line([*polygon, *polygon[:2]], _OUTLINE, width=max(image.width // 400, 1))
-    for found in answer.get("boxes", ()):
-        pen.rectangle(found["box"], outline=_OUTLINE, width=max(image.width // 400, 1))
-        pen.text(
-            found["box"][:2], f" {found['label']}", _OUTLINE, font_size=max(image.width // 48, 12)
-        )
-    if answer.keys() & {"label", "text"}:
-        image = _captioned(image, summary(answer))
-    write_picture(image, path)
+    return _captioned(image, summary(answer)) if answer.keys() & {"label", "text"} else image
 
 
 def _background(pipeline: Pipeline, data: Data, mask: Array | None) -> tuple[Array, Array | None]:
@@ -68,9 +61,8 @@ def _labels(mask: Array | None, rank: int) -> Array | None:
 
 
 def _tinted(pixels: Array, labels: Array) -> Array:
-    # Steps of the golden ratio keep the hues of neighbouring labels far apart.
-    colors = np.array([colorsys.hsv_to_rgb(n * 0.618 % 1, 1, 255) for n in range(256)])
-    opacity = (labels[..., None] > 0) * _MASK_OPACITY
+    colors = np.array([color_of(label) for label in range(256)])
+    opacity = (labels[..., None] > 0) * MASK_OPACITY
     return (pixels * (1 - opacity) + colors[labels % 256] * opacity).astype(np.uint8)
 
 

@@ -11,9 +11,9 @@ from .errors import BadFile, RunnerError
 from .steps.decoding import IMAGE_SUFFIXES
 from .steps.volumes import NIFTI_SUFFIXES
 from .texts import Text, entries_in
-from .writing import is_earlier_answer
+from .writing import VIDEO_SUFFIX, is_earlier_answer
 
-_FILE_SUFFIXES = (*IMAGE_SUFFIXES, *NIFTI_SUFFIXES, ".npy", ".nrrd", ".mha", ".dcm")
+_FILE_SUFFIXES = (*IMAGE_SUFFIXES, *NIFTI_SUFFIXES, VIDEO_SUFFIX, ".npy", ".nrrd", ".mha", ".dcm")
 _CLUTTER = (".", "__MACOSX", "Thumbs.db")
 
 
@@ -81,7 +81,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 def places_for(
     files: Sequence[InputFile], target: Path, suffix_of: Callable[[Path], str]
 ) -> list[Path]:
-    """`target` is a folder, unless its suffix is that of an image or a volume."""
+    """`target` is a folder, unless its suffix is that of an image, a video or a volume."""
     if target.name.lower().endswith(_FILE_SUFFIXES):
         if len(files) > 1:
             raise RunnerError(f"{target} is one file for {len(files)} inputs. Give a folder.")

@@ -16,10 +16,17 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 def json_line(file: str, answer: Answer) -> str:
-    """A mask is too large for a line, so its shape and the size of each label stand for it."""
+    """Write an answer as JSON.
+
+    A mask is too large for a line, so its shape and the size of each label stand for it. That of a
+    detection is written as its runs.
+    """
     if "mask" in answer:
         mask = answer["mask"]
         answer = answer | {"mask": {"shape": mask.shape, "counts": _counts(mask)}}
+    if "boxes" in answer:
+        boxes = [b | {"mask": _runs(b["mask"])} if "mask" in b else b for b in answer["boxes"]]
+        answer = answer | {"boxes": boxes}
     return json.dumps(_plain({"file": file, **answer}))
 
 
@@ -42,7 +49,7 @@ def summary(answer: Answer) -> str:
     return ", ".join(
         f"{name} {list(value.shape) if isinstance(value, np.ndarray) else value}"
         for name, value in answer.get("outputs", answer).items()
-        if name not in ("notes", "truncated")
+        if name not in ("notes", "truncated", "frame", "time")
     )
 
 
@@ -70,6 +77,16 @@ def _clock(seconds: float) -> str:
 def _counts(mask: Array) -> dict[str, int]:
     counts = np.bincount(mask.ravel(order="K")) if mask.dtype == np.uint8 else ()
     return {str(label): int(count) for label, count in enumerate(counts) if count}
+
+
+def _runs(mask: Array) -> Answer:
+    """Encode a mask as COCO does: the lengths of its runs, down each column, starting outside."""
+    used = np.flatnonzero(mask.any(0))
+    first, last = (used[0], used[-1]) if used.size else (0, -1)
+    values = mask[:, first : last + 1].ravel(order="F")
+    changes = np.flatnonzero(np.diff(values, prepend=False, append=False)) + first * len(mask)
+    ends = np.union1d(changes, [mask.size])
+    return {"size": mask.shape, "counts": np.diff(ends, prepend=0)}
 
 
 def _plain(value: Any) -> Any:

@@ -16,6 +16,7 @@ from .step import Step
 from .steps.answers import Missing
 from .steps.inference import Inference
 from .steps.tokens import Detokenize
+from .steps.videos import DecodeVideo
 
 Watcher = Callable[[int, Data], None]
 """Called after each step, with the step's position."""
@@ -61,6 +62,11 @@ class Pipeline:
 
     def takes(self, path: Path) -> bool:
         return path.name.lower().endswith(self.suffixes)
+
+    def takes_by_frames(self, path: Path) -> bool:
+        """Whether the file is a video, of which a model of images answers each frame."""
+        is_video = path.suffix.lower() in DecodeVideo.suffixes and not self.takes(path)
+        return is_video and self.steps[0].kind == "decode_image"
 
     def calling(self, inference: Inference) -> Pipeline:
         """The same steps around another call of the network."""

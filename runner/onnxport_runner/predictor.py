@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,10 +19,12 @@ from .data import Answer, Array, Data
 from .errors import BadFile, BadModel
 from .network import DEFAULT_BATCH, Network
 from .parts import files_in, folder_of
+from .picture import is_path
 from .pipeline import Pipeline
 from .session import CHANGED, OpenedFile, open_file
 from .state import Carrier, on_first_calls
 from .steps.generation import Generate
+from .steps.videos import Frame, each_frame
 from .stream import Stream
 from .text_stream import TextStream
 from .texts import is_conversation, is_message
@@ -87,11 +90,41 @@ class Predictor:
         for outcome in self._finished(sources):
             yield outcome if isinstance(outcome, BadFile) else outcome.answer or {}
 
+    def frames(self, video: str | PathLike[str]) -> Iterator[Answer]:
+        """For a model of images, yield the answer to each frame of a video as it is decoded.
+
+        Each also has the number of its `frame`, from 0, and its `time` in seconds. Raises `BadFile`
+        where the video is damaged.
+        """
+        return (data.answer or {} for data in self._finished_frames(Path(video)))
+
+    def _finished_frames(self, video: Path) -> Iterator[Data]:
+        if self._pipeline.steps[0].kind != "decode_image":
+            raise BadFile("frames is for a model of images. Call this one on the whole file.")
+        waiting = deque[Frame]()
+
+        def sources() -> Iterator[Array | BadFile]:
+            try:
+                for frame in each_frame(video):
+                    waiting.append(frame)
+                    yield frame.pixels
+            except BadFile as error:
+                yield error  # Raised here, it would cost the frames that wait for their batch.
+
+        for number, outcome in enumerate(self._finished(sources())):
+            if isinstance(outcome, BadFile):
+                raise outcome
+            frame = waiting.popleft()
+            answer = {"frame": number, "time": round(frame.seconds, 6), **(outcome.answer or {})}
+            yield replace(outcome, answer=answer, frame_rate=frame.rate)
+
     @property
     def _gives_embeddings(self) -> bool:
         return self._pipeline.steps[-1].kind == "embedding"
 
     def _require_one(self, source: Any) -> None:
+        if is_path(source) and self._pipeline.takes_by_frames(Path(source)):
+            raise BadFile("This call gives one answer. Use frames(...) for each frame of a video.")
         if self._pipeline.takes_text and self._may_be_several_texts(source):
             pair = "" if self._gives_embeddings else ", or a tuple for one pair of texts"
             raise BadFile(
@@ -152,7 +185,7 @@ def load(
 
     `providers` are those of ONNX Runtime, such as "cuda", and the default is the CPU. `threads` of
     0 means one for each core. `batch` is the most rows in one call. `settings` take the place of
-    those of the file's steps, such as `max_new_tokens`.
+    those of the file's steps, such as `threshold` or `max_new_tokens`.
     """
     providers = [providers] if isinstance(providers, str) else providers
     *earlier, last = files_in(Path(path)).values() if folder_of(Path(path)) else [Path(path)]

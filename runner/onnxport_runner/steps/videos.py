@@ -13,7 +13,7 @@ import numpy as np
 
 from ..containers import require_whole
 from ..data import Array, Data, require_room
-from ..errors import BadFile, BadModel
+from ..errors import BadFile, BadModel, brief
 from ..extras import library
 from ..picture import is_path
 from ..settings import Between
@@ -127,6 +127,34 @@ class SampleFrames(Step):
         firsts = np.linspace(0, max(count - self.dense_range, 0), self.dense_starts, dtype=int)
         offsets = np.arange(self.clips) * (self.dense_range // self.clips)
         return (firsts[:, None] + offsets).ravel() % count
+
+
+@dataclass(frozen=True)
+class Frame:
+    pixels: Array
+    """RGB bytes."""
+    seconds: float
+    rate: float
+    """The video's frames in a second."""
+
+
+def each_frame(path: Path) -> Iterator[Frame]:
+    """Decode a video frame by frame. Raises `BadFile`, at the latest where it is damaged."""
+    cv2, is_empty = _opencv(), True
+    try:
+        require_whole(path)
+        with _opened(path) as video:
+            rate = video.get(cv2.CAP_PROP_FPS)
+            for _ in _grabbed(video):
+                pixels = cv2.cvtColor(video.retrieve()[1], cv2.COLOR_BGR2RGB)
+                yield Frame(pixels, video.get(cv2.CAP_PROP_POS_MSEC) / 1000, rate)
+                is_empty = False
+    except OSError as error:
+        raise BadFile(f"It cannot be read: {error.strerror}") from error
+    except (BadFile, cv2.error) as error:
+        raise BadFile(f"It cannot be read: {brief(error)}") from error
+    if is_empty:
+        raise BadFile("It cannot be read: it has no frames")
 
 
 def _opencv() -> Any:
