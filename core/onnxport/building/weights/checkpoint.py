@@ -21,6 +21,7 @@ from onnxport.options import Options
 if TYPE_CHECKING:
     from torch import Tensor, nn
 _Kind = Literal["safetensors", "pickle", "torchscript", "pt2"]
+FindClass = Callable[[str], type | None]
 
 
 @dataclass(frozen=True)
@@ -102,26 +103,40 @@ def logging_weights() -> Iterator[WeightsLog]:
 
 
 def read_checkpoint(
-    options: Options, path: Path | None = None, code: Sequence[ModuleType] = ()
+    options: Options,
+    path: Path | None = None,
+    code: Sequence[ModuleType] = (),
+    *,
+    find_class: FindClass | None = None,
 ) -> Any:
     """Return what a checkpoint holds: a dict, a module, or a `torch.export.ExportedProgram`.
 
     `path` defaults to `--weights`. A pickled model may use torch's layers and those of the modules
     in `code`; anything else needs `--trust-pickle`. Most plugins want `load_weights`.
 
+    For a framework that pickles whole models, give `find_class` in place of `code`. It gets each
+    dotted name in the file, and returns the class to restore, `object` for one that the model does
+    not need, or None to leave it to the core. The file cannot call those classes. It only sets the
+    attributes of blank instances, so allow no class whose methods evaluate an attribute.
+
     Reading a TorchScript or `.pt2` archive runs none of its code, and nor does taking its
     `state_dict` or passing it to `load_weights`. Its code runs, with a notice, once you use it as a
     model: when you call it, return it from `build_model`, or ask a program for its `module()`.
     Until then a TorchScript module lacks its other methods.
     """
-    file, contents = read_and_record(path or options.weights, options.trust_pickle, code)
+    file, contents = read_and_record(
+        path or options.weights, options.trust_pickle, code, find_class
+    )
     if log := current_log():
         log.reads.append(CheckpointRead(file, contents))
     return contents
 
 
 def read_and_record(
-    path: Path | None, trusted: bool, code: Sequence[ModuleType] = ()
+    path: Path | None,
+    trusted: bool,
+    code: Sequence[ModuleType] = (),
+    find_class: FindClass | None = None,
 ) -> tuple[CheckpointFile, Any]:
     """Read a checkpoint, and add it to the record of the run."""
     if path is None:
@@ -132,7 +147,7 @@ def read_and_record(
     # Mapping skips what the model does not need, such as the optimizer's state. But a mapped
     # tensor changes with its file, and only at the end of `build_model` is that checked for.
     log = current_log()
-    file, contents = open_checkpoint(path, trusted, code, may_map=log is not None)
+    file, contents = open_checkpoint(path, trusted, code, log is not None, find_class)
     if log:
         log.bytes_read += file.size
     record_checkpoint(file)
@@ -146,7 +161,11 @@ def record_checkpoint(file: CheckpointFile) -> None:
 
 
 def open_checkpoint(
-    path: Path, trusted: bool, code: Sequence[ModuleType], may_map: bool
+    path: Path,
+    trusted: bool,
+    code: Sequence[ModuleType],
+    may_map: bool,
+    find_class: FindClass | None = None,
 ) -> tuple[CheckpointFile, Any]:
     kind = _kind_of(path)
     file = CheckpointFile(path)
@@ -158,7 +177,7 @@ def open_checkpoint(
             return file, opener(file, trusted, code)
         if kind == "safetensors":
             return file, _read_safetensors(file, may_map)
-        return file, _read_pickle(file, trusted, code, may_map)
+        return file, _read_pickle(file, trusted, code, may_map, find_class)
 
 
 def _read_safetensors(file: CheckpointFile, may_map: bool) -> Any:
@@ -171,14 +190,18 @@ def _read_safetensors(file: CheckpointFile, may_map: bool) -> Any:
 
 
 def _read_pickle(
-    file: CheckpointFile, trusted: bool, code: Sequence[ModuleType], may_map: bool
+    file: CheckpointFile,
+    trusted: bool,
+    code: Sequence[ModuleType],
+    may_map: bool,
+    find_class: FindClass | None = None,
 ) -> Any:
     from onnxport.building.weights import unpickle
 
     if not (may_map and _torch_can_map(file)):
-        return unpickle.load(file.rewound(), file.path, trusted, code)
+        return unpickle.load(file.rewound(), file.path, trusted, code, find_class)
     with _opened_by_name(file):
-        return unpickle.load(file.path, file.path, trusted, code)
+        return unpickle.load(file.path, file.path, trusted, code, find_class)
 
 
 @contextmanager

@@ -11,7 +11,9 @@ import pickle
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
@@ -23,6 +25,8 @@ from torch import nn
 from onnxport._support import context
 from onnxport._torch.archives import restricted_unpickler_is_flawed
 from onnxport._torch.layers import FUNCTIONAL_MODULES
+from onnxport.building.weights import restoring
+from onnxport.building.weights.checkpoint import FindClass
 from onnxport.errors import InputError
 
 
@@ -76,14 +80,23 @@ FLAWED_UNPICKLER = (
 )
 
 
-def load(source: Path | IO[bytes], path: Path, trusted: bool, code: Sequence[ModuleType]) -> Any:
+def load(
+    source: Path | IO[bytes],
+    path: Path,
+    trusted: bool,
+    code: Sequence[ModuleType],
+    find_class: FindClass | None = None,
+) -> Any:
     """Read a stream, or map a file if `source` is a path.
 
     `path` names the checkpoint in errors. `code` holds the user's modules, whose model classes
-    the file may use.
+    the file may use. `find_class` gives those of a framework, as in `read_checkpoint`.
     """
     if trusted:
-        return _torch_load(source, weights_only=False, pickle_module=_pickle_module_for(code))
+        pickle_module = _pickle_module_for(code, find_class)
+        return _torch_load(source, weights_only=False, pickle_module=pickle_module)
+    if find_class:
+        return load_restricted(source, path, partial(_resolve_to_proxy, path, find_class), TRUST)
     fix = f"Save its state_dict() with torch.save and default settings. {TRUST}"
     return load_restricted(source, path, lambda name: _resolve(path, name, code), fix)
 
@@ -103,10 +116,13 @@ def load_restricted(
     """
     if restricted_unpickler_is_flawed():
         context.notice(FLAWED_UNPICKLER)
-    # torch stops at the first name that it does not allow, so each attempt resolves one more.
-    allowed: dict[str, Any] = {}
+    # torch stops at the first name that it does not allow. If the names cannot be listed
+    # beforehand, each attempt resolves one more.
+    allowed = {name: resolve(name) for name in _names_to_resolve(source)}
     while True:
         stand_ins = [(value, name) for name, value in allowed.items()]
+        # torch fills in only instances of allowed classes. No pickle can spell a line break.
+        stand_ins += [(p.real, f"\n{n}") for p, n in stand_ins if isinstance(p, restoring.Proxy)]
         try:
             with torch.serialization.safe_globals([*_NUMPY_TYPES, *stand_ins]):
                 return _torch_load(source, weights_only=True)
@@ -128,6 +144,18 @@ def load_restricted(
             allowed[name] = resolve(name)
 
 
+def _names_to_resolve(source: Path | IO[bytes]) -> list[str]:
+    """List the names that torch does not allow by itself. Its old format cannot be listed."""
+    if not isinstance(source, Path):
+        source.seek(0)
+    with (
+        suppress(ValueError, pickle.UnpicklingError),
+        torch.serialization.safe_globals(_NUMPY_TYPES),
+    ):
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(source))
+    return []
+
+
 def could_run_code(path: Path, name: str, advice: str = "") -> InputError:
     return InputError(
         f"{path} needs {name} to load, and that could run code.", f"{advice} {TRUST}".strip()
@@ -142,14 +170,32 @@ def numpy_function(qualified_name: str) -> Any:
 
 
 def _resolve(path: Path, qualified_name: str, code: Sequence[ModuleType]) -> Any:
-    if found := numpy_function(qualified_name) or _find_layer(qualified_name, code):
+    if found := _find_layer(qualified_name, code) or _find_inert(qualified_name):
         return found
-    for stand_in, patterns in _STAND_INS.items():
-        if any(fnmatchcase(qualified_name, pattern) for pattern in patterns):
-            return stand_in
     raise could_run_code(
         path, qualified_name, "If it is a class of your model, name the file that defines it."
     )
+
+
+def _resolve_to_proxy(path: Path, find_class: FindClass, qualified_name: str) -> Any:
+    if qualified_name == "builtins.getattr":
+        return restoring.member
+    found = find_class(qualified_name) or _find_layer(qualified_name, ())
+    if found is object:
+        return Skipped
+    if isinstance(found, type):
+        return restoring.proxy_for(found, partial(could_run_code, path))
+    if found := found or _find_inert(qualified_name):
+        return found
+    raise could_run_code(path, qualified_name)
+
+
+def _find_inert(qualified_name: str) -> Any:
+    """Find a function that rebuilds NumPy's values, or a stand-in for what training leaves."""
+    for stand_in, patterns in _STAND_INS.items():
+        if any(fnmatchcase(qualified_name, pattern) for pattern in patterns):
+            return stand_in
+    return numpy_function(qualified_name)
 
 
 def _find_layer(qualified_name: str, code: Sequence[ModuleType]) -> Any:
@@ -190,8 +236,8 @@ def _is_layer(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, nn.Module)
 
 
-def _pickle_module_for(code: Sequence[ModuleType]) -> Any:
-    """Return a pickle module that finds `__main__.Net` in the user's file."""
+def _pickle_module_for(code: Sequence[ModuleType], find_moved: FindClass | None) -> Any:
+    """Return a pickle module that finds `__main__.Net` in the user's file, and moved classes."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -201,6 +247,8 @@ def _pickle_module_for(code: Sequence[ModuleType]) -> Any:
                 for candidate in code:
                     if hasattr(candidate, name):
                         return getattr(candidate, name)
+                if found := find_moved and find_moved(f"{module}.{name}"):
+                    return Skipped if found is object else found
                 raise
 
     module = ModuleType("pickle")
