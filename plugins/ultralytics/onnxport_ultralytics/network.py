@@ -1,0 +1,52 @@
+"""The module that is exported: an Ultralytics model with the outputs of its own export."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from ultralytics.nn.modules import C2f
+
+from onnxport import InputError
+from onnxport_ultralytics.facts import Facts
+from onnxport_ultralytics.framework import contained
+
+
+class Network(nn.Module):
+    """Holds the model as `predict` runs it: fused, and with one head."""
+
+    def __init__(self, yolo: Any, nms_free: bool) -> None:
+        super().__init__()
+        head = yolo.model[-1]
+        if nms_free and getattr(head, "one2one_cv2", None) is None:
+            raise InputError(
+                "--nms-free needs the second head of a YOLO26 or YOLOv10, and this model has none.",
+                "Drop it.",
+            )
+        with contained():
+            if hasattr(yolo, "end2end"):
+                yolo.end2end = nms_free
+            self.yolo = yolo.eval().fuse(verbose=False)
+        # A checkpoint holds the anchors of the last size that it saw, rounded to float16.
+        head.dynamic, head.export = True, False
+
+    def forward(self, images: Tensor) -> Any:
+        outputs = self.yolo(images)
+        return outputs if self.yolo.model[-1].export else outputs[0]
+
+    def use_export_forms(self) -> None:
+        """Switch to the forms that Ultralytics has for export, which need fewer operators."""
+        head = self.yolo.model[-1]
+        head.export, head.format = True, "onnx"
+        for layer in self.yolo.modules():
+            if type(layer).forward is C2f.forward:
+                layer.forward = layer.forward_split
+
+
+def output_names(facts: Facts) -> dict[str, dict[int, str]]:
+    if facts.task == "classify":
+        return {"output0": {}}
+    names = {"output0": {1: "detections"} if facts.gives_rows else {2: "anchors"}}
+    if facts.task == "segment":
+        names["output1"] = {2: "mask_height", 3: "mask_width"}
+    return names

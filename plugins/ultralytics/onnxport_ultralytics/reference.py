@@ -1,0 +1,90 @@
+"""`YOLO.predict` on an image file, with its results in the form of the runner's answers."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from ultralytics.utils import ops
+
+import onnxport
+from onnxport_ultralytics.facts import Facts
+from onnxport_ultralytics.framework import contained
+from onnxport_ultralytics.loading import as_yolo
+
+_FIXED = "The file has one size, so predict was run with rect=False, as it runs such files."
+_OTHER_SETTINGS = {"threshold": 0.001, "iou": 0.45, "max_boxes": 20}
+_THEIR_NAMES = {"threshold": "conf", "iou": "iou", "max_boxes": "max_det"}
+
+
+def infer(model: Any, facts: Facts, path: Path) -> onnxport.Reference:
+    yolo = as_yolo(copy.deepcopy(model), None)
+    usual = _predict(yolo, facts, path, {})
+    if facts.task == "classify":
+        return usual
+    other = {k: v for k, v in _OTHER_SETTINGS.items() if k != "iou" or not facts.gives_rows}
+    return replace(usual, variants=[(other, partial(_predict, yolo, facts, path, other))])
+
+
+def _predict(yolo: Any, facts: Facts, path: Path, settings: dict[str, Any]) -> onnxport.Reference:
+    with contained():
+        result, *_ = yolo.predict(
+            str(path),
+            predictor=_watched(yolo.task_map[facts.task]["predictor"]),
+            imgsz=list(facts.size),
+            rect=not facts.is_fixed,
+            nms=False if facts.is_nms_free else None,
+            device="cpu",
+            verbose=False,
+            **{_THEIR_NAMES[key]: value for key, value in settings.items()},
+        )
+    is_padded_more = facts.is_fixed and facts.task != "classify" and not facts.is_detr
+    return onnxport.Reference(
+        yolo.predictor.images.numpy(),
+        _class(result) if facts.task == "classify" else {"boxes": _boxes(result)},
+        {"imread": result.orig_img[..., ::-1]},
+        caveat=_FIXED if is_padded_more else "",
+    )
+
+
+@cache
+def _watched(predictor: type) -> type:
+    class Watched(predictor):  # type: ignore[misc]
+        """Keeps the network's input, and runs no callback, since one reports each use."""
+
+        def inference(self, images: Tensor, *args: Any, **kwargs: Any) -> Any:
+            self.images = images.clone()
+            return super().inference(images, *args, **kwargs)
+
+        def run_callbacks(self, event: str) -> None: ...
+
+    return Watched
+
+
+def _class(result: Any) -> dict[str, Any]:
+    index = result.probs.top1
+    return {"label": result.names[index], "index": index, "score": float(result.probs.top1conf)}
+
+
+def _boxes(result: Any) -> list[dict[str, Any]]:
+    found = result.boxes if result.obb is None else result.obb
+    indices = found.cls.int().tolist()
+    columns = {
+        "label": [result.names[index] for index in indices],
+        "index": indices,
+        "score": found.conf.tolist(),
+        "box": found.xyxy.tolist(),
+    }
+    if result.obb is not None:
+        columns |= {"oriented": found.xywhr.tolist(), "corners": found.xyxyxyxy.tolist()}
+    if result.keypoints is not None and indices:
+        columns["keypoints"] = result.keypoints.data.tolist()
+    if result.masks is not None:
+        # These have the size of the network's input. One at a time, a large photograph fits.
+        scaled = (ops.scale_masks(m[None, None], result.orig_shape) for m in result.masks.data)
+        columns["mask"] = [(mask[0, 0] > 0.5).numpy() for mask in scaled]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
