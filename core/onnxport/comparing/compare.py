@@ -30,7 +30,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxport._support.arrays import epsilon
-from onnxport.comparing.rows import count_tied_rows, differ_like_reruns, leading_axes, row_noise
+from onnxport.comparing.rows import (
+    count_tied_rows,
+    differ_like_reruns,
+    displaced,
+    leading_axes,
+    row_noise,
+)
 from onnxport.comparing.scale import Scale, distance, finite_abs, magnitude
 from onnxport.result import ProbeKind
 from onnxport.spec import Array
@@ -126,8 +132,10 @@ class _Instability:
         # The last digits of one huge element say nothing about the noise of the others.
         change = distance(expected, rerun) - 2 * eps * finite_abs(expected)
         self.largest_change = max(self.largest_change, float(np.max(change, initial=0)))
-        # Nor does a jump, where rounding has flipped a decision.
+        # Nor does a jump, where rounding has flipped a decision or swapped two detections.
         is_noise = change <= _noise_cap(eps) * scale.variation_for(expected)[0]
+        if eps:
+            is_noise &= ~displaced(expected, rerun, _noise_cap(eps) / _NOISE_FACTOR)
         self.noise = max(self.noise, float(np.max(change, where=is_noise, initial=0)))
 
     def add_tie_break(self, expected: Array, rerun: Array) -> None:
@@ -236,27 +244,41 @@ class Comparison:
         failed = (o.expected for o, v in zip(outputs, verdicts, strict=True) if not v.passed)
         if (first := next(failed, None)) is None or not first.ndim:
             return verdicts
-        lead = leading_axes(first)
-        columns = {
-            i: o for i, o in enumerate(outputs) if o.expected.shape[:lead] == first.shape[:lead]
-        }
-        expected = [output.expected for output in columns.values()]
-        instabilities = [output.instability for output in columns.values()]
-        tie_results = list(zip(*(known.tie_results for known in instabilities), strict=True))
-        if not tie_results:
-            return verdicts
-        roundings = list(zip(*(known.rounding_results for known in instabilities), strict=True))
+        # One table may span the first axis, or each item of a batch may have its own.
+        splits = [(leading_axes(first), [slice(None)])]
+        if first.ndim > 1 and len(first) > 1:
+            splits.append((2, [slice(item, item + 1) for item in range(len(first))]))
+        for lead, items in splits:
+            shape = first.shape[:lead]
+            columns = {i: o for i, o in enumerate(outputs) if o.expected.shape[:lead] == shape}
+            if len(items) > 1 and any(o.actual.shape[:1] != shape[:1] for o in columns.values()):
+                break
+            found = [self._judge_table(list(columns.values()), item) for item in items]
+            others = [verdict for index, verdict in enumerate(verdicts) if index not in columns]
+            if all(verdict.passed for verdict in found):
+                return [*others, Verdict(True, ties=sum(verdict.ties for verdict in found))]
+            if all(verdict.passed or verdict.too_noisy for verdict in found):
+                return [*others, *(replace(verdicts[index], too_noisy=True) for index in columns)]
+        return verdicts
+
+    def _judge_table(self, columns: list[_Output], item: slice) -> Verdict:
+        """Compare some outputs as one set of rows, in a part of their first axis."""
+
+        def tables(results: Iterable[list[Array]]) -> list[list[Array]]:
+            return [[np.atleast_1d(a)[item] for a in run] for run in zip(*results, strict=True)]
+
+        if not (tie_results := tables(o.instability.tie_results for o in columns)):
+            return Verdict(False)
+        expected, actual = tables([o.expected, o.actual] for o in columns)
+        roundings = tables(o.instability.rounding_results for o in columns)
         noise = row_noise(expected, roundings, _NOISE_CAP / _NOISE_FACTOR)
-        actual = [output.actual for output in columns.values()]
         tolerances = list(self.tolerance + _NOISE_FACTOR * noise)
-        others = [verdict for index, verdict in enumerate(verdicts) if index not in columns]
         tied_rows = count_tied_rows(expected, actual, tie_results, tolerances, self.selects_rows)
         if tied_rows is not None:
-            return [*others, Verdict(True, ties=tied_rows)]
-        moved = list(zip(*(known.element_results for known in instabilities), strict=True))
-        if differ_like_reruns(expected, actual, moved, _NOISE_CAP, self.selects_rows):
-            return [*others, *(replace(verdicts[index], too_noisy=True) for index in columns)]
-        return verdicts
+            return Verdict(True, ties=tied_rows)
+        moved = tables(o.instability.element_results for o in columns)
+        is_noise = differ_like_reruns(expected, actual, moved, _NOISE_CAP, self.selects_rows)
+        return Verdict(False, too_noisy=is_noise)
 
     def _judge_one(self, output: _Output, kind: ProbeKind) -> Verdict:
         expected, actual, instability = output.expected, output.actual, output.instability

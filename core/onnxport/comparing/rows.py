@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxport._support.arrays import is_float
-from onnxport.comparing.scale import finite_abs
+from onnxport.comparing.scale import distance, finite_abs
 from onnxport.spec import Array
 
 _MAX_CELLS = 20_000_000
@@ -118,6 +118,21 @@ def differ_like_reruns(
 
     own = max(map(unmatched, tables))
     return own > 0 and unmatched(got) <= _CHANCE_FACTOR * own
+
+
+def displaced(expected: Array, rerun: Array, cap: float) -> Array:
+    """Mark the rows of sorted tables in whose place a rerun has another row.
+
+    That is one that differs in some column by more than `cap` of the largest value there.
+    """
+    marks = np.zeros(expected.shape, bool)
+    if expected.ndim in (2, 3):
+        for item in np.ndindex(expected.shape[:-2]):
+            table = expected[item]
+            if _score_column(table, np.ones(table.shape[1], bool)) is not None:
+                limits = cap * finite_abs(table).max(0)
+                marks[item] = (distance(table, rerun[item]) > limits).any(1, keepdims=True)
+    return marks
 
 
 def leading_axes(output: Array) -> int:
