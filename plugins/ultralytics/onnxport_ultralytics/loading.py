@@ -75,10 +75,13 @@ def from_yaml(name: str) -> Any:
         ) from error
 
 
-def as_yolo(model: nn.Module, train_args: Any) -> Any:
+def as_yolo(model: Any, train_args: Any) -> Any:
     """Return what `YOLO(path)` makes of a checkpoint with this model. No file is read."""
-    given = train_args if isinstance(train_args, dict) else {}
-    saved = {"model": model, "train_args": {key: given[key] for key in given.keys() & {"imgsz"}}}
+    # The head tells the task also where the arguments of training are lost.
+    args = {"task": tasks.guess_model_task(model.model[-1])}
+    if isinstance(train_args, dict) and "imgsz" in train_args:
+        args["imgsz"] = train_args["imgsz"]
+    saved = {"model": model, "train_args": args}
     with contained(), patch.object(tasks, "torch_safe_load", lambda name, **_: (saved, name)):
         return YOLO("loaded.pt")
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from ultralytics.nn.modules import C2f
 
@@ -41,6 +44,31 @@ class Network(nn.Module):
         for layer in self.yolo.modules():
             if type(layer).forward is C2f.forward:
                 layer.forward = layer.forward_split
+        if getattr(head, "end2end", False):
+            head._inference = partial(_best_anchors, head._inference, head.max_det)
+            head.postprocess = lambda rows: rows
+
+
+def _best_anchors(decode: Callable[[Any], Tensor], most: int, raw: dict[str, Any]) -> Tensor:
+    """Return a column for each of the best pairs of anchor and class, as an NMS-free head does.
+
+    This ranks logits, since a runtime's sigmoid rounds small scores together. And the count
+    follows the size in the graph, since a small image has fewer than `most` anchors.
+    """
+    logits = raw["scores"]
+    classes = logits.shape[1]
+    count = torch._shape_as_tensor(logits)[2].clamp(max=most)
+    anchors = logits.amax(1).topk(count).indices
+    best, pairs = _columns(logits, anchors).transpose(1, 2).flatten(1).topk(count)
+    table = decode(raw | {"scores": logits[:, :1]})
+    chosen = _columns(table, anchors.gather(1, pairs // classes))
+    found = torch.stack([1 / (1 + (-best).exp()), (pairs % classes).to(best.dtype)], 1)
+    further = [chosen[:, 5:]] if table.shape[1] > 5 else []
+    return torch.cat([chosen[:, :4], found, *further], 1)
+
+
+def _columns(table: Tensor, indices: Tensor) -> Tensor:
+    return table.gather(2, indices[:, None].expand(-1, table.shape[1], -1))
 
 
 def output_names(facts: Facts) -> dict[str, dict[int, str]]:
