@@ -154,7 +154,7 @@ def _check(
                 continue
             if reference.variants and varied < _FILES_WITH_VARIANTS:
                 varied += 1
-                _compare_variants(comparison, file, label, calls, generation)
+                has_findings |= _compare_variants(comparison, file, label, calls, generation)
             tied_shares.append(comparison.tied_share)
             caveats += filter(None, [reference.caveat])
             has_findings |= not is_empty(reference.answer)
@@ -288,8 +288,12 @@ def _compare_variants(
     label: str,
     calls: network.Network,
     generation: GenerationCheck,
-) -> None:
-    """Compare the answers with each of the other settings that the reference offers."""
+) -> bool:
+    """Compare the answers with each of the other settings that the reference offers.
+
+    Returns whether one that was checked had a finding.
+    """
+    has_findings = False
     for settings, infer in usual.reference.variants:
         names = ", ".join(settings)
         try:
@@ -300,9 +304,11 @@ def _compare_variants(
         try:
             comparison = replace(usual, steps=steps, reference=_variant(infer), tied_share=0.0)
             _compare(comparison, file, f"{label} with {dict(settings)}", calls, generation)
+            has_findings |= not is_empty(comparison.reference.answer)
         except _NotChecked as why:
             text = f"An answer with {names} was not checked: {why}."
             context.caveat(text, f"It is that to {label}{why.detail}.")
+    return has_findings
 
 
 def _variant(infer: Callable[[], Reference]) -> Reference:
