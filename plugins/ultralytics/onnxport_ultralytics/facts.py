@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ultralytics.nn.autobackend import check_class_names
-from ultralytics.nn.modules import RTDETRDecoder
+from ultralytics.nn.modules import RTDETRDecoder, YOLOEDetect
 
 import onnxport
 from onnxport import InputError, Pixels
@@ -43,7 +43,7 @@ class Facts:
     def pixels(self) -> Pixels | None:
         if self.channels not in (1, 3):
             return None
-        for transform in self.transforms:
+        for transform in self.transforms if self.channels == 3 else ():
             if type(transform).__name__ == "Normalize":
                 mean, std = ([255 * float(v) for v in vs] for vs in (transform.mean, transform.std))
                 return Pixels(mean=mean, std=std, resize="crop")
@@ -62,6 +62,11 @@ def of(model: Any, imgsz: Sequence[int], is_fixed: bool) -> Facts:
         raise InputError(
             f"This model's task is {task}, and the plugin knows {', '.join(_TASKS)}.",
             "Use Ultralytics' own export for it.",
+        )
+    if isinstance(head, YOLOEDetect) and (hasattr(head, "lrpc") or not hasattr(model, "pe")):
+        raise InputError(
+            "This YOLOE model has no fixed classes, or is of the prompt-free kind.",
+            "Take one with prompts, call set_classes on it, and save it.",
         )
     stride = max(int(model.stride.max()), _LEAST_STRIDE)
     size = _size(imgsz or getattr(model, "args", {}).get("imgsz", 640), stride)

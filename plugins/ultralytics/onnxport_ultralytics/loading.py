@@ -12,22 +12,26 @@ from unittest.mock import patch
 
 from torch import nn
 from ultralytics import YOLO
+from ultralytics.data import augment
 from ultralytics.nn import tasks
 
 import onnxport
 from onnxport import InputError
 from onnxport_ultralytics.framework import contained
 
-_RENAMED = {
+_BY_NAME = {
     "ultralytics.nn.modules.block.Silence": nn.Identity,
     "ultralytics.nn.tasks.YOLOv10DetectionModel": tasks.DetectionModel,
+    "ultralytics.nn.distill_model.DistillationModel": nn.ModuleDict,
+    "ultralytics.data.augment.CenterCrop": augment.CenterCrop,
+    "ultralytics.data.augment.ToTensor": augment.ToTensor,
 }
 _LAYERS = ("ultralytics.nn.tasks", "ultralytics.nn.modules", "ultralytics.nn.modules.*")
 _BACKBONES = ("torchvision.models.*", "torchvision.ops.*")
 _TRANSFORMS = ("Compose", "Resize", "CenterCrop", "ToTensor", "Normalize", "InterpolationMode")
 _NOT_FOR_INFERENCE = (
     *("ultralytics.utils.*", "ultralytics.yolo.utils.*", "ultralytics.models.utils.*"),
-    *("ultralytics.nn.text_model.*", "clip.*"),
+    *("ultralytics.nn.text_model.*", "clip.*", "ultralytics.nn.distill_model.FeatureHook"),
 )
 _FIRST_YOLOV5 = ("models.yolo.*", "models.common.*", "models.experimental.*")
 
@@ -42,7 +46,8 @@ def from_checkpoint(options: onnxport.Options) -> Any:
     saved = onnxport.read_checkpoint(options, find_class=partial(_find_class, path))
     saved = saved if isinstance(saved, dict) else {"model": saved}
     key = options.weights_key or ("ema" if isinstance(saved.get("ema"), nn.Module) else "model")
-    if not isinstance(saved.get(key), tasks.BaseModel):
+    model = getattr(saved.get(key), "student_model", saved.get(key))
+    if not isinstance(model, tasks.BaseModel):
         raise InputError(
             f"{path} holds no Ultralytics model under the key {key}.",
             "Give the best.pt or last.pt of a training, or a file written by YOLO.save.",
@@ -52,7 +57,7 @@ def from_checkpoint(options: onnxport.Options) -> Any:
             f"{path} was trained with quantization, which this plugin cannot restore.",
             "Export the checkpoint from before that, with --precision int8.",
         )
-    return as_yolo(saved[key], saved.get("train_args")).model
+    return as_yolo(model, saved.get("train_args")).model
 
 
 def from_yaml(name: str) -> Any:
@@ -62,7 +67,7 @@ def from_yaml(name: str) -> Any:
     if Path(name).is_file():
         onnxport.file_read(Path(name))
     try:
-        with contained(), onnxport.without_downloads():
+        with contained(), onnxport.without_downloads("Give its backbone the weights null."):
             config = tasks.yaml_model_load(name)
             is_detr = config["head"][-1][2] == "RTDETRDecoder"
             return (
@@ -95,8 +100,8 @@ def _find_class(path: Path | None, qualified_name: str) -> type | None:
         )
     if _matches(qualified_name, _NOT_FOR_INFERENCE):
         return object
-    if qualified_name in _RENAMED:
-        return _RENAMED[qualified_name]
+    if known := _BY_NAME.get(qualified_name.replace("ultralytics.yolo.", "ultralytics.")):
+        return known
     if module.startswith("torchvision."):
         transforms = importlib.import_module("torchvision.transforms")
         if module.startswith("torchvision.transforms.") and name in _TRANSFORMS:

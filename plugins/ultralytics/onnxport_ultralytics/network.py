@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from ultralytics.nn.modules import C2f
+from ultralytics.nn.modules import C2f, YOLOEDetect
 
 from onnxport import InputError
 from onnxport_ultralytics.facts import Facts
@@ -30,6 +30,8 @@ class Network(nn.Module):
             if hasattr(yolo, "end2end"):
                 yolo.end2end = nms_free
             self.yolo = yolo.eval().fuse(verbose=False)
+            if isinstance(head, YOLOEDetect) and hasattr(yolo, "pe"):
+                head.fuse(yolo.pe.float())  # The classes become a convolution.
         # A checkpoint holds the anchors of the last size that it saw, rounded to float16.
         head.dynamic, head.export = True, False
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from ultralytics.utils import ops
@@ -17,17 +18,33 @@ from onnxport_ultralytics.framework import contained
 from onnxport_ultralytics.loading import as_yolo
 
 _FIXED = "The file has one size, so predict was run with rect=False, as it runs such files."
-_OTHER_SETTINGS = {"threshold": 0.001, "iou": 0.45, "max_boxes": 20}
 _THEIR_NAMES = {"threshold": "conf", "iou": "iou", "max_boxes": "max_det"}
+_CANDIDATES = slice(10, 40)
+_loaded: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def infer(model: Any, facts: Facts, path: Path) -> onnxport.Reference:
-    yolo = as_yolo(copy.deepcopy(model), None)
+    if model not in _loaded:
+        _loaded[model] = as_yolo(copy.deepcopy(model), None)
+    yolo = _loaded[model]
     usual = _predict(yolo, facts, path, {})
     if facts.task == "classify":
         return usual
-    other = {k: v for k, v in _OTHER_SETTINGS.items() if k != "iou" or not facts.gives_rows}
+    other = {"threshold": _threshold_with_findings(yolo.predictor.table, facts), "max_boxes": 12}
+    other |= {} if facts.gives_rows else {"iou": 0.45}
     return replace(usual, variants=[(other, partial(_predict, yolo, facts, path, other))])
+
+
+def _threshold_with_findings(table: Tensor, facts: Facts) -> float:
+    """Return a threshold that some candidates pass, even where an image shows nothing.
+
+    It lies in a wide gap between two scores, so that rounding moves none across it.
+    """
+    scores = table[:, 4] if facts.gives_rows else table[4 : 4 + len(facts.labels)].amax(0)
+    ranked = scores.sort(descending=True).values
+    near = ranked[_CANDIDATES] if len(ranked) > _CANDIDATES.stop else ranked
+    above = int((near[:-1] - near[1:]).argmax()) if len(near) > 1 else 0
+    return float(near[above : above + 2].mean())
 
 
 def _predict(yolo: Any, facts: Facts, path: Path, settings: dict[str, Any]) -> onnxport.Reference:
@@ -54,11 +71,15 @@ def _predict(yolo: Any, facts: Facts, path: Path, settings: dict[str, Any]) -> o
 @cache
 def _watched(predictor: type) -> type:
     class Watched(predictor):  # type: ignore[misc]
-        """Keeps the network's input, and runs no callback, since one reports each use."""
+        """Keeps the network's input and output, and runs no callback: one reports each use."""
 
         def inference(self, images: Tensor, *args: Any, **kwargs: Any) -> Any:
             self.images = images.clone()
-            return super().inference(images, *args, **kwargs)
+            first = outputs = super().inference(images, *args, **kwargs)
+            while not isinstance(first, Tensor):
+                first = first[0]
+            self.table = first[0].clone()
+            return outputs
 
         def run_callbacks(self, event: str) -> None: ...
 

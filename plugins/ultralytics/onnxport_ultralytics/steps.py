@@ -57,6 +57,9 @@ def _transform(transform: Any) -> list[Step]:
     name = type(transform).__name__
     if name in ("ToTensor", "Normalize"):
         return []
+    if name == "CenterCrop" and hasattr(transform, "h"):  # that of Ultralytics 8.0
+        resize = {"kind": "resize", "library": "opencv", **_sides((transform.h, transform.w))}
+        return [{"kind": "crop_share", "height": 1.0, "width": 1.0}, resize]
     if name == "CenterCrop":
         return [{"kind": "crop", "source": name, "rounding": "half_even", **_sides(transform.size)}]
     if name == "Resize":

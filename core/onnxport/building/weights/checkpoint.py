@@ -116,8 +116,8 @@ def read_checkpoint(
 
     For a framework that pickles whole models, give `find_class` in place of `code`. It gets each
     dotted name in the file, and returns the class to restore, `object` for one that the model does
-    not need, or None to leave it to the core. The file cannot call those classes. It only sets the
-    attributes of blank instances, so allow no class whose methods evaluate an attribute.
+    not need, or None to leave it to the core. The file cannot call those classes, replace their
+    methods or add hooks. It does set their attributes, so allow no class that evaluates one.
 
     Reading a TorchScript or `.pt2` archive runs none of its code, and nor does taking its
     `state_dict` or passing it to `load_weights`. Its code runs, with a notice, once you use it as a

@@ -96,7 +96,11 @@ def load(
         pickle_module = _pickle_module_for(code, find_class)
         return _torch_load(source, weights_only=False, pickle_module=pickle_module)
     if find_class:
-        return load_restricted(source, path, partial(_resolve_to_proxy, path, find_class), TRUST)
+        restorer = restoring.Restorer(partial(could_run_code, path))
+        resolve = partial(_resolve_for_framework, path, find_class, restorer)
+        contents = load_restricted(source, path, resolve, TRUST)
+        restorer.restore()
+        return contents
     fix = f"Save its state_dict() with torch.save and default settings. {TRUST}"
     return load_restricted(source, path, lambda name: _resolve(path, name, code), fix)
 
@@ -121,8 +125,6 @@ def load_restricted(
     allowed = {name: resolve(name) for name in _names_to_resolve(source)}
     while True:
         stand_ins = [(value, name) for name, value in allowed.items()]
-        # torch fills in only instances of allowed classes. No pickle can spell a line break.
-        stand_ins += [(p.real, f"\n{n}") for p, n in stand_ins if isinstance(p, restoring.Proxy)]
         try:
             with torch.serialization.safe_globals([*_NUMPY_TYPES, *stand_ins]):
                 return _torch_load(source, weights_only=True)
@@ -177,14 +179,16 @@ def _resolve(path: Path, qualified_name: str, code: Sequence[ModuleType]) -> Any
     )
 
 
-def _resolve_to_proxy(path: Path, find_class: FindClass, qualified_name: str) -> Any:
+def _resolve_for_framework(
+    path: Path, find_class: FindClass, restorer: restoring.Restorer, qualified_name: str
+) -> Any:
     if qualified_name == "builtins.getattr":
         return restoring.member
     found = find_class(qualified_name) or _find_layer(qualified_name, ())
     if found is object:
-        return Skipped
+        return restoring.NotNeeded
     if isinstance(found, type):
-        return restoring.proxy_for(found, partial(could_run_code, path))
+        return restorer.stand_in_for(found)
     if found := found or _find_inert(qualified_name):
         return found
     raise could_run_code(path, qualified_name)
@@ -248,7 +252,7 @@ def _pickle_module_for(code: Sequence[ModuleType], find_moved: FindClass | None)
                     if hasattr(candidate, name):
                         return getattr(candidate, name)
                 if found := find_moved and find_moved(f"{module}.{name}"):
-                    return Skipped if found is object else found
+                    return restoring.NotNeeded if found is object else found
                 raise
 
     module = ModuleType("pickle")
