@@ -169,5 +169,5 @@ def quick_output(line):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"torch", "onnx", "numpy", "fastreid", "monai", "mmengine"}
+    assert not imported & {"torch", "onnx", "numpy", "fastreid", "monai", "mmengine", "ultralytics"}
     return done.stdout

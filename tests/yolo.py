@@ -1,7 +1,7 @@
 """Small Ultralytics checkpoints that find things, made in a second and without training.
 
 The layers are Ultralytics' own. Their norms are fitted to pictures of shapes, and the head is
-scaled so that a few candidates of each picture pass the usual threshold.
+scaled so that some candidates of each picture pass the usual threshold.
 """
 
 from pathlib import Path
@@ -54,7 +54,7 @@ def fitted(model):
 
     def fit_scores(layer, args, scores):
         gain = 1 / scores.sub(scores.mean()).std().clamp(min=1e-6)
-        shift = -1 - (scores * gain).quantile(0.98)
+        shift = -1 - (scores * gain).quantile(0.9)
         layer.weight.mul_(gain)
         layer.bias.mul_(gain).add_(shift)
         return scores * gain + shift

@@ -140,6 +140,10 @@ def test_the_checkout_has_no_symbolic_link_to_the_shared_code():
 def test_the_core_names_no_framework_and_plugins_use_only_its_public_api():
     for source in (ROOT / "core").rglob("*.py"):
         text = source.read_text().lower()
-        assert not [name for name in ("fastreid", "monai", "mmaction", "mmocr") if name in text]
+        assert not [
+            name
+            for name in ("fastreid", "monai", "mmaction", "mmocr", "ultralytics")
+            if name in text
+        ]
     for source in (ROOT / "plugins").glob("*/onnxport_*/*.py"):
         assert "from onnxport." not in source.read_text(), source

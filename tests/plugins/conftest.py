@@ -5,3 +5,9 @@ if find_spec("onnxport_monai"):
     from onnxport_monai.framework import import_monai
 
     import_monai()
+
+# Imported in the plain way, Ultralytics would look for the network and write its settings.
+if find_spec("onnxport_ultralytics"):
+    from onnxport_ultralytics.framework import import_ultralytics
+
+    import_ultralytics()

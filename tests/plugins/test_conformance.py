@@ -18,6 +18,7 @@ CASES = {
     "monai": {"network": "SegResNet", "arg": "spatial_dims=2", "size": 16},
     "mmaction": {"config": "tsn_r18_8xb320-64x1x1-100e_kinetics400-audio-feature"},
     "mmocr": {"config": "nrtr_modality-transform_6e_st_mj", "cfg_options": SMALL_DECODER},
+    "ultralytics": {"model": "yolov3-tiny.yaml", "imgsz": 64},
     "generic": {"model": "net.py:Net", "input": "images:1x3x8x8"},
 }
 

@@ -10,6 +10,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
+from ultralytics import YOLOE
+from ultralytics.engine.model import Model
 from ultralytics.utils import ops
 
 import onnxport
@@ -18,6 +20,7 @@ from onnxport_ultralytics.framework import contained
 from onnxport_ultralytics.loading import as_yolo
 
 _FIXED = "The file has one size, so predict was run with rect=False, as it runs such files."
+_BY_CLASS = "Each class is kept apart, so predict was run with agnostic_nms=False, as for ONNX."
 _THEIR_NAMES = {"threshold": "conf", "iou": "iou", "max_boxes": "max_det"}
 _CANDIDATES = slice(10, 40)
 _loaded: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -49,7 +52,9 @@ def _threshold_with_findings(table: Tensor, facts: Facts) -> float:
 
 def _predict(yolo: Any, facts: Facts, path: Path, settings: dict[str, Any]) -> onnxport.Reference:
     with contained():
-        result, *_ = yolo.predict(
+        # YOLOE's own method would drop the predictor that it is given.
+        result, *_ = Model.predict(
+            yolo,
             str(path),
             predictor=_watched(yolo.task_map[facts.task]["predictor"]),
             imgsz=list(facts.size),
@@ -59,12 +64,15 @@ def _predict(yolo: Any, facts: Facts, path: Path, settings: dict[str, Any]) -> o
             verbose=False,
             **{_THEIR_NAMES[key]: value for key, value in settings.items()},
         )
-    is_padded_more = facts.is_fixed and facts.task != "classify" and not facts.is_detr
+    caveats = {
+        _FIXED: facts.is_fixed and facts.task != "classify" and not facts.is_detr,
+        _BY_CLASS: isinstance(yolo, YOLOE),
+    }
     return onnxport.Reference(
         yolo.predictor.images.numpy(),
         _class(result) if facts.task == "classify" else {"boxes": _boxes(result)},
         {"imread": result.orig_img[..., ::-1]},
-        caveat=_FIXED if is_padded_more else "",
+        caveat=" ".join(text for text, applies in caveats.items() if applies),
     )
 
 

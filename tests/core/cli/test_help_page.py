@@ -60,7 +60,8 @@ def example(page):
 
 @pytest.mark.parametrize("command", ["run", "verify", "bench"])
 @pytest.mark.parametrize(
-    "plugin", ["", "generic", "transformers", "fastreid", "monai", "mmaction", "mmocr"]
+    "plugin",
+    ["", "generic", "transformers", "fastreid", "monai", "mmaction", "mmocr", "ultralytics"],
 )
 def test_help_fits_a_screen(cli, monkeypatch, command, plugin):
     monkeypatch.setenv("COLUMNS", "80")

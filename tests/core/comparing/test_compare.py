@@ -100,6 +100,24 @@ def test_detections_are_sets_of_rows_with_a_soft_cut_off(rows, is_right):
 
 
 @pytest.mark.parametrize(
+    ("second", "is_right"),
+    [(2 * ROWS[[0, 1, 3, 2, 4, 5]], True), (2 * ROWS[[1, 0, 2, 3, 4, 5]], False), (ROWS, False)],
+)
+def test_each_image_of_a_batch_has_its_own_set_of_rows(second, is_right):
+    # The rerun happens to show the tie in the first image only.
+    batch = np.stack([ROWS, 2 * ROWS])
+    rerun = Reruns(other_tie_breaks=[[np.stack([ROWS[[0, 1, 3, 2, 4, 5]], 2 * ROWS])]])
+    assert passes([batch, batch / 2], np.stack([ROWS, second]), rerun) == is_right
+
+
+def test_detections_that_rounding_swaps_widen_no_tolerance():
+    rows = np.float32([[900, 0.9, 0], [20, 0.8, 1], [30, 0.6, 1], [40, 0.6, 2], [50, 0.5, 0]])
+    rows = np.vstack([rows, np.float32([[70, 0.4, 1]])])
+    other_class = rows + np.float32([[0, 0, 1], *[[0, 0, 0]] * 5])
+    assert not passes([rows, rows / 2], other_class, Reruns([[rows[[0, 1, 3, 2, 4, 5]]]]))
+
+
+@pytest.mark.parametrize(
     ("noise", "error", "is_right"),
     [(0, 2e-4, False), (5e-5, 2e-4, True), (5e-5, 2e-3, False), (0.05, 0.05, False)],
 )
