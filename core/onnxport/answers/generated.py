@@ -45,7 +45,7 @@ def write_raw_files(decoder: Mapping[str, Any], folder: Path) -> bool:
     elif kind == "decode_grid" and (decoder["rank"] == 3 or channels not in (1, 3)):
         write_volume(folder / "scan.nii.gz", (37, 30, 21)[: decoder["rank"]], channels)
     elif kind in ("decode_image", "decode_grid"):
-        for name, size in (("wide.png", (61, 203)), ("tall.jpg", (150, 97))):
+        for name, size in (("wide.png", (63, 203)), ("tall.jpg", (150, 97))):
             Image.fromarray(picture(*size)).convert("L" if channels == 1 else "RGB").save(
                 folder / name
             )
