@@ -104,6 +104,13 @@ def test_a_fixed_size_is_letterboxed_whole(pictures):
     assert_alike(answered("best.onnx", picture), predicted("best.onnx", picture))
 
 
+def test_a_size_that_predict_maps_back_wrongly_is_no_refusal():
+    # It shrinks to 32 by 96, from which predict infers a width of 95.
+    samples = yolo.shapes.write_pictures(Path("odd"), [(65, 193)])
+    answers = export(yolo.narrow("segment"), samples=samples).answers
+    assert answers.checked == 1 and "misjudges" in answers.caveats[0]
+
+
 def test_a_grey_model_may_take_bytes(pictures):
     result = export(yolo.narrow(channels=1), samples=pictures, input_format="uint8-nhwc")
     assert result.answers.checked == 4 and result.inputs[0].shape[-1] == 1

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -19,8 +21,13 @@ from onnxport_ultralytics.facts import Facts
 from onnxport_ultralytics.framework import contained
 from onnxport_ultralytics.loading import as_yolo
 
+Sides = Sequence[int]
 _FIXED = "The file has one size, so predict was run with rect=False, as it runs such files."
 _BY_CLASS = "Each class is kept apart, so predict was run with agnostic_nms=False, as for ONNX."
+_TRUE_SCALE = (
+    "On some image, predict misjudges its own letterbox by a pixel or so. It was given the true "
+    "one, which the steps use."
+)
 _THEIR_NAMES = {"threshold": "conf", "iou": "iou", "max_boxes": "max_det"}
 _CANDIDATES = slice(10, 40)
 _loaded: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -64,13 +71,16 @@ def _predict(yolo: Any, facts: Facts, path: Path, settings: dict[str, Any]) -> o
             verbose=False,
             **{_THEIR_NAMES[key]: value for key, value in settings.items()},
         )
+    mapping = yolo.predictor.true_mapping
+    is_letterboxed = facts.task != "classify" and not facts.is_detr
     caveats = {
-        _FIXED: facts.is_fixed and facts.task != "classify" and not facts.is_detr,
+        _FIXED: is_letterboxed and facts.is_fixed,
+        _TRUE_SCALE: is_letterboxed and mapping is not None,
         _BY_CLASS: isinstance(yolo, YOLOE),
     }
     return onnxport.Reference(
         yolo.predictor.images.numpy(),
-        _class(result) if facts.task == "classify" else {"boxes": _boxes(result)},
+        _class(result) if facts.task == "classify" else {"boxes": _boxes(result, mapping)},
         {"imread": result.orig_img[..., ::-1]},
         caveat=" ".join(text for text, applies in caveats.items() if applies),
     )
@@ -81,17 +91,39 @@ def _watched(predictor: type) -> type:
     class Watched(predictor):  # type: ignore[misc]
         """Keeps the network's input and output, and runs no callback: one reports each use."""
 
-        def inference(self, images: Tensor, *args: Any, **kwargs: Any) -> Any:
-            self.images = images.clone()
-            first = outputs = super().inference(images, *args, **kwargs)
+        def postprocess(self, outputs: Any, images: Tensor, originals: list[Any]) -> Any:
+            first = outputs
             while not isinstance(first, Tensor):
                 first = first[0]
-            self.table = first[0].clone()
-            return outputs
+            self.images, self.table = images, first[0].clone()
+            self.true_mapping = _true_mapping(originals[0].shape[:2], self.imgsz, images.shape[2:])
+            scalers = {
+                name: partial(getattr(ops, name), ratio_pad=self.true_mapping)
+                for name in ("scale_boxes", "scale_coords")
+            }
+            with patch.multiple(ops, **scalers):
+                return super().postprocess(outputs, images, originals)
 
         def run_callbacks(self, event: str) -> None: ...
 
     return Watched
+
+
+def _true_mapping(original: Sides, box: Sides, padded: Sides) -> Any:
+    """Return the letterbox's gains and margins, or None if `predict` works them out rightly.
+
+    It infers them from the padded size. That goes wrong for about one size in a hundred, where the
+    short side was rounded down to a multiple of the stride.
+    """
+
+    def fitted(sides: Sides) -> list[int]:
+        gain = min(sides[0] / original[0], sides[1] / original[1])
+        return [max(round(side * gain), 1) for side in original]
+
+    if (resized := fitted(box)) == fitted(padded):
+        return None
+    gains = resized[0] / original[0], resized[1] / original[1]
+    return gains, ((padded[1] - resized[1]) // 2, (padded[0] - resized[0]) // 2)
 
 
 def _class(result: Any) -> dict[str, Any]:
@@ -99,7 +131,7 @@ def _class(result: Any) -> dict[str, Any]:
     return {"label": result.names[index], "index": index, "score": float(result.probs.top1conf)}
 
 
-def _boxes(result: Any) -> list[dict[str, Any]]:
+def _boxes(result: Any, mapping: Any) -> list[dict[str, Any]]:
     found = result.boxes if result.obb is None else result.obb
     indices = found.cls.int().tolist()
     columns = {
@@ -114,6 +146,8 @@ def _boxes(result: Any) -> list[dict[str, Any]]:
         columns["keypoints"] = result.keypoints.data.tolist()
     if result.masks is not None:
         # These have the size of the network's input. One at a time, a large photograph fits.
-        scaled = (ops.scale_masks(m[None, None], result.orig_shape) for m in result.masks.data)
+        scaled = (
+            ops.scale_masks(m[None, None], result.orig_shape, mapping) for m in result.masks.data
+        )
         columns["mask"] = [(mask[0, 0] > 0.5).numpy() for mask in scaled]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
