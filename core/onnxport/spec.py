@@ -55,13 +55,14 @@ class Pixels:
     """How a decoded image, RGB from 0 to 255, becomes an input: `(image - mean) / std`.
 
     `mean` and `std` are in the model's own order of channels. "crop" keeps the aspect and takes
-    `crop_share` of the centre; "pad" keeps it and fills the right and bottom with the mean.
+    `crop_share` of the centre; "pad" keeps it and fills the right and bottom with the mean;
+    "letterbox" keeps it, resizes with OpenCV, and fills all sides with YOLO's grey.
     """
 
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     bgr: bool = False
-    resize: Literal["stretch", "crop", "pad"] = "stretch"
+    resize: Literal["stretch", "crop", "pad", "letterbox"] = "stretch"
     crop_share: float = 1.0
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     channel_axis: int = 1
@@ -120,6 +121,7 @@ class Model:
     the channels last, and the core adds the rest. It also adds them all, if `run` comes first.
     `labels` name the classes of the first output, and make them the answer if there are no steps.
     With `generates_samples`, the answers are checked on generated raw files if the user gives none.
+    A plugin whose `infer_with_framework` knows only some models clears `has_reference` for others.
     `origin` goes into the result's `weights`, and its `source`, `revision` and `sha256` into the
     record.
     """
@@ -135,6 +137,7 @@ class Model:
     steps: Sequence[Mapping[str, Any]] = ()
     labels: Sequence[str] | Mapping[int, str] = ()
     generates_samples: bool = False
+    has_reference: bool = True
     origin: Mapping[str, str] = field(default_factory=dict)
 
 
