@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +17,7 @@ from onnxport_transformers import end_token, references, texts
 from onnxport_transformers.part import Part, Preparation, Step
 from onnxport_transformers.source import Source
 
-_THRESHOLD = 0.5
+_THRESHOLD, _LOW_THRESHOLD = 0.5, 0.1
 
 
 class Outputs(nn.Module):
@@ -107,12 +108,35 @@ def projector(source: Source, model: Any, preparation: Preparation) -> Part:
 
 def detector(source: Source, model: Any, preparation: Preparation) -> Part:
     labels, names = labels_of(model.config), ["logits", "pred_boxes"]
-    answer = references.boxes(source, preparation, _THRESHOLD)
+    answer = references.boxes(source, preparation)
     with torch.no_grad():
-        has_background = model(**preparation.example).logits.shape[-1] > len(labels)
+        outputs = model(**preparation.example)
+    has_background = outputs.logits.shape[-1] > len(labels)
     after: list[Step] = [{"kind": "softmax", "axis": -1} if has_background else {"kind": "sigmoid"}]
-    after.append({"kind": "boxes", "labels": labels, "threshold": _THRESHOLD})
-    return called_once(Outputs(model, names), preparation, names, after, answer)
+    most = None if has_background else _most_boxes(preparation.processor, outputs)
+    after.append({"kind": "boxes", "labels": labels, "threshold": _THRESHOLD, "max_boxes": most})
+
+    def infer(path: Path, threshold: float = _THRESHOLD) -> Reference:
+        reference = preparation.reference(path, answer(preparation.read(path), threshold))
+        lower = ({"threshold": _LOW_THRESHOLD}, partial(infer, path, _LOW_THRESHOLD))
+        return replace(reference, variants=[lower])
+
+    usual = partial(answer, threshold=_THRESHOLD)
+    part = called_once(Outputs(model, names), preparation, names, after, usual)
+    return replace(part, infer=infer)
+
+
+def _most_boxes(processor: Any, outputs: Any) -> int | None:
+    """Return how many boxes the processor keeps when all pass, or None if it keeps them all.
+
+    Some keep their best 100, and some as many as there are queries, so the processor is asked.
+    """
+    try:
+        (found,) = processor.post_process_object_detection(outputs, -1.0, target_sizes=[(64, 64)])
+    except Exception:  # The reference then fails as well, and the run says so.
+        return None
+    kept = len(found["scores"])
+    return kept if kept < outputs.logits.numel() else None
 
 
 def transcriber(source: Source, model: Any, preparation: Preparation) -> Part:

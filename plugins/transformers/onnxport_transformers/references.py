@@ -96,10 +96,10 @@ def transcript(source: Source, preparation: Preparation, tokenizer: Any) -> Answ
     return lambda sound: {"text": pipeline()(sound)["text"]}
 
 
-def boxes(source: Source, preparation: Preparation, threshold: float) -> Answer:
+def boxes(source: Source, preparation: Preparation) -> Callable[..., dict[str, Any]]:
     pipeline = _pipeline("object-detection", source, image_processor=preparation.processor)
 
-    def answer(image: Any) -> dict[str, Any]:
+    def answer(image: Any, threshold: float) -> dict[str, Any]:
         # The pipeline's own last step would round the corners to whole pixels.
         model = pipeline().model
         (found,) = preparation.processor.post_process_object_detection(
@@ -107,8 +107,8 @@ def boxes(source: Source, preparation: Preparation, threshold: float) -> Answer:
         )
         columns = (found[key].tolist() for key in ("labels", "scores", "boxes"))
         listed = [
-            {"label": str(model.config.id2label[label]), "score": score, "box": box}
-            for label, score, box in zip(*columns, strict=True)
+            {"label": str(model.config.id2label[index]), "index": index, "score": score, "box": box}
+            for index, score, box in zip(*columns, strict=True)
         ]
         return {"boxes": sorted(listed, key=lambda box: -box["score"])}
 
