@@ -231,7 +231,7 @@ def prepare_model(
             patch=patch if host.implements("patch_for_export") else None,
             post_process=post_process if host.implements("post_process") else None,
             infer_with_framework=partial(host.infer_with_framework, options, model)
-            if host.implements("infer_with_framework")
+            if host.implements("infer_with_framework") and model.has_reference
             else None,
             is_part=host.part is not None,
         )

@@ -25,6 +25,7 @@ _OUTPUTS_OF_BOXES = {
     "lists": {"boxes_output": 1, "classes_output": 2},
 }
 _OPTIONAL_OUTPUTS = ("keypoints_output", "masks_output")
+_LETTERBOX_GREY = 114.0
 Entry = dict[str, Any]
 
 
@@ -222,6 +223,9 @@ def _geometry_steps(spec: Input) -> list[Entry]:
         mean = list(map(float, pixels.mean))
         steps.append(resize | {"fit": "inside"})
         steps.append({"kind": "pad", "value": mean[::-1] if pixels.bgr else mean, **size})
+    elif pixels.resize == "letterbox":
+        steps.append(resize | {"library": "opencv", "fit": "inside", "rounding": "half_even"})
+        steps.append({"kind": "pad", "value": [_LETTERBOX_GREY], "centred": True, **size})
     else:
         steps.append(resize)
     return steps

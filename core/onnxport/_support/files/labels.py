@@ -266,16 +266,18 @@ def _in_words(title: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title))).lower()
 
 
-def read_labels(path: Path) -> list[str] | dict[int, str]:
+def read_labels(path: Path, classes: int | None = None) -> list[str] | dict[int, str]:
     """Read the names for `Model.labels` from a text, CSV, JSON or YAML file.
 
     The result is a list in the order of the classes, or a mapping by id, which may have gaps.
+    Given the number of `classes`, it is a list of that length, and names that do not fit are an
+    error.
     """
     table = _read_table(path)
     labels = _Columns(table, path).labels() if table.rows else []
     if not any(labels.values() if isinstance(labels, dict) else labels):
         raise InputError(f"{path} holds no labels.", _FORMS)
-    return labels
+    return labels if classes is None else for_classes(labels, classes)
 
 
 class _Columns:

@@ -28,7 +28,7 @@ _PIXEL_WORDS: dict[str, dict[str, Any]] = {
     "0..1": {"mean": (0.0,), "std": (255.0,)},
     "-1..1": {"mean": (127.5,), "std": (127.5,)},
     "bgr": {"bgr": True},
-    **{word: {"resize": word} for word in ("stretch", "crop", "pad")},
+    **{word: {"resize": word} for word in ("stretch", "crop", "pad", "letterbox")},
     **{word: {"interpolation": word} for word in ("bilinear", "bicubic")},
 }
 _DYNAMIC = re.compile(
