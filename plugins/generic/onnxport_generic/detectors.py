@@ -1,12 +1,30 @@
-"""Gives torchvision's one-stage detectors a free batch.
-
-They return a list with a dict for each image, and a file has a fixed number of outputs.
-"""
+"""torchvision's detectors: their input, their boxes as an answer, and a free batch."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 import torch
+from PIL import Image
 from torch import Tensor, nn
+from torch.nn import functional
+
+from onnxport import Axis, Pixels, Reference
+from onnxport_generic.options import Options
+from onnxport_generic.presets import NotRead, Preset, Size, Step, Task, is_from, noise, try_on
+from onnxport_generic.tasks import labels_for
+
+_THRESHOLD = 0.5
+_OTHER_SETTINGS: dict[str, float] = {"threshold": 0.2, "iou": 0.3}
+_TYPICAL_SIZE = (240, 320)
+_SIDES = (32, 8192)
+
+
+def is_detector(module: nn.Module) -> bool:
+    """A subclass with a `forward` of its own may take and return anything, so it is none."""
+    return is_from("torchvision.models.detection", module.forward) and hasattr(module, "transform")
 
 
 def is_one_stage_detector(module: nn.Module) -> bool:
@@ -16,8 +34,108 @@ def is_one_stage_detector(module: nn.Module) -> bool:
     return is_subclass and hasattr(module, "transform") and not hasattr(module, "rpn")
 
 
+def preset_for(model: Any, options: Options, size: Size | None, known: Sequence[str]) -> Preset:
+    """The model resizes and normalizes by itself, so a photograph goes in as it is."""
+    from torchvision.transforms.functional import to_tensor
+
+    if not is_from("torchvision", model.transform.forward):
+        raise NotRead("the detector's transform is not torchvision's")
+    if len(model.transform.image_mean) != 3 or max(model.transform.image_mean) > 1:
+        raise NotRead("the detector's image_mean is not that of RGB from 0 to 1")
+    # Not a copy: an R-CNN works out its strides from its first image and keeps them. It gets them
+    # wrong on a thin strip, so its first is this ordinary one.
+    (found,) = try_on(model.eval(), to_tensor(noise(_TYPICAL_SIZE))[None])
+
+    typical, low, high = size or _TYPICAL_SIZE, *_SIDES
+    sides = dict(zip(("height", "width"), typical, strict=True))
+    geometry: list[Step] = [] if options.has_free_sides else [{"kind": "resize", **sides}]
+
+    def transform(image: Image.Image) -> Tensor:
+        resized = image.resize(typical[::-1], Image.Resampling.BILINEAR) if geometry else image
+        return to_tensor(resized)
+
+    axes = [Axis(name, side, min=low, max=high) for name, side in sides.items()]
+    return Preset(
+        "torchvision's detector",
+        (Axis("batch", dynamic=False), 3, *axes),
+        Pixels(std=(255.0,)),
+        geometry,
+        transform,
+        _detection(found, labels_for(_classes(model), options.labels, known)),
+    )
+
+
+def _classes(model: Any) -> int:
+    """Count the classes, the background among them."""
+    if hasattr(model, "roi_heads"):
+        return model.roi_heads.box_predictor.cls_score.out_features
+    head = model.head.classification_head
+    return head.num_columns if hasattr(head, "num_columns") else head.num_classes
+
+
+def _detection(found: dict[str, Tensor], labels: list[str]) -> Task:
+    """`found` is the model's result for some image, which shows the order of its outputs."""
+    keys = list(found)
+    boxes: Step = {"kind": "boxes", "layout": "lists", "form": "corners", "threshold": _THRESHOLD}
+    boxes |= {"labels": labels, "boxes_output": keys.index("boxes")}
+    boxes |= {"classes_output": keys.index("labels")}
+    if "masks" in found:
+        boxes["masks_output"] = keys.index("masks")
+    if "keypoints" in found:
+        boxes["keypoints_output"] = keys.index("keypoints")
+        boxes["keypoints"] = list(found["keypoints"].shape[1:])
+
+    def reference(model: nn.Module, batch: Tensor, size: Size) -> Reference:
+        detector = model.detector if isinstance(model, JoinedDetections) else model
+        (own,) = detector([batch[0].clone()])
+
+        def with_settings(**settings: float) -> Reference:
+            answer = _boxes(own, labels, batch.shape[2:], size, **settings)
+            other = (_OTHER_SETTINGS, partial(with_settings, **_OTHER_SETTINGS))
+            return Reference(batch.numpy(), {"boxes": answer}, variants=[other])
+
+        return with_settings()
+
+    steps = [{"kind": "run", "output": keys.index("scores")}, boxes]
+    return Task(steps, reference, metadata={"labels": labels} if labels else {}, outputs=keys)
+
+
+def _boxes(
+    found: dict[str, Tensor],
+    labels: list[str],
+    given_size: Sequence[int],
+    size: Size,
+    threshold: float = _THRESHOLD,
+    iou: float | None = None,
+) -> list[dict[str, Any]]:
+    """List the model's detections at `size`, which it made on an image of `given_size`."""
+    from torchvision.models.detection.transform import resize_boxes, resize_keypoints
+    from torchvision.ops import batched_nms
+
+    rows = torch.nonzero(found["scores"] > threshold)[:, 0]
+    if iou is not None:
+        rows = rows[batched_nms(*(found[key][rows] for key in ("boxes", "scores", "labels")), iou)]
+    indices = found["labels"][rows].tolist()
+    columns: dict[str, Any] = {
+        "label": [labels[index] if labels else index for index in indices],
+        "index": indices,
+        "score": found["scores"][rows].tolist(),
+        "box": resize_boxes(found["boxes"][rows], given_size, size).tolist(),
+    }
+    if "keypoints" in found:
+        columns["keypoints"] = resize_keypoints(found["keypoints"][rows], given_size, size).tolist()
+    if "masks" in found:
+        masks = ((found["masks"][row][None] > 0.5).float() for row in rows)
+        resized = (functional.interpolate(mask, size, mode="bilinear") for mask in masks)
+        columns["mask"] = [(mask[0, 0] > 0.5).numpy() for mask in resized]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
 class JoinedDetections(nn.Module):
-    """Returns the detections of all images one after another, and how many each image has."""
+    """Returns the detections of all images one after another, and how many each image has.
+
+    The detector returns a dict for each image, and a file has a fixed number of outputs.
+    """
 
     def __init__(self, detector: nn.Module) -> None:
         super().__init__()

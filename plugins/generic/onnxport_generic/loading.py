@@ -12,7 +12,8 @@ from torch import nn
 
 import onnxport
 from onnxport import Axis, Input, InputError
-from onnxport_generic import factory
+from onnxport_generic import factory, lightning_modules
+from onnxport_generic.factory import Factory
 from onnxport_generic.options import Options
 
 
@@ -25,6 +26,7 @@ class Loaded:
     """The parameters that are still random."""
     code: list[ModuleType]
     """The user's code, if any was named."""
+    factory: Factory | None
 
 
 def load_model(options: Options) -> Loaded:
@@ -49,13 +51,18 @@ def load_model(options: Options) -> Loaded:
             "Name its class or factory: --model net.py:Net",
         )
     elif options.weights or options.random_weights:
-        model = model_factory.build()
+        is_lightning = lightning_modules.can_restore(model_factory, saved)
+        model = (
+            lightning_modules.restore(model_factory, saved)
+            if is_lightning
+            else model_factory.build()
+        )
         onnxport.load_weights(model, options, saved)
     else:
         model, random = model_factory.build_trained()
     model = _submodule(model, options.submodule)
     untrained = [name for name, tensor in model.named_parameters() if id(tensor) in random]
-    return Loaded(model, inputs, untrained, [code] if code else [])
+    return Loaded(model, inputs, untrained, [code] if code else [], model_factory)
 
 
 def _whole_model(saved: Any) -> nn.Module | None:
@@ -63,7 +70,7 @@ def _whole_model(saved: Any) -> nn.Module | None:
     return found if isinstance(found, nn.Module) else None
 
 
-def _can_use_as_is(whole: nn.Module, model_factory: factory.Factory | None) -> bool:
+def _can_use_as_is(whole: nn.Module, model_factory: Factory | None) -> bool:
     """A pickled model knows the arguments that it was built with, so it is used as it is."""
     if model_factory is None:
         return True

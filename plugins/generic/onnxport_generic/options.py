@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 import onnxport
+
+_BATCH_AXIS = re.compile(r"\s*([^:=,]+:)?(0|-4|batch)\s*([=,]|$)")
 
 
 class Options(onnxport.Options):
@@ -46,7 +49,7 @@ class Options(onnxport.Options):
         [],
         description="NAME:SHAPE[:DTYPE][:LOW..HIGH][:mask], like images:1x3x224x224:0..1 or "
         "ids:1x128:int64. NAME may lead into a list or dict, like state.0. The batch axis is "
-        "dynamic. Repeatable.",
+        "dynamic. Repeatable. Models of timm and torchvision may need none.",
     )
     example: Path | None = Field(
         None, description="Instead of --input: the arguments of one call, from torch.save or .npz."
@@ -68,6 +71,16 @@ class Options(onnxport.Options):
     )
     output_num: int | None = Field(None, ge=1, description="Name this many output_0, output_1...")
     model_type: Literal["pytorch"] = Field("pytorch", description="For the old command line.")
+
+    @property
+    def has_free_sides(self) -> bool:
+        """For a model that takes any size: whether the file's height and width are left free."""
+        is_free_by_default = not self.input and not self.static
+        return is_free_by_default or not all(map(_BATCH_AXIS.match, self.dynamic))
+
+    @property
+    def frees_batch(self) -> bool:
+        return any(map(_BATCH_AXIS.match, self.dynamic))
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
