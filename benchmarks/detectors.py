@@ -25,7 +25,7 @@ from skimage import data
 
 COMMAND = (
     "-m onnxport run --plugin generic --weights weights.pt --input 1x3x200x240 "
-    "--dynamic 2=height,128..700 --dynamic 3=width,128..700 --samples photos --pixels 0..1"
+    "--dynamic 2=height,128..700 --dynamic 3=width,128..700 --samples photos"
 )
 SAMPLES = ("astronaut", "coffee", "chelsea")
 HELD_OUT = ("rocket", "immunohistochemistry", "hubble_deep_field", "retina")

@@ -19,7 +19,8 @@ from onnxport_generic.tasks import labels_for
 _THRESHOLD = 0.5
 _OTHER_SETTINGS: dict[str, float] = {"threshold": 0.2, "iou": 0.3}
 _TYPICAL_SIZE = (240, 320)
-_SIDES = (32, 8192)
+_SIDES = (32, 4096)
+"""They take in a phone's photograph. Every size is checked, so a wider range takes longer."""
 
 
 def is_detector(module: nn.Module) -> bool:
