@@ -21,6 +21,8 @@ _OTHER_SETTINGS: dict[str, float] = {"threshold": 0.2, "iou": 0.3}
 _TYPICAL_SIZE = (240, 320)
 _SIDES = (32, 4096)
 """They take in a phone's photograph. Every size is checked, so a wider range takes longer."""
+_SIDES_WITH_MASKS = (32, 2048)
+"""Each detection has a mask of the image's size in float32, and there may be a hundred."""
 
 
 def is_detector(module: nn.Module) -> bool:
@@ -47,7 +49,8 @@ def preset_for(model: Any, options: Options, size: Size | None, known: Sequence[
     # wrong on a thin strip, so its first is this ordinary one.
     (found,) = try_on(model.eval(), to_tensor(noise(_TYPICAL_SIZE))[None])
 
-    typical, low, high = size or _TYPICAL_SIZE, *_SIDES
+    typical = size or _TYPICAL_SIZE
+    low, high = _SIDES_WITH_MASKS if "masks" in found else _SIDES
     sides = dict(zip(("height", "width"), typical, strict=True))
     geometry: list[Step] = [] if options.has_free_sides else [{"kind": "resize", **sides}]
 
