@@ -69,6 +69,12 @@ def prepared(model, inputs=IMAGES, **options):
     return prepare_model(Host(api._in_memory(model, inputs)), onnxport.Options._parse(options))
 
 
+def prepared_by(plugin, **options):
+    """The first stage alone for a plugin's model, which gives its steps without an export."""
+    host = Host.load(plugin, ())
+    return prepare_model(host, host.options_class._parse(options))
+
+
 def notices(result):
     """Without the warning that every pickled checkpoint brings on an old torch."""
     return [notice for notice in result.notices if notice != FLAWED_UNPICKLER]

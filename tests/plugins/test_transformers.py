@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -16,15 +17,18 @@ import soundfile
 import tiny_transformers as tiny
 import torch
 import transformers
+from onnxport._runner.pipeline import Pipeline
 from PIL import Image
 from scipy.signal import resample_poly
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer.modules import Dense
+from transformers_census import BACKBONE, STAGES
 
 import onnxport
 import onnxport_runner
-from helpers import interface, quick_output, record
+from helpers import interface, prepared_by, quick_output, record
 from onnxport import InputError, VerificationError
+from onnxport.answers.boxes import share_unmatched
 from onnxport.testing import check_plugin
 from onnxport_runner.cli import main as predict_command
 from transformers_folders import TEXTS, edit, exported, saved
@@ -308,6 +312,32 @@ def test_boxes_are_those_of_the_pipeline(photo):
     assert own and [box["label"] for box in own] == [box["label"] for box in wanted]
     corners = [list(box["box"].values()) for box in wanted]
     np.testing.assert_allclose([box["box"] for box in own], corners, atol=1)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("model_type", "most"), [("conditional_detr", 100), ("deformable_detr", 100), ("rt_detr", 60)]
+)
+def test_no_more_boxes_are_kept_than_by_the_processor(photo, model_type, most):
+    settings = BACKBONE | {"num_queries": 60, "encoder_layers": 1}
+    if model_type == "deformable_detr":
+        settings["num_feature_levels"] = 1
+    if model_type == "rt_detr":
+        backbone = {"model_type": "rt_detr_resnet", "out_indices": [2, 3, 4], **STAGES}
+        settings |= {"backbone_config": backbone, "encoder_in_channels": [16, 24, 32]}
+        settings |= {"encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
+    folder = saved("ForObjectDetection", model_type, **settings)
+    model = transformers.AutoModelForObjectDetection.from_pretrained(folder)
+    for name, weight in model.named_parameters():
+        if "class_" in name and name.endswith("bias"):
+            weight.fill_(2)
+    model.save_pretrained(folder)
+    with prepared_by("transformers", model=str(folder)) as ready:
+        network, steps = replace(ready.network, infer=ready.run), ready.steps.pipeline
+        own, wanted = steps(photo, network)["boxes"], ready.infer_with_framework(Path(photo))
+        unlimited = Pipeline([*steps.steps[:-1], replace(steps.steps[-1], max_boxes=None)])
+        assert len(unlimited(photo, network)["boxes"]) > len(own) == most
+    assert not share_unmatched(own, wanted.answer["boxes"])
 
 
 def test_speech_in_stereo_at_another_rate_is_heard_as_by_the_pipeline():

@@ -105,3 +105,13 @@ def test_pixels_read_a_sample_and_an_input_as_a_person_sees_them():
     PHOTO.save("odd/pages.tif", save_all=True, append_images=[PHOTO])
     with pytest.raises(InputError, match=r"pages\.tif cannot be read: it has 2 pages"):
         read("odd")
+
+
+def test_a_letterbox_is_centred_on_grey():
+    cv2 = pytest.importorskip("cv2")
+    PHOTO.save("cat.png")
+    export(Net(), Input((Axis("batch"), 3, 64, 64)), pixels="0..255 letterbox")
+    wanted = np.full((64, 64, 3), 114, np.float32)
+    wanted[11:53] = cv2.resize(np.asarray(PHOTO), (64, 42))
+    (own,) = onnxport_runner.load("model.onnx")("cat.png")["outputs"].values()
+    np.testing.assert_array_equal(own, run_file("model.onnx", [wanted.transpose(2, 0, 1)])[0])
