@@ -121,7 +121,8 @@ class Model:
     the channels last, and the core adds the rest. It also adds them all, if `run` comes first.
     `labels` name the classes of the first output, and make them the answer if there are no steps.
     With `generates_samples`, the answers are checked on generated raw files if the user gives none.
-    A plugin whose `infer_with_framework` knows only some models clears `has_reference` for others.
+    `unused_hooks` names those of `patch_for_export` and `infer_with_framework` that the adapter
+    implements, but not for this model. The run then goes as if it lacked them.
     `origin` goes into the result's `weights`, and its `source`, `revision` and `sha256` into the
     record.
     """
@@ -137,7 +138,7 @@ class Model:
     steps: Sequence[Mapping[str, Any]] = ()
     labels: Sequence[str] | Mapping[int, str] = ()
     generates_samples: bool = False
-    has_reference: bool = True
+    unused_hooks: Sequence[str] = ()
     origin: Mapping[str, str] = field(default_factory=dict)
 
 

@@ -228,10 +228,10 @@ def prepare_model(
                 for position, leaf in enumerate(filter(_is_tensor, leaves))
                 if leaf.is_attribute
             ],
-            patch=patch if host.implements("patch_for_export") else None,
+            patch=patch if host.implements("patch_for_export", model) else None,
             post_process=post_process if host.implements("post_process") else None,
             infer_with_framework=partial(host.infer_with_framework, options, model)
-            if host.implements("infer_with_framework") and model.has_reference
+            if host.implements("infer_with_framework", model)
             else None,
             is_part=host.part is not None,
         )

@@ -77,8 +77,10 @@ class Host:
         """The folders of the plugins that are plain files. Their hooks may import from there."""
         return [plugin.folder for plugin in self.plugins if plugin.folder]
 
-    def implements(self, hook: str) -> bool:
-        return bool(self._of(hook))
+    def implements(self, hook: str, model: Model | None = None) -> bool:
+        """Return whether any plugin does. The adapter does not, if its `model` says so."""
+        unused_by = self.adapter.name if model and hook in model.unused_hooks else None
+        return any(found.plugin != unused_by for found in self._of(hook))
 
     def with_parts(self, options: Options) -> Host:
         """Return a copy that knows the model's parts, from the `list_parts` hook."""
