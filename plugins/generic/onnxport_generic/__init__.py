@@ -24,6 +24,7 @@ __all__ = [
     "import_framework",
     "infer_with_framework",
     "make_dummy_inputs",
+    "patch_for_export",
 ]
 
 
@@ -42,6 +43,14 @@ def build_model(options: Options) -> onnxport.Model:
 @onnxport.hookimpl
 def make_dummy_inputs(context: Context) -> Any:
     return context.example
+
+
+@onnxport.hookimpl
+def patch_for_export(model: nn.Module) -> None:
+    from onnxport_generic.detectors import decode_without_a_branch, second_stages
+
+    for head in second_stages(model):
+        decode_without_a_branch(head)
 
 
 @onnxport.hookimpl

@@ -12,7 +12,12 @@ from torch import nn
 import onnxport
 from onnxport import Input, InputError, Inputs, Model
 from onnxport_generic import timm_models, torchvision_models
-from onnxport_generic.detectors import JoinedDetections, is_detector, is_one_stage_detector
+from onnxport_generic.detectors import (
+    JoinedDetections,
+    is_detector,
+    is_one_stage_detector,
+    second_stages,
+)
 from onnxport_generic.loading import Loaded
 from onnxport_generic.options import Options
 from onnxport_generic.presets import NotRead, Preset, Size
@@ -64,14 +69,16 @@ def describe(loaded: Loaded, options: Options, inputs: dict[str, Input]) -> Mode
     has_one_batch = [len(spec.shape) for spec in inputs.values()] == [4] and not options.static
     has_free_batch = has_one_batch or (preset is not None and options.frees_batch)
     is_joined = has_free_batch and is_one_stage_detector(loaded.module)
+    is_checked = prepares and preset is not None and preset.task.reference is not None
     count = options.output_num or (1 if options.input_shape else 0)
     model = Model(
         JoinedDetections(loaded.module) if is_joined else loaded.module,
         outputs=[f"output_{index}" for index in range(count)],
         constants=constants,
-        context=Context(example, preset),
+        context=Context(example, preset if is_checked else None),
+        generates_samples=is_checked,
         untrained=loaded.untrained,
-        has_reference=False,
+        unused_hooks=_unused_hooks(loaded.module, is_checked),
     )
     if preset is None or (preset.task.reference is None and options.labels):
         model = replace(
@@ -122,10 +129,12 @@ def _with_preset(model: Model, preset: Preset, options: Options, prepares: bool)
         # The core classifies with the labels. Boxes and masks it cannot know about.
         keeps_steps = task.steps[-1]["kind"] in ("boxes", "mask")
         return replace(model, steps=task.steps if keeps_steps else ())
-    is_checked = task.reference is not None
-    return replace(
-        model, steps=preset.steps, has_reference=is_checked, generates_samples=is_checked
-    )
+    return replace(model, steps=preset.steps)
+
+
+def _unused_hooks(module: nn.Module, is_checked: bool) -> list[str]:
+    is_used = {"infer_with_framework": is_checked, "patch_for_export": second_stages(module)}
+    return [hook for hook in is_used if not is_used[hook]]
 
 
 def _notice_what_was_read(preset: Preset, options: Options, prepares: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -149,3 +150,23 @@ class JoinedDetections(nn.Module):
         found = [self.detector([image])[0] for image in images]
         joined = {key: torch.cat([own[key] for own in found]) for key in found[0]}
         return joined | {"counts": torch.tensor([own["scores"].shape[0] for own in found])}
+
+
+def second_stages(model: nn.Module) -> list[Any]:
+    """Return the heads of the R-CNNs in a model, if they have torchvision's own box coder."""
+    heads = (part for part in model.modules() if type(part).__name__ == "RoIHeads")
+    return [head for head in heads if is_from("torchvision", type(getattr(head, "box_coder", 0)))]
+
+
+def decode_without_a_branch(head: Any) -> None:
+    """Let the file of an R-CNN take an image in which it has no proposal.
+
+    Its box coder then skips two reshapes, which fail on an empty tensor, and which a trace keeps.
+    """
+    coder = head.box_coder = copy.copy(head.box_coder)
+
+    def decode(codes: Tensor, proposals: list[Tensor]) -> Tensor:
+        boxes = coder.decode_single(codes.flatten(1), torch.cat(proposals))
+        return torch.stack([boxes[:, corner::4] for corner in range(4)], dim=2)
+
+    coder.decode = decode
