@@ -20,6 +20,11 @@ from .images import Resizing
 Share = Annotated[float, Between(0, 1)]
 _AROUND = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]]) / 2
 """The corners of a box in turn, as shares of its width and height from its centre."""
+_FINAL = {
+    **{"score": "scores", "index": "classes", "box": "boxes", "oriented": "oriented"},
+    **{"corners": "corners", "keypoints": "keypoints", "mask": "masks"},
+}
+"""The output of an end-to-end file that each key of a box comes from."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +66,9 @@ class Boxes(Answering):
     max_boxes: Count | None = field(
         default=None, metadata=adjustable("the most boxes for an image")
     )
-    layout: Literal["queries", "anchors", "rows", "lists"] = "queries"
-    """How the network returns its candidates. See `detecting.detections`."""
+    layout: Literal["queries", "anchors", "rows", "lists", "final"] = "queries"
+    """How the network returns its candidates. See `detecting.detections`. A file that gives the
+    final ones has done all of this step but the labels."""
     form: Literal["shares", "centre", "corners"] = "shares"
     """A box is its centre and size as shares of the image, those in the pixels of the network's
     input, or its corners there."""
@@ -90,6 +96,9 @@ class Boxes(Answering):
             raise ValueError("has keypoints or masks, which need boxes in pixels")
 
     def apply(self, data: Data) -> None:
+        if self.layout == "final":
+            data.answer = {"boxes": self._final(data.outputs)}
+            return
         found = self._read(data).best_first()
         if self.form != "corners" and not self.oriented:
             found = found.with_corners()
@@ -103,6 +112,15 @@ class Boxes(Answering):
             for values in zip(*(column.tolist() for column in columns.values()), strict=True)
         ]
         data.answer = {"boxes": self._with_masks(boxes, found, data)}
+
+    def _final(self, outputs: dict[str, Array]) -> list[Answer]:
+        """Read the outputs of a file that was exported with `--end-to-end`."""
+        boxes = []
+        for row in range(outputs["counts"][0]):
+            own = {key: outputs[name][0, row] for key, name in _FINAL.items() if name in outputs}
+            plain = {key: v > 0 if key == "mask" else v.tolist() for key, v in own.items()}
+            boxes.append({"label": self._label(int(own["index"])), **plain})
+        return boxes
 
     def _read(self, data: Data) -> Detections:
         values, outputs, count = data.values, list(data.outputs.values()), len(self.labels)
