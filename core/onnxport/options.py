@@ -93,6 +93,11 @@ class Options(BaseModel):
     input_format: Literal["model", "uint8-nhwc"] = Field(
         "model", description="uint8-nhwc takes decoded RGB images and preprocesses in the graph."
     )
+    end_to_end: bool = Field(
+        False,
+        description="Put the steps in the file, which then takes decoded images of any size and "
+        "returns boxes, class scores or embeddings.",
+    )
     precision: Literal["fp32", "fp16", "int8", "int4"] = Field(
         "fp32",
         description="Make a smaller file. It must pass an accuracy gate on held-out samples. int4 "

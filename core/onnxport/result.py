@@ -230,6 +230,32 @@ class Approximation:
 
 
 @dataclass(frozen=True)
+class WholeCheck:
+    """How an end-to-end file agreed, in one runtime, with the steps around its network."""
+
+    runtime: str
+    images: int
+    detections: int | None
+    """How many were compared. None if the model is no detector."""
+    grey_levels: int
+    """By how much a resized pixel differed from the steps' own, at most. It is 0 or 1."""
+    target: str = ""
+
+
+@dataclass(frozen=True)
+class EndToEnd:
+    """A file that holds its steps. All other checks of the result are about the network in it."""
+
+    network_inputs: list[TensorInfo]
+    network_axes: list[AxisInfo]
+    optional_inputs: dict[str, float]
+    """With their defaults."""
+    in_turns: bool
+    """Whether the network is called in a Loop, and not on the whole batch."""
+    checks: list[WholeCheck]
+
+
+@dataclass(frozen=True)
 class LayerError:
     name: str
     error: float | None
@@ -280,6 +306,7 @@ class Result:
     weights: dict[str, Any] = field(default_factory=dict)
     """Where the weights came from. The file's record withholds the names."""
     state: list[StateInfo] = field(default_factory=list)
+    end_to_end: EndToEnd | None = None
 
     @property
     def status(self) -> str:

@@ -55,9 +55,11 @@ def open_file(path: Path, providers: Sequence[str], threads: int, batch: int) ->
     metadata = dict(session.get_modelmeta().custom_metadata_map)
     inputs, outputs = _tensors(session.get_inputs()), _tensors(session.get_outputs())
     names = [tensor.name for tensor in inputs]
+    optional = [value.name for value in session.get_overridable_initializers()]
 
     def infer(feed: Sequence[Any]) -> Any:
-        return session.run(None, dict(zip(names, feed, strict=True)))
+        fed = names + optional[: max(len(feed) - len(names), 0)]
+        return session.run(None, dict(zip(fed, feed, strict=True)))
 
     network = Network(inputs, outputs, infer, batch=batch, session=session)
     status, network = _read_record(metadata.get("onnxport"), digest, network)

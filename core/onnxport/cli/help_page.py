@@ -33,7 +33,7 @@ _FIRST_GROUPS = {
 _GROUPS_AFTER_PLUGINS = {
     "Weights": "weights weights_key ignore_weights random_weights trust_pickle",
     "Inputs and outputs": "dynamic static input_names outputs output_names pixels input_format",
-    "Export": "opset exporter optimize forbid_op",
+    "Export": "end_to_end opset exporter optimize forbid_op",
     "Verification": "verify samples tolerance accept measure target provider custom_ops",
     "Precision": "precision quantization symmetric min_agreement held_out trials",
     "Files to write": "output clobber report save_recipe keep_failed triton",
@@ -41,6 +41,7 @@ _GROUPS_AFTER_PLUGINS = {
 _ONLY_FOR_RUN = {
     *("output", "opset", "exporter", "optimize", "verify", "clobber", "keep_failed", "triton"),
     *("precision", "quantization", "symmetric", "min_agreement", "held_out", "trials"),
+    "end_to_end",
 }
 _NOT_FOR_BENCH = {"samples", "measure", "tolerance", "accept", "forbid_op", "report", "save_recipe"}
 _HIDDEN = {"run": set(), "verify": _ONLY_FOR_RUN, "bench": _ONLY_FOR_RUN | _NOT_FOR_BENCH}

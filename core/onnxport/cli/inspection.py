@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnxport._runner import vocabulary
 from onnxport._support import context
-from onnxport.graph.metadata import Record
+from onnxport.graph.metadata import INNER, Record
 from onnxport.graph.privacy import WITHHELD
 from onnxport.report import text
 from onnxport.tools.inspection import Inspection, files_of, inspect
@@ -47,14 +47,16 @@ def _show(found: Inspection, notices: list[str]) -> None:
 
 def _rows(found: Inspection) -> list[tuple[str, str]]:
     opsets = ", ".join(f"{domain} {number}" for domain, number in found.opsets.items())
-    rows = [*text.tensor_rows("input", found.inputs), *text.tensor_rows("output", found.outputs)]
+    rows = [*text.tensor_rows("input", found.inputs), *text.optional_rows(found.optional_inputs)]
+    rows += text.tensor_rows("output", found.outputs)
     rows += text.state_rows(found.record.state if found.record else [])
     rows.append(("opset", f"{opsets.removeprefix('ai.onnx ')}; IR version {found.ir_version}"))
     rows.append(("size", ", with ".join([text.size_text(found.size_bytes), *found.data_files[:3]])))
     rows.append(("operators", ", ".join(f"{n} {name}" for name, n in found.operators.items())))
     rows += [(f"step {number}", words) for number, words in enumerate(found.steps, 1)]
+    rows += [("inside", words) for words in found.steps_inside]
     for key, value in found.metadata.items():
-        if key == vocabulary.METADATA_KEY and found.steps:
+        if key.removeprefix(INNER) == vocabulary.METADATA_KEY and found.steps:
             continue
         shown = value if len(value) <= _LONGEST else f"{value[:_LONGEST]}... (--json has it all)"
         rows.append(("metadata", f"{key}: {shown}"))
@@ -78,8 +80,11 @@ def _record_rows(record: Record, is_changed: bool) -> list[tuple[str, str]]:
         return [*rows, ("status", f"{record.status}: {why}")]
     blind = "" if record.digest else ", which cannot show a later change"
     rows.append(("status", f"{record.status}, by its own record{blind}"))
+    whole = record.end_to_end
+    rows += text.end_to_end_rows(whole, record.axes) if whole else []
     if record.verification:
-        rows += text.verification_rows(record.verification, record.axes, record.approximation)
+        axes = whole.network_axes if whole else record.axes
+        rows += text.verification_rows(record.verification, axes, record.approximation)
     if record.answers:
         rows.append(("answers", text.answers_text(record.answers, record.approximation)))
     return rows + text.target_rows(record.targets, record.approximation)

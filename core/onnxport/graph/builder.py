@@ -60,6 +60,18 @@ class Expr:
         """Divide as ONNX does, which rounds integers towards zero."""
         return self.op("Div", other)
 
+    def __mod__(self, other: Expr | int) -> Expr:
+        return self.op("Mod", other)
+
+    def __and__(self, other: Expr) -> Expr:
+        return self.op("And", other)
+
+    def __or__(self, other: Expr) -> Expr:
+        return self.op("Or", other)
+
+    def __invert__(self) -> Expr:
+        return self.op("Not")
+
     def __matmul__(self, other: Expr) -> Expr:
         return self.op("MatMul", other)
 
@@ -68,6 +80,9 @@ class Expr:
 
     def __gt__(self, other: Expr | float) -> Expr:
         return self.test("Greater", other)
+
+    def equals(self, other: Expr | float) -> Expr:
+        return self.test("Equal", other)
 
     def where(self, condition: Expr, otherwise: Expr | float) -> Expr:
         return self.builder.add("Where", [condition, self, self._like_me(otherwise)], self.dtype)
@@ -103,6 +118,9 @@ class Expr:
 
     def sliced(self, axis: int, start: Expr | int, end: Expr | int) -> Expr:
         return self.op("Slice", *(self.builder.joined([n]) for n in (start, end, axis)))
+
+    def taken(self, axis: int, indices: Expr) -> Expr:
+        return self.op("Gather", indices, axis=axis)
 
     def unsqueezed(self, *axes: int) -> Expr:
         return self._with_axes("Unsqueeze", axes)

@@ -14,6 +14,7 @@ from onnxport.graph.store import graphs, nodes
 from onnxport.result import TensorInfo
 
 NOT_TENSORS = ("sequence", "map", "optional", "sparse_tensor", "opaque", "unknown")
+_NUMBERS = (onnx.TensorProto.FLOAT, onnx.TensorProto.INT64)
 _OLDEST_IR = 4
 """Before IR version 4, every initializer also had to be an input."""
 
@@ -46,7 +47,7 @@ def declare(
     # An unused input stays in the file, so that callers can feed what the model takes.
     for values, infos in ((graph.input, inputs), (graph.output, outputs)):
         del values[:]
-        values.extend(map(_value_info, infos))
+        values.extend(map(value_info, infos))
     for inner in graphs(graph):
         del inner.value_info[:]
     lower_requirements(model)
@@ -119,6 +120,14 @@ def inputs_of(model: onnx.ModelProto) -> list[TensorInfo]:
     return [info for info in read(model.graph.input) if info.name not in weights]
 
 
-def _value_info(info: TensorInfo) -> onnx.ValueInfoProto:
+def value_info(info: TensorInfo) -> onnx.ValueInfoProto:
     element = helper.np_dtype_to_tensor_dtype(numpy_dtype(info.dtype))
     return helper.make_tensor_value_info(info.name, element, info.shape)
+
+
+def optional_inputs_of(model: onnx.ModelProto) -> dict[str, float]:
+    """Return the inputs that are single numbers with a default, and that default."""
+    listed = {value.name for value in model.graph.input} if model.ir_version >= _OLDEST_IR else ()
+    scalars = (t for t in model.graph.initializer if t.name in listed and not t.dims)
+    inline = (t for t in scalars if t.data_type in _NUMBERS and not t.external_data)
+    return {t.name: float(str(onnx.numpy_helper.to_array(t))) for t in inline}

@@ -21,6 +21,7 @@ from onnxport.result import (
     AnswerCheck,
     Approximation,
     AxisInfo,
+    EndToEnd,
     ProbeKind,
     Result,
     StateInfo,
@@ -32,11 +33,16 @@ from onnxport.version import __version__
 
 KEY = "onnxport"
 FORMAT_VERSION = 1
+INNER = "network/"
+"""In an end-to-end file, the names of the network's tensors and metadata start with this."""
+INTERFACE_KEY = "onnxport_network"
+"""In an end-to-end file, the network's inputs and outputs."""
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxsim", "onnxoptimizer")
 _FROM_RESULT = (
     *("weights", "inputs", "outputs", "axes", "exporter"),
-    *("verification", "approximation", "answers", "targets", "state"),
+    *("verification", "approximation", "answers", "targets", "state", "end_to_end"),
 )
+_USUAL_IMAGE = {"batch": 1, "image_height": 480, "image_width": 640}
 _DESTINATIONS = {"output", "report", "keep_failed", "triton", "clobber", "save_recipe"}
 
 
@@ -109,6 +115,7 @@ class Record:
     digest: str | None = None
     """Of the graph and the weights that the record is about."""
     state: list[StateInfo] = field(default_factory=list)
+    end_to_end: EndToEnd | None = None
 
     def is_about(self, file: Path) -> bool:
         """Tell whether the file is unchanged, as far as the record can tell."""
@@ -119,6 +126,8 @@ class Record:
 
     @property
     def traced_sizes(self) -> dict[str, int]:
+        if self.end_to_end:
+            return dict(_USUAL_IMAGE)
         probes = self.verification.probes if self.verification else []
         return probes[0].sizes if probes else {}
 

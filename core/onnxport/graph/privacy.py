@@ -15,7 +15,7 @@ _SCORE = ("output", "measure", "part")
 _PUBLIC_TEXT = {
     "": (
         *("status", "digest", "versions", "plugins", "exporter"),
-        *("inputs", "outputs", "axes", "state"),
+        *("inputs", "outputs", "axes", "state", "end_to_end"),
     ),
     "options": (
         *("dynamic", "input_names", "output_names", "outputs", "pixels", "input_format"),

@@ -19,10 +19,12 @@ from onnxport._support.arrays import ArrayStore
 from onnxport._torch.guards import size_guards
 from onnxport.branching.regions import RegionChecks
 from onnxport.building.inputs.plan import Plan, size_of
+from onnxport.building.inputs.samples import Sample
 from onnxport.building.model.program import Program
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.building.steps import FileSteps
 from onnxport.building.weights.tracking import origin_of_weights
+from onnxport.end_to_end import wrapping
 from onnxport.errors import InputError, OnnxportError, Suggestion, VerificationError, listing
 from onnxport.exporting.jobs import try_capture
 from onnxport.exporting.lifting.lifts import CannotLift
@@ -33,7 +35,7 @@ from onnxport.graph.packing import ModelFile
 from onnxport.graph.regions import regions_in
 from onnxport.graph.rules import rewritten
 from onnxport.options import Options, is_html
-from onnxport.pipeline import parts, preflight
+from onnxport.pipeline import end_to_end, parts, preflight
 from onnxport.pipeline.check import Candidate, Checker, CheckResult, probe
 from onnxport.pipeline.refusal import error_of
 from onnxport.pipeline.run_setup import Conclusion, RunSetup
@@ -62,14 +64,32 @@ def verify(path: Path, setup: RunSetup) -> Conclusion:
 
 
 def _verify_file(path: Path, setup: RunSetup) -> Conclusion:
-    options, graph, arrays = setup.options, opening.open_file(path), ArrayStore(setup.folder)
-    inputs, record = interface.inputs_of(graph), metadata.recorded(graph)
+    options, graph = setup.options, opening.open_file(path)
+    record = metadata.recorded(graph)
     if record and record.approximation and not options.tolerance:
         raise VerificationError(
             f"{path} is an {record.approximation.precision} approximation, and cannot be verified.",
             "onnxport inspect shows the gate that it passed.",
         )
     ranges, state = (record.axes, record.state) if record else ([], [])
+    if not wrapping.is_wrapped(graph):
+        return _verify_network(path, graph, ranges, state, setup)[0]
+    ranges = record.end_to_end.network_axes if record and record.end_to_end else []
+
+    def verify_inner(inner: Path) -> tuple[Conclusion, Sequence[Sample]]:
+        return _verify_network(inner, opening.open_file(inner), ranges, [], setup)
+
+    return end_to_end.verify(path, graph, setup, verify_inner)
+
+
+def _verify_network(
+    path: Path,
+    graph: onnx.ModelProto,
+    ranges: list[AxisInfo],
+    state: Sequence[StateInfo],
+    setup: RunSetup,
+) -> tuple[Conclusion, Sequence[Sample]]:
+    options, arrays, inputs = setup.options, ArrayStore(setup.folder), interface.inputs_of(graph)
     inputs = [info for info in inputs if all(info.name != pair.input for pair in state)]
     with prepare_model(
         setup.host, options, lambda plan: _adapted(plan, inputs, ranges, options)
@@ -81,8 +101,8 @@ def _verify_file(path: Path, setup: RunSetup) -> Conclusion:
         require_valid(path)
         stages = partial(_check_file, path, graph, state, setup, arrays)
         if not state:
-            return stages(model, samples)
-        return with_state_lifted(stages, model, samples, arrays, setup)
+            return stages(model, samples), samples.all
+        return with_state_lifted(stages, model, samples, arrays, setup), samples.all
 
 
 def _check_file(

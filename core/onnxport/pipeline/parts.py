@@ -26,7 +26,10 @@ from onnxport.pipeline.outputs import write_outputs
 from onnxport.pipeline.run_setup import Conclusion, RunSetup
 from onnxport.result import Result
 
-_FOR_ONE_FILE = ("input_names", "output_names", "outputs", "triton", "pixels", "input_format")
+_FOR_ONE_FILE = (
+    *("input_names", "output_names", "outputs", "triton"),
+    *("pixels", "input_format", "end_to_end"),
+)
 _SAME_OPTIONS = "Give the options of its export, with any that chooses the layout."
 
 

@@ -80,6 +80,11 @@ def _with_the_model(setup: RunSetup) -> Conclusion:
     options, arrays = setup.options, ArrayStore(setup.folder)
     with prepare_model(setup.host, options) as model:  # build_model, make_dummy_inputs
         steps = model.steps.pipeline if model.steps else None
+        if options.end_to_end:
+            # Only this option pays for the import.
+            from onnxport.pipeline import end_to_end
+
+            end_to_end.require_possible(steps, options)
         on_texts = is_judged_on_texts(options, steps, model.network)
         # That gate cuts a corpus up itself, whose lines may be too many and too long for probes.
         taken = options.model_copy(update={"samples": None, "held_out": None} if on_texts else {})
@@ -116,7 +121,12 @@ def _export(
     except OnnxportError as error:
         return replace(conclusion, file=None, error=error)
     passed_on = samples.for_next_part(good.outcome.candidate.file.path, history.checker.prober)
-    return replace(_with_pictures(conclusion, good, options), for_next_part=passed_on)
+    conclusion = replace(_with_pictures(conclusion, good, options), for_next_part=passed_on)
+    if options.end_to_end and not conclusion.error:
+        from onnxport.pipeline import end_to_end
+
+        return end_to_end.wrap(conclusion, samples.all, setup)
+    return conclusion
 
 
 def _skipped_passes(options: Options, on_texts: bool) -> frozenset[str]:

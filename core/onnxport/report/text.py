@@ -12,6 +12,7 @@ from onnxport.result import (
     AnswerCheck,
     Approximation,
     AxisInfo,
+    EndToEnd,
     PathInfo,
     ProbeKind,
     Result,
@@ -19,6 +20,7 @@ from onnxport.result import (
     TargetCheck,
     TensorInfo,
     Verification,
+    WholeCheck,
 )
 
 VERDICTS = {
@@ -77,7 +79,11 @@ def state_rows(state: list[StateInfo]) -> list[tuple[str, str]]:
 
 
 def _file_rows(result: Result) -> list[tuple[str, str]]:
-    rows = [*tensor_rows("input", result.inputs), *tensor_rows("output", result.outputs)]
+    whole = result.end_to_end
+    rows = tensor_rows("input", result.inputs) + optional_rows(
+        whole.optional_inputs if whole else {}
+    )
+    rows += tensor_rows("output", result.outputs)
     rows += state_rows(result.state)
     nodes = f"{result.nodes_after} nodes"
     if result.nodes_before is not None:
@@ -85,14 +91,43 @@ def _file_rows(result: Result) -> list[tuple[str, str]]:
     if result.opset:
         size = f"{size_text(result.size_bytes)}, " if result.size_bytes else ""
         rows.append(("file", f"opset {result.opset}, {size}{nodes}"))
+    rows += end_to_end_rows(whole, result.axes) if whole else []
     if result.verification:
-        rows += verification_rows(result.verification, result.axes, result.approximation)
+        axes = whole.network_axes if whole else result.axes
+        rows += verification_rows(result.verification, axes, result.approximation)
     if result.answers:
         rows.append(("answers", answers_text(result.answers, result.approximation)))
     rows += target_rows(result.targets, result.approximation)
     if result.repairs:
         rows.append(("repairs", "; ".join(result.repairs)))
     return rows
+
+
+def optional_rows(defaults: dict[str, float]) -> list[tuple[str, str]]:
+    words = listing(f"{name} ({value:.10g})" for name, value in defaults.items())
+    return [("optional", one_line(words))] if defaults else []
+
+
+def end_to_end_rows(whole: EndToEnd, axes: list[AxisInfo]) -> list[tuple[str, str]]:
+    """Describe the checks of the whole file, and say that the later rows are about its network."""
+    rows = [("whole", one_line(_whole_text(check))) for check in whole.checks]
+    rows += [("axis", axis_text(axis)) for axis in axes if axis.verified]
+    takes = listing(map(tensor_text, whole.network_inputs))
+    called = ", in a Loop over the batch" if whole.in_turns else ""
+    return [*rows, ("network", f"takes {takes}{called}. The checks below are of it alone")]
+
+
+def _whole_text(check: WholeCheck) -> str:
+    where = f"{check.target}: " if check.target else ""
+    if not check.images:
+        return f"{where}not run; the graph meets {check.runtime}"
+    boxes = "" if check.detections is None else f", with {check.detections} boxes"
+    pixels = "within one grey level" if check.grey_levels else "exact"
+    copy = "; other thresholds on a copy that requires them" if where and boxes else ""
+    return (
+        f"{where}gives the steps' answers to {check.images} images{boxes}, in {check.runtime}; "
+        f"resizing is {pixels}{copy}"
+    )
 
 
 def verification_rows(

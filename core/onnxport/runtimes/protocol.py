@@ -36,7 +36,10 @@ class Runtime(Protocol):
         """Load a file, or a serialized model. Raises `CannotLoad`."""
 
     def infer(self, inputs: Sequence[Array]) -> list[Array]:
-        """Return the outputs for inputs in the file's order. Raises `InferenceFailed`."""
+        """Return the outputs for inputs in the file's order. Raises `InferenceFailed`.
+
+        In the installed ONNX Runtime, the optional inputs may follow.
+        """
 
     def deactivate(self) -> None:
         """Free what `activate` took."""

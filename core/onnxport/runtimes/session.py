@@ -93,6 +93,8 @@ class Session:
         session = self.native
         try:
             names = [value.name for value in session.get_inputs()]
+            optional = session.get_overridable_initializers()[: max(len(inputs) - len(names), 0)]
+            names += [value.name for value in optional]
             feed = {name: as_real(array) for name, array in zip(names, inputs, strict=True)}
             declared = (*session.get_inputs(), *session.get_outputs())
             if not any("bfloat16" in value.type for value in declared):

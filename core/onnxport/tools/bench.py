@@ -69,6 +69,7 @@ class _Runner:
     prepare: Callable[[dict[str, int], int, ExitStack], Timer]
     """Makes a timer for these sizes and threads. What it starts lasts until the stack is closed."""
     target: str = ""
+    is_end_to_end: bool = False
 
 
 def measure(
@@ -88,7 +89,10 @@ def measure(
 
             require_device(options.device)
             with chdir(folder):
-                runners.insert(0, _model(stack.enter_context(prepare_model(host, options)), stack))
+                model = _model(stack.enter_context(prepare_model(host, options)), stack)
+            # The files' rows then hold the resizing and the answer, and the model's does not.
+            has_steps = any(runner.is_end_to_end for runner in runners)
+            runners.insert(0, replace(model, name="PyTorch, network only") if has_steps else model)
         # The files come last, so that the model is timed at their sizes.
         usual = {
             name: axis.size
@@ -190,6 +194,7 @@ def _file(path: Path, provider: str, options: Options) -> list[_Runner]:
         return partial(target.time_calls, draw(plan, sizes, (options.seed,)))
 
     plain = _Runner(str(path), store.size_of(path, model), plan, in_onnx_runtime)
+    plain = replace(plain, is_end_to_end=metadata.INTERFACE_KEY in metadata.facts(model))
     others = [replace(plain, prepare=partial(on_target, n), target=n) for n in options.target]
     return [plain, *others]
 

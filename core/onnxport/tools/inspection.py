@@ -38,6 +38,9 @@ class Inspection:
     """Python that runs a raw file, if the steps allow that."""
     is_changed: bool = False
     """Whether the graph or the weights are no longer those that the record is about."""
+    optional_inputs: dict[str, float] = field(default_factory=dict)
+    steps_inside: list[str] = field(default_factory=list)
+    """In words, the steps that the graph of an end-to-end file takes by itself."""
 
 
 def files_of(folder: Path) -> dict[str, Path]:
@@ -61,6 +64,7 @@ def inspect(path: Path) -> Inspection:
     inputs = metadata.inputs_of(model, record)
     operators = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in store.nodes(model))
     entries = _step_entries(metadata.facts(model).get(vocabulary.METADATA_KEY))
+    inside = _step_entries(metadata.facts(model).get(metadata.INNER + vocabulary.METADATA_KEY))
     return Inspection(
         path,
         store.size_of(path, model),
@@ -77,6 +81,8 @@ def inspect(path: Path) -> Inspection:
         steps=[_in_words(entry, number) for number, entry in enumerate(entries, 1)],
         runner_code=_runner_code(path, entries),
         is_changed=is_changed,
+        optional_inputs=interface.optional_inputs_of(model),
+        steps_inside=[_in_words(entry, number) for number, entry in enumerate(inside[1:], 2)],
     )
 
 
