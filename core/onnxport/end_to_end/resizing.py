@@ -79,7 +79,9 @@ def _nearest(old: Expr, new: Expr, library: str) -> Expr:
 def _opencv_places(old: Expr, new: Expr) -> tuple[Expr, Expr]:
     """Return for each new cell the old one before it, and how far beyond that it lies."""
     twice = (old.builder.counting(new) * 2 + 1) * old - new
-    places = (twice.to("f8") / (new * 2).to("f8")).to("f4")
+    # The whole part is taken first, for a runtime that divides loosely or lacks float64.
+    whole = twice / (new * 2)
+    places = (whole.to("f8") + (twice - whole * new * 2).to("f8") / (new * 2).to("f8")).to("f4")
     return places.op("Floor").to(np.int64), places - places.op("Floor")
 
 
