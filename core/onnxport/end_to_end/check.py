@@ -1,14 +1,15 @@
 """Holds an end-to-end file to the runner's steps around its verified network.
 
-An answer is a blunt test of resizing, so the resized images are compared by themselves, from the
-start of the same file. Where they are one level off, the steps go on from the file's own.
+An answer is a blunt test of resizing, so the resized images are compared by themselves, from a
+copy that shows them. Where they are one level off, the steps go on from the file's own.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from onnxport._runner.steps.detection import Boxes
 from onnxport._runner.steps.end_to_end import RunDetector
 from onnxport._runner.steps.images import Resizing
 from onnxport._support import context
+from onnxport.answers import boxes
 from onnxport.answers.distance import Ties, differences
 from onnxport.answers.generated import picture
 from onnxport.end_to_end import wrapping
@@ -38,6 +40,7 @@ _GENERATED = (
 """Batch, height and width. They shrink, grow and pad each way, and some round at an exact half."""
 _MOST_SAMPLES = 4
 _LOW_CANDIDATES = 60
+_FAINT_NOISE = (1e-9, 1e-7, 1e-5)
 _ROUNDING = 1e-4
 """Of an output's largest value. A runtime may sum in another order at another batch size."""
 
@@ -85,7 +88,6 @@ class _Trial:
 
     case: Case
     states: list[data.Data]
-    settings: list[Settings] = field(default_factory=list)
 
 
 @dataclass
@@ -99,58 +101,56 @@ class WholeFileCheck:
     noise: float
     """How far the network's outputs were seen to be from the model's."""
     cases: Sequence[Case]
-    passed: list[Case] = field(default_factory=list)
+
+    @cached_property
+    def _graph(self) -> onnx.ModelProto:
+        return self.whole.graph()
 
     def run(self, runtime: Runtime, target: str = "") -> WholeCheck:
-        """Raise `WrongAsAWhole` unless the file gives the steps' answers in this runtime."""
+        """Raise `WrongAsAWhole` unless the file gives the steps' answers in this runtime.
+
+        Run it without a `target` first. That leaves only the `cases` that the network takes.
+        """
         context.progress(f"Checking the end-to-end file in {runtime.description}")
-        resized, levels = self._resized_images(runtime)
+        prepared, levels = self._resized_images(runtime, target)
         with active(runtime, self.inner):
             calls = self.steps.inference.adapted(replace(self.calls, infer=runtime.infer))
-            trials = [
-                t
-                for pair in zip(self.cases, resized, strict=True)
-                if (t := self._trial(*pair, calls))
-            ]
-        if not trials:
+            pairs = zip(self.cases, prepared, strict=True)
+            outcomes = [self._trial(case, states, calls) for case, states in pairs]
+        if not (trials := list(filter(None, outcomes))):
             raise WrongAsAWhole("the network takes none of the images that it is checked on")
-        found = 0
+        variants = [(t, s) for n, t in enumerate(trials) for s in self._other_settings(t, n)]
         with _loaded(runtime, self.whole.path):
-            for number, trial in enumerate(trials):
-                trial.settings = self._other_settings(trial, number)
-                for settings in ({}, *(() if target else trial.settings)):
-                    found += self._compare(runtime, trial, settings)
-            self.passed = [trial.case for trial in trials]
-            for case in () if target else self.cases:
-                if not any(case is other for other in self.passed):
-                    _require_refusal(runtime, case)
-        is_detector = isinstance(self.steps.steps[-1], Boxes)
-        if target and is_detector:
+            found = sum(self._compare(runtime, trial, {}) for trial in trials)
+            if not target:
+                found += sum(self._compare(runtime, *variant) for variant in variants)
+                for case, outcome in zip(self.cases, outcomes, strict=True):
+                    if outcome is None:
+                        _require_refusal(runtime, case)
+                self.cases = [trial.case for trial in trials]
+        if target and variants:
             # Most runtimes take an optional input for a constant.
-            copy = self._saved(wrapping.requiring_all_inputs(self.whole.graph()), "required")
-            with _loaded(runtime, copy):
-                found += sum(self._compare(runtime, t, s) for t in trials for s in t.settings)
+            with _loaded(runtime, self._saved(wrapping.requiring_all_inputs(self._graph))):
+                found += sum(self._compare(runtime, *variant) for variant in variants)
         images = sum(len(trial.states) for trial in trials)
-        return WholeCheck(
-            runtime.description, images, found if is_detector else None, levels, target
-        )
+        return WholeCheck(runtime.description, images, found if variants else None, levels, target)
 
     def require_loading(self, runtime: Runtime) -> None:
         """For a target that can only look at a file here."""
         with _loaded(runtime, self.whole.path):
             pass
 
-    def _saved(self, model: onnx.ModelProto, name: str) -> Path:
-        return store.save(model, self.whole.graph_path.with_name(f"end_to_end_{name}.onnx"))
+    def _saved(self, model: onnx.ModelProto) -> Path:
+        return store.save(model, self.whole.graph_path.with_name("end_to_end_copy.onnx"))
 
-    def _resized_images(self, runtime: Runtime) -> tuple[list[list[data.Data]], int]:
+    def _resized_images(self, runtime: Runtime, target: str) -> tuple[list[list[data.Data]], int]:
         """Prepare each image from the file's own resizing. Return how far that is off, too."""
         positions = [n for n, step in enumerate(self.steps.steps) if isinstance(step, Resizing)]
         outputs: list[Sequence[Array]] = [[] for _ in self.cases]
-        if positions:
-            start = wrapping.up_to(self.whole.graph(), list(map(resized_name, positions)))
-            with _loaded(runtime, self._saved(start, "start")):
-                outputs = [_infer(runtime, case, [case.images]) for case in self.cases]
+        if names := list(map(resized_name, positions)):
+            # A target may compile the start of a graph otherwise if the rest is gone.
+            with _loaded(runtime, self._saved(wrapping.showing(self._graph, names, not target))):
+                outputs = [_infer(runtime, c, [c.images])[: len(names)] for c in self.cases]
         prepared, levels = [], [0]
         for case, arrays in zip(self.cases, outputs, strict=True):
             own = dict(zip(positions, arrays, strict=True))
@@ -223,32 +223,47 @@ class WholeFileCheck:
         """Compare the answers to one batch, and return how many boxes they have."""
         steps = pipeline.Pipeline(adjusting.adjusted(self.steps.steps, settings))
         outer, case, count = wrapping.outer_steps(steps), trial.case, len(trial.states)
-        call, found = outer.inference, 0
-        optional = (
-            call.inputs_by_name().values() if settings and isinstance(call, RunDetector) else ()
-        )
-        outputs = _infer(runtime, case, [case.images, *optional])
-        names = [value.name for value in self.whole.graph().graph.output]
+        feed, found = [case.images], 0
+        if settings and isinstance(outer.inference, RunDetector):
+            feed += outer.inference.inputs_by_name().values()
+        outputs, names = _infer(runtime, case, feed), [v.name for v in self._graph.graph.output]
         for number, state in enumerate(trial.states):
-            where = f"on {case.label} (image {number + 1} of {count})"
-            where += f" with {dict(settings)}" if settings else ""
-            rows = dict(zip(names, _of_image(outputs, number, count), strict=True))
+            own = dict(zip(names, _of_image(outputs, number, count), strict=True))
             try:
-                wanted = steps.finish(replace(state, notes=[]))
-                got = outer.finish(data.Data(None, rows[names[0]], outputs=rows))
+                wanted = steps.finish(finished := replace(state))
+                if "boxes" in wanted:
+                    got = outer.finish(data.Data(None, outputs=own))
+                    problem = self._unlike_boxes(got, wanted, Ties(steps, state, self.noise))
+                else:
+                    problem = _unlike_arrays(own, wanted.get("outputs"), finished.values)
             except errors.BadFile as error:
-                raise WrongAsAWhole(f"{where}: {error}") from error
-            if differences(got, wanted) and (
-                wrong := Ties(steps, state, self.noise).unexplained(got, wanted)
-            ):
-                words = (
-                    wrong[0]
-                    .text.replace("framework's", "steps'")
-                    .replace("framework lacks", "steps lack")
-                )
-                raise WrongAsAWhole(f"{where}, {words}")
+                problem = str(error)
+            if problem:
+                given = f" with {dict(settings)}" if settings else ""
+                where = f"{case.label} (image {number + 1} of {count}){given}"
+                raise WrongAsAWhole(f"on {where}, {problem}")
             found += len(wanted.get("boxes", ()))
         return found
+
+    def _unlike_boxes(self, got: data.Answer, wanted: data.Answer, ties: Ties) -> str:
+        if not differences(got, wanted):
+            return ""
+        # The network's own noise would drown the low scores, and hide which of them are tied.
+        for noise in (*(n for n in _FAINT_NOISE if n < self.noise), self.noise):
+            # The steps' answer goes first, as the one that the noise moves.
+            if not replace(ties, noise=noise).unexplained(wanted, got):
+                return ""
+        words = boxes.in_words(got["boxes"], wanted["boxes"], boxes.Closeness())
+        return words.replace("the framework", "the runner")
+
+
+def _unlike_arrays(
+    own: Mapping[str, Array], outputs: Mapping[str, Array] | None, row: Array
+) -> str:
+    """Compare with the network's `outputs`, or else with the `row` that the answer is made of."""
+    wanted = outputs or dict.fromkeys(own, row.reshape(1, -1))
+    wrong = (name for name, values in wanted.items() if not _is_close(own[name], values))
+    return next((f"its {name} are not those of the steps" for name in wrong), "")
 
 
 @contextmanager

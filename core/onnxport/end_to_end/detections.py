@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,25 +35,41 @@ class Found:
     """Whether the candidate counts."""
     positions: Expr
 
-    def best_first(self, ranking: Expr, most: Expr) -> Found:
-        """Keep those that count, up to `most` and in order, and as few others as can be."""
-        graph = self.scores.builder
-        wanted = count_of(self.counts, 1).at_most(most)
-        length = wanted.to("f4").highest(0).reshaped(1).to(INT64).at_least(1)
-        ranked = [ranking.where(self.counts, -1), length]
-        order = graph.add_with_outputs("TopK", ranked, ["f4", INT64], axis=1)[1]
+    def best_first(self, most: Expr) -> Found:
+        """Sort by score. Equal ones keep their order, which not every runtime's TopK does."""
+        graph, length = self.scores.builder, self._length(most)
+        scores, order = _top(self.scores.where(self.counts, -1), length)
+        before = scores.taken(1, (graph.counting(length) - 1).at_least(0))
+        runs = (scores < before).to("f4").op("CumSum", graph.constant(1))
+        keys = runs * self.scores.size(1).to("f4") + order.to("f4")
+        return self._in_order(picked(order, _top(keys * -1, length)[1]), most)
+
+    def without(self, is_dropped: Expr, most: Expr) -> Found:
+        left = replace(self, counts=self.counts & ~is_dropped)
+        return left._in_order(
+            _top(self.ranks().where(left.counts, -1), left._length(most))[1], most
+        )
+
+    def _length(self, most: Expr) -> Expr:
+        """Return how many places hold those that count in each image, up to `most`."""
+        longest = self.counts.to("f4").summed(1).highest(0).reshaped(1).to(INT64)
+        return longest.at_most(most).at_least(1)
+
+    def _in_order(self, order: Expr, most: Expr) -> Found:
         table, scores, classes, positions = (
             picked(each, order) for each in (self.table, self.scores, self.classes, self.positions)
         )
-        return Found(table, scores, classes, graph.counting(length) < wanted, positions)
-
-    def without(self, is_dropped: Expr, most: Expr) -> Found:
-        return replace(self, counts=self.counts & ~is_dropped).best_first(self.ranks(), most)
+        counts = order.builder.counting(order.size(1)) < count_of(self.counts, 1).at_most(most)
+        return Found(table, scores, classes, counts, positions)
 
     def ranks(self) -> Expr:
         """Return numbers that fall along each row, so that no runtime has a tie to break."""
         length = self.scores.size(1)
         return (length - length.builder.counting(length)).to("f4").op("Expand", self.scores.shape())
+
+
+def _top(values: Expr, count: Expr) -> list[Expr]:
+    return values.builder.add_with_outputs("TopK", [values, count], ["f4", INT64], axis=1)
 
 
 def lists_as_rows(step: Boxes, scores: Expr, outputs: Sequence[Expr]) -> Expr:
@@ -73,14 +89,15 @@ def answer(
     most, suppresses = settings["max_boxes"].reshaped(1).at_least(0), iou < 1
     found = _read(step, batch.values.to("f4"), outputs, settings["threshold"])
     found = found.best_first(
-        found.scores, graph.constant([MOST_CANDIDATES]).where(suppresses, most)
+        graph.constant([MOST_CANDIDATES]).where(suppresses, found.scores.size(1))
     )
     if step.form != "corners" and not step.oriented:
         centres, halves = found.table.sliced(2, 0, 2), found.table.sliced(2, 2, 4) / 2
-        parts = [centres - halves, centres + halves, found.table]
-        corners = graph.joined(parts, axis=2)
-        columns = graph.counting(found.table.size(2))
-        found = replace(found, table=corners.taken(2, columns.where(columns < 4, columns + 4)))
+        has_more = bool(step.keypoints) or step.masks_output is not None
+        further = [found.table.sliced(2, 4, END)] if has_more else []
+        found = replace(
+            found, table=graph.joined([centres - halves, centres + halves, *further], 2)
+        )
     if step.oriented:
         is_dropped = _overlapped_oriented(found, iou)
     else:
@@ -133,7 +150,7 @@ def _best_class(scores: Expr, axis: int) -> Expr:
 
 
 def _spaced(found: Found, columns: int) -> Expr:
-    """Move each class aside by the runner's distance, so that close calls round as they do there."""
+    """Move each class aside by the runner's distance, so that close calls round alike."""
     points = found.table.sliced(2, 0, columns)
     counted = points.where(found.counts.unsqueezed(2), points.sliced(1, 0, 1)).reshaped(0, 1, -1)
     spacing = (counted.highest(2) + (counted * -1).highest(2) + 1).at_least(CLASS_SPACING)
@@ -193,14 +210,14 @@ def _with_masks(
     graph, shape, length = writer_of(source), found.scores.shape(), found.scores.size(1)
 
     def one_mask(turn: Expr) -> list[Expr]:
-        of_turn: Callable[[Expr], Expr] = lambda each: merged(each).taken(0, turn)  # noqa: E731
-        own = source.taken(0, turn / length).squeezed(0) if step.layout != "lists" else source
+        image, row = turn / length, merged(found.table).taken(0, turn)
         if step.layout == "lists":
-            place = turn / length * source.size(1) + of_turn(found.positions)
-            patch = masks.from_plane(merged(own).taken(0, place).squeezed(0))
+            place = image * source.size(1) + merged(found.positions).taken(0, turn)
+            patch = masks.from_plane(merged(source).taken(0, place).squeezed(0))
         else:
-            patch = masks.from_prototypes(own.to("f4"), of_turn(found.table), batch.input_size)
-        values = patch.values * of_turn(found.counts).to("f4")
+            prototypes = source.taken(0, image).squeezed(0).to("f4")
+            patch = masks.from_prototypes(prototypes, row, batch.input_size)
+        values = patch.values * merged(found.counts).taken(0, turn).to("f4")
         return [masks.in_the_image(replace(patch, values=values), batch), values.op("ReduceMax")]
 
     planes, peaks = graph.loop(found.scores.size(0) * length, one_mask)

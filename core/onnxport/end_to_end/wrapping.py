@@ -263,13 +263,18 @@ def network_of(model: onnx.ModelProto) -> tuple[onnx.ModelProto, bool]:
     return inner, holder.name != model.graph.name
 
 
-def up_to(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
-    """Return the start of a wrapped model, which gives the resized images of these names."""
-    start = _with_graph(model, model.graph)
-    del start.graph.output[:], start.graph.input[1:]
+def showing(model: onnx.ModelProto, names: Sequence[str], alone: bool) -> onnx.ModelProto:
+    """Return a wrapped model that first gives the resized images of these names.
+
+    If it gives them `alone`, the network is left out.
+    """
+    copy = _with_graph(model, model.graph)
     infos = (TensorInfo(name, "uint8", [f"{name}_{axis}" for axis in range(4)]) for name in names)
-    start.graph.output.extend(map(interface.value_info, infos))
-    converted = editing.from_proto(start)
+    del copy.graph.output[:]
+    copy.graph.output.extend(
+        [*map(interface.value_info, infos), *(() if alone else model.graph.output)]
+    )
+    converted = editing.from_proto(copy)
     editing.remove_unused(converted)
     return editing.to_proto(converted)
 

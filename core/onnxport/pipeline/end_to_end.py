@@ -126,7 +126,7 @@ def _checked(
         try:
             require_valid(whole.path)
             checks.append(_run(check, setup))
-            passed = check.passed
+            passed = list(check.cases)
             checks += (_run(check, setup, number) for number in range(len(setup.targets)))
         except VerificationError as found:
             error = found
