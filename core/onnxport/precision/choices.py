@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import onnx_ir as ir
 
@@ -11,6 +12,7 @@ from onnxport._support import context
 from onnxport.errors import ExportError, InputError, listing
 from onnxport.graph.queries import input_of, name_of
 from onnxport.precision import fp16
+from onnxport.precision.decoding import decoding_nodes
 from onnxport.precision.float_layers import Block, Layer, each_alone, split_into_layers
 from onnxport.precision.int8.dynamic import dynamic_nodes, dynamic_settings, reading_raw, weights_of
 from onnxport.precision.int8.static import StaticInt8
@@ -30,6 +32,8 @@ class Choices:
     """The nodes that must, since fp16 cannot hold their values."""
     positions: frozenset[str] = frozenset()
     """The nodes that must, since fp16 would round their positions or indices."""
+    slower_settings: Callable[[], list[Setting]] = list
+    """Prepares ways that may be far more exact. That takes time, so ask only after a miss."""
 
     @property
     def layers(self) -> list[Layer]:
@@ -72,11 +76,16 @@ def _is_convolutional(graph: ir.Graph) -> bool:
     return convolutions > 0 and 2 * convolutions >= len(operators)
 
 
-def fp16_choices(source: Source, feeds: Sequence[Feed], runtime: OnnxRuntime) -> Choices:
+def fp16_choices(
+    source: Source, feeds: Sequence[Feed], runtime: OnnxRuntime, gives_boxes: bool = False
+) -> Choices:
     source = fp16.with_bounded_biases(source)
     graph = source.model.graph
     ranges = fp16.measure_ranges(source, feeds, replace(runtime, optimizes=False))
     out_of_range, positions = fp16.out_of_range(graph, ranges), position_nodes(graph, ranges)
+    if gives_boxes:
+        # From 512 on, fp16 has only every half pixel.
+        positions |= {name_of(node) for node in decoding_nodes(graph)}
     setting = fp16.fp16_setting(source, out_of_range | positions)
     return Choices([setting], each_alone(split_into_layers(list(graph))), out_of_range, positions)
 
@@ -112,11 +121,21 @@ def static_choices(
     runtime: OnnxRuntime,
     symmetric: bool,
     forbidden: Collection[str],
+    is_portable: bool,
 ) -> Choices:
-    static = StaticInt8(source, feeds, runtime, symmetric, forbidden)
+    # Other runtimes fuse a SiLU into its convolution, unless conversions stand in the way.
+    for_cpu = runtime.is_on_cpu and not (symmetric or is_portable)
+    quantizer = partial(StaticInt8, source, feeds, runtime, symmetric, forbidden, for_cpu)
+    static = quantizer(with_silu=for_cpu)
     if not static.blocks:
         raise _no_layer("static")
-    return Choices(static.settings(), static.blocks)
+
+    @cache
+    def with_float_silu() -> list[Setting]:
+        settings = quantizer(with_silu=False).settings() if static.has_silu else []
+        return [replace(each, label=f"{each.label}, SiLU in float32") for each in settings]
+
+    return Choices(static.settings(), static.blocks, slower_settings=with_float_silu)
 
 
 def _no_layer(method: str) -> ExportError:

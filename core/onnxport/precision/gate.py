@@ -13,11 +13,12 @@ from onnxport.comparing import measures
 from onnxport.comparing.measures import Pair
 from onnxport.errors import listing
 from onnxport.precision.answer_gate import AnswerGate, on_answers
+from onnxport.precision.detection_gate import DetectionGate, Detector
 from onnxport.precision.gate_inputs import EXAMPLE, Example, GateInputs
 from onnxport.precision.other_inputs import Problem, SizeCheck, score_example
 from onnxport.precision.output_errors import (
+    Layouts,
     OutputErrors,
-    OutputLayout,
     Part,
     comparable,
     layouts_of,
@@ -38,20 +39,54 @@ from onnxport.runtimes.protocol import OutputsByInput, Runtime
 class Gate:
     held_out: list[Probe]
     requirements: list[Requirement]
-    layouts: list[OutputLayout]
+    layouts: Layouts
     other_sizes: SizeCheck
     example: Example
     on_outputs: list[Requirement]
     """The requirements before answers took the place of any. The example is held to these."""
     answer_gate: AnswerGate | None = None
+    detection_gate: DetectionGate | None = None
+    """Judges the outputs that boxes are read from. Those have no layout and no requirement."""
+
+    @property
+    def required(self) -> float:
+        """The figure that `--min-agreement` replaces."""
+        return (
+            self.detection_gate.required() if self.detection_gate else self.requirements[0].required
+        )
 
     @property
     def probes(self) -> list[Probe]:
         """The probes that a file must be run on, in the order of the `answers` below."""
         return [*self.held_out, *self.other_sizes.probes, *self.example.probes]
 
-    def scores(self, answers: OutputsByInput, runtime: Runtime, path: Path) -> list[Score]:
-        """Return a score for each requirement. `answers` are from that file and runtime."""
+    def judge(
+        self, answers: OutputsByInput, runtime: Runtime, path: Path
+    ) -> tuple[list[Score], Problem | None]:
+        """Return the scores, and any further fault. `answers` are from that file and runtime.
+
+        The scores of the detections come first, and then one for each requirement.
+        """
+        scores, problem = (
+            self._scores(answers, runtime, path),
+            self._problem_at_other_sizes(answers),
+        )
+        if not self.detection_gate:
+            return scores, problem
+        first, other = self.detection_gate.judge(dict(zip(self.probes, answers, strict=True)))
+        return first + scores, problem or other
+
+    def agreement_needed(self, scores: Sequence[Score]) -> float:
+        """Return the highest `--min-agreement` that would let these scores pass, if it applies."""
+        requirements = [*[None] * (len(scores) - len(self.requirements)), *self.requirements]
+        figures = (
+            wanted.agreement_needed(score.value) if wanted else score.value
+            for wanted, score in zip(requirements, scores, strict=True)
+            if score.margin < 0
+        )
+        return min(figures, default=1.0)
+
+    def _scores(self, answers: OutputsByInput, runtime: Runtime, path: Path) -> list[Score]:
         scores: dict[Requirement, Score] = {}
         embeddings: list[Pair] = []
         for wanted in self.requirements:
@@ -60,7 +95,7 @@ class Gate:
             elif wanted.basis is Basis.EXAMPLE:
                 own = answers[-len(self.example.probes) :]
                 scores[wanted] = score_example(self.example, self.on_outputs, self.layouts, own)
-        for index, layout in enumerate(self.layouts):
+        for index, layout in self.layouts.items():
             probes, pairs = comparable(self.held_out, answers[: len(self.held_out)], index)
             errors = layout.errors(pairs)
             for wanted in (w for w in self.requirements if w.output == index and w not in scores):
@@ -76,14 +111,14 @@ class Gate:
                 scores[wanted] = replace(score, value=score.value * len(pairs) / len(self.held_out))
         return [scores[wanted] for wanted in self.requirements]
 
-    def problem_at_other_sizes(self, answers: OutputsByInput) -> Problem | None:
+    def _problem_at_other_sizes(self, answers: OutputsByInput) -> Problem | None:
         count = len(self.held_out)
         sized = answers[count : count + len(self.other_sizes.probes)]
         return self.other_sizes.problem(sized, self.held_out, answers[:count])
 
     def missed_example(self, scores: Sequence[Score]) -> Probe | None:
         """Return the example if these scores miss the gate on it."""
-        is_missed = self.example.probes and scores and scores[-1].margin < 0
+        is_missed = self.example.probes and self.requirements and scores and scores[-1].margin < 0
         return self.example.probes[0] if is_missed else None
 
     def _score_of_output(
@@ -122,11 +157,13 @@ def build_gate(
     has_varying_shape: Sequence[bool],
     task: Task,
     answer_gate: AnswerGate | None,
+    detector: Detector | None,
     min_agreement: float | None,
 ) -> Gate:
     """Build the gate. `has_varying_shape` tells whether each output's shape depends on values."""
     split, sized, example = inputs.split, inputs.sized, inputs.example
-    layouts = layouts_of(split.held_out, outputs)
+    layouts = layouts_of(split.held_out, outputs, detector.outputs if detector else ())
+    detections = DetectionGate(detector, inputs, min_agreement) if detector else None
     on_outputs = requirements_for(outputs, layouts, split, task, min_agreement)
     main = on_outputs[: len(layouts)]
     fixed = [wanted for wanted in main if not has_varying_shape[wanted.output]]
@@ -137,19 +174,24 @@ def build_gate(
         )
     other_sizes = SizeCheck(sized, layouts, fixed)
     requirements = on_answers(on_outputs, min_agreement) if answer_gate else [*on_outputs]
-    if example.probes:
+    if example.probes and main:
         requirements.append(replace(main[0], name=EXAMPLE, basis=Basis.EXAMPLE))
     return Gate(
-        split.held_out, requirements, layouts, other_sizes, example, on_outputs, answer_gate
+        split.held_out,
+        requirements,
+        layouts,
+        other_sizes,
+        example,
+        on_outputs,
+        answer_gate,
+        detections,
     )
 
 
-def loss(
-    probes: Sequence[Probe], answers: OutputsByInput, layouts: Sequence[OutputLayout]
-) -> float:
+def loss(probes: Sequence[Probe], answers: OutputsByInput, layouts: Layouts) -> float:
     """Return a smooth figure to rank by, where a task's measure would move in steps."""
     total = 0.0
-    for index, layout in enumerate(layouts):
+    for index, layout in layouts.items():
         _, pairs = comparable(probes, answers, index)
         if len(pairs) < len(probes):
             return np.inf
@@ -160,10 +202,10 @@ def loss(
     return total
 
 
-def loss_on_one(probe: Probe, answers: OutputsByInput, layouts: Sequence[OutputLayout]) -> float:
+def loss_on_one(probe: Probe, answers: OutputsByInput, layouts: Layouts) -> float:
     """Return the loss on a single probe that is unlike the samples, as in its size."""
     total = 0.0
-    for index, layout in enumerate(layouts):
+    for index, layout in layouts.items():
         _, pairs = comparable([probe], answers, index)
         errors = layout.errors(pairs)
         found = errors.at_any_size().error + errors.worst(Part.WHOLE_NUMBERS).error

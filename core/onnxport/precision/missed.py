@@ -69,8 +69,8 @@ def passing_agreement(
     ranking_may_change = runs[0].failed_probe is not None
     for _ in range(_FIGURES_TRIED):
         best = max(runs, key=partial(_promise, gate))
-        figure = math.floor(_needed(gate, best.trial) * 1000) / 1000
-        if not _LOWEST_ADVISED <= figure < gate.requirements[0].required:
+        figure = math.floor(gate.agreement_needed(best.trial.scores) * 1000) / 1000
+        if not _LOWEST_ADVISED <= figure < gate.required:
             return None
         context.progress(f"Trying --min-agreement {figure:g}")
         # The notices of this gate are not about the run that the user asked for.
@@ -87,13 +87,4 @@ def passing_agreement(
 
 
 def _promise(gate: Gate, run: TrialRun) -> tuple[bool, float]:
-    return not run.trial.problem, _needed(gate, run.trial)
-
-
-def _needed(gate: Gate, trial: Trial) -> float:
-    figures = (
-        wanted.agreement_needed(score.value)
-        for wanted, score in zip(gate.requirements, trial.scores, strict=True)
-        if score.value < score.required
-    )
-    return min(figures, default=1.0)
+    return not run.trial.problem, gate.agreement_needed(run.trial.scores)

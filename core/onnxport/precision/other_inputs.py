@@ -11,6 +11,7 @@ from onnxport.comparing import measures
 from onnxport.comparing.measures import Pair
 from onnxport.precision.gate_inputs import EXAMPLE, Example, SizeProbes
 from onnxport.precision.output_errors import (
+    Layouts,
     OutputLayout,
     Part,
     PartError,
@@ -22,9 +23,9 @@ from onnxport.probing.prober import Probe
 from onnxport.result import Score
 from onnxport.runtimes.protocol import OutputsByInput
 
-_SLACK = 4
+SLACK = 4
 """One input at another size may have this many times the error of the worst held-out sample."""
-_MAX_ERROR = 0.5
+MAX_ERROR = 0.5
 """However bad that sample was, an error above this means that the output is lost."""
 _FLIPS = 2
 """So many whole numbers may differ on any input, since a near tie can fall either way."""
@@ -43,7 +44,7 @@ class SizeCheck:
     """Holds a file at other sizes to about the error that it has on the held-out samples."""
 
     sized: SizeProbes
-    layouts: Sequence[OutputLayout]
+    layouts: Layouts
     outputs: list[Requirement]
     """The main requirement of each output whose shape does not depend on values."""
 
@@ -95,8 +96,8 @@ class _Limits:
 
 def _limits(layout: OutputLayout, held_out: Sequence[Pair], required: float) -> _Limits:
     each = (layout.errors([pair]).at_any_size().error for pair in held_out)
-    error = min(_SLACK * max(each, default=0.0), _MAX_ERROR)
-    unequal = _SLACK * layout.errors(held_out).worst(Part.WHOLE_NUMBERS).error
+    error = min(SLACK * max(each, default=0.0), MAX_ERROR)
+    unequal = SLACK * layout.errors(held_out).worst(Part.WHOLE_NUMBERS).error
     return _Limits(max(error, 1 - required), max(unequal, 1 - required, 0.03))
 
 
@@ -120,7 +121,7 @@ def _in(part: PartError) -> str:
 def score_example(
     example: Example,
     wanted: Sequence[Requirement],
-    layouts: Sequence[OutputLayout],
+    layouts: Layouts,
     answers: OutputsByInput,
 ) -> Score:
     """Return the example's weakest score under the requirements on the held-out samples."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -119,12 +119,18 @@ class OutputErrors:
         return max(found, key=lambda part: part.error)
 
 
-def layouts_of(probes: Sequence[Probe], outputs: Sequence[TensorInfo]) -> list[OutputLayout]:
+Layouts = Mapping[int, OutputLayout]
+"""By its position, each output that is compared value by value."""
+
+
+def layouts_of(
+    probes: Sequence[Probe], outputs: Sequence[TensorInfo], left_out: Collection[int] = ()
+) -> Layouts:
     def layout(index: int) -> OutputLayout:
         answers = LazyList(probes, lambda probe: probe.expected[index])
         return OutputLayout.of(answers, outputs[index])
 
-    return [layout(index) for index in range(len(outputs))]
+    return {index: layout(index) for index in range(len(outputs)) if index not in left_out}
 
 
 def comparable(

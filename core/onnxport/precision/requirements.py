@@ -17,7 +17,7 @@ from onnxport.building.prepared import PreparedModel
 from onnxport.comparing.measures import Pair, agreement, count_vectors, mean_output, top1
 from onnxport.errors import InputError
 from onnxport.precision.gate_inputs import Split
-from onnxport.precision.output_errors import OutputLayout, Part
+from onnxport.precision.output_errors import Layouts, OutputLayout, Part
 from onnxport.probing.prober import Probe
 from onnxport.result import TensorInfo
 from onnxport.spec import Array, Measure
@@ -149,17 +149,18 @@ class Requirement:
 
 def requirements_for(
     outputs: Sequence[TensorInfo],
-    layouts: Sequence[OutputLayout],
+    layouts: Layouts,
     split: Split,
     task: Task,
     min_agreement: float | None,
 ) -> list[Requirement]:
-    """Return a requirement for each output, in their order, and then those for their parts.
+    """Return a requirement for each output of `layouts`, and then those for their parts.
 
     The task's measure applies to the first output, and one that fits any task to the others.
     """
     requirements, of_parts, held_out, measure = [], [], split.held_out, task.measure
-    for index, info in enumerate(outputs):
+    for index in layouts:
+        info = outputs[index]
         has_floats = is_float(numpy_dtype(info.dtype))
         general: Measure = "r2" if has_floats else "top1"
         own = (measure or general) if index == 0 else general
@@ -170,6 +171,8 @@ def requirements_for(
         if index in task.embeddings:
             of_parts.append(_for_embeddings(requirements[-1], split))
 
+    if 0 not in layouts:
+        return requirements + of_parts
     first, answers = requirements[0], LazyList(held_out, lambda probe: probe.expected[0])
     if agreement(first.measure, _with_themselves(held_out, 0)) is None:
         raise InputError(

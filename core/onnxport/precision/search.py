@@ -22,6 +22,7 @@ from onnxport.precision.choices import (
     fp16_choices,
     static_choices,
 )
+from onnxport.precision.detection_gate import Detector, detector_for
 from onnxport.precision.float_layers import Layer, growing_choices, nodes_of, spread
 from onnxport.precision.gate import build_gate
 from onnxport.precision.gate_inputs import (
@@ -36,7 +37,7 @@ from onnxport.precision.requirements import task_of
 from onnxport.precision.source import Setting, Source, counting_elements
 from onnxport.precision.trials import TrialRun, TrialRunner, speed_of
 from onnxport.probing.baseline import Baseline
-from onnxport.probing.prober import Prober
+from onnxport.probing.prober import Probe, Prober
 from onnxport.result import Approximation, TargetCheck
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.targets.target_process import TargetProcess
@@ -44,6 +45,8 @@ from onnxport.verifying.check import CheckedPath
 
 _RANKING_PROBES = 8
 _MAX_SHARE_IN_FLOAT = 0.75
+_WORTH_A_SLOWER_SETTING = 2
+"""It must have so many times less loss. Otherwise layers in float32 gain as much, for less time."""
 
 
 @dataclass(frozen=True)
@@ -78,19 +81,23 @@ def approximate(
     )
 
     split = split_samples(prober, samples, held_out)
+    steps = model.steps.pipeline if model.steps else None
+    detector = None if options.measure else detector_for(steps, split)
     with library_errors(), counting_elements(source, replace(runtime, optimizes=False)) as cost_of:
         inputs = gather_inputs(prober, split, [path.probes for path in paths], method, cost_of)
     task, answers = task_of(model, split), None
-    if not (options.measure or task.is_answer):
+    if not (options.measure or task.is_answer or detector):
         answers = answer_gate(model, split.held_out, exact.path, runtime, prober.store)
     varying = _has_varying_shape(baseline)
-    gate_for = partial(build_gate, inputs, baseline.outputs, varying, task, answers)
+    gate_for = partial(build_gate, inputs, baseline.outputs, varying, task, answers, detector)
+    # Images in which nothing is detected say little about a layer.
+    telling = list(filter(detector.count, split.calibration)) if detector else []
     runner = TrialRunner(
         model,
         source,
         gate_for(options.min_agreement),
-        split.calibration,
-        layouts_of(split.calibration, baseline.outputs),
+        telling or split.calibration,
+        layouts_of(split.calibration, baseline.outputs, detector.outputs if detector else ()),
         runtime,
         is_fp16=method == "fp16",
         forbidden=options.forbid_op,
@@ -102,9 +109,12 @@ def approximate(
     with library_errors():
         if method == "fp16":
             further = [*runner.gate.other_sizes.probes, *inputs.example.probes]
-            choices = fp16_choices(source, [*feeds, *(probe.feed for probe in further)], runtime)
+            feeds += [probe.feed for probe in further]
+            choices = fp16_choices(source, feeds, runtime, Detector.of(steps) is not None)
         elif method == "static":
-            choices = static_choices(source, feeds, runtime, options.symmetric, options.forbid_op)
+            choices = static_choices(
+                source, feeds, runtime, options.symmetric, options.forbid_op, bool(options.target)
+            )
         else:
             is_blind = split.is_generated and not inputs.example.is_varied
             unseen = [is_blind and holds_columns(spec) for spec in model.plan.specs]
@@ -187,15 +197,22 @@ def _candidates(
 
     Settings and layers are ranked on the calibration samples, never on the held-out ones.
     """
-    count = len(choices.layers)
+    count, setting, settings = len(choices.layers), first.setting, choices.settings
+    if steps and (slower := choices.slower_settings()):
+        other = _best_setting(runner, slower, [])
+        losses = [runner.loss(each, frozenset(), 2 * _RANKING_PROBES) for each in (setting, other)]
+        if losses[0] > _WORTH_A_SLOWER_SETTING * losses[1]:
+            setting, settings, steps = other, slower, steps - 1
+            yield setting, []
     if not (steps and (most := int(_MAX_SHARE_IN_FLOAT * count))):
         return
-    growing = growing_choices(choices.blocks, _losses(runner, first, choices), most)
+    losses = _losses(runner, setting, first.failed_probe, choices)
+    growing = growing_choices(choices.blocks, losses, most)
     # The error of the worst layers hides what a setting does to the others, so choose again.
     # Most layers must stay converted for that, or those that a setting harms are left out too.
     few = min(math.ceil(count / 8) + 1, math.ceil(count / 3))
     hidden = max((kept for kept in growing if len(kept) <= few), key=len, default=[])
-    best = _best_setting(runner, choices.settings, hidden)
+    best = _best_setting(runner, settings, hidden)
     yield from ((best, kept) for kept in spread(growing, steps))
 
 
@@ -209,13 +226,15 @@ def _best_setting(runner: TrialRunner, settings: list[Setting], kept: list[Layer
     return next(good, settings[0])
 
 
-def _losses(runner: TrialRunner, first: TrialRun, choices: Choices) -> list[float]:
+def _losses(
+    runner: TrialRunner, setting: Setting, failed_probe: Probe | None, choices: Choices
+) -> list[float]:
     """Return for each block the loss when it alone is converted."""
     every, losses = nodes_of(choices.layers), []
     for number, block in enumerate(choices.blocks, 1):
         context.progress(f"Ranking the layers by their error ({number} of {len(choices.blocks)})")
         kept = every - nodes_of(block.layers)
-        losses.append(runner.loss(first.setting, kept, _RANKING_PROBES, first.failed_probe))
+        losses.append(runner.loss(setting, kept, _RANKING_PROBES, failed_probe))
     return losses
 
 

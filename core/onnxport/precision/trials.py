@@ -22,7 +22,7 @@ from onnxport.graph.queries import nodes_in
 from onnxport.precision import fp16, gate
 from onnxport.precision.float_layers import Layer, nodes_of
 from onnxport.precision.gate import Gate
-from onnxport.precision.output_errors import OutputLayout
+from onnxport.precision.output_errors import Layouts
 from onnxport.precision.sequence_gate import problem_in_sequences
 from onnxport.precision.source import Setting, Source, stored_tensors
 from onnxport.probing.prober import Probe
@@ -82,7 +82,7 @@ class TrialRunner:
     source: Source
     gate: Gate
     calibration: Sequence[Probe]
-    layouts: Sequence[OutputLayout]
+    layouts: Layouts
     """The layouts of the calibration samples, since nothing is ranked on the held-out ones."""
     runtime: OnnxRuntime
     is_fp16: bool
@@ -111,6 +111,9 @@ class TrialRunner:
             loss = gate.loss(probes, answers[: len(probes)], self.layouts)
             if failed_probe:
                 loss += gate.loss_on_one(failed_probe, answers[-1:], self.layouts)
+            if detections := self.gate.detection_gate:
+                loss += detections.detector.loss(probes, answers[: len(probes)])
+                loss += detections.detector.loss(extra, answers[len(probes) :])
             return loss
 
     def run(self, setting: Setting, kept: list[Layer]) -> TrialRun | None:
@@ -149,8 +152,7 @@ class TrialRunner:
 
     def _put_to_gate(self, runtime: Runtime, path: Path) -> _Outcome:
         with self._answers(runtime, path, self.gate.probes) as answers:
-            scores = self.gate.scores(answers, runtime, path)
-            problem = self.gate.problem_at_other_sizes(answers)
+            scores, problem = self.gate.judge(answers, runtime, path)
         if problem:
             return _Outcome(scores, problem.text, problem.probe)
         wanted = self.gate.other_sizes.outputs

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import export, run_file
+from helpers import Lambda, export, run_file
 from onnxport import Input
 from onnxport.graph import editing, store
 from onnxport.precision.float_layers import Block, Layer, growing_choices
@@ -54,10 +54,11 @@ def images(count, seed=0):
     return np.random.default_rng(seed).standard_normal((count, 1, 3, 12, 12), np.float32)
 
 
-def quantizer(model, symmetric=False):
+def quantizer(model, symmetric=False, **settings):
     export(model.eval(), IMAGE, verify=False)
     source = Source.open(store.save(onnx.load("model.onnx"), Path("work/source.onnx")))
-    return StaticInt8(source, [(x,) for x in images(16)], OnnxRuntime(is_isolated=False), symmetric)
+    feeds, runtime = [(x,) for x in images(16)], OnnxRuntime(is_isolated=False)
+    return StaticInt8(source, feeds, runtime, symmetric, **settings)
 
 
 def converted(static, kept=frozenset()):
@@ -142,3 +143,42 @@ def test_the_summary_gives_size_and_speed_and_says_when_nothing_is_gained():
     for speed, words in ((1.02, "no faster here (1.02 times"), (2.5, "2.5 times as fast")):
         object.__setattr__(trial, "speed", speed)
         assert words in (gain := dict(rows_of(result))["gain"]) and gain.startswith("0.5")
+
+
+def test_silu_returns_to_float32_where_only_equalizing_saves_the_quiet_channels():
+    model = nn.Sequential(uneven(3, 16), nn.SiLU(), nn.Conv2d(16, 8, 1))
+    model[2].weight.data /= torch.logspace(-2, 0, 16).view(1, -1, 1, 1)
+    np.save("samples.npy", images(32)[:, 0])
+    fast, exact = export(
+        model.eval(), IMAGE, precision="int8", samples="samples.npy"
+    ).approximation.trials
+    assert not fast.passed and exact.setting.endswith("SiLU in float32") and not exact.float_layers
+
+
+def test_scales_pass_through_a_split():
+    def halves(x):
+        kept, passed = model.first(x).relu().split([6, 10], 1)
+        return model.last(torch.cat([model.branch(passed), kept], 1)), kept
+
+    model = Lambda(halves, first=uneven(3, 16), branch=uneven(10, 10), last=nn.Conv2d(16, 4, 1))
+    model.last.weight.data[:, 10:] /= torch.logspace(-2, 0, 16)[:6].view(1, -1, 1, 1)
+    static, (x,) = quantizer(model), images(1, seed=1)
+    exact, wanted = run_file(converted(static, static.nodes), x), run_file("model.onnx", x)
+    for got, expected in zip(exact, wanted, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+    quietest = run_file(converted(static), x)[1][:, :2]
+    assert np.square(quietest - wanted[1][:, :2]).mean() < 0.01 * wanted[1][:, :2].var()
+
+
+def test_what_suits_the_cpu_changes_no_result():
+    def bins(x):
+        return model.layer(x).view(1, 4, 4, -1).transpose(1, 2).softmax(1)
+
+    model, (x,) = Lambda(bins, layer=nn.Conv2d(3, 16, 3)), images(1, seed=1)
+    # Unsigned weights have no fast kernel, so this takes the first kind.
+    suited = quantizer(model, for_cpu=True).settings()[0].convert(frozenset())
+    operators = [node.op_type for node in suited.graph]
+    assert "Pad" in operators and operators.index("Softmax") < operators.index("Transpose")
+    plain = quantizer(model).settings()[0].convert(frozenset())
+    got, wanted = (run_file(editing.save(m, Path("work/int8.onnx")), x) for m in (suited, plain))
+    np.testing.assert_allclose(got, wanted, atol=1e-6)

@@ -37,6 +37,8 @@ _SILENT_SHARE = 0.3
 """Where peaks cannot be trusted, a silent channel is taken to reach this share of the largest."""
 _HEADROOM = 0.5
 """The room above the largest value, if the logarithms of the peaks have a variance of 1 or more."""
+_SHUT = -6.5
+"""Below this a sigmoid in 8 bits is 0, and so is its SiLU."""
 
 
 @dataclass
@@ -96,6 +98,10 @@ def expected_bounds(seen: Calibration, nodes: Sequence[ir.Node]) -> Bounds:
         if is_activation and views[read][1] == views[made][1]:
             # What the activation cuts off anyway needs no room.
             bounds[views[read]] = output
+        if product := silu_of(node):
+            output[1] = 1
+            if {*readers_of(read)} == {node, product} and not read.is_graph_output():
+                bounds[views[read]] = np.maximum(bounds[views[read]], _SHUT)
     for node in nodes:
         follower = only_reader(node.outputs[0])
         if node.op_type == "Add" and follower is not None and follower.op_type == "Relu":
@@ -108,6 +114,13 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     readers = readers_of(value)
     is_alone = len(readers) == 1 and not value.is_graph_output()
     return readers[0] if is_alone and readers[0].graph is value.graph else None
+
+
+def silu_of(sigmoid: ir.Node) -> ir.Node | None:
+    """Return the Mul of `x * sigmoid(x)`, if this node is the Sigmoid of one."""
+    product = only_reader(sigmoid.outputs[0]) if sigmoid.op_type == "Sigmoid" else None
+    is_silu = product and product.op_type == "Mul" and sigmoid.inputs[0] in product.inputs
+    return product if is_silu else None
 
 
 def _widened(peaks: Array) -> Array:

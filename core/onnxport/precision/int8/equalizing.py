@@ -27,6 +27,8 @@ from onnxport.graph.queries import (
     input_of,
     inputs_of,
     name_of,
+    producer_of,
+    reads_values,
     values_read,
 )
 from onnxport.precision.int8.calibration import Bounds
@@ -67,17 +69,31 @@ class ChannelFlow:
     """The nodes that take a carried tensor in its scaled form."""
     read_plainly: set[ir.Value] = field(default_factory=set)
     """The tensors that something needs without a scale."""
+    unscaled: list[Channels] = field(default_factory=list)
+    """Those on both sides of a SiLU in int8, which passes no scale and has no float to undo one."""
     count: int = 0
     """The number of scales."""
     _parents: dict[int, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, facts: Facts, layers: Mapping[ir.Node, Weighted]) -> ChannelFlow:
+    def of(
+        cls, facts: Facts, layers: Mapping[ir.Node, Weighted], silus: Collection[ir.Node]
+    ) -> ChannelFlow:
+        """`silus` has the Sigmoid of each SiLU that may compute in int8."""
         graph = facts.model.graph
         flow = cls(read_plainly=set(graph.outputs))
         for node in graph:
             if layer := layers.get(node):
                 flow._add_layer(layer)
+            elif node in silus and (read := flow.carried.get(inputs_of(node)[0])):
+                (product,) = node.outputs[0].consumers()
+                flow.carried[product.outputs[0]] = read
+                flow.unscaled.append(read)
+            elif not reads_values(node):
+                flow.reading_carried.add(node)
+            elif parts := flow._split(node, facts):
+                flow.carried.update(zip(node.outputs, parts, strict=True))
+                flow.reading_carried.add(node)
             elif passed := flow._passed_through(node, facts):
                 flow.carried[node.outputs[0]] = passed
                 flow.reading_carried.add(node)
@@ -109,6 +125,16 @@ class ChannelFlow:
         # A matrix product gives float32, so its output gains nothing from a scale.
         if layer.is_convolution:
             self.carried[layer.node.outputs[0]] = self._new(axis, layer.outputs)
+
+    def _split(self, node: ir.Node, facts: Facts) -> list[Channels]:
+        """Return the channels of each result, if this node splits those of a scaled tensor."""
+        if node.op_type != "Split" or not (whole := self.carried.get(inputs_of(node)[0])):
+            return []
+        if attributes_of(node).get("axis") not in (1, whole.axis) or whole.axis == -1:
+            return []
+        sizes = [(facts.shape(part) or [0, 0])[1] or 0 for part in node.outputs]
+        parts = np.split(whole.ids.copy(), np.cumsum(sizes)[:-1])
+        return [Channels(whole.axis, ids) for ids in parts] if all(sizes) else []
 
     def _passed_through(self, node: ir.Node, facts: Facts) -> Channels | None:
         """Return the channels of a node's result, if it can compute on scaled inputs."""
@@ -164,6 +190,8 @@ def channel_scales(flow: ChannelFlow, layers: Collection[Weighted], bounds: Boun
     """Choose a scale of at most 1 for each id of the flow. No tensor's largest value grows."""
     shares, gains = np.zeros(flow.count), np.zeros(flow.count)
     for value, channels in flow.scaled_tensors():
+        if value in flow.carried and producer_of(value, "Split"):
+            continue  # A part has the steps of the whole, however small its own values are.
         largest = np.abs(bounds[value, channels.axis]).max(0)
         np.maximum.at(shares, channels.ids, largest / max(largest.max(), _TINY))
     for layer in layers:
@@ -172,6 +200,8 @@ def channel_scales(flow: ChannelFlow, layers: Collection[Weighted], bounds: Boun
     gains[gains == 0] = 1
     importance = np.maximum(shares * gains, _LEAST_IMPORTANCE)
     scales = np.minimum(importance ** (1 - _ROOM) / gains, 1)
+    for channels in flow.unscaled:
+        scales[channels.ids] = 1
     for channels in flow.at_borders():
         if scales[channels.ids].mean() > _WORTH_A_MULTIPLICATION:
             scales[channels.ids] = 1

@@ -16,14 +16,13 @@ from onnxport.graph.builder import END, Builder, Expr
 from onnxport.graph.queries import Facts, attributes_of, constant, inputs_of, name_of
 from onnxport.graph.rules import Rule, each_node
 from onnxport.precision.int8.calibration import only_reader
+from onnxport.precision.int8.selection import data_of
+from onnxport.precision.int8.sharing import ACTIVATIONS, PICKING, shared_ranges
 from onnxport.precision.source import add_initializer, interpose, named_node
 from onnxport.spec import Array
 
 _FLOAT_RESULTS = ("Gemm", "MatMul")
 """Runtimes let these take int8 and give float32."""
-_ACTIVATIONS = ("Relu", "Clip")
-_SAME_STEPS = ("MaxPool",)
-"""These only pick among their inputs, so with equal steps on both sides they need no conversion."""
 _SMALLEST_RANGE = 1e-12
 
 
@@ -38,6 +37,8 @@ class Int8Weights:
     """The weight's axis that has an entry in `steps` and `zeros` for each index."""
     bias: Array
     """In float32, with what the rounding takes from the mean of each output."""
+    is_padded: bool = False
+    """Whether `integers` has a further input channel, of zeros."""
 
 
 def qdq_rule(
@@ -49,10 +50,10 @@ def qdq_rule(
     """Return the rule that makes the named nodes compute in int8."""
 
     def rewrite(facts: Facts, nodes: Sequence[ir.Node]) -> bool:
-        writer = _Writer(facts.model.graph, dict(ranges), weights, symmetric)
+        writer = _Writer(facts.model.graph, shared_ranges(nodes, ranges), weights, symmetric)
         for node in nodes:
             follower = only_reader(node.outputs[0])
-            if follower and follower.op_type in _ACTIVATIONS and follower.name in chosen:
+            if follower and follower.op_type in ACTIVATIONS and follower.name in chosen:
                 writer.quantize(node, name_of(follower.outputs[0]))
             else:
                 writer.quantize(node, None)
@@ -72,10 +73,8 @@ class _Writer:
 
     def quantize(self, node: ir.Node, activated: str | None) -> None:
         """Put pairs around a node. `activated` is the output of a ReLU that alone reads it."""
-        inputs, weights = inputs_of(node), self.weights.get(name_of(node))
-        read, output = name_of(inputs[0]), node.outputs[0]
-        count = 1 if weights or node.op_type in _ACTIVATIONS else len(inputs)
-        for position, value in enumerate(inputs[:count]):
+        weights, read = self.weights.get(name_of(node)), name_of(inputs_of(node)[0])
+        for position, value in enumerate(inputs_of(node)[:1] if weights else data_of(node)):
             if value not in self._rounded:
                 pair = self._pair(value)
                 node.prepend(pair)
@@ -85,13 +84,21 @@ class _Writer:
             self._read_int8_weights(node, weights, self._step_and_zero(read)[0])
         if node.op_type in _FLOAT_RESULTS:
             return
-        # The range of unsigned integers starts at 0, so the conversion after a ReLU is the ReLU.
-        if self.symmetric or not activated:
-            name = name_of(output)
-            like = read if node.op_type in _SAME_STEPS else activated or name
-            self.ranges[name] = self.ranges[like]
-            output = interpose(output, f"{name}/exact", self._pair)
-        self._rounded[output] = output
+        for output in filter(name_of, node.outputs):
+            # Unsigned integers start at 0, so the conversion after a ReLU is the ReLU.
+            if self.symmetric or not activated:
+                name = name_of(output)
+                if activated and node.op_type not in PICKING:
+                    self.ranges[name] = self.ranges[activated]
+                output = interpose(output, f"{name}/exact", self._pair)
+                self._measure_integers(output)
+            self._rounded[output] = output
+
+    def _measure_integers(self, rounded: ir.Value) -> None:
+        """Take a tensor's shape from its integers, so that no runtime converts it only for that."""
+        for reader in rounded.consumers():
+            if reader.op_type == "Shape" and (pair := rounded.producer()):
+                reader.replace_input_with(0, pair.inputs[0])
 
     def _pair(self, value: ir.Value) -> list[ir.Node]:
         name = name_of(value)
@@ -106,6 +113,8 @@ class _Writer:
             "weight", weights.axis, int8=weights.integers, step=weights.steps, zero=weights.zeros
         )
         node.replace_input_with(1, weight)
+        if weights.is_padded:
+            self._add_a_channel(node)
         if node.op_type == "MatMul":
             return
         if self.symmetric:
@@ -117,6 +126,16 @@ class _Writer:
             bias = dequantized("bias", 0, int32=whole.astype(np.int32), step=steps)
         node.resize_inputs(3)
         node.replace_input_with(2, bias)
+
+    def _add_a_channel(self, node: ir.Node) -> None:
+        pair = inputs_of(node)[0].producer()
+        assert pair is not None
+        (integers, *scaling), name = inputs_of(pair), f"{node.name}/padded"
+        pads = self._store(f"{name}/pads", np.array([0, 0, 0, 0, 0, 1, 0, 0], np.int64))
+        pad = named_node("Pad", [integers, pads], f"{name}/int8")
+        padded = named_node("DequantizeLinear", [*pad.outputs, *scaling], name)
+        node.prepend([pad, padded])
+        node.replace_input_with(0, padded.outputs[0])
 
     def _dequantized(
         self, reader: ir.Node, role: str, axis: int, **stored: ir.TensorProtocol | Array

@@ -13,20 +13,20 @@ import onnx_ir as ir
 from onnxport._support import context
 from onnxport.errors import listing
 from onnxport.graph import editing
-from onnxport.graph.queries import Facts, input_of, inputs_of, name_of, nodes_in, values_read
+from onnxport.graph.queries import Facts, input_of, name_of, nodes_in, values_read
 from onnxport.graph.rules import Rule, apply_rules, each_node
+from onnxport.precision.decoding import SOFTMAX_FIRST, decoding_nodes, is_expectation
 from onnxport.precision.float_layers import Block, split_into_layers
-from onnxport.precision.int8.calibration import View, calibrate, expected_bounds
+from onnxport.precision.int8.calibration import View, calibrate, expected_bounds, silu_of
 from onnxport.precision.int8.equalizing import ChannelFlow, channel_scales, equalize
 from onnxport.precision.int8.qdq import WITHOUT_GATHER, Int8Weights, qdq_rule
+from onnxport.precision.int8.selection import data_of, int8_nodes
 from onnxport.precision.int8.weighted import Weighted, WeightKind, kinds_to_try
 from onnxport.precision.rounding import rounded
 from onnxport.precision.source import WEIGHTED_OPS, Setting, Source
 from onnxport.runtimes.protocol import Runtime
 from onnxport.spec import Feed
 
-_BETWEEN = ("Add", "Relu", "Clip", "MaxPool", "Concat")
-"""Operators between convolutions. In float32 each would need a conversion on both sides."""
 _LARGEST_BIAS = 2**28
 """In steps. The int32 of a sum must also hold the products."""
 _SMALLEST_STEP = 1e-20
@@ -48,21 +48,33 @@ class StaticInt8:
         runtime: Runtime,
         symmetric: bool,
         forbidden: Collection[str] = (),
+        for_cpu: bool = False,
+        with_silu: bool = False,
     ) -> None:
+        """`for_cpu` suits the graph to the int8 kernels of ONNX Runtime's CPU provider.
+
+        `with_silu` computes SiLU in int8. That is faster, but its channels cannot be equalized.
+        """
+        self._pads_channels = for_cpu and "Pad" not in forbidden
         self._source, self._symmetric, self._model = source, symmetric, source.copy()
         if {"Slice", "Squeeze"}.isdisjoint(forbidden):
             apply_rules(self._model, [WITHOUT_GATHER])
+        if for_cpu:
+            apply_rules(self._model, [SOFTMAX_FIRST])
         facts, graph = Facts(self._model), self._model.graph
-        layers = {node: layer for node in graph if (layer := Weighted.of(node, facts))}
-        nodes = _quantizable(facts, layers)
+        weighted = {node: layer for node in graph if (layer := Weighted.of(node, facts))}
+        layers = {node: layer for node, layer in weighted.items() if not is_expectation(node)}
+        silus = set(filter(silu_of, graph)) - decoding_nodes(graph) if with_silu else set()
+        flow = ChannelFlow.of(facts, layers, silus)
+        nodes = int8_nodes(facts, layers, flow)
+        self.has_silu = not silus.isdisjoint(nodes)
         self.nodes = frozenset(map(name_of, nodes))
         """The names of those that compute in int8, unless a trial keeps them in float32."""
         self.blocks: list[Block] = []
         if not nodes:
             return
-        flow = ChannelFlow.of(facts, layers)
-        seen = calibrate(source, _views(facts, flow, nodes), layers.values(), feeds, runtime)
-        _tell_unfit_layers(facts, layers)
+        seen = calibrate(source, _views(flow, nodes), layers.values(), feeds, runtime)
+        _tell_unfit_layers(facts, weighted)
         self.blocks = _blocks(graph, nodes, layers, seen.elements)
 
         bounds = expected_bounds(seen, nodes)
@@ -101,37 +113,36 @@ class StaticInt8:
         steps = np.maximum(steps, fitting).clip(min=_SMALLEST_STEP).astype(np.float32)
         scales = layer.per_column(self._input_scales[layer.node])
         found = rounded(matrices, steps, kind.largest, self._moments[layer.node], scales)
-        integers = (found.integers.astype(np.int16) + kind.zero).astype(kind.dtype)
+        weight = layer.as_weight((found.integers.astype(np.int16) + kind.zero).astype(kind.dtype))
+        is_padded = self._pads_channels and not kind.zero and _lacks_a_fourth_channel(layer)
+        if is_padded:
+            weight = np.pad(weight, [(0, 0), (0, 1), (0, 0), (0, 0)])
         return Int8Weights(
-            self._source.keep(layer.as_weight(integers)),
+            self._source.keep(weight),
             steps,
             np.full(steps.shape, kind.zero, kind.dtype),
             layer.output_axis,
             bias + found.mean_error,
+            is_padded,
         )
 
 
-def _quantizable(facts: Facts, layers: Mapping[ir.Node, Weighted]) -> list[ir.Node]:
-    """Return the layers, and the operators that lie between convolutions or end the last one."""
-    nodes, in_int8 = [], set[ir.Value]()
-    for node in facts.model.graph:
-        if layer := layers.get(node):
-            nodes.append(node)
-            in_int8.update(node.outputs if layer.is_convolution else ())
-        elif node.op_type in _BETWEEN and not (node.domain or any(map(name_of, node.outputs[1:]))):
-            data = node.inputs[:1] if node.op_type == "Clip" else node.inputs
-            if all(map(facts.varies, data)) and not in_int8.isdisjoint(data):
-                nodes.append(node)
-                in_int8.add(node.outputs[0])
-    return nodes
+def _lacks_a_fourth_channel(layer: Weighted) -> bool:
+    """Tell whether a channel of zeros would let this layer on RGB run in the fast kernel.
+
+    That takes its inputs in fours, and its outputs in sixteens. With a larger window, the general
+    kernel is as fast.
+    """
+    is_plain = layer.node.op_type == "Conv" and layer.groups == 1 and len(layer.shape) == 4
+    return is_plain and layer.channels == 3 and layer.outputs % 16 == 0 and layer.taps <= 9
 
 
-def _views(facts: Facts, flow: ChannelFlow, nodes: Sequence[ir.Node]) -> list[View]:
+def _views(flow: ChannelFlow, nodes: Sequence[ir.Node]) -> list[View]:
     """Return what to measure: scaled tensors by channel, and the nodes' other tensors whole."""
     by_channel = [(value, channels.axis) for value, channels in flow.scaled_tensors()]
     scaled = {value for value, _ in by_channel}
-    values = [value for node in nodes for value in (*inputs_of(node), node.outputs[0])]
-    whole = [(value, None) for value in values if facts.varies(value) and value not in scaled]
+    values = [value for node in nodes for value in (*data_of(node), node.outputs[0])]
+    whole = [(value, None) for value in values if value not in scaled]
     return list(dict.fromkeys([*by_channel, *whole]))
 
 
