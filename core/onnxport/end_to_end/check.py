@@ -82,7 +82,7 @@ def cases_for(
     return [*cases, Case("a blank image", np.zeros((1, *typical, channels), np.uint8))]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Trial:
     """A case that the network takes, with the runner's state for each image after the network."""
 
@@ -119,6 +119,8 @@ class WholeFileCheck:
             outcomes = [self._trial(case, states, calls) for case, states in pairs]
         if not (trials := list(filter(None, outcomes))):
             raise WrongAsAWhole("the network takes none of the images that it is checked on")
+        if target and None in outcomes:
+            raise WrongAsAWhole(f"the network fails on {self.cases[outcomes.index(None)].label}")
         variants = [(t, s) for n, t in enumerate(trials) for s in self._other_settings(t, n)]
         with _loaded(runtime, self.whole.path):
             found = sum(self._compare(runtime, trial, {}) for trial in trials)
@@ -262,7 +264,7 @@ def _unlike_arrays(
 ) -> str:
     """Compare with the network's `outputs`, or else with the `row` that the answer is made of."""
     wanted = outputs or dict.fromkeys(own, row.reshape(1, -1))
-    wrong = (name for name, values in wanted.items() if not _is_close(own[name], values))
+    wrong = (name for name in wanted if name not in own or not _is_close(own[name], wanted[name]))
     return next((f"its {name} are not those of the steps" for name in wrong), "")
 
 
