@@ -200,11 +200,10 @@ def saved_by_lightning(write, name, *arguments, **keywords):
 
 
 def test_a_lightning_checkpoint_says_how_to_build_its_model(write):
-    module = saved_by_lightning(write, "Lit", "test_resnet", 3, gain=7.0, folder=Path("data"))
+    module = saved_by_lightning(write, "Lit", "test_resnet", 3, gain=7.0)
     options = {"model": "lit.py:Lit", "weights": "last.ckpt"}
     result = onnxport.run("generic", **options, labels=write("names.txt", "a\nb\nc"))
     assert result.answers.checked and json.loads(metadata("model.onnx")["labels"]) == list("abc")
-    assert any("folder cannot be read" in notice for notice in result.notices)
     config = timm.data.resolve_model_data_config(module.net) | {"input_size": (3, 48, 48)}
     wanted = module(timm.data.create_transform(**config)(CAT)[None]).softmax(1).max().item()
     assert onnxport_runner.load("model.onnx")(CAT)["score"] == pytest.approx(wanted, abs=1e-4)
@@ -221,10 +220,10 @@ def test_hyperparameters_may_be_one_argument(write):
         assert model.run(model.example_inputs())[0].shape[1] == 6
 
 
-def test_a_needed_hyperparameter_that_takes_code_is_asked_for(write):
-    saved_by_lightning(write, "Lit", "test_resnet")
-    saved = torch.load("last.ckpt")
-    saved["hyper_parameters"]["name"] = Path("test_resnet")
-    torch.save(saved, "last.ckpt")
-    with pytest.raises(InputError, match="name cannot be read without running code"):
-        onnxport.run("generic", model="lit.py:Lit", weights="last.ckpt")
+def test_a_hyperparameter_that_takes_code_is_asked_for_though_it_has_a_default(write):
+    saved_by_lightning(write, "Lit", "test_resnet", folder=Path("data"))
+    options = {"model": "lit.py:Lit", "weights": "last.ckpt"}
+    with pytest.raises(InputError, match="folder cannot be read without running code"):
+        onnxport.run("generic", **options)
+    with prepared(**options, arg="folder=data") as model:
+        assert model.program.model.hparams.folder == "data"

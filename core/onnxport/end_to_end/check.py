@@ -65,7 +65,7 @@ def cases_for(
     steps: pipeline.Pipeline, files: Mapping[Path, str], typical: Sequence[int]
 ) -> list[Case]:
     """Return batches of samples and of generated images. `typical` is a size of the network."""
-    cases, decoder = [], steps.steps[0]
+    cases, decoder = list[Case](), steps.steps[0]
     for number in np.unique(
         np.linspace(0, len(files) - 1, min(_MOST_SAMPLES, len(files)), dtype=int)
     ):

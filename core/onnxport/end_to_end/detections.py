@@ -107,8 +107,8 @@ def answer(
     if step.masks_output is not None:
         found, planes = _with_masks(step, found, outputs[step.masks_output], batch, most)
         extra["masks"] = planes, [DETECTIONS, "image_height", "image_width"]
-    places = {"scores": (found.scores, []), "classes": (found.classes, [])}
-    places = _places(step, found.table, batch) | places
+    places = _places(step, found.table, batch)
+    places |= {"scores": (found.scores, []), "classes": (found.classes, [])}
     names = ("boxes", "scores", "classes", "counts", *places)
     results: dict[str, Output] = {"counts": (count_of(found.counts, 1).squeezed(1), [])}
     for name, (values, shape) in places.items():

@@ -31,9 +31,9 @@ class Context:
     preset: Preset | None = None
 
     def reference(self, model: nn.Module, path: Path) -> onnxport.Reference | None:
-        found = self.preset and self.preset.reference(model, path)
-        is_assumed = self.preset and self.preset.is_assumed
-        return replace(found, caveat=_ASSUMED) if found and is_assumed else found
+        if not self.preset or not (found := self.preset.reference(model, path)):
+            return None
+        return replace(found, caveat=_ASSUMED) if self.preset.is_assumed else found
 
 
 def describe(loaded: Loaded, options: Options, inputs: dict[str, Input]) -> Model:
@@ -96,7 +96,7 @@ def _preset_for(loaded: Loaded, options: Options, inputs: Mapping[str, Input]) -
     if options.example or options.call_arg or is_old_form or loaded.inputs or len(inputs) > 1:
         return None
     # A LightningModule's own example shows the size that it was trained at.
-    own = getattr(getattr(loaded.module, "example_input_array", None), "shape", ())
+    own: Any = getattr(getattr(loaded.module, "example_input_array", None), "shape", ())
     size: Size | None = (own[2], own[3]) if len(own) == 4 else None
     for name, spec in inputs.items():
         if "." in name or spec.dtype != "float32" or len(spec.shape) != 4 or spec.shape[1] != 3:

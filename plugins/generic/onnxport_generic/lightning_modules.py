@@ -46,11 +46,13 @@ def _stored_arguments(factory: Factory, saved: Mapping[str, Any]) -> dict[str, A
     parameters = inspect.signature(factory.function).parameters
     stored = saved.get("hyper_parameters", {})
     is_of_the_cli = isinstance(stored, Mapping) and "_instantiator" in stored
-    if (whole := saved.get("hparams_name")) in parameters and not _is_variadic(parameters[whole]):
+    whole = str(saved.get("hparams_name"))
+    if whole in parameters and not _is_variadic(parameters[whole]):
         stored = {whole: stored}
     elif not isinstance(stored, Mapping):
-        _leave_out(["hyper_parameters"], [])
-        return {}
+        if factory.arguments:
+            return {}
+        raise _cannot_be_read(["hyper_parameters"])
     takes_any = any(found.kind is found.VAR_KEYWORD for found in parameters.values())
     taken = {
         name: value
@@ -58,9 +60,9 @@ def _stored_arguments(factory: Factory, saved: Mapping[str, Any]) -> dict[str, A
         if (takes_any or name in parameters) and name not in (*_OF_THE_CLI, *factory.arguments)
     }
     if unread := [name for name, value in taken.items() if _is_unread(value, is_of_the_cli)]:
-        known = (parameters[name] for name in unread if name in parameters)
-        _leave_out(unread, [found.name for found in known if found.default is found.empty])
-    return {name: value for name, value in taken.items() if name not in unread}
+        # The class's default might be another activation, which the same weights would fit.
+        raise _cannot_be_read(unread)
+    return taken
 
 
 def _is_variadic(parameter: inspect.Parameter) -> bool:
@@ -78,15 +80,8 @@ def _is_unread(value: Any, is_of_the_cli: bool) -> bool:
     return is_from("onnxport", value)  # The safe loader's stand-in.
 
 
-def _leave_out(unread: list[str], required: list[str]) -> None:
-    fix = (
-        "Give it with --arg KEY=VALUE or --args-file, or pass --trust-pickle if you trust the file."
-    )
-    if required:
-        raise onnxport.InputError(
-            f"The checkpoint's {', '.join(required)} cannot be read without running code.", fix
-        )
-    onnxport.notice(
-        f"The checkpoint's {', '.join(unread)} cannot be read without running code, so the class's "
-        f"default is used. {fix}"
+def _cannot_be_read(names: list[str]) -> onnxport.InputError:
+    return onnxport.InputError(
+        f"The checkpoint's {', '.join(names)} cannot be read without running code.",
+        "Give it with --arg KEY=VALUE or --args-file. If you trust the file, pass --trust-pickle.",
     )

@@ -40,7 +40,7 @@ def load_model(options: Options) -> Loaded:
             "Pass --model net.py:Net with its --weights, or a whole saved model as --weights.",
         )
     # An archive runs its code only if it is used as the model, and not if it supplies the weights.
-    saved = options.weights and onnxport.read_checkpoint(options, code=[code] if code else [])
+    saved: Any = options.weights and onnxport.read_checkpoint(options, code=[code] if code else [])
     if isinstance(saved, torch.export.ExportedProgram) and model_factory is None:
         model, inputs = saved.module(), _saved_inputs(saved)
     elif (whole := _whole_model(saved)) is not None and _can_use_as_is(whole, model_factory):

@@ -59,7 +59,7 @@ def _best_anchors(decode: Callable[[Any], Tensor], most: int, raw: dict[str, Any
     """
     logits = raw["scores"]
     classes = logits.shape[1]
-    count = torch.minimum(torch._shape_as_tensor(logits)[2], torch.tensor(most))
+    count: Any = torch.minimum(torch._shape_as_tensor(logits)[2], torch.tensor(most))
     anchors = logits.amax(1).topk(count).indices
     best, pairs = _columns(logits, anchors).transpose(1, 2).flatten(1).topk(count)
     table = decode(raw | {"scores": logits[:, :1]})

@@ -88,7 +88,7 @@ def _predict(yolo: Any, facts: Facts, path: Path, settings: dict[str, Any]) -> o
 
 @cache
 def _watched(predictor: type) -> type:
-    class Watched(predictor):  # type: ignore[misc]
+    class Watched(predictor):
         """Keeps the network's input and output, and runs no callback: one reports each use."""
 
         def postprocess(self, outputs: Any, images: Tensor, originals: list[Any]) -> Any:
@@ -97,7 +97,7 @@ def _watched(predictor: type) -> type:
                 first = first[0]
             self.images, self.table = images, first[0].clone()
             self.true_mapping = _true_mapping(originals[0].shape[:2], self.imgsz, images.shape[2:])
-            scalers = {
+            scalers: dict[str, Any] = {
                 name: partial(getattr(ops, name), ratio_pad=self.true_mapping)
                 for name in ("scale_boxes", "scale_coords")
             }
