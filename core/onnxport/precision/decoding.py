@@ -8,11 +8,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxport.graph.builder import Builder, Expr
 from onnxport.graph.queries import (
-    Facts,
     ancestors,
-    attributes_of,
     bodies_of,
     input_of,
     inputs_of,
@@ -21,7 +18,6 @@ from onnxport.graph.queries import (
     reads_values,
     stored_tensor,
 )
-from onnxport.graph.rules import Rule, each_node
 from onnxport.precision.source import WEIGHTED_OPS
 
 _REARRANGING = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze")
@@ -45,33 +41,3 @@ def decoding_nodes(graph: ir.Graph) -> set[ir.Node]:
 def _has_a_layer(node: ir.Node) -> bool:
     inside = (inner for body in bodies_of(node) for inner in nodes_in(body))
     return any(n.op_type in WEIGHTED_OPS and not is_expectation(n) for n in (node, *inside))
-
-
-def _order_before(softmax: ir.Node) -> list[int]:
-    transpose = producer_of(softmax.inputs[0], "Transpose")
-    return list(attributes_of(transpose).get("perm", ())) if transpose else []
-
-
-def _has_moved_its_axis_inward(facts: Facts, softmax: ir.Node) -> bool:
-    order, axis = _order_before(softmax), attributes_of(softmax).get("axis", -1)
-    # Before opset 13, a Softmax works on all axes from its own on.
-    return facts.opset >= 13 and bool(order) and axis % len(order) < order[axis] == len(order) - 2
-
-
-def _before_the_transpose(builder: Builder, softmax: ir.Node) -> Expr | None:
-    if not (transpose := producer_of(softmax.inputs[0], "Transpose")):
-        return None
-    values = builder.read(inputs_of(transpose)[0])
-    return values.op("Softmax", axis=-2).transposed(*_order_before(softmax))
-
-
-SOFTMAX_FIRST = Rule(
-    "moved a Softmax before its Transpose",
-    {"Softmax"},
-    each_node(_before_the_transpose),
-    _has_moved_its_axis_inward,
-)
-"""ONNX Runtime swaps a Softmax's axis with the last, and is fast at that only for its neighbour.
-
-On the bins of a detector's boxes, the slow way would take a seventh of an int8 file's time.
-"""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from ultralytics.nn.modules import C2f, YOLOEDetect
+from ultralytics.nn.modules import DFL, C2f, YOLOEDetect
 
 from onnxport import InputError
 from onnxport_ultralytics.facts import Facts
@@ -40,15 +40,27 @@ class Network(nn.Module):
         return outputs if self.yolo.model[-1].export else outputs[0]
 
     def use_export_forms(self) -> None:
-        """Switch to the forms that Ultralytics has for export, which need fewer operators."""
+        """Switch to forms that need fewer operators, or run faster."""
         head = self.yolo.model[-1]
         head.export, head.format = True, "onnx"
         for layer in self.yolo.modules():
             if type(layer).forward is C2f.forward:
                 layer.forward = layer.forward_split
+            elif type(layer).forward is DFL.forward:
+                layer.forward = partial(_mean_of_bins, layer.conv.weight.detach().view(-1, 1))
         if getattr(head, "end2end", False):
             head._inference = partial(_best_anchors, head._inference, head.max_det)
             head.postprocess = lambda rows: rows
+
+
+def _mean_of_bins(distances: Tensor, logits: Tensor) -> Tensor:
+    """Weigh the distances of each side's bins by the softmax of their logits.
+
+    ONNX Runtime's Softmax over that axis would take a sixth of YOLO11n's time.
+    """
+    bins = logits.view(logits.shape[0], 4, distances.shape[0], -1)
+    weights = (bins - bins.amax(2, keepdim=True)).exp()
+    return (weights * distances).sum(2) / weights.sum(2)
 
 
 def _best_anchors(decode: Callable[[Any], Tensor], most: int, raw: dict[str, Any]) -> Tensor:

@@ -171,14 +171,10 @@ def test_scales_pass_through_a_split():
 
 
 def test_what_suits_the_cpu_changes_no_result():
-    def bins(x):
-        return model.layer(x).view(1, 4, 4, -1).transpose(1, 2).softmax(1)
-
-    model, (x,) = Lambda(bins, layer=nn.Conv2d(3, 16, 3)), images(1, seed=1)
+    model, (x,) = nn.Sequential(nn.Conv2d(3, 16, 3)), images(1, seed=1)
     # Unsigned weights have no fast kernel, so this takes the first kind.
     suited = quantizer(model, for_cpu=True).settings()[0].convert(frozenset())
-    operators = [node.op_type for node in suited.graph]
-    assert "Pad" in operators and operators.index("Softmax") < operators.index("Transpose")
+    assert "Pad" in [node.op_type for node in suited.graph]
     plain = quantizer(model).settings()[0].convert(frozenset())
     got, wanted = (run_file(editing.save(m, Path("work/int8.onnx")), x) for m in (suited, plain))
     np.testing.assert_allclose(got, wanted, atol=1e-6)

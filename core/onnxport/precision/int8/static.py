@@ -15,7 +15,7 @@ from onnxport.errors import listing
 from onnxport.graph import editing
 from onnxport.graph.queries import Facts, input_of, name_of, nodes_in, values_read
 from onnxport.graph.rules import Rule, apply_rules, each_node
-from onnxport.precision.decoding import SOFTMAX_FIRST, decoding_nodes, is_expectation
+from onnxport.precision.decoding import decoding_nodes, is_expectation
 from onnxport.precision.float_layers import Block, split_into_layers
 from onnxport.precision.int8.calibration import View, calibrate, expected_bounds, silu_of
 from onnxport.precision.int8.equalizing import ChannelFlow, channel_scales, equalize
@@ -59,8 +59,6 @@ class StaticInt8:
         self._source, self._symmetric, self._model = source, symmetric, source.copy()
         if {"Slice", "Squeeze"}.isdisjoint(forbidden):
             apply_rules(self._model, [WITHOUT_GATHER])
-        if for_cpu:
-            apply_rules(self._model, [SOFTMAX_FIRST])
         facts, graph = Facts(self._model), self._model.graph
         weighted = {node: layer for node in graph if (layer := Weighted.of(node, facts))}
         layers = {node: layer for node, layer in weighted.items() if not is_expectation(node)}
