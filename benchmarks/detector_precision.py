@@ -44,13 +44,11 @@ def by_onnx_runtime(folder: Path, path: Path) -> None:
     quantize_static(folder / "float32.onnx", path, reader)
 
 
-def by_ultralytics(folder: Path, path: Path) -> None:
+def by_ultralytics(folder: Path, path: Path, **options) -> None:
     from ultralytics import YOLO
 
-    data = folder / "calibration.yaml"
-    shutil.move(
-        YOLO(folder / "model.pt").export(format="onnx", imgsz=SIDE, quantize=8, data=data), path
-    )
+    options |= {"data": folder / "calibration.yaml"} if options else {}
+    shutil.move(YOLO(folder / "model.pt").export(format="onnx", imgsz=SIDE, **options), path)
 
 
 MAKERS = {
@@ -58,7 +56,8 @@ MAKERS = {
     "int8": partial(by_onnxport, precision="int8"),
     "fp16": partial(by_onnxport, precision="fp16"),
     "quantize_static": by_onnx_runtime,
-    "ultralytics-int8": by_ultralytics,
+    "ultralytics-float32": by_ultralytics,
+    "ultralytics-int8": partial(by_ultralytics, quantize=8),
 }
 
 

@@ -55,6 +55,8 @@ class Network:
     ranges: Mapping[str, AxisRange] = field(default_factory=dict)
     batch: int = DEFAULT_BATCH
     """The most rows in one call, where the file leaves that open."""
+    threads: int = 1
+    """How many it runs on. Between its calls they are free for other work."""
     upstream: Network | None = None
     """The part before it, in a model of several."""
     state: Sequence[StatePair] = ()

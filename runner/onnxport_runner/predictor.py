@@ -21,6 +21,7 @@ from .network import DEFAULT_BATCH, Network
 from .parts import files_in, folder_of
 from .picture import is_path
 from .pipeline import Pipeline
+from .preparing import prepared_in_order
 from .session import CHANGED, OpenedFile, open_file
 from .state import Carrier, on_first_calls
 from .steps.generation import Generate
@@ -141,15 +142,11 @@ class Predictor:
     def _finished(self, sources: Iterable[Any]) -> Iterator[Data | BadFile]:
         """A source may be a `BadFile` already, which keeps its place among the answers."""
         group: list[Data] = []
-        for source in sources:
-            try:
-                if isinstance(source, BadFile):
-                    raise source
-                data = self._pipeline.prepare(source, network=self._network)
-            except BadFile as error:
+        for data in prepared_in_order(self._pipeline, self._network, sources):
+            if isinstance(data, BadFile):
                 yield from self._answer(group)
                 group = []
-                yield error
+                yield data
                 continue
             if not self._batcher.can_join(group, data):
                 yield from self._answer(group)

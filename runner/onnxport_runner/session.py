@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -38,6 +39,8 @@ def open_file(path: Path, providers: Sequence[str], threads: int, batch: int) ->
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads
+    # Threads that spin between calls would take the cores from the steps.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     # Hashing releases Python's lock, so it takes no time of its own beside the loading.
     with ThreadPoolExecutor(1) as pool:
         digest = pool.submit(digest_of, path)
@@ -61,7 +64,8 @@ def open_file(path: Path, providers: Sequence[str], threads: int, batch: int) ->
         fed = names + optional[: max(len(feed) - len(names), 0)]
         return session.run(None, dict(zip(fed, feed, strict=True)))
 
-    network = Network(inputs, outputs, infer, batch=batch, session=session)
+    threads = threads or os.cpu_count() or 1
+    network = Network(inputs, outputs, infer, batch=batch, threads=threads, session=session)
     status, network = _read_record(metadata.get("onnxport"), digest, network)
     return OpenedFile(network, metadata, status)
 

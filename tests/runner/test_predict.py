@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -182,6 +183,27 @@ def test_an_answer_does_not_depend_on_the_files_beside_it(model, batch, mixes):
     for file, answer in zip(files, load.many(files), strict=True):
         (alone,), (together,) = load(file)["outputs"].values(), answer["outputs"].values()
         np.testing.assert_allclose(together, alone, atol=1e-6)
+
+
+def test_files_that_are_decoded_side_by_side_keep_their_order(model):
+    export(model, PHOTOS, pixels="0..1")
+    load, camera = onnxport_runner.load("model.onnx", threads=3), np.zeros((8, 8, 3), np.uint8)
+
+    def sources():
+        for level in (0, 99, 200):
+            yield from [*sorted(Path("photos").rglob("*.*")), "gone.png"]
+            for step in range(3):
+                camera[:] = level + 20 * step
+                yield camera
+
+    filters, answers = list(warnings.filters), list(load.many(sources()))
+    assert warnings.filters == filters
+    for source, answer in zip(sources(), answers, strict=True):
+        if isinstance(source, str):
+            assert isinstance(answer, onnxport_runner.BadFile)
+        else:
+            (alone,), (together,) = load(source)["outputs"].values(), answer["outputs"].values()
+            np.testing.assert_allclose(together, alone, atol=1e-6)
 
 
 def test_bytes_in_the_file_give_the_same_answer(model):
