@@ -159,6 +159,15 @@ def test_a_state_that_brings_behaviour_is_refused(change):
         built()
 
 
+def test_no_layer_is_dropped_for_the_package_that_it_comes_from():
+    model = yolo.narrow()
+    model.args = get_cfg()
+    model.model[-1].cv2.append(model.init_criterion().bbox_loss)
+    torch.save({"model": model}, "best.pt")
+    with pytest.raises(onnxport.InputError, match=r"needs its own layer \d of a ModuleList"):
+        built()
+
+
 WATCHED_RUN = """
 import os, sys
 

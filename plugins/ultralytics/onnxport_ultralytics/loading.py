@@ -30,7 +30,8 @@ _LAYERS = ("ultralytics.nn.tasks", "ultralytics.nn.modules", "ultralytics.nn.mod
 _BACKBONES = ("torchvision.models.*", "torchvision.ops.*")
 _TRANSFORMS = ("Compose", "Resize", "CenterCrop", "ToTensor", "Normalize", "InterpolationMode")
 _NOT_FOR_INFERENCE = (
-    *("ultralytics.utils.*", "ultralytics.yolo.utils.*", "ultralytics.models.utils.*"),
+    *("ultralytics*.utils.loss.*", "ultralytics*.utils.tal.*", "ultralytics.*.HungarianMatcher"),
+    "ultralytics.*.IterableSimpleNamespace",
     *("ultralytics.nn.text_model.*", "clip.*", "ultralytics.nn.distill_model.FeatureHook"),
 )
 _FIRST_YOLOV5 = ("models.yolo.*", "models.common.*", "models.experimental.*")

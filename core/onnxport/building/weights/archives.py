@@ -27,7 +27,8 @@ from onnxport._torch import archives
 from onnxport._torch.archives import TorchScriptUnpickler
 from onnxport.building.weights import unpickle
 from onnxport.building.weights.checkpoint_file import CheckpointFile, reading
-from onnxport.building.weights.unpickle import TRUST, Skipped, could_run_code
+from onnxport.building.weights.restoring import NotNeeded
+from onnxport.building.weights.unpickle import TRUST, could_run_code
 from onnxport.errors import InputError
 
 _STORAGE_DTYPES = {
@@ -283,7 +284,7 @@ class _TorchScriptReader(TorchScriptUnpickler):
         if module == "torch.jit._pickle":  # These only give a list or a dict its element type.
             return lambda value, *type_tag: value
         # A pickle can set attributes on what it is given, so it gets a class of its own.
-        return type(name, (Skipped,), {})
+        return type(name, (NotNeeded,), {})
 
     def persistent_load(self, saved: Any) -> Any:
         _, dtype, key, *_ = saved

@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from onnxport._torch.layers import FUNCTIONAL_MODULES
 
 
 class NotNeeded:
-    """Takes the place of an object that the plugin has no use for, such as a loss."""
+    """Takes the place of an object that inference has no use for, such as a loss."""
 
-    def __init__(self, *args: Any) -> None: ...
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
     def __setstate__(self, state: Any) -> None: ...
 
 
@@ -80,6 +80,9 @@ class Restorer:
         for name, value in dict(state).items():
             if isinstance(value, dict) and (name == "_modules" or name.endswith("_hooks")):
                 for key in [key for key in value if isinstance(value[key], NotNeeded)]:
+                    # Nothing would miss a layer of a list, whereas an attribute's use would raise.
+                    if issubclass(real, nn.Sequential | nn.ModuleList) and name == "_modules":
+                        raise self._refusal(f"its own layer {key} of a {real.__name__}")
                     del value[key]
             # A text may hide a method, as a layer's `type` often does, since it cannot be called.
             if name == "forward" and (method := _own_forward(blank, value)):

@@ -30,13 +30,6 @@ from onnxport.building.weights.checkpoint import FindClass
 from onnxport.errors import InputError
 
 
-class Skipped:
-    """Takes the place of an object that has nothing to do with the weights."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
-    def __setstate__(self, state: Any) -> None: ...
-
-
 class _AsMapping:
     def __new__(cls, *args: Any) -> Any:
         return collections.OrderedDict()
@@ -57,7 +50,7 @@ _STAND_INS: dict[type, tuple[str, ...]] = {
         "*.EasyDict",
     ),
     _AsList: ("collections.deque", "builtins.list"),
-    Skipped: (
+    restoring.NotNeeded: (
         *("*Namespace", "*Buffer", "*Meter", "pathlib.*", "datetime.*", "omegaconf.*", "typing.*"),
         *("numpy.random.*", "torch.optim.*", "builtins.getattr", "functools.partial"),
         *(f"builtins.{name}" for name in ("int", "float", "str", "bool", "tuple", "object")),
