@@ -85,3 +85,18 @@ def test_labels_that_leave_out_the_background_are_refused():
     Path("names.txt").write_text("cat\ndog")
     with pytest.raises(InputError, match="2 labels, and the model has 3"):
         onnxport.run("generic", **options, labels="names.txt")
+
+
+def test_a_detector_with_a_head_of_its_own_gives_boxes(write):
+    source = """
+import tiny_detectors, torch
+
+def build():
+    model = tiny_detectors.faster_rcnn()
+    head = model.roi_heads.box_predictor
+    head.cls_score = torch.nn.Sequential(torch.nn.Dropout(), head.cls_score)
+    return model
+"""
+    write("own.py", source)
+    with prepared_by("generic", model="own.py:build", random_weights=True) as prepared:
+        assert prepared.steps.pipeline.steps[-1].kind == "boxes"

@@ -1,6 +1,7 @@
 """What the generic plugin reads from timm, torchvision and Lightning."""
 
 import json
+from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -116,7 +117,7 @@ def test_what_the_user_gives_wins(write):
     ("way", "is_read"),
     [
         ("self.net(x).softmax(1)", True),
-        ("self.net.forward_features(x).mean((2,3))", True),
+        ("self.net(x)", True),
         ("self.net((x-0.5)/0.25)", False),
         ("self.net(x.sub_(0.5))", False),
         ("self.net(x.flip(1))", False),
@@ -127,10 +128,28 @@ def test_a_wrapper_is_read_only_if_it_passes_its_input_on(write, way, is_read):
     options = {"model": "holder.py:Holder", "arg": f"way={way!r}", "random_weights": True}
     with prepared(**options, input="1x3x32x32") as model:
         assert bool(model.steps) == bool(model.infer_with_framework) == is_read
-        assert ("softmax" in kinds(model)) == ("features" in way)
+        assert ("softmax" in kinds(model)) == (way == "self.net(x)")
     if not is_read:
         with pytest.raises(InputError, match="does not pass its input"):
             onnxport.run("generic", **options)
+
+
+@pytest.mark.parametrize(
+    ("way", "last"),
+    [("self.net.forward_features(x).mean((2,3))", ["run"]), ("self.net.forward_features(x)", [])],
+)
+def test_a_head_of_the_user_s_is_not_taken_for_a_classifier(write, way, last):
+    write("holder.py", HOLDER)
+    options = {"model": "holder.py:Holder", "arg": f"way={way!r}", "random_weights": True}
+    with prepared(**options, input="1x3x32x32") as model:
+        assert kinds(model)[-1:] == last
+
+
+def test_a_file_made_with_pixels_is_verified_without_them():
+    options = TIMM | {"arg": "model_name=test_resnet", "random_weights": True}
+    onnxport.run("generic", **options, pixels="0..1", input="1x3x32x32")
+    result = onnxport.verify("model.onnx", "generic", **options, input="1x3x32x32")
+    assert result.verified and not result.answers.checked
 
 
 @pytest.fixture
@@ -227,3 +246,14 @@ def test_a_hyperparameter_that_takes_code_is_asked_for_though_it_has_a_default(w
         onnxport.run("generic", **options)
     with prepared(**options, arg="folder=data") as model:
         assert model.program.model.hparams.folder == "data"
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [Namespace(gain=2.0), {"gain": {"_target_": "os.getcwd"}}, {"gain": [{"class_path": "a.B"}]}],
+)
+def test_no_hyperparameter_names_code_or_falls_back_to_its_default(write, stored):
+    saved_by_lightning(write, "Lit", "test_resnet")
+    torch.save(torch.load("last.ckpt") | {"hyper_parameters": stored}, "last.ckpt")
+    with pytest.raises(InputError, match=r"gain.* cannot be read without running code"):
+        onnxport.run("generic", model="lit.py:Lit", weights="last.ckpt", arg="name=test_resnet")

@@ -239,6 +239,8 @@ def _recorded_steps(graph: onnx.ModelProto, model: PreparedModel) -> FileSteps |
         return None
     if model.steps is None:
         return FileSteps(steps, "")
+    if (record := metadata.recorded(graph)) and record.options.get("pixels"):
+        return FileSteps(steps, "the file was made with --pixels")
     left_out = _left_out(steps, model.steps.pipeline)
     why = f"its steps leave out {listing(left_out)}, which a new export follows" if left_out else ""
     return FileSteps(steps, model.steps.unlike_framework or why)

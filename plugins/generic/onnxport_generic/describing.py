@@ -37,7 +37,7 @@ class Context:
 
 
 def describe(loaded: Loaded, options: Options, inputs: dict[str, Input]) -> Model:
-    """`inputs` are those that the user described, if any."""
+    """Return the model for the core. `inputs` are those that the user described, if any."""
     constants = onnxport.parse_assignments(options.call_arg)
     preset, why_not = None, ""
     try:
@@ -66,8 +66,8 @@ def describe(loaded: Loaded, options: Options, inputs: dict[str, Input]) -> Mode
     elif not loaded.inputs:
         onnxport.notice(f"Read from example_input_array: the inputs. {why_not}".strip())
 
-    has_one_batch = [len(spec.shape) for spec in inputs.values()] == [4] and not options.static
-    has_free_batch = has_one_batch or (preset is not None and options.frees_batch)
+    has_free_input = [len(spec.shape) for spec in inputs.values()] == [4] and not options.static
+    has_free_batch = has_free_input or (preset is not None and options.frees_batch)
     is_joined = has_free_batch and is_one_stage_detector(loaded.module)
     is_checked = prepares and preset is not None and preset.task.reference is not None
     count = options.output_num or (1 if options.input_shape else 0)
@@ -111,7 +111,7 @@ def _preset_for(loaded: Loaded, options: Options, inputs: Mapping[str, Input]) -
 def _has_own_pixels(
     options: Options, inputs: Mapping[str, Input], preset: Preset | None = None
 ) -> bool:
-    """A declared range gives the scale too. That of 0..1 only repeats what a detector says."""
+    """Tell whether the user gave the scale. A range of 0..1 only repeats what a detector says."""
     is_plain = preset is not None and preset.pixels == onnxport.Pixels(std=(255.0,))
     agreeing = (None, (0, 1)) if is_plain else (None,)
     return bool(options.pixels) or any(spec.range not in agreeing for spec in inputs.values())

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onnxport import Axis, Pixels, Reference
+from onnxport import Axis, Pixels, Reference, read_labels
 from onnxport_generic.options import Options
 from onnxport_generic.presets import NotRead, Preset, Size, Step, Task, is_from, noise, try_on
 from onnxport_generic.tasks import labels_for
@@ -27,7 +27,7 @@ _SIDES_WITH_MASKS = (32, 2048)
 
 
 def is_detector(module: nn.Module) -> bool:
-    """A subclass with a `forward` of its own may take and return anything, so it is none."""
+    """Tell whether it has torchvision's `forward`. Another may take and return anything."""
     return is_from("torchvision.models.detection", module.forward) and hasattr(module, "transform")
 
 
@@ -39,7 +39,7 @@ def is_one_stage_detector(module: nn.Module) -> bool:
 
 
 def preset_for(model: Any, options: Options, size: Size | None, known: Sequence[str]) -> Preset:
-    """The model resizes and normalizes by itself, so a photograph goes in as it is."""
+    """Describe a detector. It resizes and normalizes by itself, so it gets the photograph."""
     from torchvision.transforms.functional import to_tensor
 
     if not is_from("torchvision", model.transform.forward):
@@ -66,20 +66,25 @@ def preset_for(model: Any, options: Options, size: Size | None, known: Sequence[
         Pixels(std=(255.0,)),
         geometry,
         transform,
-        _detection(found, labels_for(_classes(model), options.labels, known)),
+        _detection(found, _labels(model, options, known)),
     )
 
 
-def _classes(model: Any) -> int:
-    """Count the classes, the background among them."""
-    if hasattr(model, "roi_heads"):
-        return model.roi_heads.box_predictor.cls_score.out_features
-    head = model.head.classification_head
-    return head.num_columns if hasattr(head, "num_columns") else head.num_classes
+def _labels(model: Any, options: Options, known: Sequence[str]) -> list[str]:
+    """Name the classes, the background among them."""
+    try:
+        if hasattr(model, "roi_heads"):
+            count = model.roi_heads.box_predictor.cls_score.out_features
+        else:
+            head = model.head.classification_head
+            count = head.num_columns if hasattr(head, "num_columns") else head.num_classes
+    except AttributeError:  # The user has replaced the head.
+        return list(map(str, read_labels(options.labels))) if options.labels else []
+    return labels_for(count, options.labels, known)
 
 
 def _detection(found: dict[str, Tensor], labels: list[str]) -> Task:
-    """`found` is the model's result for some image, which shows the order of its outputs."""
+    """Return the task of boxes. `found`, any result of the model, shows its outputs' order."""
     keys = list(found)
     boxes: Step = {"kind": "boxes", "layout": "lists", "form": "corners", "threshold": _THRESHOLD}
     boxes |= {"labels": labels, "boxes_output": keys.index("boxes")}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,10 +12,12 @@ from torch import nn
 
 import onnxport
 from onnxport_generic.factory import Factory
-from onnxport_generic.presets import is_from
 
 _OF_THE_CLI = ("_instantiator", "_class_path")
 """LightningCLI's entries, which name code to import. A checkpoint does not get to do that."""
+_NAMING_CODE = ("_target_", "class_path")
+"""With these keys, Hydra and LightningCLI call what a config names."""
+_RESTORED = ("builtins", "numpy", "torch")
 
 
 def can_restore(factory: Factory, saved: Any) -> bool:
@@ -23,9 +26,16 @@ def can_restore(factory: Factory, saved: Any) -> bool:
     return is_lightning and isinstance(saved, Mapping) and "state_dict" in saved
 
 
-def restore(factory: Factory, saved: Mapping[str, Any]) -> nn.Module:
+def restore(factory: Factory, saved: Mapping[str, Any], is_trusted: bool) -> nn.Module:
     """Build the module, ready for its weights. The user's arguments win over the checkpoint's."""
     stored = _stored_arguments(factory, saved)
+    # The class's default might be another activation, which the same weights would fit.
+    if not is_trusted and (unread := [name for name in stored if _takes_code(stored[name])]):
+        raise onnxport.InputError(
+            f"The checkpoint's {', '.join(unread)} cannot be read without running code.",
+            "Give it with --arg KEY=VALUE or --args-file. If you trust the file, pass "
+            "--trust-pickle.",
+        )
     if stored:
         onnxport.notice(f"Read from the checkpoint's hyper_parameters: {', '.join(stored)}.")
     model: Any = replace(factory, arguments=stored | factory.arguments).build()
@@ -44,44 +54,34 @@ def restore(factory: Factory, saved: Mapping[str, Any]) -> nn.Module:
 def _stored_arguments(factory: Factory, saved: Mapping[str, Any]) -> dict[str, Any]:
     """Return the hyperparameters that the class takes, and that the user has not given."""
     parameters = inspect.signature(factory.function).parameters
+    named = [name for name, found in parameters.items() if not _is_variadic(found)]
     stored = saved.get("hyper_parameters", {})
-    is_of_the_cli = isinstance(stored, Mapping) and "_instantiator" in stored
-    whole = str(saved.get("hparams_name"))
-    if whole in parameters and not _is_variadic(parameters[whole]):
+    if (whole := saved.get("hparams_name")) in named:
         stored = {whole: stored}
+    elif isinstance(stored, Namespace):
+        stored = vars(stored)
     elif not isinstance(stored, Mapping):
-        if factory.arguments:
-            return {}
-        raise _cannot_be_read(["hyper_parameters"])
+        stored = dict.fromkeys(named, stored)  # Any of them may be in it.
     takes_any = any(found.kind is found.VAR_KEYWORD for found in parameters.values())
-    taken = {
+    return {
         name: value
         for name, value in stored.items()
-        if (takes_any or name in parameters) and name not in (*_OF_THE_CLI, *factory.arguments)
+        if (takes_any or name in named) and name not in (*_OF_THE_CLI, *factory.arguments)
     }
-    if unread := [name for name, value in taken.items() if _is_unread(value, is_of_the_cli)]:
-        # The class's default might be another activation, which the same weights would fit.
-        raise _cannot_be_read(unread)
-    return taken
 
 
 def _is_variadic(parameter: inspect.Parameter) -> bool:
     return parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
 
 
-def _is_unread(value: Any, is_of_the_cli: bool) -> bool:
-    """Tell whether a value holds an object that only running the checkpoint's code would make."""
+def _takes_code(value: Any) -> bool:
+    """Tell whether a value is more than plain data, or names code for its reader to call."""
     if isinstance(value, Mapping):
-        if is_of_the_cli and "class_path" in value:
+        if any(key in value for key in _NAMING_CODE):
             return True
         value = list(value.values())
-    if isinstance(value, list | tuple):
-        return any(_is_unread(item, is_of_the_cli) for item in value)
-    return is_from("onnxport", value)  # The safe loader's stand-in.
-
-
-def _cannot_be_read(names: list[str]) -> onnxport.InputError:
-    return onnxport.InputError(
-        f"The checkpoint's {', '.join(names)} cannot be read without running code.",
-        "Give it with --arg KEY=VALUE or --args-file. If you trust the file, pass --trust-pickle.",
-    )
+    if isinstance(value, list | tuple | set):
+        return any(_takes_code(item) for item in value)
+    # The safe loader has put a stand-in in the place of any other object.
+    owner = value if isinstance(value, type) else type(value)
+    return owner.__module__.partition(".")[0] not in _RESTORED and not isinstance(value, nn.Module)

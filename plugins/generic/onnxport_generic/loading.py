@@ -53,7 +53,7 @@ def load_model(options: Options) -> Loaded:
     elif options.weights or options.random_weights:
         is_lightning = lightning_modules.can_restore(model_factory, saved)
         model = (
-            lightning_modules.restore(model_factory, saved)
+            lightning_modules.restore(model_factory, saved, options.trust_pickle)
             if is_lightning
             else model_factory.build()
         )

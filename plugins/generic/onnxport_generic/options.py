@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 import onnxport
 
 _BATCH_AXIS = re.compile(r"\s*([^:=,]+:)?(0|-4|batch)\s*([=,]|$)")
+_SIDE_AXIS = re.compile(r"\s*([^:=,]+:)?([23]|-[12]|height|width)\s*([=,]|$)")
 
 
 class Options(onnxport.Options):
@@ -76,7 +77,7 @@ class Options(onnxport.Options):
     def has_free_sides(self) -> bool:
         """For a model that takes any size: whether the file's height and width are left free."""
         is_free_by_default = not self.input and not self.static
-        return is_free_by_default or not all(map(_BATCH_AXIS.match, self.dynamic))
+        return is_free_by_default or any(map(_SIDE_AXIS.match, self.dynamic))
 
     @property
     def frees_batch(self) -> bool:

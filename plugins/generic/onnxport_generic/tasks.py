@@ -30,7 +30,7 @@ def width_of(output: Any) -> int:
 
 
 def classification(trial: nn.Module, batch: Tensor, scores: Tensor, labels: list[str]) -> Task:
-    """`scores` is what the model `trial` gives for `batch`."""
+    """Answer with the best class. `scores` is what the model `trial` gives for `batch`."""
     is_single = scores.shape[1] == 1
     activation: list[Step] = [{"kind": "sigmoid" if is_single else "softmax"}]
     # Logits would not stay within 0 and 1 on an input that is far too large.

@@ -48,11 +48,14 @@ def preset_for(loaded: Loaded, options: Options, size: Size | None) -> Preset | 
     name = ".".join(filter(None, (settings.get("architecture"), settings.get("tag"))))
     has_own_weights = _has_timm_s_weights(loaded, options)
     known = _class_names(held[0], loaded) if has_own_weights else []
-    width = tasks.width_of(output)
+    if not (width := tasks.width_of(output)) and held[0] is not loaded.module:
+        raise NotRead("its output is no single row, and may need more than the centre of an image")
     labels = tasks.labels_for(width, options.labels, known) if width else []
     # The head of a CLIP model is a projection, which timm counts as classes.
     is_embedding = width == _feature_width(held[0]) or (has_own_weights and "clip" in name)
-    if labels or (width > 1 and not is_embedding):
+    # A head of the user's own may as well give an embedding, or numbers that no softmax suits.
+    is_timm_s_head = width == getattr(held[0], "num_classes", None)
+    if labels or (width > 1 and is_timm_s_head and not is_embedding):
         task = tasks.classification(trial, batch, output, labels)
     else:
         task = tasks.embedding() if is_embedding else Task()
