@@ -89,6 +89,11 @@ def _with_the_model(setup: RunSetup) -> Conclusion:
         # That gate cuts a corpus up itself, whose lines may be too many and too long for probes.
         taken = options.model_copy(update={"samples": None, "held_out": None} if on_texts else {})
         samples = gather_samples(model, taken, arrays, setup.upstream)
+        has_samples = samples.given or samples.held_out
+        if options.precision != "fp32" and not (options.measure or has_samples):
+            from onnxport.precision.detection_gate import require_samples
+
+            require_samples(steps)
         preflight.require_no_input_overwritten(options, writes_model=True)
         stages = partial(_export, setup, arrays, on_texts)
         return with_state_lifted(stages, model, samples, arrays, setup)

@@ -32,7 +32,7 @@ from onnxport.spec import Array
 MAP = "mAP50-95"
 _REQUIRED = {"boxes": 0.95, "masks": 0.95, "keypoints": 0.9}
 _REQUIRED_OF_SCORES = 0.9
-_SURE_BOXES = 2
+_SURE_BOXES = 10
 """Each class is taken to have so many more boxes that agree, so that one box cannot fail a file."""
 _OF_THE_THRESHOLD = 0.2
 """The file's boxes count from this share of it, so that one just under it is only ranked lower."""
@@ -43,6 +43,7 @@ _ALWAYS_ALLOWED = 0.1
 _AS_A_LOSS = 5
 """The square of a disagreement, times this, weighs about as much as 1 - r2 of another output."""
 _MOST_CHANNELS = 4
+_FIX = "Give --samples with a few hundred images that show what the model detects."
 _NOTHING = Findings.of([])
 
 Images = list[tuple[Findings, Findings]]
@@ -56,6 +57,8 @@ class Detector:
     steps: pipeline.Pipeline
     step: Boxes
     """The last step, as the file has it. In `steps` it has a lower threshold."""
+    further_lists: frozenset[int] = frozenset()
+    """The outputs that count the detections, or list more about each. Their rows may differ."""
     _expected: dict[Probe, list[Findings] | None] = field(default_factory=dict)
 
     @classmethod
@@ -72,13 +75,13 @@ class Detector:
 
     @property
     def outputs(self) -> frozenset[int]:
-        """The outputs that the detections are read from."""
+        """The outputs that hold the detections, and so are not compared value by value."""
         step, read = self.step, [self.steps.inference.output, self.step.masks_output]
         if step.layout in ("queries", "lists"):
             read.append(step.boxes_output)
         if step.layout == "lists":
             read += [step.classes_output, step.keypoints_output]
-        return frozenset(index for index in read if index is not None)
+        return self.further_lists.union(index for index in read if index is not None)
 
     @property
     def kinds(self) -> list[str]:
@@ -99,7 +102,7 @@ class Detector:
         if (expected := self.expected(probe)) is None:
             return []
         if outputs is None or any(
-            _has_nan(outputs[n]) > _has_nan(probe.expected[n]) for n in self.outputs
+            _is_not_finite(outputs[n]) > _is_not_finite(probe.expected[n]) for n in self.outputs
         ):
             return None
         found = self._read(probe, outputs)
@@ -143,26 +146,35 @@ class Detector:
             yield [a[row : row + 1] if n in read else a for n, a in enumerate(arrays)]
 
 
-def _has_nan(output: Array) -> bool:
+def _is_not_finite(output: Array) -> bool:
     return not np.isfinite(output).all()
 
 
-def detector_for(steps: pipeline.Pipeline | None, split: Split) -> Detector | None:
+def require_samples(steps: pipeline.Pipeline | None) -> None:
+    """Raise for a detector whose outputs cannot be compared without samples."""
+    if (detector := Detector.of(steps)) and detector.step.layout in ("rows", "lists"):
+        raise InputError("The gate compares detections, and generated inputs show nothing.", _FIX)
+
+
+def detector_for(
+    steps: pipeline.Pipeline | None, split: Split, has_varying_shape: Sequence[bool]
+) -> Detector | None:
     """Return the detector that the gate can judge by, or None if it must compare outputs."""
     if not (detector := Detector.of(steps)):
         return None
-    fix = "Give --samples with a few hundred images that show what the model detects."
-    if split.is_generated and detector.step.layout in ("rows", "lists"):
-        raise InputError("The gate compares detections, and generated inputs show nothing.", fix)
     if split.is_generated:
-        context.caveat("Without samples, the gate compared outputs and not detections.", fix)
+        context.caveat("Without samples, the gate compared outputs and not detections.", _FIX)
         return None
+    if detector.step.layout == "lists":
+        each = enumerate(zip(split.held_out[0].expected, has_varying_shape, strict=False))
+        beside = (n for n, (a, varies) in each if varies or (a.ndim == 1 and a.dtype.kind == "i"))
+        detector = replace(detector, further_lists=frozenset(beside))
     context.progress("Working out the detections of the model")
     if not (count := sum(map(detector.count, split.held_out))):
         raise InputError(
             f"The model finds nothing above its threshold of {detector.step.threshold:g} in the "
             f"{count_samples(split.held_out)} held-out samples, so the gate cannot judge.",
-            fix,
+            _FIX,
         )
     if count < _ENOUGH_BOXES:
         context.caveat(
@@ -256,7 +268,8 @@ class DetectionGate:
         for probe in sized.noise:
             outputs = answer_to[probe]
             if outputs and any(
-                _has_nan(outputs[n]) > _has_nan(probe.expected[n]) for n in detector.outputs
+                _is_not_finite(outputs[n]) > _is_not_finite(probe.expected[n])
+                for n in detector.outputs
             ):
                 return Problem(f"its detections have NaN on {probe.label}", probe)
         worst = max(disagreement(images, detector.kinds) for images in held_out.values())

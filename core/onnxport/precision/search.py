@@ -82,13 +82,13 @@ def approximate(
 
     split = split_samples(prober, samples, held_out)
     steps = model.steps.pipeline if model.steps else None
-    detector = None if options.measure else detector_for(steps, split)
+    varying = _has_varying_shape(baseline)
+    detector = None if options.measure else detector_for(steps, split, varying)
     with library_errors(), counting_elements(source, replace(runtime, optimizes=False)) as cost_of:
         inputs = gather_inputs(prober, split, [path.probes for path in paths], method, cost_of)
     task, answers = task_of(model, split), None
     if not (options.measure or task.is_answer or detector):
         answers = answer_gate(model, split.held_out, exact.path, runtime, prober.store)
-    varying = _has_varying_shape(baseline)
     gate_for = partial(build_gate, inputs, baseline.outputs, varying, task, answers, detector)
     # Images in which nothing is detected say little about a layer.
     telling = list(filter(detector.count, split.calibration)) if detector else []

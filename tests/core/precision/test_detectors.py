@@ -16,7 +16,7 @@ from helpers import export, run_file
 from onnxport import Axis, Input, InputError, Model, VerificationError
 from onnxport._runner import pipeline, vocabulary
 from onnxport.graph import editing, store
-from onnxport.precision.detection_gate import DetectionGate, Detector
+from onnxport.precision.detection_gate import DetectionGate, Detector, detector_for
 from onnxport.precision.gate_inputs import Example, GateInputs, SizeProbes, Split
 from onnxport.precision.int8.static import StaticInt8
 from onnxport.precision.source import Source
@@ -282,3 +282,21 @@ def test_nan_misses_the_gate_even_where_no_score_shows_it():
         prototypes[..., -1, -1] = np.nan
 
     assert "unusable" in judged(change, ROWS | {"masks_output": 1})[-1]
+
+
+def test_one_weak_box_of_a_rare_class_does_not_fail_the_scores():
+    def with_a_rare_box(outputs):
+        if outputs[0][0, 0, 4] == candidates(0)[0][0, 0, 4]:
+            outputs[0][0, -1, 4:6] = 0.26, outputs[0][0, -1, 5] + 10
+        return outputs
+
+    assert SCORES not in judged(changing(5, lambda n: n + 5, -1), arrange=with_a_rare_box)
+
+
+def test_the_count_and_further_lists_of_detections_are_not_compared_by_value():
+    lists = as_lists(candidates(0))
+    expected = [*lists, lists[0], np.array([len(lists[0])]), np.ones(4, np.float32)]
+    probe = Probe(ProbeKind.SIZE, "", {}, (np.zeros((1, 3, 128, 128), np.float32),), expected, [])
+    parsed = pipeline.Pipeline(vocabulary.parse(steps(layout="lists", form="centre")))
+    detector = detector_for(parsed, Split([], [probe]), [True] * 4 + [False] * 2)
+    assert detector.outputs == {0, 1, 2, 3, 4}
