@@ -56,7 +56,7 @@ class Pixels:
 
     `mean` and `std` are in the model's own order of channels. "crop" keeps the aspect and takes
     `crop_share` of the centre; "pad" keeps it and fills the right and bottom with the mean;
-    "letterbox" keeps it, resizes with OpenCV, and fills all sides with YOLO's grey.
+    "letterbox" keeps it, resizes with OpenCV, and fills all sides with a grey of 114.
     """
 
     mean: Sequence[float] = (0.0,)

@@ -10,7 +10,7 @@ from .data import Array, Data
 from .network import Network
 from .steps.inference import Inference, Run, is_padded
 
-_ROUNDING = 1e-4
+ROUNDING = 1e-4
 """Of an output's largest value. A runtime may sum in another order at another batch size."""
 
 
@@ -58,6 +58,6 @@ class Batcher:
     def _agrees(self, feed: Sequence[Array], batched: Sequence[Array]) -> bool:
         return all(
             one.shape == two.shape
-            and np.allclose(one, two, rtol=0, atol=_ROUNDING * float(np.abs(one).max(initial=0)))
+            and np.allclose(one, two, rtol=0, atol=ROUNDING * float(np.abs(one).max(initial=0)))
             for one, two in zip(self._network(feed), batched, strict=True)
         )

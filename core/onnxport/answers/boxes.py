@@ -63,16 +63,18 @@ def share_unmatched(got: Sequence[Box], wanted: Sequence[Box]) -> float:
     return max(map(len, Closeness().unmatched(got, wanted))) / max(len(got), len(wanted), 1)
 
 
-def in_words(got: Sequence[Box], wanted: Sequence[Box], closeness: Closeness) -> str:
-    """Describe the first detection that has no partner."""
+def in_words(
+    got: Sequence[Box], wanted: Sequence[Box], closeness: Closeness, other: str = "the framework"
+) -> str:
+    """Describe the first detection that has no partner. `wanted` are those of `other`."""
     spare, lacking = closeness.unmatched(got, wanted)
     if not (spare and lacking):
-        whose = "the framework lacks" if spare else "it lacks the framework's"
+        whose = f"{other} lacks" if spare else f"it lacks {other}'s"
         first = _named((spare or lacking)[0])
         return f"it has {len(got)} boxes for {len(wanted)}, and {whose} {first}"
     nearest = min(spare, key=lambda box: np.abs(np.subtract(box["box"], lacking[0]["box"])).max())
     key = closeness.difference(nearest, lacking[0])
-    return f"its {_named(nearest)} is the framework's {_named(lacking[0])} with another {key}"
+    return f"its {_named(nearest)} is {other}'s {_named(lacking[0])} with another {key}"
 
 
 def _named(box: Box) -> str:

@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 
 from onnxport._runner import adjusting, data, errors, network, pipeline
+from onnxport._runner.batching import ROUNDING
 from onnxport._runner.steps.detection import Boxes
 from onnxport._runner.steps.end_to_end import RunDetector
 from onnxport._runner.steps.images import Resizing
@@ -41,8 +42,6 @@ _GENERATED = (
 _MOST_SAMPLES = 4
 _LOW_CANDIDATES = 60
 _FAINT_NOISE = (1e-9, 1e-7, 1e-5)
-_ROUNDING = 1e-4
-"""Of an output's largest value. A runtime may sum in another order at another batch size."""
 
 Settings = Mapping[str, Any]
 
@@ -138,7 +137,7 @@ class WholeFileCheck:
         return WholeCheck(runtime.description, images, found if variants else None, levels, target)
 
     def require_loading(self, runtime: Runtime) -> None:
-        """For a target that can only look at a file here."""
+        """Check that the file loads, on a target that cannot run it here."""
         with _loaded(runtime, self.whole.path):
             pass
 
@@ -235,7 +234,8 @@ class WholeFileCheck:
                 wanted = steps.finish(finished := replace(state))
                 if "boxes" in wanted:
                     got = outer.finish(data.Data(None, outputs=own))
-                    problem = self._unlike_boxes(got, wanted, Ties(steps, state, self.noise))
+                    ties = Ties(steps, state, self.noise)
+                    problem = _out_of_order(own) or self._unlike_boxes(got, wanted, ties)
                 else:
                     problem = _unlike_arrays(own, wanted.get("outputs"), finished.values)
             except errors.BadFile as error:
@@ -255,8 +255,16 @@ class WholeFileCheck:
             # The steps' answer goes first, as the one that the noise moves.
             if not replace(ties, noise=noise).unexplained(wanted, got):
                 return ""
-        words = boxes.in_words(got["boxes"], wanted["boxes"], boxes.Closeness())
-        return words.replace("the framework", "the runner")
+        return boxes.in_words(got["boxes"], wanted["boxes"], boxes.Closeness(), "the runner")
+
+
+def _out_of_order(own: Mapping[str, Array]) -> str:
+    """Check what the answer does not show: the order of the rows, and the padding after them."""
+    (count,) = own["counts"]
+    if (np.diff(own["scores"][0, :count]) > 0).any():
+        return "its best boxes are not first"
+    filled = (name for name in own if name != "counts" and own[name][0, count:].any())
+    return next((f"its {name} have more than zeros after the detections" for name in filled), "")
 
 
 def _unlike_arrays(
@@ -299,7 +307,7 @@ def _of_image(outputs: Sequence[Array], number: int, count: int) -> list[Array]:
 
 
 def _is_close(one: Array, other: Array) -> bool:
-    limit = _ROUNDING * float(np.abs(other[np.isfinite(other)]).max(initial=0))
+    limit = ROUNDING * float(np.abs(other[np.isfinite(other)]).max(initial=0))
     return one.shape == other.shape and np.allclose(one, other, 0, limit, equal_nan=True)
 
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from onnxport._runner.detecting.suppression import CLASS_SPACING, MOST_CANDIDATES
-from onnxport._runner.steps.detection import Boxes
+from onnxport._runner.detecting.suppression import CLASS_SPACING, MOST_CANDIDATES, TINY
+from onnxport._runner.steps.detection import AROUND, Boxes
 from onnxport.end_to_end import masks
 from onnxport.end_to_end.lowering import Batch
 from onnxport.end_to_end.writer import count_of, merged, picked, writer_of
@@ -16,8 +14,6 @@ from onnxport.graph.builder import END, INT64, Expr
 
 DETECTIONS = "detections"
 _ROWS_AT_ONCE = 128
-_TINY = 1e-7
-_AROUND = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]]) / 2
 
 Output = tuple[Expr, list[int | str]]
 """A value, with its shape after the batch axis."""
@@ -194,9 +190,9 @@ def _overlapped_oriented(found: Found, iou: Expr) -> Expr:
         xx, yy, xy = (one + other for one, other in pairs[2:5])
         determinant, areas = xx * yy - xy * xy, pairs[5][0] * pairs[5][1] / 144
         apart = yy * (dx * dx) - xy * 2 * dx * dy + xx * (dy * dy)
-        unlike = (determinant / (areas.op("Abs") * 4 + _TINY) + _TINY).op("Log") / 2
-        distance = (apart / ((determinant + _TINY) * 4) + unlike).at_least(_TINY)
-        overlaps = 1 - (1 - (distance * -1).op("Exp") + _TINY).op("Sqrt")
+        unlike = (determinant / (areas.op("Abs") * 4 + TINY) + TINY).op("Log") / 2
+        distance = (apart / ((determinant + TINY) * 4) + unlike).at_least(TINY)
+        overlaps = 1 - (1 - (distance * -1).op("Exp") + TINY).op("Sqrt")
         return [((overlaps > iou) & (places < rows.unsqueezed(1))).to("f4").highest(2)]
 
     (blocks,) = graph.loop((length + block - 1) / block, some_rows)
@@ -243,7 +239,7 @@ def _places(step: Boxes, table: Expr, batch: Batch) -> dict[str, Output]:
         cos, sin = angle.op("Cos"), angle.op("Sin")
         turns = graph.joined([cos, sin, sin * -1, cos], axis=2).reshaped(0, 0, 2, 2)
         corners = (
-            centres.unsqueezed(2) + (graph.constant(_AROUND, "f4") * sides.unsqueezed(2)) @ turns
+            centres.unsqueezed(2) + (graph.constant(AROUND, "f4") * sides.unsqueezed(2)) @ turns
         )
         around = graph.joined([(corners * -1).highest(2) * -1, corners.highest(2)], axis=3)
         return {

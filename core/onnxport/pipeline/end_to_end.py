@@ -38,6 +38,11 @@ def require_possible(steps: pipeline.Pipeline | None, options: Options) -> None:
         )
     if obstacle := lowering.obstacle(steps):
         raise InputError(f"--end-to-end cannot put {obstacle} in a graph.", _WITHOUT)
+    if options.input_names or options.output_names:
+        raise InputError(
+            "An end-to-end file has fixed names for its inputs and outputs.",
+            "Drop --input-names and --output-names, or --end-to-end.",
+        )
     if options.opset < wrapping.OLDEST_OPSET:
         raise InputError(
             f"--end-to-end needs opset {wrapping.OLDEST_OPSET}, and the file has {options.opset}.",

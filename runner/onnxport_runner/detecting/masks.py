@@ -24,7 +24,8 @@ def from_prototypes(prototypes: Array, weights: Array, box: Array, size: tuple[i
 
     The sum is enlarged to `size`, which is the width and the height of the network's input.
     """
-    left, top, right, bottom = np.ceil(np.nan_to_num(box)).clip(0, 2 * size).astype(int).tolist()
+    corners = np.ceil(np.nan_to_num(box)).clip(0, (*size, *size))
+    left, top, right, bottom = corners.astype(int).tolist()
     if left >= right or top >= bottom:
         return Patch(np.zeros((0, 0), bool), 0, 0)
     rows, at_rows = _cells(top, bottom, prototypes.shape[1], size[1])

@@ -12,7 +12,7 @@ CLASS_SPACING = 7680
 """Each class is moved aside by a multiple of this, so that one pass serves all. It is the distance
 that YOLO uses, so the rounding of float32 then decides a close call as it does there."""
 _PAIRS_AT_ONCE = 2**20
-_TINY = 1e-7
+TINY = 1e-7
 
 
 def kept_upright(found: Detections, iou: float, top: int | None) -> Array:
@@ -65,9 +65,9 @@ def gaussian_iou(these: Array, those: Array) -> Array:
     xx, yy, xy = xx + other[0], yy + other[1], xy + other[2]
     determinant = xx * yy - xy**2
     dx, dy = (these[:, None, axis] - those[None, :, axis] for axis in (0, 1))
-    apart = (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / (4 * (determinant + _TINY))
-    unlike = np.log(determinant / (4 * np.abs(areas) + _TINY) + _TINY) / 2
-    return 1 - np.sqrt(1 - np.exp(-np.maximum(apart + unlike, _TINY)) + _TINY)
+    apart = (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / (4 * (determinant + TINY))
+    unlike = np.log(determinant / (4 * np.abs(areas) + TINY) + TINY) / 2
+    return 1 - np.sqrt(1 - np.exp(-np.maximum(apart + unlike, TINY)) + TINY)
 
 
 def _covariances(boxes: Array) -> tuple[Array, Array, Array]:

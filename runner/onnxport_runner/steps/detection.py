@@ -18,7 +18,7 @@ from .answers import Answering
 from .images import Resizing
 
 Share = Annotated[float, Between(0, 1)]
-_AROUND = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]]) / 2
+AROUND = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]]) / 2
 """The corners of a box in turn, as shares of its width and height from its centre."""
 _FINAL = {
     **{"score": "scores", "index": "classes", "box": "boxes", "oriented": "oriented"},
@@ -179,7 +179,7 @@ def _turned(centres: Array, sizes: Array, angles: Array) -> dict[str, Array]:
     """Describe oriented boxes by themselves, by their corners, and by the upright box around."""
     cos, sin = np.cos(angles), np.sin(angles)
     turns = np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2)
-    corners = centres[:, None] + (_AROUND * sizes[:, None]) @ turns
+    corners = centres[:, None] + (AROUND * sizes[:, None]) @ turns
     return {
         "box": np.hstack([corners.min(1), corners.max(1)]),
         "oriented": np.hstack([centres, sizes, angles[:, None]]),

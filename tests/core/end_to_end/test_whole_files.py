@@ -146,6 +146,14 @@ def wrong_network(model):
     before(model, "AveragePool", 0, "Mul", np.float32(1.01))
 
 
+def filled_with_ones(model):
+    (last,) = (node for node in model.graph.node if node.output == ["classes"])
+    while last.op_type != "Where":
+        (last,) = (node for node in model.graph.node if last.input[0] in node.output)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64(1), "one"))
+    last.input[2] = "one"
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -155,6 +163,7 @@ def wrong_network(model):
         (iou_built_in, "'iou': 0.85"),
         (other_default, "(image 1 of 5), it has"),
         (wrong_network, "model"),
+        (filled_with_ones, "more than zeros"),
     ],
 )
 def test_verify_finds_each_fault_in_the_file(folder, cli, fault, words):
@@ -200,7 +209,12 @@ def test_a_network_that_mixes_its_rows_gets_one_image_at_a_time():
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"), [("", "--pixels"), ("--pixels 0..1 --opset 11", "needs opset 13")]
+    ("flags", "words"),
+    [
+        ("", "--pixels"),
+        ("--pixels 0..1 --opset 11", "needs opset 13"),
+        ("--pixels 0..1 --input-names x", "fixed names"),
+    ],
 )
 def test_what_cannot_be_wrapped_is_refused_before_the_export(cli, net, flags, words):
     code, _, err = cli(f"{NET_LINE} --end-to-end {flags}")
