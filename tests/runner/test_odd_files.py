@@ -143,7 +143,7 @@ def test_a_depth_map_or_a_preview_is_no_page(format):
     small.encoderinfo = {"tiffinfo": {254: 1}}
     Image.fromarray(PHOTO).save("a.img", format, save_all=True, append_images=[small])
     seen = read("a.img", AS_SEEN)
-    assert Image.open("a.img").n_frames == 2 and seen.width == 40 and not seen.notes
+    assert Image.open("a.img").n_frames == 2 and seen.input_size[0] == 40 and not seen.notes
 
 
 def test_a_grid_of_other_channels_than_its_file_is_what_a_viewer_shows():
@@ -231,7 +231,7 @@ def test_a_large_image_or_volume_is_refused_before_it_is_decoded():
     steps = [AS_SEEN, {"kind": "move_axis", "axis": -1, "to": 1}]
     assert refused_unread("large.png", "3000 x 2000 .* 1 to 512", *steps, network=network)
     resize = {"kind": "resize", "height": 9, "width": 9}
-    assert read("large.png", AS_SEEN, resize, steps[1], network=network).width == 9
+    assert read("large.png", AS_SEEN, resize, steps[1], network=network).input_size == (9, 9)
 
     nibabel.save(nibabel.Nifti1Image(np.zeros((99, 99, 99, 9), np.uint8), None), "large.nii.gz")
     assert refused_unread("large.nii.gz", "9 channels", GRID)
