@@ -2,6 +2,7 @@
 
 import struct
 import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -205,6 +206,8 @@ def taking(*shape, **ranges):
 
 def refused_unread(source, says, *steps, network=None):
     """Each source would take tens of megabytes."""
+    with suppress(BadFile):  # The first reading imports libraries, which take as much.
+        read(source, *steps, network=network)
     tracemalloc.start()
     try:
         with pytest.raises(BadFile, match=says):
