@@ -65,7 +65,7 @@ class Data:
     undo: list[Callable[[Data, str | None], Array]] = field(default_factory=list)
     """For each change of the grid, what takes `values` back, given a filter in place of its own."""
     tie_shift: float | tuple[float, ...] = 0.0
-    """Added to a position before it is rounded to its nearest neighbour, to find exact ties."""
+    """Added to a position before it is rounded, or to a mask's threshold, to find exact ties."""
     original_size: tuple[int, int] = (0, 0)
     """The width and the height of an image as it was decoded."""
     text: tuple[str, ...] = ()

@@ -26,6 +26,8 @@ _SAME_REGION = 0.5
 ROUNDING_MARGIN = 4
 """Rounding explains a difference of up to so many times what it is seen to change by itself."""
 _TIE_SHIFT = 1e-6
+_ON_AN_OUTLINE = 1e-3
+"""Of a pixel. Positions in a large image are only so exact in float32."""
 _LARGE_OUTPUT = 2**22
 _NOISE_OF_A_SCORE = 1e-3
 """At most. The noise of a detector's outputs is that of its coordinates, which are far larger."""
@@ -216,6 +218,8 @@ class Ties:
             strict.pixels + ROUNDING_MARGIN * self.noise * enlarged,
         )
         spare, lacking = close.unmatched(got, wanted)
+        if any("mask" in box for box in lacking):
+            spare, lacking = close.unmatched(got, self._with_own_ties(wanted, close))
         for other in replace(self, noise=noise)._with_noise() if spare or lacking else ():
             spare = [box for box in spare if close.is_among(_place_of(box), other["boxes"])]
             lacking = [box for box in lacking if not close.is_among(box, other["boxes"])]
@@ -224,6 +228,25 @@ class Ties:
                 spare = spare[: max(len(got) - len(wanted), 0)]
         share = max(len(spare), len(lacking)) / max(len(got), len(wanted), 1)
         return [Difference("boxes", share, boxes.in_words(got, wanted, close))] if share else []
+
+    def _with_own_ties(
+        self, wanted: Sequence[boxes.Box], close: boxes.Closeness
+    ) -> list[boxes.Box]:
+        """Give each mask the steps' own value where a pixel lies exactly on its outline."""
+        low, own, high = (
+            self.steps.finish(replace(self.state, tie_shift=shift))["boxes"]
+            for shift in (-_ON_AN_OUTLINE, 0.0, _ON_AN_OUTLINE)
+        )
+
+        def settled(box: boxes.Box) -> boxes.Box:
+            for more, found, fewer in zip(low, own, high, strict=True):
+                is_alike = np.shape(found.get("mask", 0)) == np.shape(box.get("mask", 0)) != ()
+                if is_alike and not close.difference(found, _place_of(box)):
+                    is_tied = more["mask"] != fewer["mask"]
+                    return {**box, "mask": np.where(is_tied, found["mask"], box["mask"])}
+            return box
+
+        return list(map(settled, wanted))
 
     def _between_neighbours(self, mask: Array) -> Array:
         """Mark the elements of a mask that lie exactly between two cells which differ.

@@ -55,7 +55,7 @@ def in_the_image(patch: Patch, data: Data) -> Array:
         first, last = np.searchsorted(positions, [0, values.shape[axis] - 1])
         places.append(slice(first, last))
         values = read_linear(values, axis, positions[first:last])
-    whole[tuple(places)] = values > 0.5
+    whole[tuple(places)] = values > 0.5 + np.mean(data.tie_shift, dtype=np.float32)
     return whole
 
 

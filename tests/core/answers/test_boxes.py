@@ -72,3 +72,12 @@ def test_a_mask_that_is_off_by_a_pixel_differs():
     reference["boxes"][0]["mask"] = np.roll(reference["boxes"][0]["mask"], 1)
     (text,) = unexplained(reference)
     assert "with another mask" in text
+
+
+def test_a_pixel_exactly_on_the_outline_of_a_mask_may_fall_either_way():
+    state = replace(state_of(ROWS), scale=(2.0, 2.0))
+    own, reference = (STEPS.finish(replace(state, tie_shift=shift)) for shift in (0.0, -1e-4))
+    ties = Ties(STEPS, state, 0.0)
+    assert differences(own, reference) and not ties.unexplained(own, reference)
+    reference["boxes"][0]["mask"] = np.roll(reference["boxes"][0]["mask"], 2)
+    assert ties.unexplained(own, reference)
