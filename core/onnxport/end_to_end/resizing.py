@@ -66,12 +66,17 @@ def _starts_downwards(height: int, width: int) -> bool:
     return image.resize((15, 30)).tobytes() != image.resize((15, height)).resize((15, 30)).tobytes()
 
 
+def _wide(number: Expr) -> Expr:
+    """Convert to float64, in which both libraries place their pixels, if the file may have it."""
+    return number.to(writer_of(number).widest_float)
+
+
 def _nearest(old: Expr, new: Expr, library: str) -> Expr:
-    cells, graph = old.builder.counting(new).to("f8"), old.builder
+    cells, graph = _wide(old.builder.counting(new)), old.builder
     if library == "opencv":
-        places = cells * (new.to("f8") / old.to("f8")).op("Reciprocal")
+        places = cells * (_wide(new) / _wide(old)).op("Reciprocal")
     else:  # Pillow adds up its steps, and their rounding decides a tie.
-        step = old.to("f8") / new.to("f8")
+        step = _wide(old) / _wide(new)
         places = step.where(cells > 0, step / 2).op("CumSum", graph.constant(0))
     return places.to(np.int64).at_most(old - 1)
 
@@ -81,7 +86,7 @@ def _opencv_places(old: Expr, new: Expr) -> tuple[Expr, Expr]:
     twice = (old.builder.counting(new) * 2 + 1) * old - new
     # The whole part is taken first, for a runtime that divides loosely or lacks float64.
     whole = twice / (new * 2)
-    places = (whole.to("f8") + (twice - whole * new * 2).to("f8") / (new * 2).to("f8")).to("f4")
+    places = (_wide(whole) + _wide(twice - whole * new * 2) / _wide(new * 2)).to("f4")
     return places.op("Floor").to(np.int64), places - places.op("Floor")
 
 
@@ -161,15 +166,15 @@ def _pillow_pass(images: Expr, new: Expr, cells: Expr, weights: Expr) -> Expr:
 def _pillow_weights(old: Expr, new: Expr, filter: str) -> tuple[Expr, Expr]:
     """Return each group's old cells, and their weights as [groups, new cells, old cells]."""
     graph, (reach, function) = old.builder, _PILLOW_FILTERS[filter]
-    scale = old.to("f8") / new.to("f8")
+    scale = _wide(old) / _wide(new)
     stretch = scale.at_least(1)
     own = graph.counting((new + (_GROUP - 1)) / _GROUP * _GROUP).at_most(new - 1)
-    centres = (own.reshaped(-1, _GROUP, 1).to("f8") + 0.5) * scale
+    centres = (_wide(own.reshaped(-1, _GROUP, 1)) + 0.5) * scale
     first = (centres - stretch * reach + 0.5).to(np.int64).at_least(0)
     end = (centres + stretch * reach + 0.5).to(np.int64).at_most(old)
     length = (scale * (_GROUP - 1) + stretch * (2 * reach)).to(np.int64) + 2
     cells = first.sliced(1, 0, 1) + graph.counting(length.at_most(old))
-    distances = (cells.to("f8") - centres + 0.5) * stretch.op("Reciprocal")
+    distances = (_wide(cells) - centres + 0.5) * stretch.op("Reciprocal")
     weights = function(distances).where(~(cells < first) & (cells < end), 0)
     weights = weights / weights.summed(2) * _PILLOW_ONE
     whole = (weights + 0.5).where(weights > 0, weights - 0.5).to(np.int64)

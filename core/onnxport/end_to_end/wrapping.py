@@ -57,10 +57,14 @@ def _gives_lists(steps: pipeline.Pipeline) -> bool:
 
 
 def wrapped(
-    inner: onnx.ModelProto, steps: pipeline.Pipeline, calls: network.Network, in_turns: bool
+    inner: onnx.ModelProto,
+    steps: pipeline.Pipeline,
+    calls: network.Network,
+    in_turns: bool,
+    has_float64: bool = True,
 ) -> onnx.ModelProto:
     """Return the whole model. `in_turns` calls the network in a Loop, on few rows at a time."""
-    graph, last = Writer(store.opset_of(inner)), steps.steps[-1]
+    graph, last = Writer(store.opset_of(inner), has_float64), steps.steps[-1]
     channels = 1 if steps.steps[0].to_dict()["color"] == "grey" else 3
     images, outer = graph.given(IMAGES, np.uint8, [*AXES, channels]), outer_steps(steps)
     defaults = outer.inference.inputs_by_name() if isinstance(outer.inference, RunDetector) else {}

@@ -18,7 +18,8 @@ PREFIX = "end_to_end"
 class Writer(Builder):
     """A builder that starts from nothing. A size or an index is an int64 tensor of one element."""
 
-    def __init__(self, opset: int) -> None:
+    def __init__(self, opset: int, has_float64: bool = True) -> None:
+        self.widest_float = "f8" if has_float64 else "f4"
         empty = ir.Graph([], [], nodes=[], opset_imports={"": opset})
         self.facts, self.nodes, self._prefix = Facts(ir.Model(empty, ir_version=7)), [], PREFIX
         self._constants: dict[tuple[object, ...], Expr] = {}

@@ -62,16 +62,18 @@ def wrap(verified: Conclusion, samples: Sequence[Sample], setup: RunSetup) -> Co
     calls = _calls(result)
     mixes_rows = any(node.op_type == _SCALES_BY_THE_BATCH for node in store.nodes(inner))
 
-    def attempt(in_turns: bool) -> Conclusion:
+    def attempt(in_turns: bool, has_float64: bool) -> Conclusion:
         context.progress("Putting the steps in the file")
-        path = file.graph_path.with_name(f"end_to_end_{int(in_turns)}.onnx")
-        store.save(wrapping.wrapped(inner, steps, calls, in_turns), path)
+        path = file.graph_path.with_name(f"end_to_end_{int(in_turns)}{int(has_float64)}.onnx")
+        store.save(wrapping.wrapped(inner, steps, calls, in_turns, has_float64), path)
         whole = ModelFile.pack(path, setup.options.output_path())
         return _checked(replace(verified, file=whole), file.path, steps, in_turns, samples, setup)
 
-    conclusion = attempt(in_turns := mixes_rows or not wrapping.takes_any_batch(steps, calls))
-    is_mixed = conclusion.error and isinstance(conclusion.error.__cause__, MixesRows)
-    return attempt(in_turns=True) if is_mixed and not in_turns else conclusion
+    conclusion = attempt(in_turns := mixes_rows or not wrapping.takes_any_batch(steps, calls), True)
+    if conclusion.error and isinstance(conclusion.error.__cause__, MixesRows) and not in_turns:
+        conclusion = attempt(in_turns := True, True)
+    # A target may lack float64. Without it a few resized pixels are a level off.
+    return attempt(in_turns, False) if conclusion.error and setup.targets else conclusion
 
 
 def verify(

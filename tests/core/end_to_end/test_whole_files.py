@@ -219,3 +219,8 @@ def test_a_network_that_mixes_its_rows_gets_one_image_at_a_time():
 def test_what_cannot_be_wrapped_is_refused_before_the_export(cli, net, flags, words):
     code, _, err = cli(f"{NET_LINE} --end-to-end {flags}")
     assert code == 2 and words in err and "Exporting" not in err
+
+
+def test_a_target_without_float64_gets_a_file_without_it(folder):
+    result = onnxport.run(plugin=str(folder / "patches.py"), end_to_end=True, target="web")
+    assert [bool(check.detections) for check in result.end_to_end.checks] == [True, True]
