@@ -40,7 +40,8 @@ def _with(step: Step, given: Mapping[str, Any]) -> Step:
     try:
         return step.adjusted(own) if own else step
     except ValueError as error:
-        raise BadModel(f"The step {step.kind} {error}.") from error
+        flags = " or ".join(map(flag, own))
+        raise BadModel(f"Change {flags}: with it, the step {step.kind} {error}.") from error
 
 
 def add_flags(parser: argparse.ArgumentParser) -> list[str]:

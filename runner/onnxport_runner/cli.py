@@ -226,7 +226,10 @@ def _places(
     """Where the mask and the picture of each file go, by its position."""
     gives_masks = pipeline.steps[-1].kind == "mask" and not pipeline.missing
     if arguments.out and not gives_masks:
-        raise RunnerError("--out writes masks, and this model gives none. Use --json or --draw.")
+        raise RunnerError(
+            "--out writes one mask for a whole input, and this model gives none. Use --json or "
+            "--draw, which also have the mask of each box."
+        )
     if arguments.draw and pipeline.steps[0].kind in ("read_text", "decode_audio"):
         raise RunnerError("--draw is for models that take pictures. Drop it.")
     if gives_masks and not arguments.out:

@@ -34,7 +34,7 @@ from onnxport.graph.exact_forms import EXACT_RULES
 from onnxport.graph.packing import ModelFile
 from onnxport.graph.regions import regions_in
 from onnxport.graph.rules import rewritten
-from onnxport.options import Options, is_html
+from onnxport.options import Options, flag_of, is_html
 from onnxport.pipeline import end_to_end, parts, preflight
 from onnxport.pipeline.check import Candidate, Checker, CheckResult, probe
 from onnxport.pipeline.refusal import error_of
@@ -72,14 +72,28 @@ def _verify_file(path: Path, setup: RunSetup) -> Conclusion:
             "onnxport inspect shows the gate that it passed.",
         )
     ranges, state = (record.axes, record.state) if record else ([], [])
-    if not wrapping.is_wrapped(graph):
-        return _verify_network(path, graph, ranges, state, setup)[0]
-    ranges = record.end_to_end.network_axes if record and record.end_to_end else []
+    ranges = record.end_to_end.network_axes if record and record.end_to_end else ranges
 
     def verify_inner(inner: Path) -> tuple[Conclusion, Sequence[Sample]]:
         return _verify_network(inner, opening.open_file(inner), ranges, [], setup)
 
-    return end_to_end.verify(path, graph, setup, verify_inner)
+    if wrapping.is_wrapped(graph):
+        conclusion = end_to_end.verify(path, graph, setup, verify_inner)
+    else:
+        conclusion = _verify_network(path, graph, ranges, state, setup)[0]
+    if (error := conclusion.error) and record and (other := _other_options(record, options)):
+        error.fix = f"The file was exported {other}, unlike this run.\n{error.fix}".strip()
+    return conclusion
+
+
+def _other_options(record: metadata.Record, options: Options) -> str:
+    """Name the plugin's options that only the export had, or only this run."""
+    own = [name for name in type(options).model_fields if name not in Options.model_fields]
+    return " and ".join(
+        f"{'with' if name in record.options else 'without'} {flag_of(name)}"
+        for name in own
+        if (name in record.options) != (name in options.model_fields_set)
+    )
 
 
 def _verify_network(

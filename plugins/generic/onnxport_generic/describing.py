@@ -145,6 +145,8 @@ def _notice_what_was_read(preset: Preset, options: Options, prepares: bool) -> N
     text = f"Read from {preset.source}: {', '.join(read)}."
     if prepares and preset.is_assumed and not options.random_weights:
         text += " If your training prepared images in another way, give --pixels."
+        if preset.task.steps[-1]["kind"] == "classify" and not options.labels:
+            text += " Do so too if its outputs are no classes, since the steps apply a softmax."
     onnxport.notice(text)
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 import onnxport
 from onnxport import Axis, Flag, Input
@@ -33,6 +33,13 @@ class Options(onnxport.Options):
     model: str | None = Field(
         None, description="For --random-weights, a model's YAML, such as yolo11n.yaml."
     )
+
+    @field_validator("imgsz", mode="before")
+    @classmethod
+    def _split_at_commas(cls, sides: Any) -> Any:
+        """Take 640,480 too, as Ultralytics' command line does."""
+        words = sides if isinstance(sides, list | tuple) else [sides]
+        return [side for word in words for side in str(word).split(",")]
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

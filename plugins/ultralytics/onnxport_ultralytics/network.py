@@ -24,7 +24,8 @@ class Network(nn.Module):
         if nms_free and getattr(head, "one2one_cv2", None) is None:
             raise InputError(
                 "--nms-free needs the second head of a YOLO26 or YOLOv10, and this model has none.",
-                "Drop it.",
+                "Drop it. If the model was saved after fuse(), which removes that head, give the "
+                "checkpoint from before.",
             )
         with contained():
             if hasattr(yolo, "end2end"):
