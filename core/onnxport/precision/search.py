@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -23,7 +22,7 @@ from onnxport.precision.choices import (
     static_choices,
 )
 from onnxport.precision.detection_gate import Detector, detector_for
-from onnxport.precision.float_layers import Layer, growing_choices, nodes_of, spread
+from onnxport.precision.float_layers import Layer
 from onnxport.precision.gate import build_gate
 from onnxport.precision.gate_inputs import (
     count_samples,
@@ -33,20 +32,16 @@ from onnxport.precision.gate_inputs import (
 )
 from onnxport.precision.missed import passing_agreement
 from onnxport.precision.output_errors import layouts_of
+from onnxport.precision.ranking import best_setting, candidates
 from onnxport.precision.requirements import task_of
 from onnxport.precision.source import Setting, Source, counting_elements
 from onnxport.precision.trials import TrialRun, TrialRunner, speed_of
 from onnxport.probing.baseline import Baseline
-from onnxport.probing.prober import Probe, Prober
+from onnxport.probing.prober import Prober
 from onnxport.result import Approximation, TargetCheck
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 from onnxport.runtimes.targets.target_process import TargetProcess
 from onnxport.verifying.check import CheckedPath
-
-_RANKING_PROBES = 8
-_MAX_SHARE_IN_FLOAT = 0.75
-_WORTH_A_SLOWER_SETTING = 2
-"""It must have so many times less loss. Otherwise layers in float32 gain as much, for less time."""
 
 
 @dataclass(frozen=True)
@@ -176,66 +171,18 @@ def _search(
             trial = replace(outcome.trial, speed=timed(outcome.file.path))
             runs.append(replace(outcome, trial=trial))
 
-    run(_best_setting(runner, choices.settings, []), [])
+    run(best_setting(runner, choices.settings, []), [])
     if not runs:
         precision = "fp16" if runner.is_fp16 else "int8"
         raise ExportError(
             f"No weight of this graph can be held in {precision}.", "Drop --precision."
         )
     if not runs[0].trial.passed:
-        for setting, kept in _candidates(runner, choices, runs[0], most_trials - 1):
+        for setting, kept in candidates(runner, choices, runs[0], most_trials - 1):
             run(setting, kept)
             if runs[-1].trial.passed:
                 break
     return runs
-
-
-def _candidates(
-    runner: TrialRunner, choices: Choices, first: TrialRun, steps: int
-) -> Iterator[tuple[Setting, list[Layer]]]:
-    """Yield each setting to try after the first, with ever more layers that stay in float32.
-
-    Settings and layers are ranked on the calibration samples, never on the held-out ones.
-    """
-    count, setting, settings = len(choices.layers), first.setting, choices.settings
-    if steps and (slower := choices.slower_settings()):
-        other = _best_setting(runner, slower, [])
-        losses = [runner.loss(each, frozenset(), 2 * _RANKING_PROBES) for each in (setting, other)]
-        if losses[0] > _WORTH_A_SLOWER_SETTING * losses[1]:
-            setting, settings, steps = other, slower, steps - 1
-            yield setting, []
-    if not (steps and (most := int(_MAX_SHARE_IN_FLOAT * count))):
-        return
-    losses = _losses(runner, setting, first.failed_probe, choices)
-    growing = growing_choices(choices.blocks, losses, most)
-    # The error of the worst layers hides what a setting does to the others, so choose again.
-    # Most layers must stay converted for that, or those that a setting harms are left out too.
-    few = min(math.ceil(count / 8) + 1, math.ceil(count / 3))
-    hidden = max((kept for kept in growing if len(kept) <= few), key=len, default=[])
-    best = _best_setting(runner, settings, hidden)
-    yield from ((best, kept) for kept in spread(growing, steps))
-
-
-def _best_setting(runner: TrialRunner, settings: list[Setting], kept: list[Layer]) -> Setting:
-    """Return the fastest setting whose loss is within a tenth of the lowest."""
-    losses = []
-    for number, setting in enumerate(settings if len(settings) > 1 else (), 1):
-        context.progress(f"Trying {setting.label} ({number} of {len(settings)})")
-        losses.append(runner.loss(setting, nodes_of(kept), 2 * _RANKING_PROBES))
-    good = (s for s, loss in zip(settings, losses, strict=False) if loss <= 1.1 * min(losses))
-    return next(good, settings[0])
-
-
-def _losses(
-    runner: TrialRunner, setting: Setting, failed_probe: Probe | None, choices: Choices
-) -> list[float]:
-    """Return for each block the loss when it alone is converted."""
-    every, losses = nodes_of(choices.layers), []
-    for number, block in enumerate(choices.blocks, 1):
-        context.progress(f"Ranking the layers by their error ({number} of {len(choices.blocks)})")
-        kept = every - nodes_of(block.layers)
-        losses.append(runner.loss(setting, kept, _RANKING_PROBES, failed_probe))
-    return losses
 
 
 @contextmanager
