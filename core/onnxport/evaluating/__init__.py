@@ -1,0 +1,1 @@
+"""Measures answers against the truth: reads labelled data, and computes each task's metrics."""

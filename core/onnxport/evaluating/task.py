@@ -1,0 +1,67 @@
+"""What the evaluation needs to know about a task: its examples, and its metrics."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from onnxport._runner import data
+from onnxport.spec import Array
+
+Outcome = TypeVar("Outcome")
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    """For people: a path within the data, or a file and a line."""
+    source: Any
+    """What the runner takes: a path, a text, a pair of texts or an array."""
+    truth: Any
+    is_reference: bool = False
+    """Whether the others are only compared with it, as with a gallery. Every part has all those."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    lower_is_better: bool = False
+
+
+class Task(ABC, Generic[Outcome]):
+    """Labelled data, with the way to score the answers of one model's steps on it."""
+
+    description: str
+    """Such as "187 images in 10 classes"."""
+    examples: Sequence[Example]
+    """It holds no pixels, and may read each example only when it is asked for."""
+    metrics: Sequence[Metric]
+    """The first is the usual one, which `--max-drop` is about."""
+    settings: Mapping[str, Any] = {}
+    """Those of the steps that the metrics need, such as a low threshold for mAP."""
+
+    @abstractmethod
+    def outcome(self, example: Example, answer: data.Answer | None) -> Outcome:
+        """Reduce an answer to the little that the metrics need. None stands for a failure."""
+
+    @abstractmethod
+    def figures(self, outcomes: Sequence[Outcome], counts: Array) -> dict[str, float]:
+        """Return each metric by its name, or NaN where these examples do not define it.
+
+        Each outcome counts as often as `counts` says, which may be 0. For an interval this is
+        called hundreds of times with the same `outcomes`.
+        """
+
+    def by_class(self, outcomes: Sequence[Outcome]) -> dict[str, tuple[float, int]]:
+        """Return for each class its figure and its number of examples, if there are classes."""
+        return {}
+
+    @abstractmethod
+    def in_words(self, outcome: Outcome) -> str:
+        """Say what was answered, such as "tabby" or "3 of 4 objects"."""
+
+    @abstractmethod
+    def quality(self, outcome: Outcome) -> float:
+        """Return how good one answer is, to find those that changed most. Higher is better."""

@@ -1,0 +1,1 @@
+"""For each kind of answer: how its labelled data is read, and its metrics."""
