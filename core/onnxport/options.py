@@ -121,7 +121,13 @@ class Options(BaseModel):
         "float32's. A higher one gives a smaller and faster file.",
     )
     held_out: Path | None = Field(
-        None, description="Samples for the gate. Default: three quarters of --samples."
+        None, description="Samples for the gate's figures. Default: half of --samples."
+    )
+    data: Path | None = Field(
+        None, description="Labelled data, as onnxport eval reads it. The gate is then its metric."
+    )
+    max_drop: float = Field(
+        0.01, ge=0, le=1, description="How much worse than float32 the metric on --data may be."
     )
     trials: int = Field(12, ge=1, le=100, description="The most candidate files to try.")
     device: str = Field(

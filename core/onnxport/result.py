@@ -151,6 +151,10 @@ class Score:
     """The number of raw files, if the figure is about the answers to whole files."""
     at_most: bool = False
     """Whether `required` is an upper limit, as for a perplexity."""
+    interval: list[float] | None = None
+    """The ends of the 95% interval of `value`, where that is known."""
+    float32: float | None = None
+    """The float32 file's figure, for a metric on labelled data. The interval is paired with it."""
 
     @property
     def margin(self) -> float:
@@ -197,6 +201,8 @@ class Trial:
     problem: str = ""
     speed: float | None = None
     """The time of the float32 file over this one's. It varies, so a file's record leaves it out."""
+    is_held_out: bool = True
+    """Whether the scores are from the held-out samples, and not from those that choose."""
 
     @property
     def weakest(self) -> Score:
@@ -227,6 +233,8 @@ class Approximation:
     """If no trial passed, a `--min-agreement` with which one was run again and did."""
     kept_in: str = "float32"
     """What the `float_layers` of each trial are held in. For int4 that is int8."""
+    choosing_samples: int = 0
+    """How many samples chose among the trials. With 0, the held-out ones did."""
 
 
 @dataclass(frozen=True)

@@ -35,13 +35,13 @@ _GROUPS_AFTER_PLUGINS = {
     "Inputs and outputs": "dynamic static input_names outputs output_names pixels input_format",
     "Export": "end_to_end opset exporter optimize forbid_op",
     "Verification": "verify samples tolerance accept measure target provider custom_ops",
-    "Precision": "precision quantization symmetric min_agreement held_out trials",
+    "Precision": "precision quantization symmetric data max_drop min_agreement held_out trials",
     "Files to write": "output clobber report save_recipe keep_failed triton",
 }
 _ONLY_FOR_RUN = {
     *("output", "opset", "exporter", "optimize", "verify", "clobber", "keep_failed", "triton"),
     *("precision", "quantization", "symmetric", "min_agreement", "held_out", "trials"),
-    "end_to_end",
+    *("end_to_end", "data", "max_drop"),
 }
 _NOT_FOR_BENCH = {"samples", "measure", "tolerance", "accept", "forbid_op", "report", "save_recipe"}
 _HIDDEN = {"run": set(), "verify": _ONLY_FOR_RUN, "bench": _ONLY_FOR_RUN | _NOT_FOR_BENCH}

@@ -28,6 +28,7 @@ _WRITTEN = ("output", "keep_failed", "triton", "report", "save_recipe")
 _ONLY_FOR = {
     **dict.fromkeys(("quantization", "symmetric"), ("int8",)),
     **dict.fromkeys(("min_agreement", "held_out", "trials"), ("int8", "fp16", "int4")),
+    **dict.fromkeys(("data", "max_drop"), ("int8", "fp16")),
     "max_perplexity": ("int4", "int8", "fp16"),
 }
 
@@ -117,6 +118,8 @@ def _check_precision(options: Options) -> None:
                 f"{flag_of(name)} has no effect at {options.precision}.",
                 f"Drop it, or pass --precision {precisions[0]}",
             )
+    if "max_drop" in options.model_fields_set and not options.data:
+        raise InputError("--max-drop is about a metric on labelled data.", "Give that as --data.")
     if options.precision != "fp32" and not options.verify:
         raise InputError("--precision starts from a verified graph.", "Drop --no-verify.")
     if options.symmetric and options.quantization in ("dynamic", "weights"):
