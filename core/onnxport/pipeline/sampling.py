@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from onnxport._runner import pipeline
 from onnxport._support import context
@@ -17,11 +19,14 @@ from onnxport.building.prepared import PreparedModel
 from onnxport.building.steps import network_for
 from onnxport.building.upstream import Upstream
 from onnxport.errors import InputError
+from onnxport.evaluating.task import Task
 from onnxport.options import Options
 from onnxport.probing.prober import Prober
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 
 _PROBES_PASSED_ON = 3
+_CALIBRATING, _COMPARED = 64, 50
+"""How many of the labelled examples become samples, if the user gives none."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Samples:
     held_out: list[Sample]
     generated: list[Sample]
     """They are verified like the others, but say nothing about real data, so no gate uses them."""
+    data: Task[Any] | None = None
+    """The labelled data of the gate."""
 
     @property
     def all(self) -> list[Sample]:
@@ -60,9 +67,39 @@ def gather_samples(
     steps = model.steps.pipeline if model.steps else None
     given = read_samples(options.samples, model.plan, arrays, singly, steps)
     held_out = read_samples(options.held_out, model.plan, arrays, singly, steps)
+    data = _labelled(model, options.data) if options.data and singly else None
+    if data and not (given or held_out):
+        given, held_out = _samples_among(data, model, arrays)
     needs_more = model.built.generates_samples and options.verify
     generated = _generated(model, arrays) if needs_more and not _suffice(given, steps) else []
-    return Samples(given, held_out, generated)
+    return Samples(given, held_out, generated, data)
+
+
+def _labelled(model: PreparedModel, path: Path) -> Task[Any]:
+    from onnxport.evaluating.reading import read_task
+
+    context.file_read(path)
+    return read_task(path, model.steps.pipeline if model.steps else None, model.metadata)
+
+
+def _samples_among(data: Task[Any], model: PreparedModel, arrays: ArrayStore) -> list[list[Sample]]:
+    """Take some inputs from each part of the labelled data, to calibrate and to compare on."""
+    from onnxport.precision.metric_gate import Division
+
+    steps, division = model.steps.pipeline if model.steps else None, Division.of(data, model.seed)
+    folder = Path(tempfile.mkdtemp(dir=arrays.folder))
+
+    def read(position: int) -> list[Sample]:
+        example = data.examples[position]
+        if not isinstance(path := example.source, Path):
+            if not (steps and steps.takes_text):
+                raise InputError("The inputs of --data cannot calibrate.", "Give --samples too.")
+            (path := folder / f"{position}.jsonl").write_text(json.dumps(example.source))
+        samples = read_samples(path, model.plan, arrays, True, steps)
+        return [replace(sample, label=example.name) for sample in samples]
+
+    parts = division.choosing[:_CALIBRATING], division.held_out[:_COMPARED]
+    return [[sample for position in part for sample in read(position)] for part in parts]
 
 
 def _suffice(samples: list[Sample], steps: pipeline.Pipeline | None) -> bool:

@@ -14,7 +14,7 @@ from onnxport._support.arrays import ArrayStore
 from onnxport._support.this_process import release_free_memory
 from onnxport.building.prepared import PreparedModel, prepare_model
 from onnxport.building.weights.tracking import origin_of_weights
-from onnxport.errors import Mismatch, OnnxportError
+from onnxport.errors import InputError, Mismatch, OnnxportError
 from onnxport.exporting.jobs import ExportJobs
 from onnxport.exporting.strategies import (
     Constraints,
@@ -45,6 +45,11 @@ if TYPE_CHECKING:
 
 def export(setup: RunSetup) -> Conclusion:
     """Export a model and write it, as one file or as a set of parts."""
+    if setup.host.parts and setup.options.data:
+        raise InputError(
+            "--data is not for a model of several parts, since the gate judges each alone.",
+            "Drop it, and compare the finished folders with onnxport eval.",
+        )
     if setup.host.parts:
         return parts.export_each(setup, export_model)
     conclusion = export_model(setup)
@@ -86,6 +91,11 @@ def _with_the_model(setup: RunSetup) -> Conclusion:
 
             end_to_end.require_possible(steps, options)
         on_texts = is_judged_on_texts(options, steps, model.network)
+        if options.data and on_texts:
+            raise InputError(
+                "A language model is gated on its perplexity, and needs no labels.",
+                "Give the texts as --samples in place of --data, and a limit as --max-perplexity.",
+            )
         # That gate cuts a corpus up itself, whose lines may be too many and too long for probes.
         taken = options.model_copy(update={"samples": None, "held_out": None} if on_texts else {})
         samples = gather_samples(model, taken, arrays, setup.upstream)
@@ -212,6 +222,7 @@ def _search(
         outcome.check.paths,
         samples.given,
         samples.held_out,
+        samples.data,
         setup.options,
         dict(zip(setup.targets, exact.result.targets, strict=True)),
     )

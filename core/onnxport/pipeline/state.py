@@ -66,7 +66,8 @@ def with_state_lifted(
             raise state_error(names, why=str(why)) from why
         generated = [*samples.generated, *example_as_samples(model)]
         groups = samples.given, samples.held_out, generated
-        extended = Samples(*(with_state(group, lifted, arrays) for group in groups))
+        given, held_out, generated = (with_state(group, lifted, arrays) for group in groups)
+        extended = Samples(given, held_out, generated, samples.data)
     raise state_error(names, why="each probing shows more of it")
 
 

@@ -15,6 +15,7 @@ from onnxport.errors import listing
 from onnxport.precision.answer_gate import AnswerGate, on_answers
 from onnxport.precision.detection_gate import DetectionGate, Detector
 from onnxport.precision.gate_inputs import EXAMPLE, Example, GateInputs
+from onnxport.precision.metric_gate import MetricGate
 from onnxport.precision.other_inputs import Problem, SizeCheck, score_example
 from onnxport.precision.output_errors import (
     Layouts,
@@ -34,6 +35,9 @@ from onnxport.probing.prober import Probe
 from onnxport.result import Score, TensorInfo
 from onnxport.runtimes.protocol import OutputsByInput, Runtime
 
+_BESIDE_A_METRIC = 0.8
+"""The agreement that is still asked for, since few labelled examples may hide a broken file."""
+
 
 @dataclass(frozen=True)
 class Gate:
@@ -47,6 +51,7 @@ class Gate:
     answer_gate: AnswerGate | None = None
     detection_gate: DetectionGate | None = None
     """Judges the outputs that boxes are read from. Those have no layout and no requirement."""
+    metric_gate: MetricGate | None = None
 
     @property
     def required(self) -> float:
@@ -65,25 +70,22 @@ class Gate:
     ) -> tuple[list[Score], Problem | None]:
         """Return the scores, and any further fault. `answers` are from that file and runtime.
 
-        The scores of the detections come first, and then one for each requirement.
+        The metric and the scores of the detections come first, and then one for each requirement.
         """
-        scores, problem = (
-            self._scores(answers, runtime, path),
-            self._problem_at_other_sizes(answers),
-        )
-        if not self.detection_gate:
-            return scores, problem
-        first, other = self.detection_gate.judge(dict(zip(self.probes, answers, strict=True)))
-        return first + scores, problem or other
+        first, problem = list[Score](), self._problem_at_other_sizes(answers)
+        if self.detection_gate:
+            first, other = self.detection_gate.judge(dict(zip(self.probes, answers, strict=True)))
+            problem = problem or other
+        scores = first + self._scores(answers, runtime, path)
+        metric = [self.metric_gate.score(runtime, path)] if self.metric_gate else []
+        return metric + scores, problem
 
     def agreement_needed(self, scores: Sequence[Score]) -> float:
-        """Return the highest `--min-agreement` that would let these scores pass, if it applies."""
-        requirements = [*[None] * (len(scores) - len(self.requirements)), *self.requirements]
-        figures = (
-            wanted.agreement_needed(score.value) if wanted else score.value
-            for wanted, score in zip(requirements, scores, strict=True)
-            if score.margin < 0
-        )
+        """Return the highest `--min-agreement` that would let these scores pass, or 0 if none."""
+        first = len(scores) - len(self.requirements)
+        figures = [s.value if s.float32 is None else 0.0 for s in scores[:first] if s.margin < 0]
+        own = zip(self.requirements, scores[first:], strict=False)
+        figures += [wanted.agreement_needed(s.value) for wanted, s in own if s.margin < 0]
         return min(figures, default=1.0)
 
     def _scores(self, answers: OutputsByInput, runtime: Runtime, path: Path) -> list[Score]:
@@ -134,6 +136,10 @@ class Gate:
             and other.basis in (Basis.NEIGHBOURS, Basis.FEW_EMBEDDINGS)
             for other in self.requirements
         )
+        has_one_class_each = all(p.expected.size == max(p.expected.shape, default=1) for p in pairs)
+        interval = None
+        if wanted.measure == "top1" and has_one_class_each and found is not None:
+            interval = measures.interval_of_share(found, len(pairs))
         return Score(
             wanted.name,
             wanted.measure,
@@ -142,6 +148,7 @@ class Gate:
             worst=each[worst],
             worst_sample=worst.sample.label if worst.sample else "",
             same_neighbour=measures.same_nearest_neighbour(pairs) if has_neighbours else None,
+            interval=interval,
         )
 
 
@@ -159,11 +166,11 @@ def build_gate(
     answer_gate: AnswerGate | None,
     detector: Detector | None,
     min_agreement: float | None,
+    metric_gate: MetricGate | None = None,
 ) -> Gate:
     """Build the gate. `has_varying_shape` tells whether each output's shape depends on values."""
     split, sized, example = inputs.split, inputs.sized, inputs.example
     layouts = layouts_of(split.held_out, outputs, detector.outputs if detector else ())
-    detections = DetectionGate(detector, inputs, min_agreement) if detector else None
     on_outputs = requirements_for(outputs, layouts, split, task, min_agreement)
     main = on_outputs[: len(layouts)]
     fixed = [wanted for wanted in main if not has_varying_shape[wanted.output]]
@@ -173,6 +180,19 @@ def build_gate(
             "it only at the sizes of the samples."
         )
     other_sizes = SizeCheck(sized, layouts, fixed)
+    if metric_gate and not min_agreement:
+        min_agreement = _BESIDE_A_METRIC
+        # Outputs that the metric does not see keep their figures.
+        seen = metric_gate.steps.inference.output if metric_gate.steps else 0
+        with context.recording(context.RunContext()):
+            lenient = requirements_for(outputs, layouts, split, task, min_agreement)
+        on_outputs = [
+            *(new if new.output == seen else old for old, new in zip(main, lenient, strict=False)),
+            *(old for old in on_outputs[len(main) :] if old.output != seen),
+            *(new for new in lenient[len(main) :] if new.output == seen),
+        ]
+        main = on_outputs[: len(main)]
+    detections = DetectionGate(detector, inputs, min_agreement) if detector else None
     requirements = on_answers(on_outputs, min_agreement) if answer_gate else [*on_outputs]
     if example.probes and main:
         requirements.append(replace(main[0], name=EXAMPLE, basis=Basis.EXAMPLE))
@@ -185,6 +205,7 @@ def build_gate(
         on_outputs,
         answer_gate,
         detections,
+        metric_gate,
     )
 
 

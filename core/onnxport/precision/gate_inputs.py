@@ -1,7 +1,7 @@
 """Chooses the inputs of the gate, and runs the model on them. Nothing else here makes a probe.
 
-There are three kinds: the samples, which are split into those that calibrate and those that judge;
-the user's example; and inputs across the range of each axis.
+There are three kinds: the samples, of which some calibrate and choose among the trials, and the
+others are held out; the user's example; and inputs across the range of each axis.
 
 The last have the sizes of the verification, and sizes that double from there to the end of each
 axis. The gate holds all tensors of a run at once, so it has a smaller budget than the verification.
@@ -39,6 +39,8 @@ EXAMPLE = "the example"
 _MAX_CALIBRATION = 128
 _FEWEST_FILES = 4
 _ENOUGH = 50
+_FEWEST_IN_A_PART, _MOST_CHOOSING = 16, 512
+"""With fewer on either side, the held-out samples must choose as well."""
 _GENERATED = 32
 _BUDGET = 5e8
 """The most elements that the float tensors of one run may hold, on the way to a declared end."""
@@ -55,11 +57,12 @@ _PROBES_PER_PATH = 2
 
 @dataclass(frozen=True)
 class Split:
-    """The samples that calibrate and rank, and those that judge."""
-
     calibration: list[Probe]
+    """These also rank the layers."""
     held_out: list[Probe]
     is_generated: bool = False
+    choosing: Sequence[Probe] = ()
+    """These choose among the trials. Those of the calibration are among them."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,12 @@ class GateInputs:
     split: Split
     sized: SizeProbes
     example: Example
+    choosing_batches: Sequence[Probe] = ()
+
+    def for_choosing(self) -> GateInputs:
+        """Return the same inputs, with the samples that choose in place of the held-out ones."""
+        split = replace(self.split, held_out=list(self.split.choosing))
+        return GateInputs(split, replace(self.sized, batches=self.choosing_batches), self.example)
 
 
 def gather_inputs(
@@ -114,9 +123,11 @@ def gather_inputs(
     is_noise = split.is_generated and not prober.model.plan.tensors
     sweep = _SizeSweep(prober, [] if is_noise else split.calibration, cost_of)
     sized = _with_each_path(sweep.run(), paths, is_fp16=method == "fp16")
-    if method == "dynamic":
-        sized = replace(sized, batches=sweep.in_batches(split.held_out))
-    return GateInputs(split, sized, _example(prober, is_calibrated=method == "static"))
+    example = _example(prober, is_calibrated=method == "static")
+    if method != "dynamic":
+        return GateInputs(split, sized, example)
+    sized = replace(sized, batches=sweep.in_batches(split.held_out))
+    return GateInputs(split, sized, example, sweep.in_batches(split.choosing))
 
 
 def _own_probes(prober: Prober) -> Prober:
@@ -139,10 +150,17 @@ def split_samples(prober: Prober, samples: list[Sample], held_out: list[Sample])
         return _generated(prober)
     probe_of = {probe.sample: probe for probe in prober}
     rng = np.random.default_rng(prober.model.seed)
+    further = list[Sample]()
     if not samples or not held_out:
-        samples, held_out = _divided(samples or held_out, rng)
+        samples, held_out = _divided(samples or held_out, rng, 4, _MAX_CALIBRATION)
+        further, others = _divided(held_out, rng, 3, _MOST_CHOOSING - len(samples))
+        if min(_count([*samples, *further]), _count(others)) < _FEWEST_IN_A_PART:
+            further = []
+        else:
+            held_out = others
+    can_choose = bool(further) or min(_count(samples), _count(held_out)) >= _FEWEST_IN_A_PART
     # Copies of one image count once, and not at all if calibration has seen it.
-    seen, fresh = {row for sample in samples for row in sample.row_hashes()}, []
+    seen, fresh = {row for sample in (*samples, *further) for row in sample.row_hashes()}, []
     for sample in held_out:
         if seen.isdisjoint(rows := sample.row_hashes()):
             fresh.append(sample)
@@ -153,19 +171,30 @@ def split_samples(prober: Prober, samples: list[Sample], held_out: list[Sample])
             f"Give more, and different ones; {_ENOUGH} held out is a fair start. One array counts "
             "as several samples only if its first axis is named batch, as by --dynamic 0=batch",
         )
-    picks = sorted(rng.permutation(len(samples))[:_MAX_CALIBRATION])
-    parts = Split([probe_of[samples[i]] for i in picks], [probe_of[s] for s in fresh])
+    order = rng.permutation(len(samples))
+    calibration, choosing = (
+        [probe_of[samples[i]] for i in sorted(order[:most])]
+        for most in (_MAX_CALIBRATION, _MOST_CHOOSING if can_choose else 0)
+    )
+    choosing += [probe_of[sample] for sample in further]
+    parts = Split(calibration, [probe_of[sample] for sample in fresh], choosing=choosing)
     if count_samples(parts.held_out) < _ENOUGH:
         context.notice(f"With under {_ENOUGH} samples held out, the gate's figure is rough.")
     return parts
 
 
-def _divided(samples: list[Sample], rng: np.random.Generator) -> tuple[list[Sample], list[Sample]]:
-    """Set a quarter aside for calibration: whole files if it can, as their patches are alike."""
+def _count(samples: Sequence[Sample]) -> int:
+    return sum(sample.count for sample in samples)
+
+
+def _divided(
+    samples: list[Sample], rng: np.random.Generator, shares: int, most: int
+) -> tuple[list[Sample], list[Sample]]:
+    """Set one of so many shares aside: whole files if it can, as their patches are alike."""
     by_file = len({sample.label for sample in samples}) >= _FEWEST_FILES
     keys = [sample.label if by_file else str(index) for index, sample in enumerate(samples)]
     shuffled = rng.permutation(sorted(set(keys)))
-    chosen = set(shuffled[: min(-(-len(shuffled) // 4), _MAX_CALIBRATION)])
+    chosen = set(shuffled[: min(-(-len(shuffled) // shares), max(most, 0))])
     return (
         [sample for key, sample in zip(keys, samples, strict=True) if key in chosen],
         [sample for key, sample in zip(keys, samples, strict=True) if key not in chosen],

@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from onnxport._support import context
 from onnxport.errors import VerificationError
-from onnxport.precision.gate import Gate
+from onnxport.precision.gate_maker import Gates
 from onnxport.precision.trials import TrialRun, TrialRunner
 from onnxport.result import Approximation, Trial
 
-_FIGURES_TRIED = 2
+_FIGURES_TRIED = 3
 _LOWEST_ADVISED = 0.5
 """A file that agrees less than this is of no use to anyone."""
 
@@ -27,10 +26,14 @@ def missed_gate(found: Approximation) -> VerificationError:
         f"{_faults(trial)}{'  <- the best' if trial is best else ''}"
         for trial in found.trials
     ]
-    kind = "generated inputs" if found.generated_samples else "held-out samples"
-    limit = f"{'at most ' * best.weakest.at_most}{best.weakest.required:g}"
+    kind = "generated inputs" if found.generated_samples else "samples"
+    count = best.weakest.raw_files or (
+        found.held_out_samples if best.is_held_out else found.choosing_samples
+    )
+    kind = f"held-out {kind}" if best.is_held_out and not found.generated_samples else kind
+    limit = f"{'at most ' * best.weakest.at_most}{best.weakest.required:.4g}"
     return VerificationError(
-        f"No {found.precision} file met the gate on {found.held_out_samples} {kind}, which asks "
+        f"No {found.precision} file met the gate on {count} {kind}, which asks "
         f"for {best.weakest.measure} {limit}:\n" + "\n".join(rows),
         _advice(found),
     )
@@ -55,7 +58,7 @@ def _advice(found: Approximation) -> str:
 def passing_agreement(
     runner: TrialRunner,
     runs: list[TrialRun],
-    gate_for: Callable[[float], Gate],
+    gates_for: Callable[[float], Gates],
     search: Callable[[TrialRunner], list[TrialRun]],
 ) -> float | None:
     """Find a `--min-agreement` under which a trial passes, and show that by running it again.
@@ -68,15 +71,15 @@ def passing_agreement(
     # that probe pass, and then the user's search would try other layers than this one did.
     ranking_may_change = runs[0].failed_probe is not None
     for _ in range(_FIGURES_TRIED):
-        best = max(runs, key=partial(_promise, gate))
-        figure = math.floor(gate.agreement_needed(best.trial.scores) * 1000) / 1000
+        best = max(runs, key=lambda run: (not run.trial.problem, run.agreement_needed))
+        figure = math.floor(best.agreement_needed * 1000) / 1000
         if not _LOWEST_ADVISED <= figure < gate.required:
             return None
         context.progress(f"Trying --min-agreement {figure:g}")
         # The notices of this gate are not about the run that the user asked for.
         with context.recording(context.RunContext()):
-            gate = gate_for(figure)
-            lenient = replace(runner, gate=gate)
+            lenient = replace(runner, gates=gates_for(figure))
+            gate = lenient.gate
             if ranking_may_change:
                 runs = search(lenient)
             else:
@@ -84,7 +87,3 @@ def passing_agreement(
         if runs[-1].trial.passed:
             return figure
     return None
-
-
-def _promise(gate: Gate, run: TrialRun) -> tuple[bool, float]:
-    return not run.trial.problem, gate.agreement_needed(run.trial.scores)

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from onnxport._support import context
 from onnxport.building.inputs.samples import Sample
 from onnxport.errors import ExportError, OnnxportError, brief
+from onnxport.evaluating.task import Task
 from onnxport.graph.packing import ModelFile
 from onnxport.options import Options
-from onnxport.precision.answer_gate import answer_gate
 from onnxport.precision.choices import (
     Choices,
     choose_method,
@@ -21,19 +22,18 @@ from onnxport.precision.choices import (
     fp16_choices,
     static_choices,
 )
-from onnxport.precision.detection_gate import Detector, detector_for
+from onnxport.precision.detection_gate import Detector
 from onnxport.precision.float_layers import Layer
-from onnxport.precision.gate import build_gate
 from onnxport.precision.gate_inputs import (
     count_samples,
     gather_inputs,
     holds_columns,
     split_samples,
 )
+from onnxport.precision.gate_maker import GateMaker
 from onnxport.precision.missed import passing_agreement
 from onnxport.precision.output_errors import layouts_of
 from onnxport.precision.ranking import best_setting, candidates
-from onnxport.precision.requirements import task_of
 from onnxport.precision.source import Setting, Source, counting_elements
 from onnxport.precision.trials import TrialRun, TrialRunner, speed_of
 from onnxport.probing.baseline import Baseline
@@ -59,6 +59,7 @@ def approximate(
     paths: Sequence[CheckedPath],
     samples: list[Sample],
     held_out: list[Sample],
+    data: Task[Any] | None,
     options: Options,
     targets: Mapping[TargetProcess, TargetCheck],
 ) -> Approximated:
@@ -76,21 +77,26 @@ def approximate(
     )
 
     split = split_samples(prober, samples, held_out)
-    steps = model.steps.pipeline if model.steps else None
-    varying = _has_varying_shape(baseline)
-    detector = None if options.measure else detector_for(steps, split, varying)
     with library_errors(), counting_elements(source, replace(runtime, optimizes=False)) as cost_of:
         inputs = gather_inputs(prober, split, [path.probes for path in paths], method, cost_of)
-    task, answers = task_of(model, split), None
-    if not (options.measure or task.is_answer or detector):
-        answers = answer_gate(model, split.held_out, exact.path, runtime, prober.store)
-    gate_for = partial(build_gate, inputs, baseline.outputs, varying, task, answers, detector)
+    maker = GateMaker(
+        prober,
+        exact.path,
+        runtime,
+        baseline.outputs,
+        _has_varying_shape(baseline),
+        bool(options.measure),
+        data,
+        options.max_drop,
+    )
+    gates = (gates_for := maker.prepared(inputs))(options.min_agreement)
+    detector = gates.held_out.detection_gate and gates.held_out.detection_gate.detector
     # Images in which nothing is detected say little about a layer.
     telling = list(filter(detector.count, split.calibration)) if detector else []
     runner = TrialRunner(
         model,
         source,
-        gate_for(options.min_agreement),
+        gates,
         telling or split.calibration,
         layouts_of(split.calibration, baseline.outputs, detector.outputs if detector else ()),
         runtime,
@@ -105,6 +111,7 @@ def approximate(
         if method == "fp16":
             further = [*runner.gate.other_sizes.probes, *inputs.example.probes]
             feeds += [probe.feed for probe in further]
+            steps = model.steps.pipeline if model.steps else None
             choices = fp16_choices(source, feeds, runtime, Detector.of(steps) is not None)
         elif method == "static":
             choices = static_choices(
@@ -117,7 +124,7 @@ def approximate(
         search = partial(_search, choices=choices, most_trials=options.trials)
         runs = search(runner, timed=partial(speed_of, runtime, exact.path, feed=feed))
         passed = runs[-1].trial.passed
-        advised = None if passed else passing_agreement(runner, runs, gate_for, search)
+        advised = None if passed else passing_agreement(runner, runs, gates_for, search)
     approximation = Approximation(
         precision=options.precision,
         quantization=None if method == "fp16" else method,
@@ -133,9 +140,11 @@ def approximate(
         positions=sorted(choices.positions),
         compared_sizes=inputs.sized.sizes(),
         passing_agreement=advised,
+        choosing_samples=count_samples(split.choosing) if gates.choosing else 0,
     )
     if not passed:
         return Approximated(approximation, None, list(targets.values()))
+    _tell_doubts(approximation, runs, has_chosen=gates.choosing is not None)
     file, checks = runs[-1].file, []
     for target, check in targets.items():
         if scores := runs[-1].on_targets.get(target.name):
@@ -143,6 +152,29 @@ def approximate(
             check = replace(check, verdict="approximation", gate=scores, speed=speed)
         checks.append(check)
     return Approximated(approximation, file, checks)
+
+
+def _tell_doubts(found: Approximation, runs: Sequence[TrialRun], has_chosen: bool) -> None:
+    """Say where the figures of the file that passed may be too good."""
+    if found.generated_samples:
+        return
+    if turned_down := sum(run.is_turned_down for run in runs):
+        context.caveat(
+            f"The held-out samples turned down {turned_down} of the files before this one, so its "
+            "figures are a little flattering."
+        )
+    elif len(runs) > 1 and not has_chosen:
+        context.caveat(
+            "There are too few samples to choose on some and to report from others, so the figures "
+            "are a little flattering."
+        )
+    for score in runs[-1].trial.scores:
+        if score.interval and replace(score, value=score.interval[score.at_most]).margin < 0:
+            context.caveat(
+                f"{score.raw_files or found.held_out_samples} held-out samples are too few to tell "
+                f"whether {score.measure} meets {score.required:.4g} on other data: it may be "
+                f"{score.interval[score.at_most]:.4f}."
+            )
 
 
 def _has_varying_shape(baseline: Baseline) -> list[bool]:
@@ -178,11 +210,18 @@ def _search(
             f"No weight of this graph can be held in {precision}.", "Drop --precision."
         )
     if not runs[0].trial.passed:
-        for setting, kept in candidates(runner, choices, runs[0], most_trials - 1):
-            run(setting, kept)
+        remaining = candidates(runner, choices, runs[0], most_trials - 1)
+        for candidate in remaining:
+            # The very next file would pass by luck as often as by being better.
+            run(*(next(remaining, candidate) if _just_missed(runs[-1]) else candidate))
             if runs[-1].trial.passed:
                 break
     return runs
+
+
+def _just_missed(run: TrialRun) -> bool:
+    """Tell whether the held-out samples turned a file down that had layers in float32 already."""
+    return run.is_turned_down and bool(run.kept) and not run.trial.problem
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from onnxport.graph.queries import nodes_in
 from onnxport.precision import fp16, gate
 from onnxport.precision.float_layers import Layer, nodes_of
 from onnxport.precision.gate import Gate
+from onnxport.precision.gate_maker import Gates
 from onnxport.precision.output_errors import Layouts
 from onnxport.precision.sequence_gate import problem_in_sequences
 from onnxport.precision.source import Setting, Source, stored_tensors
@@ -58,6 +59,10 @@ class TrialRun:
     """The example or the probe of another size on which the file missed the gate."""
     on_targets: dict[str, list[Score]]
     """The scores on each target that ran the file."""
+    agreement_needed: float
+    """The highest `--min-agreement` that its scores would meet."""
+    is_turned_down: bool = False
+    """Whether it was chosen, and then missed the gate on the held-out samples."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class _Outcome:
 
     @property
     def has_passed(self) -> bool:
-        return not self.problem and all(score.value >= score.required for score in self.scores)
+        return not self.problem and all(score.margin >= 0 for score in self.scores)
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class TrialRunner:
 
     model: PreparedModel
     source: Source
-    gate: Gate
+    gates: Gates
     calibration: Sequence[Probe]
     layouts: Layouts
     """The layouts of the calibration samples, since nothing is ranked on the held-out ones."""
@@ -91,6 +96,10 @@ class TrialRunner:
     output: Path
     """Where the file is to be written in the end."""
     targets: Sequence[TargetProcess] = ()
+
+    @property
+    def gate(self) -> Gate:
+        return self.gates.held_out
 
     def loss(
         self, setting: Setting, kept: frozenset[str], count: int, failed_probe: Probe | None = None
@@ -131,10 +140,14 @@ class TrialRunner:
         file = ModelFile.pack(store.save(proto, self._graph_path), self.output)
         require_valid(file.path)
 
-        outcomes = [self._put_to_gate(self._own_runtime, file.path)]
+        places: list[tuple[Runtime, Path]] = [(self._own_runtime, file.path)]
         if self.is_fp16:
             # It must pass both as this runtime computes it and as fp16 hardware would.
-            outcomes.append(self._put_to_gate(*self._as_fp16_hardware(model)))
+            places.append(self._as_fp16_hardware(model))
+        for judge in filter(None, (self.gates.choosing, self.gate)):
+            outcomes = [self._put_to_gate(judge, *place) for place in places]
+            if not all(outcome.has_passed for outcome in outcomes):
+                break
         on_targets = {}
         for target in self.targets:
             # A target is only asked about a file that is good so far.
@@ -144,18 +157,25 @@ class TrialRunner:
         all_scores = zip(*(outcome.scores for outcome in outcomes if outcome.scores), strict=True)
         scores = [min(same, key=lambda score: score.margin) for same in all_scores]
         failure = next((outcome for outcome in outcomes if outcome.problem), _Outcome())
-        passed = all(outcome.has_passed for outcome in outcomes)
+        passed, is_held_out = all(outcome.has_passed for outcome in outcomes), judge is self.gate
         names, size = [layer.name for layer in kept], store.size_of(file.path)
-        trial = Trial(setting.label, names, size, scores, passed, failure.problem)
-        failed_probe = failure.probe or self.gate.missed_example(scores)
-        return TrialRun(trial, file, setting, kept, failed_probe, on_targets)
+        return TrialRun(
+            Trial(setting.label, names, size, scores, passed, failure.problem, None, is_held_out),
+            file,
+            setting,
+            kept,
+            failure.probe or judge.missed_example(scores),
+            on_targets,
+            judge.agreement_needed(scores),
+            is_turned_down=bool(self.gates.choosing) and is_held_out and not passed,
+        )
 
-    def _put_to_gate(self, runtime: Runtime, path: Path) -> _Outcome:
-        with self._answers(runtime, path, self.gate.probes) as answers:
-            scores, problem = self.gate.judge(answers, runtime, path)
+    def _put_to_gate(self, judge: Gate, runtime: Runtime, path: Path) -> _Outcome:
+        with self._answers(runtime, path, judge.probes) as answers:
+            scores, problem = judge.judge(answers, runtime, path)
         if problem:
             return _Outcome(scores, problem.text, problem.probe)
-        wanted = self.gate.other_sizes.outputs
+        wanted = judge.other_sizes.outputs
         return _Outcome(scores, problem_in_sequences(self.model, wanted, runtime, path))
 
     def _on_target(self, target: TargetProcess, path: Path) -> _Outcome:
@@ -164,7 +184,7 @@ class TrialRunner:
             if target.info.why_not_run:
                 with active(target, path):
                     return _Outcome()
-            outcome = self._put_to_gate(target, path)
+            outcome = self._put_to_gate(self.gate, target, path)
         except CannotLoad as error:
             return _Outcome(problem=f"{where}, it does not load: {error.message}")
         if outcome.has_passed:

@@ -137,10 +137,11 @@ def _trade_off(
     found: Approximation, places: list[float], x_title: str, x_ticks: list[tuple[float, str]]
 ) -> Chart:
     """Chart each trial at its place, against the score on which the last trial did worst."""
-    last = found.trials[-1]
-    shared = last.scores[: min(len(trial.scores) for trial in found.trials)]
-    score = min((each for each in shared if not each.at_most), key=lambda each: each.margin)
-    values = [trial.scores[last.scores.index(score)].value for trial in found.trials]
+    # Read backwards, so that the first of each kind stays. That is the one about a whole output.
+    each = [{(s.output, s.measure): s for s in trial.scores[::-1]} for trial in found.trials]
+    shared = [key for key in reversed(each[-1]) if all(key in scores for scores in each)]
+    key = min(shared, key=lambda key: (each[-1][key].at_most, each[-1][key].margin))
+    score, values = each[-1][key], [scores[key].value for scores in each]
     # The axis ends at 1 and starts 15% below the lowest value. Its length is a multiple of 0.004,
     # so that the quarters have three decimals.
     lowest = max(min(*values, score.required), _LOWEST_SCORE)
@@ -164,6 +165,6 @@ def _trade_off(
         score.measure,
         x_ticks,
         [(quarter / 4, f"{low + (1 - low) * quarter / 4:.3f}") for quarter in range(5)],
-        Callout(marks[-1], marks[-1].label) if last.passed else None,
+        Callout(marks[-1], marks[-1].label) if found.trials[-1].passed else None,
         (y_of(score.required), f"gate {score.required:g}"),
     )

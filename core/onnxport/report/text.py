@@ -221,11 +221,13 @@ def _approximation_rows(found: Approximation) -> list[tuple[str, str]]:
     for score in last.scores:
         over = "" if score.part else f", over {found.held_out_samples} {kind}"
         over = f", over {score.raw_files} held-out files" if score.raw_files else over
-        limit = (
-            f"; at most {score.required:g}" if score.at_most else f"; {score.required:g} required"
-        )
+        if score.float32 is not None:
+            over = f", over {score.raw_files} held-out examples; float32 has {score.float32:.4f}"
+        spread = "; 95% interval {:.3f} to {:.3f}".format(*score.interval) if score.interval else ""
+        required = f"{score.required:.4g}" if score.float32 else f"{score.required:g}"
+        limit = f"; at most {required}" if score.at_most else f"; {required} required"
         if score.required or score.at_most:
-            rows.append(("gate", one_line(f"{score}{over}{limit}")))
+            rows.append(("gate", one_line(f"{score}{over}{limit}{spread}")))
         if score.worst is not None:
             sample = "" if score.worst_sample in ("", WITHHELD) else f" ({score.worst_sample})"
             worst = f"{score.measure} {score.worst:.4f} on the worst sample{sample}"

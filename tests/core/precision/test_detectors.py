@@ -138,7 +138,9 @@ def test_the_search_spares_the_layer_that_moves_the_boxes_or_names_a_figure_that
     assert "/model/sides/Conv" in last.float_layers
     with pytest.raises(VerificationError, match=r"asks for mAP50-95 0\.95") as error:
         exported(network, images, precision="int8", trials=1)
-    assert 0 <= first.weakest.value - float(str(error.value).split("--min-agreement ")[1]) < 0.001
+    advice = float(str(error.value).split("--min-agreement ")[1])
+    (only,) = exported(network, images, precision="int8", min_agreement=advice).approximation.trials
+    assert 0 <= min(first.weakest.value, only.scores[0].value) - advice < 0.001
 
 
 def test_between_its_first_and_last_layers_a_detector_never_leaves_int8():

@@ -107,7 +107,7 @@ def test_static_int8_passes_its_gate_and_holds_on_fresh_data(symmetric):
     assert (found.quantization, found.calibration_samples, found.held_out_samples) == (
         "static",
         20,
-        60,
+        40,
     )
     assert result.size_bytes < 0.5 * found.float32_bytes
     assert explained("model.onnx", model, stack(7, name="fresh.npy")) > 0.99
@@ -149,7 +149,7 @@ def test_a_file_that_misses_the_gate_is_not_written_and_the_advice_works():
         export(model, IMAGES, min_agreement=0.999999, **options)
     assert Path("model.onnx").read_text() == "old"
     found = caught.value.result.approximation
-    assert (len(found.trials), found.held_out_samples) == (3, 60)
+    assert (len(found.trials), found.held_out_samples) == (3, 40)
     assert len(caught.value.message.splitlines()) == 1 + 3 and "best" in caught.value.message
     advice = caught.value.fix.split("--min-agreement ")[1]
     assert export(model, IMAGES, min_agreement=advice, **options).approximation
@@ -304,7 +304,7 @@ def test_int8_gives_the_same_bytes_in_another_process(net, cli):
         cli(line, "a.onnx")[1],
         subprocess.run(other, capture_output=True, text=True).stdout,
     ):
-        assert out.startswith("Approximation") and "30 held-out samples" in out
+        assert out.startswith("Approximation") and "20 held-out samples" in out
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
     with pytest.raises(VerificationError, match="approximation"):
         onnxport.verify(

@@ -1,0 +1,89 @@
+"""Builds the gate twice: on the samples that choose among the trials, and on the held-out ones.
+
+A search stops at the first file that passes, so the figure of the samples that chose it is too
+good. Only that file meets the held-out samples, which can turn it down but never choose.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from onnxport._support import context
+from onnxport.errors import InputError
+from onnxport.evaluating import task as labelled
+from onnxport.precision.answer_gate import answer_gate
+from onnxport.precision.detection_gate import detector_for
+from onnxport.precision.gate import Gate, build_gate
+from onnxport.precision.gate_inputs import GateInputs
+from onnxport.precision.metric_gate import Division, MetricGate
+from onnxport.precision.requirements import task_of
+from onnxport.probing.prober import Prober
+from onnxport.result import TensorInfo
+from onnxport.runtimes.protocol import Runtime
+
+
+@dataclass(frozen=True)
+class Gates:
+    held_out: Gate
+    choosing: Gate | None
+    """None if there are too few samples for two."""
+
+
+@dataclass(frozen=True)
+class GateMaker:
+    prober: Prober
+    exact: Path
+    runtime: Runtime
+    outputs: Sequence[TensorInfo]
+    has_varying_shape: Sequence[bool]
+    has_measure: bool
+    """Whether the user named one, which then takes the place of answers and detections."""
+    data: labelled.Task[Any] | None
+    max_drop: float
+
+    def prepared(self, inputs: GateInputs) -> Callable[[float | None], Gates]:
+        """Work out what the float32 file does, and return what builds the gates from that."""
+        for_choosing, held_out = self._metric_gates(inputs)
+        reporting = self._builder(inputs, held_out)
+        choosing = partial(reporting, metric_gate=for_choosing) if for_choosing else None
+        if inputs.split.choosing:
+            # What these samples lack is no fault of the run, and the user is told of the others.
+            with suppress(InputError), context.recording(context.RunContext()):
+                builder = self._builder(inputs.for_choosing(), for_choosing)
+                builder(None)
+                choosing = builder
+
+        def gates(min_agreement: float | None) -> Gates:
+            gate = reporting(min_agreement)
+            with context.recording(context.RunContext()):
+                return Gates(gate, choosing(min_agreement) if choosing else None)
+
+        return gates
+
+    def _builder(self, inputs: GateInputs, metric_gate: MetricGate | None) -> partial[Gate]:
+        model, split, varying = self.prober.model, inputs.split, self.has_varying_shape
+        steps = model.steps.pipeline if model.steps else None
+        detector = None if self.has_measure else detector_for(steps, split, varying)
+        task, answers = task_of(model, split), None
+        if not (self.has_measure or task.is_answer or detector or metric_gate):
+            store = self.prober.store
+            answers = answer_gate(model, split.held_out, self.exact, self.runtime, store)
+        parts = inputs, self.outputs, varying, task, answers, detector
+        return partial(build_gate, *parts, metric_gate=metric_gate)
+
+    def _metric_gates(self, inputs: GateInputs) -> Sequence[MetricGate | None]:
+        if self.data is None:
+            return None, None
+        model, split = self.prober.model, inputs.split
+        samples = (probe.sample for probe in (*split.calibration, *split.choosing))
+        seen = {sample.file.resolve() for sample in samples if sample and sample.file}
+        division = Division.of(self.data, model.seed, seen)
+        return [
+            MetricGate.of(self.data, picks, model, self.exact, self.runtime, self.max_drop)
+            for picks in (division.choosing, division.held_out)
+        ]

@@ -1,0 +1,126 @@
+"""One part of the samples chooses among the trials, and another gives the figures."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from helpers import export, record, run_file
+from onnxport import Axis, Input, InputError, VerificationError
+from onnxport.comparing.measures import interval_of_share
+from onnxport.precision.trials import TrialRunner
+
+ROWS = Input((Axis("batch", max=2), 16))
+
+
+def classifier(coarse=0.0):
+    """Its second layer has one unused weight so large that int8 rounds the others coarsely."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()))
+    model.extend([nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)])
+    with torch.no_grad():
+        model[0].weight[0], model[0].bias[0], model[2].weight[:, 0] = 0, -1, coarse
+        model[-1].bias -= model(torch.randn(500, 16)).mean(0)
+    return model.eval()
+
+
+def rows(count, seed=0):
+    return np.random.default_rng(seed).standard_normal((count, 16), np.float32)
+
+
+def labelled(model, count, wrong=0):
+    """Write rows with the model's own classes, of which the first few are `wrong`."""
+    values = rows(count)
+    labels = model(torch.from_numpy(values)).argmax(1).numpy()
+    labels[:wrong] = (labels[:wrong] + 1) % 4
+    Path("data").mkdir()
+    for number, row in enumerate(values):
+        np.save(f"data/{number}.npy", row)
+    lines = (json.dumps({"file": f"{n}.npy", "label": int(k)}) for n, k in enumerate(labels))
+    Path("data/labels.jsonl").write_text("\n".join(lines))
+    return "data/labels.jsonl"
+
+
+def accuracy(model, values):
+    found = np.concatenate([run_file("model.onnx", row[None])[0] for row in values])
+    return np.mean(found.argmax(1) == model(torch.from_numpy(values)).argmax(1).numpy())
+
+
+def test_only_the_chosen_file_meets_the_held_out_samples(monkeypatch):
+    seen, put_to_gate = [], TrialRunner._put_to_gate
+
+    def watched(self, gate, *place):
+        seen.append({probe.feed[0].tobytes() for probe in gate.held_out})
+        return put_to_gate(self, gate, *place)
+
+    monkeypatch.setattr(TrialRunner, "_put_to_gate", watched)
+    np.save("samples.npy", rows(80))
+    result = export(classifier(30), ROWS, precision="int8", samples="samples.npy", measure="r2")
+    *failed, last = result.approximation.trials
+    assert failed and not any(trial.is_held_out for trial in failed) and last.is_held_out
+    *choosing, held_out = seen
+    assert len(held_out) == 40 and all(len(s) == 40 and s.isdisjoint(held_out) for s in choosing)
+    assert result.approximation.choosing_samples == 40
+    assert not any("flattering" in notice for notice in result.notices)
+
+
+def test_the_held_out_samples_turn_down_a_file_that_the_others_chose():
+    model = classifier()
+    model[2].weight.data[:, 1:] *= 0.1
+    np.save("samples.npy", rows(20))
+    np.save("larger.npy", rows(20, 1) * 8)
+    options = {"precision": "int8", "quantization": "static", "measure": "r2", "trials": 1}
+    with pytest.raises(VerificationError, match="on 20 held-out samples"):
+        export(model, ROWS, samples="samples.npy", held_out="larger.npy", **options)
+
+
+def test_few_samples_are_called_too_few():
+    np.save("samples.npy", rows(12))
+    result = export(classifier(30), ROWS, precision="int8", samples="samples.npy", measure="top1")
+    caveats = " ".join(record("model.onnx")["verification"]["caveats"])
+    assert (
+        "too few samples to choose on some" in caveats
+        and "9 held-out samples are too few" in caveats
+    )
+    assert result.approximation.trials[-1].scores[0].interval == interval_of_share(1, 9)
+
+
+@pytest.mark.parametrize(
+    ("share", "count", "wanted"), [(0.5, 100, [0.4038, 0.5962]), (1, 20, [0.8389, 1])]
+)
+def test_the_interval_of_a_share_is_wilson_s(share, count, wanted):
+    assert interval_of_share(share, count) == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize("max_drop", [0.02, 0.3])
+def test_the_file_loses_no_more_accuracy_than_allowed(max_drop):
+    model = classifier(12)
+    options = {"precision": "int8", "measure": "top1", "max_drop": max_drop}
+    result = export(model, ROWS, data=labelled(model, 400, wrong=40), **options)
+    trials = result.approximation.trials
+    score = trials[-1].scores[0]
+    assert (score.measure, score.raw_files) == ("accuracy", 200)
+    assert score.float32 == pytest.approx(0.9, abs=0.04) and score.value >= score.float32 - max_drop
+    is_lenient, on_fresh_rows = max_drop > 0.1, accuracy(model, rows(300, 1))
+    assert (len(trials) == 1) == is_lenient == (on_fresh_rows < 0.96)
+
+
+def test_a_metric_that_cannot_drop_gates_nothing():
+    model = classifier()
+    with pytest.raises(InputError, match=r"accuracy is 0\.0000 .* a drop cannot be told"):
+        export(model, ROWS, precision="int8", data=labelled(model, 40, wrong=40))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"data": "."}, "--data has no effect at fp32"),
+        ({"precision": "int8", "max_drop": 0.01}, "Give that as --data"),
+    ],
+)
+def test_a_limit_without_its_gate_is_refused(options, words):
+    with pytest.raises(InputError, match=words):
+        export(classifier(), ROWS, **options)
