@@ -59,7 +59,7 @@ def find_files(
     for given in paths:
         if not given.is_dir():
             found.append(InputFile(given, Path(given.name)))
-        for path in _walk(given, {path.resolve() for path in results}) if given.is_dir() else ():
+        for path in walk(given, {path.resolve() for path in results}) if given.is_dir() else ():
             if takes(path):
                 found.append(InputFile(path, path.relative_to(given)))
             else:
@@ -67,7 +67,7 @@ def find_files(
     return found, others
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     seen.add(folder.resolve())
     for entry in sorted(folder.iterdir()):
         if entry.name.startswith(_CLUTTER):
@@ -75,7 +75,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
         if not entry.is_dir():
             yield entry
         elif entry.resolve() not in seen:
-            yield from _walk(entry, seen)
+            yield from walk(entry, seen)
 
 
 def places_for(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ def is_other_table(path: Path, column: str = DEFAULT_COLUMN) -> bool:
     if path.suffix.lower() not in _TABLES:
         return False
     try:
-        return _find_header(_lines_of(path), column.strip().casefold()) is None
+        return find_header(_lines_of(path), column.strip().casefold()) is None
     except (BadFile, OSError):
         return False
 
@@ -105,7 +105,7 @@ def _from_json(line: str, key: str) -> Text | BadFile:
 
 def _from_table(lines: list[str], column: str) -> list[Entry]:
     wanted = column.strip().casefold()
-    if not (found := _find_header(lines, wanted)):
+    if not (found := find_header(lines, wanted)):
         first = next((line for line in lines if line.strip()), "")[:120]
         raise BadFile(
             f"it has no column named {column}, and starts with {first!r}. Give the column of the "
@@ -114,11 +114,11 @@ def _from_table(lines: list[str], column: str) -> list[Entry]:
     position, delimiter, header = found
     if header.count(wanted) > 1:
         raise BadFile(f"several columns are named {column}. Rename all but one")
-    rows = _rows(lines, position + 1, delimiter, len(header))
+    rows = rows_of(lines, position + 1, delimiter, len(header))
     return [(line, _from_row(cells, header, wanted)) for line, cells in rows]
 
 
-def _find_header(lines: list[str], column: str) -> tuple[int, str, list[str]] | None:
+def find_header(lines: Sequence[str], column: str) -> tuple[int, str, list[str]] | None:
     """Return the position, the delimiter and the cells of the line that names the column.
 
     Lines above it must be narrower, as a title is. Otherwise it is a row that holds that word.
@@ -137,8 +137,8 @@ def _find_header(lines: list[str], column: str) -> tuple[int, str, list[str]] | 
     return None
 
 
-def _rows(
-    lines: list[str], start: int, delimiter: str, width: int
+def rows_of(
+    lines: Sequence[str], start: int, delimiter: str, width: int
 ) -> Iterator[tuple[int, list[str] | None]]:
     """Yield each row that is not blank with its first line, and None if its quotes are wrong."""
     # Where the delimiter does not occur in texts, many writers never quote, and a quote is text.
