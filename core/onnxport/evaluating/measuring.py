@@ -3,37 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from onnxport._runner import adjusting, errors, network, pipeline
+from onnxport._runner import data, errors, network, pipeline
 from onnxport._runner.predictor import Predictor
-from onnxport.evaluating.task import Task
+from onnxport.errors import InputError
+from onnxport.evaluating import intervals
+from onnxport.evaluating.intervals import Estimate as Estimate
+from onnxport.evaluating.task import Example, Metric, Task
+from onnxport.spec import Array
 
 _RESAMPLES = 400
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """A figure with its 95% interval."""
-
-    value: float
-    low: float
-    high: float
+def predictor_for(
+    task: Task[Any], steps: pipeline.Pipeline | None, calls: network.Network
+) -> Predictor:
+    return Predictor(pipeline.Pipeline(task.steps_for(steps, calls)), calls)
 
 
 def outcomes_of(
-    task: Task[Any], steps: pipeline.Pipeline, calls: network.Network, picks: Sequence[int]
+    task: Task[Any],
+    steps: pipeline.Pipeline | None,
+    calls: network.Network,
+    picks: Sequence[int],
 ) -> list[Any]:
-    """Answer the examples at these positions, and return their outcomes in that order."""
-    adjusted = pipeline.Pipeline(adjusting.adjusted(steps.steps, task.settings))
-    answers = Predictor(adjusted, calls).many(task.examples[n].source for n in picks)
+    """Answer the examples at these positions, and return their outcomes in that order.
+
+    An input that cannot be read is an error. One on which the network fails counts as wrong.
+    """
+    answers = task.answers(predictor_for(task, steps, calls), (task.examples[n] for n in picks))
     return [
-        task.outcome(task.examples[n], None if isinstance(answer, errors.BadFile) else answer)
-        for n, answer in zip(picks, answers, strict=True)
+        outcome_of(task, task.examples[n], answer) for n, answer in zip(picks, answers, strict=True)
     ]
+
+
+def outcome_of(task: Task[Any], example: Example, answer: data.Answer | errors.BadFile) -> Any:
+    if not isinstance(answer, errors.BadFile):
+        return task.outcome(example, answer)
+    if str(answer).startswith("It cannot be read"):
+        raise InputError(f"{example.name}{str(answer).removeprefix('It')}", "Repair or remove it.")
+    return task.outcome(example, None)
 
 
 def value_of(task: Task[Any], outcomes: Sequence[Any]) -> dict[str, float]:
@@ -44,15 +57,49 @@ def difference_of(
     task: Task[Any], picks: Sequence[int], first: Sequence[Any], other: Sequence[Any]
 ) -> dict[str, Estimate]:
     """Return each metric of `other` less that of `first`. Both are outcomes at `picks`."""
-    rng = np.random.default_rng(0)
-    is_drawn = np.array([not task.examples[n].is_reference for n in picks])
-    counts, count = np.ones(len(picks), int), int(is_drawn.sum())
-    draws = [(value_of(task, first), value_of(task, other))]
-    for _ in range(_RESAMPLES):
-        counts[is_drawn] = rng.multinomial(count, np.full(count, 1 / count))
-        draws.append((task.figures(first, counts), task.figures(other, counts)))
-    found = {}
-    for metric in task.metrics:
-        value, *others = (b[metric.name] - a[metric.name] for a, b in draws)
-        found[metric.name] = Estimate(value, *np.nanpercentile(others, [2.5, 97.5]).tolist())
-    return found
+    is_drawn = drawn_among(task, picks)
+    return Resampled(task, is_drawn, other).less(Resampled(task, is_drawn, first))
+
+
+def drawn_among(task: Task[Any], picks: Sequence[int]) -> Array:
+    return np.fromiter((not task.examples[n].is_reference for n in picks), bool, len(picks))
+
+
+class Resampled:
+    """One model's figures, also on resamples of the examples that are the same for every model."""
+
+    def __init__(self, task: Task[Any], is_drawn: Array, outcomes: Sequence[Any]) -> None:
+        self._metrics, self._count = task.metrics, int(is_drawn.sum())
+        self._values, self._hits = value_of(task, outcomes), task.hits(outcomes)
+        rng, counts, draws = np.random.default_rng(0), np.ones(len(outcomes), int), []
+        for _ in range(_RESAMPLES if self._count else 0):
+            picked = rng.integers(self._count, size=self._count)
+            counts[is_drawn] = np.bincount(picked, minlength=self._count)
+            draws.append(task.figures(outcomes, counts))
+        self._draws = {m.name: np.array([draw[m.name] for draw in draws]) for m in task.metrics}
+
+    def estimates(self) -> dict[str, Estimate]:
+        return {metric.name: self._estimate(metric) for metric in self._metrics}
+
+    def less(self, first: Resampled) -> dict[str, Estimate]:
+        return {metric.name: self._difference(metric, first) for metric in self._metrics}
+
+    def _estimate(self, metric: Metric) -> Estimate:
+        if (name := metric.name) in self._hits and self._count:
+            return intervals.of_share(self._hits[name])
+        value, draws = self._values[name], self._draws[name]
+        return _within(intervals.of_resamples(value, draws, self._count, metric.span), *metric.ends)
+
+    def _difference(self, metric: Metric, first: Resampled) -> Estimate:
+        if (name := metric.name) in self._hits and self._count:
+            return intervals.of_paired_shares(first._hits[name], self._hits[name])
+        with np.errstate(invalid="ignore"):
+            draws = self._draws[name] - first._draws[name]
+        value, width = self._values[name] - first._values[name], metric.ends[1] - metric.ends[0]
+        found = intervals.of_resamples(value, draws, self._count, metric.span)
+        return _within(found, -width, width)
+
+
+def _within(found: Estimate, least: float, most: float) -> Estimate:
+    low, high = max(found.low, least), min(found.high, most)
+    return replace(found, low=min(low, found.value), high=max(high, found.value))

@@ -9,15 +9,30 @@ from typing import Any
 from onnxport._runner import pipeline
 from onnxport.errors import InputError
 from onnxport.evaluating.task import Task
+from onnxport.evaluating.tasks import classification
 
 Reader = Callable[[Path, pipeline.Pipeline, Mapping[str, Any]], Task[Any]]
 """Takes the data, the steps, and the file's metadata, such as its `labels`."""
 
-READERS: dict[str, Reader] = {}
+READERS: dict[str, Reader] = {
+    "classify": classification.read,
+}
 """By the kind of the last step."""
 
 
-def read_task(path: Path, steps: pipeline.Pipeline, metadata: Mapping[str, Any]) -> Task[Any]:
+def read_task(
+    path: Path, steps: pipeline.Pipeline | None, metadata: Mapping[str, Any]
+) -> Task[Any]:
+    """Read the data. A model without a step that answers is taken for a classifier."""
     if not path.exists():
         raise InputError(f"The data at {path} do not exist.", "Check the path.")
-    return READERS[steps.steps[-1].kind](path, steps, metadata)
+    if steps and (missing := [one for one in steps.missing if one in steps.steps[steps.call :]]):
+        raise InputError(
+            f"No step can express {missing[0].name}, so the model has no answers to score.",
+            "Score its outputs with the framework's own evaluator.",
+        )
+    if steps is None or (last := steps.steps[-1]).role != "answer":
+        return classification.read(path, steps, metadata)
+    if last.kind not in READERS:
+        raise InputError(f"There is no metric for the answers of the step {last.kind}.")
+    return READERS[last.kind](path, steps, metadata)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from onnxport._runner import data
+from onnxport._runner import adjusting, data, errors, network, pipeline, step
+from onnxport._runner.predictor import Predictor
 from onnxport.spec import Array
 
 Outcome = TypeVar("Outcome")
+Derived = TypeVar("Derived")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Example:
 class Metric:
     name: str
     lower_is_better: bool = False
+    ends: tuple[float, float] = (0.0, 1.0)
+    """The least and the most that it can be."""
+    span: float = 1.0
+    """By how much it would move if every answer went from right to wrong. 0 if there is no such."""
 
 
 class Task(ABC, Generic[Outcome]):
@@ -42,6 +48,16 @@ class Task(ABC, Generic[Outcome]):
     settings: Mapping[str, Any] = {}
     """Those of the steps that the metrics need, such as a low threshold for mAP."""
 
+    def steps_for(self, steps: pipeline.Pipeline | None, calls: network.Network) -> list[step.Step]:
+        """Return the steps that answer the examples, given the model's own."""
+        return adjusting.adjusted(steps.steps if steps else [], self.settings)
+
+    def answers(
+        self, predictor: Predictor, examples: Iterable[Example]
+    ) -> Iterator[data.Answer | errors.BadFile]:
+        """Yield one answer for each example."""
+        return predictor.many(example.source for example in examples)
+
     @abstractmethod
     def outcome(self, example: Example, answer: data.Answer | None) -> Outcome:
         """Reduce an answer to the little that the metrics need. None stands for a failure."""
@@ -54,6 +70,17 @@ class Task(ABC, Generic[Outcome]):
         called hundreds of times with the same `outcomes`.
         """
 
+    def hits(self, outcomes: Sequence[Outcome]) -> dict[str, Array]:
+        """For each metric that is a share of the examples, return which of them are right."""
+        return {}
+
+    def notes(self, outcomes: Sequence[Outcome]) -> list[str]:
+        """Return a sentence for each thing that the reader of these figures should know."""
+        return []
+
+    def truth_in_words(self, example: Example) -> str:
+        return example.truth if isinstance(example.truth, str) else ""
+
     def by_class(self, outcomes: Sequence[Outcome]) -> dict[str, tuple[float, int]]:
         """Return for each class its figure and its number of examples, if there are classes."""
         return {}
@@ -65,3 +92,15 @@ class Task(ABC, Generic[Outcome]):
     @abstractmethod
     def quality(self, outcome: Outcome) -> float:
         """Return how good one answer is, to find those that changed most. Higher is better."""
+
+
+def remembering(derive: Callable[[Any], Derived]) -> Callable[[Sequence[Any]], Derived]:
+    """Keep what a function made of the last list of outcomes, since each resample asks again."""
+    last: list[Any] = [None, 0, None]
+
+    def remembered(outcomes: Sequence[Any]) -> Derived:
+        if last[0] is not outcomes or last[1] != len(outcomes):
+            last[:] = outcomes, len(outcomes), derive(outcomes)
+        return last[2]  # type: ignore[no-any-return]
+
+    return remembered

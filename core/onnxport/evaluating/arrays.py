@@ -1,0 +1,57 @@
+"""The steps for examples that are the network's own inputs, in .npy and .npz files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from onnxport._runner import data, errors, network, pipeline, step
+from onnxport._runner.steps.inference import Run
+from onnxport.errors import listing
+from onnxport.spec import Array
+
+ARRAY_SUFFIXES = (".npy", ".npz")
+
+
+def for_arrays(steps: pipeline.Pipeline | None, calls: network.Network) -> list[step.Step]:
+    """Return steps that read arrays and call the network, and then go on as `steps` do."""
+    run = steps.inference if steps and isinstance(steps.inference, Run) else Run()
+    inputs = run.adapted(calls).inputs
+    feeding = _RunArrays(output=run.output, has_batch_axis=run.has_batch_axis)
+    return [_ReadArrays(inputs=inputs), feeding, *(steps.steps[steps.call + 1 :] if steps else ())]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ReadArrays(step.Decoder):
+    kind: ClassVar[str] = "read_arrays"
+
+    inputs: Sequence[network.Tensor]
+
+    def apply(self, data: data.Data) -> None:
+        loaded = np.load(data.source, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            arrays = {"arr_0": loaded}
+        else:
+            with loaded:
+                arrays = dict(loaded)
+        names = [tensor.name for tensor in self.inputs]
+        keys = names if set(names) <= set(arrays) else [f"arr_{n}" for n in range(len(names))]
+        if len(arrays) == len(names) == 1:
+            keys = list(arrays)
+        if not set(keys) <= set(arrays):
+            raise errors.BadFile(f"it has {listing(arrays)}, and the model takes {listing(names)}")
+        data.values, *others = (
+            arrays[key][None] if arrays[key].ndim < len(tensor.shape) else arrays[key]
+            for key, tensor in zip(keys, self.inputs, strict=True)
+        )
+        # Not under their names, since the runner would cut the padding off by an attention_mask.
+        data.beside = {str(n): array for n, array in enumerate(others)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RunArrays(Run):
+    def feed(self, data: data.Data) -> list[Array]:
+        return [data.values, *data.beside.values()]
