@@ -38,6 +38,18 @@ class Announcement(Setback):
     __slots__ = ()
 
 
+class Advance(str):
+    """A progress message for work that is counted. A terminal draws it as a bar."""
+
+    share = 0.0
+
+    @classmethod
+    def of(cls, work: str, done: int, count: int) -> Advance:
+        made = cls(f"{work}: {done:,} of {count:,}")
+        made.share = done / count
+        return made
+
+
 @dataclass
 class RunContext:
     """The callbacks of one run, and the facts that it has collected."""

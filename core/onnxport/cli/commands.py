@@ -1,4 +1,4 @@
-"""`run`, `verify` and `bench`, whose flags include those of the chosen plugins."""
+"""`run`, `verify`, `eval` and `bench`, whose flags include those of the chosen plugins."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from onnxport.options import Options
 from onnxport.pipeline import recipe
 
 _HELP_ALL = {"--help-all", "--help_all"}
+_ON_FILES = ("bench", "eval")
+"""These take several files, and need no plugin."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def plugin_command(name: str, arguments: list[str]) -> PluginCommand:
     adapter, file = _last_value(arguments, "--plugin"), _last_value(arguments, "--recipe")
     if name == "run" and not adapter and not file and _starts_with_recipe(arguments):
         file, *arguments = arguments
-    if not adapter and not file and name != "bench" and "--help" not in arguments:
+    if not adapter and not file and name not in _ON_FILES and "--help" not in arguments:
         installed = ", ".join(discovery.installed()) or "none"
         raise InputError("--plugin NAME or --recipe FILE is required.", f"Installed: {installed}.")
     others = flags.values_of(arguments, "--with")
@@ -46,23 +48,29 @@ def plugin_command(name: str, arguments: list[str]) -> PluginCommand:
     host = chosen.host() if adapter or file else None
     options_class = host.options_class if host else Options
     files: list[Path] = []
-    if name == "bench":
+    if name in _ON_FILES:
         files, arguments = _split_off_files(arguments)
 
     def command(**values: Any) -> None:
         given = {key: values[key] for key in options_class.model_fields}
         wanted = chosen.overridden_by(recipe.from_arguments(None, None, (), given))
-        if name == "bench":
+        if name in _ON_FILES:
             from onnxport.cli.bench import bench
+            from onnxport.cli.evaluation import evaluate
 
             options = options_class._parse(wanted.values(options_class))
-            return bench(files, host, options, wanted.folder, values)
+            return (bench if name == "bench" else evaluate)(
+                files, host, options, wanted.folder, values
+            )
         assert host is not None
         _export_or_verify(wanted, host, values)
 
     own = flags.parameters(options_class)
     parameters = [*_command_parameters(name), *own, *_output_parameters()]
-    if name != "bench":
+    if name == "eval" and "labels" not in options_class.model_fields:
+        text = "The data's name for each of the model's classes, in order."
+        parameters.append(_option("--labels", str, "", "PATH", text))
+    if name not in _ON_FILES:
         parameters.append(_timeout_parameter())
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -96,7 +104,7 @@ def _export_or_verify(wanted: recipe.Recipe, host: Host, values: dict[str, Any])
 
 
 def _split_off_files(arguments: list[str]) -> tuple[list[Path], list[str]]:
-    """Take out bench's files, which typer could not tell from a plugin's positional options."""
+    """Take out the files, which typer could not tell from a plugin's positional options."""
     count = next((i for i, word in enumerate(arguments) if word.startswith("-")), len(arguments))
     later = [word for word in arguments[count:] if word.lower().endswith(".onnx")]
     rest = [word for word in arguments[count:] if word not in later]
@@ -113,6 +121,8 @@ def _command_parameters(name: str) -> list[inspect.Parameter]:
     ]
     if name == "verify":
         parameters.insert(0, _parameter("file_", Path, typer.Argument(metavar="FILE")))
+    if name == "eval":
+        parameters.insert(0, _option("--threads", int, 0, "N", "By default, one for each core."))
     if name == "bench":
         parameters[:0] = [
             _option("--batches", str, "1,8", "N,N", "The batch sizes, by default 1,8."),

@@ -9,14 +9,22 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 from rich.console import Console
 from rich.live import Live
-from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    SpinnerColumn,
+    Task,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+)
 from rich.text import Text
 
-from onnxport._support.context import Announcement, Setback
+from onnxport._support.context import Advance, Announcement, Setback
 from onnxport._support.this_process import output_sent_to, repeating
 from onnxport.cli.streams import open_output
 from onnxport.errors import OnnxportError
@@ -49,12 +57,13 @@ def displayed(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None]]:
         if quiet:
             yield partial(_log_announcement, stream)
         elif verbose or not stream.isatty():
-            yield partial(_log_step, stream)
+            yield partial(_log_tenths, stream, set())
         else:
             live = Progress(
                 SpinnerColumn(),
                 TimeElapsedColumn(),
                 TextColumn("{task.description}", markup=False),
+                _Bar(),
                 console=_console(stream),
                 auto_refresh=False,
                 transient=True,
@@ -71,6 +80,24 @@ def _log_step(stream: IO[str], step: str) -> None:
     print(printable(step) + ending, file=stream, flush=True)
 
 
+def _log_tenths(stream: IO[str], logged: set[int], step: str) -> None:
+    """Log each step, but counted work only once in each tenth."""
+    if not isinstance(step, Advance):
+        logged.clear()
+    elif (tenth := int(10 * step.share)) in logged:
+        return
+    else:
+        logged.add(tenth)
+    _log_step(stream, step)
+
+
+class _Bar(BarColumn):
+    """A bar that shows only while the work is counted."""
+
+    def render(self, task: Task) -> Any:
+        return super().render(task) if task.fields.get("is_counted") else Text()
+
+
 def _log_announcement(stream: IO[str], step: str) -> None:
     if isinstance(step, Announcement):
         _log_step(stream, step)
@@ -80,7 +107,8 @@ def _show_step(live: Progress, task: TaskID, step: str) -> None:
     if isinstance(step, Setback):
         live.console.print(Text(printable(step)), soft_wrap=True)
     else:
-        live.update(task, description=printable(step))
+        is_counted, share = isinstance(step, Advance), getattr(step, "share", 0)
+        live.update(task, description=printable(step), completed=100 * share, is_counted=is_counted)
 
 
 class Board:

@@ -1,4 +1,4 @@
-"""The help of `run`, `verify` and `bench`.
+"""The help of `run`, `verify`, `eval` and `bench`.
 
 `--help` fits a screen, with the options that most people need. `--help-all` has every option, in
 groups. Both end with an example.
@@ -44,15 +44,28 @@ _ONLY_FOR_RUN = {
     *("end_to_end", "data", "max_drop"),
 }
 _NOT_FOR_BENCH = {"samples", "measure", "tolerance", "accept", "forbid_op", "report", "save_recipe"}
-_HIDDEN = {"run": set(), "verify": _ONLY_FOR_RUN, "bench": _ONLY_FOR_RUN | _NOT_FOR_BENCH}
+_HIDDEN = {
+    "run": set(),
+    "verify": _ONLY_FOR_RUN,
+    "bench": _ONLY_FOR_RUN | _NOT_FOR_BENCH,
+    "eval": (
+        _ONLY_FOR_RUN | _NOT_FOR_BENCH | {"target", "custom_ops", "max_drop", "max_perplexity"}
+    )
+    - {"data", "report"},
+}
 """These are still accepted, so that the command line of a run can be reused."""
 
 _COMMON = {
     "run": "weights output dynamic static samples pixels precision target opset report",
     "verify": "weights dynamic static samples pixels tolerance target report",
+    "eval": "data labels_ report threads_ provider json_",
     "bench": "batches_ threads_ axes_ seconds_ target provider json_",
 }
 """What `--help` shows of each command, beside the plugins' own options."""
+_ROWS_OF_EVAL = {
+    "data": ("--data PATH", "Class folders, a table, or a file of annotations. Required."),
+    "report": ("--report PATH", "Write .json, or .html with the answers that changed."),
+}
 _COMMON_OF_A_PLUGIN = 8
 """How many of a plugin's options `--help` shows. Required ones are always among them."""
 
@@ -73,7 +86,7 @@ def command_class(command: str, host: Host | None, shows_all: bool) -> type[Type
             # Spelt out here, because each version of typer has its own notation for arguments.
             options = _options_class(host)
             positional = [n for n in options.model_fields if style_of(options, n) == "positional"]
-            files = {"verify": ["FILE"], "bench": ["FILE..."]}.get(command, [])
+            files = {"verify": ["FILE"], "bench": ["FILE..."], "eval": ["FILE..."]}.get(command, [])
             return [*files, "[OPTIONS]", *(f"[{name.upper()}]" for name in positional)]
 
         def format_options(self, ctx: Any, formatter: Any) -> None:
@@ -120,6 +133,8 @@ def _common_sections(command: str, host: Host | None, own_rows: dict[str, Row]) 
         name: _row(options, name, flags, is_brief=True)
         for name, flags in _current_flags(host).items()
     }
+    if command == "eval":
+        rows |= _ROWS_OF_EVAL
     sections = [
         (f"Options of the plugin {plugin.name}", [rows[name] for name in _common_of(plugin)])
         for plugin in (host.plugins if host else [])
@@ -157,7 +172,7 @@ def _all_sections(command: str, host: Host | None, own_rows: dict[str, Row]) -> 
     shown = [name for name in options.model_fields if name not in _HIDDEN[command]]
     current = _current_flags(host)
     unplaced = {name: _row(options, name, current[name]) for name in shown if name in current}
-    unplaced |= own_rows
+    unplaced |= own_rows | (_ROWS_OF_EVAL if command == "eval" else {})
 
     def take(names: Iterable[str]) -> list[Row]:
         return [unplaced.pop(name) for name in names if name in unplaced]
@@ -253,6 +268,8 @@ def _example(command: str, host: Host | None) -> str:
         return f"onnxport run {model} -o model.onnx"
     if command == "verify":
         return f"onnxport verify model.onnx {model}"
+    if command == "eval":
+        return f"onnxport eval model.onnx int8.onnx --data val/ {model if host else ''}".strip()
     return f"onnxport bench model.onnx --batches 1,4 {model if host else ''}".strip()
 
 

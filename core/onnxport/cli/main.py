@@ -19,6 +19,7 @@ AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 _PLUGIN_COMMANDS = {
     "run": "Export a model, verify the file and write it.",
     "verify": "Compare an ONNX file, made by any tool, with its model.",
+    "eval": "Measure ONNX files on labelled data, and PyTorch too if a plugin names the model.",
     "bench": "Time ONNX files, and PyTorch too if a plugin names the model.",
 }
 

@@ -45,9 +45,9 @@ def matched(
 
     The model has `count` classes, and `names` is empty if it does not name them.
     """
-    by_name = _by_name(labels, names)
-    if len(by_name) == len(labels):
-        return by_name, ""
+    named = by_name(labels, names)
+    if len(named) == len(labels):
+        return named, ""
     is_unnamed = all(
         (found := _PLACEHOLDER.fullmatch(name)) and int(found[2]) == index
         for index, name in enumerate(names)
@@ -70,23 +70,23 @@ def matched(
             "The model does not name its classes. They are taken to be the folders in sorted "
             f"order: {listing(f'{index} {label}' for label, index in order.items())}."
         )
-    unknown = [n for n in sorted(labels) if n not in by_name and numbers.get(n, count) >= count]
-    unknown = unknown or sorted(set(labels) - set(by_name))
-    has = f"{count} classes without names" if is_unnamed else f"{count} classes: {_shown(names)}"
+    unknown = [n for n in sorted(labels) if n not in named and numbers.get(n, count) >= count]
+    unknown = unknown or sorted(set(labels) - set(named))
+    has = f"{count} classes without names" if is_unnamed else f"{count} classes: {shown(names)}"
     twice = [name for name in unknown if sum(folded(n) == folded(name) for n in names) > 1]
     raise InputError(
         f"{len(unknown)} of the data's {len(labels)} labels do not match the model's: "
-        f"{_shown(unknown)}.\nThe model has {has}."
+        f"{shown(unknown)}.\nThe model has {has}."
         + (f" Several of them are named {twice[0]}." if twice else ""),
         f"A label is the name of a class, or its index from 0 to {count - 1}. {_RENAME}",
     )
 
 
-def _shown(names: Iterable[str]) -> str:
+def shown(names: Iterable[str]) -> str:
     return listing((repr(name[:40]) for name in names), 10)
 
 
-def _by_name(labels: Collection[str], names: Sequence[str]) -> dict[str, int]:
+def by_name(labels: Collection[str], names: Sequence[str]) -> dict[str, int]:
     """Return the class of each label that names just one, by the strictest reading that fits."""
     readings: Sequence[Callable[[str], Iterable[str]]] = (
         lambda name: [name],

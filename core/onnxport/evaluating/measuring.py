@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from onnxport._runner import data, errors, network, pipeline
-from onnxport._runner.predictor import Predictor
 from onnxport.errors import InputError
 from onnxport.evaluating import intervals
 from onnxport.evaluating.intervals import Estimate as Estimate
@@ -17,12 +16,6 @@ from onnxport.evaluating.task import Example, Metric, Task
 from onnxport.spec import Array
 
 _RESAMPLES = 400
-
-
-def predictor_for(
-    task: Task[Any], steps: pipeline.Pipeline | None, calls: network.Network
-) -> Predictor:
-    return Predictor(pipeline.Pipeline(task.steps_for(steps, calls)), calls)
 
 
 def outcomes_of(
@@ -35,7 +28,8 @@ def outcomes_of(
 
     An input that cannot be read is an error. One on which the network fails counts as wrong.
     """
-    answers = task.answers(predictor_for(task, steps, calls), (task.examples[n] for n in picks))
+    own = pipeline.Pipeline(task.steps_for(steps, calls))
+    answers = task.answers(own, calls, (task.examples[n] for n in picks))
     return [
         outcome_of(task, task.examples[n], answer) for n, answer in zip(picks, answers, strict=True)
     ]
@@ -82,7 +76,8 @@ class Resampled:
         return {metric.name: self._estimate(metric) for metric in self._metrics}
 
     def less(self, first: Resampled) -> dict[str, Estimate]:
-        return {metric.name: self._difference(metric, first) for metric in self._metrics}
+        """Return the difference in each metric that both have."""
+        return {m.name: self._difference(m, first) for m in self._metrics if m in first._metrics}
 
     def _estimate(self, metric: Metric) -> Estimate:
         if (name := metric.name) in self._hits and self._count:

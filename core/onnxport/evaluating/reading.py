@@ -9,13 +9,29 @@ from typing import Any
 from onnxport._runner import pipeline
 from onnxport.errors import InputError
 from onnxport.evaluating.task import Task
-from onnxport.evaluating.tasks import classification
+from onnxport.evaluating.tasks import (
+    classification,
+    entities,
+    perplexity,
+    similarity,
+    transcription,
+)
 
 Reader = Callable[[Path, pipeline.Pipeline, Mapping[str, Any]], Task[Any]]
 """Takes the data, the steps, and the file's metadata, such as its `labels`."""
 
+
+def _either(is_first: Callable[[pipeline.Pipeline], bool], first: Reader, other: Reader) -> Reader:
+    return lambda path, steps, facts: (first if is_first(steps) else other)(path, steps, facts)
+
+
 READERS: dict[str, Reader] = {
-    "classify": classification.read,
+    "classify": _either(similarity.gives_one_score, similarity.read, classification.read),
+    "embedding": similarity.read,
+    "entities": entities.read,
+    "decode_speech": transcription.read,
+    "decode_text": transcription.read,
+    "detokenize": _either(perplexity.continues_texts, perplexity.read, transcription.read),
 }
 """By the kind of the last step."""
 

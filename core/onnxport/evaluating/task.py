@@ -47,16 +47,18 @@ class Task(ABC, Generic[Outcome]):
     """The first is the usual one, which `--max-drop` is about."""
     settings: Mapping[str, Any] = {}
     """Those of the steps that the metrics need, such as a low threshold for mAP."""
+    group_size = 1
+    """How many examples `answers` needs at a time to be fast."""
 
     def steps_for(self, steps: pipeline.Pipeline | None, calls: network.Network) -> list[step.Step]:
         """Return the steps that answer the examples, given the model's own."""
         return adjusting.adjusted(steps.steps if steps else [], self.settings)
 
     def answers(
-        self, predictor: Predictor, examples: Iterable[Example]
+        self, steps: pipeline.Pipeline, calls: network.Network, examples: Iterable[Example]
     ) -> Iterator[data.Answer | errors.BadFile]:
-        """Yield one answer for each example."""
-        return predictor.many(example.source for example in examples)
+        """Yield one answer for each example. The steps are those of `steps_for`."""
+        return Predictor(steps, calls).many(example.source for example in examples)
 
     @abstractmethod
     def outcome(self, example: Example, answer: data.Answer | None) -> Outcome:

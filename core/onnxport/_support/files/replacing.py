@@ -246,7 +246,9 @@ def is_report(path: Path) -> bool:
     if content.lstrip().startswith(b"<!doctype html>"):
         return b"<footer>onnxport " in content[-500:]
     try:
-        return {"format", "plugin", "verified", "failure"} <= json.loads(content).keys()
+        keys = json.loads(content).keys()
+        of_a_run, of_eval = {"plugin", "verified", "failure"}, {"data", "metric", "files"}
+        return "format" in keys and (of_a_run <= keys or of_eval <= keys)
     except (ValueError, AttributeError, RecursionError):
         return False
 
