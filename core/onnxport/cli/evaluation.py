@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ def evaluate(
     if not data:
         raise InputError("--data PATH is required.", "Name class folders, or a file of labels.")
     labels, report = values.get("labels_") or values.get("labels"), values["report"]
-    with displayed(values["quiet_"], values["verbose_"]) as progress:
+    is_quiet = values["quiet_"] or not (values["verbose_"] or os.isatty(2))
+    with displayed(is_quiet, values["verbose_"]) as progress:
         found = evaluation.evaluate(
             *(files, data, host, options, RunContext(progress)),
             folder=folder,

@@ -18,12 +18,13 @@ from onnxport.errors import InputError
 from onnxport.evaluating import classes, measuring, reading
 from onnxport.evaluating.evaluation import Change, ClassChange, Evaluation, FileScore
 from onnxport.evaluating.models import Model
-from onnxport.evaluating.task import Example, Task
+from onnxport.evaluating.task import Example, Metric, Task
 from onnxport.spec import Array
 
 _SECONDS_PER_TURN = 0.25
 _LONGEST_TURN = 256
 _FAILURES_TO_STOP = 32
+_FAR_BEHIND = 0.15
 _CLASSES_SHOWN, _CHANGES_SHOWN = 10, 24
 _PICTURE_SIDE, _LONGEST_TEXT = 360, 300
 _DRAWN = {"boxes", "mask", "polygons"}
@@ -48,12 +49,25 @@ def compare(models: Sequence[Model], data: Path) -> Evaluation:
             differences={name: found.value for name, found in differences.items()},
             difference_intervals={name: (d.low, d.high) for name, d in differences.items()},
         )
+    _notice_misfits(models, scores, first.metrics[0])
     notes = [entry.notes() for entry in entries]
     for entry, own in zip(entries, notes, strict=True):
         for note in own:
             is_shared = all(note in others for others in notes)
             context.notice(note if is_shared else f"{entry.model.name}: {note}")
     return Evaluation(str(data), first.description, len(first.examples), names[0], scores)
+
+
+def _notice_misfits(models: Sequence[Model], scores: Sequence[FileScore], metric: Metric) -> None:
+    """Warn of a file that is far behind the one whose steps it takes: shapes do not tell all."""
+    values = {score.name: score.metrics[metric.name] for score in scores}
+    for one in (one for one in models if one.lender and metric.span):
+        loss = (values[one.lender] - values[one.name]) * (-1 if metric.lower_is_better else 1)
+        if loss > _FAR_BEHIND * metric.span:
+            context.notice(
+                f"{one.name} is far behind {one.lender}. Check that it expects its inputs "
+                "prepared in the same way, and has its classes in the same order."
+            )
 
 
 def _tasks(models: Sequence[Model], data: Path) -> list[Task[Any]]:
@@ -93,6 +107,8 @@ class _Entry:
         self._timed, self._total_seconds, self._network_seconds = 0, 0.0, 0.0
         self._calls = on_first_calls(replace(model.calls, infer=self._infer))
         self._steps = pipeline.Pipeline(task.steps_for(model.steps, self._calls))
+        # One stream serves all turns, since the runner tests the first batch of each stream.
+        self._answers = task.answers(self._steps, self._calls, iter(task.examples))
 
     def _infer(self, feed: Sequence[Array]) -> Sequence[Array]:
         started = time.perf_counter()
@@ -108,11 +124,9 @@ class _Entry:
         self._turns += 1
         if self._turns == 2:  # The first has warmed the runtime up.
             self._timed, self._total_seconds, self._network_seconds = 0, 0.0, 0.0
-        examples = [self.task.examples[n] for n in range(start, end)]
-        answers = self.task.answers(self._steps, self._calls, examples)
-        for example in examples:
+        for example in (self.task.examples[n] for n in range(start, end)):
             started = time.perf_counter()
-            answer = next(answers)
+            answer = next(self._answers)
             self._total_seconds += time.perf_counter() - started
             self.outcomes.append(measuring.outcome_of(self.task, example, answer))
             if isinstance(answer, errors.BadFile):
@@ -120,7 +134,7 @@ class _Entry:
                 self._first_failure = self._first_failure or f"{example.name}: {answer}"
             else:
                 self._cut += bool(answer.get("truncated"))
-        self._timed += len(examples)
+        self._timed += end - start
         if self._failures == end >= min(_FAILURES_TO_STOP, len(self.task.examples)):
             raise InputError(f"{self.model.name} answers no input. {self._first_failure}")
 

@@ -31,6 +31,8 @@ class Model:
     metadata: Mapping[str, Any]
     reset: Callable[[], None] | None = None
     """Called after each call, for a model that keeps state."""
+    lender: str = ""
+    """The name of the model whose steps it takes, if it has none."""
 
 
 def from_file(path: Path, provider: str, threads: int) -> Model:
@@ -77,7 +79,7 @@ def _borrowing(own: Model, lenders: Sequence[Model]) -> Model:
             misfits.append(f"It does not fit those of {lender.name}: {misfit}.")
             continue
         context.notice(f"{own.name} takes the {'steps' if steps else 'labels'} of {lender.name}.")
-        return replace(own, calls=calls, steps=steps, metadata=lender.metadata)
+        return replace(own, calls=calls, steps=steps, metadata=lender.metadata, lender=lender.name)
     raise InputError(
         "\n".join([f"{own.name} has no steps.", *misfits]),
         "Also name a file that onnxport made of the same model, with the same inputs and outputs.",
