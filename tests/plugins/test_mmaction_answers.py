@@ -10,8 +10,10 @@ import pytest
 import onnxport
 import onnxport_runner
 from helpers import metadata
+from lookup_models import evaluated
 from onnxport import VerificationError
 from onnxport.answers.generated import write_video
+from openmmlab import save_checkpoint
 
 CROPS = {"TSNHead": "TenCrop", "TSMHead": "ThreeCrop", "I3DHead": "ThreeCrop"}
 BACKBONES = {
@@ -21,13 +23,13 @@ BACKBONES = {
 }
 
 
-def run(head, average="prob", **options):
+def write_config(head, average="prob", classes=7):
     is_3d, layout = head == "I3DHead", "NCTHW" if head == "I3DHead" else "NCHW"
     segments = {"num_segments": 2} if head == "TSMHead" else {}
     model = {
         "type": "Recognizer3D" if is_3d else "Recognizer2D",
         "backbone": {"depth": 18, "pretrained": None, "num_stages": 1, **BACKBONES[head]},
-        "cls_head": {"type": head, "num_classes": 7, "average_clips": average, **segments},
+        "cls_head": {"type": head, "num_classes": classes, "average_clips": average, **segments},
         "data_preprocessor": {"type": "ActionDataPreprocessor", "format_shape": layout},
     }
     model["backbone"] |= {"out_indices": (0,), "dilations": (1,)}
@@ -45,6 +47,10 @@ def run(head, average="prob", **options):
         {"type": "PackActionInputs"},
     ]
     Path("config.py").write_text(f"model = {model!r}\ntest_pipeline = {pipeline!r}")
+
+
+def run(head, average="prob", **options):
+    write_config(head, average)
     Path("videos").mkdir(exist_ok=True)
     write_video(Path("videos/wide.mp4"))
     write_video(Path("videos/tall.avi"), 90, 50, 3)
@@ -117,3 +123,39 @@ def test_a_frame_that_decord_took_for_another_is_corrected():
     result = {"frame_inds": [20], "imgs": [wrong]}
     assert "wrong frames" in correct_frames(result, Path("a.mp4"))[0]
     np.testing.assert_allclose(result["imgs"][0].astype(int), right, atol=3)
+
+
+def test_eval_gives_the_accuracy_of_mmaction_on_videos_and_on_raw_frames(cli):
+    from onnxport_mmaction.workarounds import import_framework
+
+    import_framework()
+    from mmaction.apis import inference_recognizer
+    from mmaction.evaluation import AccMetric
+    from mmaction.registry import MODELS
+    from mmengine import Config, DefaultScope
+    from mmengine.dataset import Compose
+
+    write_config("TSNHead", classes=20)
+    model = save_checkpoint(MODELS, "config.py", "mmaction")
+    metric, videos, folders = AccMetric("top_k_accuracy"), [], []
+    Path("videos_val").mkdir()
+    for number, rank in enumerate([0, 0, 3, 4, 5, 19]):
+        write_video(video := Path(f"videos_val/clip {number}.mp4"), 40 + 8 * number, 48, 12)
+        with DefaultScope.overwrite_default_scope("mmaction"):
+            steps = Compose(Config.fromfile("config.py").test_pipeline)
+            sample = inference_recognizer(model, str(video), steps)
+        label = int(sample.pred_score.argsort(descending=True)[rank])
+        metric.process([], [sample.set_gt_label(label).to_dict()])
+        Path(f"rawframes/{number}").mkdir(parents=True)
+        frames = cv2.VideoCapture(str(video))
+        for frame in range(1, 13):
+            cv2.imwrite(f"rawframes/{number}/img_{frame}.png", frames.read()[1])
+        videos.append(f"{video.name} {label}")
+        folders.append(f"{number} 12 {label}")
+    wanted = metric.compute_metrics(metric.results)
+    assert 0 < wanted["top1"] < wanted["top5"] < 1
+    for lines in (videos, folders):
+        Path("val_list.txt").write_text("\n".join(lines))
+        line = "--data val_list.txt --plugin mmaction config.py --weights epoch_1.pth"
+        found = evaluated(cli, line)["files"][0]["metrics"]
+        assert (found["accuracy"], found["top5_accuracy"]) == (wanted["top1"], wanted["top5"])

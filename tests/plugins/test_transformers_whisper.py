@@ -1,10 +1,12 @@
 """Whisper on sounds of any length, held to `generate()`. The tiny model's window is 3 s."""
 
+import json
 import shutil
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
+import jiwer
 import numpy as np
 import pytest
 import soundfile
@@ -17,9 +19,11 @@ from transformers_census import SETTINGS
 
 import onnxport
 import onnxport_runner
+from lookup_models import evaluated
 from onnxport.answers.distance import Differs
 from onnxport.answers.generated import write_sound
 from onnxport.answers.tokens import GenerationCheck
+from onnxport.evaluating.tasks.transcription import as_spoken
 from onnxport_runner.cli import main as predict_command
 from onnxport_transformers import whisper
 from transformers_folders import edit
@@ -119,3 +123,16 @@ def test_the_check_refuses_wrong_timestamps(folder, framework):
     assert check() == 0
     with pytest.raises(Differs):
         check(latest_start=0)
+
+
+def test_eval_scores_the_folder_of_parts_and_pytorch_alike(cli, folder):
+    write_sound(Path("short.wav"), 1, 16000)
+    said = onnxport_runner.load(folder / "parts", threads=1)("short.wav")["text"]
+    truth = f"{said} and more"
+    Path("val.jsonl").write_text(json.dumps({"file": "short.wav", "text": truth}))
+    found = evaluated(
+        cli, f"{folder}/parts --data val.jsonl --plugin transformers --model {folder}"
+    )
+    wanted = jiwer.cer(as_spoken(truth), as_spoken(said))
+    assert found["metric"] == "word_error" and 0 < wanted < 1
+    assert [f["metrics"]["character_error"] for f in found["files"]] == pytest.approx([wanted] * 2)

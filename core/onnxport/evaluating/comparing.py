@@ -163,7 +163,7 @@ class _Entry:
     def picture(self, example: Example) -> bytes | None:
         """Draw the input with any boxes or mask, as found at the file's own settings."""
         steps = self.model.steps
-        if not steps or steps.takes_text or not isinstance(example.source, Path | list):
+        if not steps or steps.takes_text:
             return None
         try:
             data = steps.prepare(example.source)

@@ -11,6 +11,7 @@ from onnxport._runner import files, pipeline
 from onnxport.errors import InputError, listing
 from onnxport.evaluating import tables
 from onnxport.evaluating.arrays import ARRAY_SUFFIXES
+from onnxport.evaluating.frames import Frames
 from onnxport.evaluating.stored import Stored
 from onnxport.evaluating.tables import Row
 from onnxport.evaluating.task import Example
@@ -23,6 +24,7 @@ _TABLE_NAMES = ("labels", "metadata")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _NOUNS = {"decode_image": "image", "decode_video": "video", "decode_audio": "sound"}
 _FILES_TO_FIND = 20
+_FRAMES_FORM = re.compile(r"(?P<file>[^\t,]+?) +(?P<frames>[1-9]\d{0,8}) +(?P<label>\d[\d ]*)")
 
 
 def examples_in(
@@ -128,15 +130,19 @@ def _from_table(
                 raise row.error("it has no text")
             yield Example(row.name, (text, pair) if pair else text, row.cells["label"])
         return
-    rows = _listed(path, _suffixes(steps)) or tables.rows_in(path, {"file": FILE, "label": label})
+    rows = _listed(path, _file_form(_suffixes(steps)), "a path, a space and a label")
+    if not rows and steps and steps.steps[0].kind == "decode_video":
+        rows = _listed(path, _FRAMES_FORM, "a folder, its number of frames and a label")
+    rows = rows or tables.rows_in(path, {"file": FILE, "label": label})
     first = list(islice(rows, _FILES_TO_FIND))
     root = root_of(path, [_file_in(row) for row in first])
     for row in chain(first, rows):
-        if not _is_file(file := root / _file_in(row)):
+        if not _exists(file := root / _file_in(row)):
             raise row.error(f"there is no file {file}", "Give its path from the list's folder.")
         if _suffixes(steps) == ARRAY_SUFFIXES and file.suffix.lower() not in ARRAY_SUFFIXES:
             raise _no_steps(path)
-        yield Example(_file_in(row), file, row.cells["label"])
+        source = Frames(file, int(row.cells["frames"])) if "frames" in row.cells else file
+        yield Example(_file_in(row), source, row.cells["label"])
 
 
 def _names_arrays(path: Path) -> bool:
@@ -151,26 +157,31 @@ def _file_in(row: Row) -> str:
     return str(row.cells["file"]).strip().replace("\\", "/")
 
 
-def _is_file(path: Path) -> bool:
+def _exists(path: Path) -> bool:
     try:
-        return path.is_file()
+        return path.exists()
     except OSError:  # Such as a name that is too long.
         return False
 
 
-def _listed(path: Path, suffixes: Sequence[str]) -> Iterator[Row] | None:
-    """Return the rows if each line is a path, a space and a label. Both may hold spaces."""
+def _file_form(suffixes: Sequence[str]) -> re.Pattern[str]:
+    """Return the form of a line with a path, a space and a label. Both may hold spaces."""
+    ends = "|".join(map(re.escape, suffixes))
+    return re.compile(rf"(?i)(?P<file>[^\t\"]+?(?:{ends})) +(?P<label>[^\t,;|].*)")
+
+
+def _listed(path: Path, form: re.Pattern[str], in_words: str) -> Iterator[Row] | None:
+    """Return the rows of a list, if its first line has this form."""
     if path.suffix.lower() in tables.JSON_SUFFIXES:
         return None
-    form = re.compile(rf"(?i)([^\t\"]+?(?:{'|'.join(map(re.escape, suffixes))})) +([^\t,;|].*)")
     lines = ((n, line.strip()) for n, line in enumerate(tables.lines_in(path), 1) if line.strip())
     if (first := next(lines, None)) is None or not form.fullmatch(first[1]):
         return None
 
     def row_of(number: int, line: str) -> Row:
         if not (found := form.fullmatch(line)):
-            raise Row(path, number, {}).error("it is not a path, a space and a label")
-        return Row(path, number, {"file": found[1], "label": found[2]})
+            raise Row(path, number, {}).error(f"it is not {in_words}")
+        return Row(path, number, found.groupdict())
 
     return (row_of(*line) for line in chain([first], lines))
 
@@ -181,12 +192,12 @@ def root_of(table: Path, names: Sequence[str]) -> Path:
     That is its own folder, or else the one nearby that has those files, such as videos_val.
     """
     home = table.parent
-    if not names or any(_is_file(home / name) for name in names):
+    if not names or any(_exists(home / name) for name in names):
         return home
     above = home.resolve().parent
     below = _folders_in(home)
     for near in (below, [above, Path(), *_folders_in(above)], _folders_in(*below)):
-        counts = {f.resolve(): sum(_is_file(f / name) for name in names) for f in near}
+        counts = {f.resolve(): sum(_exists(f / name) for name in names) for f in near}
         if not (most := max(counts.values(), default=0)):
             continue
         found = [folder for folder, count in counts.items() if count == most]
