@@ -56,14 +56,6 @@ def agreement_of_each(measure: Measure, pairs: Sequence[Pair]) -> list[float]:
         return np.nan_to_num(1 - relative * unexplained_variance(pairs)).clip(0).tolist()
 
 
-def interval_of_share(share: float, count: int) -> list[float]:
-    """Return Wilson's 95% interval, which has a width also where all or none agree."""
-    z = 1.96
-    centre, scale = share + z**2 / (2 * count), 1 + z**2 / count
-    reach = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
-    return [max((centre - reach) / scale, 0.0), min((centre + reach) / scale, 1.0)]
-
-
 def count_vectors(pairs: Sequence[Pair]) -> int:
     """Count the different rows among which neighbours are sought. 0 if their lengths differ."""
     return len(_vectors(pairs).expected)

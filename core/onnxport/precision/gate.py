@@ -12,6 +12,7 @@ from onnxport._support import context
 from onnxport.comparing import measures
 from onnxport.comparing.measures import Pair
 from onnxport.errors import listing
+from onnxport.evaluating import intervals
 from onnxport.precision.answer_gate import AnswerGate, on_answers
 from onnxport.precision.detection_gate import DetectionGate, Detector
 from onnxport.precision.gate_inputs import EXAMPLE, Example, GateInputs
@@ -139,7 +140,8 @@ class Gate:
         has_one_class_each = all(p.expected.size == max(p.expected.shape, default=1) for p in pairs)
         interval = None
         if wanted.measure == "top1" and has_one_class_each and found is not None:
-            interval = measures.interval_of_share(found, len(pairs))
+            share = intervals.of_share(np.array(list(each.values())) == 1)
+            interval = [share.low, share.high]
         return Score(
             wanted.name,
             wanted.measure,
@@ -179,7 +181,6 @@ def build_gate(
             f"The shape of {listing(others)} depends on the input's values, so the gate compared "
             "it only at the sizes of the samples."
         )
-    other_sizes = SizeCheck(sized, layouts, fixed)
     if metric_gate and not min_agreement:
         min_agreement = _BESIDE_A_METRIC
         # Outputs that the metric does not see keep their figures.
@@ -192,6 +193,7 @@ def build_gate(
             *(new for new in lenient[len(main) :] if new.output == seen),
         ]
         main = on_outputs[: len(main)]
+    in_batches = [wanted for wanted in main if not has_varying_shape[wanted.output]]
     detections = DetectionGate(detector, inputs, min_agreement) if detector else None
     requirements = on_answers(on_outputs, min_agreement) if answer_gate else [*on_outputs]
     if example.probes and main:
@@ -200,7 +202,7 @@ def build_gate(
         split.held_out,
         requirements,
         layouts,
-        other_sizes,
+        SizeCheck(sized, layouts, fixed, in_batches),
         example,
         on_outputs,
         answer_gate,

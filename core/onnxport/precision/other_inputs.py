@@ -47,6 +47,8 @@ class SizeCheck:
     layouts: Layouts
     outputs: list[Requirement]
     """The main requirement of each output whose shape does not depend on values."""
+    in_batches: list[Requirement]
+    """The same as the samples are held to them, which is less where a metric decides."""
 
     @property
     def probes(self) -> list[Probe]:
@@ -78,7 +80,7 @@ class SizeCheck:
         return self._problem_in_batches([answer_to[probe] for probe in self.sized.batches])
 
     def _problem_in_batches(self, answers: OutputsByInput) -> Problem | None:
-        for wanted in self.outputs if answers else ():
+        for wanted in self.in_batches if answers else ():
             probes, pairs = comparable(self.sized.batches, answers, wanted.output)
             found = measures.agreement(wanted.measure, pairs)
             if found is not None and found < wanted.required:
