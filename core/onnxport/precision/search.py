@@ -169,12 +169,17 @@ def _tell_doubts(found: Approximation, runs: Sequence[TrialRun], has_chosen: boo
             "are a little flattering."
         )
     for score in runs[-1].trial.scores:
-        if score.interval and replace(score, value=score.interval[score.at_most]).margin < 0:
-            context.caveat(
-                f"{score.raw_files or found.held_out_samples} held-out samples are too few to tell "
-                f"whether {score.measure} meets {score.required:.4g} on other data: it may be "
-                f"{score.interval[score.at_most]:.4f}."
-            )
+        worst = score.interval[score.at_most] if score.interval else score.value
+        if replace(score, value=worst).margin >= 0:
+            continue
+        limit = f"is at least {score.required:g}: it may be {worst:.3f}"
+        if score.float32 is not None:
+            allowed, drop = (abs(end - score.float32) for end in (score.required, worst))
+            limit = f"is worse by at most {allowed:.3g}: it may be by {drop:.3f}"
+        count = score.raw_files or found.held_out_samples
+        context.caveat(
+            f"{count} held-out samples are too few to tell whether {score.measure} {limit}."
+        )
 
 
 def _has_varying_shape(baseline: Baseline) -> list[bool]:
