@@ -140,7 +140,7 @@ def test_eval_gives_the_accuracy_of_mmaction_on_videos_and_on_raw_frames(cli):
     metric, videos, folders = AccMetric("top_k_accuracy"), [], []
     Path("videos_val").mkdir()
     for number, rank in enumerate([0, 0, 3, 4, 5, 19]):
-        write_video(video := Path(f"videos_val/clip {number}.mp4"), 40 + 8 * number, 48, 12)
+        write_video(video := Path(f"videos_val/clip {number}.mp4"), 40 + 8 * number, 64, 12)
         with DefaultScope.overwrite_default_scope("mmaction"):
             steps = Compose(Config.fromfile("config.py").test_pipeline)
             sample = inference_recognizer(model, str(video), steps)

@@ -126,10 +126,9 @@ def test_the_check_refuses_wrong_timestamps(folder, framework):
 
 
 def test_eval_scores_the_folder_of_parts_and_pytorch_alike(cli, folder):
-    write_sound(Path("short.wav"), 1, 16000)
-    said = onnxport_runner.load(folder / "parts", threads=1)("short.wav")["text"]
+    said = onnxport_runner.load(folder / "parts", threads=1)(folder / "long.wav")["text"]
     truth = f"{said} and more"
-    Path("val.jsonl").write_text(json.dumps({"file": "short.wav", "text": truth}))
+    Path("val.jsonl").write_text(json.dumps({"file": f"{folder}/long.wav", "text": truth}))
     found = evaluated(
         cli, f"{folder}/parts --data val.jsonl --plugin transformers --model {folder}"
     )

@@ -34,6 +34,8 @@ def read(path: Path, steps: pipeline.Pipeline | None, metadata: Mapping[str, Any
 
 
 class Classification(Task[Choice]):
+    metrics: Sequence[Metric] = (Metric("accuracy"), Metric("macro_f1"))
+
     def __init__(
         self,
         found: Sequence[Example],
@@ -59,8 +61,6 @@ class Classification(Task[Choice]):
             self._notes.append("Zero-shot: the data's labels are the candidates.")
         if len(self._names) > 1:
             self._match(len(self._names))
-        has_top = max(len(self._names), count) >= _MANY_CLASSES
-        self.metrics = [Metric(n) for n in ("accuracy", *["top5_accuracy"] * has_top, "macro_f1")]
 
     def _is_zero_shot(self, steps: pipeline.Pipeline) -> bool:
         """Tell whether a model of entailment is given single texts with labels in words."""
@@ -78,6 +78,8 @@ class Classification(Task[Choice]):
             self._names, count = self._yes_and_no(), 2
         self._indices, note = classes.matched(self._labels, self._names, count, self._are_folders)
         self._notes += filter(None, [note])
+        if count >= _MANY_CLASSES:
+            self.metrics = (Metric("accuracy"), Metric("top5_accuracy"), Metric("macro_f1"))
 
     def _yes_and_no(self) -> list[str]:
         """Return the two classes of a model with one score, which may name the second."""
