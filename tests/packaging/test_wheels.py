@@ -77,6 +77,10 @@ def test_the_wheels_are_typed_licensed_and_work(net, tmp_path):
     assert "broken" not in listed
     assert call("env/bin/onnxport", *NET_LINE.split(), "--pixels", "0..1").startswith("Verified")
     assert "decode_image" in call("env/bin/onnxport", "inspect", "model.onnx")
+    Path("val/0").mkdir(parents=True)
+    Image.new("RGB", (32, 32)).save("val/0/black.png")
+    call("env/bin/onnxport", "eval", "model.onnx", "--data", "val", "--report", "eval.html")
+    assert list(Path("env").glob("lib/*/*/onnxport/evaluating/imagenet_ids.txt"))
     # A model of each plugin, all in one batch.
     Path("reid.yml").write_text(
         "MODEL: {BACKBONE: {DEPTH: 18x, FEAT_DIM: 512}}\nINPUT: {SIZE_TEST: [64, 32]}"

@@ -99,6 +99,11 @@ def _fitted(
         if theirs.upstream or own.inputs[0].name != theirs.inputs[0].name:
             raise _Misfit(f"it is no decoder that takes {listing(t.name for t in theirs.inputs)}")
         return steps, own  # The step finds the inputs and the cache by their names.
+    lengths = [calls.inputs[0].shape[1:2] for calls in (own, theirs)]
+    is_fixed = [any(isinstance(size, int) for size in length) for length in lengths]
+    if steps and steps.takes_text and is_fixed == [True, False]:
+        # Which token a model expects as padding is not in the steps.
+        raise _Misfit(f"it takes only texts of {lengths[0][0]} tokens, and they do not pad")
     names = [tensor.name for tensor in own.inputs]
     if steps and steps.takes_text and type(steps.inference) is Run and {*names} <= {*_TOKEN_INPUTS}:
         inputs: Any = [_TOKEN_INPUTS[name] for name in names]

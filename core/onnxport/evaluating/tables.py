@@ -95,7 +95,7 @@ def _from_json(
 
 def _json_entries(path: Path, lines: Sequence[str]) -> Iterator[tuple[int, Any]]:
     """Yield the value of each line, or each item if the whole file is one list."""
-    if path.suffix.lower() == ".json" and "".join(lines[:_FIRST_LINES]).lstrip().startswith("["):
+    if "".join(lines[:_FIRST_LINES]).lstrip().startswith("["):
         yield from enumerate(_parsed("\n".join(lines)) or [None], 1)
     else:
         yield from ((n, _parsed(line)) for n, line in enumerate(lines, 1) if line.strip())

@@ -52,6 +52,8 @@ def test_accuracy_of_texts_and_of_a_foreign_file_with_more_inputs(cli):
     Path("val.csv").write_text("\n".join(["sentence,label", *rows]))
     found = evaluated(cli, "foreign.onnx ours.onnx --data val.csv")
     assert [file["metrics"]["accuracy"] for file in found["files"]] == [np.mean(right)] * 2
+    saved("fixed.onnx", "(int64[n, 4] x) => (float[n, 4, 2] y)", "y = Gather(table, x)", table)
+    assert "only texts of 4 tokens" in cli("eval ours.onnx fixed.onnx --data val.csv")[2]
 
 
 def test_correlations_are_scipy_s(cli):
