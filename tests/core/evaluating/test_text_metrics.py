@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from itertools import pairwise
 from pathlib import Path
 
 import jiwer
@@ -125,7 +126,7 @@ def test_perplexity_counts_each_token_after_the_first_once(cli, window):
     losses = [
         -log_softmax(rows_of(table, before)[0])[WORDS.index(word)]
         for words in map(str.split, texts)
-        for before, word in zip(words, words[1:], strict=False)
+        for before, word in pairwise(words)
     ]
     found = evaluated(cli, "model.onnx guessing.onnx --data val.jsonl")["files"]
     wanted = [np.exp(np.mean(losses)), len(WORDS)]
