@@ -108,6 +108,6 @@ class MetricGate:
             required,
             raw_files=count,
             at_most=metric.lower_is_better,
-            interval=[low, high],
+            interval=np.clip([low, high], *metric.ends).tolist(),
             float32=float32,
         )
