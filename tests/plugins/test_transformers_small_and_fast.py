@@ -20,7 +20,8 @@ from onnxport import Axis, Input, InputError, VerificationError
 from onnxport.cli.main import main
 from onnxport.fusing import patterns, stage
 from onnxport.graph import store
-from onnxport.precision.language import blocks
+from onnxport.precision.language import blocks, search
+from onnxport.result import Score, Trial
 from onnxport_runner import cache, providers
 from onnxport_runner.decoder import Decoder
 from onnxport_runner.session import open_file
@@ -234,6 +235,30 @@ def test_int4_keeps_enough_layers_at_8_bits_to_pass(mistral, int4):
     assert onnxport_runner.load(int4.path, max_new_tokens=4)("Hi")["tokens"]
 
 
+def test_int4_is_chosen_on_some_texts_and_reported_from_others(int4):
+    *choosing, last = int4.approximation.trials
+    assert last.is_held_out and not choosing[0].is_held_out
+    assert (int4.approximation.choosing_samples, int4.approximation.held_out_samples) == (16, 16)
+
+
+@pytest.mark.parametrize("harder, most", [(1, 12), (1.5, 12), (1.5, 2), (100, 12)])
+def test_only_a_file_that_passes_on_the_held_out_texts_is_taken(harder, most):
+    """The divergence falls in line with the kept layers, and is larger on the held-out texts."""
+    ladder = SimpleNamespace(layers=range(20), damages=[1] * 20, kept_in="int8", first_step=1)
+    held_out = []
+
+    def trial(step, is_held_out):
+        held_out.extend([step] * is_held_out)
+        value = (21 - step) / 10 * (harder if is_held_out else 1)
+        score = Score("logits", "divergence", value, 1, at_most=True)
+        return Trial("", [], 0, [score], value <= 1, is_held_out=is_held_out)
+
+    step, last = list(search._search(ladder, trial, most).items())[-1]
+    assert last.is_held_out and step == held_out[-1] and len(held_out) <= 2
+    assert last.passed == (harder < 100)
+    assert step < 18 or harder == 100 or most == 2
+
+
 def test_the_gate_refuses_weights_that_are_packed_wrongly(mistral, monkeypatch):
     right = blocks._packed
     monkeypatch.setattr(blocks, "_packed", lambda whole, *rest: right(whole.flip(2), *rest))
@@ -253,6 +278,7 @@ def test_run_judges_int4_on_the_users_texts():
     )
     parts = {score.part.partition(", ")[2] for score in result.approximation.trials[-1].scores}
     assert parts == {"your samples", "its own text", "after a long prompt"}
+    assert any("tokens of your samples, there are too few" in text for text in result.notices)
     assert divergence(model, result.path) < 0.05 and "Gemm" not in operators(result.path)
     assert b"Line 1" not in result.path.read_bytes()
 

@@ -94,6 +94,9 @@ def _quantize(path: Path, options: Options, folder: Path) -> tuple[Result, Onnxp
     result = replace(result, approximation=found.approximation)
     if found.file is None:
         return result, missed_gate(found.approximation)
+    if checked := result.verification:
+        caveats = [*checked.caveats, *context.caveats()]
+        result = replace(result, verification=replace(checked, caveats=caveats))
     text = metadata.record(found.file.path, result, result.status, record.plugins)
     context.start_writing()
     publish(found.file.path, text, [options.output], clobber=options.clobber)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from onnxport._runner import network
-from onnxport.precision.language.texts import Texts
+from onnxport._support import context
+from onnxport.precision.language.texts import USERS, Texts
 from onnxport.result import Score
 
 DIVERGENCE, PERPLEXITY = "divergence", "perplexity"
@@ -64,6 +65,20 @@ class TextGate:
             scores.append(Score(output, PERPLEXITY, ratio, self.max_perplexity, part, at_most=True))
         agreement = 0 if has_prompt else self.min_agreement or 0
         return [Score(output, "top1", float(same), agreement, part), *scores]
+
+
+def tell_if_too_few(held_out: Sequence[Texts]) -> None:
+    """Add a caveat if the user's texts, or all texts, are too few for a perplexity."""
+    for kind, batches in (
+        ("of your samples", [batch for batch in held_out if batch.label == USERS]),
+        ("in all", held_out),
+    ):
+        count = sum(int(batch.mask[:, :-1].sum()) for batch in batches)
+        if 0 < count < _FEWEST_FOR_PERPLEXITY:
+            return context.caveat(
+                f"With {count:,} held-out tokens {kind}, there are too few to tell the perplexity "
+                f"on them, and the divergence alone decided. It takes {_FEWEST_FOR_PERPLEXITY:,}."
+            )
 
 
 def _measure(calls: network.Network, batch: Texts, hopeless: float) -> np.ndarray:

@@ -21,9 +21,9 @@ from onnxport.graph.packing import ModelFile
 from onnxport.options import Options
 from onnxport.precision import fp16
 from onnxport.precision.language import ladders
-from onnxport.precision.language.gate import DIVERGENCE, PERPLEXITY, TextGate
+from onnxport.precision.language.gate import DIVERGENCE, PERPLEXITY, TextGate, tell_if_too_few
 from onnxport.precision.language.ladders import Ladder
-from onnxport.precision.language.texts import Corpus, gather_texts
+from onnxport.precision.language.texts import Corpus, Part, gather_texts
 from onnxport.precision.search import Approximated, library_errors
 from onnxport.precision.source import Source
 from onnxport.precision.trials import speed_of
@@ -36,6 +36,8 @@ from onnxport.verifying.operators import forbidden_operator
 
 _AIM, _NEAR_ENOUGH = 0.9, 0.8
 """As shares of the gate's limit: where the next trial is aimed, and where a passed one stands."""
+_WELL_INSIDE = 0.8
+"""After a miss on the held-out texts, the share of the gate's limit that a file may take there."""
 _MOST_REFINEMENTS = 2
 _TOKENS_ELSEWHERE = 48
 """Of each text, on a target and as fp16 hardware would round. There each call copies the cache."""
@@ -59,7 +61,7 @@ def approximate_language_model(
         elif options.precision == "int8":
             ladder = ladders.int8_ladder(source)
         else:
-            ladder = ladders.fp16_ladder(source, calls, corpus.held_out, runtime)
+            ladder = ladders.fp16_ladder(source, calls, corpus.choosing.texts, runtime)
         release_free_memory()
         judge = _Judge(
             source.folder,
@@ -72,11 +74,17 @@ def approximate_language_model(
             options.output_path(),
             list(targets),
         )
-        trials = _climb(ladder, judge.trial, options.trials)
+        trials = _search(ladder, judge.trial, options.trials)
         step, last = list(trials.items())[-1]
-        file = judge.write(ladder.convert(step)) if last.passed else None
+        file = judge.written[-1] if last.passed and last.is_held_out else None
     if file:
-        feed = list(corpus.held_out[0].first(1).feeds(calls, calls.filled(1))[0].values())
+        tell_if_too_few(corpus.held_out.texts)
+        if turned_down := sum(trial.is_held_out for trial in trials.values()) - 1:
+            context.caveat(
+                f"The held-out texts turned down {turned_down} of the files before this one, so "
+                "its figures are a little flattering."
+            )
+        feed = list(corpus.held_out.texts[0].first(1).feeds(calls, calls.filled(1))[0].values())
         trials[step] = replace(last, speed=speed_of(runtime, exact.path, file.path, feed))
     approximation = Approximation(
         precision=options.precision,
@@ -84,7 +92,8 @@ def approximate_language_model(
         symmetric=False,
         runtime=runtime.description,
         calibration_samples=sum(len(batch.tokens) for batch in corpus.calibration),
-        held_out_samples=sum(len(batch.tokens) for batch in corpus.held_out),
+        choosing_samples=corpus.choosing.count,
+        held_out_samples=corpus.held_out.count,
         generated_samples=not corpus.has_samples,
         layers=len(ladder.layers),
         out_of_range=sorted(ladder.out_of_range),
@@ -127,41 +136,74 @@ def _corpus(
         return gather_texts(float32, steps, *given, calibrates, arrays, options.seed)
 
 
-def _climb(ladder: Ladder, trial: Callable[[int], Trial], most: int) -> dict[int, Trial]:
-    """Try steps until one passes without much to spare. The one to take comes last.
+def _search(ladder: Ladder, trial: Callable[[int, bool], Trial], most: int) -> dict[int, Trial]:
+    """Choose a step, and run it on the held-out texts. One that passes there comes last.
 
-    The divergence falls about in line with the damage of the layers that are not kept.
+    `trial` takes a step, and whether to use the held-out texts. A file that misses on those is
+    turned down, and the next must leave room for what they add, and more.
+    """
+    trials, room = dict[int, Trial](), 1.0
+    while (step := _climb(ladder, trial, most, trials, room)) is not None:
+        context.progress(f"Running the chosen file on the held-out texts ({_kept(ladder, step)})")
+        chosen = trials.pop(step)
+        trials[step] = trial(step, True)
+        if trials[step].passed:
+            break
+        room = _WELL_INSIDE * min(room, max(_load(chosen), 1e-6) / _load(trials[step]))
+    return trials
+
+
+def _climb(
+    ladder: Ladder,
+    trial: Callable[[int, bool], Trial],
+    most: int,
+    trials: dict[int, Trial],
+    room: float,
+) -> int | None:
+    """Add to `trials` until a step passes without much to spare, and return that step.
+
+    It may take the share `room` of the gate's limit. The divergence falls about in line with the
+    damage of the layers that are not kept.
     """
     left = np.cumsum([0.0, *ladder.damages[::-1]])[::-1]
     # To keep every layer in float32 would be no approximation.
     top = len(ladder.layers) - (ladder.kept_in == "float32")
-    trials, failed, passed, refinements = dict[int, Trial](), -1, top + 1, 0
-    step = ladder.first_step
-    while len(trials) < most:
-        context.progress(
-            f"Trial {len(trials) + 1} of at most {most}: {step} of {len(ladder.layers)} layers in "
-            f"{ladder.kept_in}" + "".join(f", after {t.weakest}" for t in [*trials.values()][-1:])
-        )
-        trials[step] = trial(step)
-        failed, passed = (failed, step) if trials[step].passed else (step, passed)
+    turned_down = max((step for step, made in trials.items() if made.is_held_out), default=-1)
+
+    def load(step: int) -> float:
+        return _load(trials[step]) / (_WELL_INSIDE if trials[step].is_held_out else room)
+
+    refinements = 0
+    while True:
+        passing = [step for step in trials if step > turned_down and trials[step].passed]
+        passed = min((step for step in passing if load(step) <= 1), default=top + 1)
+        failed = max((step for step in trials if step < passed), default=-1)
         refinements += passed <= top
-        is_near = passed <= top and _load(trials[passed]) >= _NEAR_ENOUGH
-        if passed - failed == 1 or is_near or refinements > _MOST_REFINEMENTS:
-            break
+        is_near = passed <= top and load(passed) >= _NEAR_ENOUGH
+        if len(trials) >= most or (trials and passed - failed == 1):
+            return passed if passed <= top else max(passing, default=None)
+        if is_near or refinements > _MOST_REFINEMENTS:
+            return passed
         if failed < 0:
-            step = 0
-            continue
-        high, low = _load(trials[failed]), _load(trials[passed]) if passed <= top else 0.0
-        floor = left[min(passed, len(left) - 1)]
-        wanted = floor + (left[failed] - floor) * (_AIM - low) / max(high - low, 1e-9)
-        step = int(np.searchsorted(-left, -wanted))
-        if passed > top:
-            # Whatever the estimates say, the last trial must have reached the top.
-            step = max(step, failed - (failed - top) // max(most - len(trials), 1))
-        step = min(max(step, failed + 1), passed - 1)
-    if passed <= top:
-        trials[passed] = trials.pop(passed)
-    return trials
+            step = 0 if trials else ladder.first_step
+        else:
+            high, low = load(failed), load(passed) if passed <= top else 0.0
+            floor = left[min(passed, len(left) - 1)]
+            wanted = floor + (left[failed] - floor) * (_AIM - low) / max(high - low, 1e-9)
+            step = int(np.searchsorted(-left, -wanted))
+            if passed > top:
+                # Whatever the estimates say, the last trial must have reached the top.
+                step = max(step, failed - (failed - top) // (most - len(trials)))
+            step = min(max(step, failed + 1), passed - 1)
+        context.progress(
+            f"Trial {len(trials) + 1} of at most {most}: {_kept(ladder, step)}"
+            + "".join(f", after {made.weakest}" for made in [*trials.values()][-1:])
+        )
+        trials[step] = trial(step, False)
+
+
+def _kept(ladder: Ladder, step: int) -> str:
+    return f"{step} of {len(ladder.layers)} layers in {ladder.kept_in}"
 
 
 def _load(trial: Trial) -> float:
@@ -189,6 +231,8 @@ class _Judge:
     output: Path
     targets: Sequence[TargetProcess]
     on_targets: dict[tuple[int, str], list[Score]] = field(default_factory=dict)
+    written: list[ModelFile] = field(default_factory=list)
+    """The file of each trial. Only the last is still there."""
 
     def write(self, model: ir.Model) -> ModelFile:
         """Write a model as users would get it, in place of the one before."""
@@ -196,40 +240,43 @@ class _Judge:
         if error := forbidden_operator(proto, self.forbidden, {}):
             raise error
         shutil.rmtree(path.with_suffix(""), ignore_errors=True)
-        return ModelFile.pack(store.save(proto, path), self.output)
+        self.written.append(ModelFile.pack(store.save(proto, path), self.output))
+        return self.written[-1]
 
-    def trial(self, step: int) -> Trial:
+    def trial(self, step: int, is_held_out: bool) -> Trial:
+        part = self.corpus.held_out if is_held_out else self.corpus.choosing
         file = self.write(model := self.ladder.convert(step))
         require_valid(file.path)
         with running(self.runtime, file.path, self.calls) as calls:
-            scores = self.gate.scores(calls, self.corpus.held_out)
+            scores = self.gate.scores(calls, part.texts)
             # The further checks are only for a file that is good so far.
-            scores += self.gate.scores(calls, self.corpus.long) if _pass(scores) else []
+            scores += self.gate.scores(calls, part.long) if _pass(scores) else []
         if _pass(scores) and self.ladder.setting == "fp16" and self.runtime.is_on_cpu:
             path = editing.save(fp16.rounding_each_tensor(model), self.folder / "rounded.onnx")
             hardware = replace(self.runtime, optimizes=False)
-            scores += self._elsewhere(hardware, path, "rounded as fp16 hardware does")
+            scores += self._elsewhere(hardware, path, part, "rounded as fp16 hardware does")
         problem = ""
         for target in self.targets:
             if _pass(scores) and not problem:
-                problem = self._problem_on(target, file.path, step)
+                problem = self._problem_on(target, file.path, part, step)
         kept, size = self.ladder.layers[:step], store.size_of(file.path)
+        passed = _pass(scores) and not problem
         return Trial(
-            self.ladder.setting, kept, size, scores, _pass(scores) and not problem, problem
+            self.ladder.setting, kept, size, scores, passed, problem, is_held_out=is_held_out
         )
 
-    def _elsewhere(self, runtime: Runtime, path: Path, label: str) -> list[Score]:
-        starts = [replace(t.first(_TOKENS_ELSEWHERE), label=label) for t in self.corpus.held_out]
+    def _elsewhere(self, runtime: Runtime, path: Path, part: Part, label: str) -> list[Score]:
+        starts = [replace(t.first(_TOKENS_ELSEWHERE), label=label) for t in part.texts]
         with running(runtime, path, self.calls) as calls:
             return self.gate.scores(replace(calls, session=None), starts)
 
-    def _problem_on(self, target: TargetProcess, path: Path, step: int) -> str:
+    def _problem_on(self, target: TargetProcess, path: Path, part: Part, step: int) -> str:
         where = f"on --target {target.name}"
         try:
             if target.info.why_not_run:
                 with active(target, path):
                     return ""
-            scores = self.on_targets[step, target.name] = self._elsewhere(target, path, where)
+            scores = self.on_targets[step, target.name] = self._elsewhere(target, path, part, where)
         except CannotLoad as error:
             return f"{where}, it does not load: {error.message}"
         except InferenceFailed as error:

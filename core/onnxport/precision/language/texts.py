@@ -18,8 +18,9 @@ from onnxport.errors import InputError
 from onnxport.precision.language.samples import read_text
 from onnxport.spec import Array
 
+USERS = "your samples"
 _LENGTH = 256
-_CALIBRATION_ROWS, _HELD_OUT_ROWS = 24, 16
+_CALIBRATION_ROWS, _SCORED_ROWS = 24, 16
 _LONG_PROMPT, _AFTER_THE_PROMPT = 2100, 32
 """fp16 counts exactly up to 2,048."""
 _COMMON_TOKENS = 8000
@@ -74,11 +75,24 @@ class Texts:
 
 
 @dataclass(frozen=True)
+class Part:
+    """The texts on which a file is scored."""
+
+    texts: list[Texts]
+    long: list[Texts]
+    """The same joined into one long prompt, if the model takes one."""
+
+    @property
+    def count(self) -> int:
+        return sum(len(batch.tokens) for batch in self.texts)
+
+
+@dataclass(frozen=True)
 class Corpus:
     calibration: list[Texts]
-    held_out: list[Texts]
-    long: list[Texts]
-    """One text with a long prompt, if the model takes one."""
+    choosing: Part
+    held_out: Part
+    """Only a file that has been chosen is run on it."""
     has_samples: bool
 
 
@@ -101,21 +115,14 @@ def gather_texts(
         # In one piece, since neighbouring rows of a document are alike.
         count = -(-len(given) // 3) if calibrates else len(given)
         given, apart = given[: len(given) - count], given[len(given) - count :]
-    given, apart = _spread(given, _CALIBRATION_ROWS), _spread(apart, _HELD_OUT_ROWS)
+    given, half = _spread(given, _CALIBRATION_ROWS), len(apart) // 2
     lacking = _CALIBRATION_ROWS - len(given) if calibrates else 0
     calibration = [*given, *writer.beginnings(lacking)] if calibrates else []
-    judged = [
-        *writer.written("your samples", apart, is_judged=True),
-        *writer.written("its own text", writer.beginnings(_HELD_OUT_ROWS - len(apart)), True),
-    ]
-    joined = np.concatenate([batch.tokens[batch.mask == 1] for batch in judged])
-    joined = joined[None, : min(_LONG_PROMPT + _AFTER_THE_PROMPT, limit)]
-    after = min(_AFTER_THE_PROMPT, joined.shape[1] // 2)
-    long = Texts("after a long prompt", joined, np.ones_like(joined), joined.shape[1] - after)
+    choosing = writer.part(apart[:half], limit)
     return Corpus(
         writer.written("calibration", calibration, is_judged=False),
-        judged,
-        [writer.completed(long, is_judged=True)] if calls.filled(1) == 1 else [],
+        choosing,
+        writer.part(apart[half:], limit),
         bool(apart),
     )
 
@@ -148,6 +155,21 @@ class _Writer:
             raise InputError(f"{path} holds only one token.", "Give a few pages of text.")
         room = self.length - len(start)
         return [[*start, *ids[at : at + room]] for at in range(0, len(ids) - 1, room)]
+
+    def part(self, given: list[list[int]], limit: int) -> Part:
+        """Make the texts to score on, of the user's rows first. No prompt exceeds `limit`."""
+        given = _spread(given, _SCORED_ROWS)
+        lacking = _SCORED_ROWS - len(given)
+        texts = [
+            *self.written(USERS, given, is_judged=True),
+            *self.written("its own text", self.beginnings(lacking), is_judged=True),
+        ]
+        joined = np.concatenate([batch.tokens[batch.mask == 1] for batch in texts])
+        joined = joined[None, : min(_LONG_PROMPT + _AFTER_THE_PROMPT, limit)]
+        after = min(_AFTER_THE_PROMPT, joined.shape[1] // 2)
+        long = Texts("after a long prompt", joined, np.ones_like(joined), joined.shape[1] - after)
+        takes_one = self.calls.filled(1) == 1
+        return Part(texts, [self.completed(long, is_judged=True)] if takes_one else [])
 
     def beginnings(self, count: int) -> list[list[int]]:
         """Begin a quarter of the texts with a request, and the rest with any word."""
