@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from onnxport._support.context import file_read, notice
     from onnxport._support.files.labels import read_labels
     from onnxport._support.files.reading import open_archive, read_settings
-    from onnxport.api import export, quantize, run, verify
+    from onnxport.api import evaluate, export, quantize, run, verify
     from onnxport.building.inputs.example_file import read_example
     from onnxport.building.inputs.syntax import parse_shape
     from onnxport.building.steps import apply_steps
     from onnxport.building.weights.checkpoint import read_checkpoint
     from onnxport.building.weights.loader import load_weights
     from onnxport.errors import ExportError, InputError, OnnxportError, VerificationError
+    from onnxport.evaluating.evaluation import Evaluation
     from onnxport.exporting.rewrites.calls import rewrite_calls
     from onnxport.graph.privacy import public_settings
     from onnxport.hookspec import hookimpl
@@ -36,6 +37,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "Axis",
+    "Evaluation",
     "ExportError",
     "Flag",
     "Folder",
@@ -52,6 +54,7 @@ __all__ = [
     "VerificationError",
     "__version__",
     "apply_steps",
+    "evaluate",
     "export",
     "file_read",
     "hookimpl",
@@ -76,7 +79,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("export", "quantize", "run", "verify"),
+    "api": ("evaluate", "export", "quantize", "run", "verify"),
+    "evaluating.evaluation": ("Evaluation",),
     "errors": ("ExportError", "InputError", "OnnxportError", "VerificationError"),
     "_support.files.reading": ("open_archive", "read_settings"),
     "graph.privacy": ("public_settings",),
@@ -104,3 +108,7 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(import_module(f"onnxport.{home}"), name)
     raise AttributeError(f"module 'onnxport' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

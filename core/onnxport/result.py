@@ -282,9 +282,9 @@ class Failure:
     layers: list[LayerError] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(repr=False)
 class Result:
-    """What a run or a verification found."""
+    """What a run or a verification found. It prints as the summary."""
 
     plugin: str
     path: Path | None = None
@@ -328,6 +328,16 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(json.dumps({"format": FORMAT_VERSION, **asdict(self)}, default=str))
+
+    def __repr__(self) -> str:
+        from onnxport.report.text import summary_of
+
+        return summary_of(self)
+
+    def _repr_html_(self) -> str:
+        from onnxport.report.page import render
+
+        return render(self, (), is_page=False)
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,14 @@ def test_the_python_example_works(net):
     assert Path("net.onnx").exists()
 
 
+def test_the_notebook_example_works(net):
+    images = torch.rand(8, 3, 32, 32) * torch.rand(8, 3, 1, 1)
+    loader = torch.utils.data.DataLoader(list(zip(images, net(images).argmax(1), strict=True)), 4)
+    names = {"model": net, "example": images[:1], "loader": loader, "names": list("abcde")}
+    exec(blocks("python.md", "python")[0], names)
+    assert [file.metrics["accuracy"] for file in names["found"].files] == [1, 1]
+
+
 def test_the_example_of_nested_inputs_works():
     exec(blocks("inputs.md", "python")[0], {"__name__": "example"})
     assert interface("stream.onnx")["state.1"] == [2, "batch", 16]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -14,6 +14,7 @@ import numpy as np
 from onnxport.spec import Array
 
 T = TypeVar("T")
+_LABELS = ("label", "labels", "target", "y")
 _LARGEST_IN_MEMORY_BYTES = 2**13
 
 
@@ -93,3 +94,23 @@ def _loaded(stored: Array | Path) -> Array:
         return stored
     with stored.open("rb") as stream:
         return pickle.load(stream)
+
+
+def keys_for(arrays: Mapping[str, Array], *namings: Collection[str]) -> list[str] | None:
+    """Return which of some saved arrays each input takes, or None. The others are left out.
+
+    Each naming lists the same inputs. An array goes by an input's name, by its position as `arr_0`,
+    or by the end of a nested name such as `batch.ids`. A lone input takes the one with most axes.
+    """
+    by_position = [f"arr_{n}" for n in range(len(namings[0]))]
+    for names in (*namings, by_position):
+        if all(name in arrays for name in names):
+            return list(names)
+    for names in namings:
+        unnamed, ends = iter(by_position), [(name, name.partition(".")[2]) for name in names]
+        keys = [next((key for key in own if key in arrays), "") or next(unnamed) for own in ends]
+        if len(set(keys) & set(arrays)) == len(keys):
+            return keys
+    ranks = {key: a.ndim for key, a in arrays.items() if key not in _LABELS or len(arrays) == 1}
+    largest = [key for key, rank in ranks.items() if rank == max(ranks.values())]
+    return largest if len(largest) == len(by_position) == 1 else None

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from onnxport.errors import OnnxportError
 
@@ -65,6 +66,8 @@ class RunContext:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     origin: dict[str, str] = field(default_factory=dict)
     """Where the plugin says that the model came from."""
+    as_shown: Callable[[Any], Any] = lambda found: found
+    """Puts the user's names in place of temporary ones, in a text or all through a result."""
 
 
 @dataclass(frozen=True)

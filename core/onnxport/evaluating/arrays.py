@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxport._runner import data, errors, network, pipeline, step
 from onnxport._runner.steps.inference import Run
+from onnxport._support.arrays import keys_for
 from onnxport.errors import listing
 from onnxport.spec import Array
 
@@ -38,10 +39,7 @@ class _ReadArrays(step.Decoder):
             with loaded:
                 arrays = dict(loaded)
         names = [tensor.name for tensor in self.inputs]
-        keys = names if set(names) <= set(arrays) else [f"arr_{n}" for n in range(len(names))]
-        if len(arrays) == len(names) == 1:
-            keys = list(arrays)
-        if not set(keys) <= set(arrays):
+        if not (keys := keys_for(arrays, names)):
             raise errors.BadFile(f"it has {listing(arrays)}, and the model takes {listing(names)}")
         data.values, *others = (
             arrays[key][None] if arrays[key].ndim < len(tensor.shape) else arrays[key]

@@ -62,10 +62,12 @@ def evaluate(
                 may_keep_state = not models or any(one.calls.state for one in models)
                 with chdir(folder):
                     models.insert(0, _model(host, options, threads, may_keep_state, stack))
+                if files and not models[0].steps:
+                    models[0] = _with_sizes_of(models[1].calls, models[0])
             models = with_steps(models)
             if names:
                 models = [with_labels(one, names) for one in models]
-            found = replace(compare(models, data), notices=list(run.notices))
+            found: Evaluation = run.as_shown(replace(compare(models, data), notices=run.notices))
         except errors.RunnerError as error:
             raise InputError(str(error)) from error
     if report:
@@ -74,6 +76,17 @@ def evaluate(
         with replacing.replacing_file(report) as stream:
             stream.write(text.encode())
     return found
+
+
+def _with_sizes_of(file: network.Network, model: Model) -> Model:
+    """Let the model take the sizes that the file does, and not only those of its example."""
+    own, shapes = model.calls.inputs, {tensor.name: tensor.shape for tensor in file.inputs}
+    is_named = all(tensor.name in shapes for tensor in own)
+    wanted = [shapes[tensor.name] for tensor in own] if is_named else list(shapes.values())
+    if [len(tensor.shape) for tensor in own] != list(map(len, wanted)):
+        return model
+    inputs = [replace(tensor, shape=shape) for tensor, shape in zip(own, wanted, strict=True)]
+    return replace(model, calls=replace(model.calls, inputs=inputs, ranges=file.ranges))
 
 
 def _model(

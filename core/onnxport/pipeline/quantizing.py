@@ -51,6 +51,7 @@ def quantize(path: Path, options: Options, run: RunContext) -> Result:
         seconds = round(time.monotonic() - started, 2)
         failure = failure_of(error) if error else None
         result = replace(result, notices=list(run.notices), seconds=seconds, failure=failure)
+        result = run.as_shown(result)
         if options.report:
             result = save_report(result, options.report, error, (), [path])
     if error:

@@ -158,6 +158,7 @@ def conclude(
     result = replace(result, options=options._as_given())
     if error:
         result = replace(result, verified=False, failure=failure_of(error))
+    result = run.as_shown(result)
     try:
         preflight.require_nothing_lost(host, options, writes_model=False)
         if options.report:

@@ -22,7 +22,8 @@ _LOWEST_SCORE = -1.0
 _NAME_CELLS = 64
 
 
-def render(result: Result, pictures: Sequence[Picture]) -> str:
+def render(result: Result, pictures: Sequence[Picture], is_page: bool = True) -> str:
+    """Return the report as a page, or as an element for another page such as a notebook."""
     environment = Environment(
         loader=PackageLoader("onnxport.report", "."),
         autoescape=True,
@@ -44,6 +45,7 @@ def render(result: Result, pictures: Sequence[Picture]) -> str:
         by_size=_chart_by_size(found) if found and found.trials else None,
         by_speed=_chart_by_speed(found) if found and found.trials else None,
         pictures=pictures,
+        is_page=is_page,
         version=__version__,
     )
 

@@ -44,6 +44,16 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
+def summary_of(result: Result) -> str:
+    """Return the summary as the command prints it, or what failed."""
+    lines = [f"{VERDICTS[result.status]} {result.path or ''}".strip()]
+    if result.failure:
+        lines += filter(None, (result.failure.message, result.failure.fix))
+    return printable(
+        "\n".join([*lines, *(f"  {label:9}{text}" for label, text in rows_of(result))])
+    )
+
+
 def rows_of(result: Result) -> list[tuple[str, str]]:
     """Return the lines of a run's summary, each as a label and a text."""
     rows = [] if result.parts else _file_rows(result)

@@ -16,7 +16,7 @@ import numpy as np
 from onnxport._runner import data, decoder, errors, network, pipeline, texts, vocabulary
 from onnxport._runner.steps import generation
 from onnxport._support import context
-from onnxport._support.arrays import ArrayStore, numpy_dtype
+from onnxport._support.arrays import ArrayStore, keys_for, numpy_dtype
 from onnxport.building.inputs.example_file import ARRAY_SUFFIXES, DAMAGED_FILE_ERRORS, read_arrays
 from onnxport.building.inputs.pixels import PIXELS_ADVICE
 from onnxport.building.inputs.plan import Plan, name_of, nearest_allowed, size_of
@@ -149,15 +149,11 @@ def _read_raw_file(
 
 
 def _in_order(file: Path, arrays: Mapping[str, Array], plan: Plan) -> list[Array]:
-    by_position = [f"arr_{index}" for index in range(len(plan.names))]
-    for names in (plan.names, plan.described.inputs, by_position):
-        if all(name in arrays for name in names):
-            return [np.asarray(arrays[name]) for name in names]
-    if len(arrays) == len(plan.names) == 1:
-        return list(arrays.values())
+    if keys := keys_for(arrays, plan.names, plan.described.inputs):
+        return [np.asarray(arrays[key]) for key in keys]
     raise InputError(
         f"The sample {file} does not hold the inputs {', '.join(plan.names)}.",
-        "Save it with numpy.savez, and name each array after its input.",
+        f"It has {listing(arrays)}. Name each array after its input, in numpy.savez or a dict.",
     )
 
 
