@@ -23,6 +23,7 @@ _MOST_INDICES = 2_000_000
 
 def some_items(values: Any, name: str, seed: int) -> Iterator[Item]:
     """Yield all of a list or a tensor, and `MOST_SAMPLES` examples of a loader or a dataset."""
+    values = _plain(values)
     if isinstance(values, list | tuple | Mapping) or items.is_array(values):
         return _items(values, name)
     if _is_indexed(values):
@@ -35,11 +36,25 @@ def some_items(values: Any, name: str, seed: int) -> Iterator[Item]:
 
 def all_items(values: Any, name: str) -> Iterator[Item]:
     """Yield every item. What has no length may be endless, and is cut off."""
+    values = _plain(values)
     try:
         len(values)
     except TypeError:
         return _first(_items(values, name), _MOST_WITHOUT_AN_END, name)
     return _items(values, name)
+
+
+def _plain(values: Any) -> Any:
+    """Turn a pandas table into rows, and each half of `(inputs, labels)` into a list or an array."""
+
+    def column(part: Any) -> Any:
+        part = part.to_numpy() if hasattr(part, "iloc") else part
+        is_plain = isinstance(part, str | tuple | Mapping) or items.is_array(part)
+        return [part[n] for n in range(len(part))] if _is_indexed(part) and not is_plain else part
+
+    if hasattr(values, "iloc"):
+        return values.to_dict("records") if values.ndim == 2 else values.tolist()
+    return tuple(map(column, values)) if type(values) is tuple else values
 
 
 def _items(values: Any, name: str) -> Iterator[Item]:

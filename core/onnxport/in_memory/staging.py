@@ -47,8 +47,6 @@ def _write(values: Any, folder: Path, seed: int) -> Path:
     name = folder.name
     context.progress(f"Reading {name}")
     folder.mkdir()
-    if hasattr(values, "iloc"):  # The brackets of a pandas table take a column, and not a row.
-        values = values.to_dict("records") if values.ndim == 2 else values.tolist()
     try:
         if name == "data":
             return _write_data(iterating.all_items(values, name), folder)
@@ -122,7 +120,7 @@ def _cells(row: Any, stem: Path) -> dict[str, Any]:
     if (file := items.file_in(inputs)) is not None:
         path = _saved(file, stem)
         return cells | {"file": path.name if path.parent == stem.parent else str(path)}
-    if isinstance(row, Mapping):
+    if isinstance(row, Mapping) and cells:
         return cells  # Each task knows its own columns.
     if not (text := items.text_in(inputs)):
         raise _no_input(row)

@@ -95,6 +95,7 @@ def test_samples_need_no_labels(values):
     [
         list(zip(TEXTS, Y, strict=True)),
         (TEXTS, Y.tolist()),
+        (np.array(TEXTS), Y.numpy()),
         DataLoader(list(zip(TEXTS, Y, strict=True)), 4),
         {"text": TEXTS, "label": Y},
         Rows(text=TEXTS, label=Y.tolist(), idx=range(6)),

@@ -146,9 +146,12 @@ def test_the_gate_takes_its_data_from_a_loader():
         torch.randn(80, 32),
     )
     data = DataLoader(TensorDataset(values, model(values).argmax(1)), 32)
-    result = onnxport.export(model, values[:2], "half.onnx", precision="fp16", data=data)
+    result = onnxport.export(
+        model, values[:2], "half.onnx", precision="fp16", samples=data, data=data
+    )
     score = result.approximation.trials[-1].scores[0]
     assert (score.measure, score.float32, score.raw_files) == ("accuracy", 1, 40)
+    assert "samples" not in result.options
     assert_no_temporary_name(result.to_dict())
 
 

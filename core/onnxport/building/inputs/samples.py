@@ -86,7 +86,8 @@ def read_samples(
                     samples.append(replace(sample, feed=store.keep(sample.feed), file=file))
     if not samples:
         raise InputError(
-            f"{path} holds no samples.",
+            f"{path} holds no samples."
+            + (f" The model has no steps that read {listing(skipped, 3)}." if skipped else ""),
             "Give the raw files that the model takes, .npy files, or .npz files with one array for "
             "each input.",
         )
