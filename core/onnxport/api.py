@@ -279,7 +279,7 @@ def _started(
     options: dict[str, Any], progress: Progress | None
 ) -> Iterator[tuple[dict[str, Any], RunContext]]:
     """Yield the options, with temporary paths for any examples in memory, and the run's context."""
-    if options.get("samples") is options.get("data"):
+    if options.get("samples") is options.get("data") and not _is_path(options.get("data")):
         # The gate then takes its samples from the data, and knows which of them not to report on.
         options = {name: value for name, value in options.items() if name != "samples"}
     run, given = RunContext(progress), {name: options.get(name) for name in _EXAMPLES}

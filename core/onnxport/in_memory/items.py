@@ -40,8 +40,7 @@ class Item:
             return cls(value, True, position)
         count, columns = _length(label) or 0, list(_columns(inputs))
         has_rows = any(not is_array(column) or column.ndim > 1 for column in columns)
-        is_batch = count > 1 and has_rows and {*map(len, columns)} == {count}
-        return cls(value, is_batch, position)
+        return cls(value, has_rows and {*map(len, columns)} == {count}, position)
 
     @property
     def count(self) -> int:

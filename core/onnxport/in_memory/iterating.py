@@ -27,7 +27,8 @@ def some_items(values: Any, name: str, seed: int) -> Iterator[Item]:
     if isinstance(values, list | tuple | Mapping) or items.is_array(values):
         return _items(values, name)
     if _is_indexed(values):
-        return (Item(values[n], False, n) for n in _spread(range(len(values)), name, seed))
+        picks = sorted(_spread(range(len(values)), name, seed))
+        return (Item(values[n], False, n) for n in picks)
     if _is_plain_loader(values):
         picks = _spread(list(islice(values.sampler, _MOST_INDICES)), name, seed)
         return _batches_of(values, picks, values.batch_size)
@@ -45,7 +46,7 @@ def all_items(values: Any, name: str) -> Iterator[Item]:
 
 
 def _plain(values: Any) -> Any:
-    """Turn a pandas table into rows, and each half of `(inputs, labels)` into a list or an array."""
+    """Turn a pandas table into rows, and each half of `(inputs, labels)` into a plain column."""
 
     def column(part: Any) -> Any:
         part = part.to_numpy() if hasattr(part, "iloc") else part
@@ -118,7 +119,7 @@ def _spread(indices: Sequence[Any], name: str, seed: int) -> list[Any]:
         return list(indices)
     context.notice(f"Of {name}, {MOST_SAMPLES} were picked at random. A list is used whole.")
     picks = np.random.default_rng(seed).choice(len(indices), MOST_SAMPLES, replace=False)
-    return [indices[n] for n in sorted(picks.tolist())]
+    return [indices[n] for n in picks.tolist()]
 
 
 def _first(found: Iterable[Item], most: int, name: str) -> Iterator[Item]:

@@ -68,7 +68,7 @@ def _write_samples(found: Iterator[Item], folder: Path) -> Path:
     """Keep a batch of arrays whole, since only the model's inputs tell its batch axis."""
     count = 0
     for item in found:
-        start = count if item.is_batch else item.position
+        start = max(count, item.position)
         with _blaming(stem := _stem(folder, start)):
             if arrays := item.arrays():
                 _save_arrays(arrays, stem)
@@ -79,7 +79,7 @@ def _write_samples(found: Iterator[Item], folder: Path) -> Path:
                     Path(f"{_stem(folder, start + n)}.jsonl").write_text(json.dumps(text))
                 else:
                     raise _no_input(row)
-        count += max(item.count, 1)
+        count = start + max(item.count, 1)
     _require_some(count, folder)
     return folder
 

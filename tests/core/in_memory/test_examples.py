@@ -66,7 +66,7 @@ LABELLED = {
     "loader of dicts": lambda: DataLoader(Rows(image=X, label=Y, id=range(6), name=TEXTS), 4),
     "loader of a stream": lambda: DataLoader(Stream(zip(X, Y, strict=True)), 5),
     "stream": lambda: Stream(zip(X, Y, strict=True)),
-    "generator of batches": lambda: zip(X.split(3), Y.split(3), strict=True),
+    "generator of batches": lambda: zip(X.split([2, 3, 1]), Y.split([2, 3, 1]), strict=True),
     "rows of lists": lambda: Rows(features=X.tolist(), label=Y.tolist(), idx=range(6)),
     "pairs": lambda: list(zip(X.numpy(), Y.tolist(), strict=True)),
     "all at once": lambda: (X.clone().requires_grad_(), Y[:, None]),
@@ -95,6 +95,7 @@ def test_samples_need_no_labels(values):
     [
         list(zip(TEXTS, Y, strict=True)),
         (TEXTS, Y.tolist()),
+        [(TEXTS[:5], Y[:5]), (TEXTS[5:], Y[5:].tolist())],
         (np.array(TEXTS), Y.numpy()),
         DataLoader(list(zip(TEXTS, Y, strict=True)), 4),
         {"text": TEXTS, "label": Y},
