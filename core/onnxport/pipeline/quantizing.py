@@ -51,6 +51,7 @@ def quantize(path: Path, options: Options, run: RunContext) -> Result:
         seconds = round(time.monotonic() - started, 2)
         failure = failure_of(error) if error else None
         result = replace(result, notices=list(run.notices), seconds=seconds, failure=failure)
+        result = run.as_shown(result)
         if options.report:
             result = save_report(result, options.report, error, (), [path])
     if error:
@@ -94,6 +95,9 @@ def _quantize(path: Path, options: Options, folder: Path) -> tuple[Result, Onnxp
     result = replace(result, approximation=found.approximation)
     if found.file is None:
         return result, missed_gate(found.approximation)
+    if checked := result.verification:
+        caveats = [*checked.caveats, *context.caveats()]
+        result = replace(result, verification=replace(checked, caveats=caveats))
     text = metadata.record(found.file.path, result, result.status, record.plugins)
     context.start_writing()
     publish(found.file.path, text, [options.output], clobber=options.clobber)
