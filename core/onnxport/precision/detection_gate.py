@@ -20,8 +20,8 @@ from onnxport._runner import data, errors, pipeline
 from onnxport._runner.steps.detection import Boxes
 from onnxport._support import context
 from onnxport.comparing.average_precision import mean_average_precision
+from onnxport.comparing.detections import Findings, disagreement
 from onnxport.errors import InputError
-from onnxport.precision.detections import Findings, disagreement
 from onnxport.precision.gate_inputs import EXAMPLE, GateInputs, Split, count_samples
 from onnxport.precision.other_inputs import MAX_ERROR, SLACK, Problem
 from onnxport.probing.prober import Probe

@@ -71,12 +71,19 @@ class Findings:
         count = int((self.scores > threshold).sum())
         return Findings(*(column[:count] for column in vars(self).values()))
 
-    def overlaps(self, truth: Findings, kind: str) -> Array:
-        """Compare "boxes", "masks" or "keypoints": a row for each here, a column for each true."""
+    def overlaps(self, truth: Findings, kind: str, is_crowd: Array | bool = False) -> Array:
+        """Compare "boxes", "masks" or "keypoints": a row for each here, a column for each true.
+
+        The overlap with a crowd is the share of the detection that lies in it.
+        """
         if not (len(self.scores) and len(truth.scores)):
             return np.zeros((len(self.scores), len(truth.scores)))
         with np.errstate(all="ignore"):
-            return np.nan_to_num(_OVERLAPS[kind](self, truth)).clip(0, 1)
+            if kind == "keypoints":
+                overlaps = _of_keypoints(self, truth)
+            else:
+                overlaps = (_of_masks if kind == "masks" else _of_boxes)(self, truth, is_crowd)
+        return np.nan_to_num(overlaps).clip(0, 1)
 
     def matches(self, truth: Findings, kind: str) -> Matches:
         return Matches.of(truth.classes, self.classes, self.scores, self.overlaps(truth, kind))
@@ -94,17 +101,17 @@ def _areas(boxes: Array) -> Array:
     return sides.clip(0).prod(-1)
 
 
-def _of_boxes(found: Findings, truth: Findings) -> Array:
+def _of_boxes(found: Findings, truth: Findings, is_crowd: Array | bool) -> Array:
     if truth.boxes.shape[1] == 5:
         return gaussian_iou(found.boxes, truth.boxes)
     common = _areas(_common(found.boxes, truth.boxes))
-    either = _areas(found.boxes)[:, None] + _areas(truth.boxes) - common
+    either = _areas(found.boxes)[:, None] + np.where(is_crowd, 0, _areas(truth.boxes) - common)
     # Clipping may leave a box no area. Then only its place tells whether it is the same.
     is_near = np.abs(found.boxes[:, None] - truth.boxes).max(2) < 1
     return np.where(either == 0, is_near, common / either)
 
 
-def _of_masks(found: Findings, truth: Findings) -> Array:
+def _of_masks(found: Findings, truth: Findings, is_crowd: Array | bool) -> Array:
     shared = _common(*(np.array([mask.box for mask in each.masks]) for each in (found, truth)))
     common = np.zeros(shared.shape[:2])
     for row, column in zip(*np.nonzero(_areas(shared)), strict=True):
@@ -113,8 +120,8 @@ def _of_masks(found: Findings, truth: Findings) -> Array:
         )
         common[row, column] = np.count_nonzero(one & other)
     own, true = (np.array([mask.values.sum() for mask in each.masks]) for each in (found, truth))
-    either = own[:, None] + true - common
-    return np.where(either == 0, _of_boxes(found, truth), common / either)
+    either = own[:, None] + np.where(is_crowd, 0, true - common)
+    return np.where(either == 0, _of_boxes(found, truth, is_crowd), common / either)
 
 
 def _of_keypoints(found: Findings, truth: Findings) -> Array:
@@ -128,9 +135,6 @@ def _of_keypoints(found: Findings, truth: Findings) -> Array:
     seen, truly_seen = own[..., 2].clip(0, 1), true[..., 2].clip(0, 1)
     similarity *= np.abs(seen - truly_seen) <= _SAME_VISIBILITY
     return np.average(similarity, -1, np.maximum(seen, truly_seen) + _TINY)
-
-
-_OVERLAPS = {"boxes": _of_boxes, "masks": _of_masks, "keypoints": _of_keypoints}
 
 
 def disagreement(images: Iterable[tuple[Findings, Findings]], kinds: Sequence[str]) -> float:

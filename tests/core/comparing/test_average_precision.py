@@ -7,7 +7,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from onnxport.comparing.average_precision import mean_average_precision
-from onnxport.precision.detections import Findings
+from onnxport.comparing.detections import Findings
 
 SIDE, POINTS = 64, 5
 
