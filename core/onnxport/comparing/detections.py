@@ -20,7 +20,7 @@ _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class Mask:
+class _Mask:
     """The rectangle of a mask outside which it is empty."""
 
     values: Array
@@ -28,7 +28,7 @@ class Mask:
     left: int
 
     @classmethod
-    def of(cls, whole: Array) -> Mask:
+    def of(cls, whole: Array) -> _Mask:
         rows = np.flatnonzero(whole.any(1))
         if not rows.size:
             return cls(np.zeros((0, 0), bool), 0, 0)
@@ -54,7 +54,7 @@ class Findings:
     boxes: Array
     """Rows of two corners, or of a centre, a size and an angle."""
     keypoints: Array
-    masks: Sequence[Mask]
+    masks: Sequence[_Mask]
 
     @classmethod
     def of(cls, answer: Sequence[Mapping[str, Any]]) -> Findings:
@@ -64,7 +64,7 @@ class Findings:
             np.array([box["score"] for box in answer]),
             np.array([box.get("oriented", box["box"]) for box in answer]),
             np.array([box["keypoints"] for box in answer if "keypoints" in box]),
-            [Mask.of(box["mask"]) for box in answer if "mask" in box],
+            [_Mask.of(box["mask"]) for box in answer if "mask" in box],
         )
 
     def above(self, threshold: float) -> Findings:

@@ -63,7 +63,7 @@ class DecodeGrid(Decoder):
                 raise BadFile("the model takes volumes, as .nii or .nii.gz")
             data.affine, data.is_width_first = np.eye(3), True
             return self._channels_first(_pixels(data, source, channels).swapaxes(0, 1), channels)
-        volume = _open_nifti(Path(source)) if is_path(source) else source
+        volume = open_nifti(Path(source)) if is_path(source) else source
         if hasattr(volume, "dataobj"):
             self._require_fit(volume.shape, data, channels)
             kept = [*range(self.rank), 3]
@@ -108,7 +108,7 @@ def _pixels(data: Data, path: Any, channels: int) -> Array:
     return picture.converted(mode, "blend", "fit", data.notes)
 
 
-def _open_nifti(path: Path) -> Any:
+def open_nifti(path: Path) -> Any:
     """Open the file of that very name. `nibabel.load` looks for x.nii when it is given x.Nii."""
     nibabel = library("nibabel")
     with nibabel.openers.ImageOpener(path) as stream:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,13 @@ import numpy as np
 
 from onnxport._runner import pipeline
 from onnxport._support.files.labels import read_labels
-from onnxport._support.files.reading import read_settings, read_text
+from onnxport._support.files.reading import read_settings
 from onnxport.errors import InputError, listing
+from onnxport.evaluating.examples import some
+from onnxport.evaluating.tables import lines_in
 from onnxport.evaluating.task import Example
 from onnxport.evaluating.tasks import image_files
-from onnxport.evaluating.tasks.detection_truth import Annotations, Scene, Thing
+from onnxport.evaluating.tasks.detection_truth import Annotations, Thing
 from onnxport.evaluating.tasks.image_files import Size, blaming, entry, held_out, numbers
 from onnxport.spec import Array
 
@@ -25,8 +27,6 @@ _LINE = (
     "image's size. Keypoints need kpt_shape in the data.yaml"
 )
 _SLACK = 0.01
-_FILLED_SHARE = 0.53
-"""How much of its box an object is taken to fill, which the similarity of keypoints needs."""
 
 
 def find_yaml(folder: Path) -> Path | None:
@@ -89,7 +89,7 @@ def _pairs(place: Path, steps: pipeline.Pipeline) -> list[tuple[Path, Path | Non
     if place.is_dir():
         images = image_files.files_below(place, steps.suffixes)
     else:
-        listed = [line.strip() for line in read_text(place, 2**30).splitlines() if line.strip()]
+        listed = [line.strip() for line in lines_in(place) if line.strip()]
         images = image_files.locate(listed, place)
     folders = {folder: _labels_for(folder) for folder in {image.parent for image in images}}
     searched = [_labels_for(place)] if place.is_dir() else set(folders.values())
@@ -119,56 +119,48 @@ def _read(
     has_names = described is not None and (not is_yaml or "names" in settings)
     names = read_labels(described) if described and has_names else {}
     names = names if isinstance(names, dict) else dict(enumerate(names))
-    pairs = [(place, *pair) for place in places for pair in _pairs(place, steps)]
-    rows = [_rows(label) if label else {} for *_, label in pairs]
-    with blaming(described, "like kpt_shape: [17, 3], with a number in kpt_oks_sigmas for each"):
+    with blaming(described, "like kpt_shape: [17, 3]"):
         stated = numbers(settings.get("kpt_shape") or [], -1, 2).astype(int).tolist()
-        sigmas = numbers(given, -1) if (given := settings.get("kpt_oks_sigmas")) else None
+    # A line with keypoints looks like one with a polygon, but for its length.
     shapes = stated or [[count, values] for count in keypoints[:1] for values in (3, 2)]
-    widths = {len(row) for lines in rows for row in lines.values()}
-    point_values = next((v for n, v in shapes if widths == {5 + n * v} and v in (2, 3)), 0)
-    examples = []
-    for (place, image, label), lines in zip(pairs, rows, strict=True):
-        source, size = image_files.as_annotated(image, steps)
-        things = []
-        for number, row in lines.items():
-            with blaming(f"{label}, line {number},", _LINE):
-                things.append(_thing(row, size, point_values))
-                if names and things[-1].label not in names:
-                    raise ValueError(f"{described} has no name for its class {things[-1].label}")
-        name = image.relative_to(place).as_posix() if place.is_dir() else image.name
-        examples.append(Example(name, source, Scene(size, things)))
-    return Annotations(examples, names, sigmas)
+    pairs = [(place, *pair) for place in places for pair in _pairs(place, steps)]
+    labelled = (label for *_, label in pairs if label and shapes)
+    widths = {len(row) for label in labelled for row in _rows(label).values()}
+    has_keypoints = any(widths == {5 + count * values} for count, values in shapes)
+
+    def examples() -> Iterator[Example]:
+        for place, image, label in pairs:
+            source, size = image_files.as_annotated(image, steps)
+            things = []
+            for number, row in _rows(label).items() if label else ():
+                with blaming(f"{label}, line {number},", _LINE):
+                    things.append(thing := _thing(row[:5] if has_keypoints else row, size))
+                    if names and thing.label not in names:
+                        raise ValueError(f"{described} has no name for its class {thing.label}")
+            name = image.relative_to(place).as_posix() if place.is_dir() else image.name
+            yield Example(name, source, things)
+
+    return Annotations(some(examples(), places[0]), names, numbers_are_indices=True)
 
 
 def _rows(path: Path) -> dict[int, Array]:
     """Read the numbers of each line, by the line's number. A repeated line counts once."""
     rows: dict[bytes, tuple[int, Array]] = {}
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    for number, line in enumerate(lines_in(path), 1):
         with blaming(f"{path}, line {number},", _LINE):
             if len(row := numbers(line.split(), -1)):
                 rows.setdefault(row.tobytes(), (number, row))
     return dict(rows.values())
 
 
-def _thing(row: Array, size: Size, point_values: int) -> Thing:
+def _thing(row: Array, size: Size) -> Thing:
     label, values = row[0], row[1:]
-    is_box = len(values) == 4 or point_values > 0
-    if label < 0 or label % 1 or not (is_box or (len(values) >= 6 and len(values) % 2 == 0)):
+    if label < 0 or label % 1 or len(values) < 4 or len(values) % 2:
         raise ValueError(f"it has the class {label:g} and {len(values)} further numbers")
-    shares = (values[:4] if is_box else values).reshape(-1, 2)
-    if shares.min() < -_SLACK or shares.max() > 1 + _SLACK:
+    if values.min() < -_SLACK or values.max() > 1 + _SLACK:
         raise ValueError("its coordinates are not between 0 and 1")
-    points = shares * size
-    if not is_box:
-        box = np.concatenate([points.min(0), points.max(0)])
-        return Thing(int(label), box, float(np.ptp(points, axis=0).prod()), [points])
-    (centre, sides), keypoints = points, None
-    if point_values:
-        given = values[4:].reshape(-1, point_values)
-        is_known = given[:, 2] if point_values == 3 else (given >= 0).all(1)
-        if (given[is_known > 0, :2] > 1 + _SLACK).any():
-            raise ValueError("its keypoints are not between 0 and 1")
-        keypoints = np.column_stack([given[:, :2] * size, is_known])
-    box = np.concatenate([centre - sides / 2, centre + sides / 2])
-    return Thing(int(label), box, _FILLED_SHARE * float(sides.prod()), keypoints=keypoints)
+    points = values.reshape(-1, 2) * size
+    if len(points) > 2:
+        return Thing.inside(points, int(label))
+    centre, sides = points
+    return Thing(int(label), np.concatenate([centre - sides / 2, centre + sides / 2]))

@@ -15,14 +15,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from onnxport._runner import files, pipeline
-from onnxport._support.files.reading import read_text
 from onnxport.errors import InputError, brief, listing
+from onnxport.evaluating.tables import lines_in
 from onnxport.spec import Array
 
 Size = tuple[int, int]
 """A width and a height."""
 
-ANNOTATION_BYTES = 2**30
+_OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "stuff_", "person_keypoints_")
 _HELD_OUT = (r"val(id|idation)?\d*", r"test(ing)?\d*")
 _ORIENTATION = 274
 _QUARTER_TURNS = (5, 6, 7, 8)
@@ -50,7 +50,7 @@ def held_out(folder: Path) -> Path:
     return part if part and part.is_dir() else folder
 
 
-def held_out_files(candidates: Sequence[Path]) -> list[Path]:
+def _held_out_files(candidates: Sequence[Path]) -> list[Path]:
     """Keep the files that are named for validation, or else for testing, or else all."""
     for part in _HELD_OUT:
         word = re.compile(rf"(?<![a-z]){part}(?![a-z])", re.I)
@@ -59,14 +59,35 @@ def held_out_files(candidates: Sequence[Path]) -> list[Path]:
     return list(candidates)
 
 
+def find_json(folder: Path, prefix: str) -> Path | None:
+    """Return the annotations of the held-out part, in the folder or in its usual subfolders.
+
+    Among several, those whose name starts with `prefix` are meant.
+    """
+    part = held_out(folder)
+    places = (part, entry(part, "annotations"), folder, entry(folder, "annotations"))
+    for place in filter(None, places):
+        found = [path for path in entries_of(place) if path.suffix.lower() == ".json"]
+        found = [path for path in found if not path.name.startswith(_OTHER_TASKS)]
+        found = _held_out_files([p for p in found if p.name.lower().startswith(prefix)] or found)
+        if len(found) > 1:
+            names = listing(path.name for path in found)
+            raise InputError(f"{place} has several annotation files: {names}.", "Name one of them.")
+        if found:
+            return found[0]
+    return None
+
+
 def files_below(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    found, _ = files.find_files([folder], lambda path: path.name.lower().endswith(suffixes), ())
-    return [file.path for file in found]
+    try:
+        return [path for path in files.walk(folder, set()) if path.name.lower().endswith(suffixes)]
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path, ANNOTATION_BYTES))
+        return json.loads("\n".join(lines_in(path)))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {brief(error)}", "Write it again.") from error
 
