@@ -38,6 +38,14 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_'-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def are_unnamed(names: Mapping[int, str]) -> bool:
+    """Tell whether each name only repeats its index, as LABEL_0 does."""
+    return all(
+        (found := _PLACEHOLDER.fullmatch(name)) and int(found[2]) == index
+        for index, name in names.items()
+    )
+
+
 def matched(
     labels: Collection[str], names: Sequence[str], count: int, are_folders: bool = False
 ) -> tuple[dict[str, int], str]:
@@ -48,10 +56,7 @@ def matched(
     named = by_name(labels, names)
     if len(named) == len(labels):
         return named, ""
-    is_unnamed = all(
-        (found := _PLACEHOLDER.fullmatch(name)) and int(found[2]) == index
-        for index, name in enumerate(names)
-    )
+    is_unnamed = are_unnamed(dict(enumerate(names)))
     numbers = {label: int(found[1]) for label in labels if (found := _NUMBER.fullmatch(label))}
     if len(numbers) == len(labels) and max(numbers.values()) < count:
         if are_folders and len(labels) == count and sorted(labels) != sorted(labels, key=float):

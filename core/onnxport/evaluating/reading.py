@@ -11,9 +11,14 @@ from onnxport.errors import InputError
 from onnxport.evaluating.task import Task
 from onnxport.evaluating.tasks import (
     classification,
+    detection,
     entities,
     perplexity,
+    reidentification,
+    segmentation,
     similarity,
+    text_detection,
+    text_recognition,
     transcription,
 )
 
@@ -27,10 +32,13 @@ def _either(is_first: Callable[[pipeline.Pipeline], bool], first: Reader, other:
 
 READERS: dict[str, Reader] = {
     "classify": _either(similarity.gives_one_score, similarity.read, classification.read),
-    "embedding": similarity.read,
+    "embedding": _either(reidentification.takes_images, reidentification.read, similarity.read),
+    "boxes": detection.read,
+    "mask": segmentation.read,
+    "text_regions": text_detection.read,
     "entities": entities.read,
     "decode_speech": transcription.read,
-    "decode_text": transcription.read,
+    "decode_text": text_recognition.read,
     "detokenize": _either(perplexity.continues_texts, perplexity.read, transcription.read),
 }
 """By the kind of the last step."""

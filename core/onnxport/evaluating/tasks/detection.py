@@ -68,7 +68,9 @@ class Detection(Task[Matches]):
                 "For YOLO, each images/NAME.jpg needs its labels/NAME.txt.",
             )
         self._indices, note = _matched(found, objects, names or self._step.labels)
-        self._names = {i: found.names.get(n) or _name(n, self._step) for n, i in self._indices.items()}
+        self._names = {
+            i: found.names.get(n) or _name(n, self._step) for n, i in self._indices.items()
+        }
         self._notes = [note] * bool(note)
         if self._step.keypoints or self._step.masks_output is not None:
             more = "keypoints" if self._step.keypoints else "masks"
@@ -127,7 +129,9 @@ class Detection(Task[Matches]):
 
     def truth_in_words(self, example: Example) -> str:
         labels = Counter(self._indices[t.label] for t in example.truth if not t.is_crowd)
-        return listing(f"{n} {self._names[index]}" for index, n in labels.most_common()) or "nothing"
+        return (
+            listing(f"{n} {self._names[index]}" for index, n in labels.most_common()) or "nothing"
+        )
 
     def quality(self, outcome: Matches) -> float:
         """Return the mean F1 over the overlaps."""
@@ -156,10 +160,10 @@ def _matched(
 ) -> tuple[dict[int, int], str]:
     """Return the model's class for each of the data's, and a note if it rests on a convention."""
     own, is_named = found.names, not classes.are_unnamed(dict(enumerate(names)))
-    if is_named and not classes.are_unnamed(own):
+    labels, by_name = {own.get(n, "") for n in used}, classes.by_name(set(own.values()), names)
+    if labels <= by_name.keys() or (is_named and not classes.are_unnamed(own)):
         # A category without objects need not be one of the model's.
-        by_name = classes.by_name(set(own.values()), names)
-        by_name |= classes.matched({own[number] for number in used}, names, len(names))[0]
+        by_name |= classes.matched(labels, names, len(names))[0]
         return {number: by_name[name] for number, name in own.items() if name in by_name}, ""
     who = "The data does not name its" if is_named else "The model does not name its"
     if not found.numbers_are_indices and len(own) == len(names):

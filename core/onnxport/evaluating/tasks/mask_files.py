@@ -40,7 +40,7 @@ class MaskFile:
         if not (is_whole and values.size and 0 <= whole.min() <= whole.max() < _MOST_LABELS):
             raise InputError(
                 f"{self.path} holds values that are no labels.",
-                "Save each class as a whole number from 0, and resample masks by nearest neighbour.",
+                "Number the classes from 0, and resample masks by the nearest neighbour.",
             )
         return whole.astype(np.uint16)
 
@@ -85,7 +85,9 @@ class MaskFile:
             except Exception as error:
                 raise _damaged(self.path, error) from error
         is_in_place = np.allclose(own.affine, image.affine, atol=_SAME_PLACE)
-        if own.shape[:3] != image.shape[: min(len(own.shape), 3)] or (is_turned and not is_in_place):
+        if own.shape[:3] != image.shape[: min(len(own.shape), 3)] or (
+            is_turned and not is_in_place
+        ):
             grids = [
                 f"{list(one.shape)} {''.join(map(str, nibabel.aff2axcodes(one.affine)))}"
                 for one, _ in map(_open, self._both)

@@ -136,4 +136,6 @@ def _paired(folder: Path, images: Sequence[Path], home: Path, masks: Sequence[Pa
             "Name each mask like its image, or like that with _mask at the end.",
         )
     spare = len(images) - sum(len(pair.images) for pair in pairs)
-    return MaskedData(pairs, notes=[f"{spare:,} of the images have no mask and are left out."] * bool(spare))
+    return MaskedData(
+        pairs, notes=[f"{spare:,} of the images have no mask and are left out."] * bool(spare)
+    )

@@ -149,7 +149,9 @@ def _search(queries: Sequence[Embedded], gallery: Sequence[Embedded]) -> None:
     known = np.array(vectors)
     for start in range(0, len(queries) if vectors else 0, _QUERIES_AT_ONCE):
         block = queries[start : start + _QUERIES_AT_ONCE]
-        for query, cosines in zip(block, np.array([q.vector for q in block]) @ known.T, strict=True):
+        for query, cosines in zip(
+            block, np.array([q.vector for q in block]) @ known.T, strict=True
+        ):
             is_same = identities == query.truth.identity
             is_right = is_same & (cameras != query.truth.camera)
             wrong = np.sort(cosines[~is_same[is_present]])

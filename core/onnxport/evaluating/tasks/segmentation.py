@@ -85,7 +85,9 @@ class Segmentation(Task[Array]):
                 f"They are compared voxel by voxel: {listing(displaced, 3)}."
             )
 
-    def _classes_of(self, regions: Mapping[str, list[int]]) -> tuple[dict[str, list[int]], list[int]]:
+    def _classes_of(
+        self, regions: Mapping[str, list[int]]
+    ) -> tuple[dict[str, list[int]], list[int]]:
         """Return the values of each class but the background, and the values that do not count."""
         present, named = self._present, {value for values in regions.values() for value in values}
         void = [v for name, own in regions.items() if classes.folded(name) in _VOID for v in own]
@@ -102,7 +104,9 @@ class Segmentation(Task[Array]):
                 f"{listing(f'{name} {values}' for name, values in regions.items())}.",
                 "Name each value.",
             )
-        zero = self._names[0] if len(self._names) > 1 and self._last_is("argmax", "one_hot") else "0"
+        zero = (
+            self._names[0] if len(self._names) > 1 and self._last_is("argmax", "one_hot") else "0"
+        )
         has_zero = not (_is_background(zero) or classes.are_unnamed({0: zero}))
         own = regions or {str(value): [value] for value in sorted(present)}
         kept = {
@@ -112,7 +116,9 @@ class Segmentation(Task[Array]):
             and (values != [0] or (not _is_background(name) if regions else has_zero))
         }
         if not kept:
-            raise InputError("The masks hold only background.", "Check that they are the right ones.")
+            raise InputError(
+                "The masks hold only background.", "Check that they are the right ones."
+            )
         return kept, void
 
     def _last_is(self, *kinds: str) -> bool:
@@ -145,7 +151,8 @@ class Segmentation(Task[Array]):
         if len(indices) == len(self._classes) and gives.issuperset(indices):
             return indices
         own = [
-            f"{name!r} {values}" if self._is_named else name for name, values in self._classes.items()
+            f"{name!r} {values}" if self._is_named else name
+            for name, values in self._classes.items()
         ]
         has = listing((f"{n} {names[n]!r}" if n < len(names) else n for n in sorted(gives)), 10)
         raise InputError(
@@ -168,7 +175,9 @@ class Segmentation(Task[Array]):
         _require_labels(marked, truth, example)
         channels = marked.shape[-1] if marked.ndim > truth.ndim else 1
         self._indices = self._indices or self._match(channels, answer.get("classes", 0))
-        for n, (index, values) in enumerate(zip(self._indices, self._classes.values(), strict=True)):
+        for n, (index, values) in enumerate(
+            zip(self._indices, self._classes.values(), strict=True)
+        ):
             under = _histogram(truth[marked[..., index] > 0 if channels > 1 else marked == index])
             under[self._void] = 0
             tally[:2, n] = under[values].sum(), under.sum()
@@ -210,7 +219,9 @@ class Segmentation(Task[Array]):
         return "something marked" if outcome[1].any() else "nothing marked"
 
     def quality(self, outcome: Array) -> float:
-        return float(np.nanmean(_dice(outcome))) if outcome[2].any() else float(not outcome[1].any())
+        return (
+            float(np.nanmean(_dice(outcome))) if outcome[2].any() else float(not outcome[1].any())
+        )
 
 
 _MAKING_LABELS = ("argmax", "threshold", "one_hot", "look_up")

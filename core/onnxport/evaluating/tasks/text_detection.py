@@ -89,7 +89,9 @@ class TextDetection(Task[Array]):
 
     def notes(self, outcomes: Sequence[Array]) -> list[str]:
         best = _hmeans(_stacked(outcomes).sum(0)).argmax()
-        note = f"hmean is best, and given, for the regions that score {_THRESHOLDS[best]:.1f} or more."
+        note = (
+            f"hmean is best, and given, for the regions that score {_THRESHOLDS[best]:.1f} or more."
+        )
         return [note] * bool(best)
 
     def in_words(self, outcome: Array) -> str:

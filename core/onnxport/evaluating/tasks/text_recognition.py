@@ -58,7 +58,7 @@ class TextRecognition(Transcription):
         readable = set(_letters("".join(known)))
         if 2 * sum(letters[c] for c in readable) < letters.total():
             raise InputError(
-                f"Most characters of the labels are not the model's: {classes.shown(self._unknown)}."
+                f"The model lacks most letters of the labels: {classes.shown(self._unknown)}."
                 f"\nThe model has {len(known)}: {classes.shown(sorted(known))}.",
                 "Give data in the script that it was trained on.",
             )

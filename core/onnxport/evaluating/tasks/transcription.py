@@ -27,6 +27,8 @@ class Edits(NamedTuple):
     character_errors: int
     characters: int
     said: str
+    has_same_letters: bool = False
+    """For the word accuracy of text recognition."""
 
 
 def read(path: Path, steps: pipeline.Pipeline, metadata: Mapping[str, Any]) -> Task[Any]:
