@@ -26,6 +26,9 @@ def names_in(metadata: Mapping[str, Any]) -> list[str]:
         names = json.loads(names) if isinstance(names, str) else names
     except ValueError:
         return []
+    if isinstance(names, Mapping) and names and all(str(key).isdecimal() for key in names):
+        by_index = {int(key): name for key, name in names.items()}
+        names = [by_index.get(index, index) for index in range(max(by_index) + 1)]
     return list(map(str, names)) if isinstance(names, list | tuple) else []
 
 

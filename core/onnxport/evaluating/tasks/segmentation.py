@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,23 +23,14 @@ from onnxport.spec import Array
 
 _BACKGROUND = {"background", "bg", "clearlabel", "unlabeled", "unlabelled", "none", "0"}
 _VOID = {"ignore", "void"}
+_MAKING_LABELS = ("argmax", "threshold", "one_hot", "look_up")
 _VOXELS_AT_ONCE = 2**20
+_BY_NUMBER = "The model does not name its classes. They are taken to be numbered as in the masks."
 _RENAME = "Give --labels a file with the data's name for each of the model's classes, in order."
 
 
 def read(path: Path, steps: pipeline.Pipeline, metadata: Mapping[str, Any]) -> Task[Any]:
-    return Segmentation(masked_data_in(path, steps), steps, _names_in(metadata))
-
-
-def _names_in(metadata: Mapping[str, Any]) -> list[str]:
-    """Return the model's names, which for masks may be given by index."""
-    names = metadata.get("labels")
-    with suppress(ValueError):
-        names = json.loads(names) if isinstance(names, str) else names
-    if isinstance(names, dict) and names and all(str(key).isdigit() for key in names):
-        by_index = {int(key): str(name) for key, name in names.items()}
-        return [by_index.get(index, str(index)) for index in range(max(by_index) + 1)]
-    return classes.names_in(metadata)
+    return Segmentation(masked_data_in(path, steps), steps, classes.names_in(metadata))
 
 
 class Segmentation(Task[Array]):
@@ -149,6 +138,8 @@ class Segmentation(Task[Array]):
         else:
             indices = [1] if values == [WHITE] and count in (0, 2) else values
         if len(indices) == len(self._classes) and gives.issuperset(indices):
+            if self._is_named and not is_named and len(gives) > 2:
+                self._notes.append(_BY_NUMBER)
             return indices
         own = [
             f"{name!r} {values}" if self._is_named else name
@@ -222,9 +213,6 @@ class Segmentation(Task[Array]):
         return (
             float(np.nanmean(_dice(outcome))) if outcome[2].any() else float(not outcome[1].any())
         )
-
-
-_MAKING_LABELS = ("argmax", "threshold", "one_hot", "look_up")
 
 
 @dataclass(frozen=True, kw_only=True)
