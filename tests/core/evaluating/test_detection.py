@@ -70,6 +70,7 @@ def test_the_figures_are_those_of_pycocotools():
     coco = COCOeval(truth, truth.loadRes(results), "bbox")
     coco.evaluate(), coco.accumulate(), coco.summarize()
     write_coco([], path="coco/annotations/instances_train2017.json")
+    Path("coco/val2017/LICENSE.txt").write_text("No label file.")
     own = scored("coco", rows)
     assert 0.05 < coco.stats[0] < coco.stats[1] < 0.9
     assert list(own.figures.values()) == pytest.approx(coco.stats[:2], abs=1e-9)

@@ -56,7 +56,10 @@ def read_folder(
     part = held_out(folder.absolute())
     images = held_out(entry(part, "images") or part)
     labels = _labels_for(images)
-    if not labels.is_dir() or not image_files.files_below(labels, (".txt",)):
+    stems = {p.stem for p in image_files.files_below(labels, (".txt",))} if labels.is_dir() else ()
+    # Among the images, a text file may be only a licence.
+    beside = (image.stem for image in image_files.files_below(images, steps.suffixes))
+    if not stems or (labels == images and not any(stem in stems for stem in beside)):
         return None
     # The names lie beside images/, or one folder up if that is in a part such as val/.
     top = next((p.parent for p in (images, *images.parents) if p.name.lower() == "images"), images)

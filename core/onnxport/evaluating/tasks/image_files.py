@@ -118,7 +118,7 @@ def locate(listed: Sequence[str], listing_file: Path) -> list[Path]:
     inside += ["", "images", "imgs", "data"]
     roots = [top / name for top in (here, here.parent) for name in inside]
     names = [name.replace("\\", "/") for name in listed]
-    forms = (names, [name.rpartition("/")[2] for name in names])
+    forms = [names, [name.rpartition("/")[2] for name in names]]
     # Without their folders, two images may have one name.
     forms = forms[: 1 + (len(set(forms[1])) == len(set(names)))]
     root, names = max(

@@ -144,7 +144,7 @@ def _search(queries: Sequence[Embedded], gallery: Sequence[Embedded]) -> None:
     identities, cameras = np.array([one.truth for one in gallery]).T
     is_present = np.array([one.vector is not None for one in gallery])
     vectors = [one.vector for one in gallery if one.vector is not None]
-    if len({np.shape(one.vector) for one in (*queries, *gallery)} - {()}) > 1:
+    if len({len(one.vector) for one in (*queries, *gallery) if one.vector is not None}) > 1:
         raise InputError("The embeddings differ in length.", "Give images of one size.")
     known = np.array(vectors)
     for start in range(0, len(queries) if vectors else 0, _QUERIES_AT_ONCE):
