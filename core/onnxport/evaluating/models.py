@@ -31,6 +31,8 @@ class Model:
     metadata: Mapping[str, Any]
     reset: Callable[[], None] | None = None
     """Called after each call, for a model that keeps state."""
+    lender: str = ""
+    """The name of the model whose steps it takes, if it has none."""
 
 
 def from_file(path: Path, provider: str, threads: int) -> Model:
@@ -77,7 +79,7 @@ def _borrowing(own: Model, lenders: Sequence[Model]) -> Model:
             misfits.append(f"It does not fit those of {lender.name}: {misfit}.")
             continue
         context.notice(f"{own.name} takes the {'steps' if steps else 'labels'} of {lender.name}.")
-        return replace(own, calls=calls, steps=steps, metadata=lender.metadata)
+        return replace(own, calls=calls, steps=steps, metadata=lender.metadata, lender=lender.name)
     raise InputError(
         "\n".join([f"{own.name} has no steps.", *misfits]),
         "Also name a file that onnxport made of the same model, with the same inputs and outputs.",
@@ -97,6 +99,11 @@ def _fitted(
         if theirs.upstream or own.inputs[0].name != theirs.inputs[0].name:
             raise _Misfit(f"it is no decoder that takes {listing(t.name for t in theirs.inputs)}")
         return steps, own  # The step finds the inputs and the cache by their names.
+    lengths = [calls.inputs[0].shape[1:2] for calls in (own, theirs)]
+    is_fixed = [any(isinstance(size, int) for size in length) for length in lengths]
+    if steps and steps.takes_text and is_fixed == [True, False]:
+        # Which token a model expects as padding is not in the steps.
+        raise _Misfit(f"it takes only texts of {lengths[0][0]} tokens, and they do not pad")
     names = [tensor.name for tensor in own.inputs]
     if steps and steps.takes_text and type(steps.inference) is Run and {*names} <= {*_TOKEN_INPUTS}:
         inputs: Any = [_TOKEN_INPUTS[name] for name in names]
