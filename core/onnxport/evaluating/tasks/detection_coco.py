@@ -24,17 +24,19 @@ def read_coco(document: Any, path: Path, steps: pipeline.Pipeline) -> Annotation
         names = {int(each["id"]): str(each["name"]) for each in document["categories"]}
         # COCO ranks equal scores by the ids of their images.
         images = sorted(document["images"], key=lambda image: image["id"])
-        if len({image["id"] for image in images}) < len(images):
+        if len({str(image["id"]) for image in images}) < len(images):
             raise ValueError("two images have the same id")
         listed = [str(image.get("file_name") or _name_in_url(image)) for image in images]
         sizes = [(int(image.get("width") or 0), int(image.get("height") or 0)) for image in images]
-    of_image: dict[Any, list[int]] = {image["id"]: [] for image in images}
+    of_image: dict[str, list[int]] = {str(image["id"]): [] for image in images}
     for position, entry in enumerate(entries):
         with blaming(f"Annotation {position + 1} of {path}", _ANNOTATION):
-            for key, known in (("image_id", of_image), ("category_id", names)):
-                if entry[key] not in known:
-                    raise ValueError(f"its {key} {entry[key]!r} is not listed")
-            of_image[entry["image_id"]].append(position)
+            image, category = str(entry["image_id"]), int(entry["category_id"])
+            if image not in of_image:
+                raise ValueError(f"its image_id {image} is not listed")
+            if category not in names:
+                raise ValueError(f"its category_id {category} is not listed")
+            of_image[image].append(position)
 
     def example(name: str, file: Path, size: Size, positions: list[int]) -> Example:
         things = []
