@@ -25,8 +25,7 @@ def test_the_boxes_of_a_file_score_fully_and_those_of_a_wrong_one_do_not(cli):
             for x1, y1, x2, y2 in [found["box"]]
         ]
         Path(f"set/labels/{image.stem}.txt").write_text("\n".join(lines))
-    Path("wrong.onnx").write_bytes(Path("right.onnx").read_bytes())
-    with_step_changed("wrong.onnx", "normalize", std=[64])
+    with_step_changed("right.onnx", "normalize", std=[64]).rename("wrong.onnx")
     code, out, _ = cli("eval right.onnx wrong.onnx --data set --json --report report.html")
     right, wrong = json.loads(out)["files"]
     assert code == 0 and right["metrics"]["mAP50-95"] == pytest.approx(1, abs=0.02)
