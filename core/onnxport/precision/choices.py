@@ -15,6 +15,7 @@ from onnxport.precision import fp16
 from onnxport.precision.decoding import decoding_nodes
 from onnxport.precision.float_layers import Block, Layer, each_alone, split_into_layers
 from onnxport.precision.int8.dynamic import dynamic_nodes, dynamic_settings, reading_raw, weights_of
+from onnxport.precision.int8.smoothing import measure_products
 from onnxport.precision.int8.static import StaticInt8
 from onnxport.precision.positions import position_nodes
 from onnxport.precision.source import WEIGHTED_OPS, Setting, Source, stored_tensors
@@ -90,8 +91,14 @@ def fp16_choices(
     return Choices([setting], each_alone(split_into_layers(list(graph))), out_of_range, positions)
 
 
-def dynamic_choices(source: Source, unseen_columns: Sequence[bool], is_portable: bool) -> Choices:
-    """Return the choices for dynamic int8.
+def dynamic_choices(
+    source: Source,
+    feeds: Sequence[Feed],
+    runtime: OnnxRuntime,
+    unseen_columns: Sequence[bool],
+    is_portable: bool,
+) -> Choices:
+    """Return the choices for dynamic int8. `feeds` are real samples, if there are any.
 
     `unseen_columns` tells for each input whether it is a table whose real values are unknown.
     """
@@ -112,7 +119,8 @@ def dynamic_choices(source: Source, unseen_columns: Sequence[bool], is_portable:
         Block((layer,), cost=max(sum(sizes[name] for name in layer.nodes), 1))
         for layer in split_into_layers(nodes)
     ]
-    return Choices(dynamic_settings(source, nodes), blocks)
+    measured = measure_products(source, nodes, feeds, runtime)
+    return Choices(dynamic_settings(source, nodes, measured), blocks)
 
 
 def static_choices(

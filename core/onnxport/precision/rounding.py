@@ -18,6 +18,8 @@ from onnxport.spec import Array
 
 _DAMPING = 0.05
 """Added to each variance, as a share of their mean, since the samples show only some inputs."""
+_DAMPING_OF_FEW = 0.3
+"""So much more for each column per vector. With few vectors, the rounding would fit their luck."""
 _COLUMNS_PER_UPDATE = 64
 _LARGEST_BLOCK = 768
 """Covariances are kept within blocks of columns. Their cost grows with the cube of this."""
@@ -32,7 +34,7 @@ class Moments:
         self.groups, self.columns = groups, columns
         self.blocks = math.ceil(columns / _LARGEST_BLOCK)
         self.width = math.ceil(columns / self.blocks)
-        self.count = 0
+        self.count = self.zeros = 0
         self._waiting: list[Array] = []
         self._sums = torch.zeros(groups * self.blocks, self.width)
         self._products = torch.zeros(groups * self.blocks, self.width, self.width)
@@ -40,6 +42,7 @@ class Moments:
     def add(self, rows: Array) -> None:
         self._waiting.append(rows)
         self.count += len(rows)
+        self.zeros += np.count_nonzero(rows == 0)
         if sum(map(len, self._waiting)) >= _ROWS_PER_PRODUCT:
             self._take_in()
 
@@ -48,6 +51,11 @@ class Moments:
         self._take_in()
         mean = self._sums / self.count
         return mean, self._products / self.count - mean[:, :, None] * mean[:, None]
+
+    def mean_squares(self) -> Array:
+        """Return the mean square of each column, as [groups, 1, columns]."""
+        self._take_in()
+        return self.from_blocks(self._products.diagonal(dim1=1, dim2=2)[:, None] / self.count)
 
     def in_blocks(self, matrices: Array) -> torch.Tensor:
         """Rearrange [groups, rows, columns] as [blocks of all groups, rows, width]."""
@@ -78,11 +86,17 @@ class Rounded:
 
 
 def rounded(
-    matrices: Array, steps: Array, largest: int, moments: Moments | None, input_scales: Array
+    matrices: Array,
+    steps: Array,
+    largest: int,
+    moments: Moments | None,
+    input_scales: Array,
+    has_bias: bool = True,
 ) -> Rounded:
     """Round each row to multiples of its step, of at most `largest`.
 
-    The `moments` are those of inputs that have since been divided by `input_scales`.
+    The `moments` are those of inputs that have since been divided by `input_scales`. Without a bias
+    to take the mean error, the weights make up for that too.
     """
     units = matrices / steps.reshape(*matrices.shape[:2], 1)
     if moments is None or not moments.count:
@@ -92,7 +106,11 @@ def rounded(
     blocks = moments.in_blocks(units)
     covariance = covariance * factors * factors.mT
     level = covariance.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
-    damped = covariance / level.clamp(min=1e-30) + _DAMPING * torch.eye(covariance.shape[1])
+    if not has_bias:
+        scaled_mean = mean[:, None] * factors
+        covariance += scaled_mean * scaled_mean.mT
+    damping = _DAMPING + _DAMPING_OF_FEW * moments.width / moments.count
+    damped = covariance / level.clamp(min=1e-30) + damping * torch.eye(covariance.shape[1])
     integers = compensated(blocks, damped, (-largest, largest), torch.ones(()).expand_as(blocks))
     error = moments.from_blocks((blocks - integers) * mean[:, None] * factors).sum(2)
     return Rounded(moments.from_blocks(integers).astype(np.int8), error.ravel() * steps)

@@ -120,7 +120,8 @@ def approximate(
         else:
             is_blind = split.is_generated and not inputs.example.is_varied
             unseen = [is_blind and holds_columns(spec) for spec in model.plan.specs]
-            choices = dynamic_choices(source, unseen, is_portable=bool(options.target))
+            real = [] if split.is_generated else feeds
+            choices = dynamic_choices(source, real, runtime, unseen, bool(options.target))
         search = partial(_search, choices=choices, most_trials=options.trials)
         runs = search(runner, timed=partial(speed_of, runtime, exact.path, feed=feed))
         passed = runs[-1].trial.passed

@@ -8,6 +8,7 @@ is trusted over that of the whole tensor, and the more room is left above it.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ View = tuple[ir.Value, int | None]
 Bounds = dict[View, Array]
 """For each view, [2, channels]: the lowest and the highest value that each channel must hold."""
 
+ACTIVATIONS = ("Relu", "Clip")
+"""Runtimes leave these to the conversion that follows, so its range must end where they cut."""
 _PATCHES = 3072
 """So many of each layer's input vectors are taken, over all samples."""
 _QUIET = 0.02
@@ -49,10 +52,17 @@ class Calibration:
     """The size of each tensor on the last sample."""
     moments: dict[ir.Node, Moments] = field(default_factory=dict)
 
-    def add(self, view: View, values: Array) -> None:
+    def add(self, view: View, values: Array, other: Array | None = None) -> None:
+        """`other` is added to the values before a ReLU.
+
+        Where the sum is cut off, a summand need only go as low as the other goes high. The branch
+        of a residual block often goes far lower, which would waste most of its steps.
+        """
         tensor, axis = view
         others = tuple(n for n in range(-values.ndim, 0) if n != axis)
-        ends = np.stack([values.min(others, initial=0), values.max(others, initial=0)])
+        is_trimmed = other is not None and other.shape == values.shape
+        needed = np.maximum(values, -other) if other is not None and is_trimmed else values
+        ends = np.stack([needed.min(others, initial=0), values.max(others, initial=0)])
         if not np.isfinite(ends).all():
             # A mask may hold infinities, which int8 saturates.
             return self.add(view, np.nan_to_num(values, nan=0, posinf=0, neginf=0))
@@ -66,19 +76,52 @@ def calibrate(
     layers: Collection[Weighted],
     feeds: Sequence[Feed],
     runtime: Runtime,
+    nodes: Sequence[ir.Node] = (),
 ) -> Calibration:
-    """Measure the views, and the inputs of the layers, in one pass over the feeds."""
+    """Measure the views, and the inputs of the layers, in one pass over the feeds.
+
+    `nodes` are to compute in int8 with fixed ranges.
+    """
     found, rng = Calibration(), np.random.default_rng(0)
+    summands, activated = _summands_before_relu(nodes), _before_activations(nodes, views)
+    views = [view for view in views if view not in activated]
     for layer in layers:
         columns = layer.channels // layer.groups * layer.taps
         found.moments[layer.node] = Moments(layer.groups, columns)
     count, names = math.ceil(_PATCHES / len(feeds)), {name_of(value) for value, _ in views}
     for arrays in observe(source, names, feeds, runtime, "Calibrating"):
         for view in views:
-            found.add(view, arrays[name_of(view[0])])
+            found.add(view, arrays[name_of(view[0])], arrays.get(summands.get(view[0], "")))
         for layer in layers:
             if (rows := layer.patches(arrays[name_of(layer.input)], count, rng)) is not None:
                 found.moments[layer.node].add(rows)
+    for view, result in activated.items():
+        found.ends[view], found.elements[view[0]] = found.ends[result], found.elements[result[0]]
+    return found
+
+
+def _summands_before_relu(nodes: Sequence[ir.Node]) -> dict[ir.Value, str]:
+    """Return the tensors that are only added to another before a ReLU, with the other's name."""
+    found = {}
+    for node in nodes:
+        follower = only_reader(node.outputs[0])
+        if node.op_type == "Add" and follower is not None and follower.op_type == "Relu":
+            for value, other in itertools.permutations(inputs_of(node)):
+                if only_reader(value) is node:
+                    found[value] = name_of(other)
+    return found
+
+
+def _before_activations(nodes: Sequence[ir.Node], views: Collection[View]) -> dict[View, View]:
+    """Return the views that only a ReLU reads, with that of its result.
+
+    What it cuts off needs no room, so they need not be measured.
+    """
+    found, by_value = dict[View, View](), {view[0]: view for view in views}
+    for node in reversed(nodes):
+        read, made = by_value[inputs_of(node)[0]], by_value[node.outputs[0]]
+        if node.op_type in ACTIVATIONS and only_reader(read[0]) is node and read[1] == made[1]:
+            found[read] = found.get(made, made)
     return found
 
 
@@ -88,24 +131,18 @@ def expected_bounds(seen: Calibration, nodes: Sequence[ir.Node]) -> Bounds:
     for view, ends in seen.ends.items():
         lows, highs = np.stack(ends, 1)
         bounds[view] = np.stack([-_widened(-lows), _widened(highs)])
-    views = {view[0]: view for view in bounds}
+    views, activated = {view[0]: view for view in bounds}, _before_activations(nodes, bounds)
     for node in reversed(nodes):
         read, made = inputs_of(node)[0], node.outputs[0]
         output = bounds[views[made]]
         if node.op_type == "Clip" and (cap := constant(input_of(node, 2))) is not None:
             np.minimum(output, cap.clip(0), out=output)
-        is_activation = node.op_type in ("Relu", "Clip") and only_reader(read) is node
-        if is_activation and views[read][1] == views[made][1]:
-            # What the activation cuts off anyway needs no room.
+        if views[read] in activated:
             bounds[views[read]] = output
         if product := silu_of(node):
             output[1] = 1
             if {*readers_of(read)} == {node, product} and not read.is_graph_output():
                 bounds[views[read]] = np.maximum(bounds[views[read]], _SHUT)
-    for node in nodes:
-        follower = only_reader(node.outputs[0])
-        if node.op_type == "Add" and follower is not None and follower.op_type == "Relu":
-            _trim_summands(node, [bounds[views[value]] for value in inputs_of(node)])
     return bounds
 
 
@@ -127,8 +164,7 @@ def _widened(peaks: Array) -> Array:
     """Foretell each channel's peak on one side of 0, from `peaks` of [samples, channels]."""
     if not (top := peaks.max()):
         return peaks.max(0)
-    logs = np.log(np.maximum(peaks / top, _QUIET))
-    logs -= logs.mean(1, keepdims=True)
+    logs = _logarithms(peaks)
     of_samples = logs.var(0).mean()
     of_channels = max(logs.mean(0).var() - of_samples / _UNLIKE_SAMPLES, 0)
     trust = of_channels / (of_channels + of_samples + 1e-12)
@@ -136,11 +172,12 @@ def _widened(peaks: Array) -> Array:
     return top * shares**trust * (1 + _HEADROOM * min(of_samples, 1))
 
 
-def _trim_summands(node: ir.Node, summands: list[Array]) -> None:
-    """Raise the lower bound of each summand before a ReLU to what the other can make up for.
+def unsteadiness(ends: Sequence[Array]) -> float:
+    """Tell from 0 to 1 how much the highest values of a view's channels vary between samples."""
+    peaks = np.stack(ends)[:, 1]
+    return min(float(_logarithms(peaks).var(0).mean()), 1) if peaks.max() else 0.0
 
-    The branch of a residual block often goes far lower, which would waste most of its steps.
-    """
-    for value, own, other in zip(inputs_of(node), summands, summands[::-1], strict=True):
-        if only_reader(value) is node:
-            np.maximum(own[0], -other[1] if own.shape == other.shape else -other.max(), out=own[0])
+
+def _logarithms(peaks: Array) -> Array:
+    logs: Array = np.log(np.maximum(peaks / peaks.max(), _QUIET))
+    return logs - logs.mean(1, keepdims=True)

@@ -6,7 +6,7 @@ That quantizer would hold several copies of all weights, and round them again fo
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,7 +16,9 @@ import onnx_ir as ir
 from onnxport.graph.builder import Builder, Expr
 from onnxport.graph.queries import attributes_of, constant, downstream, input_of, inputs_of, name_of
 from onnxport.graph.rules import Outputs, Rule, apply_rules, each_node
+from onnxport.precision.int8.smoothing import Measured, scaling_norm
 from onnxport.precision.int8.weighted import SEVEN_BITS, UNSIGNED, WeightKind, kinds_to_try
+from onnxport.precision.rounding import rounded
 from onnxport.precision.source import WEIGHTED_OPS, Setting, Source, add_initializer
 from onnxport.spec import Array
 
@@ -57,15 +59,20 @@ def reading_raw(graph: ir.Graph, inputs: Iterable[ir.Value]) -> list[ir.Node]:
     return [node for node in graph if node.op_type in WEIGHTED_OPS and node.inputs[0] in raw]
 
 
-def dynamic_settings(source: Source, nodes: Collection[ir.Node]) -> list[Setting]:
-    """Return the ways to convert these nodes of the source, the fastest first."""
-    weights = _Weights(source)
+def dynamic_settings(
+    source: Source, nodes: Collection[ir.Node], measured: Mapping[str, Measured] | None = None
+) -> list[Setting]:
+    """Return the ways to convert these nodes of the source, the fastest first.
+
+    `measured` has what samples have shown of their inputs, by the names of the nodes.
+    """
+    weights = _Weights(source, measured or {})
 
     def convert(kind: WeightKind, kept: frozenset[str]) -> ir.Model:
         chosen = {node.name: node for node in nodes if node.name not in kept}
         tables = {name_of(weights_of(n)[0]) for n in chosen.values() if n.op_type == "Gather"}
         model = source.copy()
-        rewrite = each_node(_Writer(model, weights, kind, tables).write)
+        rewrite = each_node(_Writer(model, weights, kind, tables, chosen).write)
         apply_rules(model, [Rule("computed in int8", None, rewrite, lambda _, n: n.name in chosen)])
         return model
 
@@ -91,16 +98,32 @@ _TABLE = _Form(None, by_column=False)
 class _Weights:
     """Rounds each weight once for all trials."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, measured: Mapping[str, Measured]) -> None:
+        self._source, self.measured = source, measured
+        self._by_weight = {name_of(weights_of(m.layer.node)[0]): m for m in measured.values()}
         self._rounded: dict[tuple[str, _Form], list[ir.TensorProtocol]] = {}
 
     def rounded(self, weight: ir.Value, form: _Form) -> list[ir.TensorProtocol]:
         """Return the integers, the steps and the zero points."""
         if (key := (name_of(weight), form)) not in self._rounded:
-            arrays = _quantize(np.asarray(constant(weight)), form)
+            if measured := self._by_weight.get(name_of(weight)):
+                arrays = _quantize_measured(measured, form)
+            else:
+                arrays = _quantize(np.asarray(constant(weight)), form)
             self._rounded[key] = [self._source.keep(array) for array in arrays]
         return self._rounded[key]
+
+
+def _quantize_measured(measured: Measured, form: _Form) -> list[Array]:
+    """Round the weight of a product whose input is scaled, so that its outputs change least."""
+    scales = measured.layer.per_column(measured.scales)
+    matrices = measured.layer.matrices() * scales
+    if form.largest is None:
+        return _quantize(matrices[0].T, _Form(None))
+    steps = np.abs(matrices[0]).max(1) / form.largest
+    steps[steps < np.finfo(np.float32).tiny] = 1
+    found = rounded(matrices, steps, form.largest, measured.moments, scales, has_bias=False)
+    return [found.integers[0].T, steps, np.zeros(steps.shape, np.int8)]
 
 
 def _quantize(weight: Array, form: _Form) -> list[Array]:
@@ -136,6 +159,8 @@ class _Writer:
     kind: WeightKind
     tables: Collection[str]
     """The weights that a Gather reads in int8. A product with one of them shares its integers."""
+    chosen: Collection[str]
+    """The names of the nodes that are converted."""
     _inputs: dict[ir.Value, list[ir.Value]] = field(default_factory=dict)
     """The integers, the step and the zero point of each activation that has been quantized."""
     _stored: dict[tuple[ir.Value, _Form], list[ir.Value]] = field(default_factory=dict)
@@ -163,7 +188,8 @@ class _Writer:
         data, weight = inputs_of(node)[:2]
         if data not in self._inputs:
             types = [np.uint8, np.float32, np.uint8]
-            made = builder.add_with_outputs("DynamicQuantizeLinear", [data], types)
+            scaled = self._scaled(builder, node)
+            made = builder.add_with_outputs("DynamicQuantizeLinear", [scaled], types)
             self._inputs[data] = [each.value for each in made]
         is_transposed = bool(attributes_of(node).get("transB"))
         form = _Form(None if self.kind is UNSIGNED else self._largest, transposed=is_transposed)
@@ -174,6 +200,21 @@ class _Writer:
         result = sums.to(np.float32) * builder.add("Mul", [left_step, right_step], np.float32)
         bias = input_of(node, 2)
         return result if bias is None else builder.add("Add", [result, bias], np.float32)
+
+    def _scaled(self, builder: Builder, node: ir.Node) -> ir.Value:
+        """Return the input of a product, divided by the scales that its weights have taken."""
+        data, measured = inputs_of(node)[0], self.weights.measured.get(name_of(node))
+        if measured is None or (measured.scales == 1).all():
+            return data
+        products = [n for n in data.consumers() if n.name in self.weights.measured]
+        if norm := scaling_norm(data, [n for n in products if n.name in self.chosen]):
+            for position, weight in enumerate(inputs_of(norm)[1:], 1):
+                scaled = np.asarray(constant(weight)) / measured.scales
+                name = f"{data.name}/scaled{position}"
+                norm.replace_input_with(position, add_initializer(self.model.graph, name, scaled))
+            return data
+        factors = add_initializer(self.model.graph, f"{data.name}/factors", 1 / measured.scales)
+        return builder.add("Mul", [data, factors], np.float32).value
 
     def _lstm(self, builder: Builder, node: ir.Node) -> list[Expr]:
         inputs, scaling = [input_of(node, position) for position in range(_LSTM_INPUTS)], []

@@ -15,9 +15,9 @@ import onnx_ir as ir
 from onnxport.graph.builder import END, Builder, Expr
 from onnxport.graph.queries import Facts, attributes_of, constant, inputs_of, name_of
 from onnxport.graph.rules import Rule, each_node
-from onnxport.precision.int8.calibration import only_reader
+from onnxport.precision.int8.calibration import ACTIVATIONS, only_reader
 from onnxport.precision.int8.selection import data_of
-from onnxport.precision.int8.sharing import ACTIVATIONS, PICKING, shared_ranges
+from onnxport.precision.int8.sharing import PICKING, shared_ranges
 from onnxport.precision.source import add_initializer, interpose, named_node
 from onnxport.spec import Array
 
@@ -39,6 +39,8 @@ class Int8Weights:
     """In float32, with what the rounding takes from the mean of each output."""
     is_padded: bool = False
     """Whether `integers` has a further input channel, of zeros."""
+    is_only_stored: bool = False
+    """Whether the layer computes in float32, on weights that are converted as the file loads."""
 
 
 def qdq_rule(
@@ -74,6 +76,8 @@ class _Writer:
     def quantize(self, node: ir.Node, activated: str | None) -> None:
         """Put pairs around a node. `activated` is the output of a ReLU that alone reads it."""
         weights, read = self.weights.get(name_of(node)), name_of(inputs_of(node)[0])
+        if weights and weights.is_only_stored:
+            return self._read_as_floats(node, weights)
         for position, value in enumerate(inputs_of(node)[:1] if weights else data_of(node)):
             if value not in self._rounded:
                 pair = self._pair(value)
@@ -126,6 +130,19 @@ class _Writer:
             bias = dequantized("bias", 0, int32=whole.astype(np.int32), step=steps)
         node.resize_inputs(3)
         node.replace_input_with(2, bias)
+
+    def _read_as_floats(self, node: ir.Node, weights: Int8Weights) -> None:
+        # Runtimes fold these two into a constant, and would run a DequantizeLinear on each call.
+        name = f"{node.name}/weight"
+        integers = self._store(f"{name}/int8", weights.integers)
+        steps = self._store(f"{name}/step", np.expand_dims(weights.steps, 1 - weights.axis))
+        cast = named_node("Cast", [integers], f"{name}/whole", to=int(ir.DataType.FLOAT))
+        product = named_node("Mul", [*cast.outputs, steps], name)
+        node.prepend([cast, product])
+        node.replace_input_with(1, product.outputs[0])
+        if node.op_type == "Gemm":
+            node.resize_inputs(3)
+            node.replace_input_with(2, self._store(f"{node.name}/bias", weights.bias))
 
     def _add_a_channel(self, node: ir.Node) -> None:
         pair = inputs_of(node)[0].producer()

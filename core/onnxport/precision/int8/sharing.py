@@ -13,10 +13,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxport.graph.queries import inputs_of, name_of, producer_of
-from onnxport.precision.int8.calibration import only_reader
+from onnxport.precision.int8.calibration import ACTIVATIONS, only_reader
 
-ACTIVATIONS = ("Relu", "Clip")
-"""Runtimes leave these to the conversion that follows, so its range must end where they cut."""
 PICKING = ("MaxPool", "Split", "Resize")
 _WIDEST = 2
 """To join a Concat, a tensor that other nodes read too may get so many times its own range."""

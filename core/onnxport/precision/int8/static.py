@@ -20,8 +20,9 @@ from onnxport.precision.float_layers import Block, split_into_layers
 from onnxport.precision.int8.calibration import View, calibrate, expected_bounds, silu_of
 from onnxport.precision.int8.equalizing import ChannelFlow, channel_scales, equalize
 from onnxport.precision.int8.qdq import WITHOUT_GATHER, Int8Weights, qdq_rule
+from onnxport.precision.int8.room import add_spare_room
 from onnxport.precision.int8.selection import data_of, int8_nodes
-from onnxport.precision.int8.weighted import Weighted, WeightKind, kinds_to_try
+from onnxport.precision.int8.weighted import SIGNED, Weighted, WeightKind, kinds_to_try
 from onnxport.precision.rounding import rounded
 from onnxport.precision.source import WEIGHTED_OPS, Setting, Source
 from onnxport.runtimes.protocol import Runtime
@@ -32,6 +33,7 @@ _LARGEST_BIAS = 2**28
 _SMALLEST_STEP = 1e-20
 _MOST_BLOCKS = 20
 """Ranking takes a conversion and several runs for each."""
+_SLIGHT = 0.01
 _PRODUCTS_PER_WEIGHT = 8
 """Reading a weight from memory takes as long as this many multiplications."""
 _PRODUCTS_PER_CONVERSION = 60
@@ -71,14 +73,16 @@ class StaticInt8:
         self.blocks: list[Block] = []
         if not nodes:
             return
-        seen = calibrate(source, _views(flow, nodes), layers.values(), feeds, runtime)
+        seen = calibrate(source, _views(flow, nodes), layers.values(), feeds, runtime, nodes)
         _tell_unfit_layers(facts, weighted)
         self.blocks = _blocks(graph, nodes, layers, seen.elements)
 
         bounds = expected_bounds(seen, nodes)
         scales = channel_scales(flow, layers.values(), bounds)
         self._equalized = equalize(source, layers.values(), flow, scales, bounds)
+        add_spare_room(self._equalized.ranges, layers, nodes, seen)
         editing.remove_unused(self._model)
+        self._only_stored = _slight_products(layers, seen.elements) if for_cpu else []
         self._layers, self._moments = layers, seen.moments
         self._input_scales = {node: scales[flow.read_by[node].ids] for node in layers}
         self._weights: dict[WeightKind, dict[str, Int8Weights]] = {}
@@ -104,13 +108,16 @@ class StaticInt8:
         return model
 
     def _rounded(self, layer: Weighted, kind: WeightKind) -> Int8Weights:
+        if is_only_stored := layer in self._only_stored:
+            kind = SIGNED
         matrices, bias = layer.matrices(), layer.biases()
         low, high = self._equalized.ranges[name_of(layer.input)]
         steps = np.abs(matrices).max(2).ravel() / kind.largest
         fitting = np.abs(bias) / (_LARGEST_BIAS * max(high - low, 1e-12) / 255)
         steps = np.maximum(steps, fitting).clip(min=_SMALLEST_STEP).astype(np.float32)
         scales = layer.per_column(self._input_scales[layer.node])
-        found = rounded(matrices, steps, kind.largest, self._moments[layer.node], scales)
+        moments, has_bias = self._moments[layer.node], layer.node.op_type != "MatMul"
+        found = rounded(matrices, steps, kind.largest, moments, scales, has_bias)
         weight = layer.as_weight((found.integers.astype(np.int16) + kind.zero).astype(kind.dtype))
         is_padded = self._pads_channels and not kind.zero and _lacks_a_fourth_channel(layer)
         if is_padded:
@@ -122,6 +129,7 @@ class StaticInt8:
             layer.output_axis,
             bias + found.mean_error,
             is_padded,
+            is_only_stored,
         )
 
 
@@ -133,6 +141,19 @@ def _lacks_a_fourth_channel(layer: Weighted) -> bool:
     """
     is_plain = layer.node.op_type == "Conv" and layer.groups == 1 and len(layer.shape) == 4
     return is_plain and layer.channels == 3 and layer.outputs % 16 == 0 and layer.taps <= 9
+
+
+def _slight_products(
+    layers: Mapping[ir.Node, Weighted], elements: Mapping[ir.Value, int]
+) -> list[Weighted]:
+    """Return the matrix products, if they take next to no time beside the convolutions.
+
+    Such is a classifier's last layer. Most of its pooled inputs are smaller than one step, and no
+    later average hides their rounding.
+    """
+    times = {layer: _products(layer, elements) for layer in layers.values()}
+    products = [layer for layer in times if not layer.is_convolution]
+    return products if sum(map(times.__getitem__, products)) < _SLIGHT * sum(times.values()) else []
 
 
 def _views(flow: ChannelFlow, nodes: Sequence[ir.Node]) -> list[View]:
