@@ -9,21 +9,22 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
-from precision_cases import CASES, Case, Feed
+from precision_cases import CASES, LABELLED_CASES, Case, Feed
 
 import onnxport
 from onnxport._support.this_process import output_sent_to
 
 # Both libraries report their use to Intel, unless this package cannot be imported.
 sys.modules["openvino_telemetry"] = None
-THREADS = os.cpu_count()
+THREADS = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count())
+MAX_DROP = 0.01
 Run = Callable[[Feed], np.ndarray]
 
 
@@ -34,7 +35,15 @@ def by_onnxport(case: Case, exact: Path, path: Path, **options) -> str:
         folder.mkdir()
         for number, feed in enumerate(feeds):
             np.savez(folder / f"{number:03}", **feed)
-    found = case.export(path, measure=case.measure, **folders, **options).approximation
+    return float_layers(case.export(path, measure=case.measure, **folders, **options))
+
+
+def by_onnxport_on_labels(case: Case, exact: Path, path: Path) -> str:
+    return float_layers(case.export(path, precision="int8", data=case.data, max_drop=MAX_DROP))
+
+
+def float_layers(result: onnxport.Result) -> str:
+    found = result.approximation
     kept = len(found.trials[-1].float_layers)
     return f"{found.quantization or ''} {kept} of {found.layers}".strip()
 
@@ -46,6 +55,23 @@ def by_nncf(case: Case, exact: Path, path: Path) -> str:
     onnx.save(
         nncf.quantize(onnx.load(exact), nncf.Dataset(case.calibration), model_type=kind), path
     )
+    return ""
+
+
+def by_nncf_on_labels(case: Case, exact: Path, path: Path) -> str:
+    """NNCF's accuracy-aware mode. It chooses on all the images that onnxport divides."""
+    import nncf
+
+    def accuracy(model: onnx.ModelProto, feeds: Iterable[Feed]) -> tuple[float, list[float]]:
+        run = in_onnx_runtime(model.SerializeToString())
+        hits = [float(run(feed).argmax() == case.labels[id(feed)]) for feed in feeds]
+        return statistics.mean(hits), hits
+
+    data = nncf.Dataset(case.calibration), nncf.Dataset(case.calibration + case.held_out)
+    found = nncf.quantize_with_accuracy_control(
+        onnx.load(exact), *data, accuracy, max_drop=MAX_DROP
+    )
+    onnx.save(found, path)
     return ""
 
 
@@ -71,9 +97,10 @@ MAKERS = {
     "every-layer": every_layer,
     "fp16": partial(by_onnxport, precision="fp16"),
 }
+LABELLED_MAKERS = {"onnxport-max-drop": by_onnxport_on_labels, "NNCF-max-drop": by_nncf_on_labels}
 
 
-def in_onnx_runtime(path: Path) -> Run:
+def in_onnx_runtime(path: Path | bytes) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -91,11 +118,14 @@ def in_openvino(path: Path) -> Run:
     return lambda feed: compiled(feed)[0][0]
 
 
+RUNTIMES = {"onnxruntime": in_onnx_runtime, "openvino": in_openvino}
+
+
 def judge(case: Case, files: dict[str, Path], load: Callable[[Path], Run]) -> dict[str, str]:
     """Each file's agreement with the first, and its speed over that one's. They take turns."""
     runs = {name: load(path) for name, path in files.items()}
     outputs, times = {name: [] for name in runs}, {name: [] for name in runs}
-    for feed in case.held_out:
+    for feed in case.judged:
         for name, run in runs.items():
             started = time.perf_counter()
             outputs[name].append(run(feed).ravel())
@@ -108,46 +138,59 @@ def judge(case: Case, files: dict[str, Path], load: Callable[[Path], Run]) -> di
         else:
             lengths = np.linalg.norm(actual, axis=1) * np.linalg.norm(expected, axis=1)
             agreement = f"{np.mean((actual * expected).sum(1) / lengths):.4f}"
+        if case.labels:
+            hits = actual.argmax(1) == [case.labels[id(feed)] for feed in case.judged]
+            agreement += f" | {hits.mean():.1%}"
         speed = statistics.median(np.divide(times["float32"], times[name]))
         cells[name] = f"{agreement} | {speed:.2f}"
     return cells
 
 
-def compare(name: str, makers: list[str], folder: Path) -> None:
-    files, notes = {"float32": folder / "float32.onnx"}, {}
+def compare(name: str, case: Case, makers: list[str], runtimes: list[str], folder: Path) -> None:
+    files, started = {"float32": folder / "float32.onnx"}, time.perf_counter()
     with output_sent_to():
-        case = CASES[name](folder)
         case.export(files["float32"])
+    notes = {"float32": f"1.00 | | {time.perf_counter() - started:.0f} s"}
     for maker in makers:
         path, started = folder / f"{maker}.onnx", time.perf_counter()
         try:
             with output_sent_to():
-                kept = MAKERS[maker](case, files["float32"], path)
+                kept = (MAKERS | LABELLED_MAKERS)[maker](case, files["float32"], path)
         except onnxport.OnnxportError as error:
             print(f"| {name} | {maker} | {error.message} |", flush=True)
             continue
         size = path.stat().st_size / files["float32"].stat().st_size
         files[maker] = path
         notes[maker] = f"{size:.2f} | {kept} | {time.perf_counter() - started:.0f} s"
-    judged = [judge(case, files, load) for load in (in_onnx_runtime, in_openvino)]
+    judged = [judge(case, files, RUNTIMES[runtime]) for runtime in runtimes]
     for maker, note in notes.items():
-        print(
-            f"| {name} | {maker} | {judged[0][maker]} | {judged[1][maker]} | {note} |", flush=True
-        )
+        cells = " | ".join(each[maker] for each in judged)
+        print(f"| {name} | {maker} | {cells} | {note} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--makers", nargs="+", choices=MAKERS, default=list(MAKERS))
+    parser.add_argument("--models", nargs="+", choices=CASES)
+    parser.add_argument("--makers", nargs="+", choices=MAKERS | LABELLED_MAKERS)
+    parser.add_argument("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
+    parser.add_argument("--judged", type=int, default=600, help="how many samples judge the files")
+    parser.add_argument("--labelled", type=Path, help="ImageNet's images, in 1,000 class folders")
     arguments = parser.parse_args()
-    print(
-        "| Model | Made by | ONNX Runtime: agreement | speed | OpenVINO: agreement | speed | Size "
-        "| Layers in float32 | Made in |"
-    )
-    for name in arguments.models:
+    cases, makers, known = CASES, MAKERS, MAKERS
+    if images := arguments.labelled:
+        cases = {name: partial(case, images) for name, case in LABELLED_CASES.items()}
+        makers, known = LABELLED_MAKERS, MAKERS | LABELLED_MAKERS
+    names, makers = arguments.models or list(cases), arguments.makers or list(makers)
+    if unfit := {*names, *makers} - {*cases, *known}:
+        parser.error(f"{', '.join(unfit)}: only {'without' if images else 'with'} --labelled")
+    columns = f"agreement{' | accuracy' if images else ''} | speed"
+    each = " | ".join(f"{runtime}: {columns}" for runtime in arguments.runtimes)
+    print(f"| Model | Made by | {each} | Size | Layers in float32 | Made in |")
+    for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, arguments.makers, Path(folder))
+            with output_sent_to():
+                case = cases[name](Path(folder), arguments.judged)
+            compare(name, case, makers, arguments.runtimes, Path(folder))
 
 
 if __name__ == "__main__":

@@ -96,6 +96,7 @@ def dynamic_choices(
     feeds: Sequence[Feed],
     runtime: OnnxRuntime,
     unseen_columns: Sequence[bool],
+    forbidden: Collection[str],
     is_portable: bool,
 ) -> Choices:
     """Return the choices for dynamic int8. `feeds` are real samples, if there are any.
@@ -119,7 +120,7 @@ def dynamic_choices(
         Block((layer,), cost=max(sum(sizes[name] for name in layer.nodes), 1))
         for layer in split_into_layers(nodes)
     ]
-    measured = measure_products(source, nodes, feeds, runtime)
+    measured = measure_products(source, nodes, feeds, runtime, forbidden)
     return Choices(dynamic_settings(source, nodes, measured), blocks)
 
 

@@ -121,7 +121,9 @@ def approximate(
             is_blind = split.is_generated and not inputs.example.is_varied
             unseen = [is_blind and holds_columns(spec) for spec in model.plan.specs]
             real = [] if split.is_generated else feeds
-            choices = dynamic_choices(source, real, runtime, unseen, bool(options.target))
+            choices = dynamic_choices(
+                source, real, runtime, unseen, options.forbid_op, bool(options.target)
+            )
         search = partial(_search, choices=choices, most_trials=options.trials)
         runs = search(runner, timed=partial(speed_of, runtime, exact.path, feed=feed))
         passed = runs[-1].trial.passed

@@ -51,6 +51,8 @@ class Calibration:
     elements: dict[ir.Value, int] = field(default_factory=dict)
     """The size of each tensor on the last sample."""
     moments: dict[ir.Node, Moments] = field(default_factory=dict)
+    row_peaks: dict[ir.Node, list[Array]] = field(default_factory=dict)
+    """The highest value of each vector that went into the moments."""
 
     def add(self, view: View, values: Array, other: Array | None = None) -> None:
         """`other` is added to the values before a ReLU.
@@ -95,6 +97,7 @@ def calibrate(
         for layer in layers:
             if (rows := layer.patches(arrays[name_of(layer.input)], count, rng)) is not None:
                 found.moments[layer.node].add(rows)
+                found.row_peaks.setdefault(layer.node, []).append(rows.max(1))
     for view, result in activated.items():
         found.ends[view], found.elements[view[0]] = found.ends[result], found.elements[result[0]]
     return found

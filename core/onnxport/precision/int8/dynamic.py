@@ -163,6 +163,8 @@ class _Writer:
     """The names of the nodes that are converted."""
     _inputs: dict[ir.Value, list[ir.Value]] = field(default_factory=dict)
     """The integers, the step and the zero point of each activation that has been quantized."""
+    _row_peaks: dict[ir.Value, Expr] = field(default_factory=dict)
+    """For an activation whose rows were divided first, by what."""
     _stored: dict[tuple[ir.Value, _Form], list[ir.Value]] = field(default_factory=dict)
 
     def write(self, builder: Builder, node: ir.Node) -> Outputs:
@@ -196,14 +198,22 @@ class _Writer:
         is_table = weight.name in self.tables and not is_transposed
         left, left_step, left_zero = self._inputs[data]
         right, right_step, right_zero = self._store(weight, _TABLE if is_table else form)
-        sums = builder.add("MatMulInteger", [left, right, left_zero, right_zero], np.int32)
+        # Even zeros cost a little time.
+        zeros = [left_zero] if form.largest and not is_table else [left_zero, right_zero]
+        sums = builder.add("MatMulInteger", [left, right, *zeros], np.int32)
         result = sums.to(np.float32) * builder.add("Mul", [left_step, right_step], np.float32)
+        if data in self._row_peaks:
+            result *= self._row_peaks[data]
         bias = input_of(node, 2)
         return result if bias is None else builder.add("Add", [result, bias], np.float32)
 
     def _scaled(self, builder: Builder, node: ir.Node) -> ir.Value:
-        """Return the input of a product, divided by the scales that its weights have taken."""
+        """Return the input of a product, with its rows or its channels scaled to like sizes."""
         data, measured = inputs_of(node)[0], self.weights.measured.get(name_of(node))
+        if measured and measured.row_floor:
+            rows = builder.read(data)
+            peaks = self._row_peaks[data] = rows.highest(-1).op("Max", measured.row_floor)
+            return (rows * peaks.op("Reciprocal")).value
         if measured is None or (measured.scales == 1).all():
             return data
         products = [n for n in data.consumers() if n.name in self.weights.measured]

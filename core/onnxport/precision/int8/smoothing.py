@@ -2,8 +2,9 @@
 
 One step serves a whole input, and in a Transformer a few channels are ten times as large as the
 rest. Dividing those by a scale, and multiplying their weights by it, makes the step finer and that
-of the weights coarser, as in SmoothQuant (Xiao et al., 2022). Both errors can be foretold, so each
-input gets the scales for which their sum is least.
+of the weights coarser, as in SmoothQuant (Xiao et al., 2022). Behind a GELU it is a few tokens that
+stand out, and there each row is divided by its own peak. All these errors can be foretold, so each
+input gets the scaling for which their sum is least.
 """
 
 from __future__ import annotations
@@ -33,11 +34,17 @@ from onnxport.spec import Array, Feed
 
 _QUANTILES = (0.5, 0.95)
 """Channels with a peak below such a quantile keep their size. A quiet one may be loud elsewhere."""
-_POWERS = (0.35, 0.6, 0.8, 1.0)
+_POWERS = (0.35, 0.5)
+"""Higher ones do better on the samples, and worse on other inputs."""
 _LEFT_BY_ROUNDING = 0.5
 """The share of the weights' error that compensated rounding leaves."""
-_WORTH_A_MULTIPLICATION = 1.5
+_ROW_FLOORS = (1, 2, 4, 8)
+"""In times the lowest value. A row that is divided by less would stretch the negative side."""
+_ROW_OPERATORS = frozenset({"ReduceMax", "Max", "Reciprocal"})
+_WORTH_A_MULTIPLICATION = 2
 """The error must fall so many times, unless a normalization can apply the scales for nothing."""
+_WORTH_SCALING_ROWS = 1.3
+"""This is lower, since that gain does not rest on other inputs being like the samples."""
 _FEWEST_FEEDS, _ENOUGH_VALUES = 16, 2**21
 """Large inputs have many tokens each, so a few of them show the channels."""
 
@@ -50,10 +57,16 @@ class Measured:
     moments: Moments
     scales: Array
     """What each channel is to be divided by."""
+    row_floor: float | None
+    """If given, each row is divided by its highest value, or by this if that is more."""
 
 
 def measure_products(
-    source: Source, nodes: Collection[ir.Node], feeds: Sequence[Feed], runtime: Runtime
+    source: Source,
+    nodes: Collection[ir.Node],
+    feeds: Sequence[Feed],
+    runtime: Runtime,
+    forbidden: Collection[str] = (),
 ) -> dict[str, Measured]:
     """Measure those of the nodes whose input can take scales, and return them by their names."""
     if not feeds or not (readers := _by_input(source, nodes)):
@@ -65,11 +78,13 @@ def measure_products(
     seen = calibrate(source, [(value, -1) for value in readers], firsts, spread, runtime)
     found = {}
     for value, layers in readers.items():
-        if (moments := seen.moments[layers[0].node]).count:
-            is_free = scaling_norm(value, [layer.node for layer in layers]) is not None
-            ends = np.stack(seen.ends[value, -1])
-            scales = _best_scales(layers, ends, moments, 1 if is_free else _WORTH_A_MULTIPLICATION)
-            found |= {name_of(layer.node): Measured(layer, moments, scales) for layer in layers}
+        if not (moments := seen.moments[layers[0].node]).count:
+            continue
+        errors = _Errors.of(layers, np.stack(seen.ends[value, -1]), moments)
+        is_free = scaling_norm(value, [layer.node for layer in layers]) is not None
+        peaks = seen.row_peaks[layers[0].node] if _ROW_OPERATORS.isdisjoint(forbidden) else []
+        scaling = _best_scaling(errors, peaks, is_free)
+        found |= {name_of(layer.node): Measured(layer, moments, *scaling) for layer in layers}
     return found
 
 
@@ -95,23 +110,48 @@ def _by_input(source: Source, nodes: Collection[ir.Node]) -> dict[ir.Value, list
     return {value: list(filter(None, group)) for value, group in groups.items() if all(group)}
 
 
-def _best_scales(
-    layers: Sequence[Weighted], ends: Array, moments: Moments, least_gain: float
-) -> Array:
-    """Choose the scales of one input. `ends` is [samples, 2, channels]."""
-    weights = np.abs(np.concatenate([layer.matrices()[0] for layer in layers]))
-    gains, squares = np.square(weights).sum(0, dtype=np.float64), moments.mean_squares().ravel()
+@dataclass(frozen=True)
+class _Errors:
+    """Foretells the squared error that rounding brings to the outputs of one input's products."""
 
-    def error(scales: Array) -> float:
-        spans = np.ptp(ends / scales, axis=(1, 2)).astype(np.float64)
-        of_inputs = np.square(spans / 255).mean() * (gains @ np.square(scales))
-        steps = (weights * scales).max(1).astype(np.float64) / 127
-        of_weights = np.square(steps).sum() * (squares / np.square(scales)).sum()
+    weights: Array
+    """The magnitudes, as [outputs, channels]."""
+    gains: Array
+    """For each channel, the sum of its squared weights."""
+    ends: Array
+    """[samples, 2, channels]."""
+    squares: Array
+    """The mean square of each channel."""
+
+    @classmethod
+    def of(cls, layers: Sequence[Weighted], ends: Array, moments: Moments) -> _Errors:
+        weights = np.abs(np.concatenate([layer.matrices()[0] for layer in layers]))
+        gains = np.square(weights).sum(0, dtype=np.float64)
+        return cls(weights, gains, ends, moments.mean_squares().ravel())
+
+    def with_scales(self, scales: Array, spans: Array | None = None) -> float:
+        """`spans` has the range that 255 steps must cover, for each sample or each row."""
+        spans = np.ptp(self.ends / scales, axis=(1, 2)) if spans is None else spans
+        of_inputs = np.square(spans / 255, dtype=np.float64).mean() * (self.gains @ scales**2)
+        steps = (self.weights * scales).max(1).astype(np.float64) / 127
+        of_weights = np.square(steps).sum() * (self.squares / scales**2).sum()
         return float(of_inputs + _LEFT_BY_ROUNDING * of_weights)
 
-    peaks = np.abs(ends).max((0, 1))
+
+def _best_scaling(
+    errors: _Errors, row_peaks: Sequence[Array], is_free: bool
+) -> tuple[Array, float | None]:
+    """Return the scales of the channels, which may be free of cost, and the floor of the rows."""
+    peaks, depth = np.abs(errors.ends).max((0, 1)), float(-errors.ends.min())
     plain = np.ones_like(peaks)
-    floors = [floor for floor in np.quantile(peaks, _QUANTILES).astype(np.float32) if floor > 0]
-    tried = [np.maximum(peaks / f, 1) ** power for f, power in itertools.product(floors, _POWERS)]
-    best = min(tried, key=error, default=plain)
-    return best if error(best) * least_gain < error(plain) else plain
+    tried: list[tuple[float, Array, float | None]] = [(errors.with_scales(plain), plain, None)]
+    for quiet, power in itertools.product(np.quantile(peaks, _QUANTILES).tolist(), _POWERS):
+        if quiet:
+            scales = np.maximum(peaks / quiet, 1) ** power
+            cost = 1 if is_free else _WORTH_A_MULTIPLICATION
+            tried.append((cost * errors.with_scales(scales), scales, None))
+    for times in _ROW_FLOORS if row_peaks and peaks.any() else ():
+        floor = times * max(depth, float(peaks.max()) / 255)
+        spans = np.maximum(np.concatenate(row_peaks), floor) * (1 + depth / floor)
+        tried.append((_WORTH_SCALING_ROWS * errors.with_scales(plain, spans), plain, floor))
+    return min(tried, key=lambda each: each[0])[1:]
