@@ -92,6 +92,7 @@ def every_layer(case: Case, exact: Path, path: Path) -> str:
 
 MAKERS = {
     "onnxport": partial(by_onnxport, precision="int8"),
+    "onnxport-0.85": partial(by_onnxport, precision="int8", min_agreement=0.85),
     "for-openvino": partial(by_onnxport, precision="int8", target="openvino"),
     "NNCF": by_nncf,
     "every-layer": every_layer,

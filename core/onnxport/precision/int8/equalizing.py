@@ -13,6 +13,7 @@ the others more room the less they matter. `equalize` then writes the scales int
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -31,7 +32,7 @@ from onnxport.graph.queries import (
     reads_values,
     values_read,
 )
-from onnxport.precision.int8.calibration import Bounds
+from onnxport.precision.int8.calibration import Bounds, only_reader
 from onnxport.precision.int8.weighted import Weighted
 from onnxport.precision.source import Source, add_initializer, interpose, named_node
 from onnxport.spec import Array
@@ -44,6 +45,8 @@ _LEAST_IMPORTANCE = 0.03
 """A channel that is nearly silent on the samples may not be on other inputs."""
 _WORTH_A_MULTIPLICATION = 0.6
 """At a mean scale above this, the gain does not pay for a further node."""
+_NARROWINGS = (1, 0.8, 0.6, 0.45, 0.3)
+"""The shares of its range that are tried for each side of a branch."""
 _TINY = 1e-20
 
 
@@ -187,7 +190,7 @@ def _keeps_channels(resize: ir.Node, channels: Channels, facts: Facts) -> bool:
 
 
 def channel_scales(flow: ChannelFlow, layers: Collection[Weighted], bounds: Bounds) -> Array:
-    """Choose a scale of at most 1 for each id of the flow. No tensor's largest value grows."""
+    """Choose a scale for each id of the flow. No tensor's largest value grows."""
     shares, gains = np.zeros(flow.count), np.zeros(flow.count)
     for value, channels in flow.scaled_tensors():
         if value in flow.carried and producer_of(value, "Split"):
@@ -205,7 +208,50 @@ def channel_scales(flow: ChannelFlow, layers: Collection[Weighted], bounds: Boun
     for channels in flow.at_borders():
         if scales[channels.ids].mean() > _WORTH_A_MULTIPLICATION:
             scales[channels.ids] = 1
+    _narrow_branches(flow, bounds, scales, gains)
     return scales.astype(np.float32)
+
+
+def _narrow_branches(flow: ChannelFlow, bounds: Bounds, scales: Array, gains: Array) -> None:
+    """Raise the scales of a branch's loudest channels, where that lowers the error of its stream.
+
+    A branch must take the scales of the stream that it is added to. It writes strongly to a few
+    channels, and these would set the step for all.
+    """
+    fixed = [*flow.unscaled, *flow.at_borders()]
+    fixed += [channels for value, channels in flow.carried.items() if producer_of(value, "Clip")]
+    is_fixed = np.zeros(flow.count, bool)
+    for channels in fixed:
+        is_fixed[channels.ids] = True
+    for value, own in flow.carried.items():
+        reader = only_reader(value)
+        is_branch = producer_of(value, "Conv") and reader and reader.op_type == "Add"
+        if not is_branch or is_fixed[own.ids].any():
+            continue
+        stream = [
+            bounds[other, channels.axis]
+            for other, channels in flow.carried.items()
+            if np.array_equal(channels.ids, own.ids) and not _is_fused(other)
+        ]
+        before = scales[own.ids]
+        sizes = np.abs(bounds[value, own.axis]) / before
+        shares = sizes / np.maximum(sizes.max(1, keepdims=True), _TINY)
+        tried = [
+            before * np.maximum(shares / np.array(limits)[:, None], 1).max(0)
+            for limits in itertools.product(_NARROWINGS, repeat=2)
+        ]
+        errors = [
+            sum(np.ptp(ends / each) ** 2 for ends in stream)
+            * np.square(gains[own.ids] * each).sum()
+            for each in tried
+        ]
+        # Scaling all channels alike changes nothing, so the first of near equals is taken.
+        scales[own.ids] = tried[int(np.argmax(np.array(errors) <= 1.01 * min(errors)))]
+
+
+def _is_fused(value: ir.Value) -> bool:
+    """Tell whether a tensor is only rounded behind the ReLU that reads it."""
+    return (reader := only_reader(value)) is not None and reader.op_type == "Relu"
 
 
 def _gains(layer: Weighted, shares: Array) -> Array:
