@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from onnxport.graph import editing, store
 from onnxport.graph.packing import ModelFile
 from onnxport.graph.queries import nodes_in
 from onnxport.precision import fp16, gate
+from onnxport.precision.close_calls import CloseCalls
 from onnxport.precision.float_layers import Layer, nodes_of
 from onnxport.precision.gate import Gate
 from onnxport.precision.gate_maker import Gates
@@ -109,7 +111,8 @@ class TrialRunner:
         `failed_probe` adds a probe at which a trial failed, for a fault that the samples lack.
         """
         picks = np.unique(np.linspace(0, len(self.calibration) - 1, count).astype(int))
-        probes = [self.calibration[index] for index in picks]
+        close = self._close_calls
+        probes = close.probes[:count] if close else [self.calibration[index] for index in picks]
         model = setting.convert(kept)
         if self.is_fp16:
             runtime, path = self._as_fp16_hardware(model)
@@ -118,6 +121,8 @@ class TrialRunner:
         extra = [failed_probe] if failed_probe else []
         with self._answers(runtime, path, probes + extra) as answers:
             loss = gate.loss(probes, answers[: len(probes)], self.layouts)
+            if close:
+                loss += close.loss(probes, answers[: len(probes)])
             if failed_probe:
                 loss += gate.loss_on_one(failed_probe, answers[-1:], self.layouts)
             if detections := self.gate.detection_gate:
@@ -190,6 +195,11 @@ class TrialRunner:
         if outcome.has_passed:
             return outcome
         return replace(outcome, problem=f"{where}, {outcome.problem or 'it misses the gate'}")
+
+    @cached_property
+    def _close_calls(self) -> CloseCalls | None:
+        is_classifier = any(w.output == 0 and w.measure == "top1" for w in self.gate.on_outputs)
+        return CloseCalls.among(self.calibration) if is_classifier else None
 
     @property
     def _graph_path(self) -> Path:

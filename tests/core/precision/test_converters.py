@@ -12,6 +12,7 @@ from helpers import operators, run_file
 from onnxport.graph import editing, store
 from onnxport.precision import fp16, trials
 from onnxport.precision.int8 import dynamic
+from onnxport.precision.int8.smoothing import measure_products
 from onnxport.precision.int8.weighted import SEVEN_BITS, SIGNED, UNSIGNED
 from onnxport.precision.source import Source, counting_elements
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
@@ -203,3 +204,53 @@ def test_fp16_is_valid_and_close_whichever_node_stays_in_float32(case, kept):
 def test_fp16_turns_no_weight_into_zero_or_infinity():
     rounded = fp16._as_half(np.array([0, 1e-12, -1e9, -np.inf, np.nan, 0.5], np.float32))
     np.testing.assert_array_equal(rounded, [0, 2**-24, -65504, -np.inf, np.nan, 0.5])
+
+
+def measured_and_plain(source, inputs, kept=frozenset(), forbidden=()):
+    """Convert with and without samples. Return the operators of the first, and both errors."""
+    nodes, runtime = (
+        dynamic.dynamic_nodes(source.model.graph, False),
+        OnnxRuntime(is_isolated=False),
+    )
+    measured = measure_products(source, nodes, [(x,) for x in inputs[1:]], runtime, forbidden)
+    errors, wanted = [], run_file("float.onnx", inputs[0])[0]
+    for known in (None, measured):
+        model = dynamic.dynamic_settings(source, nodes, known)[-1].convert(kept)
+        errors.append(np.square(run_file(saved(model), inputs[0])[0] - wanted).mean())
+    return [node.op_type for node in model.graph], errors[1], errors[0]
+
+
+@pytest.mark.parametrize(
+    ("result", "kept", "products", "further"),
+    [("Add(a, b)", "", 2, 0), ("Add(a, b)", "b", 1, 1), ("Sum(a, b, n)", "", 2, 1)],
+)
+def test_a_loud_channel_is_scaled_down_in_its_norm_unless_others_read_that(
+    result, kept, products, further
+):
+    loud = ", ".join(["60.0"] + ["1.0"] * 31)
+    source = source_of(
+        f"""(float[40, 32] x) => (float[40, 32] y) <float[32] g = {{{loud}}}> {{
+            n = LayerNormalization(x, g, c)
+            a = MatMul(n, w)
+            b = Gemm <transB = 1> (n, v, c)
+            y = {result}
+        }}""",
+        w=(32, 32),
+        v=(32, 32),
+        c=(32,),
+    )
+    inputs = np.random.default_rng(0).standard_normal((9, 40, 32), np.float32)
+    kinds, error, plain = measured_and_plain(source, inputs, frozenset(kept))
+    assert error < plain / 3
+    assert kinds.count("Mul") == 2 * products + further
+
+
+def test_a_loud_token_does_not_coarsen_the_others():
+    text = "(float[1, 40, 32] x) => (float[1, 40, 8] y) {r = Relu(x) y = MatMul(r, w)}"
+    source = source_of(text, w=(32, 8))
+    inputs = np.random.default_rng(0).standard_normal((9, 1, 40, 32), np.float32)
+    inputs[:, :, 0] *= 30
+    inputs[0, :, 1] = 0
+    kinds, error, plain = measured_and_plain(source, inputs)
+    assert "ReduceMax" in kinds and error < plain / 4
+    assert "ReduceMax" not in measured_and_plain(source, inputs, forbidden=["ReduceMax"])[0]

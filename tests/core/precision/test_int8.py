@@ -12,11 +12,15 @@ from torch import nn
 from helpers import Lambda, export, run_file
 from onnxport import Input
 from onnxport.graph import editing, store
+from onnxport.precision.close_calls import CloseCalls
 from onnxport.precision.float_layers import Block, Layer, growing_choices
+from onnxport.precision.int8 import equalizing, room
 from onnxport.precision.int8.static import StaticInt8
 from onnxport.precision.rounding import Moments, rounded
 from onnxport.precision.source import Source
+from onnxport.probing.prober import Probe
 from onnxport.report.text import rows_of
+from onnxport.result import ProbeKind
 from onnxport.runtimes.onnx_runtime import OnnxRuntime
 
 IMAGE = Input((1, 3, 12, 12))
@@ -178,3 +182,85 @@ def test_what_suits_the_cpu_changes_no_result():
     plain = quantizer(model).settings()[0].convert(frozenset())
     got, wanted = (run_file(editing.save(m, Path("work/int8.onnx")), x) for m in (suited, plain))
     np.testing.assert_allclose(got, wanted, atol=1e-6)
+
+
+def error_on(path, inputs):
+    """The share of the float32 file's variance that a file loses."""
+    got, wanted = ([run_file(file, x)[0] for x in inputs] for file in (path, "model.onnx"))
+    return np.square(np.subtract(got, wanted)).mean() / np.var(wanted)
+
+
+def test_a_slight_last_layer_stores_int8_and_computes_in_float32():
+    layers = nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 8))
+    for for_cpu, source in ((False, "DequantizeLinear"), (True, "Flatten")):
+        path = converted(quantizer(model, for_cpu=for_cpu))
+        graph = editing.load(path).graph
+        (head,) = [node for node in graph if node.op_type == "Gemm"]
+        assert head.inputs[0].producer().op_type == source
+        assert graph.initializers[f"{head.name}/weight/int8"].dtype.itemsize == 1
+        assert error_on(path, images(2, seed=1)) < 1e-3
+
+
+def residual(branch):
+    def block(x):
+        stream = model.stem(x).relu()
+        return model.last((stream + model.branch(stream)).relu())
+
+    model = Lambda(block, stem=nn.Conv2d(3, 32, 1), branch=branch, last=nn.Conv2d(32, 8, 1))
+    return model
+
+
+def test_a_branch_gets_no_steps_for_what_the_relu_cuts_off():
+    branch = nn.Conv2d(32, 32, 1)
+    branch.bias.data[0] = -1000
+    assert error_on(converted(quantizer(residual(branch))), images(2, seed=1)) < 3e-3
+
+
+def test_the_loudest_channels_of_a_branch_are_scaled_down(monkeypatch):
+    branch = nn.Conv2d(32, 32, 1)
+    branch.weight.data[1:] *= 0.1
+    branch.bias.data[1:] *= 0.1
+    branch.weight.data[0] = branch.weight.data[0].abs()
+
+    def step():
+        graph = editing.load(converted(quantizer(model))).graph
+        (name,) = [n for n in graph.initializers if "branch/Conv_output" in n and "/step" in n]
+        return graph.initializers[name].const_value.numpy()
+
+    model = residual(branch)
+    narrowed = step()
+    assert error_on("work/int8.onnx", images(2, seed=1)) < 3e-3
+    monkeypatch.setattr(equalizing, "_NARROWINGS", (1,))
+    assert narrowed < 0.7 * step()
+
+
+def test_a_sparse_relu_gets_room_for_peaks_that_the_samples_lack(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 4, 1))
+    model[0].bias.data[:] = -1.6
+    # The next layer's range is wide, so its rounding hides a coarser step.
+    model[2].bias.data[:2] = torch.tensor([-2, 2])
+    # This is within the range of the samples, and just what the first channel looks for.
+    louder = 2 * np.tile(model[0].weight.data[0].sign().numpy(), (1, 1, 1, 4, 4))
+    with_room = error_on(converted(quantizer(model)), louder)
+    monkeypatch.setattr(room, "_MOST_ROOM", 0)
+    assert with_room < error_on(converted(quantizer(model)), louder) / 3
+
+
+def test_a_classifier_is_ranked_on_its_close_calls_and_by_the_lead_of_the_best_class():
+    rows = np.array([[[9, 0, 1, 2, -9]], [[3, 2.9, 0, 1, -9]], [[0, 1, 4, 2, -9]]], np.float32)
+    probes = [Probe(ProbeKind.SAMPLE, "", {}, (), [row], [row.shape]) for row in rows]
+    close = CloseCalls.among(probes)
+    assert close.probes == [probes[1], probes[2], probes[0]]
+    harmless, harmful = np.array([[1, 1, 1, 1, 5], [-0.2, 0, 0, 0, 0]], np.float32)
+    losses = [close.loss(probes, [[row + error] for row in rows]) for error in (harmless, harmful)]
+    assert losses[0] < 1e-9 and losses[1] > 1e-3
+
+
+def test_a_residual_block_is_kept_whole():
+    def block():
+        inner = nn.Sequential(*(nn.Conv2d(8, 8, 1) for _ in range(4)))
+        return Lambda(lambda x: (x + inner(x)).relu(), inner=inner)
+
+    blocks = quantizer(nn.Sequential(nn.Conv2d(3, 8, 1), block(), block())).blocks
+    assert [len(each.layers) for each in blocks] == [1, 4, 4]

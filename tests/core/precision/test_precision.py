@@ -263,8 +263,8 @@ def test_a_model_of_matrix_products_is_quantized_dynamically_without_samples():
 def test_a_layer_can_stay_out_of_dynamic_quantization():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 8))
     with torch.no_grad():
-        model[0].weight[0] *= 3000
-        model[1].weight[:, 0] /= 3000
+        model[0].weight[0] *= 1e7  # Smoothing takes out only its square root.
+        model[1].weight[:, 0] /= 1e7
     stack(80, (64,))
     result = export(model, VECTORS, precision="int8", samples="samples.npy")
     assert result.approximation.trials[-1].float_layers == ["/model/model.1/Gemm"]

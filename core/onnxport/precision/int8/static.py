@@ -76,13 +76,13 @@ class StaticInt8:
         seen = calibrate(source, _views(flow, nodes), layers.values(), feeds, runtime, nodes)
         _tell_unfit_layers(facts, weighted)
         self.blocks = _blocks(graph, nodes, layers, seen.elements)
+        self._only_stored = _slight_products(layers, seen.elements) if for_cpu else []
 
         bounds = expected_bounds(seen, nodes)
         scales = channel_scales(flow, layers.values(), bounds)
         self._equalized = equalize(source, layers.values(), flow, scales, bounds)
         add_spare_room(self._equalized.ranges, layers, nodes, seen)
         editing.remove_unused(self._model)
-        self._only_stored = _slight_products(layers, seen.elements) if for_cpu else []
         self._layers, self._moments = layers, seen.moments
         self._input_scales = {node: scales[flow.read_by[node].ids] for node in layers}
         self._weights: dict[WeightKind, dict[str, Int8Weights]] = {}
@@ -194,7 +194,7 @@ def _blocks(
     products = {node.name: _products(layer, elements) for node, layer in weighted.items()}
     alive = [_alive_before(order, positions[layer.name], elements) for layer in layers]
     counts = [math.inf, *map(len, alive[1:]), math.inf]
-    starts = [0, *(n for n in range(1, len(layers)) if counts[n] <= min(counts[n - 1 : n + 2]))]
+    starts = [0, *(n for n in range(1, len(layers)) if _is_in_a_valley(counts, n))]
     starts = starts[:: math.ceil(len(starts) / _MOST_BLOCKS)]
     blocks = []
     for start, end in itertools.pairwise([*starts, len(layers)]):
@@ -203,6 +203,12 @@ def _blocks(
         border = _PRODUCTS_PER_CONVERSION * sum(alive[start]) if start else 0
         blocks.append(Block(tuple(layers[start:end]), max(cost, 1), border))
     return blocks
+
+
+def _is_in_a_valley(counts: Sequence[float], position: int) -> bool:
+    """Tell whether the nearest other count is higher on both sides."""
+    own, sides = counts[position], (reversed(counts[:position]), counts[position:])
+    return all(next(count for count in side if count != own) > own for side in sides)
 
 
 def _alive_before(
