@@ -50,8 +50,9 @@ def test_int8_is_right_on_columns_that_nothing_has_shown(inputs):
 def test_samples_that_pass_alone_must_pass_in_a_batch():
     """One large row sets the scale of its whole batch."""
     model, values = tabular(), torch.randn(1200, 16)
-    model[0].weight.data[:, 3] *= 25
-    values[::100, 3] = 200
+    model[0].weight.data[:, 3] /= 8
+    # Smoothing takes out its square root, and rows are scaled only by a positive peak.
+    values[::100, 3] = -40000
     np.save("samples.npy", values)
     result = export(model, values[1:2], precision="int8", samples="samples.npy")
     first = result.approximation.trials[0]

@@ -190,6 +190,12 @@ def error_on(path, inputs):
     return np.square(np.subtract(got, wanted)).mean() / np.var(wanted)
 
 
+def step_of(model, tensor):
+    stored = editing.load(converted(quantizer(model))).graph.initializers
+    (name,) = [name for name in stored if tensor in name and name.endswith("/step")]
+    return stored[name].const_value.numpy()
+
+
 def test_a_slight_last_layer_stores_int8_and_computes_in_float32():
     layers = nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 8))
@@ -223,28 +229,20 @@ def test_the_loudest_channels_of_a_branch_are_scaled_down(monkeypatch):
     branch.bias.data[1:] *= 0.1
     branch.weight.data[0] = branch.weight.data[0].abs()
 
-    def step():
-        graph = editing.load(converted(quantizer(model))).graph
-        (name,) = [n for n in graph.initializers if "branch/Conv_output" in n and "/step" in n]
-        return graph.initializers[name].const_value.numpy()
-
     model = residual(branch)
-    narrowed = step()
+    narrowed = step_of(model, "branch/Conv_output")
     assert error_on("work/int8.onnx", images(2, seed=1)) < 3e-3
     monkeypatch.setattr(equalizing, "_NARROWINGS", (1,))
-    assert narrowed < 0.7 * step()
+    assert narrowed < 0.7 * step_of(model, "branch/Conv_output")
 
 
-def test_a_sparse_relu_gets_room_for_peaks_that_the_samples_lack(monkeypatch):
+@pytest.mark.parametrize(("bias", "least", "most"), [(-1.3, 1.4, 3), (3, 1, 1.05)])
+def test_only_a_sparse_relu_gets_spare_room(monkeypatch, bias, least, most):
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 4, 1))
-    model[0].bias.data[:] = -1.6
-    # The next layer's range is wide, so its rounding hides a coarser step.
-    model[2].bias.data[:2] = torch.tensor([-2, 2])
-    # This is within the range of the samples, and just what the first channel looks for.
-    louder = 2 * np.tile(model[0].weight.data[0].sign().numpy(), (1, 1, 1, 4, 4))
-    with_room = error_on(converted(quantizer(model)), louder)
+    model[0].bias.data[:] = bias
+    with_room = step_of(model, "Relu_output")
     monkeypatch.setattr(room, "_MOST_ROOM", 0)
-    assert with_room < error_on(converted(quantizer(model)), louder) / 3
+    assert least <= with_room / step_of(model, "Relu_output") <= most
 
 
 def test_a_classifier_is_ranked_on_its_close_calls_and_by_the_lead_of_the_best_class():
