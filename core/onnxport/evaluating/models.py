@@ -50,8 +50,8 @@ def from_file(path: Path, provider: str, threads: int) -> Model:
     assert calls is not None
     if not calls.inputs:
         raise InputError(f"{path} has no inputs.")
-    generates = steps and isinstance(steps.inference, Generate)
-    if steps and getattr(steps.inference, "start", ()) and len(files) == 1:
+    generates = steps.inference if steps and isinstance(steps.inference, Generate) else None
+    if generates and generates.start and len(files) == 1:
         raise InputError(f"{path} needs its encoder.", "Name the folder that holds both.")
     if len(files) > 1 and not generates:
         raise InputError(f"No steps join the parts of {path}.", f"Name one, such as {files[-1]}.")
@@ -105,9 +105,10 @@ def _fitted(
         # Which token a model expects as padding is not in the steps.
         raise _Misfit(f"it takes only texts of {lengths[0][0]} tokens, and they do not pad")
     names = [tensor.name for tensor in own.inputs]
-    if steps and steps.takes_text and type(steps.inference) is Run and {*names} <= {*_TOKEN_INPUTS}:
+    run = steps.inference if steps and steps.takes_text else None
+    if steps and type(run) is Run and {*names} <= {*_TOKEN_INPUTS}:
         inputs: Any = [_TOKEN_INPUTS[name] for name in names]
-        steps, fed = steps.calling(replace(steps.inference, inputs=inputs)), list(range(len(names)))
+        steps, fed = steps.calling(replace(run, inputs=inputs)), list(range(len(names)))
     else:
         fed = _places(own.inputs, theirs.inputs, "takes")
         if len(fed) != len(own.inputs):

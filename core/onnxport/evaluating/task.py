@@ -103,6 +103,6 @@ def remembering(derive: Callable[[Any], Derived]) -> Callable[[Sequence[Any]], D
     def remembered(outcomes: Sequence[Any]) -> Derived:
         if last[0] is not outcomes or last[1] != len(outcomes):
             last[:] = outcomes, len(outcomes), derive(outcomes)
-        return last[2]  # type: ignore[no-any-return]
+        return last[2]
 
     return remembered

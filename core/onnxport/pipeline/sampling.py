@@ -57,7 +57,10 @@ def gather_samples(
     if upstream and upstream.feeds(model):
         runtime = OnnxRuntime.from_options(options)
         groups: Sequence[Sequence[Sample]] = upstream.samples, upstream.held_out, upstream.generated
-        return Samples(*(upstream.passed_on(group, model, runtime, arrays) for group in groups))
+        given, held_out, generated = (
+            upstream.passed_on(group, model, runtime, arrays) for group in groups
+        )
+        return Samples(given, held_out, generated)
     if upstream:
         context.caveat(
             "No input has the name of an output of the part before, so none was fed by it."

@@ -152,7 +152,8 @@ class Recognition(Task[Found]):
         }
 
     def by_class(self, outcomes: Sequence[Found]) -> dict[str, tuple[float, int]]:
-        right, wanted = (Counter(kind for one in outcomes for kind in one[n]) for n in (0, 1))
+        right = Counter(kind for one in outcomes for kind in one[0])
+        wanted = Counter(kind for one in outcomes for kind in one[1])
         return {kind: (right[kind] / count, count) for kind, count in wanted.items()}
 
     def notes(self, outcomes: Sequence[Found]) -> list[str]:
