@@ -1,8 +1,8 @@
 """Widens the ranges in which a coarser step costs next to nothing.
 
 In deep layers, most of the error on unseen inputs comes from a few peaks that are cut off. There
-most values behind a ReLU are 0, which is exact at any step, so the rounding of the others is drowned
-by that of the next layer's output.
+most values behind a ReLU are 0, which is exact at any step, so the rounding of the others is
+drowned by that of the next layer's output.
 """
 
 from __future__ import annotations
