@@ -13,6 +13,7 @@ from typing import Any
 from onnxport.errors import InputError, listing
 
 _NUMBER = re.compile(r"(\d{1,9})(\.0*)?")
+_DECIMAL = re.compile(r"[+-]?\d{1,9}(\.\d*)?")
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
 _PREFIX = re.compile(r"^(n\d{8}|\d+)[\s._-]+")
 _PLACEHOLDER = re.compile(r"(?i)(label|class)?[ _]?(\d+)")
@@ -38,6 +39,8 @@ def as_label(given: Any) -> str:
 
 def folded(name: str) -> str:
     """Return a name without what file systems and habits change: case, and marks between words."""
+    if _DECIMAL.fullmatch(name):  # A spreadsheet writes 01 as 1 or 1.0, and -1 is another number.
+        return repr(float(name))
     return re.sub(r"[\s_'-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -50,18 +53,32 @@ def are_unnamed(names: Mapping[int, str]) -> bool:
 
 
 def matched(
-    labels: Collection[str], names: Sequence[str], count: int, are_folders: bool = False
+    labels: Collection[str],
+    names: Sequence[str],
+    count: int,
+    are_folders: bool = False,
+    are_numbers: bool = False,
 ) -> tuple[dict[str, int], str]:
     """Return the index for each label, and a sentence for the user if it rests on a convention.
 
-    The model has `count` classes, and `names` is empty if it does not name them.
+    The model has `count` classes, and `names` is empty if it does not name them. The labels
+    `are_numbers` if the data holds them as such, as a tensor does, and not as text.
     """
-    named = by_name(labels, names)
-    if len(named) == len(labels):
-        return named, ""
-    is_unnamed = are_unnamed(dict(enumerate(names)))
+    named, is_unnamed = by_name(labels, names), are_unnamed(dict(enumerate(names)))
     numbers = {label: int(found[1]) for label in labels if (found := _NUMBER.fullmatch(label))}
-    if len(numbers) == len(labels) and max(numbers.values()) < count:
+    are_indices = len(numbers) == len(labels) and max(numbers.values(), default=0) < count
+    if len(named) == len(labels):
+        if are_folders or not are_indices or named == numbers:
+            return named, ""
+        # ImageFolder calls its third class 10, and yields a 2 for it.
+        label = min(label for label in labels if named[label] != numbers[label])
+        taken = numbers if are_numbers else named
+        return taken, (
+            f"The model's classes have numbers for names. The label {label} is taken as "
+            f"{'an index' if are_numbers else 'a name'}: that of class {taken[label]}, "
+            f"{names[taken[label]]!r}."
+        )
+    if are_indices:
         if are_folders and len(labels) == count and sorted(labels) != sorted(labels, key=float):
             return numbers, (
                 "Each folder's number is taken as the index of its class. A model that was trained "

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
 from onnxport._runner import files, pipeline
+from onnxport._support import context
 from onnxport.errors import InputError, listing
 from onnxport.evaluating import tables
 from onnxport.evaluating.arrays import ARRAY_SUFFIXES
@@ -16,13 +18,22 @@ from onnxport.evaluating.stored import Stored
 from onnxport.evaluating.tables import Row
 from onnxport.evaluating.task import Example
 
-FILE = ("file", "file_name", "filename", "path", "filepath", "image", "img_path", "audio", "video")
+FILE = (
+    *("file", "file_name", "filename", "path", "filepath", "file_path", "image", "image_path"),
+    *("img_path", "img", "audio", "audio_path", "video", "video_path"),
+)
 TEXT = ("text", "sentence", "sentence1", "text1", "text_a", "premise", "question1", "query")
 TEXT_PAIR = ("text_pair", "sentence2", "text2", "text_b", "hypothesis", "question2", "passage")
-LABEL = ("label", "labels", "class", "category", "target")
+LABEL = ("label", "labels", "class", "category", "target", "sentiment", "class_id", "classid")
+_TEXTS = {
+    # Beside a question, a sentence is the second of a pair, as in QNLI.
+    "text": ("text", "question", *TEXT, "review"),
+    "text_pair": (*TEXT_PAIR, "sentence"),
+}
 _TABLE_NAMES = ("labels", "metadata")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _NOUNS = {"decode_image": "image", "decode_video": "video", "decode_audio": "sound"}
+_CLUTTER = (".", "__MACOSX", "__pycache__")
 _FILES_TO_FIND = 20
 _FRAMES_FORM = re.compile(r"(?P<file>[^\t,]+?) +(?P<frames>[1-9]\d{0,8}) +(?P<label>\d[\d ]*)")
 
@@ -31,11 +42,17 @@ def examples_in(
     path: Path, steps: pipeline.Pipeline | None, label: Sequence[str] = LABEL
 ) -> Sequence[Example]:
     """Read the examples, whose truth is the label as it is written. `label` names its column."""
-    if path.is_dir() and not (table := table_in(path)):
-        found = _from_folders(path, steps)
-    else:
-        found = _from_table(table if path.is_dir() and table else path, steps, label)
-    return some(found, path)
+    if not path.is_dir():
+        return some(_from_table(path, steps, label), path)
+    if not (table := table_in(path)):
+        return some(_from_folders(path, steps), path)
+    try:
+        return some(_from_table(table, steps, label), path)
+    except InputError as error:
+        if len(_folders_in(path)) < 2:
+            raise
+        fix = f"{error.fix} To read the class folders in its place, move {table.name} away."
+        raise InputError(error.message, fix) from error
 
 
 def some(found: Iterable[Example], path: Path) -> Sequence[Example]:
@@ -79,7 +96,7 @@ def _suffixes(steps: pipeline.Pipeline | None) -> tuple[str, ...]:
 
 def _entries(folder: Path) -> list[Path]:
     try:
-        return sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__")))
+        return sorted(p for p in folder.iterdir() if not p.name.startswith(_CLUTTER))
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror}.", "Check the path.") from error
 
@@ -91,11 +108,15 @@ def _from_folders(root: Path, steps: pipeline.Pipeline | None) -> Iterator[Examp
             f"{root} holds splits of the data, not classes: {listing(f.name for f in folders)}.",
             f"Name one, such as {folders[-1]}.",
         )
-    others, is_empty = set[str](), True
+    raw = tuple(suffix for suffix in suffixes if suffix not in ARRAY_SUFFIXES)
+    every = (file for folder in folders for file in files.walk(folder, set()))
+    if any(file.name.lower().endswith(raw) for file in every):
+        suffixes = raw  # An array beside an image holds something else, such as its features.
+    others, is_empty = Counter[str](), True
     for folder in folders:
         for file in files.walk(folder, set()):
             if not file.name.lower().endswith(suffixes):
-                others.add(file.suffix.lower() or file.name)
+                others[file.suffix.lower() or file.name] += 1
                 continue
             is_text = steps and steps.takes_text and file.suffix.lower() == ".txt"
             source = "\n".join(tables.lines_in(file)) if is_text else file
@@ -110,6 +131,11 @@ def _from_folders(root: Path, steps: pipeline.Pipeline | None) -> Iterator[Examp
             "Put each class's files into a folder of its name, or name a table with the columns "
             f"{'text' if steps and steps.takes_text else 'file'} and label.",
         )
+    if others:
+        context.notice(
+            f"{others.total():,} of the files in the class folders are left out, since the model "
+            f"does not read their kind: {listing(sorted(others))}."
+        )
 
 
 def _no_steps(path: Path) -> InputError:
@@ -123,11 +149,13 @@ def _from_table(
     path: Path, steps: pipeline.Pipeline | None, label: Sequence[str]
 ) -> Iterator[Example]:
     if steps and steps.takes_text and not _names_arrays(path):
-        columns = {"text": TEXT, "text_pair": TEXT_PAIR, "label": label}
-        for row in tables.rows_in(path, columns, optional=["text_pair"]):
+        columns = {**_TEXTS, "label": label}
+        for n, row in enumerate(tables.rows_in(path, columns, optional=["text_pair"])):
             text, pair = row.cells["text"], row.cells.get("text_pair", "")
             if not (isinstance(text, str) and isinstance(pair, str) and text.strip()):
                 raise row.error("it has no text")
+            if not (n or pair):
+                _notice_unread_texts(row)
             yield Example(row.name, (text, pair) if pair else text, row.cells["label"])
         return
     rows = _listed(path, _file_form(_suffixes(steps)), "a path, a space and a label")
@@ -143,6 +171,15 @@ def _from_table(
             raise _no_steps(path)
         source = Frames(file, int(row.cells["frames"])) if "frames" in row.cells else file
         yield Example(_file_in(row), source, row.cells["label"])
+
+
+def _notice_unread_texts(row: Row) -> None:
+    """A model of pairs also answers half of one, so nothing else would show the loss."""
+    if titles := [t for t, cell in row.unread.items() if isinstance(cell, str) and " " in cell]:
+        context.notice(
+            f"Each text is read alone, without {listing(titles)}. For pairs, name the columns "
+            "text and text_pair."
+        )
 
 
 def _names_arrays(path: Path) -> bool:

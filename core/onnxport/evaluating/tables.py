@@ -5,8 +5,9 @@ from __future__ import annotations
 import codecs
 import csv
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ SHEET_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
 TABLE_SUFFIXES = (*JSON_SUFFIXES, *SHEET_SUFFIXES, ".txt")
 _DELIMITERS = "\t,;|"
 _FIRST_LINES = 50
+_ID = re.compile(r"(?a)[\w.:/-]*\d[\w.:/-]*")
 
 Columns = Mapping[str, Sequence[str]]
 """For each column, the names under which people keep it, the usual one first."""
@@ -31,6 +33,8 @@ class Row:
     line: int
     cells: Mapping[str, Any]
     """By the names of `Columns`. Those that are absent are left out."""
+    unread: Mapping[str, Any] = field(default_factory=dict)
+    """The other cells, by their own titles."""
 
     @property
     def name(self) -> str:
@@ -89,8 +93,8 @@ def _from_json(
         if not isinstance(entry, dict):
             form = json.dumps(dict.fromkeys((n for n in columns if n not in optional), "..."))
             raise row.error(f"it is not JSON like {form}")
-        cells = {name: entry[title] for name, title in _titles(columns, optional, row).items()}
-        yield Row(path, number, {name: cell for name, cell in cells.items() if cell is not None})
+        cells = {name: entry.pop(title) for name, title in _titles(columns, optional, row).items()}
+        yield Row(path, number, {name: c for name, c in cells.items() if c is not None}, entry)
 
 
 def _json_entries(path: Path, lines: Sequence[str]) -> Iterator[tuple[int, Any]]:
@@ -122,15 +126,17 @@ def _from_table(
             raise InputError(f"{path} has several columns named {twice[0]}.", "Keep one.")
         places = {name: header.index(title) for name, title in titles.items()}
     else:
-        delimiter, names = _without_header(path, first, columns, optional)
-        start, width, places = 0, len(names), {name: n for n, name in enumerate(names)}
+        delimiter, header = _without_header(path, first, columns, optional)
+        start, width, places = 0, len(header), {name: n for n, name in enumerate(header)}
     for number, cells in texts.rows_of(lines, start, delimiter, width):
         row = Row(path, number, {})
         if cells is None:
             raise row.error("a quote is not closed", 'Write a quote inside a text as "".')
         if any(map(str.strip, cells[width:])):
             raise row.error(f"it has {len(cells)} cells, not {width}", "Put the text in quotes.")
-        yield Row(path, number, {name: cells[n] for name, n in places.items() if n < len(cells)})
+        read = {name: cells[n] for name, n in places.items() if n < len(cells)}
+        unread = {header[n]: c for n, c in enumerate(cells[:width]) if n not in places.values()}
+        yield Row(path, number, read, unread)
 
 
 def _without_header(
@@ -140,9 +146,15 @@ def _without_header(
     needed = [name for name in columns if name not in optional]
     for delimiter in _DELIMITERS:
         for names in (needed, list(columns)):
-            rows = texts.rows_of(first, 0, delimiter, len(names))
-            fits = [len(cells or ()) == len(names) for _, cells in rows]
-            if all(fits[:1]) and sum(fits) >= 0.8 * len(fits):
+            rows = [cells or [""] for _, cells in texts.rows_of(first, 0, delimiter, len(names))]
+            fits = [len(cells) == len(names) for cells in rows]
+            if not (all(fits[:1]) and sum(fits) >= 0.8 * len(fits)):
+                continue
+            if names == needed:
+                return delimiter, names
+            # One more column is as often an id as it is the first text of a pair.
+            if not all(_ID.fullmatch(cells[0].strip()) for cells in rows[1:]):
+                context.notice(f"{path} has no header. Its columns are read as {listing(names)}.")
                 return delimiter, names
     start = next((line for line in first if line.strip()), "")[:100]
     raise InputError(

@@ -62,8 +62,8 @@ def evaluate(
                 may_keep_state = not models or any(one.calls.state for one in models)
                 with chdir(folder):
                     models.insert(0, _model(host, options, threads, may_keep_state, stack))
-                if files and not models[0].steps:
-                    models[0] = _with_sizes_of(models[1].calls, models[0])
+                if not models[0].steps:
+                    models[0] = _with_sizes_of([one.calls for one in models[1:]], models[0])
             models = with_steps(models)
             if names:
                 models = [with_labels(one, names) for one in models]
@@ -78,15 +78,21 @@ def evaluate(
     return found
 
 
-def _with_sizes_of(file: network.Network, model: Model) -> Model:
-    """Let the model take the sizes that the file does, and not only those of its example."""
-    own, shapes = model.calls.inputs, {tensor.name: tensor.shape for tensor in file.inputs}
-    is_named = all(tensor.name in shapes for tensor in own)
-    wanted = [shapes[tensor.name] for tensor in own] if is_named else list(shapes.values())
-    if [len(tensor.shape) for tensor in own] != list(map(len, wanted)):
-        return model
-    inputs = [replace(tensor, shape=shape) for tensor, shape in zip(own, wanted, strict=True)]
-    return replace(model, calls=replace(model.calls, inputs=inputs, ranges=file.ranges))
+def _with_sizes_of(files: Sequence[network.Network], model: Model) -> Model:
+    """Let the model take the sizes of the first file like it, and not only those of its example."""
+
+    def kinds(tensors: Sequence[network.Tensor]) -> list[tuple[int, bool]]:
+        return [(len(tensor.shape), tensor.dtype.startswith("float")) for tensor in tensors]
+
+    own = model.calls.inputs
+    for file in files:
+        by_name = {tensor.name: tensor for tensor in file.inputs}
+        is_named = all(tensor.name in by_name for tensor in own)
+        wanted = [by_name[tensor.name] for tensor in own] if is_named else file.inputs
+        if kinds(own) == kinds(wanted):
+            inputs = [replace(a, shape=b.shape) for a, b in zip(own, wanted, strict=True)]
+            return replace(model, calls=replace(model.calls, inputs=inputs, ranges=file.ranges))
+    return model
 
 
 def _model(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxport._runner import data, network, pipeline, step
+from onnxport._runner import data, errors, network, pipeline, step
 from onnxport._runner.steps.answers import Classify
 from onnxport._runner.steps.zero_shot import Hypothesize
 from onnxport.errors import InputError
@@ -19,6 +19,7 @@ from onnxport.spec import Array
 
 _TOP, _MANY_CLASSES = 5, 20
 _NO_CLASS = -1
+_SCORES_TO_TELL = 64
 
 
 class Choice(NamedTuple):
@@ -76,17 +77,21 @@ class Classification(Task[Choice]):
         """Map the labels to classes. Without names, their number is known with the first answer."""
         if count == 1:
             self._names, count = self._yes_and_no(), 2
-        self._indices, note = classes.matched(self._labels, self._names, count, self._are_folders)
+        are_numbers = not isinstance(self.examples[0].truth, str)
+        self._indices, note = classes.matched(
+            self._labels, self._names, count, self._are_folders, are_numbers
+        )
         self._notes += filter(None, [note])
         if count >= _MANY_CLASSES:
             self.metrics = (Metric("accuracy"), Metric("top5_accuracy"), Metric("macro_f1"))
 
     def _yes_and_no(self) -> list[str]:
         """Return the two classes of a model with one score, which may name the second."""
-        if self._last.threshold is None:
+        if len(self._labels) > 2:
             raise InputError(
-                "The model gives one score, and no step says from which value on that means yes.",
-                "Export it with --labels NAME, which adds that step.",
+                f"The model gives one score, which tells two classes apart, and the data has "
+                f"{len(self._labels):,} labels: {classes.shown(sorted(self._labels))}.",
+                "For more classes, export a score for each. A regression has no metric here.",
             )
         yes = [classes.folded(name) for name in self._names]
         others = [label for label in self._labels if classes.folded(label) not in yes]
@@ -96,7 +101,36 @@ class Classification(Task[Choice]):
         are_arrays = steps is None or examples.are_arrays(self.examples)
         own = arrays.for_arrays(steps, calls) if are_arrays else super().steps_for(steps, calls)
         kept = [one for one in own if one.role != "answer"]
-        return [*kept, _Counting(top=_TOP, threshold=self._last.threshold)]
+        threshold = self._last.threshold
+        if len(kept) == len(own):
+            run = pipeline.Pipeline(kept).inference
+            if len(calls.outputs) > 1 and not getattr(run, "output", None):
+                name = calls.outputs[0].name
+                self._notes.append(f"The first output, {name}, is taken for the classes' scores.")
+        if threshold is None and len(self._names) <= 2:
+            threshold = self._threshold_of_one_score(kept, calls)
+        return [*kept, _Counting(top=_TOP, threshold=threshold)]
+
+    def _threshold_of_one_score(
+        self, steps: list[step.Step], calls: network.Network
+    ) -> float | None:
+        """Return from which value on it means yes, or None if the model gives several scores."""
+        picks = np.unique(np.linspace(0, len(self.examples) - 1, _SCORES_TO_TELL).astype(int))
+        some, scores = (self.examples[n] for n in picks.tolist()), list[float]()
+        for answer in self.answers(pipeline.Pipeline([*steps, _Counting()]), calls, some):
+            if not isinstance(answer, errors.BadFile):
+                if answer["classes"] > 1:
+                    return None
+                scores.append(answer["score"])
+        if not scores:
+            return None
+        # In int8, a probability may come out a step beyond its ends.
+        is_probability = min(scores) >= -0.01 and max(scores) <= 1.01
+        kind, threshold = ("probability", 0.5) if is_probability else ("logit", 0.0)
+        self._notes.append(
+            f"One score is taken for a {kind}, which means yes from {threshold:g} on."
+        )
+        return threshold
 
     def outcome(self, example: Example, answer: data.Answer | None) -> Choice:
         count = answer.get("classes", len(self._names)) if answer else None
@@ -149,9 +183,26 @@ class Classification(Task[Choice]):
         }
 
     def notes(self, outcomes: Sequence[Choice]) -> list[str]:
-        return [*self._notes, *self._other_order(outcomes)]
+        return [*dict.fromkeys(self._notes), *super().notes(outcomes)]
 
-    def _other_order(self, outcomes: Sequence[Choice]) -> list[str]:
+    def misfit(self, outcomes: Sequence[Choice]) -> str:
+        return self._other_order(outcomes) or self._guessing(outcomes)
+
+    def _guessing(self, outcomes: Sequence[Choice]) -> str:
+        """Warn if Cohen's kappa is under 0.1, which also holds where one class is most of all."""
+        truth, answer, _ = _columns(outcomes)
+        size = max(truth.max(initial=0), answer.max(initial=0)) + 2
+        true, said = (np.bincount(column + 1, minlength=size)[1:] for column in (truth, answer))
+        by_luck = true @ said / max(len(truth), 1)
+        room = len(truth) - by_luck
+        if room < 30 or self.hits(outcomes)["accuracy"].sum() - by_luck >= 0.1 * room:
+            return ""
+        return (
+            "The model does little better than guessing. Check that the labels mean its classes, "
+            "and that the inputs are prepared as in training."
+        )
+
+    def _other_order(self, outcomes: Sequence[Choice]) -> str:
         """Warn if the model tells the classes apart well, but under other labels."""
         truth, answer, _ = _columns(outcomes)
         pairs, counts = np.unique(np.stack([truth, answer], 1), axis=0, return_counts=True)
@@ -162,12 +213,12 @@ class Classification(Task[Choice]):
             if counts[n] >= 3 and said >= 0 and label not in taken and said not in taken.values():
                 taken[label], gain = said, gain + counts[n]
         if gain < max(0.3 * len(truth), 2 * len(truth) ** 0.5):
-            return []
+            return ""
         label, said = next(pair for pair in taken.items() if pair[0] != pair[1])
-        return [
+        return (
             f"The labels may be in another order than the model's classes: it mostly answers "
             f"{self._name_of(said)} for {self._name_of(label)}. If so, give --labels."
-        ]
+        )
 
     def _name_of(self, index: int) -> str:
         if index == _NO_CLASS:
