@@ -10,11 +10,13 @@ import numpy as np
 
 from onnxport._runner import data, errors, network, pipeline, step
 from onnxport._runner.steps.inference import Run
+from onnxport._support import context
 from onnxport._support.arrays import keys_for
 from onnxport.errors import listing
 from onnxport.spec import Array
 
 ARRAY_SUFFIXES = (".npy", ".npz")
+_TYPES = "token_type_ids"
 
 
 def for_arrays(steps: pipeline.Pipeline | None, calls: network.Network) -> list[step.Step]:
@@ -39,8 +41,14 @@ class _ReadArrays(step.Decoder):
             with loaded:
                 arrays = dict(loaded)
         names = [tensor.name for tensor in self.inputs]
-        if not (keys := keys_for(arrays, names)):
+        keys = keys_for(arrays, names)
+        if not keys and names[-1] == _TYPES and (keys := keys_for(arrays, names[:-1])):
+            # Without them, transformers too takes every token for one of the first text.
+            arrays[_TYPES], keys = np.zeros_like(arrays[keys[0]]), [*keys, _TYPES]
+        if not keys:
             raise errors.BadFile(f"it has {listing(arrays)}, and the model takes {listing(names)}")
+        if "arr_1" in keys:
+            context.notice(f"Arrays without names are taken in the order {listing(names)}.")
         data.values, *others = (
             arrays[key][None] if arrays[key].ndim < len(tensor.shape) else arrays[key]
             for key, tensor in zip(keys, self.inputs, strict=True)

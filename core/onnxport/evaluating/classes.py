@@ -40,7 +40,7 @@ def as_label(given: Any) -> str:
 def folded(name: str) -> str:
     """Return a name without what file systems and habits change: case, and marks between words."""
     if _DECIMAL.fullmatch(name):  # A spreadsheet writes 01 as 1 or 1.0, and -1 is another number.
-        return repr(float(name))
+        return format(float(name), ".15g")
     return re.sub(r"[\s_'-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 

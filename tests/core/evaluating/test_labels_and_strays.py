@@ -123,3 +123,12 @@ def test_a_model_in_memory_takes_its_sizes_from_a_file_that_is_like_it():
     files = "bytes.onnx", for_images("floats.onnx", np.eye(3), COLORS)
     found = onnxport.evaluate(*files, data="val", model=model, inputs=torch.zeros(1, 3, 8, 8))
     assert [file.metrics["accuracy"] for file in found.files] == [1, 1, 1]
+
+
+def test_ids_and_a_mask_need_no_token_types_and_their_order_is_said():
+    inputs = ", ".join(f"int64[n, 3] {x}" for x in ("ids", "attention_mask", "token_type_ids"))
+    body = "a = Mul(ids, attention_mask) b = Add(a, token_type_ids) y = Cast<to=1>(b)"
+    model = saved("m.onnx", f"({inputs}) => (float[n, 3] y)", body, [0])
+    ids, mask = np.int64([[1, 2, 3], [2, 1, 3]]), np.int64([[1, 1, 0], [1, 1, 0]])
+    accuracy, notes = scored(model, list(zip(ids, mask, [1, 0], strict=True)))
+    assert accuracy == 1 and "in the order ids, attention_mask, token_type_ids" in notes
