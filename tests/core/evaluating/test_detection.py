@@ -10,6 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from onnxport import InputError
+from onnxport._support import context
 from scoring import IMAGE, RUN, Scored, looking_up, numbered, picture
 
 NAMES = ["cat", "hot dog", "bird"]
@@ -186,3 +187,14 @@ def test_bad_coco_annotations_are_named(old, new, words):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(InputError, match=words):
         scored(path, [])
+
+
+@pytest.mark.parametrize(
+    ("box", "doubt"),
+    [([40, 8, 24, 16], ""), ([40, 8, 64, 24], "two corners"), ([0.6, 0.1, 0.4, 0.2], "shares")],
+)
+def test_boxes_in_another_form_than_cocos_get_a_note(box, doubt):
+    write_coco([[(box, 3, False)]])
+    with context.recording(context.RunContext()) as run:
+        scored("coco", [[[*BOX, 0.9, 0]]])
+    assert [doubt in notice for notice in run.notices] == [True] * bool(doubt)

@@ -132,3 +132,9 @@ def test_ids_and_a_mask_need_no_token_types_and_their_order_is_said():
     ids, mask = np.int64([[1, 2, 3], [2, 1, 3]]), np.int64([[1, 1, 0], [1, 1, 0]])
     accuracy, notes = scored(model, list(zip(ids, mask, [1, 0], strict=True)))
     assert accuracy == 1 and "in the order ids, attention_mask, token_type_ids" in notes
+
+
+def test_a_map_of_scores_is_not_taken_for_classes():
+    model = saved("m.onnx", "(float[n, 2, 3] x) => (float[n, 2, 3] y)", "y = Neg(x)", [0])
+    with pytest.raises(InputError, match=r"shape \[1, 2, 3\]"):
+        scored(model, (ROWS.reshape(-1, 2, 3), [0, 1] * 30))

@@ -133,6 +133,12 @@ class Classification(Task[Choice]):
         return threshold
 
     def outcome(self, example: Example, answer: data.Answer | None) -> Choice:
+        if answer and not self._names and sum(size > 1 for size in answer["shape"]) > 1:
+            raise InputError(
+                f"The model gives the shape {list(answer['shape'])}, which is not a score for each "
+                "class, and has no step that makes an answer of it.",
+                "Export it with steps that end in a mask or boxes: onnxport.Model(steps=...).",
+            )
         count = answer.get("classes", len(self._names)) if answer else None
         if count and not self._indices:
             self._match(count)
@@ -255,4 +261,4 @@ class _Counting(Classify):
 
     def apply(self, data: data.Data) -> None:
         super().apply(data)
-        data.marks["classes"] = data.values.size
+        data.marks.update(classes=data.values.size, shape=data.values.shape)

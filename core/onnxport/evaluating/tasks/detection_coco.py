@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxport._runner import pipeline
+from onnxport._support import context
 from onnxport.evaluating.examples import some
 from onnxport.evaluating.task import Example
 from onnxport.evaluating.tasks import image_files
@@ -16,6 +18,9 @@ from onnxport.evaluating.tasks.image_files import Size, blaming, numbers
 
 _FORM = "COCO's JSON, with images, annotations and categories"
 _ANNOTATION = 'like {"image_id": 1, "category_id": 1, "bbox": [x, y, width, height]}'
+_MOST_SHARE = 1.1
+"""Of the image's size, as far as an annotated box may reach."""
+_FEW = 0.1
 
 
 def read_coco(document: Any, path: Path, steps: pipeline.Pipeline) -> Annotations:
@@ -38,16 +43,29 @@ def read_coco(document: Any, path: Path, steps: pipeline.Pipeline) -> Annotation
                 raise ValueError(f"its category_id {category} is not listed")
             of_image[image].append(position)
 
+    boxes = Counter[str]()
+
     def example(name: str, file: Path, size: Size, positions: list[int]) -> Example:
         things = []
         for position in positions:
             with blaming(f"Annotation {position + 1} of {path}", _ANNOTATION):
                 things.append(_thing(entries[position]))
-        source, _ = image_files.as_annotated(file, steps, size if all(size) else None)
+        source, size = image_files.as_annotated(file, steps, size if all(size) else None)
+        for thing in things:
+            boxes["all"] += 1
+            boxes["shares of the image's size"] += bool(thing.box.max() <= _MOST_SHARE)
+            boxes["two corners"] += bool((thing.box[2:] > np.multiply(size, _MOST_SHARE)).any())
         return Example(name, source, things)
 
     found = map(example, listed, image_files.locate(listed, path), sizes, of_image.values())
-    return Annotations(some(found, path), names, numbers_are_indices=False)
+    examples, count = some(found, path), boxes.pop("all", 0)
+    # A script that converts to COCO often keeps the boxes as they were.
+    for form in (form for form, odd in boxes.items() if odd > _FEW * count):
+        context.notice(
+            f"Of the {count:,} boxes in {path.name}, {boxes[form]:,} look like {form}. They are "
+            "read as COCO has them: x, y, width and height in pixels."
+        )
+    return Annotations(examples, names, numbers_are_indices=False)
 
 
 def _name_in_url(image: dict[str, Any]) -> str:

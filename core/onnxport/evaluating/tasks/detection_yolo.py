@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxport._runner import pipeline
+from onnxport._support import context
 from onnxport._support.files.labels import read_labels
 from onnxport._support.files.reading import read_settings
 from onnxport.errors import InputError, listing
@@ -127,6 +128,8 @@ def _read(
     # A line with keypoints looks like one with a polygon, but for its length.
     shapes = stated or [[count, values] for count in keypoints[:1] for values in (3, 2)]
     pairs = [(place, *pair) for place in places for pair in _pairs(place, steps)]
+    if bare := sum(label is None for *_, label in pairs):
+        context.notice(f"{bare:,} of the images have no label file, and count as without objects.")
     labelled = (label for *_, label in pairs if label and shapes)
     widths = {len(row) for label in labelled for row in _rows(label).values()}
     has_keypoints = any(widths == {5 + count * values} for count, values in shapes)
