@@ -141,12 +141,13 @@ def _trade_off(
     """Chart each trial at its place, against the score on which the last trial did worst."""
     # Read backwards, so that the first of each kind stays. That is the one about a whole output.
     each = [{(s.output, s.measure): s for s in trial.scores[::-1]} for trial in found.trials]
-    shared = [key for key in reversed(each[-1]) if all(key in scores for scores in each)]
-    key = min(shared, key=lambda key: (each[-1][key].at_most, each[-1][key].margin))
-    score, values = each[-1][key], [scores[key].value for scores in each]
+    # The samples that choose may call for another measure than the held-out ones.
+    last, lacking = each[-1], {key: sum(key not in own for own in each) for key in each[-1]}
+    key = min(reversed(last), key=lambda key: (lacking[key], last[key].at_most, last[key].margin))
+    score, values = last[key], {n: own[key].value for n, own in enumerate(each) if key in own}
     # The axis ends at 1 and starts 15% below the lowest value. Its length is a multiple of 0.004,
     # so that the quarters have three decimals.
-    lowest = max(min(*values, score.required), _LOWEST_SCORE)
+    lowest = max(min(*values.values(), score.required), _LOWEST_SCORE)
     low = 1 - max(math.ceil((1 - lowest) * 1.15 * 250), 1) / 250
 
     def y_of(value: float) -> float:
@@ -154,12 +155,12 @@ def _trade_off(
 
     marks = [
         Mark(
-            place,
+            places[n],
             y_of(value),
-            f"{value:.4f} with {len(trial.float_layers)} layers in {found.kept_in}",
-            not trial.passed,
+            f"{value:.4f} with {len(found.trials[n].float_layers)} layers in {found.kept_in}",
+            not found.trials[n].passed,
         )
-        for trial, place, value in zip(found.trials, places, values, strict=True)
+        for n, value in values.items()
     ]
     return Chart(
         marks,
