@@ -181,9 +181,11 @@ def build_gate(
             f"The shape of {listing(others)} depends on the input's values, so the gate compared "
             "it only at the sizes of the samples."
         )
+    of_detections = min_agreement
     if metric_gate and not min_agreement:
         min_agreement = _BESIDE_A_METRIC
-        # Outputs that the metric does not see keep their figures.
+        # What the metric does not see keeps its figures: masks, keypoints and other outputs.
+        of_detections = min_agreement if detector and detector.kinds == ["boxes"] else None
         seen = metric_gate.steps.inference.output if metric_gate.steps else 0
         with context.recording(context.RunContext()):
             lenient = requirements_for(outputs, layouts, split, task, min_agreement)
@@ -194,7 +196,7 @@ def build_gate(
         ]
         main = on_outputs[: len(main)]
     in_batches = [wanted for wanted in main if not has_varying_shape[wanted.output]]
-    detections = DetectionGate(detector, inputs, min_agreement) if detector else None
+    detections = DetectionGate(detector, inputs, of_detections) if detector else None
     requirements = on_answers(on_outputs, min_agreement) if answer_gate else [*on_outputs]
     if example.probes and main:
         requirements.append(replace(main[0], name=EXAMPLE, basis=Basis.EXAMPLE))
