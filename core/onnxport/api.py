@@ -264,10 +264,8 @@ def quantize(
 
 
 def _options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    named = {name: arguments.get(name) for name in Options.model_fields}
-    return {name: value for name, value in named.items() if value is not None} | arguments[
-        "options"
-    ]
+    given = [name for name in Options.model_fields if arguments.get(name) is not None]
+    return {**{name: arguments[name] for name in given}, **arguments["options"]}
 
 
 def _is_path(value: Any) -> TypeGuard[str | Path]:
@@ -279,8 +277,9 @@ def _started(
     options: dict[str, Any], progress: Progress | None
 ) -> Iterator[tuple[dict[str, Any], RunContext]]:
     """Yield the options, with temporary paths for any examples in memory, and the run's context."""
-    if options.get("samples") is options.get("data") and not _is_path(options.get("data")):
-        # The gate then takes its samples from the data, and knows which of them not to report on.
+    data, held_out = options.get("data"), options.get("held_out")
+    if options.get("samples") is data and not _is_path(data) and held_out is None:
+        # The gate then takes its samples from the data. An iterator could not be read twice.
         options = {name: value for name, value in options.items() if name != "samples"}
     run, given = RunContext(progress), {name: options.get(name) for name in _EXAMPLES}
     if not (held := {n: v for n, v in given.items() if not (v is None or _is_path(v))}):

@@ -27,9 +27,8 @@ def missed_gate(found: Approximation) -> VerificationError:
         for trial in found.trials
     ]
     kind = "generated inputs" if found.generated_samples else "samples"
-    count = best.weakest.raw_files or (
-        found.held_out_samples if best.is_held_out else found.choosing_samples
-    )
+    choosing = 0 if best.is_held_out else found.choosing_samples
+    count = best.weakest.raw_files or choosing or found.held_out_samples
     kind = f"held-out {kind}" if best.is_held_out and not found.generated_samples else kind
     limit = f"{'at most ' * best.weakest.at_most}{best.weakest.required:.4g}"
     return VerificationError(
