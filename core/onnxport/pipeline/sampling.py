@@ -87,17 +87,19 @@ def _labelled(model: PreparedModel, path: Path) -> Task[Any]:
 
 def _samples_among(data: Task[Any], model: PreparedModel, arrays: ArrayStore) -> list[list[Sample]]:
     """Take some inputs from each part of the labelled data, to calibrate and to compare on."""
-    from onnxport.precision.metric_gate import Division
+    from onnxport.precision.division import Division, files_of
 
     steps, division = model.steps.pipeline if model.steps else None, Division.of(data, model.seed)
     folder = Path(tempfile.mkdtemp(dir=arrays.folder))
 
     def read(position: int) -> list[Sample]:
         example = data.examples[position]
-        if not isinstance(path := example.source, Path):
-            if not (steps and steps.takes_text):
-                raise InputError("The inputs of --data cannot calibrate.", "Give --samples too.")
+        if len(files := files_of(example)) == 1:
+            path = files[0]
+        elif steps and steps.takes_text:
             (path := folder / f"{position}.jsonl").write_text(json.dumps(example.source))
+        else:
+            raise InputError("The inputs of --data cannot calibrate.", "Give --samples too.")
         samples = read_samples(path, model.plan, arrays, True, steps)
         return [replace(sample, label=example.name) for sample in samples]
 

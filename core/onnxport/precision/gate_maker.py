@@ -18,9 +18,10 @@ from onnxport.errors import InputError
 from onnxport.evaluating import task as labelled
 from onnxport.precision.answer_gate import answer_gate
 from onnxport.precision.detection_gate import detector_for
+from onnxport.precision.division import Division, SeenInputs
 from onnxport.precision.gate import Gate, build_gate
 from onnxport.precision.gate_inputs import GateInputs
-from onnxport.precision.metric_gate import Division, MetricGate
+from onnxport.precision.metric_gate import MetricGate
 from onnxport.precision.requirements import task_of
 from onnxport.probing.prober import Prober
 from onnxport.result import TensorInfo
@@ -80,10 +81,14 @@ class GateMaker:
         if self.data is None:
             return None, None
         model, split = self.prober.model, inputs.split
-        samples = (probe.sample for probe in (*split.calibration, *split.choosing))
-        seen = {sample.file.resolve() for sample in samples if sample and sample.file}
-        division = Division.of(self.data, model.seed, seen)
-        return [
+        probes = {*split.calibration, *split.choosing}
+        seen = SeenInputs([probe.sample for probe in probes if probe.sample], model)
+        division = Division.of(self.data, model.seed, seen.has)
+        choosing, held_out = (
             MetricGate.of(self.data, picks, model, self.exact, self.runtime, self.max_drop)
             for picks in (division.choosing, division.held_out)
-        ]
+        )
+        # With labels in another order, the metric is too low to drop.
+        for note in self.data.notes(held_out.expected):
+            context.notice(f"On --data: {note}")
+        return choosing, held_out

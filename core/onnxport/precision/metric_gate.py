@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,35 +20,8 @@ from onnxport.evaluating.task import Task
 from onnxport.result import Score
 from onnxport.runtimes.protocol import CannotLoad, Runtime
 
-_MOST_CHOOSING = 2000
-"""Every trial runs on these."""
 _DIGITS = 9
 """A drop of exactly the limit passes, however the two figures were rounded."""
-
-
-@dataclass(frozen=True)
-class Division:
-    """The positions of the examples that choose among the trials, and of those that report."""
-
-    choosing: list[int]
-    held_out: list[int]
-
-    @classmethod
-    def of(cls, task: Task[Any], seed: int, seen: Collection[Path] = ()) -> Division:
-        """Divide the examples in half. The files that the search has `seen` never report."""
-        references, used, fresh = list[int](), list[int](), list[int]()
-        for n in np.random.default_rng(seed).permutation(len(task.examples)).tolist():
-            example = task.examples[n]
-            is_seen = isinstance(example.source, Path) and example.source.resolve() in seen
-            (references if example.is_reference else used if is_seen else fresh).append(n)
-        count = max(min((len(used) + len(fresh)) // 2, _MOST_CHOOSING) - len(used), 0)
-        choosing, held_out = used + fresh[:count], fresh[count:]
-        if not (choosing and held_out):
-            raise InputError(
-                "--data has too few examples to choose on some and to report from others.",
-                "Give a few hundred, which are not all among --samples.",
-            )
-        return cls(choosing + references, held_out + references)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,21 @@
 """One part of the samples chooses among the trials, and another gives the figures."""
 
 import json
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from helpers import export, record, run_file
-from onnxport import Axis, Input, InputError, VerificationError
+from lookup_models import WORDS, random_texts, tokenizer
+from onnxport import Axis, Input, InputError, Model, VerificationError
 from onnxport.precision.trials import TrialRunner
+from scoring import IMAGE, RUN, numbered
 
 ROWS = Input((Axis("batch", max=2), 16))
 
@@ -98,6 +103,88 @@ def test_the_file_loses_no_more_accuracy_than_allowed(max_drop):
     assert score.float32 == pytest.approx(0.9, abs=0.04) and score.value >= score.float32 - max_drop
     is_lenient, on_fresh_rows = max_drop > 0.1, accuracy(model, rows(300, 1))
     assert (len(trials) == 1) == is_lenient == (on_fresh_rows < 0.96)
+
+
+def metric_of(model, inputs, samples, data):
+    """All samples choose, since others are held out. So only what they lack can report."""
+    options = {"samples": samples[:30], "held_out": samples[30:], "data": data, "max_drop": 0.1}
+    return export(model, inputs, precision="fp16", **options).approximation.trials[-1].scores[0]
+
+
+def test_rows_among_the_samples_never_report():
+    model, values = classifier(), torch.from_numpy(rows(40))
+    data = values, model(values).argmax(1)
+    assert metric_of(model, ROWS, values, data).raw_files == 10
+
+
+def test_texts_among_the_samples_never_report():
+    network = nn.Sequential(nn.Embedding(len(WORDS), 8), nn.Linear(8, 2))
+    network.register_forward_hook(lambda _, __, scores: scores.mean(1))
+    reading = [{"kind": "read_text"}, {"kind": "tokenize", "tokenizer": tokenizer()}]
+    model = Model(network.eval(), steps=[*reading, RUN, {"kind": "classify", "labels": ["x", "y"]}])
+    texts = [f"{text} {a} {b}" for text in random_texts(1) for a in "abcde" for b in "fghijklm"]
+    tokens = Input((1, Axis("tokens", max=16)), "int64", range=(0, len(WORDS) - 1))
+    data = [(text, n % 2) for n, text in enumerate(texts)]
+    assert metric_of(model, tokens, texts, data).raw_files == 10
+
+
+class Finder(nn.Module):
+    """Finds one box in the middle of any image, with one keypoint if asked."""
+
+    def __init__(self, keypoints):
+        super().__init__()
+        self.layer = nn.Linear(3, 6 + 3 * keypoints)
+        self.layer.weight.data = torch.rand_like(self.layer.weight) * 1e-4
+        self.layer.weight.data[5] = 0
+        self.layer.bias.data = torch.tensor([4, 4, 12, 12, 0.9, 0] + [8, 8, 0.9] * keypoints)
+
+    def forward(self, images):
+        return self.layer(images.mean((1, 2)))[:, None]
+
+
+def finder(keypoints=0):
+    boxes = {"kind": "boxes", "labels": ["cat"], "layout": "rows", "form": "corners"}
+    boxes |= {"keypoints": [1, 3]} if keypoints else {}
+    steps = [IMAGE | {"upright": False}, RUN, boxes]
+    return Model(Finder(keypoints).eval(), steps=steps), Input((1, 16, 16, 3), range=(0, 255))
+
+
+def photographs(count):
+    """Write YOLO's folders. Each image has a tag that turns it, which the model ignores."""
+    (tags := Image.Exif())[274] = 3
+    Path("set/labels").mkdir(parents=True)
+    for n in range(count):
+        numbered(path := f"set/images/{n}.jpg", 5 * n, 16, 16)
+        with Image.open(path) as image:
+            image.copy().save(path, exif=tags)
+        Path(f"set/labels/{n}.txt").write_text("0 0.5 0.5 0.5 0.5")
+    return "set"
+
+
+def test_copies_of_turned_photographs_among_the_samples_never_report():
+    data = photographs(40)
+    copies = sorted(Path(shutil.copytree("set/images", "copies")).iterdir())
+    assert metric_of(*finder(), copies, data).raw_files == 10
+
+
+@pytest.mark.parametrize(("keypoints", "required"), [(0, [0.8]), (1, [0.95, 0.9])])
+def test_the_map_of_boxes_does_not_vouch_for_keypoints(keypoints, required):
+    result = export(*finder(keypoints), precision="fp16", data=photographs(8))
+    _, *scores = result.approximation.trials[-1].scores
+    assert [score.required for score in scores if score.measure == "mAP50-95"] == required
+
+
+def test_labels_in_another_order_are_noticed():
+    model = classifier()
+    result = export(model, ROWS, precision="fp16", data=labelled(model, 80, wrong=68))
+    assert any("labels may be in another order" in notice for notice in result.notices)
+
+
+def test_the_report_takes_trials_that_share_no_measure():
+    result = export(classifier(), ROWS, precision="fp16")
+    (last,) = trials = result.approximation.trials
+    trials.insert(0, replace(last, scores=[replace(last.scores[0], measure="other")]))
+    assert "relative to the float32 file" in result._repr_html_()
 
 
 def test_a_metric_that_cannot_drop_gates_nothing():
