@@ -42,7 +42,7 @@ class Moments:
     def add(self, rows: Array) -> None:
         self._waiting.append(rows)
         self.count += len(rows)
-        self.zeros += np.count_nonzero(rows == 0)
+        self.zeros += int(np.count_nonzero(rows == 0))
         if sum(map(len, self._waiting)) >= _ROWS_PER_PRODUCT:
             self._take_in()
 

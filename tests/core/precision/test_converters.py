@@ -245,6 +245,24 @@ def test_a_loud_channel_is_scaled_down_in_its_norm_unless_others_read_that(
     assert kinds.count("Mul") == 2 * products + further
 
 
+@pytest.mark.parametrize(
+    ("made", "is_scaled"),
+    [
+        ("s = Sigmoid(x) r = Mul(x, s)", True),
+        ("e = Erf(x) g = Add(e, one) h = Mul(x, half) r = Mul(h, g)", True),
+        ("r = Identity(x)", False),
+        ("a = Abs(x) s = Sigmoid(a) r = Mul(x, s)", False),
+    ],
+)
+def test_rows_are_scaled_only_where_no_input_can_go_lower_than_the_samples(made, is_scaled):
+    numbers = "<float one = {1}, float half = {0.5}>"
+    text = f"(float[1, 40, 32] x) => (float[1, 40, 8] y) {numbers} {{{made} y = MatMul(r, w)}}"
+    inputs = np.random.default_rng(0).random((9, 1, 40, 32), np.float32)
+    inputs[:, :, 0] *= 100
+    kinds, *_ = measured_and_plain(source_of(text, w=(32, 8)), inputs)
+    assert ("ReduceMax" in kinds) == is_scaled
+
+
 def test_a_loud_token_does_not_coarsen_the_others():
     text = "(float[1, 40, 32] x) => (float[1, 40, 8] y) {r = Relu(x) y = MatMul(r, w)}"
     source = source_of(text, w=(32, 8))

@@ -51,7 +51,7 @@ def test_samples_that_pass_alone_must_pass_in_a_batch():
     """One large row sets the scale of its whole batch."""
     model, values = tabular(), torch.randn(1200, 16)
     model[0].weight.data[:, 3] /= 8
-    # Smoothing takes out its square root, and rows are scaled only by a positive peak.
+    # Smoothing takes out its square root.
     values[::100, 3] = -40000
     np.save("samples.npy", values)
     result = export(model, values[1:2], precision="int8", samples="samples.npy")

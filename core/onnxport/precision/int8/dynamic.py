@@ -69,7 +69,7 @@ def dynamic_settings(
     weights = _Weights(source, measured or {})
 
     def convert(kind: WeightKind, kept: frozenset[str]) -> ir.Model:
-        chosen = {node.name: node for node in nodes if node.name not in kept}
+        chosen = {name_of(node): node for node in nodes if node.name not in kept}
         tables = {name_of(weights_of(n)[0]) for n in chosen.values() if n.op_type == "Gather"}
         model = source.copy()
         rewrite = each_node(_Writer(model, weights, kind, tables, chosen).write)

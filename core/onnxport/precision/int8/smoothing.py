@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from onnxport.graph.queries import (
     Facts,
+    constant,
     inputs_of,
     is_stored,
     name_of,
@@ -76,13 +77,14 @@ def measure_products(
     spread = [feeds[n] for n in np.linspace(0, len(feeds) - 1, count).astype(int)]
     firsts = [layers[0] for layers in readers.values()]
     seen = calibrate(source, [(value, -1) for value in readers], firsts, spread, runtime)
-    found = {}
+    found: dict[str, Measured] = {}
     for value, layers in readers.items():
         if not (moments := seen.moments[layers[0].node]).count:
             continue
         errors = _Errors.of(layers, np.stack(seen.ends[value, -1]), moments)
         is_free = scaling_norm(value, [layer.node for layer in layers]) is not None
-        peaks = seen.row_peaks[layers[0].node] if _ROW_OPERATORS.isdisjoint(forbidden) else []
+        may_scale_rows = _ROW_OPERATORS.isdisjoint(forbidden) and _is_bounded_below(value)
+        peaks = seen.row_peaks[layers[0].node] if may_scale_rows else []
         scaling = _best_scaling(errors, peaks, is_free)
         found |= {name_of(layer.node): Measured(layer, moments, *scaling) for layer in layers}
     return found
@@ -95,6 +97,42 @@ def scaling_norm(value: ir.Value, products: Collection[ir.Node]) -> ir.Node | No
         return None
     is_theirs = all(node in products or not reads_values(node) for node in readers_of(value))
     return norm if is_theirs and all(map(is_stored, inputs_of(norm)[1:])) else None
+
+
+def _is_bounded_below(value: ir.Value) -> bool:
+    """Tell whether a value is the result of a ReLU, a GELU or a SiLU.
+
+    Anything else may go lower on other inputs than on the samples, and dividing a row by its
+    highest value would stretch that side.
+    """
+    if reshape := producer_of(value, "Reshape"):
+        return _is_bounded_below(inputs_of(reshape)[0])
+    if producer_of(value, "Relu", "Gelu"):
+        return True
+    factors = _factors_of(value)
+    for own, gate in itertools.permutations(factors, 2) if len(factors) == 2 else ():
+        shift = producer_of(gate, "Add")
+        curves = [producer_of(each, "Erf", "Tanh") for each in (shift.inputs if shift else ())]
+        curve = producer_of(gate, "Sigmoid") or next(filter(None, curves), None)
+        if curve and _is_function_of(inputs_of(curve)[0], own):
+            return True
+    return False
+
+
+def _factors_of(value: ir.Value) -> list[ir.Value]:
+    """Return the values whose product this is, but for positive constants."""
+    if (number := constant(value)) is not None and (number > 0).all():
+        return []
+    product = producer_of(value, "Mul")
+    return [f for each in inputs_of(product) for f in _factors_of(each)] if product else [value]
+
+
+def _is_function_of(value: ir.Value, source: ir.Value) -> bool:
+    """Tell whether a value is a polynomial of `source` alone."""
+    if value is source or constant(value) is not None:
+        return True
+    node = producer_of(value, "Add", "Mul", "Div", "Pow")
+    return node is not None and all(_is_function_of(each, source) for each in inputs_of(node))
 
 
 def _by_input(source: Source, nodes: Collection[ir.Node]) -> dict[ir.Value, list[Weighted]]:
