@@ -63,6 +63,8 @@ class Split:
     is_generated: bool = False
     choosing: Sequence[Probe] = ()
     """These choose among the trials. Those of the calibration are among them."""
+    is_by_user: bool = False
+    """Whether the user set the held-out samples apart, so that they may be of another kind."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,9 @@ def gather_inputs(
     if method != "dynamic":
         return GateInputs(split, sized, example)
     sized = replace(sized, batches=sweep.in_batches(split.held_out))
-    return GateInputs(split, sized, example, sweep.in_batches(split.choosing))
+    # A miss in a batch has no score, so there is no telling it from samples that are harder.
+    choosing = () if split.is_by_user else sweep.in_batches(split.choosing)
+    return GateInputs(split, sized, example, choosing)
 
 
 def _own_probes(prober: Prober) -> Prober:
@@ -150,8 +154,8 @@ def split_samples(prober: Prober, samples: list[Sample], held_out: list[Sample])
         return _generated(prober)
     probe_of = {probe.sample: probe for probe in prober}
     rng = np.random.default_rng(prober.model.seed)
-    further = list[Sample]()
-    if not samples or not held_out:
+    further, is_by_user = list[Sample](), bool(samples and held_out)
+    if not is_by_user:
         samples, held_out = _divided(samples or held_out, rng, 4, _MAX_CALIBRATION)
         further, others = _divided(held_out, rng, 3, _MOST_CHOOSING - len(samples))
         if min(_count([*samples, *further]), _count(others)) < _FEWEST_IN_A_PART:
@@ -177,7 +181,7 @@ def split_samples(prober: Prober, samples: list[Sample], held_out: list[Sample])
         for most in (_MAX_CALIBRATION, _MOST_CHOOSING if can_choose else 0)
     )
     choosing += [probe_of[sample] for sample in further]
-    parts = Split(calibration, [probe_of[sample] for sample in fresh], choosing=choosing)
+    parts = Split(calibration, [probe_of[sample] for sample in fresh], False, choosing, is_by_user)
     if count_samples(parts.held_out) < _ENOUGH:
         context.notice(f"With under {_ENOUGH} samples held out, the gate's figure is rough.")
     return parts

@@ -24,8 +24,43 @@ from onnxport.precision.gate_inputs import GateInputs
 from onnxport.precision.metric_gate import MetricGate
 from onnxport.precision.requirements import task_of
 from onnxport.probing.prober import Prober
-from onnxport.result import TensorInfo
+from onnxport.result import Score, TensorInfo
 from onnxport.runtimes.protocol import Runtime
+
+
+_ROUNDING = 1e-9
+
+
+class Handicap:
+    """By how much the samples that choose are harder than the held-out ones.
+
+    The gate is about the held-out samples. If the user set them apart, the others may hold closer
+    calls, on which no file would pass. No search has chosen the first file, so it meets both
+    parts, and the difference between its scores is allowed for from then on.
+    """
+
+    def __init__(self, is_possible: bool) -> None:
+        self._by_measure: dict[tuple[str, str], float] | None = None if is_possible else {}
+
+    def excuses(self, score: Score) -> bool:
+        """Tell whether a file with this score on the choosing samples may meet the others."""
+        if score.float32 is not None:  # Labelled data is always divided by lot.
+            return score.margin >= 0
+        if self._by_measure is None:
+            return True
+        handicap = self._by_measure.get((score.output, score.measure))
+        return score.margin + (handicap + _ROUNDING if handicap else 0) >= 0
+
+    def learn(self, choosing: Sequence[Score], held_out: Sequence[Score]) -> None:
+        if self._by_measure is None:
+            harder, easier = _least_margins(choosing), _least_margins(held_out)
+            self._by_measure = {
+                key: easier[key] - own for key, own in harder.items() if own < easier.get(key, own)
+            }
+
+
+def _least_margins(scores: Sequence[Score]) -> dict[tuple[str, str], float]:
+    return {(s.output, s.measure): s.margin for s in sorted(scores, key=lambda s: -s.margin)}
 
 
 @dataclass(frozen=True)
@@ -33,6 +68,7 @@ class Gates:
     held_out: Gate
     choosing: Gate | None
     """None if there are too few samples for two."""
+    handicap: Handicap
 
 
 @dataclass(frozen=True)
@@ -59,10 +95,12 @@ class GateMaker:
                 builder(None)
                 choosing = builder
 
+        handicap = Handicap(is_possible=inputs.split.is_by_user)
+
         def gates(min_agreement: float | None) -> Gates:
             gate = reporting(min_agreement)
             with context.recording(context.RunContext()):
-                return Gates(gate, choosing(min_agreement) if choosing else None)
+                return Gates(gate, choosing(min_agreement) if choosing else None, handicap)
 
         return gates
 

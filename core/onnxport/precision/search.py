@@ -171,6 +171,11 @@ def _tell_doubts(found: Approximation, runs: Sequence[TrialRun], has_chosen: boo
             "There are too few samples to choose on some and to report from others, so the figures "
             "are a little flattering."
         )
+    if excused := runs[-1].excused:
+        context.caveat(
+            "The gate holds on --held-out. On --samples, which are harder, the file has only "
+            f"{min(excused, key=lambda score: score.margin)}."
+        )
     for score in runs[-1].trial.scores:
         worst = score.interval[score.at_most] if score.interval else score.value
         if replace(score, value=worst).margin >= 0:

@@ -65,6 +65,8 @@ class TrialRun:
     """The highest `--min-agreement` that its scores would meet."""
     is_turned_down: bool = False
     """Whether it was chosen, and then missed the gate on the held-out samples."""
+    excused: Sequence[Score] = ()
+    """What it missed on the samples that choose, which are harder than the held-out ones."""
 
 
 @dataclass(frozen=True)
@@ -149,18 +151,20 @@ class TrialRunner:
         if self.is_fp16:
             # It must pass both as this runtime computes it and as fp16 hardware would.
             places.append(self._as_fp16_hardware(model))
-        for judge in filter(None, (self.gates.choosing, self.gate)):
-            outcomes = [self._put_to_gate(judge, *place) for place in places]
-            if not all(outcome.has_passed for outcome in outcomes):
-                break
+        judge, handicap = self.gates.choosing or self.gate, self.gates.handicap
+        outcomes = [self._put_to_gate(judge, *place) for place in places]
+        on_choosing = [] if judge is self.gate else _scores_of(outcomes)
+        is_sound = not any(outcome.problem for outcome in outcomes)
+        if judge is not self.gate and is_sound and all(map(handicap.excuses, on_choosing)):
+            judge, outcomes = self.gate, [self._put_to_gate(self.gate, *place) for place in places]
+            handicap.learn(on_choosing, _scores_of(outcomes))
         on_targets = {}
         for target in self.targets:
             # A target is only asked about a file that is good so far.
             if all(outcome.has_passed for outcome in outcomes):
                 outcomes.append(self._on_target(target, file.path))
                 on_targets[target.name] = outcomes[-1].scores
-        all_scores = zip(*(outcome.scores for outcome in outcomes if outcome.scores), strict=True)
-        scores = [min(same, key=lambda score: score.margin) for same in all_scores]
+        scores = _scores_of(outcomes)
         failure = next((outcome for outcome in outcomes if outcome.problem), _Outcome())
         passed, is_held_out = all(outcome.has_passed for outcome in outcomes), judge is self.gate
         names, size = [layer.name for layer in kept], store.size_of(file.path)
@@ -173,6 +177,7 @@ class TrialRunner:
             on_targets,
             judge.agreement_needed(scores),
             is_turned_down=bool(self.gates.choosing) and is_held_out and not passed,
+            excused=[score for score in on_choosing if score.margin < 0],
         )
 
     def _put_to_gate(self, judge: Gate, runtime: Runtime, path: Path) -> _Outcome:
@@ -222,6 +227,12 @@ class TrialRunner:
         with tempfile.TemporaryDirectory(dir=self.source.folder) as folder:
             arrays = ArrayStore(Path(folder))
             yield infer_all(runtime, path, feeds, output_count, arrays)
+
+
+def _scores_of(outcomes: Sequence[_Outcome]) -> list[Score]:
+    """Return the worst of each score, over the runtimes."""
+    every = zip(*(outcome.scores for outcome in outcomes if outcome.scores), strict=True)
+    return [min(same, key=lambda score: score.margin) for same in every]
 
 
 def _count_narrow_weights(model: ir.Model) -> int:

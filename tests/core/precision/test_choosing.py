@@ -203,3 +203,16 @@ def test_a_metric_that_cannot_drop_gates_nothing():
 def test_a_limit_without_its_gate_is_refused(options, words):
     with pytest.raises(InputError, match=words):
         export(classifier(), ROWS, **options)
+
+
+@pytest.mark.parametrize(("coarse", "is_first"), [(0, True), (30, False)])
+def test_close_calls_among_the_samples_do_not_refuse_a_file_for_the_held_out_ones(coarse, is_first):
+    model, values = classifier(coarse), rows(20000)
+    best = model(torch.from_numpy(values)).topk(2).values.detach().numpy()
+    by_lead = values[np.argsort(best[:, 0] - best[:, 1])]
+    samples, held_out = np.concatenate([by_lead[:16], by_lead[-16:]]), by_lead[8000::150]
+    options = {"precision": "int8", "measure": "top1", "samples": samples, "held_out": held_out}
+    result = export(model, ROWS, **options)
+    assert (len(result.approximation.trials) == 1) == is_first
+    assert accuracy(model, held_out) >= 0.97 > accuracy(model, samples)
+    assert any("On --samples, which are harder" in notice for notice in result.notices)
