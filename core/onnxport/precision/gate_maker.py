@@ -27,7 +27,6 @@ from onnxport.probing.prober import Prober
 from onnxport.result import Score, TensorInfo
 from onnxport.runtimes.protocol import Runtime
 
-
 _ROUNDING = 1e-9
 
 
