@@ -78,11 +78,7 @@ class Task(ABC, Generic[Outcome]):
 
     def notes(self, outcomes: Sequence[Outcome]) -> list[str]:
         """Return a sentence for each thing that the reader of these figures should know."""
-        return list(filter(None, [self.misfit(outcomes)]))
-
-    def misfit(self, outcomes: Sequence[Outcome]) -> str:
-        """Say what shows that the data does not fit the model, if anything does."""
-        return ""
+        return []
 
     def truth_in_words(self, example: Example) -> str:
         return example.truth if isinstance(example.truth, str) else ""

@@ -189,10 +189,8 @@ class Classification(Task[Choice]):
         }
 
     def notes(self, outcomes: Sequence[Choice]) -> list[str]:
-        return [*dict.fromkeys(self._notes), *super().notes(outcomes)]
-
-    def misfit(self, outcomes: Sequence[Choice]) -> str:
-        return self._other_order(outcomes) or self._guessing(outcomes)
+        doubt = self._other_order(outcomes) or self._guessing(outcomes)
+        return [*dict.fromkeys(self._notes), *filter(None, [doubt])]
 
     def _guessing(self, outcomes: Sequence[Choice]) -> str:
         """Warn if Cohen's kappa is under 0.1, which also holds where one class is most of all."""
