@@ -106,7 +106,7 @@ def _fitted(
         raise _Misfit(f"it takes only texts of {lengths[0][0]} tokens, and they do not pad")
     names = [tensor.name for tensor in own.inputs]
     run = steps.inference if steps and steps.takes_text else None
-    if steps and run and type(run) is Run and {*names} <= {*_TOKEN_INPUTS}:
+    if steps and isinstance(run, Run) and type(run) is Run and {*names} <= {*_TOKEN_INPUTS}:
         inputs: Any = [_TOKEN_INPUTS[name] for name in names]
         steps, fed = steps.calling(replace(run, inputs=inputs)), list(range(len(names)))
     else:
