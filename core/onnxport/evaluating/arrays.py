@@ -15,7 +15,6 @@ from onnxport._support.arrays import keys_for
 from onnxport.errors import listing
 from onnxport.spec import Array
 
-ARRAY_SUFFIXES = (".npy", ".npz")
 _TYPES = "token_type_ids"
 
 

@@ -33,6 +33,31 @@ def names_in(metadata: Mapping[str, Any]) -> list[str]:
     return list(map(str, names)) if isinstance(names, list | tuple) else []
 
 
+def names_beside(table: Path) -> Path:
+    """Return the file in which a dataset from memory leaves the names of its classes, as JSON."""
+    return Path(f"{table}.classes")
+
+
+def through_names(
+    labels: Collection[str], own: Sequence[str], names: Sequence[str], count: int
+) -> dict[str, int]:
+    """Return the model's class for each index into the data's `own` names, if those settle it.
+
+    A dataset of some of the classes numbers them anew.
+    """
+    if not all(label.isdecimal() and int(label) < len(own) for label in labels):
+        return {}
+    called = {label: own[int(label)] for label in labels}
+    given, is_unnamed = set(called.values()), are_unnamed(dict(enumerate(names)))
+    if is_unnamed:
+        found = _by_imagenet_id(given) if count == 1000 else {}
+    elif len(own) == count:
+        found = by_name(given, names)  # As many classes may just be called otherwise.
+    else:
+        found, _ = matched(given, names, count, are_folders=True)
+    return {label: found[name] for label, name in called.items()} if given <= {*found} else {}
+
+
 def as_label(given: Any) -> str:
     return str(int(given) if isinstance(given, bool) else given).strip()
 

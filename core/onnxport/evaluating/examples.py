@@ -10,9 +10,9 @@ from pathlib import Path
 
 from onnxport._runner import files, pipeline
 from onnxport._support import context
+from onnxport.building.inputs.example_file import ARRAY_SUFFIXES
 from onnxport.errors import InputError, listing
 from onnxport.evaluating import tables
-from onnxport.evaluating.arrays import ARRAY_SUFFIXES
 from onnxport.evaluating.frames import Frames
 from onnxport.evaluating.stored import Stored
 from onnxport.evaluating.tables import Row

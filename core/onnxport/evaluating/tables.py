@@ -18,7 +18,6 @@ from onnxport.evaluating.stored import Stored
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SHEET_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
-TABLE_SUFFIXES = (*JSON_SUFFIXES, *SHEET_SUFFIXES, ".txt")
 _DELIMITERS = "\t,;|"
 _FIRST_LINES = 50
 _ID = re.compile(r"(?a)[\w.:/-]*\d[\w.:/-]*")

@@ -80,6 +80,10 @@ class Task(ABC, Generic[Outcome]):
         """Return a sentence for each thing that the reader of these figures should know."""
         return []
 
+    def doubt(self, outcomes: Sequence[Outcome]) -> str:
+        """Say why the labels seem not to fit the model, if they do not. It is among the notes."""
+        return ""
+
     def truth_in_words(self, example: Example) -> str:
         return example.truth if isinstance(example.truth, str) else ""
 

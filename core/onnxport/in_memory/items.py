@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 
 from onnxport._runner import texts
+from onnxport.building.inputs.example_file import ARRAY_SUFFIXES
 from onnxport.building.model.arguments import items_of
 from onnxport.errors import InputError
 from onnxport.evaluating import examples
-from onnxport.evaluating.arrays import ARRAY_SUFFIXES
 from onnxport.spec import Array
 
 _LABEL = (*examples.LABEL, "y", "score")

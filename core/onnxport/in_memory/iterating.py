@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from onnxport._support import context
 from onnxport.errors import InputError
@@ -43,6 +43,16 @@ def all_items(values: Any, name: str) -> Iterator[Item]:
     except TypeError:
         return _first(_items(values, name), _MOST_WITHOUT_AN_END, name)
     return _items(values, name)
+
+
+def class_names(values: Any) -> list[str]:
+    """Return what the labels of a dataset or its loader stand for, if it says so in `classes`."""
+    while isinstance(values, DataLoader | Subset):
+        values = values.dataset
+    names = getattr(values, "classes", None)
+    if getattr(values, "target_transform", None) or not isinstance(names, list | tuple):
+        return []
+    return list(names) if all(isinstance(name, str) for name in names) else []
 
 
 def _plain(values: Any) -> Any:

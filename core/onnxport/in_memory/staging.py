@@ -20,6 +20,7 @@ from onnxport._support.context import RunContext
 from onnxport._support.files.replacing import FULL_DISK
 from onnxport.building.model.inference import seeded
 from onnxport.errors import InputError, OnnxportError, brief, listing
+from onnxport.evaluating import classes
 from onnxport.in_memory import items, iterating
 from onnxport.in_memory.items import Item
 from onnxport.spec import Array
@@ -49,6 +50,9 @@ def _write(values: Any, folder: Path, seed: int) -> Path:
     folder.mkdir()
     try:
         if name == "data":
+            classes.names_beside(folder / _TABLE).write_text(
+                json.dumps(iterating.class_names(values))
+            )
             return _write_data(iterating.all_items(values, name), folder)
         return _write_samples(iterating.some_items(values, name, seed), folder)
     except OnnxportError:

@@ -186,3 +186,14 @@ def test_dir_lists_the_public_names_without_importing_them():
     code = "import sys, onnxport; print(*dir(onnxport)); assert 'pydantic' not in sys.modules"
     listed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert listed.split() == sorted(onnxport.__all__)
+
+
+def test_a_dataset_of_some_classes_is_matched_by_their_names():
+    onnxport.export(torch.nn.Softmax(1), torch.rand(1, 4), "four.onnx", labels=list("abcd"))
+    rows = torch.utils.data.TensorDataset(torch.eye(4)[[1, 3, 3]], torch.tensor([0, 1, 1]))
+    loader = torch.utils.data.DataLoader(torch.utils.data.Subset(rows, range(3)), 2)
+    rows.classes = ["b", "d"]
+    assert onnxport.evaluate("four.onnx", data=loader).files[0].metrics["accuracy"] == 1
+    rows.classes = ["b", "x"]
+    with pytest.raises(onnxport.InputError, match="do not match the model's: 'x'"):
+        onnxport.evaluate("four.onnx", data=loader)

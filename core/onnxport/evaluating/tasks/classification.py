@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +32,8 @@ class Choice(NamedTuple):
 def read(path: Path, steps: pipeline.Pipeline | None, metadata: Mapping[str, Any]) -> Task[Any]:
     found = examples.examples_in(path, steps)
     are_folders = path.is_dir() and not examples.table_in(path)
-    return Classification(found, steps, classes.names_in(metadata), are_folders)
+    own = json.loads(file.read_text()) if (file := classes.names_beside(path)).is_file() else []
+    return Classification(found, steps, classes.names_in(metadata), are_folders, own)
 
 
 class Classification(Task[Choice]):
@@ -43,8 +45,10 @@ class Classification(Task[Choice]):
         steps: pipeline.Pipeline | None,
         names: Sequence[str],
         are_folders: bool,
+        own_names: Sequence[str] = (),
     ) -> None:
-        self.examples, self._are_folders = found, are_folders
+        """`names` are the model's for its classes, and `own_names` the data's for its indices."""
+        self.examples, self._are_folders, self._own_names = found, are_folders, own_names
         self._labels = {_label_of(example) for example in found}
         count = len(self._labels)
         self.description = (
@@ -78,10 +82,12 @@ class Classification(Task[Choice]):
         if count == 1:
             self._names, count = self._yes_and_no(), 2
         are_numbers = not isinstance(self.examples[0].truth, str)
-        self._indices, note = classes.matched(
-            self._labels, self._names, count, self._are_folders, are_numbers
-        )
-        self._notes += filter(None, [note])
+        self._indices = classes.through_names(self._labels, self._own_names, self._names, count)
+        if not self._indices:
+            self._indices, note = classes.matched(
+                self._labels, self._names, count, self._are_folders, are_numbers
+            )
+            self._notes += filter(None, [note])
         if count >= _MANY_CLASSES:
             self.metrics = (Metric("accuracy"), Metric("top5_accuracy"), Metric("macro_f1"))
 
@@ -189,8 +195,10 @@ class Classification(Task[Choice]):
         }
 
     def notes(self, outcomes: Sequence[Choice]) -> list[str]:
-        doubt = self._other_order(outcomes) or self._guessing(outcomes)
-        return [*dict.fromkeys(self._notes), *filter(None, [doubt])]
+        return [*dict.fromkeys(self._notes), *filter(None, [self.doubt(outcomes)])]
+
+    def doubt(self, outcomes: Sequence[Choice]) -> str:
+        return self._other_order(outcomes) or self._guessing(outcomes)
 
     def _guessing(self, outcomes: Sequence[Choice]) -> str:
         """Warn if Cohen's kappa is under 0.1, which also holds where one class is most of all."""
