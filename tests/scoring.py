@@ -39,7 +39,7 @@ class Scored:
             lambda feed: [function(feed[0])],
         )
         self.task = read_task(Path(data), own, {"labels": labels})
-        self.outcomes = outcomes_of(self.task, own, calls, range(len(self.task.examples)))
+        self.outcomes, _ = outcomes_of(self.task, own, calls, range(len(self.task.examples)))
         self.figures = value_of(self.task, self.outcomes)
         self.by_class = self.task.by_class(self.outcomes)
         self.notes = " ".join(self.task.notes(self.outcomes))

@@ -23,16 +23,17 @@ def outcomes_of(
     steps: pipeline.Pipeline | None,
     calls: network.Network,
     picks: Sequence[int],
-) -> list[Any]:
-    """Answer the examples at these positions, and return their outcomes in that order.
+) -> tuple[list[Any], int]:
+    """Answer the examples at these positions. Return their outcomes, and how many got no answer.
 
     An input that cannot be read is an error. One on which the network fails counts as wrong.
     """
-    own = pipeline.Pipeline(task.steps_for(steps, calls))
+    own, outcomes, failures = pipeline.Pipeline(task.steps_for(steps, calls)), [], 0
     answers = task.answers(own, calls, (task.examples[n] for n in picks))
-    return [
-        outcome_of(task, task.examples[n], answer) for n, answer in zip(picks, answers, strict=True)
-    ]
+    for n, answer in zip(picks, answers, strict=True):
+        outcomes.append(outcome_of(task, task.examples[n], answer))
+        failures += isinstance(answer, errors.BadFile)
+    return outcomes, failures
 
 
 def outcome_of(task: Task[Any], example: Example, answer: data.Answer | errors.BadFile) -> Any:

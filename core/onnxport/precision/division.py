@@ -30,6 +30,8 @@ class Division:
 
     choosing: list[int]
     held_out: list[int]
+    copies: int
+    """How many examples repeat another. They would narrow the interval, and leak across."""
 
     @classmethod
     def of(
@@ -37,9 +39,14 @@ class Division:
     ) -> Division:
         """Divide the examples in half. Those that the search has seen never report."""
         references, used, fresh = list[int](), list[int](), list[int]()
+        known = set[bytes]()
         for n in np.random.default_rng(seed).permutation(len(task.examples)).tolist():
-            example = task.examples[n]
-            (references if example.is_reference else used if is_seen(example) else fresh).append(n)
+            if (example := task.examples[n]).is_reference:
+                references.append(n)
+            elif (identity := _identity(example)) not in known:
+                known.add(identity)
+                (used if is_seen(example) else fresh).append(n)
+        copies = len(task.examples) - len(references) - len(known)
         count = max(min((len(used) + len(fresh)) // 2, _MOST_CHOOSING) - len(used), 0)
         choosing, held_out = used + fresh[:count], fresh[count:]
         if not (choosing and held_out):
@@ -47,7 +54,7 @@ class Division:
                 "--data has too few examples to choose on some and to report from others.",
                 "Give a few hundred, which are not all among --samples.",
             )
-        return cls(choosing + references, held_out + references)
+        return cls(choosing + references, held_out + references, copies)
 
 
 def files_of(example: Example) -> list[Path]:
@@ -85,6 +92,13 @@ class SeenInputs:
                 found = as_samples(file.name, [arrays[key] for key in keys], self._plan)
                 return any(sample.row_hashes() & self._rows for sample in found)
         return False
+
+
+def _identity(example: Example) -> bytes:
+    """Return a digest of the input and its label."""
+    contents = list(map(_digest, files_of(example)))
+    given = contents or texts.as_text(example.source) or example.name
+    return hashlib.sha256(repr((given, example.truth)).encode()).digest()
 
 
 def _digest(file: Path) -> bytes:

@@ -182,7 +182,7 @@ def build_gate(
             "it only at the sizes of the samples."
         )
     of_detections = min_agreement
-    if metric_gate and not min_agreement:
+    if metric_gate and metric_gate.is_telling and not min_agreement:
         min_agreement = _BESIDE_A_METRIC
         # What the metric does not see keeps its figures: masks, keypoints and other outputs.
         of_detections = min_agreement if detector and detector.kinds == ["boxes"] else None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -125,7 +125,16 @@ class GateMaker:
             MetricGate.of(self.data, picks, model, self.exact, self.runtime, self.max_drop)
             for picks in (division.choosing, division.held_out)
         )
-        # With labels in another order, the metric is too low to drop.
         for note in self.data.notes(held_out.expected):
             context.notice(f"On --data: {note}")
-        return choosing, held_out
+        if division.copies:
+            context.notice(f"On --data: {division.copies:,} copies of examples are left out.")
+        if failures := choosing.failures + held_out.failures:
+            context.notice(f"On --data: {failures:,} examples get no answer, even in float32.")
+        # What is wrong already cannot get worse.
+        if not (failures or any(self.data.doubt(gate.expected) for gate in (choosing, held_out))):
+            return choosing, held_out
+        context.notice(
+            "The metric may hide a loss, so the file must also have the usual agreement."
+        )
+        return [replace(gate, is_telling=False) for gate in (choosing, held_out)]

@@ -33,6 +33,10 @@ class MetricGate:
     expected: Sequence[Any]
     """The outcomes of the float32 file."""
     max_drop: float
+    failures: int
+    """How many examples the float32 file gives no answer to."""
+    is_telling: bool = True
+    """Whether a bad file would make the metric drop, so that less agreement will do."""
 
     @classmethod
     def of(
@@ -47,7 +51,7 @@ class MetricGate:
         context.progress(f"Measuring the float32 file on {len(picks)} labelled examples")
         steps, picks = model.steps.pipeline if model.steps else None, sorted(picks)
         with running(runtime, exact, model.network) as calls:
-            expected = outcomes_of(task, steps, calls, picks)
+            expected, failures = outcomes_of(task, steps, calls, picks)
         metric = task.metrics[0]
         value = value_of(task, expected)[metric.name]
         # Nothing can drop below zero, so any file would pass.
@@ -57,13 +61,13 @@ class MetricGate:
                 "--data, so a drop cannot be told.",
                 "Give more examples, and check with onnxport eval that their labels fit the model.",
             )
-        return cls(task, steps, model.network, picks, expected, max_drop)
+        return cls(task, steps, model.network, picks, expected, max_drop, failures)
 
     def score(self, runtime: Runtime, path: Path) -> Score:
         task, metric = self.task, self.task.metrics[0]
         try:
             with running(runtime, path, self.calls) as calls:
-                outcomes = outcomes_of(task, self.steps, calls, self.picks)
+                outcomes, _ = outcomes_of(task, self.steps, calls, self.picks)
         except CannotLoad:  # The runtime crashes on some approximations.
             outcomes = [task.outcome(task.examples[n], None) for n in self.picks]
         float32 = value_of(task, self.expected)[metric.name]

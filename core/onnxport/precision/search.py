@@ -182,7 +182,7 @@ def _tell_doubts(found: Approximation, runs: Sequence[TrialRun], has_chosen: boo
             continue
         limit = f"is at least {score.required:g}: it may be {worst:.3f}"
         if score.float32 is not None:
-            allowed, drop = (abs(end - score.float32) for end in (score.required, worst))
+            allowed, drop = (round(abs(end - score.float32), 6) for end in (score.required, worst))
             limit = f"is worse by at most {allowed:.3g}: it may be by {drop:.3f}"
         count = score.raw_files or found.held_out_samples
         context.caveat(

@@ -174,10 +174,19 @@ def test_the_map_of_boxes_does_not_vouch_for_keypoints(keypoints, required):
     assert [score.required for score in scores if score.measure == "mAP50-95"] == required
 
 
-def test_labels_in_another_order_are_noticed():
+@pytest.mark.parametrize(("wrong", "required"), [(0, 0.8), (68, 0.97)])
+def test_labels_in_another_order_do_not_lower_the_agreement(wrong, required):
     model = classifier()
-    result = export(model, ROWS, precision="fp16", data=labelled(model, 80, wrong=68))
-    assert any("labels may be in another order" in notice for notice in result.notices)
+    result = export(model, ROWS, precision="fp16", measure="top1", data=labelled(model, 80, wrong))
+    assert any("may be in another order" in notice for notice in result.notices) == bool(wrong)
+    assert result.approximation.trials[-1].scores[1].required == required
+
+
+def test_copies_of_an_example_count_once():
+    model, values = classifier(), torch.from_numpy(rows(40)).repeat(5, 1)
+    result = export(model, ROWS, precision="fp16", data=(values, model(values).argmax(1)))
+    assert result.approximation.trials[-1].scores[0].raw_files == 20
+    assert "On --data: 160 copies of examples are left out." in result.notices
 
 
 def test_the_report_takes_trials_that_share_no_measure():
