@@ -1,4 +1,4 @@
-"""A video that is kept as a folder of pictures, as MMAction2's raw frames are."""
+"""A video that is kept as a folder of pictures, which datasets call raw frames."""
 
 from __future__ import annotations
 
