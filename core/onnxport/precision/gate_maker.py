@@ -107,7 +107,8 @@ class GateMaker:
         model, split, varying = self.prober.model, inputs.split, self.has_varying_shape
         steps = model.steps.pipeline if model.steps else None
         detector = None if self.has_measure else detector_for(steps, split, varying)
-        task, answers = task_of(model, split), None
+        has_classes = self.data is not None and self.data.metrics[0].name == "accuracy"
+        task, answers = task_of(model, split, has_classes), None
         if not (self.has_measure or task.is_answer or detector or metric_gate):
             store = self.prober.store
             answers = answer_gate(model, split.held_out, self.exact, self.runtime, store)

@@ -55,7 +55,7 @@ class Task:
     """Whether the measure of the first output is already that of the steps' answers."""
 
 
-def task_of(model: PreparedModel, split: Split) -> Task:
+def task_of(model: PreparedModel, split: Split, data_has_classes: bool = False) -> Task:
     steps = model.steps.pipeline if model.steps else None
     after = [step.to_dict() for step in steps.steps[steps.call :]] if steps else []
     first = split.held_out[0].expected[0]
@@ -64,7 +64,8 @@ def task_of(model: PreparedModel, split: Split) -> Task:
     of_answers = _measure_of_answers(after, first)
     measure = model.measure or of_answers
     if not model.measure:
-        if model.built.labels and not after and _has_classes(first):
+        gives_classes = (model.built.labels and not after) if is_described else data_has_classes
+        if gives_classes and _has_classes(first):
             measure = "top1"
         if measure == "top1" and split.is_generated:
             measure = None  # The classes of noise say less than the scores do.

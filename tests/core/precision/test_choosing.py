@@ -225,3 +225,9 @@ def test_close_calls_among_the_samples_do_not_refuse_a_file_for_the_held_out_one
     assert (len(result.approximation.trials) == 1) == is_first
     assert accuracy(model, held_out) >= 0.97 > accuracy(model, samples)
     assert any("On --samples, which are harder" in notice for notice in result.notices)
+
+
+def test_data_with_classes_shows_that_many_scores_are_no_embedding():
+    model = nn.Linear(16, 40).eval()
+    result = export(model, ROWS, precision="fp16", data=labelled(model, 80))
+    assert [s.measure for s in result.approximation.trials[-1].scores] == ["accuracy", "top1"]
