@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -11,8 +10,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from onnxport.report.text import one_line, printable, size_text
-from onnxport.version import __version__
+from onnxport.report.text import one_line, size_text
 
 FORMAT_VERSION = 1
 Interval = tuple[float, float]
@@ -117,21 +115,10 @@ class Evaluation:
 
     def html(self, is_page: bool = True) -> str:
         """Return the report, which needs no other file and no script."""
-        from jinja2 import Environment, PackageLoader, StrictUndefined
+        from onnxport.report.templates import filled
 
-        environment = Environment(
-            loader=PackageLoader("onnxport.evaluating", "."),
-            autoescape=True,
-            undefined=StrictUndefined,
-            finalize=lambda value: printable(str(value)),
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        environment.filters.update(
-            figure=_figure, interval=_interval, base64=lambda raw: base64.b64encode(raw).decode()
-        )
-        template = environment.get_template("page.html")
-        return template.render(found=self, is_page=is_page, version=__version__)
+        filters: dict[str, Any] = {"figure": _figure, "interval": _interval}
+        return filled("evaluating/page.html", filters, found=self, is_page=is_page)
 
 
 def _figure(value: float, sign: str = "") -> str:

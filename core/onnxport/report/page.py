@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import base64
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
 from rich.cells import cell_len, set_cell_size
 
 from onnxport.report import text
+from onnxport.report.templates import filled
 from onnxport.result import Approximation, LayerError, Picture, Result
-from onnxport.version import __version__
 
 _LOWEST_POWER = -8
 """The error axis is logarithmic, from 1e-8 to 1."""
@@ -24,20 +21,11 @@ _NAME_CELLS = 64
 
 def render(result: Result, pictures: Sequence[Picture], is_page: bool = True) -> str:
     """Return the report as a page, or as an element for another page such as a notebook."""
-    environment = Environment(
-        loader=PackageLoader("onnxport.report", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        finalize=lambda value: value if isinstance(value, Markup) else text.printable(str(value)),
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        size=text.size_text, base64=lambda png: base64.b64encode(png).decode()
-    )
     layers, found = result.failure.layers if result.failure else [], result.approximation
     rows = text.rows_of(result)
-    return environment.get_template("page.html").render(
+    return filled(
+        "report/page.html",
+        {"size": text.size_text},
         result=result,
         verdict=text.VERDICTS[result.status],
         rows=[row for row in rows if row[0] not in ("input", "output")],
@@ -46,7 +34,6 @@ def render(result: Result, pictures: Sequence[Picture], is_page: bool = True) ->
         by_speed=_chart_by_speed(found) if found and found.trials else None,
         pictures=pictures,
         is_page=is_page,
-        version=__version__,
     )
 
 
