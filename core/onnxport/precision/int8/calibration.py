@@ -107,8 +107,7 @@ def _summands_before_relu(nodes: Sequence[ir.Node]) -> dict[ir.Value, str]:
     """Return the tensors that are only added to another before a ReLU, with the other's name."""
     found = {}
     for node in nodes:
-        follower = only_reader(node.outputs[0])
-        if node.op_type == "Add" and follower is not None and follower.op_type == "Relu":
+        if node.op_type == "Add" and goes_only_to_relu(node.outputs[0]):
             for value, other in itertools.permutations(inputs_of(node)):
                 if only_reader(value) is node:
                     found[value] = name_of(other)
@@ -154,6 +153,11 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     readers = readers_of(value)
     is_alone = len(readers) == 1 and not value.is_graph_output()
     return readers[0] if is_alone and readers[0].graph is value.graph else None
+
+
+def goes_only_to_relu(value: ir.Value) -> bool:
+    """Tell whether a ReLU alone reads a tensor, which is then only rounded behind that."""
+    return (reader := only_reader(value)) is not None and reader.op_type == "Relu"
 
 
 def silu_of(sigmoid: ir.Node) -> ir.Node | None:

@@ -32,7 +32,7 @@ from onnxport.graph.queries import (
     reads_values,
     values_read,
 )
-from onnxport.precision.int8.calibration import Bounds, only_reader
+from onnxport.precision.int8.calibration import Bounds, goes_only_to_relu, only_reader
 from onnxport.precision.int8.weighted import Weighted
 from onnxport.precision.source import Source, add_initializer, interpose, named_node
 from onnxport.spec import Array
@@ -231,7 +231,7 @@ def _narrow_branches(flow: ChannelFlow, bounds: Bounds, scales: Array, gains: Ar
         stream = [
             bounds[other, channels.axis]
             for other, channels in flow.carried.items()
-            if np.array_equal(channels.ids, own.ids) and not _is_fused(other)
+            if np.array_equal(channels.ids, own.ids) and not goes_only_to_relu(other)
         ]
         before = scales[own.ids]
         sizes = np.abs(bounds[value, own.axis]) / before
@@ -247,11 +247,6 @@ def _narrow_branches(flow: ChannelFlow, bounds: Bounds, scales: Array, gains: Ar
         ]
         # Scaling all channels alike changes nothing, so the first of near equals is taken.
         scales[own.ids] = tried[int(np.argmax(np.array(errors) <= 1.01 * min(errors)))]
-
-
-def _is_fused(value: ir.Value) -> bool:
-    """Tell whether a tensor is only rounded behind the ReLU that reads it."""
-    return (reader := only_reader(value)) is not None and reader.op_type == "Relu"
 
 
 def _gains(layer: Weighted, shares: Array) -> Array:
